@@ -1,0 +1,22 @@
+// The few things that C++ has no portable spelling for.
+#pragma once
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#define WOQ_INLINE __forceinline
+#define WOQ_LAMBDA_INLINE [[msvc::forceinline]]
+#define WOQ_UNROLL
+#define WOQ_PREFETCH(address) ((void)(address))
+#else
+#define WOQ_INLINE inline __attribute__((always_inline))
+#define WOQ_LAMBDA_INLINE __attribute__((always_inline))
+#define WOQ_UNROLL _Pragma("GCC unroll 32")
+#define WOQ_PREFETCH(address) __builtin_prefetch(address)
+#endif
+
+// Pins a vector accumulator to a register. Without it GCC reassociates a chain of integer additions into a
+// tree, keeps every product alive, and spills.
+#if defined(__GNUC__) && defined(__AVX2__) && !defined(WOQ_MODEL_ISAS)
+#define WOQ_KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define WOQ_KEEP_IN_REGISTER(vector) ((void)(vector))
+#endif

@@ -1,0 +1,92 @@
+// Scalar helpers and 16-bit floats.
+//
+// Everything here has internal linkage on purpose, and the ISA files use it in place of <algorithm> and
+// <bit>: of an inline function with external linkage, the linker may keep the AVX-512 copy for everyone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace woq {
+
+using Index = std::ptrdiff_t;
+
+enum class FloatType : uint8_t { kFp32, kBf16, kFp16 };
+
+static constexpr Index size_of(FloatType type) { return type == FloatType::kFp32 ? 4 : 2; }
+static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T>
+static constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+static constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+// Reads and writes that need no alignment.
+template <class T>
+static inline T read_as(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+static inline void write_as(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+static inline uint32_t bits_of(float value) { return read_as<uint32_t>(&value); }
+static inline float float_of(uint32_t bits) { return read_as<float>(&bits); }
+
+constexpr uint32_t kSignBit = 0x80000000U;
+constexpr uint32_t kInfinityBits = 0x7f800000U;
+
+// Ties to even, for |value| < 2^22. Unlike nearbyint, it vectorizes on every ISA.
+static inline float round_even(float value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
+
+static inline float from_bf16(uint16_t half) { return float_of(uint32_t{half} << 16); }
+
+static inline uint16_t to_bf16(float value) {
+  const uint32_t bits = bits_of(value);
+  const bool nan = (bits & ~kSignBit) > kInfinityBits;
+  return static_cast<uint16_t>(nan ? 0x7fc0U : (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
+}
+
+static inline float from_fp16(uint16_t half) {
+  const uint32_t magnitude = half & 0x7fffU;
+  const uint32_t rebiased = (magnitude << 13) + (magnitude >= 0x7c00U ? 224U << 23 : 112U << 23);
+  const uint32_t subnormal = bits_of(static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24F);
+  return float_of((magnitude < 0x400U ? subnormal : rebiased) | ((half & 0x8000U) << 16));
+}
+
+static inline uint16_t to_fp16(float value) {
+  const uint32_t magnitude = bits_of(value) & ~kSignBit;
+  uint32_t half = 0x7e00U;
+  if (magnitude < 113U << 23) {
+    half = static_cast<uint32_t>(round_even(float_of(magnitude) * 0x1p24F));
+  } else if (magnitude <= kInfinityBits) {
+    half = smaller((magnitude - (112U << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13, 0x7c00U);
+  }
+  return static_cast<uint16_t>(half | ((bits_of(value) >> 16) & 0x8000U));
+}
+
+static inline float read_float(const void* array, Index i, FloatType type) {
+  const std::byte* at = static_cast<const std::byte*>(array) + i * size_of(type);
+  if (type == FloatType::kFp32) return read_as<float>(at);
+  return type == FloatType::kBf16 ? from_bf16(read_as<uint16_t>(at)) : from_fp16(read_as<uint16_t>(at));
+}
+
+static inline void write_float(void* array, Index i, FloatType type, float value) {
+  std::byte* at = static_cast<std::byte*>(array) + i * size_of(type);
+  if (type == FloatType::kFp32) {
+    write_as(at, value);
+  } else {
+    write_as(at, type == FloatType::kBf16 ? to_bf16(value) : to_fp16(value));
+  }
+}
+
+}  // namespace woq

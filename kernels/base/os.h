@@ -1,0 +1,17 @@
+// Every call to the operating system. Each has a portable fallback, which WOQ_PORTABLE_OS forces.
+#pragma once
+
+#include <cstddef>
+
+namespace woq::os {
+
+// Asks for huge pages behind a range. Only a hint.
+void advise_huge_pages(void* data, size_t bytes);
+
+// The address of a function in a library that this process has already loaded, or null.
+void* find_loaded_symbol(const char* name);
+
+// Calls `handler` in the child after every fork, where there is such a thing.
+void on_fork_in_child(void (*handler)());
+
+}  // namespace woq::os

@@ -1,0 +1,70 @@
+#include "cpu/gemm_fp32.h"
+#include "cpu/gemm_int8.h"
+#include "cpu/vec_avx2.h"
+#include "pack/round_row.h"
+
+namespace woq {
+namespace {
+
+WOQ_INLINE __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
+
+// Codes of up to 4 bits. A 16-bit lane gathers 16 products of at most 15 * 127, which fits.
+template <bool Wide>
+struct Dot {
+  using Sum = Avx2::Ints;
+  using Codes = Avx2::Ints;
+
+  static WOQ_INLINE Sum start(int32_t /*activation_sum*/) {
+    return {_mm256_setzero_si256(), _mm256_setzero_si256()};
+  }
+  static WOQ_INLINE Codes codes(Avx2::Ints quad) { return quad; }
+  static WOQ_INLINE void add(Sum& sum, Codes codes, int32_t four) {
+    const __m256i activations = _mm256_set1_epi32(four);
+    __m256i low = _mm256_add_epi16(sum.low, _mm256_maddubs_epi16(codes.low, activations));
+    __m256i high = _mm256_add_epi16(sum.high, _mm256_maddubs_epi16(codes.high, activations));
+    WOQ_KEEP_IN_REGISTER(low);
+    WOQ_KEEP_IN_REGISTER(high);
+    sum = {low, high};
+  }
+  static WOQ_INLINE Avx2::Ints finish(Sum sum) { return {add_pairs(sum.low), add_pairs(sum.high)}; }
+};
+
+// 8-bit codes would saturate maddubs. So multiply |code - 128| by activations that carry its sign, where a
+// pair reaches 2 * 128 * 127 at most, and start from the 128 * sum(a) that this leaves out.
+template <>
+struct Dot<true> {
+  using Sum = Avx2::Ints;
+  struct Codes {
+    Avx2::Ints centred, magnitudes;
+  };
+
+  static WOQ_INLINE Sum start(int32_t activation_sum) {
+    const __m256i offset = _mm256_slli_epi32(_mm256_set1_epi32(activation_sum), 7);
+    return {offset, offset};
+  }
+  static WOQ_INLINE Codes codes(Avx2::Ints quad) {
+    const __m256i low = _mm256_xor_si256(quad.low, _mm256_set1_epi8(-128));
+    const __m256i high = _mm256_xor_si256(quad.high, _mm256_set1_epi8(-128));
+    return {{low, high}, {_mm256_abs_epi8(low), _mm256_abs_epi8(high)}};
+  }
+  static WOQ_INLINE void add(Sum& sum, const Codes& codes, int32_t four) {
+    const auto half = [&](__m256i total, __m256i centred, __m256i magnitudes) WOQ_LAMBDA_INLINE {
+      const __m256i pairs =
+          _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(_mm256_set1_epi32(four), centred));
+      total = _mm256_add_epi32(total, add_pairs(pairs));
+      WOQ_KEEP_IN_REGISTER(total);
+      return total;
+    };
+    sum = {half(sum.low, codes.centred.low, codes.magnitudes.low),
+           half(sum.high, codes.centred.high, codes.magnitudes.high)};
+  }
+  static WOQ_INLINE Avx2::Ints finish(Sum sum) { return sum; }
+};
+
+}  // namespace
+
+extern const Kernels kAvx2Kernels = {.round_row = round_row,
+                                     .fp32 = &Fp32Gemm<Avx2, 6, 1, 8>::kKernel,
+                                     .int8 = &Int8Gemm<Avx2, Dot, 4, 1, 32>::kKernel};
+
+}  // namespace woq

@@ -1,0 +1,28 @@
+// The one table of ISAs. The runtime, the tests and the benchmarks all enumerate it.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "cpu/kernel.h"
+
+namespace woq {
+
+struct Isa {
+  std::string_view name;
+  std::string_view base;   // the ISA whose kernels serve where this one has none
+  uint32_t needs;          // CpuFeature bits, the base's included
+  const Kernels* kernels;  // null where this build targets another architecture
+
+  [[nodiscard]] bool usable() const;
+  [[nodiscard]] RoundRow round_row() const;
+  [[nodiscard]] const GemmKernel& gemm(Compute compute) const;
+};
+
+// From the least preferred to the most.
+std::span<const Isa> all_isas();
+
+// Throws std::invalid_argument unless there is such an ISA and this CPU runs it.
+const Isa& usable_isa(std::string_view name);
+
+}  // namespace woq

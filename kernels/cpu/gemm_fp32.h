@@ -1,0 +1,137 @@
+// The fp32 GEMM, for every ISA: each output is one chain of fused multiply-adds of an activation with the
+// dequantized weight, (code - zero) * scale.
+#pragma once
+
+#include "cpu/panel_reader.h"
+
+namespace woq {
+
+static inline void prepare_fp32(const Layout& layout, const float* x, Index stride, Index rows,
+                                std::byte* out) {
+  auto* blocks = reinterpret_cast<float*>(out);
+  for (Index step = 0; step < layout.steps; ++step) {
+    for (Index row = 0; row < rows; ++row, blocks += kStep) {
+      float padded[kStep];
+      std::memcpy(blocks, step_inputs(x + row * stride, step, layout.k, padded), sizeof padded);
+    }
+  }
+}
+
+template <class V, int TileRows, int TilePanels, int SlabSteps>
+struct Fp32Gemm {
+  using Floats = typename V::Floats;
+  static constexpr int kDirectRows = 2;
+  static constexpr int kGemvPanels = 2;
+
+  // Calls use(input, panel, weights) for each of a slab's inputs in order; `input` counts from its step's
+  // start. Calls end_step() after each step.
+  template <int Panels, class Reader, class Use, class EndStep>
+  static WOQ_INLINE void dequantize(Reader& reader, const Slab& slab, const Use& use,
+                                    const EndStep& end_step) {
+    const Index span_steps = slab.layout->span_steps;
+    for (Index left = slab.steps; left > 0; left -= span_steps) {
+      reader.begin_span();
+      Floats scales[Panels];
+      Floats zeros[Panels];
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) scales[p] = reader.scales(p), zeros[p] = reader.zeros(p);
+      for (Index step = smaller(left, span_steps); step > 0; --step, reader.next_step(), end_step()) {
+        repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
+          constexpr int kQuad = decltype(quad)::kValue;
+          WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+            const auto codes = reader.template quad<kQuad>(p);
+            repeat<4>([&](auto byte) WOQ_LAMBDA_INLINE {
+              constexpr int kByte = decltype(byte)::kValue;
+              use(4 * kQuad + kByte, p,
+                  (V::to_floats(V::template byte_of<kByte>(codes)) - zeros[p]) * scales[p]);
+            });
+          }
+        });
+      }
+    }
+  }
+
+  template <int Rows, int Panels>
+  struct Accumulators {
+    Floats at[Rows][Panels];
+
+    explicit WOQ_INLINE Accumulators(Sums sums) {
+      WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) at[r][p] =
+            V::load(sums.data + r * sums.stride + p * kPanel);
+      }
+    }
+    WOQ_INLINE void store(Sums sums) const {
+      WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p)
+            V::store(sums.data + r * sums.stride + p * kPanel, at[r][p]);
+      }
+    }
+  };
+
+  template <int Bits, int Rows, int Panels, class Reader>
+  static void tile(Reader reader, const Slab& slab, const std::byte* activations, Sums sums) {
+    const float* x = reinterpret_cast<const float*>(activations) + slab.first_step * Rows * kStep;
+    Accumulators<Rows, Panels> total(sums);
+    const auto accumulate = [&](int input, int p, Floats weights) WOQ_LAMBDA_INLINE {
+      WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+        total.at[r][p] = V::fma(weights, V::splat(x[r * kStep + input]), total.at[r][p]);
+      }
+    };
+    dequantize<Panels>(reader, slab, accumulate, [&]() WOQ_LAMBDA_INLINE { x += Rows * kStep; });
+    total.store(sums);
+  }
+
+  // Scratch is [inputs][TilePanels][16] floats.
+  static void expand(const Slab& slab, std::byte* scratch) {
+    with_width(slab.layout->bits, [&](auto width) {
+      for (Index panel = 0; panel < TilePanels; ++panel) {
+        PanelReader<V, decltype(width)::kBits, 1> reader(slab, smaller(panel, slab.panels - 1));
+        std::byte* to = scratch + panel * kLine;
+        const auto store = [&](int input, int, Floats weights)
+                               WOQ_LAMBDA_INLINE { V::store(to + kLine * TilePanels * input, weights); };
+        dequantize<1>(reader, slab, store, [&]() WOQ_LAMBDA_INLINE { to += kStep * TilePanels * kLine; });
+      }
+    });
+  }
+
+  template <int Rows>
+  static void multiply_rows(const float* weights, const float* x, Index steps, Sums sums) {
+    Accumulators<Rows, TilePanels> total(sums);
+    for (Index step = 0; step < steps; ++step, x += (Rows - 1) * kStep) {
+      for (Index pair = 0; pair < kStep / 2; ++pair) {
+        WOQ_UNROLL for (int i = 0; i < 2; ++i, ++x, weights += TilePanels * kPanel) {
+          Floats column[TilePanels];
+          WOQ_UNROLL for (int p = 0; p < TilePanels; ++p) column[p] = V::load(weights + p * kPanel);
+          WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+            const Floats input = V::splat(x[r * kStep]);
+            WOQ_UNROLL for (int p = 0; p < TilePanels; ++p) total.at[r][p] =
+                V::fma(column[p], input, total.at[r][p]);
+          }
+        }
+      }
+    }
+    total.store(sums);
+  }
+
+  static void multiply(const Slab& slab, const std::byte* scratch, Tile activations, Sums sums) {
+    const float* x =
+        reinterpret_cast<const float*>(activations.blocks) + slab.first_step * activations.rows * kStep;
+    with_rows<TileRows>(activations.rows, [&](auto rows) {
+      multiply_rows<decltype(rows)::kValue>(reinterpret_cast<const float*>(scratch), x, slab.steps, sums);
+    });
+  }
+
+  static constexpr GemmKernel kKernel = {.block_bytes = kStep * sizeof(float),
+                                         .prepare = prepare_fp32,
+                                         .direct_limit = kDirectRows,
+                                         .direct_rows = kDirectRows,
+                                         .direct = run_direct<V, Fp32Gemm>,
+                                         .tile_rows = TileRows,
+                                         .tile_panels = TilePanels,
+                                         .slab_steps = SlabSteps,
+                                         .scratch_bytes = kStep * kLine * TilePanels * SlabSteps,
+                                         .expand = expand,
+                                         .multiply = multiply};
+};
+
+}  // namespace woq

@@ -1,0 +1,59 @@
+// What an ISA file provides. Kernels neither allocate nor schedule: ops/matmul.cpp does both.
+#pragma once
+
+#include "pack/layout.h"
+#include "pack/rounding.h"
+
+namespace woq {
+
+enum class Compute : uint8_t { kFp32, kInt8 };
+constexpr int kComputeTypes = 2;
+
+// Activations are cut into row tiles. A tile of r rows is [steps][r] blocks, each of 32 inputs of one row.
+struct Tile {
+  const std::byte* blocks;
+  Index rows;
+};
+
+// Sums for a tile of outputs. Kernels add to them, always in whole panels.
+struct Sums {
+  float* data;
+  Index stride;
+};
+
+// A run of steps of some consecutive panels. It starts at a span's start.
+struct Slab {
+  const Layout* layout;
+  const std::byte* first_panel;
+  Index panels;
+  Index first_step, steps;
+};
+
+// The GEMM of one compute type. Its two paths do the same arithmetic in the same order, so a row's result
+// does not depend on how many rows came with it.
+struct GemmKernel {
+  Index block_bytes;
+  // Writes the blocks of one tile, from `rows` rows of x that are `stride` floats apart.
+  void (*prepare)(const Layout& layout, const float* x, Index stride, Index rows, std::byte* blocks);
+
+  // Small M: weights are unpacked in registers as they stream by.
+  Index direct_limit;  // the largest M that takes this path
+  Index direct_rows;
+  void (*direct)(const Slab& weights, Tile tile, Sums sums);
+
+  // Large M: at most tile_panels x slab_steps of the weights are expanded into scratch that stays in the
+  // first-level cache, and every tile is multiplied with that.
+  Index tile_rows = 0, tile_panels = 0, slab_steps = 0;
+  Index scratch_bytes = 0;
+  void (*expand)(const Slab& weights, std::byte* scratch) = nullptr;
+  void (*multiply)(const Slab& weights, const std::byte* scratch, Tile tile, Sums sums) = nullptr;
+};
+
+// One ISA's kernels. A null entry means that a lower ISA's serves.
+struct Kernels {
+  RoundRow round_row = nullptr;
+  const GemmKernel* fp32 = nullptr;
+  const GemmKernel* int8 = nullptr;
+};
+
+}  // namespace woq

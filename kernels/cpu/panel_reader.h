@@ -1,0 +1,113 @@
+// What the tile bodies share: walking the packed layout with vectors.
+//
+// `V` is an ISA's vector vocabulary; vec_avx2.h documents it. Each V lives in an
+// anonymous namespace, so everything instantiated with it stays private to one ISA's file.
+#pragma once
+
+#include "cpu/kernel.h"
+#include "pack/bit_stream.h"
+
+namespace woq {
+
+// Decode is bound by memory, and the hardware prefetcher stops at every page.
+constexpr Index kPrefetchBytes = 2048;
+
+// A position in `Panels` neighbouring panels. A span reads as begin_span(), then next_step() after each step.
+template <class V, int Bits, int Panels>
+class PanelReader {
+ public:
+  PanelReader(const Slab& slab, Index panel)
+      : at_(slab.first_panel + panel * slab.layout->panel_bytes +
+            slab.first_step / slab.layout->span_steps * slab.layout->span_bytes),
+        panel_bytes_(slab.layout->panel_bytes),
+        header_bytes_(slab.layout->header_bytes),
+        scale_type_(slab.layout->scale_type),
+        has_zeros_(slab.layout->has_zeros) {}
+
+  WOQ_INLINE void begin_span() {
+    header_ = at_;
+    at_ += header_bytes_;
+    prefetch(header_);
+  }
+
+  WOQ_INLINE void next_step() {
+    WOQ_UNROLL for (Index line = 0; line < Bits; ++line) prefetch(at_ + line * kLine);
+    at_ += Bits * kLine;
+  }
+
+  [[nodiscard]] WOQ_INLINE typename V::Floats scales(Index panel) const {
+    const std::byte* from = header_ + panel * panel_bytes_;
+    if (scale_type_ == FloatType::kBf16) return V::load_bf16(from);
+    return scale_type_ == FloatType::kFp16 ? V::load_fp16(from) : V::load(from);
+  }
+
+  [[nodiscard]] WOQ_INLINE typename V::Floats zeros(Index panel) const {
+    if (!has_zeros_) return V::splat(static_cast<float>(1 << (Bits - 1)));
+    return V::load_u8(header_ + panel * panel_bytes_ + header_bytes_ - kPanel);
+  }
+
+  template <int Q>
+  [[nodiscard]] WOQ_INLINE typename V::Ints quad(Index panel) const {
+    return unpack_quad<Bits, Q>([&](Index line) WOQ_LAMBDA_INLINE {
+      return V::load_ints(at_ + panel * panel_bytes_ + line * kLine);
+    });
+  }
+
+ private:
+  // Past the matrix's end this is no valid pointer, hence the integer arithmetic.
+  WOQ_INLINE void prefetch(const std::byte* from) const {
+    WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) {
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + panel * panel_bytes_ + kPrefetchBytes;
+      WOQ_PREFETCH(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
+    }
+  }
+
+  const std::byte* at_;
+  const std::byte* header_ = nullptr;
+  Index panel_bytes_;
+  Index header_bytes_;
+  FloatType scale_type_;
+  bool has_zeros_;
+};
+
+// Turns a run-time row count, 1 to Most, into a compile-time one.
+template <int Most, class Body>
+static WOQ_INLINE void with_rows(Index rows, const Body& body) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, body);
+  }
+  body(Constant<Most>{});
+}
+
+// Step `step` of a row of k inputs. A short last step is copied to `padded`, with zeros after it.
+static WOQ_INLINE const float* step_inputs(const float* row, Index step, Index k, float* padded) {
+  const Index left = k - step * kStep;
+  if (left >= kStep) return row + step * kStep;
+  std::memset(padded, 0, kStep * sizeof(float));
+  std::memcpy(padded, row + step * kStep, static_cast<size_t>(left) * sizeof(float));
+  return padded;
+}
+
+// The direct path of any tile body: `Gemm::tile<Bits, Rows, Panels>(reader, slab, blocks, sums)`.
+// A single row takes `Gemm::kGemvPanels` panels at once, for independent chains of additions.
+template <class V, class Gemm>
+static void run_direct(const Slab& slab, Tile tile, Sums sums) {
+  with_width(slab.layout->bits, [&](auto width) {
+    with_rows<Gemm::kDirectRows>(tile.rows, [&](auto rows) {
+      constexpr int kBits = decltype(width)::kBits;
+      constexpr int kRows = decltype(rows)::kValue;
+      constexpr int kPanels = kRows == 1 ? Gemm::kGemvPanels : 1;
+      Index panel = 0;
+      for (; panel + kPanels <= slab.panels; panel += kPanels) {
+        Gemm::template tile<kBits, kRows, kPanels>(PanelReader<V, kBits, kPanels>(slab, panel), slab,
+                                                   tile.blocks, {sums.data + panel * kPanel, sums.stride});
+      }
+      for (; panel < slab.panels; ++panel) {
+        Gemm::template tile<kBits, kRows, 1>(PanelReader<V, kBits, 1>(slab, panel), slab, tile.blocks,
+                                             {sums.data + panel * kPanel, sums.stride});
+      }
+    });
+  });
+}
+
+}  // namespace woq

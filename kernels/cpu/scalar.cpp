@@ -1,0 +1,117 @@
+// Plain loops, for any CPU. They follow the formulas of gemm_fp32.h and gemm_int8.h with none of their
+// tiling, which makes this the reference that other ISAs are checked against. Multiply-adds round twice here.
+#include "cpu/gemm_fp32.h"
+#include "cpu/gemm_int8.h"
+#include "pack/round_row.h"
+
+namespace woq {
+namespace {
+
+constexpr Index kRows = 32;  // that share one unpacking
+
+// One step of one panel, unpacked.
+struct Step {
+  float scales[kPanel];
+  float zeros[kPanel];
+  uint8_t codes[kPanel][kStep];
+};
+
+Step read_step(const Slab& slab, Index panel, Index step) {
+  const Layout& layout = *slab.layout;
+  Step result;
+  with_width(layout.bits, [&](auto width) {
+    for (Index lane = 0; lane < kPanel; ++lane) {
+      const LaneGrid grid = read_lane<decltype(width)::kBits>(
+          layout, slab.first_panel + panel * layout.panel_bytes, step, lane, result.codes[lane]);
+      result.scales[lane] = grid.scale;
+      result.zeros[lane] = grid.zero;
+    }
+  });
+  return result;
+}
+
+void multiply_fp32(const Slab& slab, Tile tile, Sums sums) {
+  for (Index panel = 0; panel < slab.panels; ++panel) {
+    const auto* x = reinterpret_cast<const float*>(tile.blocks);
+    for (Index index = 0; index < slab.steps; ++index) {
+      const Step step = read_step(slab, panel, index);
+      float weights[kStep][kPanel];
+      for (Index lane = 0; lane < kPanel; ++lane) {
+        for (Index i = 0; i < kStep; ++i) {
+          weights[i][lane] = (static_cast<float>(step.codes[lane][i]) - step.zeros[lane]) * step.scales[lane];
+        }
+      }
+      for (Index row = 0; row < tile.rows; ++row, x += kStep) {
+        float* out = sums.data + row * sums.stride + panel * kPanel;
+        for (Index lane = 0; lane < kPanel; ++lane) {
+          float sum = out[lane];
+          for (Index i = 0; i < kStep; ++i) sum += weights[i][lane] * x[i];
+          out[lane] = sum;
+        }
+      }
+    }
+  }
+}
+
+int32_t dot(const uint8_t* codes, const int8_t* values) {
+  int32_t sum = 0;
+  for (Index i = 0; i < kStep; ++i) sum += int16_t{codes[i]} * int16_t{values[i]};
+  return sum;
+}
+
+void multiply_int8(const Slab& slab, Tile tile, Sums sums) {
+  const Index span_steps = slab.layout->span_steps;
+  float span[kRows][kPanel] = {};
+  for (Index panel = 0; panel < slab.panels; ++panel) {
+    const auto* block = reinterpret_cast<const Int8Block*>(tile.blocks);
+    for (Index index = 0; index < slab.steps; ++index) {
+      const Step step = read_step(slab, panel, index);
+      const bool first = index % span_steps == 0;
+      const bool last = (index + 1) % span_steps == 0 || index + 1 == slab.steps;
+      for (Index row = 0; row < tile.rows; ++row, ++block) {
+        for (Index lane = 0; lane < kPanel; ++lane) {
+          if (first) span[row][lane] = step.zeros[lane] * block->zero_term;
+          span[row][lane] += static_cast<float>(dot(step.codes[lane], block->values)) * block->scale;
+          if (last)
+            sums.data[row * sums.stride + panel * kPanel + lane] += span[row][lane] * step.scales[lane];
+        }
+      }
+    }
+  }
+}
+
+// All that prepare_int8 needs of a vector vocabulary.
+struct Plain {
+  static float largest_magnitude(const float* inputs) {
+    uint32_t largest = 0;
+    for (Index i = 0; i < kStep; ++i) largest = larger(largest, bits_of(inputs[i]) & ~kSignBit);
+    return float_of(largest);
+  }
+
+  static int32_t store_int8(const float* inputs, float factor, int8_t* to) {
+    int32_t sum = 0;
+    for (Index i = 0; i < kStep; ++i) {
+      to[i] = static_cast<int8_t>(round_even(inputs[i] * factor));
+      sum += to[i];
+    }
+    return sum;
+  }
+};
+
+constexpr GemmKernel kFp32 = {.block_bytes = kStep * sizeof(float),
+                              .prepare = prepare_fp32,
+                              .direct_limit = PTRDIFF_MAX,
+                              .direct_rows = kRows,
+                              .direct = multiply_fp32};
+
+constexpr GemmKernel kInt8 = {.block_bytes = sizeof(Int8Block),
+                              .prepare = prepare_int8<Plain>,
+                              .direct_limit = PTRDIFF_MAX,
+                              .direct_rows = kRows,
+                              .direct = multiply_int8};
+
+}  // namespace
+
+extern const Kernels kScalarKernels = {.round_row = round_row, .fp32 = &kFp32, .int8 = &kInt8};
+
+}  // namespace woq

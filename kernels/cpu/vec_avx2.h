@@ -1,0 +1,130 @@
+// The vector vocabulary, as pairs of 256-bit registers: 16 lanes, one for each output of a panel.
+// No load or store needs alignment.
+#pragma once
+
+#include <immintrin.h>
+
+#include "base/compiler.h"
+#include "base/numeric.h"
+
+namespace woq {
+namespace {
+
+struct Avx2 {
+  struct Floats {
+    __m256 low, high;
+    WOQ_INLINE Floats operator-(Floats b) const {
+      return {_mm256_sub_ps(low, b.low), _mm256_sub_ps(high, b.high)};
+    }
+    WOQ_INLINE Floats operator*(Floats b) const {
+      return {_mm256_mul_ps(low, b.low), _mm256_mul_ps(high, b.high)};
+    }
+  };
+
+  // 32-bit lanes: four codes each, or one signed sum.
+  struct Ints {
+    __m256i low, high;
+    WOQ_INLINE Ints operator>>(int bits) const {
+      return bits == 0 ? *this : Ints{_mm256_srli_epi32(low, bits), _mm256_srli_epi32(high, bits)};
+    }
+    WOQ_INLINE Ints operator&(uint32_t mask) const {
+      const __m256i masks = _mm256_set1_epi32(static_cast<int>(mask));
+      return {_mm256_and_si256(low, masks), _mm256_and_si256(high, masks)};
+    }
+    WOQ_INLINE Ints operator|(Ints b) const {
+      return {_mm256_or_si256(low, b.low), _mm256_or_si256(high, b.high)};
+    }
+  };
+
+  static WOQ_INLINE Floats splat(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
+
+  static WOQ_INLINE Floats load(const void* from) {
+    const auto* floats = static_cast<const float*>(from);
+    return {_mm256_loadu_ps(floats), _mm256_loadu_ps(floats + 8)};
+  }
+
+  static WOQ_INLINE void store(void* to, Floats value) {
+    _mm256_storeu_ps(static_cast<float*>(to), value.low);
+    _mm256_storeu_ps(static_cast<float*>(to) + 8, value.high);
+  }
+
+  static WOQ_INLINE Ints load_ints(const void* from) {
+    const auto* vectors = static_cast<const __m256i*>(from);
+    return {_mm256_loadu_si256(vectors), _mm256_loadu_si256(vectors + 1)};
+  }
+
+  static WOQ_INLINE void store_ints(void* to, Ints value) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), value.low);
+    _mm256_storeu_si256(static_cast<__m256i*>(to) + 1, value.high);
+  }
+
+  static WOQ_INLINE Floats load_bf16(const void* from) {
+    const auto widen = [&](int half) WOQ_LAMBDA_INLINE {
+      const __m128i eight = _mm_loadu_si128(static_cast<const __m128i*>(from) + half);
+      return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(eight), 16));
+    };
+    return {widen(0), widen(1)};
+  }
+
+  static WOQ_INLINE Floats load_fp16(const void* from) {
+    const auto* halves = static_cast<const __m128i*>(from);
+    return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+  }
+
+  static WOQ_INLINE Floats load_u8(const void* from) {
+    const auto widen = [&](int offset) WOQ_LAMBDA_INLINE {
+      const void* eight = static_cast<const std::byte*>(from) + offset;
+      return _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(eight)));
+    };
+    return to_floats({widen(0), widen(8)});
+  }
+
+  static WOQ_INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return {_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+  }
+
+  static WOQ_INLINE Floats to_floats(Ints value) {
+    return {_mm256_cvtepi32_ps(value.low), _mm256_cvtepi32_ps(value.high)};
+  }
+
+  template <int Byte>
+  static WOQ_INLINE Ints byte_of(Ints value) {
+    if constexpr (Byte == 0) return value & 0xffU;
+    if constexpr (Byte == 3) return value >> 24;
+    constexpr int kPick = -256 + Byte;  // a negative index clears its byte
+    const __m256i picks =
+        _mm256_setr_epi32(kPick, kPick + 4, kPick + 8, kPick + 12, kPick, kPick + 4, kPick + 8, kPick + 12);
+    return {_mm256_shuffle_epi8(value.low, picks), _mm256_shuffle_epi8(value.high, picks)};
+  }
+
+  // The largest of 32 absolute values; NaN if any is NaN.
+  static WOQ_INLINE float largest_magnitude(const float* inputs) {
+    const auto magnitudes = [](Floats value) WOQ_LAMBDA_INLINE {
+      const Ints bits = Ints{_mm256_castps_si256(value.low), _mm256_castps_si256(value.high)} & ~kSignBit;
+      return _mm256_max_epi32(bits.low, bits.high);
+    };
+    const __m256i eight = _mm256_max_epi32(magnitudes(load(inputs)), magnitudes(load(inputs + 16)));
+    __m128i four = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
+    return _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0xb1))));
+  }
+
+  // Rounds 32 products inputs * factor, all within [-127, 127], ties to even. Returns their sum.
+  static WOQ_INLINE int32_t store_int8(const float* inputs, float factor, int8_t* to) {
+    const Floats a = load(inputs) * splat(factor);
+    const Floats b = load(inputs + 16) * splat(factor);
+    const __m256i first = _mm256_packs_epi32(_mm256_cvtps_epi32(a.low), _mm256_cvtps_epi32(a.high));
+    const __m256i second = _mm256_packs_epi32(_mm256_cvtps_epi32(b.low), _mm256_cvtps_epi32(b.high));
+    const __m256i in_order =
+        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);  // packing works within 128-bit halves
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), in_order));
+    const __m256i eight = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+    __m128i four = _mm_add_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+    four = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(four, _mm_shuffle_epi32(four, 0xb1)));
+  }
+};
+
+}  // namespace
+}  // namespace woq

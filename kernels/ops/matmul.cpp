@@ -1,0 +1,134 @@
+#include "ops/matmul.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace woq {
+namespace {
+
+// Rows that share one expansion of the weights. Their part of a slab should stay in the second-level cache.
+constexpr Index kBlockRows = 144;
+constexpr Index kItemPanels = 6;
+// Enough for stealing to even out threads of unequal speed.
+constexpr Index kItemsPerThread = 8;
+// Bounds the prepared activations, whatever M is.
+constexpr Index kPassRows = 1024;
+
+// One pass of a product, cut into items of block_rows x item_panels.
+class Pass {
+ public:
+  Pass(const Matmul& matmul, const PackedMatrix& weight, Index m)
+      : kernel_(matmul.kernel),
+        weight_(weight),
+        layout_(weight.layout()),
+        m_(m),
+        direct_(m <= kernel_.direct_limit),
+        tile_rows_(direct_ ? kernel_.direct_rows : kernel_.tile_rows),
+        block_rows_(round_up(ceil_div(m, ceil_div(m, kBlockRows)), tile_rows_)),
+        row_bytes_(layout_.steps * kernel_.block_bytes) {
+    const Index unit = direct_ ? 2 : std::lcm(Index{2}, kernel_.tile_panels);
+    const Index wanted =
+        layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.executor.threads);
+    item_panels_ = std::max(unit, std::min(wanted, kItemPanels) / unit * unit);
+    column_items_ = ceil_div(layout_.panels, item_panels_);
+    thread_local Buffer activations;
+    blocks_ = activations.reserve(round_up(m, tile_rows_) * row_bytes_);
+  }
+
+  [[nodiscard]] Index tiles() const { return ceil_div(m_, tile_rows_); }
+  [[nodiscard]] Index items() const { return ceil_div(m_, block_rows_) * column_items_; }
+
+  void prepare(Index tile, const float* x, Index stride) const {
+    const Index row = tile * tile_rows_;
+    kernel_.prepare(layout_, x + row * stride, stride, std::min(tile_rows_, m_ - row),
+                    blocks_ + row * row_bytes_);
+  }
+
+  OutputBlock compute(Index item, const float* bias) const {
+    thread_local Buffer sums;
+    const Index first_row = item / column_items_ * block_rows_;
+    const Index first_column = item % column_items_ * item_panels_ * kPanel;
+    const Index stride = item_panels_ * kPanel;
+    const OutputBlock block = {.first_row = first_row,
+                               .rows = std::min(block_rows_, m_ - first_row),
+                               .first_column = first_column,
+                               .columns = std::min(stride, layout_.n - first_column),
+                               .data = sums.reserve<float>(block_rows_ * stride),
+                               .stride = stride};
+    std::fill_n(block.data, block_rows_ * stride, 0.0F);
+    for (Index row = 0; bias != nullptr && row < block.rows; ++row) {
+      std::copy_n(bias + first_column, block.columns, block.data + row * stride);
+    }
+    direct_ ? stream(block) : expand_and_multiply(block);
+    return block;
+  }
+
+ private:
+  [[nodiscard]] Tile tile_at(Index row) const {
+    return {blocks_ + row * row_bytes_, std::min(tile_rows_, m_ - row)};
+  }
+
+  void stream(const OutputBlock& block) const {
+    const Slab slab = {&layout_, weight_.panel(block.first_column / kPanel), ceil_div(block.columns, kPanel),
+                       0, layout_.steps};
+    for (Index row = 0; row < block.rows; row += tile_rows_) {
+      kernel_.direct(slab, tile_at(block.first_row + row), {block.data + row * block.stride, block.stride});
+    }
+  }
+
+  void expand_and_multiply(const OutputBlock& block) const {
+    thread_local Buffer expanded;
+    std::byte* scratch = expanded.reserve(kernel_.scratch_bytes);
+    const Index panels = ceil_div(block.columns, kPanel);
+    const Index slab_steps = kernel_.slab_steps / layout_.span_steps * layout_.span_steps;
+    for (Index step = 0; step < layout_.steps; step += slab_steps) {
+      for (Index panel = 0; panel < panels; panel += kernel_.tile_panels) {
+        const Slab slab = {&layout_, weight_.panel(block.first_column / kPanel + panel),
+                           std::min(kernel_.tile_panels, panels - panel), step,
+                           std::min(slab_steps, layout_.steps - step)};
+        kernel_.expand(slab, scratch);
+        for (Index row = 0; row < block.rows; row += tile_rows_) {
+          kernel_.multiply(slab, scratch, tile_at(block.first_row + row),
+                           {block.data + row * block.stride + panel * kPanel, block.stride});
+        }
+      }
+    }
+  }
+
+  const GemmKernel& kernel_;
+  const PackedMatrix& weight_;
+  const Layout& layout_;
+  Index m_;
+  bool direct_;
+  Index tile_rows_, block_rows_, row_bytes_;
+  Index item_panels_ = 0, column_items_ = 0;
+  std::byte* blocks_ = nullptr;
+};
+
+}  // namespace
+
+void Matmul::operator()(const float* x, Index m, Index stride, const PackedMatrix& weight, const float* bias,
+                        Epilogue epilogue) const {
+  for (Index first = 0; first < m; first += kPassRows) {
+    const Pass pass(*this, weight, std::min(kPassRows, m - first));
+    executor.for_each(pass.tiles(), [&](Index tile) { pass.prepare(tile, x + first * stride, stride); });
+    executor.for_each(pass.items(), [&](Index item) {
+      OutputBlock block = pass.compute(item, bias);
+      block.first_row += first;
+      epilogue(block);
+    });
+  }
+}
+
+void Matmul::operator()(const float* x, Index m, const PackedMatrix& weight, const float* bias,
+                        float* out) const {
+  const Layout& layout = weight.layout();
+  (*this)(x, m, layout.k, weight, bias, [&](const OutputBlock& block) {
+    for (Index row = 0; row < block.rows; ++row) {
+      std::copy_n(block.data + row * block.stride, block.columns,
+                  out + (block.first_row + row) * layout.n + block.first_column);
+    }
+  });
+}
+
+}  // namespace woq

@@ -1,0 +1,34 @@
+// The GEMM's driver: out[m, n] = x[m, k] * W^T. K is never split across threads, so no result depends on
+// them.
+#pragma once
+
+#include "base/executor.h"
+#include "cpu/kernel.h"
+#include "pack/packed_matrix.h"
+
+namespace woq {
+
+// A finished block of the product. It starts at an even panel.
+struct OutputBlock {
+  Index first_row, rows;
+  Index first_column, columns;
+  float* data;
+  Index stride;
+};
+
+// Takes each block while it is still in the cache. Called on several threads at once.
+using Epilogue = FunctionRef<void(const OutputBlock&)>;
+
+struct Matmul {
+  const GemmKernel& kernel;
+  Executor executor;
+
+  // x has m rows that are `stride` floats apart. `bias` is [n], or null.
+  void operator()(const float* x, Index m, Index stride, const PackedMatrix& weight, const float* bias,
+                  Epilogue epilogue) const;
+
+  // The same, from a dense x to a dense `out`.
+  void operator()(const float* x, Index m, const PackedMatrix& weight, const float* bias, float* out) const;
+};
+
+}  // namespace woq

@@ -1,0 +1,73 @@
+// The checkpoint's bit stream: code k of a row starts at bit k * Bits, least significant bit first.
+// Eight codes take exactly Bits bytes, so both directions work on one 64-bit word at a time.
+#pragma once
+
+#include <bit>
+
+#include "base/numeric.h"
+
+static_assert(std::endian::native == std::endian::little, "woq reads and writes little-endian words");
+
+namespace woq {
+
+static constexpr Index packed_row_bytes(Index k, int bits) { return ceil_div(k * bits, 32) * 4; }
+
+// `width` one-bits at the bottom of every `lane`-bit lane.
+static constexpr uint64_t lane_mask(int lane, int width) {
+  uint64_t mask = 0;
+  for (int at = 0; at < 64; at += lane) mask |= ((uint64_t{1} << width) - 1) << at;
+  return mask;
+}
+
+// One code in each byte -> the low 8 * Bits bits.
+template <int Bits>
+static inline uint64_t squeeze_codes(uint64_t codes) {
+  if constexpr (Bits == 8) {
+    return codes;
+  } else {
+    constexpr uint64_t kPairs = lane_mask(16, 2 * Bits);
+    constexpr uint64_t kFours = lane_mask(32, 4 * Bits);
+    constexpr uint64_t kBytes = lane_mask(16, 8);
+    constexpr uint64_t kWords = lane_mask(32, 16);
+    codes = ((codes & kBytes) | ((codes & ~kBytes) >> (8 - Bits))) & kPairs;
+    codes = ((codes & kWords) | ((codes & ~kWords) >> (16 - 2 * Bits))) & kFours;
+    return (codes & 0xffffffffU) | ((codes >> 32) << (4 * Bits));
+  }
+}
+
+// The inverse. Bits above the low 8 * Bits must be zero.
+template <int Bits>
+static inline uint64_t spread_codes(uint64_t stream) {
+  if constexpr (Bits == 8) {
+    return stream;
+  } else {
+    constexpr uint64_t kFours = lane_mask(32, 4 * Bits);
+    constexpr uint64_t kPairs = lane_mask(32, 2 * Bits);
+    constexpr uint64_t kOnes = lane_mask(16, Bits);
+    stream = (stream & kFours & 0xffffffffU) | ((stream >> (4 * Bits)) << 32);
+    stream = (stream & kPairs) | ((stream & ~kPairs) << (16 - 2 * Bits));
+    return (stream & kOnes) | ((stream & ~kOnes) << (8 - Bits));
+  }
+}
+
+template <int Bits>
+struct Width {
+  static constexpr int kBits = Bits;
+};
+
+// Turns a run-time width into a compile-time one.
+template <class Body>
+static inline void with_width(int bits, const Body& body) {
+  switch (bits) {
+    case 2:
+      return body(Width<2>{});
+    case 3:
+      return body(Width<3>{});
+    case 4:
+      return body(Width<4>{});
+    default:
+      return body(Width<8>{});
+  }
+}
+
+}  // namespace woq

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "base/numeric.h"
+
+namespace woq {
+
+struct Executor;
+
+enum class Grid : uint8_t { kAsym, kSymFull, kSymRestricted };
+
+// In rising order of precedence, so that the report does not depend on which thread came first.
+enum class RoundStatus : uint8_t { kOk, kScaleTooLarge, kWeightNotFinite };
+
+struct RoundJob {
+  const std::byte* weights;  // [n, k]
+  FloatType weight_type;
+  Index n, k;
+  int bits;
+  Index group_size;
+  Grid grid;
+  FloatType scale_type;
+  std::byte* packed;  // [n, packed_row_bytes]
+  void* scales;       // [n, groups]
+  uint8_t* zeros;     // [n, groups], for kAsym only
+};
+
+// Rounds one row. `floats` and `codes` are scratch, each with room for k rounded up to 32.
+using RoundRow = RoundStatus (*)(const RoundJob& job, Index row, float* floats, uint8_t* codes);
+
+RoundStatus round_to_nearest(const RoundJob& job, RoundRow round_row, const Executor& executor);
+
+}  // namespace woq

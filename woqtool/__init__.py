@@ -1,0 +1,26 @@
+"""woq: weight-only quantization of language models. The public API is what `__all__` lists."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from woqtool.errors import InputError, MachineError, WoqError
+
+if TYPE_CHECKING:
+    from woqtool.api import Evaluation, QuantizeResult, evaluate, load, quantize
+
+__all__ = [
+    "Evaluation",
+    "InputError",
+    "MachineError",
+    "QuantizeResult",
+    "WoqError",
+    "evaluate",
+    "load",
+    "quantize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("woqtool.api"), name)
+    raise AttributeError(f"module 'woqtool' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from woqtool.cli.main import main
+
+main()

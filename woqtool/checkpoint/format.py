@@ -1,0 +1,68 @@
+"""The names and shapes of format version 1, which docs/format.md describes."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.quant.packing import pack, packed_words
+from woqtool.quant.scheme import FLOAT_TYPES, Scheme
+from woqtool.quant.weight import QuantizedWeight
+
+FORMAT_VERSION = 1
+METADATA_KEY = "woq"
+FILES = "woq.files."
+RESOLVED = "woq.resolved."
+PACKED, SCALE, ZERO_POINT, SHAPE = ".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_shape"
+
+MAX_FILE_BYTES = 256_000_000  # of one embedded file; the largest tokenizers are about 35 MB
+# A plain name, or a named chat template in its folder. Nothing that could leave the folder it is unpacked in.
+FILE_NAME = re.compile(r"(additional_chat_templates/)?\w[\w .+-]{0,200}")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A quantized module."""
+
+    name: str
+    n: int
+    k: int
+    scheme: Scheme
+    method: str
+    role: str  # "linear" in the decoder's blocks; "head" or "embedding" at its ends
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        bits, groups, words = self.scheme.bits, self.scheme.groups(self.k), np.dtype(np.int32)
+        specs = {
+            self.name + PACKED: TensorSpec(words, (self.n, packed_words(self.k, bits))),
+            self.name + SCALE: TensorSpec(FLOAT_TYPES[self.scheme.scale_dtype], (self.n, groups)),
+            self.name + SHAPE: TensorSpec(np.dtype(np.int64), (2,)),
+        }
+        if not self.scheme.symmetric:
+            specs[self.name + ZERO_POINT] = TensorSpec(words, (packed_words(self.n, bits), groups))
+        return specs
+
+    @property
+    def nbytes(self) -> int:
+        """Codes, scales and zero points."""
+        return sum(spec.nbytes for name, spec in self.tensors().items() if not name.endswith(SHAPE))
+
+    def metadata(self) -> dict[str, int | str]:
+        scheme = self.scheme
+        return {
+            "bits": scheme.bits,
+            "group_size": scheme.group_size,
+            "scheme": scheme.name,
+            "method": self.method,
+        }
+
+
+def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
+    """By suffix. Those of consecutive runs of rows can be concatenated, if runs are multiples of 32."""
+    arrays = {PACKED: weight.packed, SCALE: weight.scales}
+    if weight.zeros is not None:
+        arrays[ZERO_POINT] = pack(weight.zeros.T, weight.scheme.bits).T
+    return arrays

@@ -1,0 +1,169 @@
+"""Opens a checkpoint. The header is validated at once, and each tensor's checksum when it is read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes, is_count, read_header
+from woqtool.errors import DamagedFileError, InputError
+from woqtool.progress import progress
+from woqtool.quant.packing import unpack
+from woqtool.quant.scheme import BITS, FLOAT_NAMES, GROUP_UNIT, SCHEMES, Scheme
+from woqtool.quant.weight import QuantizedWeight
+
+DEFAULT_PATH = "packed.safetensors"
+HASH_CHUNK_BYTES = 1 << 24
+
+
+class Checkpoint:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        if not self.path.is_file():
+            state = "is not a file" if self.path.exists() else "does not exist"
+            raise InputError(
+                f"{path} {state}. Give a checkpoint's path, or make one with `woq quantize MODEL`."
+            )
+        self.file_bytes = self.path.stat().st_size
+        with self.path.open("rb") as file:
+            self.extents, header_metadata = read_header(file, str(path))
+        metadata = self._parse_metadata(header_metadata)
+        self.format_version: int = metadata["format_version"]
+        self.source: dict[str, Any] = metadata["source"]
+        self.settings: dict[str, Any] = metadata["settings"]
+        self.checksums: dict[str, str] = metadata["checksums"]
+        self.ignored: list[str] = metadata.get("ignored", [])
+        if unmatched := self.extents.keys() ^ self.checksums.keys():
+            raise self._damaged(f"{min(unmatched)} has no checksum, or is missing")
+
+        layers = [self._parse_layer(name, metadata) for name in metadata["layers"]]
+        layers.sort(key=lambda layer: self.extents[layer.name + fmt.PACKED].offset)  # the model's order
+        self.layers = {layer.name: layer for layer in layers}
+        quantized = {name for layer in layers for name in layer.tensors()}
+        blobs = {name for name in self.extents if name.startswith((fmt.FILES, fmt.RESOLVED))}
+        for name in sorted(blobs):
+            self._check_blob(name)
+        self.floats: dict[str, TensorSpec] = {
+            name: extent.spec
+            for name, extent in self.extents.items()
+            if name not in quantized and name not in blobs
+        }
+
+    def read(self, name: str) -> NDArray[Any]:
+        array = self.extents[name].read(self.path)
+        if xxhash.xxh3_64_hexdigest(as_bytes(array)) != self.checksums[name]:
+            raise self._damaged(f"{name} fails its checksum")
+        return array
+
+    def weight(self, name: str) -> QuantizedWeight:
+        layer = self.layers[name]
+        if self.read(name + fmt.SHAPE).tolist() != [layer.n, layer.k]:
+            raise self._damaged(f"{name + fmt.SHAPE} disagrees with the header")
+        zeros = None
+        if not layer.scheme.symmetric:
+            zeros = np.ascontiguousarray(
+                unpack(self.read(name + fmt.ZERO_POINT).T, layer.scheme.bits, layer.n).T
+            )
+        return QuantizedWeight(
+            layer.scheme, layer.k, self.read(name + fmt.PACKED), self.read(name + fmt.SCALE), zeros
+        )
+
+    def file_names(self, prefix: str = fmt.FILES) -> list[str]:
+        return [name.removeprefix(prefix) for name in self.extents if name.startswith(prefix)]
+
+    def files(self, prefix: str = fmt.FILES) -> dict[str, bytes]:
+        return {name: self.read(prefix + name).tobytes() for name in self.file_names(prefix)}
+
+    def damaged_tensors(self) -> list[str]:
+        """Reads the whole file, in small pieces, and names the tensors that fail their checksums."""
+        damaged = []
+        with self.path.open("rb") as file, progress("Verifying", self.file_bytes) as advance:
+            for name, extent in self.extents.items():
+                file.seek(extent.offset)
+                checksum = xxhash.xxh3_64()
+                for start in range(0, extent.nbytes, HASH_CHUNK_BYTES):
+                    checksum.update(piece := file.read(min(HASH_CHUNK_BYTES, extent.nbytes - start)))
+                    advance(len(piece))
+                if checksum.hexdigest() != self.checksums[name]:
+                    damaged.append(name)
+        return damaged
+
+    def _damaged(self, what: str) -> DamagedFileError:
+        return DamagedFileError(
+            f"{self.path} is damaged: {what}. Copy it again, or quantize the model again."
+        )
+
+    def _parse_metadata(self, header_metadata: dict[str, Any]) -> dict[str, Any]:
+        if fmt.METADATA_KEY not in header_metadata:
+            raise InputError(
+                f"{self.path} is a safetensors file, but not a woq checkpoint. "
+                "For a float model give its folder; `woq quantize FOLDER` makes a checkpoint of it."
+            )
+        try:
+            metadata = json.loads(header_metadata[fmt.METADATA_KEY])
+        except (ValueError, TypeError, RecursionError) as error:
+            raise self._damaged("its metadata is not JSON") from error
+        match metadata:
+            case {"format_version": int(version)} if version > fmt.FORMAT_VERSION:
+                raise InputError(
+                    f"{self.path} has format version {version}, and this woq reads up to {fmt.FORMAT_VERSION}. "
+                    "Upgrade woq."
+                )
+            case {"format_version": 1, "layers": {}, "source": {}, "settings": {}, "checksums": {}}:
+                ignored, maps = (
+                    metadata.get("ignored", []),
+                    [metadata.get(key, {}) for key in ("shapes", "roles")],
+                )
+                names = isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)
+                if names and all(isinstance(value, dict) for value in maps):
+                    return metadata
+        raise self._damaged("its metadata lacks a key, or has one of the wrong type")
+
+    def _parse_layer(self, name: str, metadata: dict[str, Any]) -> fmt.Layer:
+        scale = self._extent(name + fmt.SCALE).spec
+        # The header repeats each weight_shape, so that a summary need read nothing else.
+        shape = metadata.get("shapes", {}).get(name)
+        if shape is None and self._extent(name + fmt.SHAPE).spec.shape == (2,):
+            shape = self.read(name + fmt.SHAPE).tolist()
+        match metadata["layers"][name], shape, metadata.get("roles", {}).get(name, "linear"):
+            case (
+                {"bits": int(bits), "group_size": int(group), "scheme": str(scheme), "method": str(method)},
+                [int(n), int(k)],
+                "linear" | "head" | "embedding" as role,
+            ) if (
+                bits in BITS
+                and scheme in SCHEMES
+                and all(is_count(value) and 0 < value <= 2**30 for value in (n, k, group))
+                and (group % GROUP_UNIT == 0 or group == k)
+                and scale.dtype in FLOAT_NAMES
+            ):
+                layer = fmt.Layer(
+                    name, n, k, Scheme(bits, group, scheme == "sym", FLOAT_NAMES[scale.dtype]), method, role
+                )
+            case _:
+                raise self._damaged(f"the settings of {name} are not valid")
+        for tensor, spec in layer.tensors().items():
+            if self._extent(tensor).spec != spec:
+                raise self._damaged(f"{tensor} is {self.extents[tensor].spec}, where its layer needs {spec}")
+        if layer.scheme.symmetric and name + fmt.ZERO_POINT in self.extents:
+            raise self._damaged(f"{name} is symmetric, yet has zero points")
+        return layer
+
+    def _extent(self, name: str) -> Extent:
+        if name not in self.extents:
+            raise self._damaged(f"{name} is missing")
+        return self.extents[name]
+
+    def _check_blob(self, name: str) -> None:
+        spec = self.extents[name].spec
+        file_name = name.split(".", 2)[2]
+        if not fmt.FILE_NAME.fullmatch(file_name):
+            raise InputError(
+                f"{self.path} embeds a file with the unsafe name {file_name!r}. Do not trust it."
+            )
+        if spec.dtype != np.uint8 or len(spec.shape) != 1 or spec.nbytes > fmt.MAX_FILE_BYTES:
+            raise self._damaged(f"{name} is {spec}, not a file of at most {fmt.MAX_FILE_BYTES:,} bytes")

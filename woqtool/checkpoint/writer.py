@@ -1,0 +1,89 @@
+"""Writes a checkpoint piece by piece, so that it is never whole in memory."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.container import TensorSpec, as_bytes, encode_header, lay_out
+from woqtool.quant.weight import QuantizedWeight
+
+FINGERPRINT_DIGITS = 32
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that is known of a checkpoint before its weights are: enough to give its exact size."""
+
+    layers: Sequence[fmt.Layer]
+    floats: Mapping[str, TensorSpec]  # stored as in the source
+    ignored: Sequence[str]  # those of `floats` that are no part of the model
+    blobs: Mapping[str, bytes]  # embedded files, by tensor name
+    source: Mapping[str, Any]  # without the fingerprint
+    settings: Mapping[str, Any]
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        specs = {name: spec for layer in self.layers for name, spec in layer.tensors().items()}
+        blobs = {name: TensorSpec(np.dtype(np.uint8), (len(data),)) for name, data in self.blobs.items()}
+        return specs | dict(self.floats) | blobs
+
+    def header(self, checksums: Mapping[str, str] | None = None, fingerprint: str | None = None) -> bytes:
+        """Its length doesn't depend on the arguments."""
+        tensors = self.tensors()
+        metadata = {
+            "format_version": fmt.FORMAT_VERSION,
+            "layers": {layer.name: layer.metadata() for layer in self.layers},
+            "shapes": {layer.name: [layer.n, layer.k] for layer in self.layers},
+            "roles": {layer.name: layer.role for layer in self.layers if layer.role != "linear"},
+            "ignored": sorted(self.ignored),
+            "source": {**self.source, "fingerprint": fingerprint or "0" * FINGERPRINT_DIGITS},
+            "settings": self.settings,
+            "checksums": checksums or dict.fromkeys(tensors, "0" * 16),
+        }
+        text = json.dumps(metadata, sort_keys=True, separators=(",", ":"))
+        return encode_header(tensors, {fmt.METADATA_KEY: text})
+
+    @property
+    def file_bytes(self) -> int:
+        return len(self.header()) + sum(spec.nbytes for spec in self.tensors().values())
+
+
+class CheckpointWriter:
+    """Takes the tensors in any order, and the rows of each in order. The header goes in last."""
+
+    def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
+        self._file = file
+        self._manifest = manifest
+        specs = manifest.tensors()
+        self._data_start = len(manifest.header())
+        self._positions = lay_out(specs)
+        self._ends = {name: self._positions[name] + spec.nbytes for name, spec in specs.items()}
+        self._hashes = {name: xxhash.xxh3_64() for name in specs}
+        for name, data in manifest.blobs.items():
+            self.append(name, np.frombuffer(data, np.uint8))
+        for layer in manifest.layers:
+            self.append(layer.name + fmt.SHAPE, np.array([layer.n, layer.k], np.int64))
+
+    def append(self, name: str, rows: NDArray[Any]) -> None:
+        data = as_bytes(rows)
+        self._file.seek(self._data_start + self._positions[name])
+        self._file.write(data)
+        self._hashes[name].update(data)
+        self._positions[name] += len(data)
+
+    def append_weight(self, name: str, rows: QuantizedWeight) -> None:
+        """Every call for a layer but its last must bring a multiple of 32 rows."""
+        for suffix, array in fmt.stored_arrays(rows).items():
+            self.append(name + suffix, array)
+
+    def finish(self, fingerprint: str) -> None:
+        header = self._manifest.header({name: h.hexdigest() for name, h in self._hashes.items()}, fingerprint)
+        if self._positions != self._ends or len(header) != self._data_start:
+            raise AssertionError("what was written does not match the manifest")
+        self._file.seek(0)
+        self._file.write(header)

@@ -1,0 +1,73 @@
+"""Prints a checkpoint's summary, for `inspect` and `quantize` alike."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from woqtool.cli.output import print_table
+from woqtool.text import human_bytes, some_of
+
+
+def source_name(source: dict[str, Any]) -> str:
+    if "hub_id" in source:
+        return f"{source['hub_id']} at {str(source.get('commit'))[:12]} ({source.get('class')})"
+    return f"the folder {source.get('folder')} ({source.get('class')})"
+
+
+def settings_line(settings: dict[str, Any]) -> str:
+    values = {
+        key: " ".join(map(str, value)) if isinstance(value, list) else value
+        for key, value in settings.items()
+    }
+    if values.get("scheme") == "asym":
+        values.pop("sym_range", None)
+    return ", ".join(
+        f"{key.replace('_', '-')} {value}" for key, value in values.items() if value not in ("", None)
+    )
+
+
+def size_facts(summary: dict[str, Any]) -> dict[str, str]:
+    parts = ", ".join(
+        f"{part.replace('_', ' ')} {human_bytes(size)}" for part, size in summary["bytes"].items() if size
+    )
+    bits = summary["bits_per_weight"]
+    facts = {
+        "Size": f"{human_bytes(summary['file_bytes'])} ({summary['file_bytes']:,} bytes): {parts}",
+        "Parameters": f"{summary['parameters']:,}",
+        "Bits per weight": f"{bits:.3f} in the block linears, with scales and zero points"
+        if bits
+        else "no block linear is quantized",
+    }
+    if summary["float_matrices"]:
+        facts["Left as floats"] = some_of(list(dict.fromkeys(map(_pattern, summary["float_matrices"]))), 8)
+    if summary["ignored"]:
+        facts["Kept, but unused"] = some_of(list(dict.fromkeys(map(_pattern, summary["ignored"]))), 8)
+    return facts
+
+
+def print_layers(summary: dict[str, Any], every: bool) -> None:
+    """Unless `every`, layers that differ only in their block's number share a row."""
+    groups = defaultdict(list)
+    for name, layer in summary["layers"].items():
+        scheme = f"int{layer['bits']} {layer['scheme']}"
+        shape = "x".join(map(str, layer["shape"]))
+        groups[name if every else _pattern(name), shape, scheme, layer["group_size"], layer["method"]].append(
+            layer
+        )
+    print_table(
+        ("Layer", "Shape", "Scheme", "Group", "Method", "Count", "Bits", "Size"),
+        (
+            (
+                *key,
+                len(layers),
+                f"{layers[0]['bits_per_weight']:.2f}",
+                human_bytes(len(layers) * layers[0]["bytes"]),
+            )
+            for key, layers in groups.items()
+        ),
+        text_columns=3,
+    )
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)

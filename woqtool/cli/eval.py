@@ -1,0 +1,107 @@
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.cli import options
+from woqtool.cli.output import describe_runtime, print_json, print_table, say
+from woqtool.text import figure
+
+if TYPE_CHECKING:
+    from woqtool.evaluation.evaluate import Evaluation
+
+
+def evaluate(
+    model: Annotated[
+        str, typer.Argument(metavar="[CKPT]", help="A checkpoint, or a float model's id or folder.")
+    ] = DEFAULT_PATH,
+    task: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="fidelity, or a task of lm-eval. Repeatable.")
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[TASK=]FILE", help="A task's data, in place of the Hub's. Repeatable."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", help="Score the first N passages of each task.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Sequences at once. By default, set by their length.")
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="MODEL_OR_CKPT", help="Score this too, and show the difference.")
+    ] = None,
+    source: options.Source = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put prompts in the model's chat template.")] = False,
+    num_fewshot: Annotated[
+        int | None, typer.Option(metavar="N", help="Examples before each question.")
+    ] = None,
+    include_path: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Your own lm-eval tasks. Their code runs.")
+    ] = None,
+    allow_code: options.AllowCode = False,
+    compute: options.Compute = "auto",
+    isa: options.Isa = None,
+    threads: options.Threads = None,
+    engine: options.Engine = "auto",
+    device: options.Device = "cpu",
+    context: options.Context = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Score a checkpoint on woq's kernels, or a float model."""
+    from woqtool import api
+    from woqtool.evaluation.settings import assign_data
+
+    tasks = tuple(
+        dict.fromkeys(name.strip() for names in task or () for name in names.split(",") if name.strip())
+    )
+    result = api.evaluate(
+        model,
+        tasks,
+        data=assign_data(data or [], tasks) if tasks else None,
+        limit=limit,
+        batch_size=batch_size,
+        baseline=baseline,
+        source=source,
+        chat=chat,
+        num_fewshot=num_fewshot,
+        include_path=include_path,
+        allow_code=allow_code,
+        compute=compute,
+        isa=isa,
+        threads=threads,
+        engine=engine,
+        device=device,
+        context=context,
+    )
+    if json:
+        print_json(asdict(result) | {"difference": result.difference})
+    else:
+        _print_scores(result)
+
+
+def _print_scores(result: "Evaluation") -> None:
+    sides = [result] if result.baseline is None else [result, result.baseline]
+    difference = result.difference
+    rows = []
+    for task, metrics in result.results.items():
+        for name in (name for name in metrics if not name.endswith("_stderr")):
+            row = [
+                task,
+                name,
+                f"{result.passages[task]:,}",
+                *(_with_error(side.results[task], name) for side in sides),
+            ]
+            rows.append(row if difference is None else [*row, figure(difference[task].get(name), "+")])
+    scores = ("Value",) if difference is None else ("Model", "Baseline", "Difference")
+    print_table(("Task", "Metric", "Passages", *scores), rows, text_columns=2)
+    say()
+    for side in sides:
+        say(f"{side.model}: {describe_runtime(side.runtime)}, {'with' if side.adds_bos else 'no'} BOS")
+
+
+def _with_error(metrics: dict[str, float | None], name: str) -> str:
+    error = metrics.get(f"{name}_stderr")
+    return figure(metrics.get(name)) + ("" if error is None else f" ± {error:.2g}")

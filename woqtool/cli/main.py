@@ -1,0 +1,121 @@
+"""The `woq` program: its commands, and how errors become messages and exit codes."""
+
+import errno
+import io
+import logging
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated, NoReturn
+
+import typer
+
+from woqtool.cli import eval as eval_command
+from woqtool.cli import inspect, options, quantize
+from woqtool.cli.output import print_json, say
+from woqtool.errors import InputError, MachineError, WoqError, first_line
+from woqtool.progress import logger, stderr
+from woqtool.text import printable
+
+INTERRUPTED = 130
+BAD_PATH = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+    errno.EEXIST,
+)
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode="markdown",
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("quantize")(quantize.quantize)
+app.command("eval")(eval_command.evaluate)
+app.command("inspect")(inspect.inspect)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    debug: options.Debug = False,
+) -> None:
+    """Quantize a language model's weights, run them on woq's kernels, and prove that accuracy held."""
+    if version:
+        say(f"woq {metadata.version('woqtool')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(printable(record.getMessage()), style="yellow")
+
+
+def run(arguments: Sequence[str]) -> int:
+    notices = _Notices()
+    logger.addHandler(notices)
+    logger.propagate = False
+    try:
+        return app(list(arguments), prog_name="woq", standalone_mode=False) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except Exception as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        explained = _explain(error)
+        stderr.print(printable(f"Error: {explained}"), style="red")
+        if "--json" in arguments:
+            print_json({"error": str(explained), "exit_code": explained.exit_code})
+        return explained.exit_code
+    finally:
+        logger.removeHandler(notices)
+        logger.propagate = True
+
+
+def _explain(error: Exception) -> WoqError:
+    if isinstance(error, WoqError):
+        return error
+    if isinstance(error, typer.TyperException):
+        command = getattr(getattr(error, "ctx", None), "command_path", "woq")
+        return InputError(f"{error.format_message()} See `{command} --help`.")
+    if isinstance(error, OSError) and error.errno:
+        cause = f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
+        if error.errno in BAD_PATH:
+            return InputError(f"{cause} Check the path and its permissions.")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return MachineError(f"{cause} Free some space, or write to another disk.")
+        return MachineError(f"{cause} Check the disk and the network, then try again.")
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return MachineError("Out of memory. Close other programs, or lower --batch-size or --context.")
+    return MachineError(
+        f"Unexpected {type(error).__name__}: {first_line(error)}. Run again with --debug to see where."
+    )
+
+
+def _quieten_libraries() -> None:
+    for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY", "HF_HUB_VERBOSITY"):
+        os.environ.setdefault(name, "error")
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+
+
+def main() -> NoReturn:
+    if "--debug" not in sys.argv:
+        _quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # so that partial files are removed
+    sys.exit(run(sys.argv[1:]))

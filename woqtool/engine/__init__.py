@@ -1,0 +1,1 @@
+"""Running packed weights without torch: the hardware, the runtime options and the kernels."""

@@ -1,0 +1,70 @@
+"""What this machine offers, within the limits that a container sets."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from woqtool import _native
+from woqtool.errors import MachineError
+from woqtool.text import human_bytes
+
+
+def usable_isas() -> list[str]:
+    """From the least preferred to the most."""
+    return [isa.name for isa in _native.all_isas() if isa.usable]
+
+
+def read_setting(path: Path) -> str:
+    """A kernel's pseudo-file, or "" on a system that lacks it."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Our control group and its ancestors, in either version of the hierarchy. Each may set a limit."""
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (relative, *relative.parents))
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """How many CPUs' worth of time the control group may use."""
+    quotas = []
+    for folder in _cgroup_folders(root, "cpu"):
+        version_1 = [read_setting(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        quota, period = read_setting(folder / "cpu.max").split() or version_1
+        if quota.isdecimal():
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
+def default_threads() -> int:
+    """One for each physical core that we may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return max(1, min(cores, math.floor(cpu_quota() or cores), _native.MAX_THREADS))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    available = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders(root, "memory"):
+        limit = read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
+        if limit.isdecimal():
+            available.append(int(limit) - psutil.Process().memory_info().rss)
+    return max(0, min(available))
+
+
+def require_memory(needed: int, purpose: str, way_out: str) -> None:
+    available = available_memory()
+    if needed > available:
+        raise MachineError(
+            f"{purpose} needs {human_bytes(needed)} of memory, and {human_bytes(available)} is available. {way_out}"
+        )

@@ -1,0 +1,55 @@
+"""What evaluation needs of a model, whichever engine runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = Sequence[int]
+
+
+class Tokenizer(Protocol):
+    """The part of transformers' tokenizers that woq uses."""
+
+    bos_token_id: int | None
+    eos_token_id: int | None
+    chat_template: Any
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+    def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str: ...
+    def apply_chat_template(
+        self, conversation: Any, *, tokenize: bool, add_generation_prompt: bool, continue_final_message: bool
+    ) -> str: ...
+
+
+class Engine(Protocol):
+    """The head is a step of its own, so that logits are made only where they are scored, a few rows at a time."""
+
+    label: str
+    vocabulary: int
+    max_context: int | None
+    runtime: dict[str, Any]  # what to record beside a result
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
+        """The head's input at the last scored[i] positions of each sequence, one sequence after another."""
+
+    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]: ...
+
+    def generate(
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
+        done: Callable[[Tokens], bool],
+        sampling: Mapping[str, Any],
+    ) -> list[list[int]]:
+        """The new tokens of each prompt. `done` is asked about them after each one."""
+
+
+def added_prefix(tokenizer: Tokenizer) -> list[int]:
+    """The tokens that a tokenizer puts before every text: its BOS, or none. They move scores."""
+    plain, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return full[: full.index(plain[0])] if plain and plain[0] in full else []

@@ -1,0 +1,1 @@
+"""Scoring models: lm-eval, fidelity to the float model, and their data."""

@@ -1,0 +1,79 @@
+"""`woq eval`, from its arguments to its result."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from woqtool.engine.interface import added_prefix
+from woqtool.engine.runtime import RuntimeOptions
+from woqtool.evaluation.fidelity import fidelity_text, score_fidelity
+from woqtool.evaluation.scores import TaskScores
+from woqtool.evaluation.settings import FIDELITY, EvalSettings
+from woqtool.evaluation.subject import Subject, load_reference
+from woqtool.progress import notice
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    results: dict[str, dict[str, float | None]]  # by task, then by metric and `<metric>_stderr`
+    passages: dict[str, int]  # by task
+    runtime: dict[str, Any]
+    adds_bos: bool
+    baseline: "Evaluation | None" = None
+
+    @property
+    def difference(self) -> dict[str, dict[str, float]] | None:
+        """This model's scores minus the baseline's."""
+        if self.baseline is None:
+            return None
+        return {
+            task: {
+                name: value - other
+                for name, value in metrics.items()
+                if not name.endswith("_stderr")
+                and value is not None
+                and (other := self.baseline.results[task].get(name)) is not None
+            }
+            for task, metrics in self.results.items()
+        }
+
+
+def evaluate_model(
+    model: str | Path,
+    settings: EvalSettings,
+    options: RuntimeOptions,
+    *,
+    baseline: str | Path | None = None,
+    source: str | Path | None = None,
+) -> Evaluation:
+    options.resolve()
+    subject = Subject(model)
+    other = None if baseline is None else Subject(baseline)
+    if subject.checkpoint is None and (
+        options.compute not in ("auto", "fp32") or options.isa not in (None, "auto")
+    ):
+        notice(f"{model} is a float model, which torch runs in fp32: --compute and --isa don't apply to it.")
+    text = fidelity_text(settings) if FIDELITY in settings.tasks else None
+    tasks = []
+    if settings.tasks != (FIDELITY,):
+        from woqtool.evaluation.harness import prepare_tasks
+
+        tasks = prepare_tasks(settings)
+    float_model = subject.source(source) if text or source is not None else None
+    reference = load_reference(float_model, options) if text and float_model else None
+
+    def score(which: Subject) -> Evaluation:
+        engine = which.load(options)
+        adds_bos = bool(added_prefix(engine.tokenizer))
+        scores: dict[str, TaskScores] = {}
+        for task in tasks:
+            scores |= task.score(engine, options.context)
+        if text and reference:
+            scores[FIDELITY] = score_fidelity(engine, reference, text, settings, options.context)
+        results = {name: task.flat() for name, task in scores.items()}
+        passages = {name: task.passages for name, task in scores.items()}
+        return Evaluation(which.label, results, passages, engine.runtime, adds_bos)
+
+    result = score(subject)
+    return result if other is None else replace(result, baseline=score(other))

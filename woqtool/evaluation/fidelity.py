@@ -1,0 +1,108 @@
+"""How far a model's next-token distribution is from the float model's, over any text."""
+
+from collections.abc import Callable, Sequence
+from importlib import resources
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.engine.interface import Engine, Tokenizer, added_prefix
+from woqtool.errors import InputError
+from woqtool.evaluation.batching import by_length, logit_chunks, to_log_probabilities
+from woqtool.evaluation.data import find_data, read_text
+from woqtool.evaluation.scores import Metric, Samples, TaskScores
+from woqtool.evaluation.settings import FIDELITY, EvalSettings
+from woqtool.progress import progress
+
+WINDOW_TOKENS = 256
+MAX_TOKENS = 2_000_000
+
+Hidden = Callable[[Sequence[list[int]]], NDArray[np.float32]]
+
+
+def default_text() -> str:
+    return resources.files(__package__).joinpath("fidelity.txt").read_text(encoding="utf-8")
+
+
+def fidelity_text(settings: EvalSettings) -> str:
+    path = find_data(FIDELITY, settings.data)
+    text = default_text() if path is None else read_text(path)
+    if not text.strip():
+        raise InputError(f"{path} holds no text. Give a file with some.")
+    return text
+
+
+def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) -> list[list[int]]:
+    """Consecutive windows of `size` tokens. Each starts with BOS if the tokenizer adds one."""
+    prefix = added_prefix(tokenizer)
+    step = size - len(prefix)
+    wanted = min(limit * step, MAX_TOKENS + 1) if limit else MAX_TOKENS + 1
+    characters = 8 * wanted + 1000
+    while True:  # tokenize no more than is needed, and enough that the cut can't change what is kept
+        tokens = tokenizer.encode(text[:characters], add_special_tokens=False)
+        if characters >= len(text) or len(tokens) > wanted + 100:
+            break
+        characters *= 2
+    tokens = tokens[:wanted]
+    if not tokens or len(tokens) > MAX_TOKENS:
+        raise InputError(
+            f"fidelity takes from 1 to {MAX_TOKENS:,} tokens. Give another text, or a lower --limit."
+        )
+    return [prefix + tokens[start : start + step] for start in range(0, len(tokens), step)]
+
+
+def window_size(engine: Engine, context: int | None) -> int:
+    return context or min(WINDOW_TOKENS, engine.max_context or WINDOW_TOKENS)
+
+
+def all_positions(engine: Engine) -> Hidden:
+    return lambda windows: engine.hidden(windows, [len(window) for window in windows])
+
+
+def divergences(
+    logits: NDArray[np.float32], reference_logits: NDArray[np.float32]
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """For each row: KL(reference || model) in nats, and whether both rank one token first. Overwrites both."""
+    agree = logits.argmax(axis=1) == reference_logits.argmax(axis=1)
+    kl = np.empty(len(logits))
+    rows = zip(to_log_probabilities(logits), to_log_probabilities(reference_logits), strict=True)
+    with np.errstate(invalid="ignore"):
+        for index, (model, reference) in enumerate(rows):
+            probabilities = np.exp(reference)
+            kl[index] = (probabilities * (reference - model)).sum(where=probabilities != 0)
+    return np.maximum(kl, 0), agree  # rounding can leave a true zero just below it
+
+
+def score_fidelity(
+    engine: Engine,
+    reference: Engine,
+    text: str,
+    settings: EvalSettings,
+    context: int | None,
+    reference_hidden: Hidden | None = None,
+) -> TaskScores:
+    """`reference_hidden` may answer from a cache in place of the reference's decoder."""
+    if engine.vocabulary != reference.vocabulary:
+        raise InputError(
+            f"{engine.label} has {engine.vocabulary} tokens and {reference.label} has {reference.vocabulary}, "
+            "so fidelity can't compare them. Give models that share a vocabulary."
+        )
+    windows = make_windows(text, reference.tokenizer, window_size(reference, context), settings.limit)
+    lengths = np.array([len(window) for window in windows])
+    pieces = []
+    with progress(FIDELITY, lengths.sum()) as advance:
+        for batch in by_length(lengths.tolist(), settings.batch_size):  # in order: only the last can be short
+            some = [windows[index] for index in batch]
+            expected = (reference_hidden or all_positions(reference))(some)
+            actual = all_positions(engine)(some)
+            for chunk in logit_chunks(len(actual), engine.vocabulary):
+                pieces.append(divergences(engine.logits(actual[chunk]), reference.logits(expected[chunk])))
+                advance(chunk.stop - chunk.start)
+    kl, agree = (np.concatenate(column).astype(np.float64) for column in zip(*pieces, strict=True))
+    starts, weights = np.cumsum(lengths) - lengths, lengths.astype(np.float64)
+    metrics = {
+        "kl": Metric.of(Samples(np.add.reduceat(kl, starts), weights), higher_is_better=False),
+        "kl_p99": Metric(float(np.quantile(kl, 0.99)), None, higher_is_better=False),
+        "top1": Metric.of(Samples(np.add.reduceat(agree, starts), weights), higher_is_better=True),
+    }
+    return TaskScores(len(windows), metrics)

@@ -1,0 +1,233 @@
+"""Runs lm-eval's tasks: their data first, so that a lack of it shows before any model is loaded."""
+
+import contextlib
+import io
+import math
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import datasets
+import huggingface_hub as hub
+import numpy as np
+from huggingface_hub import constants as hub_constants
+from lm_eval import evaluator
+
+from woqtool.engine.interface import Engine
+from woqtool.errors import InputError, MachineError, WoqError, first_line
+from woqtool.evaluation.adapter import EngineLM
+from woqtool.evaluation.data import find_data, read_passages, read_records
+from woqtool.evaluation.scores import Metric, Samples, TaskScores
+from woqtool.evaluation.settings import FIDELITY, EvalSettings, unused_data
+from woqtool.evaluation.task_index import Tasks
+from woqtool.progress import notice
+
+HUB_TIMEOUT_SECONDS = 5
+BOOTSTRAP_ROUNDS = 1000  # for the errors that have no formula; lm-eval's 100,000 take half a minute
+SEED = 1234  # lm-eval's own default
+
+
+class HarnessTask:
+    """A task, group or tag of lm-eval, with its data loaded."""
+
+    def __init__(self, name: str, tasks: Tasks, settings: EvalSettings) -> None:
+        self.name = name
+        self._settings = settings
+        leaves = list(tasks.leaves(name))
+        if not settings.allow_code and any(tasks.config(leaf).get("unsafe_code") for leaf in leaves):
+            raise InputError(
+                f"{name} runs code that the model writes. Pass --allow-code if this machine may do that."
+            )
+        files = {leaf: path for leaf in leaves if (path := find_data(leaf, settings.data))}
+        for leaf, path in files.items():
+            tasks.override(leaf, _data_override(leaf, path, tasks.config(leaf)))
+        remote = [leaf for leaf in leaves if leaf not in files]
+        unreachable = _why_unreachable(tasks.config(remote[0])) if remote else None
+        try:
+            with _offline() if unreachable else contextlib.nullcontext(), _quiet():
+                self._loaded = tasks.load(name)
+        except WoqError:
+            raise
+        except Exception as error:
+            if remote and (unreachable or isinstance(error, OSError)):
+                raise MachineError(
+                    f"The data of {remote[0]} can't be fetched from the Hub ({unreachable or first_line(error)}). "
+                    f"Pass a file with --data {remote[0]}=FILE, or set WOQ_DATA_DIR to a folder that has it."
+                ) from error
+            raise self._misfit(error) from error
+        if unreachable:
+            notice(f"The Hub can't be reached, so the cached data of {name} is used.")
+        for task in self._loaded["tasks"].values():
+            fixed = task.get_config("num_fewshot")
+            if settings.num_fewshot and fixed == 0:
+                raise InputError(f"{task.task_name} is defined as zero-shot. Leave out --num-fewshot.")
+            task.set_config(
+                key="num_fewshot",
+                value=(fixed or 0) if settings.num_fewshot is None else settings.num_fewshot,
+            )
+
+    def score(self, engine: Engine, context: int | None) -> dict[str, TaskScores]:
+        settings = self._settings
+        if settings.chat and not engine.tokenizer.chat_template:
+            raise InputError(f"{engine.label} has no chat template. Leave out --chat.")
+        random.seed(0)
+        np.random.seed(SEED)
+        for task in self._loaded["tasks"].values():
+            task.set_fewshot_seed(seed=SEED)
+        model = EngineLM(engine, self.name, context, settings.batch_size)
+        try:
+            with _quiet():
+                output = evaluator.evaluate(
+                    model,
+                    self._loaded,
+                    limit=settings.limit,
+                    bootstrap_iters=BOOTSTRAP_ROUNDS,
+                    apply_chat_template=settings.chat,
+                    fewshot_as_multiturn=settings.chat,
+                    confirm_run_unsafe_code=settings.allow_code,
+                )
+        except Exception as error:
+            if model.asked or isinstance(error, WoqError | OSError | MemoryError):
+                raise
+            raise self._misfit(error) from error
+        return {name: _task_scores(name, output) for name in output["results"]}
+
+    def _misfit(self, error: Exception) -> InputError:
+        return InputError(
+            f"lm-eval can't build {self.name} from its data: {type(error).__name__}: {first_line(error)}. "
+            "Check that the data has the task's fields, and more records than --num-fewshot."
+        )
+
+
+def prepare_tasks(settings: EvalSettings) -> list[HarnessTask]:
+    names = [name for name in settings.tasks if name != FIDELITY]
+    tasks = Tasks(names, settings.include_path)
+    leaves = {leaf for name in names for leaf in tasks.leaves(name)}
+    for name in settings.data.keys() - leaves - ({FIDELITY} & set(settings.tasks)):
+        if name in names:
+            example = next(tasks.leaves(name))
+            raise InputError(
+                f"{name} is a group of tasks. Give each its own file, as in --data {example}=FILE"
+            )
+        raise unused_data(name)
+    return [HarnessTask(name, tasks, settings) for name in names]
+
+
+def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The file is the split that is scored. Few-shot examples come from its other records."""
+    if task.startswith("lambada"):  # a passage's last word is its answer, so stray spaces would change it
+        records: list[Any] = [{"text": text.rstrip()} for text in read_passages(path, task) if text.strip()]
+    else:
+        records = read_records(path, task)
+    try:
+        fields = dict.fromkeys(key for record in records for key in record)
+        split = datasets.Dataset.from_dict({key: [record.get(key) for record in records] for key in fields})
+    except Exception as error:
+        raise InputError(
+            f"A field of {path} changes its type between records: {first_line(error)}."
+        ) from error
+    fewshot = config.get("fewshot_config") or {}
+    names = ("test", *filter(None, [fewshot.get("split")]))
+    return {
+        "custom_dataset": lambda **_: datasets.DatasetDict(dict.fromkeys(names, split)),
+        "dataset_kwargs": None,
+        "training_split": None,
+        "validation_split": None,
+        "test_split": names[-1],
+        "fewshot_split": None if fewshot.get("samples") else names[-1],
+    }
+
+
+def _why_unreachable(config: dict[str, Any]) -> str | None:
+    """Asks the Hub once, briefly. Left to itself, `datasets` retries for minutes."""
+    path = config.get("dataset_path")
+    local = not path or Path(path).exists() or "data_files" in (config.get("dataset_kwargs") or {})
+    if local:
+        return None
+    try:
+        hub.dataset_info(path, timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as error:
+        return "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else f"{path}: {first_line(error)}"
+    return None
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    with (
+        mock.patch.object(hub_constants, "HF_HUB_OFFLINE", True),
+        mock.patch.object(datasets.config, "HF_HUB_OFFLINE", True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """lm-eval prints to standard output, draws bars of its own, and forks to bootstrap."""
+    from tqdm import tqdm
+
+    start = tqdm.__init__
+
+    def start_disabled(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs | {"disable": True})
+
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        mock.patch.object(tqdm, "__init__", start_disabled),
+        mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
+    ):
+        yield
+
+
+def _task_scores(name: str, output: dict[str, Any]) -> TaskScores:
+    reported = output["results"][name]
+    logged = _logged_samples(name, output)
+    metrics = {}
+    for key, value in reported.items():
+        metric, comma, answer_filter = key.partition(",")
+        if not comma or metric.endswith("_stderr") or not isinstance(value, int | float | np.number):
+            continue
+        per_passage = [
+            sample[metric] for sample in logged if sample["filter"] == answer_filter and metric in sample
+        ]
+        samples = _as_samples(per_passage, float(value))
+        stderr = reported.get(f"{metric}_stderr,{answer_filter}")
+        if not isinstance(stderr, float):
+            stderr = samples.stderr if samples else None
+        higher_is_better = output["higher_is_better"].get(name, {}).get(metric) is not False
+        metrics[metric if answer_filter == "none" else key] = Metric(
+            float(value), stderr, higher_is_better, samples
+        )
+    return TaskScores(reported.get("sample_len", 0), metrics)
+
+
+def _logged_samples(name: str, output: dict[str, Any]) -> list[dict[str, Any]]:
+    if name in output["samples"]:
+        return output["samples"][name]
+    return [
+        sample
+        for child in output["group_subtasks"].get(name, ())
+        for sample in _logged_samples(child, output)
+    ]
+
+
+def _as_samples(per_passage: list[Any], reported: float) -> Samples | None:
+    """A task may aggregate in any way. Take the form, if there is one, that gives the value it reported."""
+    try:
+        values = np.array(per_passage, np.float64)
+    except (ValueError, TypeError):
+        return None
+    if values.ndim == 1 and len(values):
+        ones = np.ones_like(values)
+        forms = [Samples(values, ones), Samples(-values, ones, exponential=True)]
+    elif values.shape[1:] == (2,):
+        totals, weights = -values[:, 0], values[:, 1]
+        forms = [Samples(totals, weights, exponential=True), Samples(totals / math.log(2), weights)]
+    else:
+        return None
+    return next(
+        (form for form in forms if form.weights.sum() and math.isclose(form.value, reported, rel_tol=1e-9)),
+        None,
+    )

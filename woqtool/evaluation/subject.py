@@ -1,0 +1,65 @@
+"""A model to be scored: a checkpoint, or a float model. Naming one is quick; loading it is a step of its own."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.interface import Engine
+from woqtool.engine.runtime import RuntimeOptions
+from woqtool.errors import InputError
+
+if TYPE_CHECKING:
+    from woqtool.models.source import SourceModel
+
+
+class Subject:
+    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+        self.label = str(model)
+        path = Path(model).expanduser()
+        self.checkpoint: Checkpoint | None = None
+        if path.is_file() or (path.suffix.lower() == ".safetensors" and not path.is_dir()):
+            self.checkpoint = Checkpoint(model)
+        else:
+            from woqtool.models.location import locate
+
+            self._location = locate(model, revision)
+
+    @cached_property
+    def float_model(self) -> "SourceModel":
+        from woqtool.models.source import SourceModel
+
+        return SourceModel(self._location)
+
+    def source(self, given: str | Path | None) -> "SourceModel":
+        """The float model that this one is compared with."""
+        from woqtool.models.source import open_source_of
+
+        if self.checkpoint is not None:
+            return open_source_of(self.checkpoint, given)
+        if given is None:
+            return self.float_model
+        other = Subject(given)
+        if other.checkpoint is not None:
+            raise InputError(f"--source must be a float model, and {given} is a checkpoint.")
+        return other.float_model
+
+    def load(self, options: RuntimeOptions) -> Engine:
+        from woqtool.models.torch_engine import TorchEngine
+
+        runtime = options.resolve()
+        if self.checkpoint is not None:
+            engine = TorchEngine.of_checkpoint(self.checkpoint, runtime)
+        else:
+            engine = TorchEngine.of_float(self.float_model, runtime.threads)
+        if options.context and engine.max_context and options.context > engine.max_context:
+            raise InputError(
+                f"--context is {options.context}, and {self.label} takes at most {engine.max_context} tokens."
+            )
+        return engine
+
+
+def load_reference(source: "SourceModel", options: RuntimeOptions) -> Engine:
+    from woqtool.models.torch_engine import TorchEngine
+
+    return TorchEngine.of_float(source, options.resolve().threads, batches_only=True)

@@ -1,0 +1,76 @@
+"""Finds lm-eval's tasks by name. The only user of lm-eval's internal modules."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import lm_eval.tasks
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._index import Entry, Kind, TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from woqtool.errors import InputError, nearest
+from woqtool.evaluation.settings import FIDELITY
+
+Config = dict[str, Any]
+
+
+class Tasks:
+    def __init__(self, names: Collection[str], include_path: Path | None) -> None:
+        # Reading all of lm-eval's task files takes 8 s, and most tasks are in a file of their own name.
+        self._manager = TaskManager(include_path=include_path, include_defaults=False)
+        self._index = self._manager.task_index
+        for name in set(names) - self._index.keys():
+            if entry := _entry_by_file_name(name):
+                self._index[name] = entry
+        if not all(leaf in self._index for name in names for leaf in self.leaves(name)):
+            self._manager = TaskManager(include_path=include_path)
+            self._index = self._manager.task_index
+        for name in names:
+            if name not in self._index:
+                raise InputError(
+                    f"There is no task {name!r}. The nearest are {nearest(name, [*self._index, FIDELITY])}."
+                )
+
+    def leaves(self, name: str) -> Iterator[str]:
+        """The tasks that a group or a tag stands for; a task stands for itself."""
+        entry = self._index.get(name)
+        if entry is None or entry.kind in (Kind.TASK, Kind.PY_TASK):
+            yield name
+            return
+        for member in sorted(entry.tags) if entry.kind is Kind.TAG else entry.cfg.get("task", ()):
+            yield from self._member_leaves(member)
+
+    def _member_leaves(self, member: str | Config) -> Iterator[str]:
+        if isinstance(member, str):
+            yield from self.leaves(member)
+        elif isinstance(member.get("task"), list):
+            for inner in member["task"]:
+                yield from self._member_leaves(inner)
+        else:
+            yield from self.leaves(member.get("task") or member["group"])
+
+    def config(self, leaf: str) -> Config:
+        """Without importing the task's own code. Empty for a task that a group defines in place."""
+        return self._index[leaf].cfg or {} if leaf in self._index else {}
+
+    def override(self, leaf: str, changes: Config) -> None:
+        entry = self._index[leaf]
+        config = load_yaml(entry.yaml_path) if entry.yaml_path else entry.cfg
+        self._index[leaf] = Entry(leaf, entry.kind, None, config | changes, entry.tags)
+
+    def load(self, name: str) -> Any:
+        """Builds the task, and so reads its data."""
+        return self._manager.load([name])
+
+
+def _entry_by_file_name(name: str) -> Any | None:
+    if not name.replace("-", "_").isidentifier():
+        return None
+    root = Path(lm_eval.tasks.__file__).parent
+    for path in (root / name / f"{name}.yaml", *root.glob(f"*/{name}.yaml")):
+        if path.is_file() and (config := load_yaml(path, resolve_func=False)).get("task") == name:
+            found: dict[str, Any] = {}
+            TaskIndex.process_cfg(config, path, found)
+            return found[name]
+    return None

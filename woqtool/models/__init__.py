@@ -1,0 +1,1 @@
+"""The Hugging Face side: finding models, streaming their tensors, and running them through transformers."""

@@ -1,0 +1,158 @@
+"""A model's small files, as transformers' config, tokenizer and generation settings. No code in them is run."""
+
+import codecs
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto import configuration_auto, modeling_auto
+
+from woqtool.errors import InputError, first_line
+from woqtool.models.location import CONFIG, VOCABULARY_FILES, matching, parse_json
+from woqtool.progress import notice
+
+MAX_CONFIG_BYTES = 10_000_000
+MAX_CONFIG_DEPTH = 16
+MAX_LAYERS = 1024
+LAYER_COUNT_KEYS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "num_blocks",
+    "depth",
+)
+
+
+class Assets:
+    def __init__(self, files: Mapping[str, bytes], label: str) -> None:
+        self.files = files
+        self.label = label
+        if len(files.get(CONFIG, b"")) > MAX_CONFIG_BYTES:
+            raise InputError(f"{CONFIG} of {label} is over the limit of {MAX_CONFIG_BYTES:,} bytes.")
+        self._raw = self._without_code(parse_json(files.get(CONFIG, b""), f"{CONFIG} of {label}"))
+        self._refuse_unsupported()
+        with self._unpacked(CONFIG) as folder:
+            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.config.name_or_path = ""
+        self.text_config = self.config.get_text_config()
+        self.model_class = self._choose_class()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(matching(self.files, VOCABULARY_FILES))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self.has_tokenizer:  # transformers would make an empty one
+            raise InputError(
+                f"{self.label} has no tokenizer files. Save the tokenizer beside the float model."
+            )
+        with self._unpacked("the tokenizer") as folder:
+            return transformers.AutoTokenizer.from_pretrained(
+                folder, config=self.config, trust_remote_code=False
+            )
+
+    def generation_config(self) -> Any | None:
+        if "generation_config.json" not in self.files:
+            return None
+        with self._unpacked("generation_config.json") as folder:
+            return transformers.GenerationConfig.from_pretrained(folder)
+
+    def resolved(self) -> dict[str, bytes]:
+        """The config with its defaults filled in and the tokenizer as one file, for readers without transformers."""
+        files = {CONFIG: self.config.to_json_string(use_diff=False).encode()}
+        if self.has_tokenizer and (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
+            files["tokenizer.json"] = backend.to_str().encode()
+        return files
+
+    @property
+    def max_context(self) -> int | None:
+        keys = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
+        return next(
+            (value for key in keys if (value := getattr(self.text_config, key, None)) and value > 0), None
+        )
+
+    @contextmanager
+    def _unpacked(self, what: str) -> Iterator[str]:
+        """transformers reads only from folders, and stumbles over a byte order mark."""
+        with tempfile.TemporaryDirectory(prefix="woq-") as folder:
+            for name, data in {**self.files, CONFIG: json.dumps(self._raw).encode()}.items():
+                path = Path(folder, name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(data.removeprefix(codecs.BOM_UTF8))
+            try:
+                yield folder
+            except Exception as error:
+                reason = first_line(error).replace(folder, self.label)
+                raise InputError(f"transformers can't load {what} of {self.label}: {reason}.") from error
+
+    def _without_code(self, config: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+        """Drops the keys by which a config can make transformers download and run a kernel, and checks sizes."""
+        if depth > MAX_CONFIG_DEPTH:
+            raise InputError(
+                f"{CONFIG} of {self.label} is nested deeper than the limit of {MAX_CONFIG_DEPTH}."
+            )
+        for key in LAYER_COUNT_KEYS:
+            if isinstance(config.get(key), int) and config[key] > MAX_LAYERS:
+                raise InputError(
+                    f"{CONFIG} of {self.label} sets {key} to {config[key]}; the limit is {MAX_LAYERS}."
+                )
+        return {
+            key: self._without_code(value, depth + 1) if isinstance(value, dict) else value
+            for key, value in config.items()
+            if "_implementation" not in key
+            and key not in ("use_kernels", "kernel_config", "configuration_files")
+        }
+
+    def _refuse_unsupported(self) -> None:
+        model_type = self._raw.get("model_type")
+        nested = self._raw.get("text_config")
+        for config in (self._raw, nested if isinstance(nested, dict) else {}):
+            if config.get("quantization_config") or config.get("quantization"):
+                raise InputError(
+                    f"{self.label} is already quantized. Give the float model that it was made from."
+                )
+        if not isinstance(model_type, str) or model_type not in configuration_auto.CONFIG_MAPPING_NAMES:
+            if "auto_map" in self._raw:
+                raise self._remote_code()
+            raise InputError(
+                f"transformers {transformers.__version__} doesn't know the model type {model_type!r} of "
+                f"{self.label}. Check its {CONFIG}, or upgrade transformers."
+            )
+
+    def _remote_code(self) -> InputError:
+        return InputError(
+            f"{self.label} asks for remote code (auto_map in its {CONFIG}), which woq never runs. "
+            "Use a version of the model that transformers supports itself."
+        )
+
+    def _choose_class(self) -> Any:
+        config, model_type = self.config, self.config.model_type
+        name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        if self.text_config is not config:  # a wrapper: take the class that holds the towers too
+            name = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model_type, name)
+        saved_as = str((config.architectures or [model_type])[0])
+        other_head = "For" in saved_as and not saved_as.endswith(("CausalLM", "ConditionalGeneration"))
+        encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+            getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+        )
+        if name is None or other_head or encoder or getattr(config, "is_encoder_decoder", False):
+            raise InputError(
+                f"{self.label} is a {saved_as}, not a causal language model. "
+                "Give a decoder-only model, such as GPT-2 or Llama."
+            )
+        if auto_map := self._raw.get("auto_map"):
+            # Models that transformers has adopted often still point to their old copy of the same class.
+            if not isinstance(auto_map, dict) or not any(
+                str(path).endswith(f".{name}") for path in auto_map.values()
+            ):
+                raise self._remote_code()
+            notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
+        return getattr(transformers, name)

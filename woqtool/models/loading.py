@@ -1,0 +1,140 @@
+"""Fills a skeleton with weights, to make a transformers model that runs in fp32 on the CPU."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.hardware import require_memory
+from woqtool.engine.runtime import Runtime
+from woqtool.errors import DamagedFileError, InputError
+from woqtool.models.assets import Assets
+from woqtool.models.modules import DiskMatrix, KernelMatrix, Matrix, QuantLinear, WeightView
+from woqtool.models.source import SourceModel
+from woqtool.models.structure import Site, Structure, build_skeleton
+from woqtool.models.tensors import to_torch
+from woqtool.progress import progress
+
+
+def fp32_bytes(specs: Collection[TensorSpec]) -> int:
+    return 4 * sum(spec.size for spec in specs)
+
+
+def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) -> Any:
+    structure = Structure(assets)
+    floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
+    _check_names(checkpoint, floats, structure)
+    needed = sum(layer.nbytes for layer in checkpoint.layers.values()) + fp32_bytes(floats.values())
+    require_memory(needed, f"Loading {checkpoint.path}", "Close other programs, or quantize to fewer bits.")
+    model = _assemble(
+        structure,
+        checkpoint.layers,
+        lambda site: KernelMatrix(site, checkpoint.weight(site.name), runtime),
+        floats,
+        checkpoint.read,
+    )
+    model.save_pretrained = _refuse_to_save
+    return model
+
+
+def load_float(source: SourceModel, streamed: bool) -> Any:
+    """When `streamed`, the matrices stay on disk."""
+    sites = source.structure.sites if streamed else {}
+    on_disk = {site.weight for site in sites.values()}
+    floats = {
+        name: spec
+        for name, spec in source.specs.items()
+        if name not in on_disk and name not in source.ignored
+    }
+    require_memory(fp32_bytes(floats.values()), f"Loading {source.label}", "Close other programs.")
+    source.download()
+    source.check_ties()
+    return _assemble(source.structure, sites, lambda site: DiskMatrix(site, source), floats, source.read)
+
+
+def _assemble(
+    structure: Structure,
+    site_names: Collection[str],
+    make_matrix: Callable[[Site], Matrix],
+    floats: Collection[str],
+    read: Callable[[str], NDArray[Any]],
+) -> Any:
+    assets = structure.assets
+    model = build_skeleton(assets)
+    _compute_buffers(model, assets.label)
+    with progress(f"Loading {assets.label}", len(floats) + len(site_names)) as advance:
+        state = model.state_dict(keep_vars=True)
+        for name in floats:
+            value = to_torch(read(name))
+            value = value.float() if value.is_floating_point() else value
+            state[name] = (
+                nn.Parameter(value, requires_grad=False) if isinstance(state[name], nn.Parameter) else value
+            )
+            advance(1)
+        for name, stored_name in structure.stored_name.items():
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, state[stored_name])
+        for site in map(structure.sites.__getitem__, site_names):
+            weight = WeightView(make_matrix(site))
+            for name in (site.name, *site.tied):
+                _install(model, name, weight)
+            advance(1)
+
+    for name, module in list(model.named_modules()):
+        if type(module) is NewGELUActivation:  # the same function, as one pass over memory and not eight
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
+    if next(model.parameters(), None) is None:  # transformers finds a model's device by its first parameter
+        model.register_parameter("anchor", nn.Parameter(torch.empty(0), requires_grad=False))
+    model.generation_config = assets.generation_config() or model.generation_config
+    return model.eval()
+
+
+def _compute_buffers(model: Any, label: str) -> None:
+    """Tables such as RoPE's aren't stored. The model's own initializers fill them, and skip what is still meta."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    needed = sum(buffer.nbytes for buffer in buffers.values())
+    require_memory(needed, f"The position tables of {label}", "Check the sizes in its config.json.")
+    for name, buffer in buffers.items():
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()
+
+
+def _install(model: Any, name: str, weight: WeightView) -> None:
+    module = model.get_submodule(name)
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear":
+        model.set_submodule(name, QuantLinear(weight, module.bias))
+    else:
+        del module.weight
+        module.weight = weight
+
+
+def _check_names(checkpoint: Checkpoint, floats: Mapping[str, TensorSpec], structure: Structure) -> None:
+    """transformers would leave a tensor without a home unused, and one without a value random."""
+    wanted = {name: structure.shapes[name] for name in structure.stored_name.values()}
+    found = {name: spec.shape for name, spec in floats.items()}
+    for name, layer in checkpoint.layers.items():
+        site = structure.sites.get(name)
+        shape = (layer.k, layer.n) if site and site.transposed else (layer.n, layer.k)
+        found[f"{name}.weight" if site else f"{name}.weight_packed"] = shape
+    problems = [f"{name} matches nothing in the model" for name in found if name not in wanted]
+    problems += [f"{name} is missing" for name in structure.parameters if name not in found]
+    problems += [
+        f"{name} is {list(shape)}, not {list(wanted[name])}"
+        for name, shape in found.items()
+        if wanted.get(name, shape) != shape
+    ]
+    if problems:
+        raise DamagedFileError(
+            f"{checkpoint.path} doesn't fit its own config: {problems[0]}. Quantize the model again."
+        )
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise InputError("save_pretrained would leave out the packed weights. Copy the checkpoint file instead.")

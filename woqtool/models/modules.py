@@ -1,0 +1,156 @@
+"""Torch modules whose weight lives elsewhere: packed on our kernels, or still on disk."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.engine import matrix as kernels
+from woqtool.engine.runtime import Runtime
+from woqtool.errors import InputError
+from woqtool.models.source import SourceModel, row_runs
+from woqtool.models.structure import Site
+from woqtool.models.tensors import to_numpy, to_torch
+from woqtool.progress import notice
+from woqtool.quant.weight import QuantizedWeight
+
+
+class Matrix(Protocol):
+    """An [n, k] weight. Everything in and out is fp32."""
+
+    site: Site
+
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """[m, k] to [m, n]."""
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """[m] to [m, k]."""
+
+
+class KernelMatrix:
+    def __init__(self, site: Site, weight: QuantizedWeight, runtime: Runtime) -> None:
+        self.site = site
+        self.isa = runtime.isa
+        self.compute = runtime.compute if site.role == "linear" else runtime.head_compute
+        self.executor = runtime.executor(beside_torch=True)
+        self.packed = kernels.repack(weight, self.executor)
+
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        addend = None if bias is None else to_numpy(bias)
+        return to_torch(
+            kernels.multiply(self.packed, to_numpy(x), addend, self.isa, self.compute, self.executor)
+        )
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        out = np.empty((len(indices), self.site.k), np.float32)
+        self.packed.read_rows(to_numpy(indices.long()), out, self.executor)
+        return to_torch(out)
+
+
+class DiskMatrix:
+    """Read again at every use, a few megabytes at a time. That costs little beside a large batch's arithmetic."""
+
+    def __init__(self, site: Site, source: SourceModel) -> None:
+        self.site = site
+        self._source = source
+
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        site = self.site
+        out = x.new_empty(len(x), site.n)
+        runs = (
+            [slice(None)] if site.transposed else row_runs(TensorSpec(np.dtype(np.float32), (site.n, site.k)))
+        )
+        for rows in runs:
+            out[:, rows] = functional.linear(x, self._read(rows), None if bias is None else bias[rows])
+        return out
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        unique, positions = indices.unique(return_inverse=True)
+        return torch.cat([self._read(slice(row, row + 1)) for row in unique.tolist()])[positions]
+
+    def _read(self, rows: slice) -> torch.Tensor:
+        return to_torch(self._source.matrix(self.site, rows)).float()
+
+
+class WeightView(torch.Tensor):
+    """Stands where a module's `weight` was, and takes no memory.
+
+    Model code asks a weight for its dtype or shape, and embeddings have forward methods of their own. This
+    answers all that. Code that computes with the weight directly gets a dense copy for the moment.
+    """
+
+    matrix: Matrix
+    announced = False
+
+    @staticmethod
+    def __new__(cls: Any, matrix: Matrix) -> "WeightView":
+        site = matrix.site
+        shape = (site.k, site.n) if site.transposed else (site.n, site.k)
+        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        view.matrix = matrix
+        return view
+
+    def __repr__(self, **_: Any) -> str:
+        return f"WeightView({self.matrix.site.name}, {list(self.shape)})"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if len(args) >= 2 and isinstance(args[1], WeightView) and not args[1].matrix.site.transposed:
+            if func is functional.linear:
+                return linear(args[0], args[1].matrix, args[2] if len(args) > 2 else kwargs.get("bias"))
+            if func is functional.embedding and kwargs.get("max_norm") is None:
+                return args[1].matrix.rows(args[0].reshape(-1)).view(*args[0].shape, args[1].matrix.site.k)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], WeightView):
+            name = args[0].matrix.site.name
+            raise InputError(
+                f"The weight of {name} can't be changed in place. Leave it as floats: --skip {name}"
+            )
+        args, kwargs = tree_map_only(WeightView, WeightView._dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _dense(self) -> torch.Tensor:
+        site = self.matrix.site
+        if not WeightView.announced:
+            WeightView.announced = True
+            notice(
+                f"{site.name}.weight is used directly, so it and its like are expanded to floats at each use."
+            )
+        dense = self.matrix.rows(torch.arange(site.n))
+        return dense.T if site.transposed else dense
+
+
+class QuantLinear(nn.Module):
+    """In place of nn.Linear and Conv1D. For inference: no gradient passes through it."""
+
+    def __init__(self, weight: WeightView, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+        self.matrix = weight.matrix
+        self.out_features, self.in_features = self.matrix.site.n, self.matrix.site.k
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.matrix, self.bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        )
+
+
+def linear(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+    out = matrix.multiply(x.reshape(-1, x.shape[-1]).float(), None if bias is None else bias.float())
+    return out.view(*x.shape[:-1], matrix.site.n).to(x.dtype)

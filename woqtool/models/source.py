@@ -1,0 +1,201 @@
+"""A float model, read tensor by tensor and row by row, under the names of the loaded model."""
+
+import codecs
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes, read_header
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.errors import InputError
+from woqtool.models import location as locations
+from woqtool.models.assets import Assets
+from woqtool.models.renaming import Conversion, resolve_names
+from woqtool.models.structure import Site, Structure
+from woqtool.models.tensors import to_numpy, to_torch
+from woqtool.models.torch_file import read_torch_file
+from woqtool.progress import progress
+from woqtool.quant.scheme import FLOAT_NAMES
+
+CHUNK_ELEMENTS = 1 << 22
+# Masks and tables that old versions of transformers saved, and that today's compute afresh.
+STALE_BUFFER = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$|\.inv_freq$|\.position_ids$")
+
+
+class SourceModel:
+    """Opening one reads its small files and the headers of the rest. Weights are downloaded at first use."""
+
+    def __init__(self, location: locations.Location) -> None:
+        self.location = location
+        self.label = location.label
+        self.assets = Assets(location.small_files(), self.label)
+        self._stored: dict[str, tuple[str, Extent]] = {}
+        self._file_sizes: dict[str, int] = {}
+        self._paths: dict[str, Path] = {}
+        for file_name in location.weight_files():
+            self._read_header(file_name)
+        self.structure = Structure(self.assets)
+
+        origins, unused = resolve_names(self.structure.model, self._stored)
+        self.stale = [key for key in unused if STALE_BUFFER.search(key)]
+        self.ignored = [key for key in unused if key not in self.stale]
+        self._origins: dict[str, str | Conversion] = {key: key for key in self.ignored}
+        self._tied_copies: dict[str, tuple[str, str | Conversion]] = {}
+        for name, stored_name in self.structure.stored_name.items():
+            if name in origins:
+                if name == stored_name or stored_name not in origins:
+                    self._origins[stored_name] = origins[name]
+                else:
+                    self._tied_copies[name] = (stored_name, origins[name])
+        order = [*dict.fromkeys(self.structure.stored_name.values()), *self.ignored]
+        self.specs = {name: self._spec(name) for name in order if name in self._origins}
+        self._check_against_config()
+
+    def download(self) -> None:
+        self._paths = self._paths or self.location.fetch(self._file_sizes)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
+
+    def read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
+        return self._read(name, self._origins[name], rows)
+
+    def chunks(self, name: str) -> Iterator[NDArray[Any]]:
+        """A tensor in runs of rows, each a multiple of 32 but the last."""
+        origin = self._origins[name]
+        if isinstance(origin, Conversion) or self._stored[origin][1].strides or not self.specs[name].shape:
+            yield self.read(name)
+        else:
+            yield from (self.read(name, rows) for rows in row_runs(self.specs[name]))
+
+    def matrix(self, site: Site, rows: slice | None = None) -> NDArray[Any]:
+        """As [n, k], whichever way it is stored."""
+        return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
+
+    def check_ties(self) -> None:
+        """A file may hold both halves of a tied pair. If they differ, the config is wrong about them."""
+        for name, (stored_name, origin) in self._tied_copies.items():
+            for rows in row_runs(self.specs[stored_name]):
+                if (
+                    as_bytes(self._read(name, origin, rows)).tobytes()
+                    != as_bytes(self.read(stored_name, rows)).tobytes()
+                ):
+                    raise InputError(
+                        f"The config of {self.label} ties {name} to {stored_name}, but their weights differ. "
+                        "Set tie_word_embeddings to false in its config.json."
+                    )
+
+    def fingerprint(self, checksums: Mapping[str, str] | None = None) -> str:
+        """Of the weights, the config and the tokenizer, however they are saved. Checkpoints store this, so its
+        definition can't change. `checksums` saves reading the weights again."""
+        total = xxhash.xxh3_128()
+        for name, checksum in sorted((checksums or self._checksums).items()):
+            total.update(f"{name} {self.specs[name]} {checksum}\n".encode())
+        files = self.assets.files
+        vocabulary = ["tokenizer.json"] if "tokenizer.json" in files else locations.VOCABULARY_FILES
+        for name in locations.matching(files, [locations.CONFIG, "tokenizer_config.json", *vocabulary]):
+            text = files[name].removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").strip()
+            total.update(f"{name} {xxhash.xxh3_64_hexdigest(text)}\n".encode())
+        return total.hexdigest()
+
+    @cached_property
+    def _checksums(self) -> dict[str, str]:
+        checksums = {}
+        self.download()
+        self.check_ties()
+        with progress(f"Reading {self.label}", self.nbytes) as advance:
+            for name in self.specs:
+                checksum = xxhash.xxh3_64()
+                for chunk in self.chunks(name):
+                    checksum.update(as_bytes(chunk))
+                    advance(chunk.nbytes)
+                checksums[name] = checksum.hexdigest()
+        return checksums
+
+    def _read_header(self, file_name: str) -> None:
+        label = f"{file_name} of {self.label}"
+        with self.location.open(file_name) as file:
+            self._file_sizes[file_name] = file.seek(0, 2)
+            extents = (
+                read_header(file, label)[0]
+                if file_name.endswith(".safetensors")
+                else read_torch_file(file, label)
+            )
+        self._stored.update({key: (file_name, extent) for key, extent in extents.items()})
+
+    def _read(self, name: str, origin: str | Conversion, rows: slice | None) -> NDArray[Any]:
+        if isinstance(origin, Conversion):
+            converted = origin.run(self.structure.model, lambda key: to_torch(self._read(key, key, None)))
+            return to_numpy(converted[name])[rows or ...]
+        file_name, extent = self._stored[origin]
+        self.download()
+        return extent.read(self._paths[file_name], rows)
+
+    def _spec(self, name: str) -> TensorSpec:
+        origin = self._origins[name]
+        if isinstance(origin, Conversion):
+            return TensorSpec(self._stored[origin.inputs[0][0]][1].spec.dtype, self.structure.shapes[name])
+        return self._stored[origin][1].spec
+
+    def _check_against_config(self) -> None:
+        for site in self.structure.sites.values():
+            spec = self.specs.get(site.weight)
+            packed = spec is None and any(
+                key.endswith((".qweight", ".weight_packed")) for key in self.ignored
+            )
+            if packed or (spec and spec.dtype not in (*FLOAT_NAMES, np.float64)):
+                raise InputError(
+                    f"{self.label} is already quantized. Give the float model that it was made from."
+                )
+        if missing := [name for name in self.structure.parameters if name not in self.specs]:
+            raise InputError(
+                f"{self.label} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}. "
+                "Check that config.json belongs to these weights."
+            )
+        for name, shape in self.structure.shapes.items():
+            if name in self.specs and self.specs[name].shape != shape:
+                raise InputError(
+                    f"{name} of {self.label} is {list(self.specs[name].shape)}, and its config calls for "
+                    f"{list(shape)}. Check that config.json belongs to these weights."
+                )
+
+
+def row_runs(spec: TensorSpec) -> list[slice]:
+    rows = spec.shape[0]
+    run = max(1, CHUNK_ELEMENTS * rows // max(1, spec.size) // 32) * 32
+    return [slice(start, min(start + run, rows)) for start in range(0, rows, run)]
+
+
+def open_source_of(checkpoint: Checkpoint, source: str | Path | None) -> SourceModel:
+    """The float model that a checkpoint was made from: `source`, or else the one that it names."""
+    named = checkpoint.source
+    if source is not None:
+        same_repository = str(source) == named.get("hub_id") and not Path(source).is_dir()
+        location = locations.locate(source, named.get("commit") if same_repository else None)
+    elif "hub_id" in named:
+        location = locations.locate_on_hub(str(named["hub_id"]), named.get("commit"))
+    else:
+        name = Path(str(named.get("folder"))).name
+        beside = checkpoint.path.resolve().parent
+        places = (Path(name), beside / name, *(place for place in (Path.cwd(), beside) if place.name == name))
+        folder = next((place for place in places if (place / locations.CONFIG).is_file()), None)
+        if folder is None:
+            raise InputError(
+                f"{checkpoint.path} was made from a folder named {name!r}, which is neither here nor beside it. "
+                "Give its path with --source."
+            )
+        location = locations.Folder(folder)
+    model = SourceModel(location)
+    if model.fingerprint() != named.get("fingerprint"):
+        raise InputError(
+            f"{model.label} is not the model that {checkpoint.path} was made from: its fingerprint differs. "
+            "Give the right one with --source, or quantize again."
+        )
+    return model

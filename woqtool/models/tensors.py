@@ -1,0 +1,24 @@
+"""NumPy to torch and back, without a copy, bfloat16 included."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from woqtool.quant.scheme import FLOAT_TYPES
+
+BF16 = FLOAT_TYPES["bf16"]
+
+
+def to_torch(array: NDArray[Any]) -> torch.Tensor:
+    if array.dtype == BF16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BF16)
+    return tensor.numpy()

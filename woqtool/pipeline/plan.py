@@ -1,0 +1,73 @@
+"""Decides what becomes of every tensor, from headers alone."""
+
+import fnmatch
+from collections.abc import Collection
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.writer import Manifest
+from woqtool.errors import InputError, nearest
+from woqtool.models.source import SourceModel
+from woqtool.models.structure import Structure
+from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.progress import notice
+
+# Convolutions and state matrices of hybrid models stay far below this.
+MAX_UNQUANTIZABLE_SHARE = 0.2
+
+
+def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
+    structure, assets = source.structure, source.assets
+    _refuse_large_floats(structure, source.label)
+    skipped = _skipped_sites(structure, settings.skip)
+    layers = [
+        fmt.Layer(site.name, site.n, site.k, scheme, settings.method, site.role)
+        for site in structure.sites.values()
+        if site.name not in skipped and (scheme := settings.scheme_for(site.role, site.k))
+    ]
+    if not layers:
+        raise InputError("--skip leaves nothing to quantize. Narrow its patterns.")
+    quantized = {f"{layer.name}.weight" for layer in layers}
+    reserved = {name for layer in layers for name in layer.tensors()}
+    if clashes := [name for name in source.ignored if name in reserved or name.startswith("woq.")]:
+        raise InputError(f"{source.label} has a tensor named {clashes[0]}, a name that woq needs. Remove it.")
+    if not assets.has_tokenizer:
+        notice(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
+    blobs = {fmt.FILES + name: data for name, data in assets.files.items()}
+    blobs |= {fmt.RESOLVED + name: data for name, data in assets.resolved().items()}
+    return Manifest(
+        layers=layers,
+        floats={name: spec for name, spec in source.specs.items() if name not in quantized},
+        ignored=source.ignored,
+        blobs=blobs,
+        source=source.location.identity | {"class": assets.model_class.__name__},
+        settings=settings.metadata(),
+    )
+
+
+def _skipped_sites(structure: Structure, patterns: Collection[str]) -> set[str]:
+    """Skipping either half of a tied pair skips both."""
+    owners = {name: site.name for site in structure.sites.values() for name in (site.name, *site.tied)}
+    skipped: set[str] = set()
+    for pattern in patterns:
+        matches = {owner for name, owner in owners.items() if fnmatch.fnmatchcase(name, pattern)}
+        if not matches:
+            raise InputError(
+                f"--skip {pattern!r} matches no quantizable layer. The nearest are {nearest(pattern, owners)}. "
+                "A pattern must match the whole name, so use * for the rest."
+            )
+        skipped |= matches
+    return skipped
+
+
+def _refuse_large_floats(structure: Structure, label: str) -> None:
+    others = structure.unquantizable()
+    total = sum(others.values()) + sum(
+        site.n * site.k for site in structure.sites.values() if site.role == "linear"
+    )
+    experts = [name for name in others if "expert" in name]
+    if experts or sum(others.values()) > MAX_UNQUANTIZABLE_SHARE * total:
+        kind = "mixture-of-experts weights" if experts else "weights outside linear layers"
+        raise InputError(
+            f"{label} has {kind}, such as {max(experts or others, key=others.__getitem__)}, which woq can't "
+            f"quantize: {sum(others.values()) / total:.0%} of its decoder would stay as floats. Use a dense model."
+        )

@@ -1,0 +1,48 @@
+"""Progress bars and notices, on standard error."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from woqtool.text import printable
+
+LOG_INTERVAL_SECONDS = 15
+
+# Model names and paths are text, never markup.
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+logger = logging.getLogger("woqtool")
+
+
+def notice(message: str) -> None:
+    logger.warning(message)
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with each amount of work done. A log gets a line now and then, not a bar."""
+    description = printable(description)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+    )
+    bar = Progress(
+        *columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal
+    )
+    task = bar.add_task(description, total=total)
+    logged = time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal logged
+        bar.advance(task, amount)
+        if bar.disable and time.monotonic() - logged > LOG_INTERVAL_SECONDS:
+            logged = time.monotonic()
+            stderr.print(f"{description}: {bar.tasks[0].percentage:.0f}%")
+
+    with bar:
+        yield advance

@@ -1,0 +1,1 @@
+"""Schemes, quantized weights, rounding and packing."""

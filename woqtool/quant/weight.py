@@ -1,0 +1,45 @@
+"""The one type that every method produces, and that files and kernels consume."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.quant.packing import unpack
+from woqtool.quant.scheme import Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """An [n, k] weight (outputs, inputs) whose values are (code - zero) * scale."""
+
+    scheme: Scheme
+    k: int
+    packed: NDArray[np.int32]  # [n, words]
+    scales: NDArray[Any]  # [n, groups], in the scheme's scale type
+    zeros: NDArray[np.uint8] | None  # [n, groups]; None for sym, where all are 2^(bits - 1)
+
+    @property
+    def n(self) -> int:
+        return len(self.packed)
+
+    def rows(self, which: slice | NDArray[np.intp]) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros[which]
+        return replace(self, packed=self.packed[which], scales=self.scales[which], zeros=zeros)
+
+    def codes(self) -> NDArray[np.uint8]:
+        return unpack(self.packed, self.scheme.bits, self.k)
+
+    def zero_points(self) -> NDArray[np.uint8]:
+        if self.zeros is None:
+            return np.full(self.scales.shape, 2 ** (self.scheme.bits - 1), np.uint8)
+        return self.zeros
+
+    def per_input(self, per_group: NDArray[Any]) -> NDArray[np.float32]:
+        """[n, groups] to [n, k]."""
+        repeats = min(self.scheme.group_size, self.k)
+        return np.repeat(per_group.astype(np.float32), repeats, axis=1)[:, : self.k]
+
+    def dequantize(self) -> NDArray[np.float32]:
+        return (self.codes() - self.per_input(self.zero_points())) * self.per_input(self.scales)

@@ -1,0 +1,45 @@
+"""Values as text, for people and for programs."""
+
+import json
+import math
+import re
+from typing import Any
+
+# All of C0 and C1 but the line break, what XML forbids, and the marks that reorder a line.
+UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Shows control characters, where a terminal would obey them."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def human_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.{2 if size >= 1e9 else 1}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def figure(value: float | None, sign: str = "") -> str:
+    """Four significant digits."""
+    if value is None:
+        return ""
+    return f"{value:{sign},.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
+
+
+def some_of(names: list[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, which has no NaN or infinity: they become null."""
+    return json.dumps(_finite(value), indent=2, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
