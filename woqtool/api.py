@@ -34,9 +34,7 @@ def quantize(
 ) -> QuantizeResult:
     """Quantizes a Hub model or a folder, and writes one checkpoint file."""
     head = "none" if head_bits is None else head_bits
-    settings = QuantizeSettings(
-        bits, scheme, group_size, scale_dtype, sym_range, head, _several(skip), method
-    )
+    settings = QuantizeSettings(bits, scheme, group_size, scale_dtype, sym_range, head, _several(skip), method)
     options = RuntimeOptions(isa=isa, threads=threads)
     return quantize_model(model, output, settings, options, revision=revision, force=force, dry_run=dry_run)
 

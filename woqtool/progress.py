@@ -31,9 +31,7 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
         TaskProgressColumn(),
         TimeRemainingColumn(),
     )
-    bar = Progress(
-        *columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal
-    )
+    bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal)
     task = bar.add_task(description, total=total)
     logged = time.monotonic()
 

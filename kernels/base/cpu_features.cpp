@@ -48,14 +48,12 @@ bool all_set(uint32_t word, Bits... bits) {
 }
 
 uint32_t detect() {
-  if (cpuid(0).eax < 7 || !all_set(cpuid(1).ecx, /*FMA*/ 12, /*OSXSAVE*/ 27, /*AVX*/ 28, /*F16C*/ 29))
-    return 0;
+  if (cpuid(0).eax < 7 || !all_set(cpuid(1).ecx, /*FMA*/ 12, /*OSXSAVE*/ 27, /*AVX*/ 28, /*F16C*/ 29)) return 0;
   const uint32_t saved = saved_registers();
   const Cpuid leaf7 = cpuid(7);
   if (!all_set(saved, /*xmm*/ 1, /*ymm*/ 2) || !all_set(leaf7.ebx, /*AVX2*/ 5)) return 0;
   uint32_t features = kAvx2;
-  if (all_set(saved, /*masks*/ 5, /*zmm*/ 6, 7) &&
-      all_set(leaf7.ebx, /*F*/ 16, /*DQ*/ 17, /*BW*/ 30, /*VL*/ 31)) {
+  if (all_set(saved, /*masks*/ 5, /*zmm*/ 6, 7) && all_set(leaf7.ebx, /*F*/ 16, /*DQ*/ 17, /*BW*/ 30, /*VL*/ 31)) {
     features |= kAvx512;
     if (all_set(leaf7.ecx, 11)) features |= kAvx512Vnni;
   }

@@ -39,9 +39,7 @@ Function openmp_function(const char* name) {
 }
 
 OpenMpParallel openmp_parallel() { return openmp_function<OpenMpParallel>("GOMP_parallel"); }
-OpenMpThreadNumber openmp_thread_number() {
-  return openmp_function<OpenMpThreadNumber>("omp_get_thread_num");
-}
+OpenMpThreadNumber openmp_thread_number() { return openmp_function<OpenMpThreadNumber>("omp_get_thread_num"); }
 
 // The team may be smaller than we ask for. Its members then steal the absent ones' ranges.
 void for_each_on_openmp(int threads, Index count, Task task) {
@@ -63,9 +61,7 @@ void for_each_on_openmp(int threads, Index count, Task task) {
 
 }  // namespace
 
-bool openmp_available() {
-  return !forked && openmp_parallel() != nullptr && openmp_thread_number() != nullptr;
-}
+bool openmp_available() { return !forked && openmp_parallel() != nullptr && openmp_thread_number() != nullptr; }
 
 void Executor::for_each(Index count, Task task) const {
   if (threads <= 1 || count <= 1) {

@@ -19,8 +19,7 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #ifdef WOQ_LINUX
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const size_t skip = (page - reinterpret_cast<uintptr_t>(data) % page) % page;
-  if (bytes > skip + page)
-    madvise(static_cast<char*>(data) + skip, (bytes - skip) / page * page, MADV_HUGEPAGE);
+  if (bytes > skip + page) madvise(static_cast<char*>(data) + skip, (bytes - skip) / page * page, MADV_HUGEPAGE);
 #endif
 }
 

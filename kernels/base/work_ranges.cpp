@@ -41,8 +41,7 @@ void WorkRanges::drain(int worker, Task task) noexcept {
   try {
     for (int offset = 0; offset < workers_; ++offset) {
       Range& range = ranges_[(worker + offset) % workers_];
-      for (Index item = claim(range, offset == 0); item >= 0; item = claim(range, offset == 0), ++run)
-        task(item);
+      for (Index item = claim(range, offset == 0); item >= 0; item = claim(range, offset == 0), ++run) task(item);
     }
   } catch (...) {
     if (!failed_.exchange(true)) failure_ = std::current_exception();

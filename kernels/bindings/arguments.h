@@ -36,9 +36,8 @@ void require_shape(const A& array, std::initializer_list<Index> shape, const cha
   size_t axis = 0;
   for (const Index expected : shape) {
     if (extent(array, axis) != expected) {
-      throw std::invalid_argument(std::string(name) + " has " + std::to_string(extent(array, axis)) +
-                                  " along axis " + std::to_string(axis) + ", not " +
-                                  std::to_string(expected));
+      throw std::invalid_argument(std::string(name) + " has " + std::to_string(extent(array, axis)) + " along axis " +
+                                  std::to_string(axis) + ", not " + std::to_string(expected));
     }
     ++axis;
   }
@@ -55,15 +54,12 @@ Enum choose(std::string_view name, std::initializer_list<std::string_view> names
   throw std::invalid_argument("unknown name: " + std::string(name));
 }
 
-inline FloatType float_type(std::string_view name) {
-  return choose<FloatType>(name, {"fp32", "bf16", "fp16"});
-}
+inline FloatType float_type(std::string_view name) { return choose<FloatType>(name, {"fp32", "bf16", "fp16"}); }
 inline Compute compute_type(std::string_view name) { return choose<Compute>(name, {"fp32", "int8"}); }
 
 inline void require_scheme(Index n, Index k, int bits, Index group_size) {
   constexpr Index kLongestSide = Index{1} << 30;
-  require(n > 0 && k > 0 && n <= kLongestSide && k <= kLongestSide,
-          "a weight's sides must be from 1 to 2^30");
+  require(n > 0 && k > 0 && n <= kLongestSide && k <= kLongestSide, "a weight's sides must be from 1 to 2^30");
   require(bits == 2 || bits == 3 || bits == 4 || bits == 8, "bits must be 2, 3, 4 or 8");
   require(group_size > 0 && group_size <= kLongestSide && (group_size % kStep == 0 || group_size >= k),
           "group_size must be a multiple of 32, or span the row");

@@ -11,11 +11,10 @@
 namespace woq::bindings {
 namespace {
 
-RoundStatus round_weights(const FloatBytes& weights, std::string_view weight_dtype, int bits,
-                          Index group_size, std::string_view grid, std::string_view scale_dtype,
-                          const Array<int32_t, 2>& packed, const Array<uint8_t, 2>& scales,
-                          const std::optional<Array<uint8_t, 2>>& zeros, std::string_view isa,
-                          const Executor& executor) {
+RoundStatus round_weights(const FloatBytes& weights, std::string_view weight_dtype, int bits, Index group_size,
+                          std::string_view grid, std::string_view scale_dtype, const Array<int32_t, 2>& packed,
+                          const Array<uint8_t, 2>& scales, const std::optional<Array<uint8_t, 2>>& zeros,
+                          std::string_view isa, const Executor& executor) {
   const FloatType weight_type = float_type(weight_dtype);
   const RoundJob job = {.weights = reinterpret_cast<const std::byte*>(weights.data()),
                         .weight_type = weight_type,
@@ -61,8 +60,8 @@ void construct(PackedMatrix* self, const Array<const int32_t, 2>& packed, const 
 }
 
 void multiply(const PackedMatrix& weight, const Array<const float, 2>& x,
-              const std::optional<Array<const float, 1>>& bias, const Array<float, 2>& out,
-              std::string_view isa, std::string_view compute, const Executor& executor) {
+              const std::optional<Array<const float, 1>>& bias, const Array<float, 2>& out, std::string_view isa,
+              std::string_view compute, const Executor& executor) {
   const Index m = extent(x, 0);
   require_shape(x, {m, weight.layout().k}, "x");
   require_shape(out, {m, weight.layout().n}, "out");
@@ -80,8 +79,7 @@ void read_rows(const PackedMatrix& weight, const Array<const int64_t, 1>& rows, 
   executor.for_each(extent(rows, 0), [&](Index i) {
     const int64_t row = rows(i);
     if (row < 0 || row >= layout.n) {
-      throw std::out_of_range("there is no row " + std::to_string(row) + " among " +
-                              std::to_string(layout.n));
+      throw std::out_of_range("there is no row " + std::to_string(row) + " among " + std::to_string(layout.n));
     }
     weight.read_row(row, out.data() + i * layout.k);
   });
@@ -95,15 +93,14 @@ void bind_gemm(nb::module_& module) {
       .value("OK", RoundStatus::kOk)
       .value("SCALE_TOO_LARGE", RoundStatus::kScaleTooLarge)
       .value("WEIGHT_NOT_FINITE", RoundStatus::kWeightNotFinite);
-  module.def("round_to_nearest", round_weights, "weights"_a.noconvert(), "weight_dtype"_a, "bits"_a,
-             "group_size"_a, "grid"_a, "scale_dtype"_a, "packed"_a.noconvert(), "scales"_a.noconvert(),
-             "zeros"_a.noconvert().none(), "isa"_a, "executor"_a);
+  module.def("round_to_nearest", round_weights, "weights"_a.noconvert(), "weight_dtype"_a, "bits"_a, "group_size"_a,
+             "grid"_a, "scale_dtype"_a, "packed"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert().none(),
+             "isa"_a, "executor"_a);
 
   nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def("__init__", construct, "packed"_a.noconvert(), "scales"_a.noconvert(),
-           "zeros"_a.noconvert().none(), "k"_a, "bits"_a, "group_size"_a, "scale_dtype"_a, "executor"_a)
-      .def_prop_ro("shape",
-                   [](const PackedMatrix& self) { return std::pair(self.layout().n, self.layout().k); })
+      .def("__init__", construct, "packed"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert().none(), "k"_a,
+           "bits"_a, "group_size"_a, "scale_dtype"_a, "executor"_a)
+      .def_prop_ro("shape", [](const PackedMatrix& self) { return std::pair(self.layout().n, self.layout().k); })
       .def_prop_ro("nbytes", &PackedMatrix::bytes)
       .def("multiply", multiply, "x"_a.noconvert(), "bias"_a.noconvert().none(), "out"_a.noconvert(), "isa"_a,
            "compute"_a, "executor"_a)

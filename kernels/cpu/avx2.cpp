@@ -14,9 +14,7 @@ struct Dot {
   using Sum = Avx2::Ints;
   using Codes = Avx2::Ints;
 
-  static WOQ_INLINE Sum start(int32_t /*activation_sum*/) {
-    return {_mm256_setzero_si256(), _mm256_setzero_si256()};
-  }
+  static WOQ_INLINE Sum start(int32_t /*activation_sum*/) { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
   static WOQ_INLINE Codes codes(Avx2::Ints quad) { return quad; }
   static WOQ_INLINE void add(Sum& sum, Codes codes, int32_t four) {
     const __m256i activations = _mm256_set1_epi32(four);
@@ -49,8 +47,7 @@ struct Dot<true> {
   }
   static WOQ_INLINE void add(Sum& sum, const Codes& codes, int32_t four) {
     const auto half = [&](__m256i total, __m256i centred, __m256i magnitudes) WOQ_LAMBDA_INLINE {
-      const __m256i pairs =
-          _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(_mm256_set1_epi32(four), centred));
+      const __m256i pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(_mm256_set1_epi32(four), centred));
       total = _mm256_add_epi32(total, add_pairs(pairs));
       WOQ_KEEP_IN_REGISTER(total);
       return total;
@@ -63,8 +60,7 @@ struct Dot<true> {
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels = {.round_row = round_row,
-                                     .fp32 = &Fp32Gemm<Avx2, 6, 1, 8>::kKernel,
-                                     .int8 = &Int8Gemm<Avx2, Dot, 4, 1, 32>::kKernel};
+extern const Kernels kAvx2Kernels = {
+    .round_row = round_row, .fp32 = &Fp32Gemm<Avx2, 6, 1, 8>::kKernel, .int8 = &Int8Gemm<Avx2, Dot, 4, 1, 32>::kKernel};
 
 }  // namespace woq

@@ -6,8 +6,7 @@
 
 namespace woq {
 
-static inline void prepare_fp32(const Layout& layout, const float* x, Index stride, Index rows,
-                                std::byte* out) {
+static inline void prepare_fp32(const Layout& layout, const float* x, Index stride, Index rows, std::byte* out) {
   auto* blocks = reinterpret_cast<float*>(out);
   for (Index step = 0; step < layout.steps; ++step) {
     for (Index row = 0; row < rows; ++row, blocks += kStep) {
@@ -26,8 +25,7 @@ struct Fp32Gemm {
   // Calls use(input, panel, weights) for each of a slab's inputs in order; `input` counts from its step's
   // start. Calls end_step() after each step.
   template <int Panels, class Reader, class Use, class EndStep>
-  static WOQ_INLINE void dequantize(Reader& reader, const Slab& slab, const Use& use,
-                                    const EndStep& end_step) {
+  static WOQ_INLINE void dequantize(Reader& reader, const Slab& slab, const Use& use, const EndStep& end_step) {
     const Index span_steps = slab.layout->span_steps;
     for (Index left = slab.steps; left > 0; left -= span_steps) {
       reader.begin_span();
@@ -41,8 +39,7 @@ struct Fp32Gemm {
             const auto codes = reader.template quad<kQuad>(p);
             repeat<4>([&](auto byte) WOQ_LAMBDA_INLINE {
               constexpr int kByte = decltype(byte)::kValue;
-              use(4 * kQuad + kByte, p,
-                  (V::to_floats(V::template byte_of<kByte>(codes)) - zeros[p]) * scales[p]);
+              use(4 * kQuad + kByte, p, (V::to_floats(V::template byte_of<kByte>(codes)) - zeros[p]) * scales[p]);
             });
           }
         });
@@ -56,14 +53,12 @@ struct Fp32Gemm {
 
     explicit WOQ_INLINE Accumulators(Sums sums) {
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-        WOQ_UNROLL for (int p = 0; p < Panels; ++p) at[r][p] =
-            V::load(sums.data + r * sums.stride + p * kPanel);
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) at[r][p] = V::load(sums.data + r * sums.stride + p * kPanel);
       }
     }
     WOQ_INLINE void store(Sums sums) const {
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-        WOQ_UNROLL for (int p = 0; p < Panels; ++p)
-            V::store(sums.data + r * sums.stride + p * kPanel, at[r][p]);
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) V::store(sums.data + r * sums.stride + p * kPanel, at[r][p]);
       }
     }
   };
@@ -104,8 +99,7 @@ struct Fp32Gemm {
           WOQ_UNROLL for (int p = 0; p < TilePanels; ++p) column[p] = V::load(weights + p * kPanel);
           WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
             const Floats input = V::splat(x[r * kStep]);
-            WOQ_UNROLL for (int p = 0; p < TilePanels; ++p) total.at[r][p] =
-                V::fma(column[p], input, total.at[r][p]);
+            WOQ_UNROLL for (int p = 0; p < TilePanels; ++p) total.at[r][p] = V::fma(column[p], input, total.at[r][p]);
           }
         }
       }
@@ -114,8 +108,7 @@ struct Fp32Gemm {
   }
 
   static void multiply(const Slab& slab, const std::byte* scratch, Tile activations, Sums sums) {
-    const float* x =
-        reinterpret_cast<const float*>(activations.blocks) + slab.first_step * activations.rows * kStep;
+    const float* x = reinterpret_cast<const float*>(activations.blocks) + slab.first_step * activations.rows * kStep;
     with_rows<TileRows>(activations.rows, [&](auto rows) {
       multiply_rows<decltype(rows)::kValue>(reinterpret_cast<const float*>(scratch), x, slab.steps, sums);
     });

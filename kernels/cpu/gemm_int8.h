@@ -55,9 +55,7 @@ struct ExpandedReader {
   }
   WOQ_INLINE void next_step() { at += kQuads * kLine * Panels; }
   [[nodiscard]] WOQ_INLINE auto scales(Index panel) const { return V::load(header + panel * kLine); }
-  [[nodiscard]] WOQ_INLINE auto zeros(Index panel) const {
-    return V::load(header + (Panels + panel) * kLine);
-  }
+  [[nodiscard]] WOQ_INLINE auto zeros(Index panel) const { return V::load(header + (Panels + panel) * kLine); }
   template <int Q>
   [[nodiscard]] WOQ_INLINE auto quad(Index panel) const {
     return V::load_ints(at + (Index{Q} * Panels + panel) * kLine);

@@ -48,9 +48,8 @@ class PanelReader {
 
   template <int Q>
   [[nodiscard]] WOQ_INLINE typename V::Ints quad(Index panel) const {
-    return unpack_quad<Bits, Q>([&](Index line) WOQ_LAMBDA_INLINE {
-      return V::load_ints(at_ + panel * panel_bytes_ + line * kLine);
-    });
+    return unpack_quad<Bits, Q>(
+        [&](Index line) WOQ_LAMBDA_INLINE { return V::load_ints(at_ + panel * panel_bytes_ + line * kLine); });
   }
 
  private:
@@ -99,8 +98,8 @@ static void run_direct(const Slab& slab, Tile tile, Sums sums) {
       constexpr int kPanels = kRows == 1 ? Gemm::kGemvPanels : 1;
       Index panel = 0;
       for (; panel + kPanels <= slab.panels; panel += kPanels) {
-        Gemm::template tile<kBits, kRows, kPanels>(PanelReader<V, kBits, kPanels>(slab, panel), slab,
-                                                   tile.blocks, {sums.data + panel * kPanel, sums.stride});
+        Gemm::template tile<kBits, kRows, kPanels>(PanelReader<V, kBits, kPanels>(slab, panel), slab, tile.blocks,
+                                                   {sums.data + panel * kPanel, sums.stride});
       }
       for (; panel < slab.panels; ++panel) {
         Gemm::template tile<kBits, kRows, 1>(PanelReader<V, kBits, 1>(slab, panel), slab, tile.blocks,

@@ -21,8 +21,8 @@ Step read_step(const Slab& slab, Index panel, Index step) {
   Step result;
   with_width(layout.bits, [&](auto width) {
     for (Index lane = 0; lane < kPanel; ++lane) {
-      const LaneGrid grid = read_lane<decltype(width)::kBits>(
-          layout, slab.first_panel + panel * layout.panel_bytes, step, lane, result.codes[lane]);
+      const LaneGrid grid = read_lane<decltype(width)::kBits>(layout, slab.first_panel + panel * layout.panel_bytes,
+                                                              step, lane, result.codes[lane]);
       result.scales[lane] = grid.scale;
       result.zeros[lane] = grid.zero;
     }
@@ -72,8 +72,7 @@ void multiply_int8(const Slab& slab, Tile tile, Sums sums) {
         for (Index lane = 0; lane < kPanel; ++lane) {
           if (first) span[row][lane] = step.zeros[lane] * block->zero_term;
           span[row][lane] += static_cast<float>(dot(step.codes[lane], block->values)) * block->scale;
-          if (last)
-            sums.data[row * sums.stride + panel * kPanel + lane] += span[row][lane] * step.scales[lane];
+          if (last) sums.data[row * sums.stride + panel * kPanel + lane] += span[row][lane] * step.scales[lane];
         }
       }
     }

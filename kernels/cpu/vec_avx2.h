@@ -13,12 +13,8 @@ namespace {
 struct Avx2 {
   struct Floats {
     __m256 low, high;
-    WOQ_INLINE Floats operator-(Floats b) const {
-      return {_mm256_sub_ps(low, b.low), _mm256_sub_ps(high, b.high)};
-    }
-    WOQ_INLINE Floats operator*(Floats b) const {
-      return {_mm256_mul_ps(low, b.low), _mm256_mul_ps(high, b.high)};
-    }
+    WOQ_INLINE Floats operator-(Floats b) const { return {_mm256_sub_ps(low, b.low), _mm256_sub_ps(high, b.high)}; }
+    WOQ_INLINE Floats operator*(Floats b) const { return {_mm256_mul_ps(low, b.low), _mm256_mul_ps(high, b.high)}; }
   };
 
   // 32-bit lanes: four codes each, or one signed sum.
@@ -31,9 +27,7 @@ struct Avx2 {
       const __m256i masks = _mm256_set1_epi32(static_cast<int>(mask));
       return {_mm256_and_si256(low, masks), _mm256_and_si256(high, masks)};
     }
-    WOQ_INLINE Ints operator|(Ints b) const {
-      return {_mm256_or_si256(low, b.low), _mm256_or_si256(high, b.high)};
-    }
+    WOQ_INLINE Ints operator|(Ints b) const { return {_mm256_or_si256(low, b.low), _mm256_or_si256(high, b.high)}; }
   };
 
   static WOQ_INLINE Floats splat(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
@@ -115,8 +109,7 @@ struct Avx2 {
     const Floats b = load(inputs + 16) * splat(factor);
     const __m256i first = _mm256_packs_epi32(_mm256_cvtps_epi32(a.low), _mm256_cvtps_epi32(a.high));
     const __m256i second = _mm256_packs_epi32(_mm256_cvtps_epi32(b.low), _mm256_cvtps_epi32(b.high));
-    const __m256i in_order =
-        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);  // packing works within 128-bit halves
+    const __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);  // packing works within 128-bit halves
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                         _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), in_order));
     const __m256i eight = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));

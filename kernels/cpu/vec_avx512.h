@@ -15,9 +15,7 @@ struct Avx512 {
 
   struct Ints {
     __m512i all;
-    WOQ_INLINE Ints operator>>(int bits) const {
-      return bits == 0 ? *this : Ints{_mm512_srli_epi32(all, bits)};
-    }
+    WOQ_INLINE Ints operator>>(int bits) const { return bits == 0 ? *this : Ints{_mm512_srli_epi32(all, bits)}; }
     WOQ_INLINE Ints operator&(uint32_t mask) const {
       return {_mm512_and_si512(all, _mm512_set1_epi32(static_cast<int>(mask)))};
     }
@@ -41,9 +39,7 @@ struct Avx512 {
     return to_floats({_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)))});
   }
 
-  static WOQ_INLINE Floats fma(Floats a, Floats b, Floats c) {
-    return {_mm512_fmadd_ps(a.all, b.all, c.all)};
-  }
+  static WOQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return {_mm512_fmadd_ps(a.all, b.all, c.all)}; }
   static WOQ_INLINE Floats to_floats(Ints value) { return {_mm512_cvtepi32_ps(value.all)}; }
 
   template <int Byte>

@@ -27,8 +27,7 @@ class Pass {
         block_rows_(round_up(ceil_div(m, ceil_div(m, kBlockRows)), tile_rows_)),
         row_bytes_(layout_.steps * kernel_.block_bytes) {
     const Index unit = direct_ ? 2 : std::lcm(Index{2}, kernel_.tile_panels);
-    const Index wanted =
-        layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.executor.threads);
+    const Index wanted = layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.executor.threads);
     item_panels_ = std::max(unit, std::min(wanted, kItemPanels) / unit * unit);
     column_items_ = ceil_div(layout_.panels, item_panels_);
     thread_local Buffer activations;
@@ -40,8 +39,7 @@ class Pass {
 
   void prepare(Index tile, const float* x, Index stride) const {
     const Index row = tile * tile_rows_;
-    kernel_.prepare(layout_, x + row * stride, stride, std::min(tile_rows_, m_ - row),
-                    blocks_ + row * row_bytes_);
+    kernel_.prepare(layout_, x + row * stride, stride, std::min(tile_rows_, m_ - row), blocks_ + row * row_bytes_);
   }
 
   OutputBlock compute(Index item, const float* bias) const {
@@ -64,13 +62,11 @@ class Pass {
   }
 
  private:
-  [[nodiscard]] Tile tile_at(Index row) const {
-    return {blocks_ + row * row_bytes_, std::min(tile_rows_, m_ - row)};
-  }
+  [[nodiscard]] Tile tile_at(Index row) const { return {blocks_ + row * row_bytes_, std::min(tile_rows_, m_ - row)}; }
 
   void stream(const OutputBlock& block) const {
-    const Slab slab = {&layout_, weight_.panel(block.first_column / kPanel), ceil_div(block.columns, kPanel),
-                       0, layout_.steps};
+    const Slab slab = {&layout_, weight_.panel(block.first_column / kPanel), ceil_div(block.columns, kPanel), 0,
+                       layout_.steps};
     for (Index row = 0; row < block.rows; row += tile_rows_) {
       kernel_.direct(slab, tile_at(block.first_row + row), {block.data + row * block.stride, block.stride});
     }
@@ -120,8 +116,7 @@ void Matmul::operator()(const float* x, Index m, Index stride, const PackedMatri
   }
 }
 
-void Matmul::operator()(const float* x, Index m, const PackedMatrix& weight, const float* bias,
-                        float* out) const {
+void Matmul::operator()(const float* x, Index m, const PackedMatrix& weight, const float* bias, float* out) const {
   const Layout& layout = weight.layout();
   (*this)(x, m, layout.k, weight, bias, [&](const OutputBlock& block) {
     for (Index row = 0; row < block.rows; ++row) {

@@ -69,8 +69,8 @@ static WOQ_INLINE uint32_t pack_line(const uint32_t* quads, Index line) {
   } else if constexpr (Bits == 2) {
     return quads[4 * line] | quads[4 * line + 1] << 2 | quads[4 * line + 2] << 4 | quads[4 * line + 3] << 6;
   } else {
-    const uint32_t top = line < 2 ? (quads[6 + line] & 0x03030303U) << 6
-                                  : (quads[6] & 0x04040404U) << 4 | (quads[7] & 0x04040404U) << 5;
+    const uint32_t top =
+        line < 2 ? (quads[6 + line] & 0x03030303U) << 6 : (quads[6] & 0x04040404U) << 4 | (quads[7] & 0x04040404U) << 5;
     return quads[2 * line] | quads[2 * line + 1] << 3 | top;
   }
 }
@@ -95,8 +95,7 @@ struct LaneGrid {
 
 // One output's 32 codes in one step of a panel, and the grid that they are on.
 template <int Bits>
-static inline LaneGrid read_lane(const Layout& layout, const std::byte* panel, Index step, Index lane,
-                                 uint8_t* codes) {
+static inline LaneGrid read_lane(const Layout& layout, const std::byte* panel, Index step, Index lane, uint8_t* codes) {
   const std::byte* span = panel + step / layout.span_steps * layout.span_bytes;
   const std::byte* lines = span + layout.header_bytes + step % layout.span_steps * Bits * kLine + lane * 4;
   repeat<kQuads>([&](auto quad) {
@@ -104,8 +103,7 @@ static inline LaneGrid read_lane(const Layout& layout, const std::byte* panel, I
     write_as(codes + 4 * kQuad,
              unpack_quad<Bits, kQuad>([&](Index i) { return read_as<uint32_t>(lines + i * kLine); }));
   });
-  const int zero =
-      layout.has_zeros ? read_as<uint8_t>(span + layout.header_bytes - kPanel + lane) : 1 << (Bits - 1);
+  const int zero = layout.has_zeros ? read_as<uint8_t>(span + layout.header_bytes - kPanel + lane) : 1 << (Bits - 1);
   return {read_float(span, lane, layout.scale_type), static_cast<float>(zero)};
 }
 

@@ -58,8 +58,7 @@ void fill_row(const StoredWeight& weight, const Layout layout, Index row, std::b
     }
     if (layout.has_zeros) write_as(span + kPanel * scale_bytes + lane, weight.zeros[group]);
     std::byte* lines = span + layout.header_bytes + lane * 4;
-    for (Index step = first; step < smaller(first + layout.span_steps, layout.steps);
-         ++step, lines += Bits * kLine) {
+    for (Index step = first; step < smaller(first + layout.span_steps, layout.steps); ++step, lines += Bits * kLine) {
       if (step < whole_steps) {
         fill_step<Bits>(stream + step * kStreamBytes, lines);
       } else {
@@ -73,16 +72,14 @@ void fill_row(const StoredWeight& weight, const Layout layout, Index row, std::b
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(const StoredWeight& weight, const Executor& executor)
-    : layout_(plan_layout(weight)) {
+PackedMatrix::PackedMatrix(const StoredWeight& weight, const Executor& executor) : layout_(plan_layout(weight)) {
   std::byte* data = data_.reserve(bytes());
   executor.for_each(layout_.panels, [&](Index index) {
     std::byte* to = data + index * layout_.panel_bytes;
     const Index end = smaller(layout_.n, (index + 1) * kPanel);
     if (end % kPanel != 0) std::memset(to, 0, static_cast<size_t>(layout_.panel_bytes));
     with_width(layout_.bits, [&](auto width) {
-      for (Index row = index * kPanel; row < end; ++row)
-        fill_row<decltype(width)::kBits>(weight, layout_, row, to);
+      for (Index row = index * kPanel; row < end; ++row) fill_row<decltype(width)::kBits>(weight, layout_, row, to);
     });
   });
 }
@@ -91,8 +88,7 @@ void PackedMatrix::read_row(Index row, float* out) const {
   with_width(layout_.bits, [&](auto width) {
     for (Index step = 0; step < layout_.steps; ++step) {
       uint8_t codes[kStep];
-      const LaneGrid grid =
-          read_lane<decltype(width)::kBits>(layout_, panel(row / kPanel), step, row % kPanel, codes);
+      const LaneGrid grid = read_lane<decltype(width)::kBits>(layout_, panel(row / kPanel), step, row % kPanel, codes);
       for (Index i = 0; i < smaller(kStep, layout_.k - step * kStep); ++i) {
         out[step * kStep + i] = (static_cast<float>(codes[i]) - grid.zero) * grid.scale;
       }

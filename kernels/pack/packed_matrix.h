@@ -23,9 +23,7 @@ class PackedMatrix {
   PackedMatrix(const StoredWeight& weight, const Executor& executor);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
-  [[nodiscard]] const std::byte* panel(Index index) const {
-    return data_.data() + index * layout_.panel_bytes;
-  }
+  [[nodiscard]] const std::byte* panel(Index index) const { return data_.data() + index * layout_.panel_bytes; }
   [[nodiscard]] Index bytes() const { return layout_.panels * layout_.panel_bytes; }
 
   // The k values of one output: an embedding lookup.

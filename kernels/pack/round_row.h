@@ -54,8 +54,8 @@ static inline float stored_scale(float ideal, FloatType type) {
   return read_float(&stored, 0, type);
 }
 
-static inline void choose_codes(const float* __restrict weights, Index count, float scale, float zero,
-                                float top, uint8_t* __restrict codes) {
+static inline void choose_codes(const float* __restrict weights, Index count, float scale, float zero, float top,
+                                uint8_t* __restrict codes) {
   for (Index i = 0; i < count; ++i) {
     const float code = smaller(larger(round_even(weights[i] / scale) + zero, 0.0F), top);
     codes[i] = static_cast<uint8_t>(static_cast<int32_t>(code));
@@ -84,8 +84,7 @@ static inline RoundStatus round_row(const RoundJob& job, Index row, float* float
     if (largest >= kInfinityBits) return RoundStatus::kWeightNotFinite;
 
     const float below = float_of(extremes.below);
-    const float ideal =
-        largest == 0 ? 1.0F : ideal_scale(job.grid, job.bits, float_of(extremes.above), below);
+    const float ideal = largest == 0 ? 1.0F : ideal_scale(job.grid, job.bits, float_of(extremes.above), below);
     const float scale = stored_scale(ideal, job.scale_type);
     if ((bits_of(scale) & ~kSignBit) >= kInfinityBits) return RoundStatus::kScaleTooLarge;
     write_float(job.scales, row * groups + group, job.scale_type, scale);

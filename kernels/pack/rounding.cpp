@@ -15,8 +15,7 @@ RoundStatus round_to_nearest(const RoundJob& job, RoundRow round_row, const Exec
     thread_local Buffer codes;
     const Index padded = round_up(job.k, 32);
     for (Index row = item * kRowsPerItem; row < smaller(job.n, (item + 1) * kRowsPerItem); ++row) {
-      const RoundStatus status =
-          round_row(job, row, floats.reserve<float>(padded), codes.reserve<uint8_t>(padded));
+      const RoundStatus status = round_row(job, row, floats.reserve<float>(padded), codes.reserve<uint8_t>(padded));
       RoundStatus seen = worst;
       while (seen < status && !worst.compare_exchange_weak(seen, status)) {
       }

@@ -11,34 +11,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.errors import DamagedFileError, InputError
+from woqtool.quant.floats import BF16, contiguous
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MAX_DIMENSIONS = 16
 
 DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(dtype)
-    for name, dtype in {
-        "F64": np.float64,
-        "F32": np.float32,
-        "F16": np.float16,
-        "BF16": ml_dtypes.bfloat16,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-        "I64": np.int64,
-        "I32": np.int32,
-        "I16": np.int16,
-        "I8": np.int8,
-        "U64": np.uint64,
-        "U32": np.uint32,
-        "U16": np.uint16,
-        "U8": np.uint8,
-        "BOOL": np.bool_,
-    }.items()
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{name: np.dtype([(name, "u1")]) for name in ("F8_E4M3", "F8_E5M2")},  # only ever copied
+    "BF16": BF16,
+    "BOOL": np.dtype(np.bool_),
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -72,9 +60,7 @@ class Extent:
     def nbytes(self) -> int:
         if self.strides is None or self.spec.size == 0:
             return self.spec.nbytes
-        last = sum(
-            (length - 1) * stride for length, stride in zip(self.spec.shape, self.strides, strict=True)
-        )
+        last = sum((length - 1) * stride for length, stride in zip(self.spec.shape, self.strides, strict=True))
         return (last + 1) * self.spec.dtype.itemsize
 
     def read(self, path: Path, rows: slice | None = None) -> NDArray[Any]:
@@ -116,9 +102,7 @@ def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Extent], dict[st
     if start[8:] != b"{":
         raise InputError(f"{label} is not a safetensors file. Check the path, or fetch the file again.")
     if length > MAX_HEADER_BYTES:
-        raise DamagedFileError(
-            f"{label} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
-        )
+        raise DamagedFileError(f"{label} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}.")
     if 8 + length > file_bytes:
         raise DamagedFileError(f"{label} is truncated inside its header. Copy or download it again.")
     file.seek(8)
@@ -135,18 +119,14 @@ def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Extent], dict[st
             raise DamagedFileError(f"{label} has a corrupt header: {name} overlaps a tensor or leaves a gap.")
         end += extent.nbytes
     if end != file_bytes:
-        raise DamagedFileError(
-            f"{label} has {file_bytes - end:,} bytes after its last tensor. Fetch it again."
-        )
+        raise DamagedFileError(f"{label} has {file_bytes - end:,} bytes after its last tensor. Fetch it again.")
     return extents, metadata if isinstance(metadata, dict) else {}
 
 
 def _parse_entry(name: str, entry: object, data_start: int, label: str) -> Extent:
     match entry:
         case {"dtype": str(dtype)} if dtype not in DTYPES:
-            raise InputError(
-                f"{name} in {label} has the type {dtype}, which woq can't read. Use a float model."
-            )
+            raise InputError(f"{name} in {label} has the type {dtype}, which woq can't read. Use a float model.")
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
             shape
         ) <= MAX_DIMENSIONS and all(map(is_count, (*shape, begin, end))):
@@ -183,4 +163,4 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
 
 
 def as_bytes(array: NDArray[Any]) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return contiguous(array).reshape(-1).view(np.uint8).data

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.checkpoint.container import TensorSpec
+from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.packing import pack, packed_words
-from woqtool.quant.scheme import FLOAT_TYPES, Scheme
+from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight
 
 FORMAT_VERSION = 1

@@ -12,8 +12,9 @@ from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes, is_count, read_header
 from woqtool.errors import DamagedFileError, InputError
 from woqtool.progress import progress
+from woqtool.quant.floats import FLOAT_NAMES
 from woqtool.quant.packing import unpack
-from woqtool.quant.scheme import BITS, FLOAT_NAMES, GROUP_UNIT, SCHEMES, Scheme
+from woqtool.quant.scheme import BITS, GROUP_UNIT, SCHEMES, Scheme
 from woqtool.quant.weight import QuantizedWeight
 
 DEFAULT_PATH = "packed.safetensors"
@@ -25,9 +26,7 @@ class Checkpoint:
         self.path = Path(path).expanduser()
         if not self.path.is_file():
             state = "is not a file" if self.path.exists() else "does not exist"
-            raise InputError(
-                f"{path} {state}. Give a checkpoint's path, or make one with `woq quantize MODEL`."
-            )
+            raise InputError(f"{path} {state}. Give a checkpoint's path, or make one with `woq quantize MODEL`.")
         self.file_bytes = self.path.stat().st_size
         with self.path.open("rb") as file:
             self.extents, header_metadata = read_header(file, str(path))
@@ -48,9 +47,7 @@ class Checkpoint:
         for name in sorted(blobs):
             self._check_blob(name)
         self.floats: dict[str, TensorSpec] = {
-            name: extent.spec
-            for name, extent in self.extents.items()
-            if name not in quantized and name not in blobs
+            name: extent.spec for name, extent in self.extents.items() if name not in quantized and name not in blobs
         }
 
     def read(self, name: str) -> NDArray[Any]:
@@ -65,12 +62,8 @@ class Checkpoint:
             raise self._damaged(f"{name + fmt.SHAPE} disagrees with the header")
         zeros = None
         if not layer.scheme.symmetric:
-            zeros = np.ascontiguousarray(
-                unpack(self.read(name + fmt.ZERO_POINT).T, layer.scheme.bits, layer.n).T
-            )
-        return QuantizedWeight(
-            layer.scheme, layer.k, self.read(name + fmt.PACKED), self.read(name + fmt.SCALE), zeros
-        )
+            zeros = np.ascontiguousarray(unpack(self.read(name + fmt.ZERO_POINT).T, layer.scheme.bits, layer.n).T)
+        return QuantizedWeight(layer.scheme, layer.k, self.read(name + fmt.PACKED), self.read(name + fmt.SCALE), zeros)
 
     def file_names(self, prefix: str = fmt.FILES) -> list[str]:
         return [name.removeprefix(prefix) for name in self.extents if name.startswith(prefix)]
@@ -93,9 +86,7 @@ class Checkpoint:
         return damaged
 
     def _damaged(self, what: str) -> DamagedFileError:
-        return DamagedFileError(
-            f"{self.path} is damaged: {what}. Copy it again, or quantize the model again."
-        )
+        return DamagedFileError(f"{self.path} is damaged: {what}. Copy it again, or quantize the model again.")
 
     def _parse_metadata(self, header_metadata: dict[str, Any]) -> dict[str, Any]:
         if fmt.METADATA_KEY not in header_metadata:
@@ -162,8 +153,6 @@ class Checkpoint:
         spec = self.extents[name].spec
         file_name = name.split(".", 2)[2]
         if not fmt.FILE_NAME.fullmatch(file_name):
-            raise InputError(
-                f"{self.path} embeds a file with the unsafe name {file_name!r}. Do not trust it."
-            )
+            raise InputError(f"{self.path} embeds a file with the unsafe name {file_name!r}. Do not trust it.")
         if spec.dtype != np.uint8 or len(spec.shape) != 1 or spec.nbytes > fmt.MAX_FILE_BYTES:
             raise self._damaged(f"{name} is {spec}, not a file of at most {fmt.MAX_FILE_BYTES:,} bytes")

@@ -15,15 +15,10 @@ def source_name(source: dict[str, Any]) -> str:
 
 
 def settings_line(settings: dict[str, Any]) -> str:
-    values = {
-        key: " ".join(map(str, value)) if isinstance(value, list) else value
-        for key, value in settings.items()
-    }
+    values = {key: " ".join(map(str, value)) if isinstance(value, list) else value for key, value in settings.items()}
     if values.get("scheme") == "asym":
         values.pop("sym_range", None)
-    return ", ".join(
-        f"{key.replace('_', '-')} {value}" for key, value in values.items() if value not in ("", None)
-    )
+    return ", ".join(f"{key.replace('_', '-')} {value}" for key, value in values.items() if value not in ("", None))
 
 
 def size_facts(summary: dict[str, Any]) -> dict[str, str]:
@@ -51,9 +46,7 @@ def print_layers(summary: dict[str, Any], every: bool) -> None:
     for name, layer in summary["layers"].items():
         scheme = f"int{layer['bits']} {layer['scheme']}"
         shape = "x".join(map(str, layer["shape"]))
-        groups[name if every else _pattern(name), shape, scheme, layer["group_size"], layer["method"]].append(
-            layer
-        )
+        groups[name if every else _pattern(name), shape, scheme, layer["group_size"], layer["method"]].append(layer)
     print_table(
         ("Layer", "Shape", "Scheme", "Group", "Method", "Count", "Bits", "Size"),
         (

@@ -23,9 +23,7 @@ def evaluate(
         list[str] | None,
         typer.Option(metavar="[TASK=]FILE", help="A task's data, in place of the Hub's. Repeatable."),
     ] = None,
-    limit: Annotated[
-        int | None, typer.Option(metavar="N", help="Score the first N passages of each task.")
-    ] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Score the first N passages of each task.")] = None,
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="Sequences at once. By default, set by their length.")
     ] = None,
@@ -34,9 +32,7 @@ def evaluate(
     ] = None,
     source: options.Source = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put prompts in the model's chat template.")] = False,
-    num_fewshot: Annotated[
-        int | None, typer.Option(metavar="N", help="Examples before each question.")
-    ] = None,
+    num_fewshot: Annotated[int | None, typer.Option(metavar="N", help="Examples before each question.")] = None,
     include_path: Annotated[
         str | None, typer.Option(metavar="DIR", help="Your own lm-eval tasks. Their code runs.")
     ] = None,
@@ -54,9 +50,7 @@ def evaluate(
     from woqtool import api
     from woqtool.evaluation.settings import assign_data
 
-    tasks = tuple(
-        dict.fromkeys(name.strip() for names in task or () for name in names.split(",") if name.strip())
-    )
+    tasks = tuple(dict.fromkeys(name.strip() for names in task or () for name in names.split(",") if name.strip()))
     result = api.evaluate(
         model,
         tasks,

@@ -13,12 +13,8 @@ from woqtool.text import some_of
 
 def inspect(
     path: Annotated[str, typer.Argument(metavar="CKPT", help="A checkpoint.")] = DEFAULT_PATH,
-    layers: Annotated[
-        bool, typer.Option("--layers", help="List every layer, not each kind of layer.")
-    ] = False,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Read the whole file and check its checksums.")
-    ] = False,
+    layers: Annotated[bool, typer.Option("--layers", help="List every layer, not each kind of layer.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Read the whole file and check its checksums.")] = False,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
@@ -27,16 +23,12 @@ def inspect(
         checkpoint = Checkpoint(path)
     except DamagedFileError as error:
         raise (VerificationError(str(error)) if verify else error) from None
-    summary = summarize(
-        checkpoint.layers.values(), checkpoint.floats, checkpoint.ignored, checkpoint.file_bytes
-    )
+    summary = summarize(checkpoint.layers.values(), checkpoint.floats, checkpoint.ignored, checkpoint.file_bytes)
     damaged = checkpoint.damaged_tensors() if verify else []
     if json:
         header = {"path": path, "format_version": checkpoint.format_version, "source": checkpoint.source}
         verdict = {"verified": not damaged, "damaged": damaged} if verify else {}
-        print_json(
-            header | {"settings": checkpoint.settings, "files": checkpoint.file_names()} | summary | verdict
-        )
+        print_json(header | {"settings": checkpoint.settings, "files": checkpoint.file_names()} | summary | verdict)
     else:
         facts = {
             "Checkpoint": f"{path}, format version {checkpoint.format_version}",
@@ -50,7 +42,5 @@ def inspect(
         if verify and not damaged:
             say(f"\nVerified: all {len(checkpoint.extents)} tensors match their checksums.", "green")
     if damaged:
-        notice(
-            f"{path} is damaged: the checksum fails for {some_of(damaged)}. Copy it again, or quantize again."
-        )
+        notice(f"{path} is damaged: the checksum fails for {some_of(damaged)}. Copy it again, or quantize again.")
         raise typer.Exit(VerificationError.exit_code)

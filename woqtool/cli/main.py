@@ -98,9 +98,7 @@ def _explain(error: Exception) -> WoqError:
         return MachineError(f"{cause} Check the disk and the network, then try again.")
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
         return MachineError("Out of memory. Close other programs, or lower --batch-size or --context.")
-    return MachineError(
-        f"Unexpected {type(error).__name__}: {first_line(error)}. Run again with --debug to see where."
-    )
+    return MachineError(f"Unexpected {type(error).__name__}: {first_line(error)}. Run again with --debug to see where.")
 
 
 def _quieten_libraries() -> None:
@@ -115,7 +113,5 @@ def main() -> NoReturn:
         _quieten_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that partial files are removed
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial files are removed
     sys.exit(run(sys.argv[1:]))

@@ -15,9 +15,7 @@ def word(value: str | None) -> str | None:
 
 
 def choice(values: Iterable[object], description: str, panel: str | None = None) -> typer.models.OptionInfo:
-    return typer.Option(
-        metavar="|".join(map(str, values)), help=description, callback=word, rich_help_panel=panel
-    )
+    return typer.Option(metavar="|".join(map(str, values)), help=description, callback=word, rich_help_panel=panel)
 
 
 def number_or_word(value: str) -> int | str:
@@ -30,9 +28,7 @@ Source = Annotated[
     str | None,
     typer.Option(metavar="MODEL", help="The float model. By default, the one that the checkpoint names."),
 ]
-AllowCode = Annotated[
-    bool, typer.Option("--allow-code", help="Let tasks run code of their own, or the model's.")
-]
+AllowCode = Annotated[bool, typer.Option("--allow-code", help="Let tasks run code of their own, or the model's.")]
 Compute = Annotated[str, choice(COMPUTES, "The arithmetic. auto is int8 wherever that is safe.", RUNTIME)]
 Isa = Annotated[
     str | None,
@@ -45,9 +41,7 @@ Isa = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    typer.Option(
-        metavar="N", help="By default, one for each core. Also WOQ_THREADS.", rich_help_panel=RUNTIME
-    ),
+    typer.Option(metavar="N", help="By default, one for each core. Also WOQ_THREADS.", rich_help_panel=RUNTIME),
 ]
 Engine = Annotated[str, choice(ENGINES, "What runs the model around the kernels.", RUNTIME)]
 Device = Annotated[str, choice(DEVICES, "Where the model runs.", RUNTIME)]

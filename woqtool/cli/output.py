@@ -51,4 +51,6 @@ def describe_runtime(runtime: Mapping[str, Any]) -> str:
     compute = runtime["compute"]
     head = f" ({runtime['head_compute']} in the head)" if runtime["head_compute"] != compute else ""
     threads = f"{runtime['threads']} thread{'s' * (runtime['threads'] != 1)}"
-    return f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"
+    return (
+        f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"
+    )

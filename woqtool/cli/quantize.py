@@ -14,36 +14,22 @@ from woqtool.text import human_bytes
 
 def quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, or a folder.")],
-    output: Annotated[
-        str, typer.Option("-o", "--output", metavar="PATH", help="The file to write.")
-    ] = DEFAULT_PATH,
+    output: Annotated[str, typer.Option("-o", "--output", metavar="PATH", help="The file to write.")] = DEFAULT_PATH,
     force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
-    revision: Annotated[
-        str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")
-    ] = None,
-    bits: Annotated[
-        int, typer.Option(metavar="2|3|4|8", help="Bits for each weight of the block linears.")
-    ] = 4,
+    revision: Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
+    bits: Annotated[int, typer.Option(metavar="2|3|4|8", help="Bits for each weight of the block linears.")] = 4,
     scheme: Annotated[str, choice(("asym", "sym"), "With a zero point for each group, or without.")] = "asym",
     group_size: Annotated[
         str, choice(("auto", "N", "channel"), "Inputs that share a scale: a multiple of 32.")
     ] = "auto",
-    scale_dtype: Annotated[
-        str, choice(("bf16", "fp32", "fp16"), "The type that scales are stored in.")
-    ] = "bf16",
-    sym_range: Annotated[
-        str, choice(("full", "restricted"), "Whether sym uses its most negative code.")
-    ] = "full",
-    head_bits: Annotated[
-        str, choice((8, 4, 3, 2, "none"), "Bits for the output head and the embedding.")
-    ] = "8",
+    scale_dtype: Annotated[str, choice(("bf16", "fp32", "fp16"), "The type that scales are stored in.")] = "bf16",
+    sym_range: Annotated[str, choice(("full", "restricted"), "Whether sym uses its most negative code.")] = "full",
+    head_bits: Annotated[str, choice((8, 4, 3, 2, "none"), "Bits for the output head and the embedding.")] = "8",
     skip: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers as floats. Repeatable.")
     ] = None,
     method: Annotated[str, choice(METHODS, "rtn rounds each weight to the nearest code.")] = "rtn",
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan and the exact size, and stop.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and the exact size, and stop.")] = False,
     isa: options.Isa = None,
     threads: options.Threads = None,
     json: options.Json = False,
@@ -86,14 +72,13 @@ def quantize(
 
 
 def _print_summary(details: dict[str, Any]) -> None:
+    size = human_bytes(details["source_bytes"])
     ratio = details["source_bytes"] / details["file_bytes"]
     facts = {
         "Would write" if details["dry_run"] else "Wrote": details["path"],
-        "Source": f"{contents.source_name(details['source'])}, {human_bytes(details['source_bytes'])}: {ratio:.1f} times as large",
+        "Source": f"{contents.source_name(details['source'])}, {size}: {ratio:.1f} times as large",
         "Settings": contents.settings_line(details["settings"]),
     } | contents.size_facts(details)
     if dropped := details["dropped"]:
-        facts["Dropped"] = (
-            f"{len(dropped)} stale buffers that the model computes itself, such as {dropped[0]}"
-        )
+        facts["Dropped"] = f"{len(dropped)} stale buffers that the model computes itself, such as {dropped[0]}"
     print_facts(facts)

@@ -37,9 +37,7 @@ class RuntimeOptions:
         require_choice("WOQ_ISA", isa, ISAS)
         usable = hardware.usable_isas()
         if isa != "auto" and isa not in usable:
-            raise MachineError(
-                f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto."
-            )
+            raise MachineError(f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto.")
         automatic = self.compute == "auto"
         return Runtime(
             isa=usable[-1] if isa == "auto" else isa,

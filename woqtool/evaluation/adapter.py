@@ -43,9 +43,7 @@ class EngineLM(TemplateLM):
     @property
     def prefix_token_id(self) -> int:
         if self._prefix is None:
-            raise InputError(
-                f"{self._task} needs a token to start from, and the tokenizer has neither BOS nor EOS."
-            )
+            raise InputError(f"{self._task} needs a token to start from, and the tokenizer has neither BOS nor EOS.")
         return self._prefix
 
     @property
@@ -58,9 +56,7 @@ class EngineLM(TemplateLM):
             add_special_tokens = not (self._prefix_text and string.startswith(self._prefix_text))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
-    def apply_chat_template(
-        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
-    ) -> str:
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 chat_history,
@@ -145,7 +141,7 @@ class EngineLM(TemplateLM):
         for index, (start, continuation) in enumerate(pairs):
             if len(continuation) > context:
                 raise InputError(
-                    f"{self._task} has an answer of {len(continuation)} tokens, and the context is {context}. Use a larger one."
+                    f"{self._task} has an answer of {len(continuation)} tokens. Use a context larger than {context}."
                 )
             if continuation:
                 sharing[tuple((start + continuation)[-context - 1 : -1]), len(continuation)].append(index)

@@ -9,9 +9,7 @@ BATCH_TOKENS = 1024  # more is no faster on a CPU: the activations leave the cac
 LOGITS_PER_CHUNK = 1 << 23
 
 
-def by_length(
-    lengths: Sequence[int], batch_size: int | None, budget: int = BATCH_TOKENS
-) -> Iterator[list[int]]:
+def by_length(lengths: Sequence[int], batch_size: int | None, budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
     """Indices in batches of like length. The longest come first, so that a lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0

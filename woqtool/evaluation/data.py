@@ -42,9 +42,7 @@ def read_records(path: Path, task: str) -> list[Record]:
     else:
         lines = [line.strip() for line in _decode(path).split("\n") if line.strip()]
         if lines and lines[0].startswith('{"') and lines[0].endswith("}"):
-            raise InputError(
-                f"{path} looks like JSON Lines, and its name says plain text. Rename it to end in .jsonl."
-            )
+            raise InputError(f"{path} looks like JSON Lines, and its name says plain text. Rename it to end in .jsonl.")
         records = [{"text": line} for line in lines]
     if not records:
         raise InputError(f"{path} holds no data. Give a file with at least one passage.")
@@ -71,9 +69,7 @@ def read_text(path: Path) -> str:
 
 def _require_size(path: Path) -> None:
     if path.stat().st_size > MAX_DATA_BYTES:
-        raise InputError(
-            f"{path} is over the limit of {MAX_DATA_BYTES:,} bytes for a data file. Give a part of it."
-        )
+        raise InputError(f"{path} is over the limit of {MAX_DATA_BYTES:,} bytes for a data file. Give a part of it.")
 
 
 def _decode(path: Path) -> str:
@@ -97,14 +93,10 @@ def _structured_records(path: Path) -> list[Record]:
     if text.lstrip().startswith("["):
         values = _parse_json(text, path, 0)
     else:
-        values = [
-            _parse_json(line, path, index) for index, line in enumerate(text.split("\n")) if line.strip()
-        ]
+        values = [_parse_json(line, path, index) for index, line in enumerate(text.split("\n")) if line.strip()]
     for number, value in enumerate(values, 1):
         if not isinstance(value, dict):
-            raise InputError(
-                f'Record {number} of {path} is not a JSON object. Write each as {{"text": "..."}}.'
-            )
+            raise InputError(f'Record {number} of {path} is not a JSON object. Write each as {{"text": "..."}}.')
     return values
 
 
@@ -124,11 +116,7 @@ def _parse_json(text: str, path: Path, lines_before: int) -> Any:
 def _table_records(text: str, delimiter: str, path: Path) -> list[Record]:
     csv.field_size_limit(MAX_DATA_BYTES)
     try:
-        rows = [
-            row
-            for row in csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-            if "".join(row).strip()
-        ]
+        rows = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter, strict=True) if "".join(row).strip()]
     except csv.Error as error:
         raise InputError(f"{path} is not a valid table ({first_line(error)}). Check its quotes.") from error
     for number, row in enumerate(rows[1:], 1):
@@ -147,6 +135,4 @@ def _parquet_records(path: Path) -> list[Record]:
     try:
         return pyarrow.parquet.read_table(path).to_pylist()
     except pyarrow.ArrowException as error:
-        raise InputError(
-            f"{path} is not a valid Parquet file ({first_line(error)}). Export it again."
-        ) from error
+        raise InputError(f"{path} is not a valid Parquet file ({first_line(error)}). Export it again.") from error

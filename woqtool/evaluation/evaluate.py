@@ -50,9 +50,7 @@ def evaluate_model(
     options.resolve()
     subject = Subject(model)
     other = None if baseline is None else Subject(baseline)
-    if subject.checkpoint is None and (
-        options.compute not in ("auto", "fp32") or options.isa not in (None, "auto")
-    ):
+    if subject.checkpoint is None and (options.compute not in ("auto", "fp32") or options.isa not in (None, "auto")):
         notice(f"{model} is a float model, which torch runs in fp32: --compute and --isa don't apply to it.")
     text = fidelity_text(settings) if FIDELITY in settings.tasks else None
     tasks = []

@@ -45,9 +45,7 @@ def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) 
         characters *= 2
     tokens = tokens[:wanted]
     if not tokens or len(tokens) > MAX_TOKENS:
-        raise InputError(
-            f"fidelity takes from 1 to {MAX_TOKENS:,} tokens. Give another text, or a lower --limit."
-        )
+        raise InputError(f"fidelity takes from 1 to {MAX_TOKENS:,} tokens. Give another text, or a lower --limit.")
     return [prefix + tokens[start : start + step] for start in range(0, len(tokens), step)]
 
 

@@ -38,9 +38,7 @@ class HarnessTask:
         self._settings = settings
         leaves = list(tasks.leaves(name))
         if not settings.allow_code and any(tasks.config(leaf).get("unsafe_code") for leaf in leaves):
-            raise InputError(
-                f"{name} runs code that the model writes. Pass --allow-code if this machine may do that."
-            )
+            raise InputError(f"{name} runs code that the model writes. Pass --allow-code if this machine may do that.")
         files = {leaf: path for leaf in leaves if (path := find_data(leaf, settings.data))}
         for leaf, path in files.items():
             tasks.override(leaf, _data_override(leaf, path, tasks.config(leaf)))
@@ -109,9 +107,7 @@ def prepare_tasks(settings: EvalSettings) -> list[HarnessTask]:
     for name in settings.data.keys() - leaves - ({FIDELITY} & set(settings.tasks)):
         if name in names:
             example = next(tasks.leaves(name))
-            raise InputError(
-                f"{name} is a group of tasks. Give each its own file, as in --data {example}=FILE"
-            )
+            raise InputError(f"{name} is a group of tasks. Give each its own file, as in --data {example}=FILE")
         raise unused_data(name)
     return [HarnessTask(name, tasks, settings) for name in names]
 
@@ -126,9 +122,7 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
         fields = dict.fromkeys(key for record in records for key in record)
         split = datasets.Dataset.from_dict({key: [record.get(key) for record in records] for key in fields})
     except Exception as error:
-        raise InputError(
-            f"A field of {path} changes its type between records: {first_line(error)}."
-        ) from error
+        raise InputError(f"A field of {path} changes its type between records: {first_line(error)}.") from error
     fewshot = config.get("fewshot_config") or {}
     names = ("test", *filter(None, [fewshot.get("split")]))
     return {
@@ -143,7 +137,7 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
 
 def _why_unreachable(config: dict[str, Any]) -> str | None:
     """Asks the Hub once, briefly. Left to itself, `datasets` retries for minutes."""
-    path = config.get("dataset_path")
+    path = config.get("dataset_path") or ""
     local = not path or Path(path).exists() or "data_files" in (config.get("dataset_kwargs") or {})
     if local:
         return None
@@ -189,28 +183,20 @@ def _task_scores(name: str, output: dict[str, Any]) -> TaskScores:
         metric, comma, answer_filter = key.partition(",")
         if not comma or metric.endswith("_stderr") or not isinstance(value, int | float | np.number):
             continue
-        per_passage = [
-            sample[metric] for sample in logged if sample["filter"] == answer_filter and metric in sample
-        ]
+        per_passage = [sample[metric] for sample in logged if sample["filter"] == answer_filter and metric in sample]
         samples = _as_samples(per_passage, float(value))
         stderr = reported.get(f"{metric}_stderr,{answer_filter}")
         if not isinstance(stderr, float):
             stderr = samples.stderr if samples else None
         higher_is_better = output["higher_is_better"].get(name, {}).get(metric) is not False
-        metrics[metric if answer_filter == "none" else key] = Metric(
-            float(value), stderr, higher_is_better, samples
-        )
+        metrics[metric if answer_filter == "none" else key] = Metric(float(value), stderr, higher_is_better, samples)
     return TaskScores(reported.get("sample_len", 0), metrics)
 
 
 def _logged_samples(name: str, output: dict[str, Any]) -> list[dict[str, Any]]:
     if name in output["samples"]:
         return output["samples"][name]
-    return [
-        sample
-        for child in output["group_subtasks"].get(name, ())
-        for sample in _logged_samples(child, output)
-    ]
+    return [sample for child in output["group_subtasks"].get(name, ()) for sample in _logged_samples(child, output)]
 
 
 def _as_samples(per_passage: list[Any], reported: float) -> Samples | None:

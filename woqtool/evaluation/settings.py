@@ -27,9 +27,7 @@ class EvalSettings:
         require_count("--batch-size", self.batch_size)
         require_count("--num-fewshot", self.num_fewshot, least=0)
         if self.include_path is not None and not self.include_path.is_dir():
-            raise InputError(
-                f"--include-path {self.include_path} is not a folder. Give the folder of your task files."
-            )
+            raise InputError(f"--include-path {self.include_path} is not a folder. Give the folder of your task files.")
         for task, path in self.data.items():
             if not path.is_file():
                 raise InputError(f"The data file for {task}, {path}, does not exist. Check --data.")
@@ -55,9 +53,7 @@ def assign_data(values: list[str], tasks: tuple[str, ...], base: Path = Path()) 
         task, equals, name = value.partition("=")
         if not equals or (task not in tasks and (base / value).exists()):
             if len(tasks) != 1:
-                raise InputError(
-                    f"--data {value} could be for any of the tasks. Say which: --data TASK={value}"
-                )
+                raise InputError(f"--data {value} could be for any of the tasks. Say which: --data TASK={value}")
             task, name = tasks[0], value
         if task in files:
             raise InputError(f"--data gives two files for {task}. Keep one.")

@@ -51,13 +51,9 @@ class Assets:
     @cached_property
     def tokenizer(self) -> Any:
         if not self.has_tokenizer:  # transformers would make an empty one
-            raise InputError(
-                f"{self.label} has no tokenizer files. Save the tokenizer beside the float model."
-            )
+            raise InputError(f"{self.label} has no tokenizer files. Save the tokenizer beside the float model.")
         with self._unpacked("the tokenizer") as folder:
-            return transformers.AutoTokenizer.from_pretrained(
-                folder, config=self.config, trust_remote_code=False
-            )
+            return transformers.AutoTokenizer.from_pretrained(folder, config=self.config, trust_remote_code=False)
 
     def generation_config(self) -> Any | None:
         if "generation_config.json" not in self.files:
@@ -75,9 +71,7 @@ class Assets:
     @property
     def max_context(self) -> int | None:
         keys = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
-        return next(
-            (value for key in keys if (value := getattr(self.text_config, key, None)) and value > 0), None
-        )
+        return next((value for key in keys if (value := getattr(self.text_config, key, None)) and value > 0), None)
 
     @contextmanager
     def _unpacked(self, what: str) -> Iterator[str]:
@@ -96,19 +90,14 @@ class Assets:
     def _without_code(self, config: dict[str, Any], depth: int = 0) -> dict[str, Any]:
         """Drops the keys by which a config can make transformers download and run a kernel, and checks sizes."""
         if depth > MAX_CONFIG_DEPTH:
-            raise InputError(
-                f"{CONFIG} of {self.label} is nested deeper than the limit of {MAX_CONFIG_DEPTH}."
-            )
+            raise InputError(f"{CONFIG} of {self.label} is nested deeper than the limit of {MAX_CONFIG_DEPTH}.")
         for key in LAYER_COUNT_KEYS:
             if isinstance(config.get(key), int) and config[key] > MAX_LAYERS:
-                raise InputError(
-                    f"{CONFIG} of {self.label} sets {key} to {config[key]}; the limit is {MAX_LAYERS}."
-                )
+                raise InputError(f"{CONFIG} of {self.label} sets {key} to {config[key]}; the limit is {MAX_LAYERS}.")
         return {
             key: self._without_code(value, depth + 1) if isinstance(value, dict) else value
             for key, value in config.items()
-            if "_implementation" not in key
-            and key not in ("use_kernels", "kernel_config", "configuration_files")
+            if "_implementation" not in key and key not in ("use_kernels", "kernel_config", "configuration_files")
         }
 
     def _refuse_unsupported(self) -> None:
@@ -116,9 +105,7 @@ class Assets:
         nested = self._raw.get("text_config")
         for config in (self._raw, nested if isinstance(nested, dict) else {}):
             if config.get("quantization_config") or config.get("quantization"):
-                raise InputError(
-                    f"{self.label} is already quantized. Give the float model that it was made from."
-                )
+                raise InputError(f"{self.label} is already quantized. Give the float model that it was made from.")
         if not isinstance(model_type, str) or model_type not in configuration_auto.CONFIG_MAPPING_NAMES:
             if "auto_map" in self._raw:
                 raise self._remote_code()
@@ -150,9 +137,7 @@ class Assets:
             )
         if auto_map := self._raw.get("auto_map"):
             # Models that transformers has adopted often still point to their old copy of the same class.
-            if not isinstance(auto_map, dict) or not any(
-                str(path).endswith(f".{name}") for path in auto_map.values()
-            ):
+            if not isinstance(auto_map, dict) or not any(str(path).endswith(f".{name}") for path in auto_map.values()):
                 raise self._remote_code()
             notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
         return getattr(transformers, name)

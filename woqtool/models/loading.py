@@ -47,11 +47,7 @@ def load_float(source: SourceModel, streamed: bool) -> Any:
     """When `streamed`, the matrices stay on disk."""
     sites = source.structure.sites if streamed else {}
     on_disk = {site.weight for site in sites.values()}
-    floats = {
-        name: spec
-        for name, spec in source.specs.items()
-        if name not in on_disk and name not in source.ignored
-    }
+    floats = {name: spec for name, spec in source.specs.items() if name not in on_disk and name not in source.ignored}
     require_memory(fp32_bytes(floats.values()), f"Loading {source.label}", "Close other programs.")
     source.download()
     source.check_ties()
@@ -73,9 +69,7 @@ def _assemble(
         for name in floats:
             value = to_torch(read(name))
             value = value.float() if value.is_floating_point() else value
-            state[name] = (
-                nn.Parameter(value, requires_grad=False) if isinstance(state[name], nn.Parameter) else value
-            )
+            state[name] = nn.Parameter(value, requires_grad=False) if isinstance(state[name], nn.Parameter) else value
             advance(1)
         for name, stored_name in structure.stored_name.items():
             owner, _, leaf = name.rpartition(".")

@@ -48,9 +48,7 @@ def parse_json(data: bytes, label: str) -> dict[str, Any]:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{label} is not valid JSON: {first_line(error)}. Fix it, or fetch it again."
-        ) from error
+        raise InputError(f"{label} is not valid JSON: {first_line(error)}. Fix it, or fetch it again.") from error
     if not isinstance(value, dict):
         raise InputError(f"{label} must hold a JSON object. Fix it, or fetch it again.")
     return value
@@ -76,14 +74,8 @@ class Location(ABC):
         if CONFIG not in self.names:
             if "adapter_config.json" in self.names:
                 raise InputError(f"{self.label} is an adapter. Merge it into its base model, and give that.")
-            raise InputError(
-                f"{self.label} has no {CONFIG}. Give a model saved by transformers' save_pretrained."
-            )
-        return {
-            name: self._read(name)
-            for name in matching(self.names, SMALL_FILES)
-            if fmt.FILE_NAME.fullmatch(name)
-        }
+            raise InputError(f"{self.label} has no {CONFIG}. Give a model saved by transformers' save_pretrained.")
+        return {name: self._read(name) for name in matching(self.names, SMALL_FILES) if fmt.FILE_NAME.fullmatch(name)}
 
     def weight_files(self) -> list[str]:
         for name in WEIGHT_FILES:
@@ -95,9 +87,7 @@ class Location(ABC):
                     raise InputError(f"{index} of {self.label} has no weight_map. Fetch it again.")
                 files = sorted(set(map(str, shards.values())))
                 if missing := [file for file in files if file not in self.names]:
-                    raise InputError(
-                        f"{self.label} lacks {missing[0]}, which {index} lists. Fetch the model again."
-                    )
+                    raise InputError(f"{self.label} lacks {missing[0]}, which {index} lists. Fetch the model again.")
                 return files
         raise self._no_weights()
 
@@ -232,24 +222,23 @@ def locate(model: str | Path, revision: str | None = None) -> Location:
             raise InputError(f"--revision is for Hub models, and {model} is a folder. Leave it out.")
         return Folder(path)
     if path.is_file():
-        raise InputError(
-            f"{model} is a file. Give the folder that holds the float model's {CONFIG}, or a Hub id."
-        )
+        raise InputError(f"{model} is a file. Give the folder that holds the float model's {CONFIG}, or a Hub id.")
     try:
         hub_utils.validate_repo_id(str(model))
     except hub_errors.HFValidationError as error:
-        raise InputError(
-            f"There is no folder {str(model)!r}, and that is not a Hub id. Check the path."
-        ) from error
+        raise InputError(f"There is no folder {str(model)!r}, and that is not a Hub id. Check the path.") from error
     return locate_on_hub(str(model), revision)
 
 
 def locate_on_hub(repository: str, revision: str | None) -> Location:
+    config = hub.try_to_load_from_cache(repository, CONFIG, revision=revision)
     try:
         with _hub_errors(repository):
             info = hub.model_info(repository, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
+            names = {file.rfilename for file in info.siblings or ()}
+            if CONFIG in names and not (isinstance(config, str) and Path(config).parent.name == info.sha):
+                hub.hf_hub_download(repository, CONFIG, revision=revision)  # records the revision, for offline use
     except MachineError:
-        config = hub.try_to_load_from_cache(repository, CONFIG, revision=revision)
         if not isinstance(config, str):
             if hub.is_offline_mode():
                 raise MachineError(
@@ -260,4 +249,4 @@ def locate_on_hub(repository: str, revision: str | None) -> Location:
         if not hub.is_offline_mode():
             notice(f"The Hub can't be reached, so the cached copy of {repository} is used.")
         return CachedRepository(repository, Path(config).parent)
-    return Repository(repository, str(info.sha), {file.rfilename for file in info.siblings or ()})
+    return Repository(repository, str(info.sha), names)

@@ -42,9 +42,7 @@ class KernelMatrix:
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         addend = None if bias is None else to_numpy(bias)
-        return to_torch(
-            kernels.multiply(self.packed, to_numpy(x), addend, self.isa, self.compute, self.executor)
-        )
+        return to_torch(kernels.multiply(self.packed, to_numpy(x), addend, self.isa, self.compute, self.executor))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         out = np.empty((len(indices), self.site.k), np.float32)
@@ -62,9 +60,7 @@ class DiskMatrix:
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         site = self.site
         out = x.new_empty(len(x), site.n)
-        runs = (
-            [slice(None)] if site.transposed else row_runs(TensorSpec(np.dtype(np.float32), (site.n, site.k)))
-        )
+        runs = [slice(None)] if site.transposed else row_runs(TensorSpec(np.dtype(np.float32), (site.n, site.k)))
         for rows in runs:
             out[:, rows] = functional.linear(x, self._read(rows), None if bias is None else bias[rows])
         return out
@@ -91,17 +87,15 @@ class WeightView(torch.Tensor):
     def __new__(cls: Any, matrix: Matrix) -> "WeightView":
         site = matrix.site
         shape = (site.k, site.n) if site.transposed else (site.n, site.k)
-        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
         view.matrix = matrix
         return view
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"WeightView({self.matrix.site.name}, {list(self.shape)})"
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if len(args) >= 2 and isinstance(args[1], WeightView) and not args[1].matrix.site.transposed:
             if func is functional.linear:
@@ -115,9 +109,7 @@ class WeightView(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable and isinstance(args[0], WeightView):
             name = args[0].matrix.site.name
-            raise InputError(
-                f"The weight of {name} can't be changed in place. Leave it as floats: --skip {name}"
-            )
+            raise InputError(f"The weight of {name} can't be changed in place. Leave it as floats: --skip {name}")
         args, kwargs = tree_map_only(WeightView, WeightView._dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -125,9 +117,7 @@ class WeightView(torch.Tensor):
         site = self.matrix.site
         if not WeightView.announced:
             WeightView.announced = True
-            notice(
-                f"{site.name}.weight is used directly, so it and its like are expanded to floats at each use."
-            )
+            notice(f"{site.name}.weight is used directly, so it and its like are expanded to floats at each use.")
         dense = self.matrix.rows(torch.arange(site.n))
         return dense.T if site.transposed else dense
 
@@ -146,9 +136,7 @@ class QuantLinear(nn.Module):
         return linear(x, self.matrix, self.bias)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        )
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
 def linear(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:

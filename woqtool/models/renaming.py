@@ -22,9 +22,7 @@ class Conversion:
 
     converter: Any
     first_target: str
-    inputs: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # the name on disk, and the pattern that it matched
+    inputs: list[tuple[str, str]] = field(default_factory=list)  # the name on disk, and the pattern that it matched
 
     @property
     def targets(self) -> list[str]:

@@ -21,7 +21,7 @@ from woqtool.models.structure import Site, Structure
 from woqtool.models.tensors import to_numpy, to_torch
 from woqtool.models.torch_file import read_torch_file
 from woqtool.progress import progress
-from woqtool.quant.scheme import FLOAT_NAMES
+from woqtool.quant.floats import FLOAT_NAMES
 
 CHUNK_ELEMENTS = 1 << 22
 # Masks and tables that old versions of transformers saved, and that today's compute afresh.
@@ -124,9 +124,7 @@ class SourceModel:
         with self.location.open(file_name) as file:
             self._file_sizes[file_name] = file.seek(0, 2)
             extents = (
-                read_header(file, label)[0]
-                if file_name.endswith(".safetensors")
-                else read_torch_file(file, label)
+                read_header(file, label)[0] if file_name.endswith(".safetensors") else read_torch_file(file, label)
             )
         self._stored.update({key: (file_name, extent) for key, extent in extents.items()})
 
@@ -147,18 +145,23 @@ class SourceModel:
     def _check_against_config(self) -> None:
         for site in self.structure.sites.values():
             spec = self.specs.get(site.weight)
-            packed = spec is None and any(
-                key.endswith((".qweight", ".weight_packed")) for key in self.ignored
-            )
+            packed = spec is None and any(key.endswith((".qweight", ".weight_packed")) for key in self.ignored)
             if packed or (spec and spec.dtype not in (*FLOAT_NAMES, np.float64)):
-                raise InputError(
-                    f"{self.label} is already quantized. Give the float model that it was made from."
-                )
+                raise InputError(f"{self.label} is already quantized. Give the float model that it was made from.")
         if missing := [name for name in self.structure.parameters if name not in self.specs]:
             raise InputError(
                 f"{self.label} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}. "
                 "Check that config.json belongs to these weights."
             )
+        patterns = {re.sub(r"\d+", "0", name) for name in self.structure.shapes}
+        declared = self.structure.model._keys_to_ignore_on_load_unexpected or ()
+        spare = getattr(self.assets.text_config, "num_nextn_predict_layers", 0)
+        for key in () if spare else self.ignored:
+            if re.sub(r"\d+", "0", key) in patterns and not any(re.search(rule, key) for rule in declared):
+                raise InputError(
+                    f"{self.label} has {key}, which is beyond the layers that its config calls for. "
+                    "Check that config.json belongs to these weights."
+                )
         for name, shape in self.structure.shapes.items():
             if name in self.specs and self.specs[name].shape != shape:
                 raise InputError(

@@ -36,9 +36,7 @@ class Structure:
             raise InputError(f"{assets.label} has no language-modelling head. Give a causal language model.")
 
         state = self.model.state_dict(keep_vars=True)
-        self.shapes: dict[str, tuple[int, ...]] = {
-            name: tuple(tensor.shape) for name, tensor in state.items()
-        }
+        self.shapes: dict[str, tuple[int, ...]] = {name: tuple(tensor.shape) for name, tensor in state.items()}
         # A tied tensor is stored once, under its first name, or the embedding's.
         embedding = self.model.get_input_embeddings()
         owners = {id(m.weight): f"{name}.weight" for name, m in self.model.named_modules() if m is embedding}
@@ -60,8 +58,7 @@ class Structure:
         return {
             f"{name}.{leaf}": parameter.numel()
             for name, module in self.model.named_modules()
-            if id(module) in self._in_language_model
-            and not isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+            if id(module) in self._in_language_model and not isinstance(module, nn.Linear | Conv1D | nn.Embedding)
             for leaf, parameter in module.named_parameters(recurse=False)
             if parameter.ndim >= 2
         }

@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from woqtool.quant.scheme import FLOAT_TYPES
-
-BF16 = FLOAT_TYPES["bf16"]
+from woqtool.quant.floats import BF16
 
 
 def to_torch(array: NDArray[Any]) -> torch.Tensor:

@@ -57,9 +57,7 @@ class TorchEngine:
             )
         model = load_float(source, streamed=not fits or (batches_only and size > RESIDENT_REFERENCE_BYTES))
         isa = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}"
-        return cls(
-            model, source.assets, {"isa": isa, "compute": "fp32", "head_compute": "fp32", "threads": threads}
-        )
+        return cls(model, source.assets, {"isa": isa, "compute": "fp32", "head_compute": "fp32", "threads": threads})
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -69,9 +67,7 @@ class TorchEngine:
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
         ids = torch.zeros(len(sequences), max(map(len, sequences)), dtype=torch.long)
         for row, sequence in zip(ids, sequences, strict=True):
-            row[: len(sequence)] = torch.tensor(
-                sequence
-            )  # causal attention never sees the padding on the right
+            row[: len(sequence)] = torch.tensor(sequence)  # causal attention never sees the padding on the right
         self._require_known(ids)
         reached: list[torch.Tensor] = []
 
@@ -86,9 +82,7 @@ class TorchEngine:
                 f"{type(self.model).__name__} doesn't call its head once on every position, so woq can't score it."
             )
         rows = zip(reached[0], sequences, scored, strict=True)
-        return to_numpy(
-            torch.cat([row[len(sequence) - count : len(sequence)] for row, sequence, count in rows])
-        )
+        return to_numpy(torch.cat([row[len(sequence) - count : len(sequence)] for row, sequence, count in rows]))
 
     @torch.no_grad()
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -121,9 +115,7 @@ class TorchEngine:
 
         out = self.model.generate(
             input_ids=ids,
-            attention_mask=torch.tensor(
-                [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-            ),
+            attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
             max_new_tokens=max_new_tokens,
             stopping_criteria=[finished],
             pad_token_id=pad,

@@ -76,12 +76,8 @@ def read_torch_file(file: IO[bytes], label: str) -> dict[str, Extent]:
         raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     try:
         state, starts = _read_zip(file, label) if start.startswith(b"PK") else _read_legacy(file, label)
-        if others := [
-            name for name, view in state.items() if not (isinstance(view, _View) and isinstance(name, str))
-        ]:
-            raise InputError(
-                f"{label} is not a plain state dict: {others[0]!r} is no tensor. Use save_pretrained."
-            )
+        if others := [name for name, view in state.items() if not (isinstance(view, _View) and isinstance(name, str))]:
+            raise InputError(f"{label} is not a plain state dict: {others[0]!r} is no tensor. Use save_pretrained.")
         extents = {name: _extent(view, starts[view.storage.key]) for name, view in state.items()}
     except (InputError, OSError):
         raise
@@ -107,9 +103,7 @@ def _read_zip(file: IO[bytes], label: str) -> tuple[Any, dict[str, int]]:
     for key in unpickler.storages:
         local_header = entries[f"data/{key}"].header_offset
         file.seek(local_header + 26)
-        starts[key] = (
-            local_header + 30 + sum(struct.unpack("<HH", file.read(4)))
-        )  # after its name and extra field
+        starts[key] = local_header + 30 + sum(struct.unpack("<HH", file.read(4)))  # after its name and extra field
     return state, starts
 
 
@@ -130,9 +124,7 @@ def _read_legacy(file: IO[bytes], label: str) -> tuple[Any, dict[str, int]]:
 
 
 def _extent(view: _View, storage_start: int) -> Extent:
-    if len(view.shape) != len(view.strides) or not all(
-        map(is_count, (view.offset, *view.shape, *view.strides))
-    ):
+    if len(view.shape) != len(view.strides) or not all(map(is_count, (view.offset, *view.shape, *view.strides))):
         raise ValueError("a tensor's shape is not valid")
     spec = TensorSpec(DTYPES[view.storage.dtype], tuple(view.shape))
     row_major, expected = True, 1

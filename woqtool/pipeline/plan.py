@@ -61,9 +61,7 @@ def _skipped_sites(structure: Structure, patterns: Collection[str]) -> set[str]:
 
 def _refuse_large_floats(structure: Structure, label: str) -> None:
     others = structure.unquantizable()
-    total = sum(others.values()) + sum(
-        site.n * site.k for site in structure.sites.values() if site.role == "linear"
-    )
+    total = sum(others.values()) + sum(site.n * site.k for site in structure.sites.values() if site.role == "linear")
     experts = [name for name in others if "expert" in name]
     if experts or sum(others.values()) > MAX_UNQUANTIZABLE_SHARE * total:
         kind = "mixture-of-experts weights" if experts else "weights outside linear layers"

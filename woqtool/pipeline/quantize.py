@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.checkpoint.summary import summarize
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError
@@ -38,9 +39,7 @@ def quantize_model(
 ) -> QuantizeResult:
     runtime = options.resolve()
     if str(output).endswith(("/", os.sep)):
-        raise InputError(
-            f"{output} names a folder, and a checkpoint is one file. Use {_ready_option(Path(output, 'packed.safetensors'))}"
-        )
+        raise _not_a_file(Path(output))
     path = Path(output).expanduser()
     _check_output(path, Path(model).expanduser(), force or dry_run)
     location = locations.locate(model, revision)
@@ -56,7 +55,7 @@ def quantize_model(
     if not dry_run:
         write_checkpoint(source, plan, path, runtime)
     seconds = time.perf_counter() - started
-    details = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
+    details: dict[str, Any] = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
         "path": str(path),
         "dry_run": dry_run,
         "source": plan.source,
@@ -70,22 +69,16 @@ def quantize_model(
 
 def _check_output(path: Path, model: Path, may_replace: bool) -> None:
     if path.is_dir():
-        raise InputError(
-            f"{path} is a folder, and a checkpoint is one file. Use {_ready_option(path / 'packed.safetensors')}"
-        )
+        raise _not_a_file(path)
     if _is_input(path, model):
-        raise InputError(
-            f"{path} is one of the model's own files. Use {_ready_option(Path('packed.safetensors'))}"
-        )
+        raise InputError(f"{path} is one of the model's own files. Use {_ready_option(Path(DEFAULT_PATH))}")
     if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a regular file. Use {_ready_option(Path('packed.safetensors'))}")
+        raise InputError(f"{path} is not a regular file. Use {_ready_option(Path(DEFAULT_PATH))}")
     if path.exists() and not may_replace:
         raise InputError(f"{path} exists. Pass --force to replace it, or use {_ready_option(path)}")
     folder = existing_ancestor(path.parent)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(
-            f"Can't write {path}: {folder} is not a writable folder. Choose another path with -o."
-        )
+        raise InputError(f"Can't write {path}: {folder} is not a writable folder. Choose another path with -o.")
 
 
 def _is_input(path: Path, model: Path) -> bool:
@@ -104,9 +97,11 @@ def _is_input(path: Path, model: Path) -> bool:
     )
     if path.parent.resolve() == model.resolve() and locations.matching([path.name], patterns):
         return True
-    return path.exists() and any(
-        path.samefile(model / name) for name in locations.matching(folder.names, patterns)
-    )
+    return path.exists() and any(path.samefile(model / name) for name in locations.matching(folder.names, patterns))
+
+
+def _not_a_file(folder: Path) -> InputError:
+    return InputError(f"{folder} is a folder, and a checkpoint is one file. Use {_ready_option(folder / DEFAULT_PATH)}")
 
 
 def _ready_option(path: Path) -> str:

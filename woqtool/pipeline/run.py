@@ -15,8 +15,8 @@ from woqtool.engine.runtime import Runtime
 from woqtool.files import atomic_write, require_disk
 from woqtool.models.source import CHUNK_ELEMENTS, SourceModel
 from woqtool.progress import progress
+from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.rounding import not_finite, round_to_nearest
-from woqtool.quant.scheme import FLOAT_NAMES
 
 
 def write_checkpoint(source: SourceModel, plan: Manifest, output: Path, runtime: Runtime) -> None:
@@ -44,11 +44,7 @@ def write_checkpoint(source: SourceModel, plan: Manifest, output: Path, runtime:
 
             for name in source.specs:
                 if layer := layers.get(name):
-                    runs = (
-                        [np.concatenate(list(chunks(name))).T]
-                        if sites[layer.name].transposed
-                        else chunks(name)
-                    )
+                    runs = [np.concatenate(list(chunks(name))).T] if sites[layer.name].transposed else chunks(name)
                     for rows in runs:
                         weight = round_to_nearest(
                             name, rows, layer.scheme, plan.settings["sym_range"], runtime.isa, executor
@@ -59,7 +55,7 @@ def write_checkpoint(source: SourceModel, plan: Manifest, output: Path, runtime:
                         if (
                             name in source.structure.parameters
                             and rows.dtype in FLOAT_NAMES
-                            and not np.isfinite(rows).all()
+                            and not np.isfinite(to_float32(rows)).all()
                         ):
                             raise not_finite(name)
                         writer.append(name, rows)

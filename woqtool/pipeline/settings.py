@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from woqtool.errors import InputError, require_choice
+from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import (
     BITS,
-    FLOAT_TYPES,
     GROUP_UNIT,
     SCHEMES,
     SYM_RANGES,
@@ -42,7 +42,8 @@ class QuantizeSettings:
             type(size) is int and 0 < size <= MAX_GROUP_SIZE and size % GROUP_UNIT == 0
         ):
             raise InputError(
-                f"--group-size must be auto, channel, or a multiple of {GROUP_UNIT} up to {MAX_GROUP_SIZE:,}, not {size!r}."
+                f"--group-size must be auto, channel, or a multiple of {GROUP_UNIT} up to {MAX_GROUP_SIZE:,}, "
+                f"not {size!r}."
             )
 
     def scheme_for(self, role: str, k: int) -> Scheme | None:
@@ -53,9 +54,7 @@ class QuantizeSettings:
         if self.head_bits == "none":
             return None
         # GGUF holds symmetric int8 in groups of 32 exactly.
-        return Scheme(
-            int(self.head_bits), HEAD_GROUP_SIZE, symmetric or self.head_bits == 8, self.scale_dtype
-        )
+        return Scheme(int(self.head_bits), HEAD_GROUP_SIZE, symmetric or self.head_bits == 8, self.scale_dtype)
 
     def metadata(self) -> dict[str, Any]:
         return asdict(self) | {"skip": list(self.skip)}

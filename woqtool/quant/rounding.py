@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from woqtool import _native
 from woqtool.errors import InputError
+from woqtool.quant.floats import FLOAT_NAMES, FLOAT_TYPES, contiguous, to_float32
 from woqtool.quant.packing import packed_words
-from woqtool.quant.scheme import FLOAT_NAMES, FLOAT_TYPES, Scheme
+from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight
 
 
@@ -16,7 +17,7 @@ def round_to_nearest(
     name: str, weights: NDArray[Any], scheme: Scheme, sym_range: str, isa: str, executor: _native.Executor
 ) -> QuantizedWeight:
     """Quantizes [n, k] floats. The bytes depend on neither the ISA nor the executor. `name` is for errors."""
-    weights = np.ascontiguousarray(weights, None if weights.dtype in FLOAT_NAMES else np.float32)
+    weights = contiguous(weights if weights.dtype in FLOAT_NAMES else to_float32(weights))
     n, k = weights.shape
     packed = np.empty((n, packed_words(k, scheme.bits)), np.int32)
     scales = np.empty((n, scheme.groups(k)), FLOAT_TYPES[scheme.scale_dtype])
@@ -38,9 +39,7 @@ def round_to_nearest(
         raise not_finite(name)
     if status is _native.RoundStatus.SCALE_TOO_LARGE:
         way_out = "Use --scale-dtype bf16, or" if scheme.scale_dtype == "fp16" else "Check the source, or"
-        raise InputError(
-            f"{name} needs a scale too large for {scheme.scale_dtype}. {way_out} --skip the layer."
-        )
+        raise InputError(f"{name} needs a scale too large for {scheme.scale_dtype}. {way_out} --skip the layer.")
     return QuantizedWeight(scheme, k, packed, scales, zeros)
 
 

@@ -1,21 +1,11 @@
 """The grid that one weight is quantized to."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import ml_dtypes
-import numpy as np
 
 BITS = (2, 3, 4, 8)
 SCHEMES = ("asym", "sym")
 SYM_RANGES = ("full", "restricted")
 GROUP_UNIT = 32
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "fp32": np.dtype(np.float32),
-    "fp16": np.dtype(np.float16),
-}
-FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
 @dataclass(frozen=True)

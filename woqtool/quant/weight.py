@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.quant.floats import to_float32
 from woqtool.quant.packing import unpack
 from woqtool.quant.scheme import Scheme
 
@@ -39,7 +40,7 @@ class QuantizedWeight:
     def per_input(self, per_group: NDArray[Any]) -> NDArray[np.float32]:
         """[n, groups] to [n, k]."""
         repeats = min(self.scheme.group_size, self.k)
-        return np.repeat(per_group.astype(np.float32), repeats, axis=1)[:, : self.k]
+        return np.repeat(to_float32(per_group), repeats, axis=1)[:, : self.k]
 
     def dequantize(self) -> NDArray[np.float32]:
         return (self.codes() - self.per_input(self.zero_points())) * self.per_input(self.scales)

@@ -1,0 +1,23 @@
+"""The float types that scales and weights come in."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# NumPy has no bfloat16, and ml_dtypes takes over a second to import. A one-field record holds the bits and
+# keeps the type distinct.
+BF16 = np.dtype([("bf16", "<u2")])
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {"bf16": BF16, "fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16)}
+FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+
+
+def to_float32(array: NDArray[Any]) -> NDArray[np.float32]:
+    if array.dtype == BF16:
+        return np.left_shift(array.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return array.astype(np.float32, copy=False)
+
+
+def contiguous(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy copies integers much faster than records."""
+    return np.ascontiguousarray(array.view(f"u{array.itemsize}")).view(array.dtype)
