@@ -1,0 +1,132 @@
+"""The real Hub client, against a small server on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants, hf_api
+
+from tests import tiny
+
+COMMIT = "ab" * 20
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        files = self.server.files
+        if "/missing" in path:
+            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if path.startswith("/api/"):
+            if path.endswith("/revision/nowhere"):
+                return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, json.dumps(info).encode(), {})
+        if "/gated/" in path:
+            return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        name = path.split("/", 5)[5]
+        data, status = files[name], 200
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
+        if wanted := self.headers["Range"]:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            data, status = data[first : last + 1], 206
+        self.server.sent[name] += len(data) * (self.command == "GET")
+        return self.reply(status, data, headers)
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {path.name: path.read_bytes() for path in llama.iterdir()}
+    server.files |= {"onnx/model.onnx": b"x", "onnx/config.json": b"x", "tf_model.h5": b"x", "pytorch_model.bin": b"x"}
+    server.sent = Counter()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_what_is_needed_is_fetched_and_the_source_is_found_again(woq, hub, llama):
+    source = woq("quantize", "org/model", "--json").json["source"]
+    assert (source["hub_id"], source["commit"]) == ("org/model", COMMIT)
+    assert set(hub.sent) == {path.name for path in llama.iterdir()}
+    assert woq("eval", "--task", "fidelity", "--limit", 1).code == 0
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin", "old pytorch_model.bin"])
+def test_a_dry_run_reads_only_headers_and_gives_the_exact_size(woq, hub, tmp_path, weights):
+    model = tiny.build("llama", intermediate_size=16384)
+    folder = tiny.save(model, tmp_path / "wide")
+    name = weights.split()[-1]
+    if name.endswith(".bin"):
+        (folder / "model.safetensors").unlink()
+        torch.save(model.state_dict(), folder / name, _use_new_zipfile_serialization=weights == name)
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    planned = woq("quantize", "org/model", "--dry-run", "--json").json["file_bytes"]
+    assert hub.sent[name] < len(hub.files[name]) / 10
+    assert not (tmp_path / "packed.safetensors").exists()
+    assert woq("quantize", "org/model").code == 0
+    assert (tmp_path / "packed.safetensors").stat().st_size == planned
+
+
+def test_refusals_say_what_to_do(woq, hub):
+    woq("quantize", "org/gated").fails(2, "is gated", "hf auth login")
+    woq("quantize", "org/missing").fails(2, "neither a folder here nor a model")
+    woq("quantize", "org/model", "--revision", "nowhere").fails(2, "--revision")
+
+
+@pytest.mark.parametrize(("free", "phrase"), [(1000, "Writing"), (500_000, "Downloading")])
+def test_a_lack_of_disk_is_said_before_the_download(woq, hub, monkeypatch, free, phrase):
+    usage = shutil.disk_usage(".")._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    woq("quantize", "org/model").fails(3, phrase, "Free some space")
+    assert hub.sent["model.safetensors"] < len(hub.files["model.safetensors"]) / 4
+
+
+def test_a_lack_of_memory_is_said_before_the_download(woq, hub, monkeypatch):
+    monkeypatch.setattr("woqtool.engine.hardware.available_memory", lambda: 1000)
+    woq("quantize", "org/model").fails(3, "of memory")
+    assert hub.sent["model.safetensors"] < len(hub.files["model.safetensors"]) / 4
+
+
+def test_offline_the_cache_gives_the_same_bytes_and_nothing_connects(woq, hub, tmp_path, monkeypatch):
+    woq("quantize", "org/model", "-o", "online")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(hub, "verify_request", lambda *_: pytest.fail("connected"))
+    assert woq("quantize", "org/model", "-o", "offline").code == 0
+    assert (tmp_path / "offline").read_bytes() == (tmp_path / "online").read_bytes()
+    woq("quantize", "org/other").fails(3, "HF_HUB_OFFLINE")
+
+
+def test_with_the_server_down_a_model_and_a_data_set_fail_with_a_way_out(woq, hub, packed):
+    hub.shutdown()
+    hub.server_close()
+    woq("quantize", "org/model").fails(3, "Check the name and the network")
+    woq("eval", packed, "--task", "lambada_openai").fails(3, "--data lambada_openai=FILE", "WOQ_DATA_DIR")

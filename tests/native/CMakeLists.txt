@@ -1,0 +1,7 @@
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE woq_core)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
