@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+CXX_SOURCES := $(shell find kernels tests/native -name '*.cpp' -o -name '*.h')
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
+
+.PHONY: install demo test lint format test-native test-packaging
+
+install: $(VENV)/.built
+
+$(VENV)/.tools: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("woq needs Python 3.11 or later: set PYTHON." * (sys.version_info < (3, 11)) or 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
+	touch $@
+
+# An editable install: Python changes apply at once, and C++ changes at the next make.
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_SOURCES)
+	PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -c constraints.txt \
+		--config-settings build-dir=build/dev --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/woq quantize $(DEMO_MODEL) -o demo/packed.safetensors --force
+	$(BIN)/woq eval demo/packed.safetensors --task fidelity --limit 4
+	$(BIN)/woq inspect demo/packed.safetensors --verify
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/python -c "import json; print(*(c['file'] for c in json.load(open('build/dev/compile_commands.json')) \
+		if '/site-packages/' not in c['file']), sep='\0', end='')" | xargs -0 -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/dev
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+test-native: install
+	PATH="$(BIN):$$PATH" tests/native/run model address thread arm
+
+test-packaging: install
+	$(BIN)/pytest -m packaging

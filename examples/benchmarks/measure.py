@@ -1,0 +1,30 @@
+"""Times whole commands, on Linux."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+WOQ = (sys.executable, "-m", "woqtool")
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str
+    seconds: float
+    peak_bytes: int
+
+
+def measure(*command: object) -> Run:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if status != 0:
+            sys.exit(f"{command} failed:\n{errors.read()[-2000:]}")
+        return Run(output.read(), seconds, usage.ru_maxrss * 1024)

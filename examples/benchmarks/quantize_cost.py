@@ -1,0 +1,36 @@
+"""Time and memory of `woq quantize` beside llama-quantize, and the memory of fidelity on the result."""
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from measure import WOQ, measure
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", type=Path, help="a float model's folder, as from random_llama.py")
+parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, built for this CPU in build/")
+parser.add_argument("--threads", type=int, default=2)
+parser.add_argument("--rounds", type=int, default=3)
+arguments = parser.parse_args()
+model, threads = arguments.model, arguments.threads
+
+gguf, packed = model / "float.gguf", model / "packed.safetensors"
+if not gguf.exists():
+    measure(sys.executable, arguments.llama_cpp / "convert_hf_to_gguf.py", model, "--outtype=bf16", "--outfile", gguf)
+
+ratios = []
+for _ in range(arguments.rounds):
+    peer = measure(arguments.llama_cpp / "build/bin/llama-quantize", "--pure", gguf, model / "q.gguf", "Q4_0", threads)
+    ours = measure(*WOQ, "quantize", model, "-o", packed, "--force", "--threads", threads, "--json")
+    seconds = json.loads(ours.output)["seconds"]
+    ratios.append(seconds / peer.seconds)
+    print(
+        f"llama-quantize {peer.seconds:.1f} s; woq {seconds:.1f} s, {ours.seconds:.1f} s with imports, "
+        f"peak {ours.peak_bytes / 1e9:.2f} GB"
+    )
+print(f"woq takes {statistics.median(ratios):.2f} times llama-quantize's time")
+
+fidelity = measure(*WOQ, "eval", packed, "--task", "fidelity", "--limit", 4, "--source", model, "--threads", threads)
+print(f"fidelity: peak {fidelity.peak_bytes / 1e9:.2f} GB, for a file of {packed.stat().st_size / 1e9:.2f} GB")

@@ -1,0 +1,13 @@
+"""Quantizes a small model, checks it against its source, and writes with it."""
+
+import woqtool
+
+result = woqtool.quantize("HuggingFaceTB/SmolLM2-135M", "smollm2-int4.safetensors", bits=4, force=True)
+print(f"{result.file_bytes / 1e6:.0f} MB, {result.bits_per_weight:.2f} bits per weight")
+
+scores = woqtool.evaluate(result.path, "fidelity", limit=4).results["fidelity"]
+print(f"KL from the float model: {scores['kl']:.3f}")
+
+model = woqtool.load(result.path)
+prompt = model.tokenizer("The best way to learn a language is", return_tensors="pt")
+print(model.tokenizer.decode(model.generate(**prompt, max_new_tokens=30)[0]))
