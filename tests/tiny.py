@@ -39,6 +39,7 @@ FAMILIES = {
     "gptj": {"n_embd": 96, "n_layer": 2, "n_head": 4, "rotary_dim": 8, "n_positions": 128},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4},
     "hrm_text": GROUPED | {"head_dim": 24},  # transformers splits its fused weights as it loads them
+    "rwkv": {"hidden_size": 64, "num_hidden_layers": 2, "rescale_every": 0},
     "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 4, "n_positions": 128, "initializer_range": 0.08},
     "opt": {
         "hidden_size": 96,

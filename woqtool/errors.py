@@ -1,7 +1,18 @@
 """The errors that woq raises on purpose. Each message names the cause and the way out."""
 
 import difflib
+import errno
 from collections.abc import Collection, Iterable
+
+BAD_PATH = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+    errno.EEXIST,
+)
 
 
 class WoqError(Exception):
@@ -48,3 +59,19 @@ def first_line(error: BaseException) -> str:
     """Another library's message, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def explain(error: Exception) -> WoqError:
+    """Any failure as one of ours."""
+    if isinstance(error, WoqError):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        cause = f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
+        if error.errno in BAD_PATH:
+            return InputError(f"{cause} Check the path and its permissions.")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return MachineError(f"{cause} Free some space, or write to another disk.")
+        return MachineError(f"{cause} Check the disk and the network, then try again.")
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return MachineError("Out of memory. Close other programs, or lower --batch-size or --context.")
+    return MachineError(f"Unexpected {type(error).__name__}: {first_line(error)}. Run again with --debug to see where.")

@@ -21,6 +21,10 @@ def notice(message: str) -> None:
     logger.warning(message)
 
 
+def status(message: str) -> None:
+    stderr.print(printable(message), style="dim")
+
+
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with each amount of work done. A log gets a line now and then, not a bar."""

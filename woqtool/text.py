@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 # All of C0 and C1 but the line break, what XML forbids, and the marks that reorder a line.
@@ -43,3 +44,12 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def describe_runtime(runtime: Mapping[str, Any]) -> str:
+    compute = runtime["compute"]
+    head = f" ({runtime['head_compute']} in the head)" if runtime["head_compute"] != compute else ""
+    threads = f"{runtime['threads']} thread{'s' * (runtime['threads'] != 1)}"
+    return (
+        f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"
+    )

@@ -2,6 +2,7 @@ import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tests import oracles
 from woqtool import _native
 from woqtool.engine import runtime
 from woqtool.engine.hardware import usable_isas
-from woqtool.engine.matrix import multiply, repack
+from woqtool.engine.matrix import Matrix
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import BITS, Scheme
 from woqtool.quant.weight import QuantizedWeight
@@ -46,14 +47,14 @@ class Product:
         scheme = Scheme(bits, group_size, symmetric, scale_dtype)
         stored = scales.view(FLOAT_TYPES[scale_dtype])
         self.weight = QuantizedWeight(scheme, k, oracles.pack(codes, bits), stored, None if symmetric else zeros)
-        self.matrix = repack(self.weight, THREE)
+        self.matrix = Matrix(self.weight, "scalar", "fp32", THREE)
         self.values = oracles.values(codes, scales, zeros, group_size)
         self.reach = oracles.values(codes, np.abs(scales), -zeros.astype(int), group_size)  # (code + zero) * |scale|
         self.x = (random.normal(size=(m, k)) * 10 ** random.uniform(-2, 2, (m, 1))).astype(np.float32)
         self.bias = random.normal(size=n).astype(np.float32)
 
     def run(self, isa, compute, executor=THREE, rows=slice(None)):
-        return multiply(self.matrix, self.x[rows], self.bias, isa, compute, executor)
+        return Matrix(self.weight, isa, compute, executor).multiply(self.x[rows], self.bias)
 
     def check(self, isa, compute):
         """The oracle rounds activations as the compute type is documented to, so all that is left is the error of
@@ -107,7 +108,7 @@ def test_extreme_codes_give_exact_integers(isa, compute, bits, m):
         Scheme(bits, 256, False, "fp32"), 256, oracles.pack(codes, bits), np.ones((2, 1), "f"), zeros
     )
     x = np.tile(np.array([[127], [-127]], np.float32), (m // 2, 256))
-    out = multiply(repack(weight, ONE), x, None, isa, compute, ONE)
+    out = Matrix(weight, isa, compute, ONE).multiply(x)
     np.testing.assert_array_equal(out, x[:, :1] * 256 * np.array([top, -top]))
 
 
@@ -134,13 +135,12 @@ def test_nan_stays_in_its_row_and_zero_rows_give_the_bias(isa, compute):
 @pytest.mark.parametrize("bits", BITS)
 def test_weights_stay_packed_and_rows_read_back_exactly(bits):
     product = Product(1, 64, 1000, 128, bits)
-    assert product.matrix.nbytes <= 64 * 1024 * (bits + 24 / 128) / 8
-    rows, out = np.array([63, 0, 17, 17]), np.empty((4, 1000), np.float32)
-    product.matrix.read_rows(rows, out, THREE)
-    np.testing.assert_array_equal(out, product.values[rows])
+    assert product.matrix.packed.nbytes <= 64 * 1024 * (bits + 24 / 128) / 8
+    rows = np.array([63, 0, 17, 17])
+    np.testing.assert_array_equal(product.matrix.rows(rows), product.values[rows])
     np.testing.assert_array_equal(product.weight.dequantize(), product.values)
     with pytest.raises(IndexError, match="no row 64"):
-        product.matrix.read_rows(np.array([0, 1, 64, 2]), out, THREE)
+        product.matrix.rows(np.array([0, 1, 64, 2]))
 
 
 def test_wrong_shapes_types_and_strides_are_refused():
@@ -151,12 +151,12 @@ def test_wrong_shapes_types_and_strides_are_refused():
         (product.x[::2], TypeError),
     ]:
         with pytest.raises(error):
-            multiply(product.matrix, x, None, "scalar", "fp32", ONE)
+            product.matrix.multiply(x)
     with pytest.raises(ValueError, match="bias"):
-        multiply(product.matrix, product.x, product.bias[:5], "scalar", "fp32", ONE)
+        product.matrix.multiply(product.x, product.bias[:5])
     with pytest.raises(ValueError, match="packed"):
-        repack(QuantizedWeight(product.weight.scheme, 128, product.weight.packed, product.weight.scales, None), ONE)
-    assert multiply(product.matrix, product.x[:0], None, "scalar", "int8", ONE).shape == (0, 20)
+        Matrix(replace(product.weight, k=128), "scalar", "fp32", ONE)
+    assert product.matrix.multiply(product.x[:0]).shape == (0, 20)
 
 
 def test_several_python_threads_may_call_at_once():

@@ -183,3 +183,20 @@ def test_the_real_data_files_are_understood(woq, packed, data_dir, monkeypatch):
         woq("eval", packed, "--task", "wikitext", "--limit", 1, "--json").json["results"]["wikitext"]["bits_per_byte"]
         > 1
     )
+
+
+def test_labels_in_a_table_are_numbers_and_a_wrong_one_is_refused(woq, packed, tmp_path):
+    rows = [{"goal": text, "sol1": "yes", "sol2": "no", "label": i % 2} for i, text in enumerate(["Go", "Go"])]
+    (tmp_path / "a.csv").write_text("goal,sol1,sol2,label\nGo,yes,no,0\nGo,yes,no,1\n")
+    assert read_records(tmp_path / "a.csv", "piqa") == rows
+    assert woq("eval", packed, "--task", "piqa", "--data", "a.csv", "--json").json["results"]["piqa"]["acc"] == 0.5
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(row | {"label": row["label"] + 1}) for row in rows))
+    woq("eval", packed, "--task", "piqa", "--data", "a.jsonl").fails(2, "label")
+
+
+def test_a_task_that_samples_gives_the_same_score_twice(packed, task_folder):
+    config = yaml.safe_load((task_folder / "writing.yaml").read_text())
+    config["generation_kwargs"] = {"until": ["\n\n"], "max_gen_toks": 12, "do_sample": True, "temperature": 1.0}
+    (task_folder / "writing.yaml").write_text(yaml.safe_dump(config))
+    result = woqtool.evaluate(packed, "writing", include_path=task_folder, limit=4, baseline=packed)
+    assert result.results["writing"]["chrf"] == result.baseline.results["writing"]["chrf"] > 0

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import woqtool
 from tests import oracles, tiny
 from woqtool.errors import InputError
+from woqtool.models.assets import Assets
 from woqtool.models.tensors import to_torch
 from woqtool.models.torch_file import read_torch_file
 
@@ -203,3 +204,11 @@ def test_a_model_without_a_tokenizer_loads_but_is_not_scored(woq, tmp_path):
     assert "no tokenizer" in woq("quantize", "bare").err
     assert isinstance(woqtool.load(), transformers.LlamaForCausalLM)
     woq("eval", "--task", "fidelity").fails(2, "no tokenizer")
+
+
+def test_importing_a_model_class_fetches_no_kernel(monkeypatch):
+    kernels = pytest.importorskip("kernels")
+    asked = []
+    monkeypatch.setattr(kernels, "get_kernel", lambda name, **_: asked.append(name))
+    assert Assets({"config.json": b'{"model_type": "gpt_neo"}'}, "model").model_class.__name__ == "GPTNeoForCausalLM"
+    assert asked == []

@@ -50,6 +50,12 @@ class Checkpoint:
             name: extent.spec for name, extent in self.extents.items() if name not in quantized and name not in blobs
         }
 
+    @property
+    def digest(self) -> str:
+        """Of all that decides what the model computes, as far as the header knows."""
+        described = [(name, str(extent.spec), self.checksums[name]) for name, extent in sorted(self.extents.items())]
+        return xxhash.xxh3_128_hexdigest(repr((described, sorted(map(repr, self.layers.values())))).encode())
+
     def read(self, name: str) -> NDArray[Any]:
         array = self.extents[name].read(self.path)
         if xxhash.xxh3_64_hexdigest(as_bytes(array)) != self.checksums[name]:
@@ -64,6 +70,13 @@ class Checkpoint:
         if not layer.scheme.symmetric:
             zeros = np.ascontiguousarray(unpack(self.read(name + fmt.ZERO_POINT).T, layer.scheme.bits, layer.n).T)
         return QuantizedWeight(layer.scheme, layer.k, self.read(name + fmt.PACKED), self.read(name + fmt.SCALE), zeros)
+
+    def require_source(self, fingerprint: str, label: str) -> None:
+        if fingerprint != self.source.get("fingerprint"):
+            raise InputError(
+                f"{label} is not the model that {self.path} was made from: its fingerprint differs. "
+                "Give the right one with --source, or quantize again."
+            )
 
     def file_names(self, prefix: str = fmt.FILES) -> list[str]:
         return [name.removeprefix(prefix) for name in self.extents if name.startswith(prefix)]

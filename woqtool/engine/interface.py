@@ -46,7 +46,7 @@ class Engine(Protocol):
         done: Callable[[Tokens], bool],
         sampling: Mapping[str, Any],
     ) -> list[list[int]]:
-        """The new tokens of each prompt. `done` is asked about them after each one."""
+        """The new tokens of each prompt. `done` is asked about them after each one. `random` seeds sampling."""
 
 
 def added_prefix(tokenizer: Tokenizer) -> list[int]:

@@ -4,34 +4,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
+from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
 
 
-def repack(weight: QuantizedWeight, executor: _native.Executor) -> _native.PackedMatrix:
-    """From the file's layout to the kernels', which is about the same size."""
-    scheme = weight.scheme
-    scales = weight.scales.view(np.uint8)
-    return _native.PackedMatrix(
-        weight.packed,
-        scales,
-        weight.zeros,
-        weight.k,
-        scheme.bits,
-        scheme.group_size,
-        scheme.scale_dtype,
-        executor,
-    )
+class Matrix:
+    """A weight in the kernels' layout, which is about the size of the file's, and the kernel that multiplies it.
+    Every engine, and the diagnosis, reach the kernels through this."""
+
+    def __init__(self, weight: QuantizedWeight, isa: str, compute: str, executor: _native.Executor) -> None:
+        scheme, scales = weight.scheme, weight.scales.view(np.uint8)
+        self.packed = _native.PackedMatrix(
+            weight.packed, scales, weight.zeros, weight.k, scheme.bits, scheme.group_size, scheme.scale_dtype, executor
+        )
+        self.isa, self.compute, self.executor = isa, compute, executor
+
+    def multiply(self, x: NDArray[np.float32], bias: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
+        """[m, k] to [m, n]."""
+        out = np.empty((len(x), self.packed.shape[0]), np.float32)
+        self.packed.multiply(x, bias, out, self.isa, self.compute, self.executor)
+        return out
+
+    def rows(self, indices: NDArray[np.int64]) -> NDArray[np.float32]:
+        out = np.empty((len(indices), self.packed.shape[1]), np.float32)
+        self.packed.read_rows(indices, out, self.executor)
+        return out
 
 
-def multiply(
-    matrix: _native.PackedMatrix,
-    x: NDArray[np.float32],
-    bias: NDArray[np.float32] | None,
-    isa: str,
-    compute: str,
-    executor: _native.Executor,
-) -> NDArray[np.float32]:
-    """[m, k] to [m, n]. Every product that Python asks of the kernels goes through here."""
-    out = np.empty((len(x), matrix.shape[0]), np.float32)
-    matrix.multiply(x, bias, out, isa, compute, executor)
-    return out
+def rounded_activations(x: NDArray[np.float32], compute: str) -> NDArray[np.float32]:
+    """What a compute type makes of [m, k] activations before it multiplies."""
+    if compute == "fp32":
+        return x
+    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP_UNIT))).reshape(len(x), -1, GROUP_UNIT)
+    largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(2**-120))
+    return (np.rint(blocks * (127 / largest)) * (largest / 127)).reshape(len(x), -1)[:, : x.shape[1]]

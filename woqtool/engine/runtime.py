@@ -56,6 +56,9 @@ class Runtime:
     head_compute: str
     threads: int
 
+    def compute_for(self, role: str) -> str:
+        return self.compute if role == "linear" else self.head_compute
+
     def executor(self, beside_torch: bool = False) -> _native.Executor:
         return _native.Executor(self.threads, borrow_openmp=beside_torch)
 

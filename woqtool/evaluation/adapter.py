@@ -27,7 +27,6 @@ class EngineLM(TemplateLM):
         super().__init__()
         self.engine = engine
         self.tokenizer = engine.tokenizer
-        self.asked = False  # errors from before the first request are the task's, or its data's
         self._task = task
         self._batch_size = batch_size
         self._context = context or engine.max_context or UNLIMITED
@@ -51,7 +50,6 @@ class EngineLM(TemplateLM):
         return self.engine.label
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        self.asked = True
         if add_special_tokens is None:  # a chat template may have written the BOS already
             add_special_tokens = not (self._prefix_text and string.startswith(self._prefix_text))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)

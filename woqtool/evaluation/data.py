@@ -125,7 +125,17 @@ def _table_records(text: str, delimiter: str, path: Path) -> list[Record]:
                 f"Record {number} of {path} has {len(row)} fields, and the header has {len(rows[0])}. "
                 f"Separate fields with {delimiter!r}, and quote those that contain it."
             )
-    return [dict(zip(map(str.strip, rows[0]), row, strict=True)) for row in rows[1:]]
+    columns = {name.strip(): _typed(name, cells) for name, *cells in zip(*rows, strict=True)}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _typed(name: str, cells: list[str]) -> list[Any]:
+    """A column of nothing but numbers or JSON lists is that, as a task's labels and choices must be."""
+    try:
+        values = [json.loads(cell) for cell in cells]
+    except (ValueError, RecursionError):
+        return cells
+    return cells if name.strip().lower() == "text" or any(isinstance(value, str) for value in values) else values
 
 
 def _parquet_records(path: Path) -> list[Record]:

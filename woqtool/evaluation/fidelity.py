@@ -10,10 +10,11 @@ from woqtool.engine.interface import Engine, Tokenizer, added_prefix
 from woqtool.errors import InputError
 from woqtool.evaluation.batching import by_length, logit_chunks, to_log_probabilities
 from woqtool.evaluation.data import find_data, read_text
-from woqtool.evaluation.scores import Metric, Samples, TaskScores
+from woqtool.evaluation.scores import Metric, Samples, Tail, TaskScores
 from woqtool.evaluation.settings import FIDELITY, EvalSettings
 from woqtool.progress import progress
 
+METRICS = ("kl", "kl_p99", "top1")
 WINDOW_TOKENS = 256
 MAX_TOKENS = 2_000_000
 
@@ -97,10 +98,22 @@ def score_fidelity(
                 pieces.append(divergences(engine.logits(actual[chunk]), reference.logits(expected[chunk])))
                 advance(chunk.stop - chunk.start)
     kl, agree = (np.concatenate(column).astype(np.float64) for column in zip(*pieces, strict=True))
-    starts, weights = np.cumsum(lengths) - lengths, lengths.astype(np.float64)
+    return _summarize(kl, agree, lengths.astype(np.float64))
+
+
+def reference_fidelity(like: TaskScores) -> TaskScores:
+    """The float model's own scores on the same windows: by definition, it never diverges from itself."""
+    samples = like.metrics["kl"].samples
+    assert samples is not None
+    tokens = int(samples.weights.sum())
+    return _summarize(np.zeros(tokens), np.ones(tokens), samples.weights)
+
+
+def _summarize(kl: NDArray[np.float64], agree: NDArray[np.float64], lengths: NDArray[np.float64]) -> TaskScores:
+    starts = (np.cumsum(lengths) - lengths).astype(int)
     metrics = {
-        "kl": Metric.of(Samples(np.add.reduceat(kl, starts), weights), higher_is_better=False),
-        "kl_p99": Metric(float(np.quantile(kl, 0.99)), None, higher_is_better=False),
-        "top1": Metric.of(Samples(np.add.reduceat(agree, starts), weights), higher_is_better=True),
+        "kl": Metric.of(Samples(np.add.reduceat(kl, starts), lengths), higher_is_better=False),
+        "kl_p99": Metric(float(np.quantile(kl, 0.99)), None, higher_is_better=False, tail=Tail.of(kl, lengths, 0.01)),
+        "top1": Metric.of(Samples(np.add.reduceat(agree, starts), lengths), higher_is_better=True),
     }
-    return TaskScores(len(windows), metrics)
+    return TaskScores(len(lengths), metrics)

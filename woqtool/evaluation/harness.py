@@ -2,9 +2,13 @@
 
 import contextlib
 import io
+import itertools
+import json
+import logging
 import math
 import os
 import random
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +17,7 @@ from unittest import mock
 import datasets
 import huggingface_hub as hub
 import numpy as np
+import xxhash
 from huggingface_hub import constants as hub_constants
 from lm_eval import evaluator
 
@@ -42,13 +47,18 @@ class HarnessTask:
         files = {leaf: path for leaf in leaves if (path := find_data(leaf, settings.data))}
         for leaf, path in files.items():
             tasks.override(leaf, _data_override(leaf, path, tasks.config(leaf)))
+        self._from_files = bool(files)
         remote = [leaf for leaf in leaves if leaf not in files]
-        unreachable = _why_unreachable(tasks.config(remote[0])) if remote else None
+        unreachable = _why_unreachable(tasks.hub_dataset(remote[0])) if remote else None
         try:
             with _offline() if unreachable else contextlib.nullcontext(), _quiet():
                 self._loaded = tasks.load(name)
         except WoqError:
             raise
+        except ImportError as error:
+            raise MachineError(
+                f"{name} needs a package that isn't installed ({first_line(error)}). Install it."
+            ) from error
         except Exception as error:
             if remote and (unreachable or isinstance(error, OSError)):
                 raise MachineError(
@@ -67,6 +77,15 @@ class HarnessTask:
                 value=(fixed or 0) if settings.num_fewshot is None else settings.num_fewshot,
             )
 
+    def digest(self) -> str:
+        """Of the records that are scored or shown as examples, wherever they came from."""
+        total = xxhash.xxh3_64()
+        for name, task in sorted(self._loaded["tasks"].items()):
+            shots = task.get_config("num_fewshot")
+            records = [*itertools.islice(task.eval_docs, self._settings.limit), *(task.fewshot_docs() if shots else ())]
+            total.update(json.dumps([name, shots, records], sort_keys=True, default=str).encode())
+        return total.hexdigest()
+
     def score(self, engine: Engine, context: int | None) -> dict[str, TaskScores]:
         settings = self._settings
         if settings.chat and not engine.tokenizer.chat_template:
@@ -77,7 +96,7 @@ class HarnessTask:
             task.set_fewshot_seed(seed=SEED)
         model = EngineLM(engine, self.name, context, settings.batch_size)
         try:
-            with _quiet():
+            with _quiet(), _labels_checked(self.name) if self._from_files else contextlib.nullcontext():
                 output = evaluator.evaluate(
                     model,
                     self._loaded,
@@ -88,19 +107,26 @@ class HarnessTask:
                     confirm_run_unsafe_code=settings.allow_code,
                 )
         except Exception as error:
-            if model.asked or isinstance(error, WoqError | OSError | MemoryError):
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+            ours = any(frame.f_globals.get("__name__", "").startswith("woqtool.") for frame in frames)
+            if ours or isinstance(error, OSError | MemoryError):
                 raise
             raise self._misfit(error) from error
         return {name: _task_scores(name, output) for name in output["results"]}
 
     def _misfit(self, error: Exception) -> InputError:
         return InputError(
-            f"lm-eval can't build {self.name} from its data: {type(error).__name__}: {first_line(error)}. "
+            f"lm-eval can't run {self.name} on its data: {type(error).__name__}: {first_line(error)}. "
             "Check that the data has the task's fields, and more records than --num-fewshot."
         )
 
 
 def prepare_tasks(settings: EvalSettings) -> list[HarnessTask]:
+    tasks = find_tasks(settings)
+    return [HarnessTask(name, tasks, settings) for name in settings.tasks if name != FIDELITY]
+
+
+def find_tasks(settings: EvalSettings) -> Tasks:
     names = [name for name in settings.tasks if name != FIDELITY]
     tasks = Tasks(names, settings.include_path)
     leaves = {leaf for name in names for leaf in tasks.leaves(name)}
@@ -109,7 +135,7 @@ def prepare_tasks(settings: EvalSettings) -> list[HarnessTask]:
             example = next(tasks.leaves(name))
             raise InputError(f"{name} is a group of tasks. Give each its own file, as in --data {example}=FILE")
         raise unused_data(name)
-    return [HarnessTask(name, tasks, settings) for name in names]
+    return tasks
 
 
 def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, Any]:
@@ -135,11 +161,9 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
     }
 
 
-def _why_unreachable(config: dict[str, Any]) -> str | None:
+def _why_unreachable(path: str | None) -> str | None:
     """Asks the Hub once, briefly. Left to itself, `datasets` retries for minutes."""
-    path = config.get("dataset_path") or ""
-    local = not path or Path(path).exists() or "data_files" in (config.get("dataset_kwargs") or {})
-    if local:
+    if path is None:
         return None
     try:
         hub.dataset_info(path, timeout=HUB_TIMEOUT_SECONDS)
@@ -154,6 +178,21 @@ def _offline() -> Iterator[None]:
         mock.patch.object(hub_constants, "HF_HUB_OFFLINE", True),
         mock.patch.object(datasets.config, "HF_HUB_OFFLINE", True),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _labels_checked(task: str) -> Iterator[None]:
+    """Given a label that is none of the choices, lm-eval only warns, and counts the answer as wrong."""
+    logger = logging.getLogger("lm_eval.api.task")
+
+    def warn(message: object, *_: object) -> None:
+        if str(message).startswith("Label index was not in"):
+            raise InputError(
+                f"A label in the data of {task} is none of its choices. Labels are numbers from 0, as on the Hub."
+            )
+
+    with mock.patch.object(logger, "warning", warn):
         yield
 
 

@@ -1,7 +1,9 @@
 """A task's scores, with the per-passage values behind them."""
 
+import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,11 @@ class Samples:
     def value(self) -> float:
         return exp(self.ratio) if self.exponential else self.ratio
 
+    @property
+    def is_binary(self) -> bool:
+        """Whether each passage is one answer, right or wrong."""
+        return not self.exponential and bool((self.weights == 1).all() and np.isin(self.totals, (0, 1)).all())
+
     def influences(self) -> NDArray[np.float64]:
         """Each passage's pull on the ratio. Their mean's variance is the ratio's, to first order."""
         with np.errstate(invalid="ignore"):
@@ -37,11 +44,33 @@ class Samples:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """A metric is the value that a `share` of all tokens exceed. Only the largest values are kept."""
+
+    share: float
+    values: NDArray[np.float64]  # in falling order
+    owners: NDArray[np.float64]  # the passage of each
+    weights: NDArray[np.float64]  # tokens in each passage
+
+    @classmethod
+    def of(cls, values: NDArray[np.float64], weights: NDArray[np.float64], share: float) -> "Tail":
+        kept = np.argsort(-values)[: max(100, int(10 * share * len(values)))]
+        owners = np.repeat(np.arange(len(weights), dtype=np.float64), weights.astype(int))
+        return cls(share, values[kept], owners[kept], weights)
+
+    def resampled(self, counts: NDArray[np.int64]) -> float:
+        """The metric, had each passage been drawn `counts` times."""
+        position = np.searchsorted(np.cumsum(counts[self.owners.astype(int)]), self.share * (counts @ self.weights))
+        return float(self.values[min(int(position), len(self.values) - 1)])
+
+
+@dataclass(frozen=True)
 class Metric:
     value: float
     stderr: float | None
     higher_is_better: bool
     samples: Samples | None = None  # None where the metric isn't a ratio of sums
+    tail: Tail | None = None  # for a quantile
 
     @classmethod
     def of(cls, samples: Samples, higher_is_better: bool) -> "Metric":
@@ -58,6 +87,22 @@ class TaskScores:
         for name, metric in self.metrics.items():
             values |= {name: metric.value, f"{name}_stderr": metric.stderr}
         return values
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps(asdict(self), default=np.ndarray.tolist))
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "TaskScores":
+        def revive(kind: Any, fields: dict[str, Any] | None) -> Any:
+            return fields and kind(
+                **{k: np.array(v, np.float64) if isinstance(v, list) else v for k, v in fields.items()}
+            )
+
+        metrics = {
+            name: Metric(**m | {"samples": revive(Samples, m["samples"]), "tail": revive(Tail, m["tail"])})
+            for name, m in data["metrics"].items()
+        }
+        return cls(data["passages"], metrics)
 
 
 def exp(value: float) -> float:

@@ -45,21 +45,32 @@ class Subject:
         return other.float_model
 
     def load(self, options: RuntimeOptions) -> Engine:
-        from woqtool.models.torch_engine import TorchEngine
-
-        runtime = options.resolve()
         if self.checkpoint is not None:
-            engine = TorchEngine.of_checkpoint(self.checkpoint, runtime)
-        else:
-            engine = TorchEngine.of_float(self.float_model, runtime.threads)
-        if options.context and engine.max_context and options.context > engine.max_context:
-            raise InputError(
-                f"--context is {options.context}, and {self.label} takes at most {engine.max_context} tokens."
-            )
-        return engine
+            return load_checkpoint_engine(self.checkpoint, options)
+        return load_float_engine(self.float_model, options)
+
+
+def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> Engine:
+    from woqtool.models.torch_engine import TorchEngine
+
+    return _within_context(TorchEngine.of_checkpoint(checkpoint, options.resolve()), options)
+
+
+def load_float_engine(source: "SourceModel", options: RuntimeOptions) -> Engine:
+    from woqtool.models.torch_engine import TorchEngine
+
+    return _within_context(TorchEngine.of_float(source, options.resolve().threads), options)
 
 
 def load_reference(source: "SourceModel", options: RuntimeOptions) -> Engine:
     from woqtool.models.torch_engine import TorchEngine
 
     return TorchEngine.of_float(source, options.resolve().threads, batches_only=True)
+
+
+def _within_context(engine: Engine, options: RuntimeOptions) -> Engine:
+    if options.context and engine.max_context and options.context > engine.max_context:
+        raise InputError(
+            f"--context is {options.context}, and {engine.label} takes at most {engine.max_context} tokens."
+        )
+    return engine

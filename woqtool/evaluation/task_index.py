@@ -47,21 +47,59 @@ class Tasks:
         elif isinstance(member.get("task"), list):
             for inner in member["task"]:
                 yield from self._member_leaves(inner)
+        elif name := member.get("task") or member.get("group"):
+            yield from self.leaves(name)
         else:
-            yield from self.leaves(member.get("task") or member["group"])
+            raise InputError(f"A group has a member that is neither a task nor a group: {member}. Choose another.")
 
     def config(self, leaf: str) -> Config:
         """Without importing the task's own code. Empty for a task that a group defines in place."""
         return self._index[leaf].cfg or {} if leaf in self._index else {}
 
+    def hub_dataset(self, leaf: str) -> str | None:
+        """The data set that a task fetches, if it fetches one."""
+        config = self.config(leaf)
+        path = config.get("dataset_path")
+        if not path and "class" in config:
+            path = getattr(load_yaml(self._index[leaf].yaml_path)["class"], "DATASET_PATH", None)
+        local = not path or Path(path).exists() or "data_files" in (config.get("dataset_kwargs") or {})
+        return None if local else path
+
+    def metric_names(self, name: str) -> dict[str, list[str] | None]:
+        """By task and group, what running `name` will report. None where only running it can tell."""
+        names = {leaf: _metric_names(self.config(leaf)) for leaf in self.leaves(name)}
+        pending = [name]
+        while pending:
+            entry = self._index.get(pending.pop())
+            if entry is not None and entry.kind is Kind.GROUP:
+                declared = entry.cfg.get("aggregate_metric_list") or []
+                declared = [declared] if isinstance(declared, dict) else declared
+                names[entry.name] = (
+                    None if any("filter_list" in d for d in declared) else [d["metric"] for d in declared]
+                )
+                members = entry.cfg.get("task", ())
+                pending += [member for member in members if isinstance(member, str)]
+                names |= {m["group"]: None for m in members if isinstance(m, dict) and "group" in m}
+        return names
+
     def override(self, leaf: str, changes: Config) -> None:
-        entry = self._index[leaf]
+        entry = self._index.get(leaf)
+        if entry is None or entry.kind is Kind.PY_TASK:
+            raise InputError(f"{leaf} loads its data in its own way, so it can't take a file. Use the Hub's data.")
         config = load_yaml(entry.yaml_path) if entry.yaml_path else entry.cfg
         self._index[leaf] = Entry(leaf, entry.kind, None, config | changes, entry.tags)
 
     def load(self, name: str) -> Any:
         """Builds the task, and so reads its data."""
         return self._manager.load([name])
+
+
+def _metric_names(config: Config) -> list[str] | None:
+    metrics = [entry.get("metric") for entry in config.get("metric_list") or ()]
+    if not metrics or "class" in config or any(not isinstance(m, str) or "." in m for m in metrics):
+        return None
+    filters = [entry["name"] for entry in config.get("filter_list") or [{"name": "none"}]]
+    return [metric if name == "none" else f"{metric},{name}" for metric in metrics for name in filters]
 
 
 def _entry_by_file_name(name: str) -> Any | None:

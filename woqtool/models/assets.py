@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
+from transformers.utils import import_utils
 
 from woqtool.errors import InputError, first_line
 from woqtool.models.location import CONFIG, VOCABULARY_FILES, matching, parse_json
@@ -19,6 +21,7 @@ from woqtool.progress import notice
 MAX_CONFIG_BYTES = 10_000_000
 MAX_CONFIG_DEPTH = 16
 MAX_LAYERS = 1024
+SEES_AHEAD = ("cpmant", "xlnet")  # transformers lists them as causal, yet a position attends to later ones
 LAYER_COUNT_KEYS = (
     "num_hidden_layers",
     "n_layer",
@@ -41,6 +44,10 @@ class Assets:
         with self._unpacked(CONFIG) as folder:
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.config.name_or_path = ""
+        if (
+            self.config.model_type == "rwkv"
+        ):  # it would rescale weights in place, against an overflow that fp32 can't have
+            self.config.rescale_every = 0
         self.text_config = self.config.get_text_config()
         self.model_class = self._choose_class()
 
@@ -130,14 +137,26 @@ class Assets:
         encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
             getattr(config, "is_decoder", False) or getattr(config, "causal", False)
         )
-        if name is None or other_head or encoder or getattr(config, "is_encoder_decoder", False):
+        if (
+            name is None
+            or other_head
+            or encoder
+            or model_type in SEES_AHEAD
+            or getattr(config, "is_encoder_decoder", False)
+        ):
             raise InputError(
                 f"{self.label} is a {saved_as}, not a causal language model. "
                 "Give a decoder-only model, such as GPT-2 or Llama."
             )
         if auto_map := self._raw.get("auto_map"):
             # Models that transformers has adopted often still point to their old copy of the same class.
-            if not isinstance(auto_map, dict) or not any(str(path).endswith(f".{name}") for path in auto_map.values()):
+            if not isinstance(auto_map, dict) or not any(
+                str(path).lower().endswith(f".{name.lower()}") for path in auto_map.values()
+            ):
                 raise self._remote_code()
             notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
-        return getattr(transformers, name)
+        # Importing GPT-Neo makes transformers look for a flash-attention kernel on the Hub, and load it.
+        with mock.patch.object(
+            import_utils, "is_flash_attn_kernel_fallback_available", lambda *_, **__: False, create=True
+        ):
+            return getattr(transformers, name)

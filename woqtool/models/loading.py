@@ -1,6 +1,6 @@
 """Fills a skeleton with weights, to make a transformers model that runs in fp32 on the CPU."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import torch
@@ -28,8 +28,8 @@ def fp32_bytes(specs: Collection[TensorSpec]) -> int:
 
 def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) -> Any:
     structure = Structure(assets)
+    require_fit(checkpoint, structure)
     floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
-    _check_names(checkpoint, floats, structure)
     needed = sum(layer.nbytes for layer in checkpoint.layers.values()) + fp32_bytes(floats.values())
     require_memory(needed, f"Loading {checkpoint.path}", "Close other programs, or quantize to fewer bits.")
     model = _assemble(
@@ -85,6 +85,7 @@ def _assemble(
             model.set_submodule(name, nn.GELU(approximate="tanh"))
     if next(model.parameters(), None) is None:  # transformers finds a model's device by its first parameter
         model.register_parameter("anchor", nn.Parameter(torch.empty(0), requires_grad=False))
+    model.tie_weights = lambda *_, **__: None  # they are tied already, and transformers can't tie packed ones
     model.generation_config = assets.generation_config() or model.generation_config
     return model.eval()
 
@@ -109,10 +110,10 @@ def _install(model: Any, name: str, weight: WeightView) -> None:
         module.weight = weight
 
 
-def _check_names(checkpoint: Checkpoint, floats: Mapping[str, TensorSpec], structure: Structure) -> None:
+def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
     """transformers would leave a tensor without a home unused, and one without a value random."""
     wanted = {name: structure.shapes[name] for name in structure.stored_name.values()}
-    found = {name: spec.shape for name, spec in floats.items()}
+    found = {name: spec.shape for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
     for name, layer in checkpoint.layers.items():
         site = structure.sites.get(name)
         shape = (layer.k, layer.n) if site and site.transposed else (layer.n, layer.k)

@@ -15,6 +15,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_utils
 
 from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError, MachineError, first_line
 from woqtool.files import require_disk
 from woqtool.progress import notice
@@ -250,3 +251,30 @@ def locate_on_hub(repository: str, revision: str | None) -> Location:
             notice(f"The Hub can't be reached, so the cached copy of {repository} is used.")
         return CachedRepository(repository, Path(config).parent)
     return Repository(repository, str(info.sha), names)
+
+
+def locate_source(checkpoint: Checkpoint, source: str | Path | None) -> Location:
+    """`source`, or else the model that the checkpoint names."""
+    named = checkpoint.source
+    if source is not None:
+        same_repository = str(source) == named.get("hub_id") and not Path(source).is_dir()
+        return locate(source, str(named.get("commit")) if same_repository else None)
+    if "hub_id" in named:
+        return locate_on_hub(str(named["hub_id"]), str(named.get("commit")))
+    name = Path(str(named.get("folder"))).name
+    beside = checkpoint.path.resolve().parent
+    for place in (Path(name), beside / name, *(place for place in (Path.cwd(), beside) if place.name == name)):
+        if (place / CONFIG).is_file():
+            return Folder(place)
+    raise InputError(
+        f"{checkpoint.path} was made from a folder named {name!r}, which is neither here nor beside it. "
+        "Give its path with --source, or in a recipe with `model`."
+    )
+
+
+def dataset_commit(dataset: str) -> str | None:
+    """None if the Hub can't be asked."""
+    try:
+        return hub.dataset_info(dataset, timeout=HUB_TIMEOUT_SECONDS / 2).sha
+    except (OSError, ValueError, hub_utils.httpx.HTTPError):
+        return None

@@ -1,6 +1,6 @@
 """Torch modules whose weight lives elsewhere: packed on our kernels, or still on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,19 +35,15 @@ class Matrix(Protocol):
 class KernelMatrix:
     def __init__(self, site: Site, weight: QuantizedWeight, runtime: Runtime) -> None:
         self.site = site
-        self.isa = runtime.isa
-        self.compute = runtime.compute if site.role == "linear" else runtime.head_compute
-        self.executor = runtime.executor(beside_torch=True)
-        self.packed = kernels.repack(weight, self.executor)
+        self._matrix = kernels.Matrix(
+            weight, runtime.isa, runtime.compute_for(site.role), runtime.executor(beside_torch=True)
+        )
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        addend = None if bias is None else to_numpy(bias)
-        return to_torch(kernels.multiply(self.packed, to_numpy(x), addend, self.isa, self.compute, self.executor))
+        return to_torch(self._matrix.multiply(to_numpy(x), None if bias is None else to_numpy(bias)))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        out = np.empty((len(indices), self.site.k), np.float32)
-        self.packed.read_rows(to_numpy(indices.long()), out, self.executor)
-        return to_torch(out)
+        return to_torch(self._matrix.rows(to_numpy(indices.long())))
 
 
 class DiskMatrix:
@@ -58,12 +54,13 @@ class DiskMatrix:
         self._source = source
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = _DiskProduct.apply(x, self)
+        return out if bias is None else out + bias
+
+    def runs(self) -> Iterator[tuple[slice, torch.Tensor]]:
         site = self.site
-        out = x.new_empty(len(x), site.n)
-        runs = [slice(None)] if site.transposed else row_runs(TensorSpec(np.dtype(np.float32), (site.n, site.k)))
-        for rows in runs:
-            out[:, rows] = functional.linear(x, self._read(rows), None if bias is None else bias[rows])
-        return out
+        spec = TensorSpec(np.dtype(np.float32), (site.n, site.k))
+        return ((rows, self._read(rows)) for rows in ([slice(None)] if site.transposed else row_runs(spec)))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         unique, positions = indices.unique(return_inverse=True)
@@ -71,6 +68,19 @@ class DiskMatrix:
 
     def _read(self, rows: slice) -> torch.Tensor:
         return to_torch(self._source.matrix(self.site, rows)).float()
+
+
+class _DiskProduct(torch.autograd.Function):
+    """Autograd would keep every weight for the backward pass. This reads them again."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, matrix: DiskMatrix) -> torch.Tensor:
+        context.matrix = matrix
+        return torch.cat([functional.linear(x, weights) for _, weights in matrix.runs()], dim=1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        return sum(gradients[0][:, rows] @ weights for rows, weights in context.matrix.runs()), None
 
 
 class WeightView(torch.Tensor):
@@ -91,7 +101,10 @@ class WeightView(torch.Tensor):
         view.matrix = matrix
         return view
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __deepcopy__(self, memo: Any) -> "WeightView":
+        return self  # it can't be changed
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView({self.matrix.site.name}, {list(self.shape)})"
 
     @classmethod
@@ -123,17 +136,16 @@ class WeightView(torch.Tensor):
 
 
 class QuantLinear(nn.Module):
-    """In place of nn.Linear and Conv1D. For inference: no gradient passes through it."""
+    """In place of nn.Linear and Conv1D. No gradient passes through a packed weight."""
 
     def __init__(self, weight: WeightView, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.weight = weight
         self.bias = bias
-        self.matrix = weight.matrix
-        self.out_features, self.in_features = self.matrix.site.n, self.matrix.site.k
+        self.out_features, self.in_features = weight.matrix.site.n, weight.matrix.site.k
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self.matrix, self.bias)
+        return linear(x, self.weight.matrix, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

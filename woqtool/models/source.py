@@ -178,27 +178,6 @@ def row_runs(spec: TensorSpec) -> list[slice]:
 
 def open_source_of(checkpoint: Checkpoint, source: str | Path | None) -> SourceModel:
     """The float model that a checkpoint was made from: `source`, or else the one that it names."""
-    named = checkpoint.source
-    if source is not None:
-        same_repository = str(source) == named.get("hub_id") and not Path(source).is_dir()
-        location = locations.locate(source, named.get("commit") if same_repository else None)
-    elif "hub_id" in named:
-        location = locations.locate_on_hub(str(named["hub_id"]), named.get("commit"))
-    else:
-        name = Path(str(named.get("folder"))).name
-        beside = checkpoint.path.resolve().parent
-        places = (Path(name), beside / name, *(place for place in (Path.cwd(), beside) if place.name == name))
-        folder = next((place for place in places if (place / locations.CONFIG).is_file()), None)
-        if folder is None:
-            raise InputError(
-                f"{checkpoint.path} was made from a folder named {name!r}, which is neither here nor beside it. "
-                "Give its path with --source."
-            )
-        location = locations.Folder(folder)
-    model = SourceModel(location)
-    if model.fingerprint() != named.get("fingerprint"):
-        raise InputError(
-            f"{model.label} is not the model that {checkpoint.path} was made from: its fingerprint differs. "
-            "Give the right one with --source, or quantize again."
-        )
+    model = SourceModel(locations.locate_source(checkpoint, source))
+    checkpoint.require_source(model.fingerprint(), model.label)
     return model

@@ -1,5 +1,6 @@
 """The engine for any causal language model: transformers runs it, with our kernels in its linears."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -105,6 +106,7 @@ class TorchEngine:
         pad = self.tokenizer.eos_token_id or 0
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         self._require_known(ids)
+        torch.manual_seed(random.getrandbits(63))
         lengths: dict[int, int] = {}
 
         def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
