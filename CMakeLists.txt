@@ -72,6 +72,7 @@ if(WOQ_PYTHON)
   nanobind_add_module(_native NB_DOMAIN woq NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_native PRIVATE woq_core)
   install(TARGETS _native LIBRARY DESTINATION woqtool)
+  install(DIRECTORY recipes DESTINATION woqtool PATTERN "*.lock" EXCLUDE)
 endif()
 
 if(WOQ_TESTS)

@@ -15,7 +15,7 @@ $(VENV)/.tools: pyproject.toml constraints.txt
 	touch $@
 
 # An editable install: Python changes apply at once, and C++ changes at the next make.
-$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_SOURCES)
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_SOURCES) $(wildcard recipes/*)
 	PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -c constraints.txt \
 		--config-settings build-dir=build/dev --editable '.[dev]'
 	touch $@

@@ -39,4 +39,6 @@ def test_an_installed_woq_runs_on_its_own(origin, dist, llama, tmp_path):
     call(woq, "quantize", llama)
     scores = json.loads(call(woq, "eval", "--task", "fidelity", "--limit", 1, "--source", llama, "--json"))
     assert 0 < scores["results"]["fidelity"]["kl"] < 0.2
+    call(woq, "init")
+    assert (tmp_path / "smoke.yaml").read_text() == (ROOT / "recipes/smoke.yaml").read_text()
     assert "Verified" in call(woq, "inspect", ROOT / "tests/fixtures/v1.safetensors", "--verify")

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from woqtool.errors import InputError, MachineError, WoqError
 
 if TYPE_CHECKING:
-    from woqtool.api import Evaluation, QuantizeResult, evaluate, load, quantize
+    from woqtool.api import Evaluation, QuantizeResult, RunReport, evaluate, load, quantize, run_recipe
 
 __all__ = [
     "Evaluation",
     "InputError",
     "MachineError",
     "QuantizeResult",
+    "RunReport",
     "WoqError",
     "evaluate",
     "load",
     "quantize",
+    "run_recipe",
 ]
 
 

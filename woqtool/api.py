@@ -8,10 +8,11 @@ from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.evaluate import Evaluation, evaluate_model
 from woqtool.evaluation.settings import EvalSettings, assign_data
+from woqtool.gate.report import RunReport
 from woqtool.pipeline.quantize import QuantizeResult, quantize_model
 from woqtool.pipeline.settings import QuantizeSettings
 
-__all__ = ["Evaluation", "QuantizeResult", "evaluate", "load", "quantize"]
+__all__ = ["Evaluation", "QuantizeResult", "RunReport", "evaluate", "load", "quantize", "run_recipe"]
 
 
 def quantize(
@@ -93,6 +94,23 @@ def evaluate(
     settings = EvalSettings(names, files, limit, batch_size, chat, num_fewshot, folder, allow_code)
     options = RuntimeOptions(compute, isa, threads, engine, device, context)
     return evaluate_model(model, settings, options, baseline=baseline, source=source)
+
+
+def run_recipe(
+    path: str | Path, *, out: str | Path | None = None, update_lock: bool = False, allow_code: bool = False
+) -> RunReport:
+    """Runs a recipe, and writes its reports to the folder `out` if one is given. A failed gate is no exception:
+    look at the result's `passed`."""
+    from woqtool.gate.reports import folder
+    from woqtool.gate.runner import Run
+
+    run = Run(Path(path).expanduser(), update_lock, allow_code)
+    if out is not None:
+        folder.prepare(Path(out).expanduser())
+    report = run.execute()
+    if out is not None:
+        folder.write(report, Path(out).expanduser())
+    return report
 
 
 def _several(values: str | Sequence[str]) -> tuple[str, ...]:

@@ -5,8 +5,8 @@ import typer
 
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
-from woqtool.cli.output import describe_runtime, print_json, print_table, say
-from woqtool.text import figure
+from woqtool.cli.output import print_json, print_table, say
+from woqtool.text import describe_runtime, figure
 
 if TYPE_CHECKING:
     from woqtool.evaluation.evaluate import Evaluation

@@ -1,6 +1,5 @@
 """The `woq` program: its commands, and how errors become messages and exit codes."""
 
-import errno
 import io
 import logging
 import os
@@ -14,23 +13,15 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from woqtool.cli import diagnose, init, inspect, options, quantize
 from woqtool.cli import eval as eval_command
-from woqtool.cli import inspect, options, quantize
+from woqtool.cli import run as run_command
 from woqtool.cli.output import print_json, say
-from woqtool.errors import InputError, MachineError, WoqError, first_line
+from woqtool.errors import InputError, WoqError, explain
 from woqtool.progress import logger, stderr
 from woqtool.text import printable
 
 INTERRUPTED = 130
-BAD_PATH = (
-    errno.ENOENT,
-    errno.EACCES,
-    errno.EISDIR,
-    errno.ENOTDIR,
-    errno.ENAMETOOLONG,
-    errno.ELOOP,
-    errno.EEXIST,
-)
 
 app = typer.Typer(
     add_completion=False,
@@ -41,6 +32,9 @@ app = typer.Typer(
 app.command("quantize")(quantize.quantize)
 app.command("eval")(eval_command.evaluate)
 app.command("inspect")(inspect.inspect)
+app.command("init")(init.init)
+app.command("run")(run_command.run)
+app.command("diagnose")(diagnose.diagnose)
 
 
 @app.callback(invoke_without_command=True)
@@ -84,21 +78,10 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _explain(error: Exception) -> WoqError:
-    if isinstance(error, WoqError):
-        return error
     if isinstance(error, typer.TyperException):
         command = getattr(getattr(error, "ctx", None), "command_path", "woq")
         return InputError(f"{error.format_message()} See `{command} --help`.")
-    if isinstance(error, OSError) and error.errno:
-        cause = f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
-        if error.errno in BAD_PATH:
-            return InputError(f"{cause} Check the path and its permissions.")
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return MachineError(f"{cause} Free some space, or write to another disk.")
-        return MachineError(f"{cause} Check the disk and the network, then try again.")
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        return MachineError("Out of memory. Close other programs, or lower --batch-size or --context.")
-    return MachineError(f"Unexpected {type(error).__name__}: {first_line(error)}. Run again with --debug to see where.")
+    return explain(error)
 
 
 def _quieten_libraries() -> None:

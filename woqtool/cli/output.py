@@ -45,12 +45,3 @@ def print_facts(facts: Mapping[str, object]) -> None:
     width = max(map(len, facts))
     for name, value in facts.items():
         console().print(Text.assemble((f"{name:{width}}  ", "bold"), _cell(value)), soft_wrap=True)
-
-
-def describe_runtime(runtime: Mapping[str, Any]) -> str:
-    compute = runtime["compute"]
-    head = f" ({runtime['head_compute']} in the head)" if runtime["head_compute"] != compute else ""
-    threads = f"{runtime['threads']} thread{'s' * (runtime['threads'] != 1)}"
-    return (
-        f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"
-    )

@@ -1,0 +1,13 @@
+# yaml-language-server: $schema=recipe.schema.json
+# Holds every ISA and compute type that this CPU runs to the scores of the scalar kernels in fp32.
+model: distilbert/distilgpt2
+allow_skip: true
+matrix:
+  isa: [scalar, avx2, avx512_vnni]
+  compute: [fp32, auto]
+eval:
+  tasks: [fidelity]
+  limit: 4
+  context: 128
+gates:
+  - {metric: fidelity.kl, no_worse_than: {isa: scalar, compute: fp32}, margin: 0.05}

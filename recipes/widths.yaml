@@ -1,0 +1,14 @@
+# yaml-language-server: $schema=recipe.schema.json
+# What each width costs. The report plots size against quality; the gates hold each width to the one below it.
+model: HuggingFaceTB/SmolLM2-135M
+matrix:
+  bits: [2, 3, 4, 8]
+  scheme: [sym, asym]
+eval:
+  tasks: [fidelity]
+  limit: 4
+gates:
+  - {metric: fidelity.kl, where: {bits: 8}, max: 0.02}
+  - {metric: fidelity.kl, where: {bits: 8}, no_worse_than: {bits: 4}}
+  - {metric: fidelity.kl, where: {bits: 4}, no_worse_than: {bits: 3}}
+  - {metric: fidelity.kl, where: {bits: 3}, no_worse_than: {bits: 2}}

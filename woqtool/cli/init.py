@@ -1,0 +1,39 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from woqtool import _native
+from woqtool.cli import options
+from woqtool.cli.output import print_json, say
+from woqtool.errors import InputError
+from woqtool.files import write_text
+
+RECIPES = Path(_native.__file__).parent / "recipes"  # the build installs them beside the compiled module
+SCHEMA = "recipe.schema.json"
+
+
+def init(
+    name: Annotated[
+        str, typer.Argument(metavar="[NAME]", help="smoke, asym-gap-gpt2, asym-gap-opt, widths or cross-isa.")
+    ] = "smoke",
+    force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it exists.")] = False,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Write a bundled recipe here, with the JSON Schema that editors check it against."""
+    bundled = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    recipe = bundled.get(name.lower().removesuffix(".yaml"))
+    if recipe is None:
+        raise InputError(f"There is no bundled recipe {name!r}. Choose among {', '.join(bundled)}.")
+    target = Path(recipe.name)
+    if target.exists() and not force:
+        raise InputError(f"{target} exists. Pass --force to replace it.")
+    write_text(target, recipe.read_text(encoding="utf-8"))
+    if force or not Path(SCHEMA).exists():
+        write_text(Path(SCHEMA), (RECIPES / SCHEMA).read_text(encoding="utf-8"))
+    if json:
+        print_json({"path": str(target), "schema": SCHEMA})
+    else:
+        say(f"Wrote {target}. Next: woq run {shlex.quote(str(target))}")

@@ -1,0 +1,1 @@
+"""Where a checkpoint loses accuracy, and whose fault that is."""

@@ -1,0 +1,96 @@
+"""The `kernel` stage: does a kernel compute what a float product of the stored values does?"""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from woqtool.engine import matrix as kernels
+from woqtool.engine.hardware import usable_isas
+from woqtool.engine.runtime import COMPUTES, Runtime
+from woqtool.evaluation.diagnosis import patterns
+from woqtool.evaluation.diagnosis.patterns import Pattern
+from woqtool.evaluation.diagnosis.weights import SAMPLE_ROWS, energy
+from woqtool.quant.weight import QuantizedWeight
+
+Floats = NDArray[np.float32]
+
+BATCHES = (1, 6, 41)  # rows: decoding, a small batch, and the large-M path with a ragged tile
+# Of |x| * |weights|. fp32 sums of even 10^5 terms stay well below this, and any lost term is far above it.
+TOLERANCE = 2e-5
+
+
+def product(x: Floats, values: Floats) -> Floats:
+    return (torch.from_numpy(np.ascontiguousarray(x)) @ torch.from_numpy(values).T).numpy()
+
+
+class KernelCheck:
+    """Takes a layer's values in runs of rows, then gives its verdict."""
+
+    def __init__(self, weight: QuantizedWeight, x: Floats, runtime: Runtime, role: str) -> None:
+        self._weight = weight
+        self._x = np.ascontiguousarray(x[np.linspace(0, len(x) - 1, sum(BATCHES)).astype(int)])
+        self._path = runtime.isa, runtime.compute_for(role)
+        self._executor = runtime.executor(beside_torch=True)
+        self._matrix = kernels.Matrix(weight, *self._path, self._executor)
+        self._actual = self._run(self._matrix)
+        self._size = self._error = 0.0
+        self._first_wrong: slice | None = None
+        self._lookup_wrong = False
+        self._looked_up = role == "embedding"
+
+    def add(self, rows: slice, stored: Floats) -> None:
+        expected, wrong = self._judge(self._actual[:, rows], stored, rows, self._path[1])
+        self._size += energy(expected)
+        self._error += energy(self._actual[:, rows] - expected)
+        if wrong.any() and self._first_wrong is None:
+            start = rows.start + int(wrong.any(axis=0).argmax())
+            self._first_wrong = slice(start, start + SAMPLE_ROWS)
+        if self._looked_up and np.isfinite(stored).all():
+            found = self._matrix.rows(np.arange(rows.start, rows.stop, dtype=np.int64))
+            self._lookup_wrong |= not np.allclose(found, stored, rtol=1e-6, atol=0)
+
+    @property
+    def relative_error(self) -> float:
+        return math.sqrt(self._error / (self._size or 1))
+
+    def verdict(self) -> tuple[str, Pattern | None] | None:
+        """A message and the pattern, or None for a healthy kernel."""
+        rows = self._first_wrong
+        if rows is None:
+            return ("An embedding lookup doesn't return the stored values.", None) if self._lookup_wrong else None
+        isa, compute = self._path
+        sample = self._weight.rows(rows)
+        stored, actual = sample.dequantize(), self._actual[:, rows]
+        tokens = self._judge(actual, stored, rows, compute)[1].any(axis=1)  # one path of the kernel may be right
+        x = kernels.rounded_activations(self._x, compute)[tokens]
+        misfits = [(energy(actual[tokens] - product(x, values)), found) for found, values in patterns.readings(sample)]
+        best, found = min(misfits, key=lambda fit: fit[0])
+        pattern = found if best < 0.01 * energy(actual[tokens] - product(x, stored)) else None
+
+        others = [(isa, other) for other in COMPUTES if other not in ("auto", compute)]
+        others += [(other, compute) for other in usable_isas() if other != isa]
+        matrices = [kernels.Matrix(sample, *path, self._executor) for path in others]
+        right = [
+            f"{m.isa} {m.compute}" for m in matrices if not self._judge(self._run(m), stored, rows, m.compute)[1].any()
+        ]
+        message = (
+            f"The {isa} {compute} kernel's output is {100 * self.relative_error:.3g}% from a float product of the "
+            f"stored values{f': {pattern.description}' if pattern else ''}. "
+        )
+        return message + (
+            f"It is right with {', '.join(right)}." if right else "No other kernel here is right."
+        ), pattern
+
+    def _run(self, matrix: kernels.Matrix) -> Floats:
+        return np.concatenate([matrix.multiply(x) for x in np.split(self._x, np.cumsum(BATCHES)[:-1])])
+
+    def _judge(self, actual: Floats, stored: Floats, rows: slice, compute: str) -> tuple[Floats, NDArray[np.bool_]]:
+        """The expected output, and where the actual one misses it. Rounded activations are no fault."""
+        expected = product(kernels.rounded_activations(self._x, compute), stored)
+        part = self._weight.rows(rows)
+        # Kernels sum raw codes and take the zero point off afterwards, so their rounding scales with both.
+        reach = np.linalg.norm(part.per_input(part.scales), axis=1) * 2**part.scheme.bits
+        tolerance = TOLERANCE * np.outer(np.linalg.norm(self._x, axis=1), reach)
+        return expected, ~(np.abs(actual - expected) <= tolerance) & np.isfinite(expected)

@@ -1,0 +1,90 @@
+"""One pass of real text through the float model, for each layer's inputs and for how much its outputs matter."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from woqtool.evaluation.fidelity import default_text, make_windows
+from woqtool.models.loading import fp32_bytes, load_float
+from woqtool.models.source import SourceModel
+from woqtool.models.torch_engine import RESIDENT_REFERENCE_BYTES
+
+WINDOW_TOKENS = 64
+WINDOWS = 8  # half as many for a large model, whose activations are all held at once
+
+
+@dataclass
+class Use:
+    """One call of a layer."""
+
+    inputs: torch.Tensor  # [tokens, k]; for an embedding, [tokens] ids
+    output_norm: float
+    gradient: torch.Tensor | None = None  # [tokens, n]; for an embedding, [tokens, k]
+
+
+def probe_windows(source: SourceModel, count: int) -> list[list[int]]:
+    """Of one length, and from all over the default text."""
+    size = min(WINDOW_TOKENS, source.assets.max_context or WINDOW_TOKENS)
+    windows = make_windows(default_text(), source.assets.tokenizer, size, None)[:-1]
+    return windows[:: max(1, len(windows) // count)][:count]
+
+
+def probe(source: SourceModel) -> tuple[dict[str, list[Use]], int]:
+    """Each site's uses, and the number of tokens.
+
+    The gradient is that of the log-probability of tokens drawn from the model itself. Its square is the Fisher
+    information, so a change d in a layer's output costs a KL of about (gradient . d)^2 / 2.
+    """
+    large = fp32_bytes(source.specs.values()) > RESIDENT_REFERENCE_BYTES
+    model = load_float(source, streamed=large)
+    ids = torch.tensor(probe_windows(source, WINDOWS // 2 if large else WINDOWS))
+    uses: dict[str, list[Use]] = {name: [] for name in source.structure.sites}
+
+    def record(name: str, _: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        x = arguments[0].detach()
+        use = Use(x.reshape(-1, x.shape[-1]) if x.is_floating_point() else x.reshape(-1), float(output.detach().norm()))
+        uses[name].append(use)
+        output = output if output.requires_grad else output.detach().requires_grad_()
+        output.register_hook(lambda gradient: setattr(use, "gradient", gradient.reshape(-1, gradient.shape[-1])))
+        return output.clone()  # the model may go on to change it in place
+
+    for site in source.structure.sites.values():
+        for name in (site.name, *site.tied):
+            model.get_submodule(name).register_forward_hook(partial(record, site.name))
+    with torch.enable_grad():
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.flatten(0, 1)
+        drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=torch.Generator().manual_seed(0))
+        torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
+    return uses, ids.numel()
+
+
+class LossEstimate:
+    """The KL that one layer's error causes, summed over the probe's tokens. Takes the error in runs of rows."""
+
+    def __init__(self, uses: list[Use]) -> None:
+        self._uses = [(use, use.gradient) for use in uses if use.gradient is not None]
+        self._effects = [torch.zeros(len(use.inputs)) for use, _ in self._uses]
+        self._looked_up = [0.0] * len(self._uses)
+
+    def add(self, rows: slice, source: NDArray[np.float32], error: NDArray[np.float32]) -> None:
+        change = torch.from_numpy(np.ascontiguousarray(error))
+        for index, ((use, gradient), effect) in enumerate(zip(self._uses, self._effects, strict=True)):
+            if use.inputs.is_floating_point():
+                effect += ((gradient[:, rows] @ change) * use.inputs).sum(1)
+            else:
+                here = (use.inputs >= rows.start) & (use.inputs < rows.stop)
+                local = use.inputs[here] - rows.start
+                effect[here] = (gradient[here] * change[local]).sum(1)
+                self._looked_up[index] += float(np.square(source[local.numpy()]).sum())
+
+    @property
+    def total(self) -> float:
+        # Some embeddings scale what they look up.
+        gains = [
+            use.output_norm**2 / size if size else 1 for (use, _), size in zip(self._uses, self._looked_up, strict=True)
+        ]
+        return sum(gain * float(effect.square().sum()) / 2 for gain, effect in zip(gains, self._effects, strict=True))

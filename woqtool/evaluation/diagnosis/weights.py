@@ -1,0 +1,151 @@
+"""The `weights` stage: are a layer's stored values as close to the source as its scheme and method explain?"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.checkpoint.format import Layer
+from woqtool.evaluation.diagnosis import patterns
+from woqtool.evaluation.diagnosis.patterns import Pattern
+from woqtool.quant.floats import to_float32
+from woqtool.quant.scheme import Scheme
+from woqtool.quant.weight import QuantizedWeight
+
+Floats = NDArray[np.float32]
+
+SAMPLE_ROWS = 256
+# A calibrated method may add this much to a few times rounding's error, as a share of the weight's energy.
+# Values unrelated to the source are off by 1.
+CALIBRATION_ALLOWANCE = 0.3
+CALIBRATION_FACTOR = 4
+# A pattern is named if undoing it leaves less than this share of the squared error.
+REPAIRED = 0.7
+
+
+def energy(values: NDArray[Any]) -> float:
+    total = float(np.square(values, dtype=np.float64).sum())
+    return math.inf if math.isnan(total) else total
+
+
+def rounding_bound(source: Floats, scheme: Scheme, sym_range: str) -> tuple[Floats, Floats]:
+    """[n, groups] each: the step of plain rounding's grid, and the most that it can move a weight.
+
+    Worked out here from the source, so that it trusts neither the stored scales nor the code that rounded.
+    """
+    starts = np.arange(0, source.shape[1], scheme.group_size)
+    above = np.maximum(np.maximum.reduceat(source, starts, axis=1), 0)
+    below = np.maximum(-np.minimum.reduceat(source, starts, axis=1), 0)
+    half, largest = 2 ** (scheme.bits - 1), np.maximum(above, below)
+    if not scheme.symmetric:
+        step = (above + below) / (2 * half - 1)
+    else:
+        step = largest / (half if sym_range == "full" else half - 1)
+    bound = step / 2
+    if scheme.symmetric and sym_range == "full":  # the side with one code fewer is clipped
+        bound = np.maximum(bound, np.minimum(above, below) - (half - 1) * step)
+    # A scale that was rounded down clips the ends of the range.
+    precision, smallest = {"bf16": (2**-8, 2**-126), "fp16": (2**-11, 2**-24), "fp32": (2**-21, 2**-126)}[
+        scheme.scale_dtype
+    ]
+    return step, 1.01 * bound + 2 * half * (precision * step + smallest)
+
+
+def channel_gains(source: Floats, stored: Floats) -> Floats:
+    """[n, k] factors, one for each row times one for each column, that bring the source closest to the stored
+    values. Methods such as AWQ move these between neighbouring layers."""
+    rows, columns = np.ones((len(source), 1), np.float32), np.ones((1, source.shape[1]), np.float32)
+
+    def fit(scaled: Floats, axis: int) -> Floats:
+        gain = (scaled * stored).sum(axis, keepdims=True) / ((scaled * scaled).sum(axis, keepdims=True) + 1e-30)
+        return np.clip(gain, 1e-3, 1e3)
+
+    for _ in range(3):
+        columns = fit(source * rows, 0)
+        rows = fit(source * columns, 1)
+    return rows * columns
+
+
+class WeightCheck:
+    """Takes a layer in runs of rows, then gives its verdict."""
+
+    def __init__(self, layer: Layer, sym_range: str) -> None:
+        self._layer = layer
+        self._sym_range = sym_range
+        self._plain = layer.method == "rtn"
+        self._size = self._error = self._rounding = 0.0
+        self._strays = 0
+
+    def add(self, source: Floats, stored: Floats) -> Floats:
+        """Returns the error, without the part that the method meant."""
+        error = self._residual(source, stored)
+        scheme = self._layer.scheme
+        step, bound = rounding_bound(source, scheme, self._sym_range)
+        worst = np.maximum.reduceat(np.abs(error), np.arange(0, source.shape[1], scheme.group_size), axis=1)
+        self._strays += int((~(worst <= bound)).sum())
+        self._size += energy(source)
+        self._error += energy(error)
+        self._rounding += energy(step) * source.shape[1] / step.shape[1] / 12
+        return error
+
+    @property
+    def relative_error(self) -> float:
+        return math.sqrt(self._error / (self._size or 1))
+
+    def verdict(self, weight: QuantizedWeight, read: Callable[[slice], Floats]) -> tuple[str, Pattern | None] | None:
+        """A message and the pattern, or None for a healthy layer. `read` gives rows of the source."""
+        layer = self._layer
+        if self._plain and not self._strays:
+            return None
+        pattern = self._find_pattern(weight, read)
+        if not self._plain and pattern is None:
+            allowed = CALIBRATION_FACTOR * self._rounding + CALIBRATION_ALLOWANCE * self._size
+            if self._error <= min(allowed, 0.9 * self._size):
+                return None
+        expected = math.sqrt(self._rounding / (self._size or 1))
+        message = (
+            f"The stored values are {self.relative_error:.1%} from the source, and int{layer.scheme.bits} "
+            f"{layer.scheme.name} rounding explains about {expected:.1%}"
+        )
+        if self._plain:
+            message += f"; {self._strays:,} of {layer.n * layer.scheme.groups(layer.k):,} groups are out of its reach"
+        return message + (f": {pattern.description}." if pattern else "."), pattern
+
+    def _residual(self, source: Floats, stored: Floats) -> Floats:
+        if self._plain:
+            return stored - source
+        gains = channel_gains(source, stored)
+        # Gains near zero mean values unrelated to the source, and must not be divided away.
+        return np.where(gains > 2e-3, stored / gains - source, -source)
+
+    def _find_pattern(self, weight: QuantizedWeight, read: Callable[[slice], Floats]) -> Pattern | None:
+        rows = slice(0, SAMPLE_ROWS)
+        sample, source = weight.rows(rows), read(rows)
+        stored = sample.dequantize()
+
+        def misfit(values: Floats, target: Floats = source) -> float:
+            if self._plain:
+                return energy(values - target) / (energy(target) or 1)
+            return energy(values - target * channel_gains(target, values)) / (energy(values) or 1e-30)
+
+        fits = [(misfit(values), pattern) for pattern, values in patterns.readings(sample)]
+        if weight.n == weight.k:
+            fits.append((misfit(stored, np.ascontiguousarray(read(slice(None)).T[rows])), patterns.TRANSPOSED))
+        best, pattern = min(fits, key=lambda fit: math.inf if math.isnan(fit[0]) else fit[0])
+        if best < REPAIRED * misfit(stored) and best < 0.8:
+            return pattern
+        # Where a method has moved weights by many steps, one more barely shows in the error. It shows in its mean.
+        steps = (stored - source * channel_gains(source, stored)) / sample.per_input(sample.scales)
+        drift = abs(float(steps.mean()))
+        biased = 0.6 < drift < 1.4 and drift > 10 * float(steps.std()) / math.sqrt(steps.size)
+        return patterns.ZEROS_OFF_BY_ONE if biased else None
+
+
+def sampled_error(weight: QuantizedWeight, source_rows: NDArray[Any], method: str) -> float:
+    """A layer's distance from its source, relative to its size, over the first rows only."""
+    source = to_float32(source_rows)
+    check = WeightCheck(Layer("", len(source), weight.k, weight.scheme, method, "linear"), "full")
+    check.add(source, weight.rows(slice(0, len(source))).dequantize())
+    return check.relative_error

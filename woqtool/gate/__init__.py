@@ -1,0 +1,1 @@
+"""The gate: recipes, their runner and its cache, locks and reports."""

@@ -1,0 +1,114 @@
+"""Finished work, by content. Every key includes the build, so that no change is ever served an old result."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+import xxhash
+
+import woqtool
+from woqtool import _native
+from woqtool.errors import InputError
+from woqtool.files import write_text
+from woqtool.progress import notice
+
+DEFAULT_MAX_GB = 20.0
+LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|npy|safetensors)")
+
+
+def file_digest(path: Path) -> str:
+    total = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 24):
+            total.update(piece)
+    return total.hexdigest()
+
+
+def folder_digest(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return xxhash.xxh3_128_hexdigest(repr([(p.relative_to(folder).as_posix(), file_digest(p)) for p in files]).encode())
+
+
+@functools.cache
+def build_id() -> str:
+    """Our Python, our compiled kernels, and the libraries that have a hand in a score."""
+    parts = [folder_digest(Path(woqtool.__file__).parent), file_digest(Path(_native.__file__))]
+    return xxhash.xxh3_64_hexdigest(repr([*parts, *map(metadata.version, LIBRARIES)]).encode())
+
+
+class Cache:
+    """Runs may share it: an entry is locked while it is made or used, and appears whole or not at all."""
+
+    def __init__(self) -> None:
+        self.folder = (
+            Path(os.environ.get("WOQ_CACHE_DIR") or platformdirs.user_cache_dir("woq")).expanduser() / "entries"
+        )
+        setting = os.environ.get("WOQ_CACHE_MAX_GB") or str(DEFAULT_MAX_GB)
+        if not re.fullmatch(r"\d+(\.\d*)?", setting.strip()):
+            raise InputError(f"WOQ_CACHE_MAX_GB must be a number, such as 50, not {setting!r}.")
+        self._max_bytes = float(setting) * 1e9
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Can't make the cache {self.folder} ({error.strerror}). Move it with WOQ_CACHE_DIR."
+            ) from error
+
+    @contextmanager
+    def entry(self, key: object, suffix: str) -> Iterator[Path]:
+        """The entry's path, which exists only if the work has been done."""
+        name = xxhash.xxh3_128_hexdigest(json.dumps([build_id(), key], sort_keys=True, default=repr).encode())
+        path = self.folder / f"{name}{suffix}"
+        lock = _lock_of(path)
+        try:
+            lock.acquire(timeout=2)
+        except filelock.Timeout:
+            notice("Waiting for another run that shares this cache.")
+            lock.acquire()
+        try:
+            with suppress(OSError):
+                os.utime(path)
+            yield path
+        finally:
+            lock.release()
+
+    def value(self, key: object, make: Callable[[], Any], still_valid: Callable[[Any], bool] = lambda _: True) -> Any:
+        """A JSON value, made if it is absent or damaged."""
+        with self.entry(key, ".json") as path:
+            with suppress(FileNotFoundError, ValueError):
+                checksum, _, text = path.read_text(encoding="utf-8").partition("\n")
+                if checksum == xxhash.xxh3_64_hexdigest(text.encode()) and still_valid(value := json.loads(text)):
+                    return value
+            text = json.dumps(make())
+            write_text(path, f"{xxhash.xxh3_64_hexdigest(text.encode())}\n{text}")
+            return json.loads(text)
+
+    def trim(self) -> None:
+        """Drops entries until the rest fit the cap: the large ones first, since scores cost most by the byte, and
+        among those the least recently used."""
+        entries = []
+        for path in self.folder.iterdir():
+            if ENTRY_NAME.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    entries.append((path.suffix == ".json", status.st_mtime, status.st_size, path))
+        excess = sum(size for _, _, size, _ in entries) - self._max_bytes
+        for _, _, size, path in sorted(entries):
+            if excess <= 0:
+                break
+            with suppress(filelock.Timeout), _lock_of(path).acquire(timeout=0):
+                path.unlink(missing_ok=True)
+                excess -= size
+
+
+def _lock_of(path: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(path.with_name(f"{path.name}.lock"))

@@ -1,0 +1,99 @@
+"""The lock: scores that were once accepted, and how far each may move before it counts as drift."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import yaml
+
+from woqtool.errors import InputError
+from woqtool.evaluation.paired import t_quantile
+from woqtool.evaluation.scores import Metric, TaskScores, exp
+from woqtool.files import write_text
+from woqtool.gate.checks import Check
+from woqtool.gate.document import Document
+from woqtool.gate.schema import Number, Strict, validate
+from woqtool.text import figure
+
+HEADER = "# Scores accepted by `woq run --update-lock`. Commit this file: a later run fails if one leaves its range.\n"
+FALSE_ALARM_RATE = 1e-4  # for each score
+MOST_ERRORS = 10  # with very few passages the t quantile would allow anything
+RELATIVE_FLOOR = 0.002  # the order of fp32 sums moves a score by about a hundredth of this
+ABSOLUTE_FLOOR = 2e-6
+FLIPS_FLOOR = 2.5  # answers or tokens that are all but tied
+
+
+class Entry(Strict):
+    value: Number
+    low: Number
+    high: Number
+
+
+class Lock(Strict):
+    version: Literal[1]
+    source: str | None
+    data: dict[str, str]
+    variants: dict[str, dict[str, Entry]]
+
+    def write(self, path: Path) -> None:
+        text = yaml.safe_dump(
+            self.model_dump(), sort_keys=False, default_flow_style=None, allow_unicode=True, width=200
+        )
+        write_text(path, HEADER + text)
+
+    def require_match(self, path: Path, source: str | None, data: Mapping[str, str], variants: list[str]) -> None:
+        problems = ["another source model"] if source != self.source else []
+        problems += [f"other data, or another limit or context, for {t}" for t in data if data[t] != self.data.get(t)]
+        problems += [f"a recipe without the variant {name}" for name in variants if name not in self.variants]
+        if problems:
+            raise InputError(f"{path} was made for {problems[0]}. If that is meant, run again with --update-lock.")
+
+    def checks(self, variant: str, metrics: Mapping[str, Metric], tasks: Mapping[str, TaskScores]) -> list[Check]:
+        checks = []
+        for name, entry in self.variants.get(variant, {}).items():
+            if name.rpartition(".")[0] in tasks:
+                value = metrics[name].value if name in metrics else math.nan
+                limit = entry.low if value < entry.value else entry.high
+                requirement = f"from {figure(entry.low)} to {figure(entry.high)} (locked at {figure(entry.value)})"
+                checks.append(Check(name, "lock", value, limit, entry.low <= value <= entry.high, requirement))
+        return checks
+
+
+def read_lock(path: Path) -> Lock:
+    try:
+        return validate(Document(path), Lock)
+    except InputError as error:
+        raise InputError(f"{error} Or write the lock afresh, with --update-lock.") from None
+
+
+def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> dict[str, Entry]:
+    """`exact` has the same variant's scores under fp32 compute. A quantile is too noisy to lock."""
+    entries = {}
+    for name, metric in metrics.items():
+        if metric.tail is None:
+            low, high = _allowed_range(metric, exact[name])
+            entries[name] = Entry(
+                **{k: float(f"{v:.6g}") for k, v in {"value": metric.value, "low": low, "high": high}.items()}
+            )
+    return entries
+
+
+def _allowed_range(metric: Metric, exact: Metric) -> tuple[float, float]:
+    """ISAs differ in the last bit of a sum. Under rounded activations that grows, layer by layer, until two ISAs are
+    two independent draws of the rounding noise. The distance from fp32 compute is one such draw, so it gives the
+    size of that noise for this very model and text.
+    """
+    a, b = metric.samples, exact.samples
+    if a is None or b is None:
+        spread = 4 * abs(metric.value - exact.value) + (metric.stderr or 0) + 10 * RELATIVE_FLOOR * abs(metric.value)
+        return metric.value - spread, metric.value + spread
+    weight = float(a.weights.sum())
+    noise = math.sqrt(2 * float(((a.totals - b.totals) ** 2).sum())) / weight
+    spread = min(t_quantile(len(a.totals), 1 - FALSE_ALARM_RATE), MOST_ERRORS) * noise
+    if a.exponential:
+        return exp(a.ratio - spread - RELATIVE_FLOOR), min(exp(a.ratio + spread + RELATIVE_FLOOR), 1e308)
+    if (a.totals == a.totals.round()).all():
+        spread += FLIPS_FLOOR / weight
+    spread += RELATIVE_FLOOR * abs(a.value) + ABSOLUTE_FLOOR
+    return a.value - spread, a.value + spread

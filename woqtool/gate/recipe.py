@@ -1,0 +1,206 @@
+"""A recipe, checked whole and expanded into variants and the rules that apply to each."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.runtime import RuntimeOptions
+from woqtool.errors import InputError, nearest
+from woqtool.evaluation.settings import FIDELITY, EvalSettings, assign_data
+from woqtool.gate import schema
+from woqtool.gate.document import Document, Key
+from woqtool.pipeline.settings import QuantizeSettings
+
+MAX_VARIANTS = 256
+MAX_GATES = 256
+DEFAULT_MARGIN = 0.02
+RULE_KINDS = ("max", "min", "max_drop", "max_ratio", "no_worse_than")
+RUNTIME_DEFAULTS = {"compute": "auto", "isa": "auto", "threads": None, "engine": "auto", "device": "cpu"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    weights: QuantizeSettings | Path  # how to quantize, or a checkpoint to take as it is
+    options: RuntimeOptions
+    settings: dict[str, Any]  # what selectors see, defaults included
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One condition on one metric of one variant."""
+
+    variant: str
+    metric: str
+    kind: str
+    amount: float  # the threshold, or no_worse_than's margin
+    peer: str | None
+    key: Key
+
+
+class Recipe:
+    def __init__(self, path: Path, allow_code: bool = False) -> None:
+        self.path = path
+        self.lock_path = path.with_suffix(".lock")
+        self.document = Document(path)
+        parsed: Any = schema.validate(self.document, schema.Recipe)
+        self.allow_skip = bool(parsed.allow_skip)
+        self.revision: str | None = parsed.quantize and parsed.quantize.revision
+        self.context: int | None = parsed.eval.context
+        if parsed.model and parsed.eval.source and parsed.model != parsed.eval.source:
+            raise self.document.error(("eval", "source"), "the source is the recipe's `model`. Keep one of them.")
+        self.model_as_written: str | None = parsed.model or parsed.eval.source
+        self.model = self._model_name(self.model_as_written)
+        self.baseline = self._model_name(parsed.eval.baseline)
+        self.eval = self._eval_settings(parsed.eval, allow_code)
+        shared = {key: value for key, value in parsed.eval.given().items() if key in schema.RUNTIME_OPTIONS}
+        self.options = RuntimeOptions(**shared, context=self.context)
+        given = parsed.quantize.given() if parsed.quantize else {}
+        self.quantize_options = RuntimeOptions(isa=given.get("isa"), threads=given.get("threads"))
+        shared |= {key: value for key, value in given.items() if key in schema.QUANTIZE_OPTIONS}
+        self.variants = self._expand(parsed, shared)
+        if len(parsed.gates or ()) > MAX_GATES:
+            raise self.document.error(("gates",), f"the limit is {MAX_GATES} gates.")
+        self.rules = [
+            rule for index, gate in enumerate(parsed.gates or ()) for rule in self._rules(gate, ("gates", index))
+        ]
+
+    def require_metrics(self, available: Mapping[str, list[str] | None]) -> None:
+        """`available` has the metrics of each task, or None where only running it can tell."""
+        known = [f"{task}.{metric}" for task, metrics in available.items() for metric in metrics or ()]
+        for rule in self.rules:
+            if rule.metric not in known and available.get(rule.metric.rpartition(".")[0], ()) is not None:
+                raise self.document.error(
+                    (*rule.key, "metric"),
+                    f"{rule.metric} won't be computed. The nearest metric is {nearest(rule.metric, known, 1)}.",
+                )
+
+    def _path(self, text: str) -> Path:
+        return self.path.parent / Path(text).expanduser()
+
+    def _model_name(self, text: str | None) -> str | None:
+        """A path is relative to the recipe, and never to the working folder. Anything else is a Hub id."""
+        if text is None:
+            return None
+        is_path = self._path(text).exists() or Path(text).exists() or text.startswith((".", "~")) or text.count("/") > 1
+        return str(self._path(text).absolute()) if is_path or text.endswith(".safetensors") else text
+
+    def _eval_settings(self, section: Any, allow_code: bool) -> EvalSettings:
+        tasks = tuple(dict.fromkeys(task.strip() for task in section.tasks))
+        if section.include_path and not allow_code:
+            raise self.document.error(
+                ("eval", "include_path"), "task files can run code. Pass --allow-code to permit that."
+            )
+        data = section.data or []
+        data = [f"{task}={file}" for task, file in data.items()] if isinstance(data, dict) else data
+        try:
+            return EvalSettings(
+                tasks,
+                assign_data([data] if isinstance(data, str) else data, tasks, self.path.parent),
+                section.limit,
+                section.batch_size,
+                bool(section.chat),
+                section.num_fewshot,
+                section.include_path and self._path(section.include_path),
+                allow_code,
+            )
+        except InputError as error:
+            raise self.document.error(("eval", "data") if "--data" in str(error) else ("eval",), str(error)) from None
+
+    def _expand(self, parsed: Any, shared: dict[str, Any]) -> list[Variant]:
+        axes = parsed.matrix.given() if parsed.matrix else {}
+        listed = parsed.variants or []
+        count = (math.prod(map(len, axes.values())) if axes else 0) + len(listed)
+        if count > MAX_VARIANTS:
+            raise self.document.error(
+                ("matrix" if axes else "variants",),
+                f"this makes {count:,} variants; the limit is {MAX_VARIANTS}. Split the recipe.",
+            )
+        entries: list[tuple[Key, dict[str, Any]]] = []
+        if axes or not listed:
+            entries += [
+                (("matrix",), dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())
+            ]
+        entries += [(("variants", index), variant.given()) for index, variant in enumerate(listed)]
+        variants: dict[str, Variant] = {}
+        for key, own in entries:
+            variant = self._variant(key, own, shared)
+            if variants.setdefault(variant.name, variant) is not variant:
+                raise self.document.error(key, f"two variants are named {variant.name!r}. Drop or rename one.")
+        return list(variants.values())
+
+    def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
+        name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in own.items())
+        chosen = shared | own
+        runtime = {option: chosen[option] for option in schema.RUNTIME_OPTIONS if option in chosen}
+        weights: QuantizeSettings | Path
+        if "checkpoint" in own:
+            if clash := next((option for option in own if option in schema.QUANTIZE_OPTIONS), None):
+                raise self.document.error((*key, clash), "a checkpoint is evaluated as it is. Leave this out.")
+            weights = self._path(own["checkpoint"])
+            try:
+                recorded = Checkpoint(weights).settings
+            except InputError as error:
+                raise self.document.error((*key, "checkpoint"), str(error)) from None
+            settings = {option: recorded.get(option) for option in schema.QUANTIZE_OPTIONS}
+        else:
+            if self.model is None:
+                raise self.document.error(("model",), "this key is required, unless every variant has a checkpoint.")
+            wanted = {option: chosen[option] for option in schema.QUANTIZE_OPTIONS if option in chosen}
+            weights = QuantizeSettings(skip=tuple(wanted.pop("skip", ())), **wanted)
+            settings = weights.metadata()
+        name = name or "default"
+        return Variant(
+            name, weights, replace(self.options, **runtime), settings | RUNTIME_DEFAULTS | runtime | {"name": name}
+        )
+
+    def _select(self, selector: Any, key: Key) -> list[Variant]:
+        selected = self.variants
+        for option, values in (selector.given() if selector else {}).items():
+            present = list(dict.fromkeys(str(variant.settings[option]) for variant in selected))
+            selected = [variant for variant in selected if variant.settings[option] in values]
+            absent = [value for value in values if all(variant.settings[option] != value for variant in selected)]
+            if absent:
+                raise self.document.error(
+                    (*key, option),
+                    f"{absent[0]} selects no variant. The nearest {option} is {nearest(str(absent[0]), present, 1)}.",
+                )
+        return selected
+
+    def _rules(self, gate: Any, key: Key) -> list[Rule]:
+        given = gate.given()
+        kinds = [kind for kind in RULE_KINDS if kind in given]
+        if not kinds:
+            raise self.document.error(key, f"a gate needs one of {', '.join(RULE_KINDS)}.")
+        if "margin" in given and "no_worse_than" not in given:
+            raise self.document.error((*key, "margin"), "this applies to no_worse_than only. Leave it out.")
+        if "max_ratio" in given and gate.metric.startswith(f"{FIDELITY}.kl") and self.baseline is None:
+            raise self.document.error((*key, "max_ratio"), "the float model's KL is 0, so there is no ratio. Use max.")
+        selected = self._select(gate.where, (*key, "where"))
+        thresholds = [kind for kind in kinds if kind != "no_worse_than"]
+        rules = [Rule(v.name, gate.metric, kind, given[kind], None, key) for v in selected for kind in thresholds]
+        if "no_worse_than" in given:
+            peers = self._select(gate.no_worse_than, (*key, "no_worse_than"))
+            subjects = [variant for variant in selected if variant not in peers]
+            if not subjects:
+                raise self.document.error(
+                    (*key, "no_worse_than"), "this selects no variant but those that the gate is for. Narrow it."
+                )
+            margin = given.get("margin", DEFAULT_MARGIN)
+            for variant in subjects:
+                rules += [
+                    Rule(variant.name, gate.metric, "no_worse_than", margin, peer.name, key)
+                    for peer in _most_alike(variant, peers)
+                ]
+        return rules
+
+
+def _most_alike(variant: Variant, peers: list[Variant]) -> list[Variant]:
+    """In a matrix of widths and schemes, int3 asym is held to int3 sym and not to int4 sym."""
+    distances = [sum(peer.settings[option] != variant.settings[option] for option in schema.AXES) for peer in peers]
+    closest = min(distances)
+    return [peer for peer, distance in zip(peers, distances, strict=True) if distance == closest]

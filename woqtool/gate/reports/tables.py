@@ -1,0 +1,108 @@
+"""The report's tables as plain text, which every form lays out in its own way."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from woqtool.evaluation.paired import Comparison
+from woqtool.gate.report import RunReport, VariantReport
+from woqtool.text import figure, human_bytes, some_of
+
+COSTLIEST_LAYERS = 5
+MOST_FINDINGS = 12
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    text_columns: int  # the rest are numbers
+
+
+def describe(comparison: Comparison | None) -> str:
+    if comparison is None:
+        return ""
+    text = figure(comparison.difference, "+")
+    if comparison.interval:
+        text += f" [{comparison.interval[0]:+.3g}, {comparison.interval[1]:+.3g}]"
+    return text + ("" if comparison.gained is None else f", {comparison.gained} gained, {comparison.lost} lost")
+
+
+def metric_values(results: dict[str, dict[str, float | None]]) -> dict[str, float | None]:
+    return {
+        f"{task}.{name}": value
+        for task, metrics in results.items()
+        for name, value in metrics.items()
+        if not name.endswith("_stderr")
+    }
+
+
+def headline_metrics(report: RunReport) -> list[str]:
+    """Those that are checked, or failing that, all."""
+    checked = [check.metric for variant in report.variants for check in variant.checks]
+    return list(dict.fromkeys(checked or [name for v in report.variants for name in metric_values(v.results)]))[:5]
+
+
+def overview(report: RunReport) -> Table:
+    metrics = headline_metrics(report)
+
+    def scores(results: dict[str, dict[str, float | None]]) -> list[str]:
+        values = metric_values(results)
+        return [figure(values.get(name)) for name in metrics]
+
+    rows = (
+        [(report.baseline["name"], "", "", "", *scores(report.baseline["results"]))]
+        if report.baseline["results"]
+        else []
+    )
+    for variant in report.variants:
+        size = human_bytes(variant.file_bytes) if variant.file_bytes else ""
+        rows.append((variant.name, variant.status, size, figure(variant.bits_per_weight), *scores(variant.results)))
+    return Table(("Variant", "Result", "Size", "Bits", *metrics), rows, 2)
+
+
+def checks(variant: VariantReport) -> Table:
+    rows: list[tuple[str, ...]] = [
+        ("passed" if c.passed else "failed", c.metric, figure(c.value), c.requirement, describe(c.comparison))
+        for c in variant.checks
+    ]
+    return Table(("Result", "Metric", "Value", "Must be", "Difference [95% interval]"), rows, 5)
+
+
+def notes(variant: VariantReport) -> list[str]:
+    found = [
+        variant.reason,
+        *(check.note and f"{check.metric}: {check.note}" for check in variant.checks),
+        variant.diagnosis,
+    ]
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def findings(found: list[dict[str, Any]], most: int = MOST_FINDINGS) -> Table:
+    """A row for each, or if there are many, for each kind."""
+    groups = defaultdict(list)
+    for index, finding in enumerate(found):
+        groups[(finding["stage"], finding["pattern"]) if len(found) > most else index].append(finding)
+    rows: list[tuple[str, ...]] = [
+        (
+            some_of([f["layer"] for f in group], 2),
+            group[0]["stage"],
+            ("In the first: " if group[1:] else "") + group[0]["message"],
+        )
+        for group in groups.values()
+    ]
+    return Table(("Layer", "Stage", "Finding"), rows, 3)
+
+
+def ranking(layers: list[dict[str, Any]], most: int = COSTLIEST_LAYERS) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (layer["layer"], f"{layer['share']:.1%}", f"{layer['kl']:.2g}", f"{layer['weight_error']:.1%}")
+        for layer in layers[:most]
+    ]
+    return Table(("Costliest healthy layers", "Share of the loss", "Estimated KL", "Weight error"), rows, 1)
+
+
+def details(variant: VariantReport) -> list[Table | str]:
+    """All that is said about a variant, in order."""
+    parts: list[Table | str] = [checks(variant), *notes(variant), findings(variant.findings), ranking(variant.ranking)]
+    return [part for part in parts if isinstance(part, str) or part.rows]

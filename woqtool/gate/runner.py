@@ -1,0 +1,276 @@
+"""`woq run`: everything that can be checked first, then the work, then the verdicts."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.runtime import RuntimeOptions
+from woqtool.errors import InputError, MachineError, WoqError, explain
+from woqtool.evaluation.fidelity import reference_fidelity
+from woqtool.evaluation.paired import compare
+from woqtool.evaluation.scores import Metric
+from woqtool.evaluation.settings import FIDELITY
+from woqtool.gate.cache import Cache, build_id
+from woqtool.gate.checks import Check, decide, undecided
+from woqtool.gate.inputs import FloatModel, TaskSet
+from woqtool.gate.lock import Entry, Lock, lock_entries, read_lock
+from woqtool.gate.recipe import Recipe, Rule, Variant
+from woqtool.gate.report import RunReport, VariantReport
+from woqtool.gate.workbench import Scores, Workbench
+from woqtool.models import location as locations
+from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.progress import notice, status
+from woqtool.text import some_of
+
+
+class Run:
+    """Making one validates the recipe whole. Nothing slow happens before `execute`."""
+
+    def __init__(self, path: Path, update_lock: bool = False, allow_code: bool = False) -> None:
+        self.recipe = recipe = Recipe(path, allow_code)
+        self._update_lock = update_lock
+        self._cache = Cache()
+        self._tasks = TaskSet(recipe.eval, self._cache)
+        try:
+            available = self._tasks.metric_names()
+        except InputError as error:
+            raise recipe.document.error(("eval", "tasks"), str(error)) from None
+        recipe.require_metrics(available)
+        self._lock = read_lock(recipe.lock_path) if recipe.lock_path.exists() and not update_lock else None
+        if not recipe.rules and not self._lock and not update_lock:
+            raise InputError(
+                f"{path} has neither gates nor a lock, so it can't fail. Add gates, or run with --update-lock."
+            )
+        self._scores: dict[str, Scores] = {}
+
+    def missing(self) -> list[str]:
+        """What this machine lacks for the run. It downloads no weights."""
+        probes: list[Callable[[], object]] = [self._probe_model]
+        probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
+        probes += [variant.options.resolve for variant in self.recipe.variants]
+        problems = []
+        for probe in probes:
+            try:
+                probe()
+            except WoqError as error:
+                problems.append(str(error))
+        if self._lock and not problems:
+            self._lock.require_match(self.recipe.lock_path, self._lock.source, self._data(), self._runnable())
+        return list(dict.fromkeys(problems))
+
+    def execute(self) -> RunReport:
+        recipe = self.recipe
+        data = self._data()
+        model = self._float_model()
+        fingerprint = self._source_fingerprint(model)
+        if self._lock:
+            self._lock.require_match(recipe.lock_path, fingerprint, data, self._runnable())
+        bench = Workbench(recipe, self._tasks, model, self._cache)
+        try:
+            baseline = self._score_baseline(bench, model)
+            reports = {}
+            for number, variant in enumerate(recipe.variants, 1):
+                status(f"Variant {number} of {len(recipe.variants)}: {variant.name}")
+                reports[variant.name] = self._measure(bench, variant, model is not None)
+                self._cache.trim()
+            some = next(iter(self._scores.values()), {})
+            if FIDELITY in some and FIDELITY not in baseline:
+                baseline[FIDELITY] = reference_fidelity(some[FIDELITY])
+            for variant in recipe.variants:
+                if variant.name in self._scores:
+                    self._judge(bench, variant, reports, baseline)
+            report = RunReport(
+                recipe.path.name,
+                next(iter(model.location.identity.values())) if model else None,
+                build_id(),
+                {"name": self._baseline_name, "results": {task: scores.flat() for task, scores in baseline.items()}},
+                {task: scores.passages for task, scores in some.items()},
+                list(reports.values()),
+            )
+            if self._update_lock:
+                self._write_lock(bench, report, fingerprint, data)
+            return report
+        finally:
+            self._cache.trim()
+
+    @property
+    def _baseline_name(self) -> str:
+        return Path(self.recipe.baseline).name if self.recipe.baseline else "the float model"
+
+    def _data(self) -> dict[str, str]:
+        """Loads each task's data, or finds that it hasn't changed."""
+        digests = {task: f"{self._tasks.digest(task)} {self.recipe.context}" for task in self.recipe.eval.tasks}
+        return {task: xxhash.xxh3_64_hexdigest(digest.encode()) for task, digest in digests.items()}
+
+    def _runnable(self) -> list[str]:
+        return [variant.name for variant in self.recipe.variants if _obstacle(variant.options) is None]
+
+    def _checkpoints(self) -> list[Checkpoint]:
+        return [Checkpoint(variant.weights) for variant in self.recipe.variants if isinstance(variant.weights, Path)]
+
+    def _float_model(self) -> FloatModel | None:
+        """Checkpoints that are only held to fixed thresholds, to each other or to a lock need none."""
+        recipe = self.recipe
+        if recipe.model is not None:
+            return FloatModel(locations.locate(recipe.model, recipe.revision), self._cache)
+        relative = recipe.baseline is None and any(rule.kind in ("max_drop", "max_ratio") for rule in recipe.rules)
+        try:
+            return FloatModel(locations.locate_source(self._checkpoints()[0], None), self._cache)
+        except WoqError as error:
+            if relative or FIDELITY in recipe.eval.tasks:
+                raise
+            notice(f"There will be no comparison with the float model, and no diagnosis: {error}")
+            return None
+
+    def _probe_model(self) -> None:
+        if model := self._float_model():
+            model.location.small_files()
+            model.location.weight_files()
+
+    def _source_fingerprint(self, model: FloatModel | None) -> str | None:
+        if model is None:
+            return str(self._checkpoints()[0].source.get("fingerprint"))
+        for checkpoint in self._checkpoints():
+            checkpoint.require_source(model.fingerprint, model.location.label)
+        return model.fingerprint
+
+    def _score_baseline(self, bench: Workbench, model: FloatModel | None) -> Scores:
+        name = self.recipe.baseline
+        if name is None:
+            return bench.score_float(model)[0] if model else {}
+        if Path(name).is_file() or name.endswith(".safetensors"):
+            return bench.score(Variant(name, Path(name), self.recipe.options, {}))[0]
+        return bench.score_float(FloatModel(locations.locate(name), self._cache))[0]
+
+    def _measure(self, bench: Workbench, variant: Variant, has_source: bool) -> VariantReport:
+        report = VariantReport(variant.name, variant.settings, self._command(variant))
+        if (obstacle := _obstacle(variant.options)) and self.recipe.allow_skip:
+            report.status, report.reason = "skipped", str(obstacle)
+            return report
+        try:
+            variant.options.resolve()
+            facts = bench.facts(variant)
+            report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
+            scores, report.runtime = bench.score(variant)
+            report.results = {task: task_scores.flat() for task, task_scores in scores.items()}
+            report.layer_errors = bench.error_profile(variant) if has_source else {}
+            self._scores[variant.name] = scores
+        except Exception as error:  # the other variants go on
+            _record_error(report, error)
+        return report
+
+    def _judge(self, bench: Workbench, variant: Variant, reports: dict[str, VariantReport], baseline: Scores) -> None:
+        report, scores = reports[variant.name], self._scores[variant.name]
+        metrics, others = _by_name(scores), _by_name(baseline)
+        report.comparisons = {name: compare(metric, others[name]) for name, metric in metrics.items() if name in others}
+        for rule in (rule for rule in self.recipe.rules if rule.variant == variant.name):
+            if rule.peer is None or rule.peer in self._scores:
+                report.checks.append(self._decide(rule, metrics, others))
+            elif reports[rule.peer].status == "error":
+                report.status, report.exit_code = "error", reports[rule.peer].exit_code
+                report.reason = f"It can't be compared with {rule.peer}, which could not run."
+            else:
+                report.reason = f"It was not compared with {rule.peer}, which was skipped."
+        if self._lock:
+            report.checks += self._lock.checks(variant.name, metrics, scores)
+        checked = {check.metric for check in report.checks}
+        for name, metric in metrics.items():
+            if name not in checked and math.isnan(metric.value):
+                report.checks.append(Check(name, "finite", metric.value, None, False, "a number"))
+        if not all(check.passed for check in report.checks):
+            report.status, report.exit_code = "failed", 1
+            self._diagnose(bench, variant, report)
+
+    def _decide(self, rule: Rule, metrics: dict[str, Metric], baseline: dict[str, Metric]) -> Check:
+        if rule.metric not in metrics:
+            return undecided(rule, f"The task reported no such metric. It has {some_of(list(metrics), 8)}.")
+        others = baseline if rule.peer is None else _by_name(self._scores[rule.peer])
+        passages = self._scores[rule.variant][rule.metric.rpartition(".")[0]].passages
+        return decide(rule, metrics[rule.metric], others.get(rule.metric), rule.peer or self._baseline_name, passages)
+
+    def _diagnose(self, bench: Workbench, variant: Variant, report: VariantReport) -> None:
+        try:
+            diagnosis = bench.diagnose(variant)
+        except Exception as error:
+            report.diagnosis = f"The diagnosis could not run: {explain(error)}"
+            return
+        report.findings, report.ranking = diagnosis["findings"], diagnosis["ranking"]
+        stages = Counter(finding["stage"] for finding in report.findings)
+        faults = " and ".join(
+            f"at the {stage} stage in {count} layer{'s' * (count != 1)}" for stage, count in stages.items()
+        )
+        report.diagnosis = (
+            f"The diagnosis found faults {faults}."
+            if stages
+            else ("The diagnosis found no fault in the weights or the kernels: the loss comes from these settings.")
+        )
+
+    def _write_lock(self, bench: Workbench, report: RunReport, fingerprint: str | None, data: dict[str, str]) -> None:
+        path = self.recipe.lock_path
+        entries: dict[str, dict[str, Entry]] = {}
+        for variant, result in zip(self.recipe.variants, report.variants, strict=True):
+            if any(other.exit_code for other in report.variants) or not self._scores:
+                notice(f"{path} was not written, since the run did not pass.")
+                return
+            if variant.name in self._scores:
+                try:
+                    exact = bench.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
+                    entries[variant.name] = lock_entries(_by_name(self._scores[variant.name]), _by_name(exact))
+                except Exception as error:
+                    _record_error(result, error)
+        if any(other.exit_code for other in report.variants):
+            return
+        Lock(version=1, source=fingerprint, data=data, variants=self._kept_entries(fingerprint, data) | entries).write(
+            path
+        )
+        report.lock_written = True
+
+    def _kept_entries(self, fingerprint: str | None, data: dict[str, str]) -> dict[str, dict[str, Entry]]:
+        """A variant that this machine skips keeps what another machine locked."""
+        try:
+            old = read_lock(self.recipe.lock_path)
+            old.require_match(self.recipe.lock_path, fingerprint, data, [])
+        except InputError:
+            return {}
+        return {
+            variant.name: old.variants[variant.name] for variant in self.recipe.variants if variant.name in old.variants
+        }
+
+    def _command(self, variant: Variant) -> str | None:
+        if isinstance(variant.weights, Path):
+            return None
+        defaults = QuantizeSettings().metadata()
+        words = ["woq", "quantize", str(self.recipe.model_as_written)]
+        chosen: dict[str, Any] = variant.weights.metadata() | {"revision": self.recipe.revision}
+        for option, value in chosen.items():
+            if value != defaults.get(option):
+                for item in value if isinstance(value, list) else [value]:
+                    words += [f"--{option.replace('_', '-')}", str(item)]
+        return shlex.join(words)
+
+
+def _obstacle(options: RuntimeOptions) -> MachineError | None:
+    try:
+        options.resolve()
+    except MachineError as error:
+        return error
+    return None
+
+
+def _record_error(report: VariantReport, error: Exception) -> None:
+    explained = explain(error)
+    report.status, report.reason, report.exit_code = "error", str(explained), explained.exit_code
+
+
+def _by_name(scores: Scores) -> dict[str, Metric]:
+    return {
+        f"{task}.{name}": metric for task, task_scores in scores.items() for name, metric in task_scores.metrics.items()
+    }
