@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-CXX_SOURCES := $(shell find kernels tests/native -name '*.cpp' -o -name '*.h')
+CXX_SOURCES := $(shell find kernels tests/native examples -name '*.cpp' -o -name '*.h')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 
 .PHONY: install demo test lint format test-native test-packaging

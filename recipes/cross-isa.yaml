@@ -3,8 +3,8 @@
 model: distilbert/distilgpt2
 allow_skip: true
 matrix:
-  isa: [scalar, avx2, avx512_vnni]
-  compute: [fp32, auto]
+  isa: [scalar, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, amx, neon, neon_i8mm]
+  compute: [fp32, bf16, auto]
 eval:
   tasks: [fidelity]
   limit: 4

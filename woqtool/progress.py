@@ -1,5 +1,6 @@
 """Progress bars and notices, on standard error."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,11 @@ logger = logging.getLogger("woqtool")
 
 def notice(message: str) -> None:
     logger.warning(message)
+
+
+@functools.cache
+def notice_once(message: str) -> None:
+    notice(message)
 
 
 def status(message: str) -> None:

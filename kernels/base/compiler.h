@@ -5,11 +5,16 @@
 #define WOQ_INLINE __forceinline
 #define WOQ_LAMBDA_INLINE [[msvc::forceinline]]
 #define WOQ_UNROLL
+#define WOQ_NO_UNROLL
+#define WOQ_MEMORY_BARRIER(pointer) ((void)(pointer))
 #define WOQ_PREFETCH(address) ((void)(address))
 #else
 #define WOQ_INLINE inline __attribute__((always_inline))
 #define WOQ_LAMBDA_INLINE __attribute__((always_inline))
 #define WOQ_UNROLL _Pragma("GCC unroll 32")
+#define WOQ_NO_UNROLL _Pragma("GCC unroll 1")
+// GCC's AMX intrinsics don't tell the optimizer which memory they touch.
+#define WOQ_MEMORY_BARRIER(pointer) __asm__ volatile("" : : "r"(pointer) : "memory")
 #define WOQ_PREFETCH(address) __builtin_prefetch(address)
 #endif
 

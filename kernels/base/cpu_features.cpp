@@ -1,6 +1,12 @@
 // Compiled without ISA flags: it runs before anything is known about the CPU.
 #include "base/cpu_features.h"
 
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "base/os.h"
+
 #if defined(_M_X64)
 #include <intrin.h>
 #elif defined(__x86_64__)
@@ -10,11 +16,7 @@
 namespace woq {
 namespace {
 
-#if defined(WOQ_MODEL_ISAS)
-
-uint32_t detect() { return ~0U; }
-
-#elif defined(__x86_64__) || defined(_M_X64)
+#if defined(__x86_64__) || defined(_M_X64)
 
 struct Cpuid {
   uint32_t eax, ebx, ecx, edx;
@@ -42,35 +44,64 @@ uint32_t saved_registers() {
 #endif
 }
 
-template <class... Bits>
-bool all_set(uint32_t word, Bits... bits) {
-  return (((word >> bits) & 1U) && ...);
+// Bits of XCR0.
+constexpr uint32_t kYmm = 0x6;
+constexpr uint32_t kZmm = kYmm | 0xe0;
+constexpr uint32_t kTiles = 0x60000;
+
+struct Feature {
+  std::string_view name;
+  uint32_t leaf, subleaf;
+  uint32_t Cpuid::* word;
+  int bit;
+  uint32_t registers;
+};
+
+constexpr Feature kFeatures[] = {
+    {"FMA3", 1, 0, &Cpuid::ecx, 12, kYmm},       {"F16C", 1, 0, &Cpuid::ecx, 29, kYmm},
+    {"AVX2", 7, 0, &Cpuid::ebx, 5, kYmm},        {"AVXVNNI", 7, 1, &Cpuid::eax, 4, kYmm},
+    {"AVX512F", 7, 0, &Cpuid::ebx, 16, kZmm},    {"AVX512DQ", 7, 0, &Cpuid::ebx, 17, kZmm},
+    {"AVX512BW", 7, 0, &Cpuid::ebx, 30, kZmm},   {"AVX512VL", 7, 0, &Cpuid::ebx, 31, kZmm},
+    {"AVX512VNNI", 7, 0, &Cpuid::ecx, 11, kZmm}, {"AVX512BF16", 7, 1, &Cpuid::eax, 5, kZmm},
+    {"AMXBF16", 7, 0, &Cpuid::edx, 22, kTiles},  {"AMXTILE", 7, 0, &Cpuid::edx, 24, kTiles},
+    {"AMXINT8", 7, 0, &Cpuid::edx, 25, kTiles},
+};
+
+[[maybe_unused]] bool supported(const Feature& feature) {
+  constexpr int kOsXsave = 27;
+  if (cpuid(0).eax < 7 || (cpuid(1).ecx >> kOsXsave & 1U) == 0 || cpuid(7).eax < feature.subleaf) return false;
+  if ((cpuid(feature.leaf, feature.subleaf).*feature.word >> feature.bit & 1U) == 0) return false;
+  if ((saved_registers() & feature.registers) != feature.registers) return false;
+  return feature.registers != kTiles || os::request_amx();
 }
 
-uint32_t detect() {
-  if (cpuid(0).eax < 7 || !all_set(cpuid(1).ecx, /*FMA*/ 12, /*OSXSAVE*/ 27, /*AVX*/ 28, /*F16C*/ 29)) return 0;
-  const uint32_t saved = saved_registers();
-  const Cpuid leaf7 = cpuid(7);
-  if (!all_set(saved, /*xmm*/ 1, /*ymm*/ 2) || !all_set(leaf7.ebx, /*AVX2*/ 5)) return 0;
-  uint32_t features = kAvx2;
-  if (all_set(saved, /*masks*/ 5, /*zmm*/ 6, 7) && all_set(leaf7.ebx, /*F*/ 16, /*DQ*/ 17, /*BW*/ 30, /*VL*/ 31)) {
-    features |= kAvx512;
-    if (all_set(leaf7.ecx, 11)) features |= kAvx512Vnni;
+std::vector<std::string_view> detect() {
+  std::vector<std::string_view> names;
+  for (const Feature& feature : kFeatures) {
+#ifndef WOQ_MODEL_ISAS
+    if (!supported(feature)) continue;
+#endif
+    names.push_back(feature.name);
   }
-  return features;
+  return names;
 }
 
 #else
 
-uint32_t detect() { return 0; }
+std::vector<std::string_view> detect() { return os::arm_features(); }
 
 #endif
 
 }  // namespace
 
-uint32_t cpu_features() {
-  static const uint32_t features = detect();
-  return features;
+bool cpu_has(std::string_view features) {
+  static const std::vector<std::string_view> present = detect();
+  while (!features.empty()) {
+    const std::string_view name = features.substr(0, features.find(' '));
+    if (std::ranges::find(present, name) == present.end()) return false;
+    features.remove_prefix(std::min(features.size(), name.size() + 1));
+  }
+  return true;
 }
 
 }  // namespace woq

@@ -1,16 +1,11 @@
 #pragma once
 
-#include <cstdint>
+#include <string_view>
 
 namespace woq {
 
-// What both the CPU and the operating system support.
-enum CpuFeature : uint32_t {
-  kAvx2 = 1U << 0,    // with FMA and F16C
-  kAvx512 = 1U << 1,  // F, BW, DQ and VL
-  kAvx512Vnni = 1U << 2,
-};
-
-uint32_t cpu_features();
+// Whether the CPU and the operating system support all these features. Names are separated by spaces, and are
+// those that Kubernetes' node-feature-discovery uses.
+bool cpu_has(std::string_view features);
 
 }  // namespace woq

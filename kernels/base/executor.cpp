@@ -63,13 +63,15 @@ void for_each_on_openmp(int threads, Index count, Task task) {
 
 bool openmp_available() { return !forked && openmp_parallel() != nullptr && openmp_thread_number() != nullptr; }
 
+void place_helpers(std::vector<std::vector<int>> homes) { pool().place(std::move(homes)); }
+
 void Executor::for_each(Index count, Task task) const {
-  if (threads <= 1 || count <= 1) {
+  if (threads_ <= 1 || count <= 1) {
     for (Index item = 0; item < count; ++item) task(item);
-  } else if (borrow_openmp && openmp_available()) {
-    for_each_on_openmp(threads, count, task);
+  } else if (borrow_openmp_ && openmp_available()) {
+    for_each_on_openmp(threads_, count, task);
   } else {
-    pool().for_each(static_cast<int>(std::min<Index>(threads, count)), count, task);
+    pool().for_each(static_cast<int>(std::min<Index>(threads_, count)), count, task);
   }
 }
 

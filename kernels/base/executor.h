@@ -6,17 +6,26 @@ namespace woq {
 
 constexpr int kMaxThreads = 1024;
 
-// Where parallel loops run. No result may depend on it.
-struct Executor {
-  int threads = 1;
+// Where parallel loops run: by default, on the process's one ThreadPool. No result may depend on it.
+class Executor {
+ public:
+  // Under torch, a second spinning pool would starve both. `borrow_openmp` takes the OpenMP runtime that the
+  // process has already loaded, if it has one. We never link one ourselves.
+  explicit Executor(int threads, bool borrow_openmp = false) : threads_(threads), borrow_openmp_(borrow_openmp) {}
+  virtual ~Executor() = default;
 
-  // Under torch, a second spinning pool would starve both. So borrow the OpenMP runtime that the process has
-  // already loaded, if it has one. We never link one ourselves.
-  bool borrow_openmp = false;
+  [[nodiscard]] int threads() const { return threads_; }
 
   // Calls task(0) to task(count - 1), once each, in any order.
-  void for_each(Index count, Task task) const;
+  virtual void for_each(Index count, Task task) const;
+
+ private:
+  int threads_;
+  bool borrow_openmp_;
 };
+
+// See ThreadPool::place.
+void place_helpers(std::vector<std::vector<int>> homes);
 
 // Whether `borrow_openmp` has an effect in this process.
 bool openmp_available();

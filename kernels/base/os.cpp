@@ -11,6 +11,11 @@
 #endif
 #if defined(WOQ_POSIX) && defined(__linux__)
 #define WOQ_LINUX
+#include <sched.h>
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#elif defined(WOQ_POSIX)
+#include <sys/sysctl.h>
 #endif
 
 namespace woq::os {
@@ -34,6 +39,44 @@ void* find_loaded_symbol([[maybe_unused]] const char* name) {
 void on_fork_in_child([[maybe_unused]] void (*handler)()) {
 #ifdef WOQ_POSIX
   pthread_atfork(nullptr, nullptr, handler);
+#endif
+}
+
+bool request_amx() {
+#if defined(WOQ_LINUX) && defined(__x86_64__)
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#elif defined(_WIN32)
+  return true;
+#else
+  return false;
+#endif
+}
+
+std::vector<std::string_view> arm_features() {
+  std::vector<std::string_view> names;
+#if defined(WOQ_LINUX) && defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) >> 20 & 1U) != 0) names.emplace_back("ASIMDDP");
+  if ((getauxval(AT_HWCAP2) >> 13 & 1U) != 0) names.emplace_back("I8MM");
+#elif defined(WOQ_POSIX) && defined(__aarch64__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  if (has("hw.optional.arm.FEAT_DotProd")) names.emplace_back("ASIMDDP");
+  if (has("hw.optional.arm.FEAT_I8MM")) names.emplace_back("I8MM");
+#endif
+  return names;
+}
+
+void confine([[maybe_unused]] std::thread& thread, [[maybe_unused]] std::span<const int> cpus) {
+#ifdef WOQ_LINUX
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (const int cpu : cpus) CPU_SET(cpu, &set);
+  pthread_setaffinity_np(thread.native_handle(), sizeof set, &set);
 #endif
 }
 

@@ -2,6 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
+#include <string_view>
+#include <thread>
+#include <vector>
 
 namespace woq::os {
 
@@ -13,5 +17,14 @@ void* find_loaded_symbol(const char* name);
 
 // Calls `handler` in the child after every fork, where there is such a thing.
 void on_fork_in_child(void (*handler)());
+
+// Asks for permission to use AMX's registers, which may be refused.
+bool request_amx();
+
+// Of ASIMDDP and I8MM, those that this Arm CPU has.
+std::vector<std::string_view> arm_features();
+
+// Keeps a thread to these CPUs. Only a hint.
+void confine(std::thread& thread, std::span<const int> cpus);
 
 }  // namespace woq::os

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/os.h"
+
 #if defined(__x86_64__) || defined(_M_X64)
 #include <emmintrin.h>
 #endif
@@ -55,9 +57,14 @@ void ThreadPool::for_each(int threads, Index count, Task task) {
   learn_speeds(threads, count);
 }
 
-std::vector<float> ThreadPool::speeds() {
+void ThreadPool::place(std::vector<std::vector<int>> homes) {
   const std::scoped_lock no_loop(caller_);
-  return speeds_;
+  homes_ = std::move(homes);
+  confine_helpers();
+}
+
+void ThreadPool::confine_helpers() {
+  for (size_t i = 0; i < helpers_.size() && i < homes_.size(); ++i) os::confine(helpers_[i]->thread, homes_[i]);
 }
 
 void ThreadPool::grow(int threads) {
@@ -69,6 +76,7 @@ void ThreadPool::grow(int threads) {
     helper->thread = std::thread(&ThreadPool::serve, this, std::ref(*helper), worker);
     helpers_.push_back(std::move(helper));
   }
+  confine_helpers();
 }
 
 // `calls` and `asleep` are sequentially consistent, so either the helper sees the call or we see it asleep.

@@ -16,7 +16,7 @@ namespace woq {
 // A loop waits for its items, never for its helpers: one that wakes late finds the loop closed. Each thread's
 // range follows the share of recent loops that it got through, so a slow core starts with less.
 //
-// It does not pin threads, since two processes that pin would pick the same cores. Loops do not nest, and
+// It does not pin a thread to one core, since two processes would pick the same ones. Loops do not nest, and
 // those of different callers run one after the other.
 class ThreadPool {
  public:
@@ -27,8 +27,8 @@ class ThreadPool {
 
   void for_each(int threads, Index count, Task task);
 
-  // Each thread's measured speed, relative to the mean. The caller's comes first.
-  std::vector<float> speeds();
+  // Keeps helper i to the CPUs homes[i]: the cores of one kind on one node, so that its measured speed holds.
+  void place(std::vector<std::vector<int>> homes);
 
  private:
   struct alignas(128) Helper {
@@ -40,6 +40,7 @@ class ThreadPool {
   };
 
   void grow(int threads);
+  void confine_helpers();
   static void call(Helper& helper);
   static void await_call(Helper& helper, uint32_t answered);
   void serve(Helper& helper, int worker);
@@ -49,7 +50,8 @@ class ThreadPool {
 
   std::mutex caller_;
   std::vector<std::unique_ptr<Helper>> helpers_;
-  std::vector<float> speeds_{1.0F};
+  std::vector<float> speeds_{1.0F};  // relative to the mean; the caller's comes first
+  std::vector<std::vector<int>> homes_;
   WorkRanges ranges_;
   const Task* task_ = nullptr;
   int threads_ = 0;

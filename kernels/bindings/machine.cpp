@@ -1,10 +1,11 @@
-// ISAs and threads.
+// ISAs, threads and the machine's limits.
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/executor.h"
 #include "bindings/arguments.h"
 #include "cpu/dispatch.h"
+#include "ops/limits.h"
 
 namespace woq::bindings {
 
@@ -12,7 +13,12 @@ void bind_machine(nb::module_& module) {
   using namespace nb::literals;
   module.attr("MAX_THREADS") = kMaxThreads;
 
-  nb::class_<Isa>(module, "Isa").def_ro("name", &Isa::name).def_prop_ro("usable", &Isa::usable);
+  nb::class_<Isa>(module, "Isa")
+      .def_ro("name", &Isa::name)
+      .def_ro("base", &Isa::base)
+      .def_ro("features", &Isa::features)
+      .def_ro("run_on_hardware", &Isa::run_on_hardware)
+      .def_prop_ro("usable", &Isa::usable);
   module.def("all_isas", [] { return std::vector<Isa>(all_isas().begin(), all_isas().end()); });
 
   nb::class_<Executor>(module, "Executor")
@@ -24,6 +30,22 @@ void bind_machine(nb::module_& module) {
           },
           "threads"_a, "borrow_openmp"_a = false);
   module.def("openmp_available", openmp_available);
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  module.def("place_helpers", place_helpers, "homes"_a, unlocked);
+
+  module.def(
+      "arithmetic_limit",
+      [](std::string_view isa, std::string_view compute, const Executor& executor) {
+        return arithmetic_limit(usable_isa(isa).gemm(compute_type(compute)), executor);
+      },
+      "isa"_a, "compute"_a, "executor"_a, unlocked);
+  module.def(
+      "bandwidth_limit",
+      [](Index bytes, const Executor& executor) {
+        require(bytes >= Index{1} << 22, "bytes must be at least 4 MiB");
+        return bandwidth_limit(bytes, executor);
+      },
+      "bytes"_a, "executor"_a, unlocked);
 }
 
 }  // namespace woq::bindings

@@ -16,8 +16,8 @@ struct Dot {
 
   static WOQ_INLINE Sum start(int32_t /*activation_sum*/) { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
   static WOQ_INLINE Codes codes(Avx2::Ints quad) { return quad; }
-  static WOQ_INLINE void add(Sum& sum, Codes codes, int32_t four) {
-    const __m256i activations = _mm256_set1_epi32(four);
+  static WOQ_INLINE void add(Sum& sum, Codes codes, const int8_t* four) {
+    const __m256i activations = Avx2::splat_quad(four);
     __m256i low = _mm256_add_epi16(sum.low, _mm256_maddubs_epi16(codes.low, activations));
     __m256i high = _mm256_add_epi16(sum.high, _mm256_maddubs_epi16(codes.high, activations));
     WOQ_KEEP_IN_REGISTER(low);
@@ -45,9 +45,9 @@ struct Dot<true> {
     const __m256i high = _mm256_xor_si256(quad.high, _mm256_set1_epi8(-128));
     return {{low, high}, {_mm256_abs_epi8(low), _mm256_abs_epi8(high)}};
   }
-  static WOQ_INLINE void add(Sum& sum, const Codes& codes, int32_t four) {
+  static WOQ_INLINE void add(Sum& sum, const Codes& codes, const int8_t* four) {
     const auto half = [&](__m256i total, __m256i centred, __m256i magnitudes) WOQ_LAMBDA_INLINE {
-      const __m256i pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(_mm256_set1_epi32(four), centred));
+      const __m256i pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(Avx2::splat_quad(four), centred));
       total = _mm256_add_epi32(total, add_pairs(pairs));
       WOQ_KEEP_IN_REGISTER(total);
       return total;
@@ -58,9 +58,11 @@ struct Dot<true> {
   static WOQ_INLINE Avx2::Ints finish(Sum sum) { return sum; }
 };
 
+using Fp32 = Fp32Gemm<Avx2, 6, 1, 8>;
+using Int8 = Int8Gemm<Avx2, DotStep<Avx2, Dot>, 4, 1, 32>;
+
 }  // namespace
 
-extern const Kernels kAvx2Kernels = {
-    .round_row = round_row, .fp32 = &Fp32Gemm<Avx2, 6, 1, 8>::kKernel, .int8 = &Int8Gemm<Avx2, Dot, 4, 1, 32>::kKernel};
+extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel};
 
 }  // namespace woq

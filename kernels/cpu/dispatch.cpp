@@ -10,42 +10,60 @@
 #else
 #define WOQ_X86(kernels) nullptr
 #endif
+#ifdef WOQ_ARM_KERNELS
+#define WOQ_ARM(kernels) (&(kernels))
+#else
+#define WOQ_ARM(kernels) nullptr
+#endif
 
 namespace woq {
 
-extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512VnniKernels;
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels,
+    kAvx512Bf16Kernels, kAmxKernels, kNeonKernels, kNeonI8mmKernels;
 
 namespace {
 
 constexpr Isa kIsas[] = {
-    {"scalar", "", 0, &kScalarKernels},
-    {"avx2", "scalar", kAvx2, WOQ_X86(kAvx2Kernels)},
-    {"avx512_vnni", "avx2", kAvx2 | kAvx512 | kAvx512Vnni, WOQ_X86(kAvx512VnniKernels)},
+    {"scalar", "", "", &kScalarKernels, true},
+    {"avx2", "scalar", "AVX2 FMA3 F16C", WOQ_X86(kAvx2Kernels), true},
+    {"avx_vnni", "avx2", "AVXVNNI", WOQ_X86(kAvxVnniKernels), false},
+    {"avx512", "avx2", "AVX512F AVX512BW AVX512DQ AVX512VL", WOQ_X86(kAvx512Kernels), false},
+    {"avx512_vnni", "avx512", "AVX512VNNI", WOQ_X86(kAvx512VnniKernels), false},
+    {"avx512_bf16", "avx512_vnni", "AVX512BF16", WOQ_X86(kAvx512Bf16Kernels), false},
+    {"amx", "avx512_bf16", "AMXTILE AMXINT8 AMXBF16", WOQ_X86(kAmxKernels), false},
+    {"neon", "scalar", "ASIMDDP", WOQ_ARM(kNeonKernels), false},
+    {"neon_i8mm", "neon", "I8MM", WOQ_ARM(kNeonI8mmKernels), false},
 };
+
+const Isa* find(std::string_view name) {
+  for (const Isa& isa : kIsas) {
+    if (isa.name == name) return &isa;
+  }
+  return nullptr;
+}
 
 template <class Entry>
 Entry inherited(const Isa& isa, Entry Kernels::* entry) {
   const Isa* owner = &isa;
-  while (owner->kernels->*entry == nullptr) owner = &usable_isa(owner->base);
+  while (owner->kernels->*entry == nullptr) owner = find(owner->base);
   return owner->kernels->*entry;
 }
 
 }  // namespace
 
-bool Isa::usable() const { return kernels != nullptr && (cpu_features() & needs) == needs; }
+bool Isa::usable() const { return kernels != nullptr && cpu_has(features) && (base.empty() || find(base)->usable()); }
 
 RoundRow Isa::round_row() const { return inherited(*this, &Kernels::round_row); }
 
 const GemmKernel& Isa::gemm(Compute compute) const {
-  return *inherited(*this, compute == Compute::kInt8 ? &Kernels::int8 : &Kernels::fp32);
+  constexpr const GemmKernel* Kernels::* kEntries[kComputeTypes] = {&Kernels::fp32, &Kernels::int8, &Kernels::bf16};
+  return *inherited(*this, kEntries[static_cast<int>(compute)]);
 }
 
 std::span<const Isa> all_isas() { return kIsas; }
 
 const Isa& usable_isa(std::string_view name) {
-  for (const Isa& isa : kIsas) {
-    if (isa.name == name && isa.usable()) return isa;
-  }
+  if (const Isa* isa = find(name); isa != nullptr && isa->usable()) return *isa;
   throw std::invalid_argument("this CPU has no usable ISA named " + std::string(name));
 }
 

@@ -10,9 +10,10 @@ namespace woq {
 
 struct Isa {
   std::string_view name;
-  std::string_view base;   // the ISA whose kernels serve where this one has none
-  uint32_t needs;          // CpuFeature bits, the base's included
-  const Kernels* kernels;  // null where this build targets another architecture
+  std::string_view base;      // the ISA whose kernels serve where this one has none
+  std::string_view features;  // what it needs beyond its base, for cpu_has
+  const Kernels* kernels;     // null where this build targets another architecture
+  bool run_on_hardware;       // if not, it is checked against the scalar kernels before its first use
 
   [[nodiscard]] bool usable() const;
   [[nodiscard]] RoundRow round_row() const;

@@ -16,6 +16,19 @@ static inline void prepare_fp32(const Layout& layout, const float* x, Index stri
   }
 }
 
+// bf16 compute without bf16 instructions: the same values, at the speed of fp32.
+static inline void prepare_fp32_as_bf16(const Layout& layout, const float* x, Index stride, Index rows,
+                                        std::byte* out) {
+  prepare_fp32(layout, x, stride, rows, out);
+  auto* values = reinterpret_cast<float*>(out);
+  for (Index i = 0; i < layout.steps * rows * kStep; ++i) values[i] = from_bf16(to_bf16(values[i]));
+}
+
+static constexpr GemmKernel emulating_bf16(GemmKernel fp32) {
+  fp32.prepare = prepare_fp32_as_bf16;
+  return fp32;
+}
+
 template <class V, int TileRows, int TilePanels, int SlabSteps>
 struct Fp32Gemm {
   using Floats = typename V::Floats;
@@ -114,6 +127,19 @@ struct Fp32Gemm {
     });
   }
 
+  static int64_t peak(Index rounds, std::byte* data) {
+    const Sums sums = {reinterpret_cast<float*>(data), TilePanels * kPanel};
+    Accumulators<TileRows, TilePanels> total(sums);
+    const Floats factor = V::load(data);
+    for (Index round = 0; round < rounds; ++round) {
+      WOQ_UNROLL for (int r = 0; r < TileRows; ++r) {
+        WOQ_UNROLL for (int p = 0; p < TilePanels; ++p) total.at[r][p] = V::fma(factor, factor, total.at[r][p]);
+      }
+    }
+    total.store(sums);
+    return 2 * kPanel * TileRows * TilePanels * rounds;
+  }
+
   static constexpr GemmKernel kKernel = {.block_bytes = kStep * sizeof(float),
                                          .prepare = prepare_fp32,
                                          .direct_limit = kDirectRows,
@@ -124,7 +150,9 @@ struct Fp32Gemm {
                                          .slab_steps = SlabSteps,
                                          .scratch_bytes = kStep * kLine * TilePanels * SlabSteps,
                                          .expand = expand,
-                                         .multiply = multiply};
+                                         .multiply = multiply,
+                                         .peak = peak};
+  static constexpr GemmKernel kBf16Kernel = emulating_bf16(kKernel);
 };
 
 }  // namespace woq

@@ -62,7 +62,7 @@ struct ExpandedReader {
   }
 };
 
-template <class V, int Panels>
+template <class V, class Step, int Panels>
 static void expand_int8(const Slab& slab, std::byte* scratch) {
   with_width(slab.layout->bits, [&](auto width) {
     for (Index panel = 0; panel < Panels; ++panel) {
@@ -75,30 +75,92 @@ static void expand_int8(const Slab& slab, std::byte* scratch) {
         V::store(to + Panels * kLine, reader.zeros(0));
         to += 2 * kLine * Panels;
         for (Index step = smaller(left, slab.layout->span_steps); step > 0; --step, reader.next_step()) {
+          typename V::Ints quads[kQuads];
           repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
-            V::store_ints(to, reader.template quad<decltype(quad)::kValue>(0));
-            to += Panels * kLine;
+            quads[decltype(quad)::kValue] = reader.template quad<decltype(quad)::kValue>(0);
           });
+          Step::arrange(quads);
+          WOQ_UNROLL for (int quad = 0; quad < kQuads; ++quad, to += Panels * kLine) V::store_ints(to, quads[quad]);
         }
       }
     }
   });
 }
 
-// `Dot<Wide>` is the ISA's dot product of a quad with four activations; Wide means that codes use all 8 bits.
-// After start(), eight add() calls and finish(), each lane holds the exact dot product of its 32 unsigned
-// codes with a block's 32 signed activations.
-template <class V, template <bool> class Dot, int TileRows, int TilePanels, int SlabSteps>
+// A step's exact integer dot products, from an ISA's dot product of a quad with four activations. After start(),
+// eight add() calls and finish(), each lane of a `Dot<Wide>` holds the product of its 32 unsigned codes with a
+// block's 32 signed activations. Wide means that codes use all 8 bits.
+template <class V, template <bool> class Dot>
+struct DotStep {
+  // Reorders a step's quads as they are expanded, for an instruction that wants another layout.
+  static WOQ_INLINE void arrange(typename V::Ints* /*quads*/) {}
+
+  // Calls use(row, panel, products) for each part of the tile.
+  template <bool Wide, int Rows, int Panels, class Reader, class Use>
+  static WOQ_INLINE void run(const Reader& weights, const Int8Block* blocks, const Use& use) {
+    using D = Dot<Wide>;
+    typename D::Sum dots[Rows][Panels];
+    WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) dots[r][p] = D::start(blocks[r].sum);
+    }
+    repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE { add<D, decltype(quad)::kValue>(dots, weights, blocks); });
+    WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) use(r, p, D::finish(dots[r][p]));
+    }
+  }
+
+  template <class D, Index Quad, int Rows, int Panels, class Reader>
+  static WOQ_INLINE void add(typename D::Sum (&dots)[Rows][Panels], const Reader& weights, const Int8Block* blocks) {
+    typename D::Codes codes[Panels];
+    WOQ_UNROLL for (int p = 0; p < Panels; ++p) codes[p] = D::codes(weights.template quad<Quad>(p));
+    WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) D::add(dots[r][p], codes[p], blocks[r].values + 4 * Quad);
+    }
+  }
+
+  template <int Rows, int Panels>
+  static int64_t peak(Index rounds, std::byte* data) {
+    using D = Dot<false>;
+    typename D::Sum dots[Rows][Panels] = {};
+    for (Index round = 0; round < rounds; ++round) {
+      const std::byte* at = data + (round & 1) * kLine;
+      repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
+        add<D, decltype(quad)::kValue>(dots, ExpandedReader<V, Panels>{at}, reinterpret_cast<const Int8Block*>(at));
+      });
+    }
+    WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) V::store_ints(data + (r * Panels + p) * kLine, D::finish(dots[r][p]));
+    }
+    return 2 * kPanel * kStep * Rows * Panels * rounds;
+  }
+};
+
+// `TileStep` serves the large-M path, where an ISA may have a better instruction than `DirectStep`'s.
+template <class V, class DirectStep, int TileRows, int TilePanels, int SlabSteps, class TileStep = DirectStep>
 struct Int8Gemm {
   static constexpr int kDirectRows = 4;
-  static constexpr int kGemvPanels = 1;
+  static constexpr int kGemvPanels = 3;
 
-  template <int Bits, int Rows, int Panels, class Reader>
+  template <int Bits, int Rows, int Panels, class Step = DirectStep, class Reader>
   static void tile(Reader weights, const Slab& slab, const std::byte* activations, Sums sums) {
-    using D = Dot<Bits == 8>;
     const Index span_steps = slab.layout->span_steps;
     const Int8Block* blocks = reinterpret_cast<const Int8Block*>(activations) + slab.first_step * Rows;
-    for (Index left = slab.steps; left > 0; left -= span_steps) {
+    const auto add_span = [&](int r, int p, typename V::Floats span, typename V::Floats scales) WOQ_LAMBDA_INLINE {
+      float* at = sums.data + r * sums.stride + p * kPanel;
+      V::store(at, V::fma(span, scales, V::load(at)));
+    };
+    // Groups of 32 need no sums that outlive a step, for which AVX2 has no registers.
+    for (Index left = span_steps == 1 ? slab.steps : 0; left > 0; --left, weights.next_step(), blocks += Rows) {
+      weights.begin_span();
+      typename V::Floats scales[Panels];
+      typename V::Floats zeros[Panels];
+      Step::template run<Bits == 8, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
+        if (r == 0) scales[p] = weights.scales(p), zeros[p] = weights.zeros(p);
+        add_span(r, p, V::fma(V::to_floats(dots), V::splat(blocks[r].scale), zeros[p] * V::splat(blocks[r].zero_term)),
+                 scales[p]);
+      });
+    }
+    for (Index left = span_steps == 1 ? 0 : slab.steps; left > 0; left -= span_steps) {
       weights.begin_span();
       typename V::Floats span[Rows][Panels];
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
@@ -106,32 +168,13 @@ struct Int8Gemm {
         WOQ_UNROLL for (int r = 0; r < Rows; ++r) span[r][p] = zeros * V::splat(blocks[r].zero_term);
       }
       for (Index step = smaller(left, span_steps); step > 0; --step, weights.next_step(), blocks += Rows) {
-        typename D::Sum dots[Rows][Panels];
-        WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-          WOQ_UNROLL for (int p = 0; p < Panels; ++p) dots[r][p] = D::start(blocks[r].sum);
-        }
-        repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
-          constexpr Index kQuad = decltype(quad)::kValue;
-          typename D::Codes codes[Panels];
-          WOQ_UNROLL for (int p = 0; p < Panels; ++p) codes[p] = D::codes(weights.template quad<kQuad>(p));
-          WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-            const auto four = read_as<int32_t>(blocks[r].values + 4 * kQuad);
-            WOQ_UNROLL for (int p = 0; p < Panels; ++p) D::add(dots[r][p], codes[p], four);
-          }
+        Step::template run<Bits == 8, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
+          span[r][p] = V::fma(V::to_floats(dots), V::splat(blocks[r].scale), span[r][p]);
         });
-        WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-          const auto scale = V::splat(blocks[r].scale);
-          WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
-            span[r][p] = V::fma(V::to_floats(D::finish(dots[r][p])), scale, span[r][p]);
-          }
-        }
       }
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
         const auto scales = weights.scales(p);
-        WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-          float* at = sums.data + r * sums.stride + p * kPanel;
-          V::store(at, V::fma(span[r][p], scales, V::load(at)));
-        }
+        WOQ_UNROLL for (int r = 0; r < Rows; ++r) add_span(r, p, span[r][p], scales);
       }
     }
   }
@@ -141,9 +184,9 @@ struct Int8Gemm {
       constexpr int kRows = decltype(rows)::kValue;
       const ExpandedReader<V, TilePanels> reader{scratch};
       if (slab.layout->bits == 8) {
-        tile<8, kRows, TilePanels>(reader, slab, activations.blocks, sums);
+        tile<8, kRows, TilePanels, TileStep>(reader, slab, activations.blocks, sums);
       } else {
-        tile<4, kRows, TilePanels>(reader, slab, activations.blocks, sums);
+        tile<4, kRows, TilePanels, TileStep>(reader, slab, activations.blocks, sums);
       }
     });
   }
@@ -157,8 +200,9 @@ struct Int8Gemm {
                                          .tile_panels = TilePanels,
                                          .slab_steps = SlabSteps,
                                          .scratch_bytes = (kQuads + 2) * kLine * TilePanels * SlabSteps,
-                                         .expand = expand_int8<V, TilePanels>,
-                                         .multiply = multiply};
+                                         .expand = expand_int8<V, TileStep, TilePanels>,
+                                         .multiply = multiply,
+                                         .peak = TileStep::template peak<TileRows, TilePanels>};
 };
 
 }  // namespace woq

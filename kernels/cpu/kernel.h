@@ -6,8 +6,8 @@
 
 namespace woq {
 
-enum class Compute : uint8_t { kFp32, kInt8 };
-constexpr int kComputeTypes = 2;
+enum class Compute : uint8_t { kFp32, kInt8, kBf16 };
+constexpr int kComputeTypes = 3;
 
 // Activations are cut into row tiles. A tile of r rows is [steps][r] blocks, each of 32 inputs of one row.
 struct Tile {
@@ -47,6 +47,10 @@ struct GemmKernel {
   Index scratch_bytes = 0;
   void (*expand)(const Slab& weights, std::byte* scratch) = nullptr;
   void (*multiply)(const Slab& weights, const std::byte* scratch, Tile tile, Sums sums) = nullptr;
+
+  // Runs the kernel's multiplying instruction and nothing else, to measure the machine's limit. Returns how many
+  // operations that was. `data` is 4 KB to read and write, so that the compiler can't tell what it holds.
+  int64_t (*peak)(Index rounds, std::byte* data) = nullptr;
 };
 
 // One ISA's kernels. A null entry means that a lower ISA's serves.
@@ -54,6 +58,7 @@ struct Kernels {
   RoundRow round_row = nullptr;
   const GemmKernel* fp32 = nullptr;
   const GemmKernel* int8 = nullptr;
+  const GemmKernel* bf16 = nullptr;
 };
 
 }  // namespace woq

@@ -9,8 +9,9 @@
 
 namespace woq {
 
-// Decode is bound by memory, and the hardware prefetcher stops at every page.
-constexpr Index kPrefetchBytes = 2048;
+// Decode is bound by memory, and the hardware prefetcher stops at every page. From 512 to 3,072 bytes made little
+// difference on Zen 3.
+constexpr Index kPrefetchBytes = 1024;
 
 // A position in `Panels` neighbouring panels. A span reads as begin_span(), then next_step() after each step.
 template <class V, int Bits, int Panels>
@@ -19,6 +20,7 @@ class PanelReader {
   PanelReader(const Slab& slab, Index panel)
       : at_(slab.first_panel + panel * slab.layout->panel_bytes +
             slab.first_step / slab.layout->span_steps * slab.layout->span_bytes),
+        end_(slab.first_panel + (panel + 1) * slab.layout->panel_bytes),
         panel_bytes_(slab.layout->panel_bytes),
         header_bytes_(slab.layout->header_bytes),
         scale_type_(slab.layout->scale_type),
@@ -27,6 +29,8 @@ class PanelReader {
   WOQ_INLINE void begin_span() {
     header_ = at_;
     at_ += header_bytes_;
+    // Near its end, a panel prefetches the one that will take its place, not its neighbour's start.
+    if (Panels > 1 && end_ - at_ < kPrefetchBytes) ahead_ = kPrefetchBytes + (Panels - 1) * panel_bytes_;
     prefetch(header_);
   }
 
@@ -56,13 +60,15 @@ class PanelReader {
   // Past the matrix's end this is no valid pointer, hence the integer arithmetic.
   WOQ_INLINE void prefetch(const std::byte* from) const {
     WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) {
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + panel * panel_bytes_ + kPrefetchBytes;
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + panel * panel_bytes_ + ahead_;
       WOQ_PREFETCH(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
     }
   }
 
   const std::byte* at_;
+  const std::byte* end_;
   const std::byte* header_ = nullptr;
+  Index ahead_ = kPrefetchBytes;
   Index panel_bytes_;
   Index header_bytes_;
   FloatType scale_type_;
@@ -88,7 +94,8 @@ static WOQ_INLINE const float* step_inputs(const float* row, Index step, Index k
 }
 
 // The direct path of any tile body: `Gemm::tile<Bits, Rows, Panels>(reader, slab, blocks, sums)`.
-// A single row takes `Gemm::kGemvPanels` panels at once, for independent chains of additions.
+// A single row takes `Gemm::kGemvPanels` panels at once, for independent chains of additions and for more
+// reads in flight: three streams drew a fifth more from memory than one, on Zen 3.
 template <class V, class Gemm>
 static void run_direct(const Slab& slab, Tile tile, Sums sums) {
   with_width(slab.layout->bits, [&](auto width) {

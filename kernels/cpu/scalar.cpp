@@ -109,8 +109,10 @@ constexpr GemmKernel kInt8 = {.block_bytes = sizeof(Int8Block),
                               .direct_rows = kRows,
                               .direct = multiply_int8};
 
+constexpr GemmKernel kBf16 = emulating_bf16(kFp32);
+
 }  // namespace
 
-extern const Kernels kScalarKernels = {.round_row = round_row, .fp32 = &kFp32, .int8 = &kInt8};
+extern const Kernels kScalarKernels = {round_row, &kFp32, &kInt8, &kBf16};
 
 }  // namespace woq

@@ -32,6 +32,10 @@ struct Avx2 {
 
   static WOQ_INLINE Floats splat(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
 
+  static WOQ_INLINE __m256i splat_quad(const void* four) {
+    return _mm256_castps_si256(_mm256_set1_ps(read_as<float>(four)));
+  }
+
   static WOQ_INLINE Floats load(const void* from) {
     const auto* floats = static_cast<const float*>(from);
     return {_mm256_loadu_ps(floats), _mm256_loadu_ps(floats + 8)};

@@ -23,6 +23,7 @@ struct Avx512 {
   };
 
   static WOQ_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }
+  static WOQ_INLINE __m512i splat_quad(const void* four) { return _mm512_set1_epi32(read_as<int32_t>(four)); }
   static WOQ_INLINE Floats load(const void* from) { return {_mm512_loadu_ps(from)}; }
   static WOQ_INLINE void store(void* to, Floats value) { _mm512_storeu_ps(to, value.all); }
   static WOQ_INLINE Ints load_ints(const void* from) { return {_mm512_loadu_si512(from)}; }

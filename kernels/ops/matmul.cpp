@@ -8,7 +8,7 @@ namespace {
 
 // Rows that share one expansion of the weights. Their part of a slab should stay in the second-level cache.
 constexpr Index kBlockRows = 144;
-constexpr Index kItemPanels = 6;
+constexpr Index kItemPanels = 6;  // a multiple of what any kernel takes at once
 // Enough for stealing to even out threads of unequal speed.
 constexpr Index kItemsPerThread = 8;
 // Bounds the prepared activations, whatever M is.
@@ -26,8 +26,9 @@ class Pass {
         tile_rows_(direct_ ? kernel_.direct_rows : kernel_.tile_rows),
         block_rows_(round_up(ceil_div(m, ceil_div(m, kBlockRows)), tile_rows_)),
         row_bytes_(layout_.steps * kernel_.block_bytes) {
-    const Index unit = direct_ ? 2 : std::lcm(Index{2}, kernel_.tile_panels);
-    const Index wanted = layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.executor.threads);
+    const bool wide = layout_.panels >= 2 * kItemPanels * matmul.executor.threads();
+    const Index unit = direct_ ? (wide ? kItemPanels : 2) : std::lcm(Index{2}, kernel_.tile_panels);
+    const Index wanted = layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.executor.threads());
     item_panels_ = std::max(unit, std::min(wanted, kItemPanels) / unit * unit);
     column_items_ = ceil_div(layout_.panels, item_panels_);
     thread_local Buffer activations;

@@ -21,7 +21,7 @@ using Epilogue = FunctionRef<void(const OutputBlock&)>;
 
 struct Matmul {
   const GemmKernel& kernel;
-  Executor executor;
+  const Executor& executor;
 
   // x has m rows that are `stride` floats apart. `bias` is [n], or null.
   void operator()(const float* x, Index m, Index stride, const PackedMatrix& weight, const float* bias,

@@ -4,7 +4,7 @@
 
 namespace woq {
 
-struct Executor;
+class Executor;
 
 enum class Grid : uint8_t { kAsym, kSymFull, kSymRestricted };
 

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from woqtool.cli import diagnose, init, inspect, options, quantize
+from woqtool.cli import bench, diagnose, doctor, init, inspect, options, quantize
 from woqtool.cli import eval as eval_command
 from woqtool.cli import run as run_command
 from woqtool.cli.output import print_json, say
@@ -35,6 +35,8 @@ app.command("inspect")(inspect.inspect)
 app.command("init")(init.init)
 app.command("run")(run_command.run)
 app.command("diagnose")(diagnose.diagnose)
+app.command("doctor")(doctor.doctor)
+app.add_typer(bench.app, name="bench")
 
 
 @app.callback(invoke_without_command=True)

@@ -1,7 +1,7 @@
 """What this machine offers, within the limits that a container sets."""
 
-import math
-import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +15,21 @@ from woqtool.text import human_bytes
 def usable_isas() -> list[str]:
     """From the least preferred to the most."""
     return [isa.name for isa in _native.all_isas() if isa.usable]
+
+
+def features_of(name: str) -> list[str]:
+    """The CPU features that an ISA needs."""
+    isa = next(isa for isa in _native.all_isas() if isa.name == name)
+    return (features_of(isa.base) if isa.base else []) + isa.features.split()
+
+
+def cpu_name() -> str:
+    fields = dict(
+        re.findall(r"^(model name|cpu family|model)\s*: (.*)$", read_setting(Path("/proc/cpuinfo")), re.MULTILINE)
+    )
+    if len(fields) < 3:
+        return platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
 def read_setting(path: Path) -> str:
@@ -44,13 +59,6 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
         if quota.isdecimal():
             quotas.append(int(quota) / int(period))
     return min(quotas, default=None)
-
-
-def default_threads() -> int:
-    """One for each physical core that we may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    return max(1, min(cores, math.floor(cpu_quota() or cores), _native.MAX_THREADS))
 
 
 def available_memory(root: Path = Path("/")) -> int:

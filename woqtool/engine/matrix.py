@@ -7,6 +7,8 @@ from woqtool import _native
 from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
 
+COMPUTE_TYPES = ("int8", "bf16", "fp32")
+
 
 class Matrix:
     """A weight in the kernels' layout, which is about the size of the file's, and the kernel that multiplies it.
@@ -35,6 +37,9 @@ def rounded_activations(x: NDArray[np.float32], compute: str) -> NDArray[np.floa
     """What a compute type makes of [m, k] activations before it multiplies."""
     if compute == "fp32":
         return x
+    if compute == "bf16":
+        bits = np.ascontiguousarray(x).view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).astype(np.uint32).view(np.float32)
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP_UNIT))).reshape(len(x), -1, GROUP_UNIT)
     largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(2**-120))
     return (np.rint(blocks * (127 / largest)) * (largest / 127)).reshape(len(x), -1)[:, : x.shape[1]]

@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass
 
 from woqtool import _native
-from woqtool.engine import hardware
+from woqtool.engine import hardware, selftest, topology
+from woqtool.engine.matrix import COMPUTE_TYPES
 from woqtool.errors import InputError, MachineError, require_choice, require_count
+from woqtool.progress import notice_once
 
-COMPUTES = ("auto", "int8", "fp32")
+COMPUTES = ("auto", *COMPUTE_TYPES)
 ENGINES = ("auto", "torch")
 DEVICES = ("cpu",)
 ISAS = ("auto", *(isa.name for isa in _native.all_isas()))
@@ -38,14 +40,17 @@ class RuntimeOptions:
         usable = hardware.usable_isas()
         if isa != "auto" and isa not in usable:
             raise MachineError(f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto.")
+        isa = _first_sound(usable if isa == "auto" else usable[: usable.index(isa) + 1])
+        if self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):
+            notice_once(f"woq has no bf16 instructions on {isa}, so --compute bf16 will be slower here than auto.")
         automatic = self.compute == "auto"
         return Runtime(
-            isa=usable[-1] if isa == "auto" else isa,
+            isa=isa,
             compute="int8" if automatic else self.compute,
             # A final norm's outlier channels swamp the rest of their int8 block. In GPT-2's head that costs a
             # third as much KL as int4 weights do in the whole model.
             head_compute="fp32" if automatic else self.compute,
-            threads=self.threads or _threads_from_environment() or hardware.default_threads(),
+            threads=self.threads or _threads_from_environment() or topology.this_machine().default_threads,
         )
 
 
@@ -60,7 +65,19 @@ class Runtime:
         return self.compute if role == "linear" else self.head_compute
 
     def executor(self, beside_torch: bool = False) -> _native.Executor:
+        _native.place_helpers(topology.this_machine().homes())
         return _native.Executor(self.threads, borrow_openmp=beside_torch)
+
+
+def _first_sound(candidates: list[str]) -> str:
+    """The best candidate that has run on real hardware, or that agrees with the scalar kernels here."""
+    proven = {isa.name for isa in _native.all_isas() if isa.run_on_hardware}
+    *rest, best = candidates
+    if best in proven or not (fault := selftest.disagreement(best)):
+        return best
+    instead = _first_sound(rest)
+    notice_once(f"The {best} kernels disagree with the scalar ones on this CPU ({fault}), so woq uses {instead}.")
+    return instead
 
 
 def _threads_from_environment() -> int | None:

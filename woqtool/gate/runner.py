@@ -55,7 +55,7 @@ class Run:
         """What this machine lacks for the run. It downloads no weights."""
         probes: list[Callable[[], object]] = [self._probe_model]
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
-        probes += [variant.options.resolve for variant in self.recipe.variants]
+        probes += [partial(_require_runnable, variant.options) for variant in self.recipe.variants]
         problems = []
         for probe in probes:
             try:
@@ -156,7 +156,7 @@ class Run:
             report.status, report.reason = "skipped", str(obstacle)
             return report
         try:
-            variant.options.resolve()
+            _require_runnable(variant.options)
             facts = bench.facts(variant)
             report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
             scores, report.runtime = bench.score(variant)
@@ -257,7 +257,14 @@ class Run:
         return shlex.join(words)
 
 
+def _require_runnable(options: RuntimeOptions) -> None:
+    """A variant that names an ISA is there to test it, so the next best won't do."""
+    if options.resolve().isa != options.isa and options.isa not in (None, "auto"):
+        raise MachineError(f"The {options.isa} kernels fail their self-test on this CPU. See `woq doctor`.")
+
+
 def _obstacle(options: RuntimeOptions) -> MachineError | None:
+    """What this machine lacks for a variant. Broken kernels are no lack, and are never skipped."""
     try:
         options.resolve()
     except MachineError as error:

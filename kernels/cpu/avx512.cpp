@@ -1,0 +1,54 @@
+#include "cpu/gemm_fp32.h"
+#include "cpu/gemm_int8.h"
+#include "cpu/vec_avx512.h"
+#include "pack/round_row.h"
+
+namespace woq {
+namespace {
+
+// Codes of up to 4 bits. A 16-bit lane gathers 16 products of at most 15 * 127, which fits.
+template <bool Wide>
+struct Dot {
+  using Sum = Avx512::Ints;
+  using Codes = Avx512::Ints;
+
+  static WOQ_INLINE Sum start(int32_t /*activation_sum*/) { return {_mm512_setzero_si512()}; }
+  static WOQ_INLINE Codes codes(Avx512::Ints quad) { return quad; }
+  static WOQ_INLINE void add(Sum& sum, Codes codes, const int8_t* four) {
+    __m512i total = _mm512_add_epi16(sum.all, _mm512_maddubs_epi16(codes.all, Avx512::splat_quad(four)));
+    WOQ_KEEP_IN_REGISTER(total);
+    sum = {total};
+  }
+  static WOQ_INLINE Avx512::Ints finish(Sum sum, int16_t factor = 1) {
+    return {_mm512_madd_epi16(sum.all, _mm512_set1_epi16(factor))};
+  }
+};
+
+// 8-bit codes would saturate maddubs, so their nibbles run apart.
+template <>
+struct Dot<true> {
+  using Narrow = Dot<false>;
+  struct Sum {
+    Avx512::Ints low, high;
+  };
+  using Codes = Sum;
+
+  static WOQ_INLINE Sum start(int32_t /*activation_sum*/) { return {Narrow::start(0), Narrow::start(0)}; }
+  static WOQ_INLINE Codes codes(Avx512::Ints quad) { return {quad & 0x0f0f0f0fU, (quad >> 4) & 0x0f0f0f0fU}; }
+  static WOQ_INLINE void add(Sum& sum, const Codes& codes, const int8_t* four) {
+    Narrow::add(sum.low, codes.low, four);
+    Narrow::add(sum.high, codes.high, four);
+  }
+  static WOQ_INLINE Avx512::Ints finish(const Sum& sum) {
+    return {_mm512_add_epi32(Narrow::finish(sum.low).all, Narrow::finish(sum.high, 16).all)};
+  }
+};
+
+using Fp32 = Fp32Gemm<Avx512, 12, 2, 8>;
+using Int8 = Int8Gemm<Avx512, DotStep<Avx512, Dot>, 4, 2, 16>;
+
+}  // namespace
+
+extern const Kernels kAvx512Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel};
+
+}  // namespace woq

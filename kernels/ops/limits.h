@@ -1,0 +1,15 @@
+// What this machine can do at best, to hold the kernels against. Each figure is the best of several tries.
+#pragma once
+
+#include "base/executor.h"
+#include "cpu/kernel.h"
+
+namespace woq {
+
+// Operations a second of a kernel's multiplying instruction. 0 for plain C++, which has none of its own.
+double arithmetic_limit(const GemmKernel& kernel, const Executor& executor);
+
+// Bytes a second, reading `bytes` of random data from memory.
+double bandwidth_limit(Index bytes, const Executor& executor);
+
+}  // namespace woq

@@ -1,0 +1,1 @@
+"""Timing against the machine's limits and against peers."""

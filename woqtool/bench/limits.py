@@ -1,0 +1,27 @@
+"""This machine's arithmetic and memory limits, measured."""
+
+from pathlib import Path
+
+from woqtool import _native
+from woqtool.engine import hardware
+from woqtool.engine.matrix import COMPUTE_TYPES
+from woqtool.engine.runtime import Runtime
+
+
+def uncached_bytes() -> int:
+    """Several times the last-level caches, so that cycling through this much reads it from memory."""
+    caches = {
+        hardware.read_setting(folder / "shared_cpu_list"): int(hardware.read_setting(folder / "size").rstrip("K") or 0)
+        for folder in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
+    }
+    return min(max(4 * 1024 * sum(caches.values()), 256 << 20), hardware.available_memory() // 8)
+
+
+def bandwidth(runtime: Runtime) -> float:
+    """Bytes a second."""
+    return _native.bandwidth_limit(uncached_bytes(), runtime.executor())
+
+
+def arithmetic(runtime: Runtime) -> dict[str, float | None]:
+    """Operations a second, by compute type. Without bf16 instructions, bf16's limit is fp32's."""
+    return {name: _native.arithmetic_limit(runtime.isa, name, runtime.executor()) or None for name in COMPUTE_TYPES}

@@ -1,0 +1,102 @@
+"""Other libraries' products of the same weight, each as a function of the activations."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from woqtool.quant.floats import to_float32
+from woqtool.quant.packing import pack
+from woqtool.quant.weight import QuantizedWeight
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Holds several copies of the weight, so that a run through them all misses the cache."""
+
+    copies: int
+    prepare: Callable[[Floats], Any]  # untimed: converts activations to the type that the library takes
+    run: Callable[[Any], Any]  # multiplies by every copy, and returns the last product
+
+
+def torch_dense(weight: QuantizedWeight, dtype: torch.dtype, total_bytes: int) -> Contender:
+    dense = torch.from_numpy(weight.dequantize()).to(dtype)
+    copies = [dense.clone() for _ in range(max(1, total_bytes // dense.nbytes))]
+    return Contender(
+        len(copies),
+        lambda x: torch.from_numpy(x).to(dtype),
+        lambda x: [torch.nn.functional.linear(x, w) for w in copies][-1],
+    )
+
+
+def torch_int4(weight: QuantizedWeight, total_bytes: int) -> Contender | None:
+    group = weight.scheme.group_size
+    if weight.scheme.bits != 4 or group not in (32, 64, 128, 256) or weight.k % group or weight.n % 16:
+        return None
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.from_numpy(weight.codes()).int(), 1)
+    scales = to_float32(weight.scales)
+    offsets = (8 - weight.zero_points().astype(np.float32)) * scales  # its value is (code - 8) * scale + offset
+    grids = torch.from_numpy(np.stack([scales.T, offsets.T], axis=-1)).bfloat16().contiguous()
+    copies = [(packed.clone(), grids.clone()) for _ in range(max(1, total_bytes // packed.nbytes))]
+    multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
+    return Contender(
+        len(copies),
+        lambda x: torch.from_numpy(x).bfloat16(),
+        lambda x: [multiply(x, w, group, g) for w, g in copies][-1],
+    )
+
+
+def has_onnx_runtime() -> bool:
+    return all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+
+
+def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Contender | None:
+    """MatMulNBits on its int8 path. All the copies are nodes of one graph, as a model's layers would be."""
+    scheme = weight.scheme
+    if (
+        not has_onnx_runtime()
+        or scheme.bits == 3
+        or scheme.group_size not in (32, 64, 128, 256)
+        or weight.k % scheme.group_size
+    ):
+        return None
+    import onnx
+    import onnxruntime
+
+    groups = scheme.groups(weight.k)
+    arrays = {
+        "codes": weight.packed.view(np.uint8).reshape(weight.n, groups, -1),
+        "scales": to_float32(weight.scales).ravel(),
+    }
+    if weight.zeros is not None:
+        arrays["zeros"] = pack(weight.zeros, scheme.bits).view(np.uint8)[:, : -(-groups * scheme.bits // 8)].ravel()
+    count = max(1, min(total_bytes, 1 << 30) // weight.packed.nbytes)  # a graph may not pass 2 GB
+    shape = {"K": weight.k, "N": weight.n, "bits": scheme.bits, "block_size": scheme.group_size, "accuracy_level": 4}
+    helper, floats = onnx.helper, onnx.TensorProto.FLOAT
+    graph = helper.make_graph(
+        [
+            helper.make_node(
+                "MatMulNBits", ["x", *(f"{name}{i}" for name in arrays)], [f"y{i}"], domain="com.microsoft", **shape
+            )
+            for i in range(count)
+        ],
+        "products",
+        [helper.make_tensor_value_info("x", floats, ["m", weight.k])],
+        [helper.make_tensor_value_info(f"y{i}", floats, ["m", weight.n]) for i in range(count)],
+        [onnx.numpy_helper.from_array(array, f"{name}{i}") for i in range(count) for name, array in arrays.items()],
+    )
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)], ir_version=10
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it would merge the copies
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would spin through our turn
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return Contender(count, lambda x: x, lambda x: session.run(None, {"x": x})[-1])

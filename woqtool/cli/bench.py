@@ -1,0 +1,114 @@
+import itertools
+import re
+from typing import Annotated, Any
+
+import typer
+
+from woqtool.cli import options
+from woqtool.cli.output import print_facts, print_json, print_table, say
+from woqtool.engine.runtime import RuntimeOptions
+from woqtool.errors import InputError, require_count
+from woqtool.pipeline.settings import QuantizeSettings
+
+# K and N of the attention projection and of the MLP's two.
+SHAPES = {
+    "135m": [(576, 576), (576, 1536), (1536, 576)],
+    "1b": [(2048, 2048), (2048, 5632), (5632, 2048)],
+    "7b": [(4096, 4096), (4096, 11008), (11008, 4096)],
+}
+LONGEST_SIDE = 2**18
+
+app = typer.Typer(help="Time the kernels.", no_args_is_help=False)
+
+
+def _several(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{description} Separate several with commas.", callback=options.word)
+
+
+def _values(text: str) -> list[Any]:
+    return list(dict.fromkeys(options.number_or_word(part.strip()) for part in text.split(",")))
+
+
+def _shapes(name: object) -> list[tuple[int, int]]:
+    if name in SHAPES:
+        return SHAPES[str(name)]
+    sides = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", str(name))
+    if not sides or max(map(int, sides.groups())) > LONGEST_SIDE:
+        raise InputError(
+            f"--shape must be {', '.join(SHAPES)}, or KxN with sides up to {LONGEST_SIDE:,}, not {name!r}."
+        )
+    return [(int(sides[1]), int(sides[2]))]
+
+
+@app.command()
+def gemm(
+    shape: Annotated[str, _several("135m|1b|7b|KxN", "A model's layer shapes, or one shape.")] = "135m,1b,7b",
+    rows: Annotated[str, _several("M", "Rows of activations.")] = "1,4,16,64,512",
+    bits: Annotated[str, _several("2|3|4|8", "The weights' width.")] = "4",
+    scheme: Annotated[str, _several("asym|sym", "The weights' scheme.")] = "asym",
+    group_size: Annotated[str, _several("auto|N|channel", "The weights' groups.")] = "auto",
+    compute: Annotated[str, _several("auto|int8|bf16|fp32", "The arithmetic.")] = "auto",
+    repeats: Annotated[int, typer.Option(metavar="N", help="Rounds, of which the median counts.")] = 5,
+    peers: Annotated[bool, typer.Option(help="Time torch and ONNX Runtime too.")] = True,
+    isa: options.Isa = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Time the products against this machine's limits, torch and ONNX Runtime."""
+    require_count("--repeats", repeats)
+    for m in _values(rows):
+        require_count("--rows", m, most=LONGEST_SIDE)
+    shapes = list(dict.fromkeys(side for name in _values(shape) for side in _shapes(name)))
+    settings = [QuantizeSettings(*chosen) for chosen in itertools.product(*map(_values, (bits, scheme, group_size)))]
+    runtimes = [RuntimeOptions(name, isa, threads) for name in _values(compute)]
+
+    from woqtool.bench.gemm import Plan, run
+
+    report = run(Plan(shapes, _values(rows), settings, runtimes, repeats, peers))
+    print_json(report) if json else _print_gemm(report)
+
+
+def _share(value: float | None) -> str:
+    return "" if value is None else f"{value:.0%}"
+
+
+def _print_gemm(report: dict[str, Any]) -> None:
+    limits, runtime = report["limits"], report["runtime"]
+    arithmetic = ", ".join(f"{name} {rate / 1e9:,.0f} Gop/s" for name, rate in limits["ops_per_s"].items() if rate)
+    print_facts(
+        {
+            "Machine": f"{report['cpu']}, ISA {runtime['isa']}, {runtime['threads']} threads",
+            "Limits": f"{arithmetic or 'none for plain C++'}; memory {limits['bytes_per_s'] / 1e9:.1f} GB/s",
+        }
+    )
+    say()
+    names = list(dict.fromkeys(name for result in report["results"] for name in result["speedup_over"]))
+    print_table(
+        (
+            "K x N",
+            "Weights",
+            "Compute",
+            "M",
+            "Gop/s",
+            "Of limit",
+            "GB/s",
+            "Of limit",
+            *(f"vs {name}" for name in names),
+        ),
+        (
+            (
+                f"{r['k']}x{r['n']}",
+                f"int{r['bits']} {r['scheme']} g{r['group_size']}",
+                r["compute"],
+                r["m"],
+                f"{r['ops_per_s'] / 1e9:,.0f}",
+                _share(r["share_of_arithmetic"]),
+                f"{r['bytes_per_s'] / 1e9:.1f}" if r["share_of_bandwidth"] else "",
+                _share(r["share_of_bandwidth"]),
+                *(f"{r['speedup_over'][name]:.2f}x" if name in r["speedup_over"] else "" for name in names),
+            )
+            for r in report["results"]
+        ),
+        text_columns=3,
+    )

@@ -1,0 +1,39 @@
+import typer
+
+from woqtool.cli import options
+from woqtool.cli.output import print_facts, print_json, say
+from woqtool.engine.doctor import examine
+from woqtool.text import human_bytes
+
+
+def doctor(json: options.Json = False, debug: options.Debug = False) -> None:
+    """Show what this machine has and what woq will use, and test the kernels."""
+    found = examine()
+    if json:
+        print_json(found)
+    else:
+        cores = ", ".join(f"{count} {kind}" for kind, count in found["cores"].items())
+        quota = f"; a quota of {found['cpu_quota']:g} CPUs" if found["cpu_quota"] else ""
+        results = (
+            f"{isa} {result if result == 'passed' else f'FAILED: {result}'}"
+            for isa, result in found["self_test"].items()
+        )
+        print_facts(
+            {
+                "woq": found["version"],
+                "CPU": found["cpu"],
+                "Cores": f"{cores}; {found['logical_cpus']} logical; NUMA nodes: {found['numa_nodes']}{quota}",
+                "Memory": f"{human_bytes(found['available_memory'])} available",
+                "Usable ISAs": ", ".join(found["isas"]),
+                **{f"Auto {name}": f"{found['auto'][name]}: {reason}" for name, reason in found["reasons"].items()},
+                "Devices": ", ".join(device["device"] for device in found["devices"]),
+                "Self-test": "; ".join(results) or "only the scalar kernels run here, and they are the reference",
+            }
+        )
+        say(
+            "\n# Kubernetes nodes like this one, by node-feature-discovery's labels\nnodeSelector:"
+            + " {}" * (not found["node_labels"])
+        )
+        for label, value in found["node_labels"].items():
+            say(f'  {label}: "{value}"')
+    raise typer.Exit(0 if found["passed"] else 1)
