@@ -6,10 +6,22 @@ from typing import TYPE_CHECKING, Any
 from woqtool.errors import InputError, MachineError, WoqError
 
 if TYPE_CHECKING:
-    from woqtool.api import Evaluation, QuantizeResult, RunReport, evaluate, load, quantize, run_recipe
+    from woqtool.api import (
+        Evaluation,
+        Generation,
+        Generator,
+        QuantizeResult,
+        RunReport,
+        evaluate,
+        load,
+        quantize,
+        run_recipe,
+    )
 
 __all__ = [
     "Evaluation",
+    "Generation",
+    "Generator",
     "InputError",
     "MachineError",
     "QuantizeResult",

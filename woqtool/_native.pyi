@@ -4,6 +4,7 @@ Weights and scales go in as bytes, with their type named beside them, since NumP
 """
 
 import enum
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,3 +78,83 @@ class PackedMatrix:
         executor: Executor,
     ) -> None: ...
     def read_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32], executor: Executor) -> None: ...
+
+MAX_HEAD_SIZE: int
+
+class DenseMatrix:
+    def __init__(self, values: NDArray[np.uint8], dtype: str, executor: Executor) -> None: ...
+
+class Linear:
+    def __init__(
+        self,
+        parts: Sequence[tuple[PackedMatrix | None, DenseMatrix | None, NDArray[np.float32] | None]],
+        isa: str,
+        compute: str,
+    ) -> None: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+
+class Norm:
+    def __init__(
+        self, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, centred: bool
+    ) -> None: ...
+
+class Shape:
+    def __init__(self, width: int, heads: int, kv_heads: int, head_size: int, mlp_width: int) -> None: ...
+
+class Activation(enum.Enum):
+    SILU = 0
+    GELU_TANH = 1
+    GELU = 2
+    RELU = 3
+
+class Layer:
+    def __init__(
+        self,
+        attention_norm: Norm,
+        qkv: Linear,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        score_scale: float,
+        window: int,
+        attention_out: Linear,
+        mlp_norm: Norm,
+        up: Linear,
+        down: Linear,
+    ) -> None: ...
+
+class Model:
+    def __init__(
+        self,
+        shape: Shape,
+        norm_first: bool,
+        activation: Activation,
+        gated: bool,
+        rope_frequencies: list[float],
+        rope_gain: float,
+        embedding: Linear,
+        project_in: Linear | None,
+        project_out: Linear | None,
+        positions: Linear | None,
+        position_offset: int,
+        layers: list[Layer],
+        final_norm: Norm | None,
+        head: Linear,
+    ) -> None: ...
+
+class KvCache:
+    @property
+    def length(self) -> int: ...
+
+class Decoder:
+    def __init__(self, model: Model, isa: str, threads: int, cache_dtype: str) -> None: ...
+    @property
+    def head_shape(self) -> tuple[int, int]: ...
+    def cache_bytes(self, capacity: int) -> int: ...
+    def new_cache(self, capacity: int, start: KvCache | None = None) -> KvCache: ...
+    def forward(
+        self, requests: Sequence[tuple[KvCache, Sequence[int], int]], hidden: NDArray[np.float32], traced: bool = False
+    ) -> list[NDArray[np.float32]]: ...
+    def logits(self, hidden: NDArray[np.float32], out: NDArray[np.float32]) -> None: ...

@@ -9,10 +9,21 @@ from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.evaluate import Evaluation, evaluate_model
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.gate.report import RunReport
+from woqtool.generation import Generation, Generator
 from woqtool.pipeline.quantize import QuantizeResult, quantize_model
 from woqtool.pipeline.settings import QuantizeSettings
 
-__all__ = ["Evaluation", "QuantizeResult", "RunReport", "evaluate", "load", "quantize", "run_recipe"]
+__all__ = [
+    "Evaluation",
+    "Generation",
+    "Generator",
+    "QuantizeResult",
+    "RunReport",
+    "evaluate",
+    "load",
+    "quantize",
+    "run_recipe",
+]
 
 
 def quantize(

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from woqtool.errors import InputError, first_line
+
 # All of C0 and C1 but the line break, what XML forbids, and the marks that reorder a line.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -31,6 +33,16 @@ def figure(value: float | None, sign: str = "") -> str:
 
 def some_of(names: list[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def parse_json(data: bytes, label: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{label} is not valid JSON: {first_line(error)}. Fix it, or fetch it again.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{label} must hold a JSON object. Fix it, or fetch it again.")
+    return value
 
 
 def to_json(value: Any) -> str:

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 WOQ = (sys.executable, "-m", "woqtool")
 
@@ -28,3 +29,9 @@ def measure(*command: object) -> Run:
         if status != 0:
             sys.exit(f"{command} failed:\n{errors.read()[-2000:]}")
         return Run(output.read(), seconds, usage.ru_maxrss * 1024)
+
+
+def float_gguf(model: Path, llama_cpp: Path) -> Path:
+    if not (gguf := model / "float.gguf").exists():
+        measure(sys.executable, llama_cpp / "convert_hf_to_gguf.py", model, "--outtype=bf16", "--outfile", gguf)
+    return gguf

@@ -3,22 +3,21 @@
 import argparse
 import json
 import statistics
-import sys
 from pathlib import Path
 
-from measure import WOQ, measure
+from measure import WOQ, float_gguf, measure
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", type=Path, help="a float model's folder, as from random_llama.py")
-parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, built for this CPU in build/")
+parser.add_argument(
+    "llama_cpp", type=Path, help="llama.cpp's source, built for this CPU in build/. Its converter needs sentencepiece"
+)
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 model, threads = arguments.model, arguments.threads
 
-gguf, packed = model / "float.gguf", model / "packed.safetensors"
-if not gguf.exists():
-    measure(sys.executable, arguments.llama_cpp / "convert_hf_to_gguf.py", model, "--outtype=bf16", "--outfile", gguf)
+gguf, packed = float_gguf(model, arguments.llama_cpp), model / "packed.safetensors"
 
 ratios = []
 for _ in range(arguments.rounds):

@@ -65,12 +65,9 @@ static inline float from_fp16(uint16_t half) {
 
 static inline uint16_t to_fp16(float value) {
   const uint32_t magnitude = bits_of(value) & ~kSignBit;
-  uint32_t half = 0x7e00U;
-  if (magnitude < 113U << 23) {
-    half = static_cast<uint32_t>(round_even(float_of(magnitude) * 0x1p24F));
-  } else if (magnitude <= kInfinityBits) {
-    half = smaller((magnitude - (112U << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13, 0x7c00U);
-  }
+  const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);  // the sum's last bit is 2^-24
+  const uint32_t normal = smaller((magnitude - (112U << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13, 0x7c00U);
+  const uint32_t half = magnitude < 113U << 23 ? subnormal : (magnitude > kInfinityBits ? 0x7e00U : normal);
   return static_cast<uint16_t>(half | ((bits_of(value) >> 16) & 0x8000U));
 }
 

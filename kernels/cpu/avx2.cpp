@@ -1,5 +1,7 @@
+#include "cpu/gemm_dense.h"
 #include "cpu/gemm_fp32.h"
 #include "cpu/gemm_int8.h"
+#include "cpu/row_ops.h"
 #include "cpu/vec_avx2.h"
 #include "pack/round_row.h"
 
@@ -58,11 +60,12 @@ struct Dot<true> {
   static WOQ_INLINE Avx2::Ints finish(Sum sum) { return sum; }
 };
 
+constexpr RowOps kRowOps = row_ops(DenseGemm<Avx2, 6>::run);
 using Fp32 = Fp32Gemm<Avx2, 6, 1, 8>;
 using Int8 = Int8Gemm<Avx2, DotStep<Avx2, Dot>, 4, 1, 32>;
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel};
+extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel, &kRowOps};
 
 }  // namespace woq

@@ -1,5 +1,7 @@
+#include "cpu/gemm_dense.h"
 #include "cpu/gemm_fp32.h"
 #include "cpu/gemm_int8.h"
+#include "cpu/row_ops.h"
 #include "cpu/vec_avx512.h"
 #include "pack/round_row.h"
 
@@ -44,11 +46,12 @@ struct Dot<true> {
   }
 };
 
+constexpr RowOps kRowOps = row_ops(DenseGemm<Avx512, 24>::run);
 using Fp32 = Fp32Gemm<Avx512, 12, 2, 8>;
 using Int8 = Int8Gemm<Avx512, DotStep<Avx512, Dot>, 4, 2, 16>;
 
 }  // namespace
 
-extern const Kernels kAvx512Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel};
+extern const Kernels kAvx512Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel, &kRowOps};
 
 }  // namespace woq

@@ -55,6 +55,8 @@ bool Isa::usable() const { return kernels != nullptr && cpu_has(features) && (ba
 
 RoundRow Isa::round_row() const { return inherited(*this, &Kernels::round_row); }
 
+const RowOps& Isa::row_ops() const { return *inherited(*this, &Kernels::row_ops); }
+
 const GemmKernel& Isa::gemm(Compute compute) const {
   constexpr const GemmKernel* Kernels::* kEntries[kComputeTypes] = {&Kernels::fp32, &Kernels::int8, &Kernels::bf16};
   return *inherited(*this, kEntries[static_cast<int>(compute)]);

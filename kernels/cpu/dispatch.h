@@ -17,6 +17,7 @@ struct Isa {
 
   [[nodiscard]] bool usable() const;
   [[nodiscard]] RoundRow round_row() const;
+  [[nodiscard]] const RowOps& row_ops() const;
   [[nodiscard]] const GemmKernel& gemm(Compute compute) const;
 };
 

@@ -53,12 +53,50 @@ struct GemmKernel {
   int64_t (*peak)(Index rounds, std::byte* data) = nullptr;
 };
 
+enum class Activation : uint8_t { kSilu, kGeluTanh, kGelu, kRelu };
+
+struct Normalization {
+  const float *weight, *bias;
+  float epsilon;
+  bool centred;  // LayerNorm, and not RMSNorm
+};
+
+struct Softmax {
+  float peak, total;
+};
+
+// out[rows][16 * panel_count] = x[rows][k] * floats that lie as panels of 16 outputs. Each output is one chain of
+// multiply-adds, whatever the number of rows.
+struct DenseProduct {
+  const float* x;
+  Index x_stride, rows, k;
+  const std::byte* panels;
+  FloatType type;
+  Index panel_count;
+  Index panel_bytes, input_bytes;  // from one panel to the next, and from one input's 16 values to the next's
+  float* out;
+  Index out_stride;
+};
+
+// What a decoder needs beside the GEMM.
+struct RowOps {
+  void (*normalize)(const Normalization& norm, const float* x, Index count, float* out);
+  // out = f(x), times `gated` unless that is null.
+  void (*activate)(Activation kind, const float* x, const float* gated, Index count, float* out);
+  // Replaces scores with e^(score - peak).
+  Softmax (*exponentiate)(float* scores, Index count);
+  // Saturates, so that one large value can't turn a whole cache into NaN.
+  void (*narrow_to_fp16)(const float* x, Index count, uint16_t* out);
+  void (*dense)(const DenseProduct& job);
+};
+
 // One ISA's kernels. A null entry means that a lower ISA's serves.
 struct Kernels {
   RoundRow round_row = nullptr;
   const GemmKernel* fp32 = nullptr;
   const GemmKernel* int8 = nullptr;
   const GemmKernel* bf16 = nullptr;
+  const RowOps* row_ops = nullptr;
 };
 
 }  // namespace woq

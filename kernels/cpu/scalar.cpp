@@ -2,6 +2,7 @@
 // tiling, which makes this the reference that other ISAs are checked against. Multiply-adds round twice here.
 #include "cpu/gemm_fp32.h"
 #include "cpu/gemm_int8.h"
+#include "cpu/row_ops.h"
 #include "pack/round_row.h"
 
 namespace woq {
@@ -79,6 +80,21 @@ void multiply_int8(const Slab& slab, Tile tile, Sums sums) {
   }
 }
 
+void multiply_dense(const DenseProduct& job) {
+  for (Index panel = 0; panel < job.panel_count; ++panel) {
+    float* out = job.out + panel * kPanel;
+    for (Index row = 0; row < job.rows; ++row) std::memset(out + row * job.out_stride, 0, kPanel * sizeof(float));
+    for (Index i = 0; i < job.k; ++i) {
+      float column[kPanel];
+      widen(job.panels + panel * job.panel_bytes + i * job.input_bytes, job.type, kPanel, column);
+      for (Index row = 0; row < job.rows; ++row) {
+        const float input = job.x[row * job.x_stride + i];
+        for (Index lane = 0; lane < kPanel; ++lane) out[row * job.out_stride + lane] += column[lane] * input;
+      }
+    }
+  }
+}
+
 // All that prepare_int8 needs of a vector vocabulary.
 struct Plain {
   static float largest_magnitude(const float* inputs) {
@@ -110,9 +126,10 @@ constexpr GemmKernel kInt8 = {.block_bytes = sizeof(Int8Block),
                               .direct = multiply_int8};
 
 constexpr GemmKernel kBf16 = emulating_bf16(kFp32);
+constexpr RowOps kRowOps = row_ops(multiply_dense);
 
 }  // namespace
 
-extern const Kernels kScalarKernels = {round_row, &kFp32, &kInt8, &kBf16};
+extern const Kernels kScalarKernels = {round_row, &kFp32, &kInt8, &kBf16, &kRowOps};
 
 }  // namespace woq

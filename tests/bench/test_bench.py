@@ -24,3 +24,14 @@ def test_gemm_times_every_combination_beside_peers_that_compute_the_same(woq):
 @pytest.mark.parametrize("option", [("--shape", "huge"), ("--rows", "0"), ("--bits", "5"), ("--compute", "fp8")])
 def test_bad_options_are_refused(woq, option):
     woq("bench", "gemm", *option).fails(2, option[0])
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_model_reports_the_promised_keys(woq, packed, engine):
+    arguments = ("bench", "model", packed, "--prompt-tokens", 20, "--new-tokens", 3, "--repeats", 1, "--engine", engine)
+    report = woq(*arguments, "--json").json
+    assert report["runtime"]["engine"] == engine
+    assert report["prefill_tokens_per_s"] == 20 / report["seconds_to_first_token"]
+    assert min(report[key] for key in ("decode_tokens_per_s", "peak_memory_bytes", "decode_share_of_bandwidth")) > 0
+    assert "Peak memory" in woq(*arguments).out
+    woq("bench", "model", packed, "--engine", engine).fails(2, "576", "128")

@@ -73,12 +73,13 @@ def assert_same_scores(ours, theirs):
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-3), task
 
 
+@pytest.mark.parametrize("engine", ["native", "torch"])
 @pytest.mark.parametrize(("family", "bos"), [("llama", True), ("gpt2", False)])
-def test_every_request_type_scores_as_stock_lm_eval_does(family, bos, task_folder, tmp_path):
+def test_every_request_type_scores_as_stock_lm_eval_does(family, bos, engine, task_folder, tmp_path):
     folder = tiny.save(family, tmp_path / "model", bos=bos)
     path = woqtool.quantize(folder).path
     tasks = ["both", "rolling", "writing"]
-    ours = woqtool.evaluate(path, tasks, include_path=task_folder, compute="fp32", limit=10)
+    ours = woqtool.evaluate(path, tasks, include_path=task_folder, compute="fp32", limit=10, engine=engine)
     assert_same_scores(
         ours.results, stock(oracles.dequantized_model(folder, path), folder, tasks, task_folder, limit=10)
     )

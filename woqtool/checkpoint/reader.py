@@ -16,6 +16,7 @@ from woqtool.quant.floats import FLOAT_NAMES
 from woqtool.quant.packing import unpack
 from woqtool.quant.scheme import BITS, GROUP_UNIT, SCHEMES, Scheme
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.text import parse_json
 
 DEFAULT_PATH = "packed.safetensors"
 HASH_CHUNK_BYTES = 1 << 24
@@ -83,6 +84,10 @@ class Checkpoint:
 
     def files(self, prefix: str = fmt.FILES) -> dict[str, bytes]:
         return {name: self.read(prefix + name).tobytes() for name in self.file_names(prefix)}
+
+    def json_file(self, name: str) -> dict[str, Any]:
+        """An embedded JSON object, by its tensor's name. Empty if there is no such file."""
+        return parse_json(self.read(name).tobytes(), f"{name} of {self.path}") if name in self.extents else {}
 
     def damaged_tensors(self) -> list[str]:
         """Reads the whole file, in small pieces, and names the tensors that fail their checksums."""

@@ -4,11 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
+from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
 from woqtool.cli.output import print_facts, print_json, print_table, say
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError, require_count
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.text import describe_runtime, human_bytes
 
 # K and N of the attention projection and of the MLP's two.
 SHAPES = {
@@ -18,7 +20,7 @@ SHAPES = {
 }
 LONGEST_SIDE = 2**18
 
-app = typer.Typer(help="Time the kernels.", no_args_is_help=False)
+app = typer.Typer(help="Time the kernels, or a whole model.", no_args_is_help=False)
 
 
 def _several(metavar: str, description: str) -> Any:
@@ -67,6 +69,42 @@ def gemm(
 
     report = run(Plan(shapes, _values(rows), settings, runtimes, repeats, peers))
     print_json(report) if json else _print_gemm(report)
+
+
+@app.command()
+def model(
+    path: Annotated[str, typer.Argument(metavar="[CKPT]", help="A checkpoint.")] = DEFAULT_PATH,
+    prompt_tokens: Annotated[int, typer.Option(metavar="N", help="The length of the prefill.")] = 512,
+    new_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to decode after it.")] = 64,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Rounds, of which the median counts.")] = 3,
+    compute: options.Compute = "auto",
+    isa: options.Isa = None,
+    threads: options.Threads = None,
+    engine: options.Engine = "auto",
+    device: options.Device = "cpu",
+    context: options.Context = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Time prefill and decode, and measure the peak memory."""
+    from woqtool.bench.model import run
+
+    found = run(
+        path, RuntimeOptions(compute, isa, threads, engine, device, context), prompt_tokens, new_tokens, repeats
+    )
+    if json:
+        print_json(found)
+        return
+    share = f"{found['decode_share_of_bandwidth']:.0%} of {found['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s"
+    print_facts(
+        {
+            "Machine": f"{found['cpu']}; {describe_runtime(found['runtime'])}",
+            "Prefill": f"{found['prefill_tokens_per_s']:,.1f} tokens/s, over {prompt_tokens}",
+            "Decode": f"{found['decode_tokens_per_s']:,.1f} tokens/s, over {new_tokens}: {share}",
+            "First token": f"{found['seconds_to_first_token']:.2f} s, plus {found['load_seconds']:.2f} s to load",
+            "Peak memory": f"{human_bytes(found['peak_memory_bytes'])}, for a file of {human_bytes(found['file_bytes'])}",
+        }
+    )
 
 
 def _share(value: float | None) -> str:

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from woqtool.cli import bench, diagnose, doctor, init, inspect, options, quantize
+from woqtool.cli import bench, diagnose, doctor, generate, init, inspect, options, quantize
 from woqtool.cli import eval as eval_command
 from woqtool.cli import run as run_command
 from woqtool.cli.output import print_json, say
@@ -32,6 +32,7 @@ app = typer.Typer(
 app.command("quantize")(quantize.quantize)
 app.command("eval")(eval_command.evaluate)
 app.command("inspect")(inspect.inspect)
+app.command("generate")(generate.generate)
 app.command("init")(init.init)
 app.command("run")(run_command.run)
 app.command("diagnose")(diagnose.diagnose)

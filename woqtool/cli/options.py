@@ -43,7 +43,7 @@ Threads = Annotated[
     int | None,
     typer.Option(metavar="N", help="By default, one for each core. Also WOQ_THREADS.", rich_help_panel=RUNTIME),
 ]
-Engine = Annotated[str, choice(ENGINES, "What runs the model around the kernels.", RUNTIME)]
+Engine = Annotated[str, choice(ENGINES, "What runs the model. auto is native where it knows the model.", RUNTIME)]
 Device = Annotated[str, choice(DEVICES, "Where the model runs.", RUNTIME)]
 Context = Annotated[
     int | None,

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.errors import InputError
+
 Tokens = Sequence[int]
 
 
@@ -34,6 +36,9 @@ class Engine(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
+    @property
+    def stop_tokens(self) -> frozenset[int]: ...
+
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
         """The head's input at the last scored[i] positions of each sequence, one sequence after another."""
 
@@ -45,8 +50,24 @@ class Engine(Protocol):
         max_new_tokens: int,
         done: Callable[[Tokens], bool],
         sampling: Mapping[str, Any],
+        seed: int,
     ) -> list[list[int]]:
-        """The new tokens of each prompt. `done` is asked about them after each one. `random` seeds sampling."""
+        """The new tokens of each prompt. `done` is asked about them after each one, and nothing else ends them
+        early. `sampling` has the keywords of transformers' `generate`."""
+
+
+def stop_tokens(configured: int | list[int] | None, tokenizer: Tokenizer) -> frozenset[int]:
+    """The generation config's, and the tokenizer's EOS."""
+    tokens = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    return frozenset(token for token in tokens if token is not None)
+
+
+def require_known(token: int, vocabulary: int, label: str) -> None:
+    if token >= vocabulary:
+        raise InputError(
+            f"The tokenizer of {label} gave token {token}, and the model has only {vocabulary}. "
+            "Check that they belong together."
+        )
 
 
 def added_prefix(tokenizer: Tokenizer) -> list[int]:

@@ -10,7 +10,7 @@ from woqtool.errors import InputError, MachineError, require_choice, require_cou
 from woqtool.progress import notice_once
 
 COMPUTES = ("auto", *COMPUTE_TYPES)
-ENGINES = ("auto", "torch")
+ENGINES = ("auto", "native", "torch")
 DEVICES = ("cpu",)
 ISAS = ("auto", *(isa.name for isa in _native.all_isas()))
 

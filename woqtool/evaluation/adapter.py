@@ -1,6 +1,7 @@
 """An engine as lm-eval sees it. Tokenization and windows follow lm-eval's own transformers back end."""
 
 import json
+import random
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -104,7 +105,7 @@ class EngineLM(TemplateLM):
                 lengths = [len(prompt) + most for prompt in prompts]
                 for batch in by_length(lengths, self._batch_size, GENERATION_BATCH_TOKENS):
                     outputs = self.engine.generate(
-                        [prompts[i] for i in batch], most, partial(self._done, stops), sampling
+                        [prompts[i] for i in batch], most, partial(self._done, stops), sampling, random.getrandbits(63)
                     )
                     for i, tokens in zip(batch, outputs, strict=True):
                         text = self.tokenizer.decode(tokens, skip_special_tokens=True)
@@ -125,7 +126,7 @@ class EngineLM(TemplateLM):
     def _done(self, stops: list[str], tokens: Tokens) -> bool:
         # A token is at least a byte, so a stop string that has just ended lies within this many.
         tail = self.tokenizer.decode(tokens[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
-        return tokens[-1] == self.eot_token_id or any(stop in tail for stop in stops)
+        return tokens[-1] in self.engine.stop_tokens or any(stop in tail for stop in stops)
 
     def _note_truncated(self, count: int) -> None:
         if count:
@@ -143,12 +144,16 @@ class EngineLM(TemplateLM):
                 )
             if continuation:
                 sharing[tuple((start + continuation)[-context - 1 : -1]), len(continuation)].append(index)
-        inputs = list(sharing)
+        questions = defaultdict(list)  # choices stay in one batch, where an engine may compute their context once
+        for tokens, scored in sharing:
+            shared = tokens[: len(tokens) - scored + 1]
+            questions[shared if len(shared) > 1 else tokens].append((tokens, scored))
+        inputs = list(questions.values())
         totals, greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
-        lengths = [len(tokens) for tokens, _ in inputs]
+        lengths = [sum(len(tokens) for tokens, _ in choices) for choices in inputs]
         with progress(self._task, sum(lengths)) as advance:
             for batch in by_length(lengths, self._batch_size):
-                keys = [inputs[i] for i in batch]
+                keys = [key for i in batch for key in inputs[i]]
                 hidden = self.engine.hidden([tokens for tokens, _ in keys], [scored for _, scored in keys])
                 rows = [(sharing[key], position) for key in keys for position in range(key[1])]
                 for chunk in logit_chunks(len(rows), self.engine.vocabulary):

@@ -9,7 +9,8 @@ from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.fidelity import fidelity_text, score_fidelity
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import FIDELITY, EvalSettings
-from woqtool.evaluation.subject import Subject, load_reference
+from woqtool.evaluation.subject import Subject
+from woqtool.models.engines import load_float_engine
 from woqtool.progress import notice
 
 
@@ -50,8 +51,10 @@ def evaluate_model(
     options.resolve()
     subject = Subject(model)
     other = None if baseline is None else Subject(baseline)
-    if subject.checkpoint is None and (options.compute not in ("auto", "fp32") or options.isa not in (None, "auto")):
-        notice(f"{model} is a float model, which torch runs in fp32: --compute and --isa don't apply to it.")
+    if subject.checkpoint is None and (
+        options.compute not in ("auto", "fp32") or options.isa not in (None, "auto") or options.engine == "native"
+    ):
+        notice(f"{model} is a float model, which torch runs in fp32: --compute, --isa and --engine don't apply to it.")
     text = fidelity_text(settings) if FIDELITY in settings.tasks else None
     tasks = []
     if settings.tasks != (FIDELITY,):
@@ -59,7 +62,7 @@ def evaluate_model(
 
         tasks = prepare_tasks(settings)
     float_model = subject.source(source) if text or source is not None else None
-    reference = load_reference(float_model, options) if text and float_model else None
+    reference = load_float_engine(float_model, options, batches_only=True) if text and float_model else None
 
     def score(which: Subject) -> Evaluation:
         engine = which.load(options)

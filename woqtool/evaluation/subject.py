@@ -8,6 +8,7 @@ from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.interface import Engine
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError
+from woqtool.models.engines import load_checkpoint_engine, load_float_engine
 
 if TYPE_CHECKING:
     from woqtool.models.source import SourceModel
@@ -48,29 +49,3 @@ class Subject:
         if self.checkpoint is not None:
             return load_checkpoint_engine(self.checkpoint, options)
         return load_float_engine(self.float_model, options)
-
-
-def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> Engine:
-    from woqtool.models.torch_engine import TorchEngine
-
-    return _within_context(TorchEngine.of_checkpoint(checkpoint, options.resolve()), options)
-
-
-def load_float_engine(source: "SourceModel", options: RuntimeOptions) -> Engine:
-    from woqtool.models.torch_engine import TorchEngine
-
-    return _within_context(TorchEngine.of_float(source, options.resolve().threads), options)
-
-
-def load_reference(source: "SourceModel", options: RuntimeOptions) -> Engine:
-    from woqtool.models.torch_engine import TorchEngine
-
-    return TorchEngine.of_float(source, options.resolve().threads, batches_only=True)
-
-
-def _within_context(engine: Engine, options: RuntimeOptions) -> Engine:
-    if options.context and engine.max_context and options.context > engine.max_context:
-        raise InputError(
-            f"--context is {options.context}, and {engine.label} takes at most {engine.max_context} tokens."
-        )
-    return engine

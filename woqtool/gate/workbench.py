@@ -20,11 +20,11 @@ from woqtool.errors import DamagedFileError, InputError
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import FIDELITY
-from woqtool.evaluation.subject import load_checkpoint_engine, load_float_engine, load_reference
 from woqtool.files import atomic_write
 from woqtool.gate.cache import Cache
 from woqtool.gate.inputs import FloatModel, TaskSet
 from woqtool.gate.recipe import Recipe, Variant
+from woqtool.models.engines import load_checkpoint_engine, load_float_engine
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.text import some_of
 
@@ -38,7 +38,9 @@ class Workbench:
         self._model = model
         self._cache = store
         self._facts: dict[QuantizeSettings | Path, dict[str, Any]] = {}
-        self._reference = cache(lambda: load_reference(self._float_model.source, self._float_options))
+        self._reference = cache(
+            lambda: load_float_engine(self._float_model.source, self._float_options, batches_only=True)
+        )
         self._float_options = RuntimeOptions(threads=recipe.options.threads, context=recipe.context)
 
     def facts(self, variant: Variant) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from transformers.models.auto import configuration_auto, modeling_auto
 from transformers.utils import import_utils
 
 from woqtool.errors import InputError, first_line
-from woqtool.models.location import CONFIG, VOCABULARY_FILES, matching, parse_json
+from woqtool.models.location import CONFIG, VOCABULARY_FILES, matching
 from woqtool.progress import notice
+from woqtool.text import parse_json
 
 MAX_CONFIG_BYTES = 10_000_000
 MAX_CONFIG_DEPTH = 16

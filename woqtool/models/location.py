@@ -2,7 +2,6 @@
 
 import fnmatch
 import io
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError, MachineError, first_line
 from woqtool.files import require_disk
 from woqtool.progress import notice
+from woqtool.text import parse_json
 
 HUB_TIMEOUT_SECONDS = 10
 CONFIG = "config.json"
@@ -43,16 +43,6 @@ def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
 
 def hub_cache() -> Path:
     return Path(hub_constants.HF_HUB_CACHE)
-
-
-def parse_json(data: bytes, label: str) -> dict[str, Any]:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{label} is not valid JSON: {first_line(error)}. Fix it, or fetch it again.") from error
-    if not isinstance(value, dict):
-        raise InputError(f"{label} must hold a JSON object. Fix it, or fetch it again.")
-    return value
 
 
 class Location(ABC):

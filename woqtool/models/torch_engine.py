@@ -1,6 +1,5 @@
 """The engine for any causal language model: transformers runs it, with our kernels in its linears."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.hardware import available_memory
-from woqtool.engine.interface import Tokenizer, Tokens
+from woqtool.engine.interface import Tokenizer, Tokens, require_known, stop_tokens
 from woqtool.engine.runtime import Runtime
 from woqtool.errors import InputError
 from woqtool.models.assets import Assets
@@ -37,6 +36,7 @@ class TorchEngine:
         self.max_context = assets.max_context
         self.runtime = {"engine": "torch", "device": "cpu"} | runtime
         self._assets = assets
+        self._configured_stops, model.generation_config.eos_token_id = model.generation_config.eos_token_id, None
         self._head = model.get_output_embeddings()
         self.vocabulary: int = self._head.weight.shape[0]
 
@@ -63,6 +63,10 @@ class TorchEngine:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._assets.tokenizer
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return stop_tokens(self._configured_stops, self.tokenizer)
 
     @torch.no_grad()
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
@@ -101,12 +105,13 @@ class TorchEngine:
         max_new_tokens: int,
         done: Callable[[Tokens], bool],
         sampling: Mapping[str, Any],
+        seed: int,
     ) -> list[list[int]]:
         width = max(map(len, prompts))
         pad = self.tokenizer.eos_token_id or 0
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         self._require_known(ids)
-        torch.manual_seed(random.getrandbits(63))
+        torch.manual_seed(seed)
         lengths: dict[int, int] = {}
 
         def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
@@ -126,12 +131,7 @@ class TorchEngine:
         return [new[: lengths.get(row)] for row, new in enumerate(out[:, width:].tolist())]
 
     def _require_known(self, ids: torch.Tensor) -> None:
-        known = self.model.get_input_embeddings().weight.shape[0]
-        if ids.max() >= known:
-            raise InputError(
-                f"The tokenizer of {self.label} gave token {int(ids.max())}, and the model has only {known}. "
-                "Check that they belong together."
-            )
+        require_known(int(ids.max()), self.model.get_input_embeddings().weight.shape[0], self.label)
 
     def _one_token(self) -> Any:
         ids = torch.zeros(1, 1, dtype=torch.long)

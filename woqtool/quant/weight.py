@@ -1,5 +1,6 @@
 """The one type that every method produces, and that files and kernels consume."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,3 +45,13 @@ class QuantizedWeight:
 
     def dequantize(self) -> NDArray[np.float32]:
         return (self.codes() - self.per_input(self.zero_points())) * self.per_input(self.scales)
+
+
+def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """The rows of several weights that have one scheme and one k."""
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    zeros = None if first.zeros is None else np.concatenate([weight.zero_points() for weight in weights])
+    scales = np.concatenate([weight.scales.view(np.uint8) for weight in weights]).view(first.scales.dtype)
+    return replace(first, packed=np.concatenate([weight.packed for weight in weights]), scales=scales, zeros=zeros)

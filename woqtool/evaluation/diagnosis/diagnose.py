@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from woqtool.checkpoint.container import TensorSpec, as_bytes
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.runtime import RuntimeOptions
+from woqtool.evaluation.diagnosis import decoder
 from woqtool.evaluation.diagnosis.kernels import KernelCheck
 from woqtool.evaluation.diagnosis.probe import LossEstimate, Use, probe
 from woqtool.evaluation.diagnosis.weights import WeightCheck, sampled_error
+from woqtool.evaluation.fidelity import default_text, make_windows
+from woqtool.models.engines import native_blueprint
 from woqtool.models.loading import require_fit
 from woqtool.models.source import SourceModel, row_runs
 from woqtool.models.structure import Site
@@ -73,10 +76,18 @@ def diagnose(checkpoint: Checkpoint, source: SourceModel, options: RuntimeOption
                     findings.append(Finding(layer.name, stage, verdict[0], verdict[1].name if verdict[1] else None))
             if not any(verdicts.values()):
                 healthy.append((layer.name, weights.relative_error, loss.total / tokens))
+    blueprint = native_blueprint(checkpoint, options)
+    if blueprint and not findings:  # a faulty layer feeds the rest values that no tolerance was made for
+        text = make_windows(default_text(), source.assets.tokenizer, min(decoder.TOKENS, blueprint.context), 1)[0]
+        with np.errstate(all="ignore"):
+            faults = decoder.decoder_faults(checkpoint, blueprint, runtime, text)
+        findings += [Finding(name, "kernel", message) for name, message in faults]
     total = sum(kl for _, _, kl in healthy) or 1
     ranking = [HealthyLayer(name, error, kl, kl / total) for name, error, kl in healthy]
     return Diagnosis(
-        findings, sorted(ranking, key=lambda layer: -layer.kl), {"engine": "torch", "device": "cpu"} | vars(runtime)
+        findings,
+        sorted(ranking, key=lambda layer: -layer.kl),
+        {"engine": "native" if blueprint else "torch", "device": "cpu"} | vars(runtime),
     )
 
 

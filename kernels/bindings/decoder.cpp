@@ -1,0 +1,202 @@
+// The native engine: weights go in as parts, and come together as a Decoder.
+#include "decoder/decoder.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+
+#include "bindings/arguments.h"
+#include "cpu/dispatch.h"
+#include "decoder/check.h"
+#include "ops/cpu_ops.h"
+
+namespace woq::bindings {
+namespace {
+
+using CpuModel = Model<CpuOps>;
+using Vector = std::optional<Array<const float, 1>>;
+using PythonRequest = std::tuple<std::shared_ptr<KvCache>, std::vector<int32_t>, Index>;
+
+std::vector<float> copy_of(const Vector& values) {
+  return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
+}
+
+// A decoder that checks its arguments, and takes one caller at a time.
+class GuardedDecoder {
+ public:
+  GuardedDecoder(const CpuModel& model, std::string_view isa, int threads, std::string_view cache_dtype)
+      : decoder_((check_model(model), model), CpuOps(usable_isa(isa).row_ops(), threads)),
+        format_{std::ssize(model.layers), model.shape.kv_heads, model.shape.head_size, float_type(cache_dtype)} {
+    require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to MAX_THREADS");
+    require(format_.head_size <= kMaxHeadSize, "a head is too large");
+    require(format_.type != FloatType::kBf16, "the cache is fp16 or fp32");
+  }
+
+  [[nodiscard]] std::tuple<Index, Index> head_shape() const {
+    return {decoder_.model().head->outputs(), decoder_.model().head->inputs()};
+  }
+
+  [[nodiscard]] Index cache_bytes(Index capacity) const {
+    require(capacity > 0 && capacity <= Index{1} << 24, "a cache holds from 1 to 2^24 positions");
+    return format_.layers * format_.heads * format_.head_bytes(capacity);
+  }
+
+  std::shared_ptr<KvCache> new_cache(Index capacity, const KvCache* start) const {
+    const CpuModel& model = decoder_.model();
+    require(cache_bytes(capacity) > 0 &&
+                (!model.positions || capacity + model.position_offset <= model.positions->outputs()),
+            "the position table is shorter than the context");
+    require(start == nullptr || (start->format() == format_ && start->length() <= capacity), "that cache does not fit");
+    auto cache = std::make_shared<KvCache>(format_, capacity);
+    if (start != nullptr) cache->copy_from(*start);
+    return cache;
+  }
+
+  // With `traced`, returns what Decoder::Trace sees.
+  std::vector<std::vector<float>> forward(const std::vector<PythonRequest>& given, const Array<float, 2>& hidden,
+                                          bool traced) {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock one_caller(mutex_);
+    requests_.clear();
+    Index wanted_rows = 0;
+    for (const auto& [cache, tokens, wanted] : given) {
+      require(cache && cache->format() == format_, "that cache belongs to another decoder");
+      require(std::ranges::count(requests_, cache.get(), &Request::cache) == 0, "a cache may appear once");
+      require(cache->length() + std::ssize(tokens) <= cache->capacity(), "the cache is full");
+      require(wanted >= 0 && wanted <= std::ssize(tokens), "more rows are wanted than there are tokens");
+      for (const int32_t token : tokens)
+        require(token >= 0 && token < decoder_.model().embedding->outputs(), "no such token");
+      requests_.push_back({cache.get(), tokens, wanted});
+      wanted_rows += wanted;
+    }
+    require_shape(hidden, {wanted_rows, decoder_.model().head->inputs()}, "hidden");
+
+    std::vector<std::vector<float>> seen;
+    const auto record = [&](const float* values, Index rows, Index width) {
+      seen.emplace_back(values, values + rows * width);
+    };
+    const Decoder<CpuOps>::Trace trace = record;
+    const auto allow_ctrl_c = [] {
+      const nb::gil_scoped_acquire locked;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    };
+    decoder_.forward(requests_, hidden.data(), allow_ctrl_c, traced ? &trace : nullptr);
+    return seen;
+  }
+
+  void logits(const Array<const float, 2>& hidden, const Array<float, 2>& out) {
+    const Linear& head = *decoder_.model().head;
+    require_shape(hidden, {extent(hidden, 0), head.inputs()}, "hidden");
+    require_shape(out, {extent(hidden, 0), head.outputs()}, "out");
+    const nb::gil_scoped_release unlocked;
+    decoder_.logits(hidden.data(), extent(hidden, 0), out.data());
+  }
+
+ private:
+  using Request = Decoder<CpuOps>::Request;
+
+  Decoder<CpuOps> decoder_;
+  CacheFormat format_;
+  std::vector<Request> requests_;
+  std::mutex mutex_;
+};
+
+void bind_weights(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<DenseMatrix>(module, "DenseMatrix")
+      .def(
+          "__init__",
+          [](DenseMatrix* self, const FloatBytes& values, std::string_view dtype, const Executor& executor) {
+            const FloatType type = float_type(dtype);
+            require(values.size() > 0 && extent(values, 1) % size_of(type) == 0, "values must hold whole floats");
+            const nb::gil_scoped_release unlocked;
+            new (self) DenseMatrix(reinterpret_cast<const std::byte*>(values.data()), extent(values, 0),
+                                   extent(values, 1) / size_of(type), type, executor);
+          },
+          "values"_a.noconvert(), "dtype"_a, "executor"_a);
+
+  // A Linear is whole once built, since a decoder checks its shape only once.
+  using Part = std::tuple<std::shared_ptr<PackedMatrix>, std::shared_ptr<DenseMatrix>, Vector>;
+  nb::class_<Linear>(module, "Linear")
+      .def(
+          "__init__",
+          [](Linear* self, const std::vector<Part>& parts, std::string_view isa, std::string_view compute) {
+            Linear linear;
+            for (const auto& [packed, dense, bias] : parts) {
+              require(!packed != !dense, "a part is packed or dense");
+              packed ? linear.append(packed, usable_isa(isa).gemm(compute_type(compute)), copy_of(bias))
+                     : linear.append(dense, copy_of(bias));
+            }
+            new (self) Linear(std::move(linear));
+          },
+          "parts"_a.none(), "isa"_a, "compute"_a)
+      .def_prop_ro("inputs", &Linear::inputs)
+      .def_prop_ro("outputs", &Linear::outputs);
+
+  nb::class_<CpuOps::Norm>(module, "Norm")
+      .def(
+          "__init__",
+          [](CpuOps::Norm* self, const Array<const float, 1>& weight, const Array<const float, 1>& bias, float epsilon,
+             bool centred) {
+            require_shape(bias, {extent(weight, 0)}, "bias");
+            new (self) CpuOps::Norm{copy_of(weight), copy_of(bias), epsilon, centred};
+          },
+          "weight"_a.noconvert(), "bias"_a.noconvert(), "epsilon"_a, "centred"_a);
+}
+
+void bind_model(nb::module_& module) {
+  using namespace nb::literals;
+  using L = CpuModel::Linear;
+  using N = CpuModel::Norm;
+  nb::class_<CpuModel::Layer>(module, "Layer")
+      .def(nb::init<N, L, N, N, float, Index, L, N, L, L>(), "attention_norm"_a, "qkv"_a, "query_norm"_a.none(),
+           "key_norm"_a.none(), "score_scale"_a, "window"_a, "attention_out"_a, "mlp_norm"_a, "up"_a, "down"_a);
+  nb::class_<Shape>(module, "Shape")
+      .def(nb::init<Index, Index, Index, Index, Index>(), "width"_a, "heads"_a, "kv_heads"_a, "head_size"_a,
+           "mlp_width"_a);
+  nb::enum_<Activation>(module, "Activation")
+      .value("SILU", Activation::kSilu)
+      .value("GELU_TANH", Activation::kGeluTanh)
+      .value("GELU", Activation::kGelu)
+      .value("RELU", Activation::kRelu);
+  nb::class_<CpuModel>(module, "Model")
+      .def(nb::init<Shape, bool, Activation, bool, std::vector<float>, float, L, L, L, L, Index,
+                    std::vector<CpuModel::Layer>, N, L>(),
+           "shape"_a, "norm_first"_a, "activation"_a, "gated"_a, "rope_frequencies"_a, "rope_gain"_a, "embedding"_a,
+           "project_in"_a.none(), "project_out"_a.none(), "positions"_a.none(), "position_offset"_a, "layers"_a,
+           "final_norm"_a.none(), "head"_a);
+}
+
+}  // namespace
+
+void bind_decoder(nb::module_& module) {
+  using namespace nb::literals;
+  bind_weights(module);
+  bind_model(module);
+  module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  nb::class_<KvCache>(module, "KvCache").def_prop_ro("length", &KvCache::length);
+  nb::class_<GuardedDecoder>(module, "Decoder")
+      .def(nb::init<const CpuModel&, std::string_view, int, std::string_view>(), "model"_a, "isa"_a, "threads"_a,
+           "cache_dtype"_a)
+      .def_prop_ro("head_shape", &GuardedDecoder::head_shape)
+      .def("cache_bytes", &GuardedDecoder::cache_bytes, "capacity"_a)
+      .def("new_cache", &GuardedDecoder::new_cache, "capacity"_a, "start"_a.none() = nb::none())
+      .def(
+          "forward",
+          [](GuardedDecoder& self, const std::vector<PythonRequest>& requests, const Array<float, 2>& hidden,
+             bool traced) {
+            nb::list arrays;
+            for (std::vector<float>& values : self.forward(requests, hidden, traced)) {
+              arrays.append(nb::ndarray<nb::numpy, float>(values.data(), {values.size()}).cast(nb::rv_policy::copy));
+            }
+            return arrays;
+          },
+          "requests"_a, "hidden"_a.noconvert(), "traced"_a = false)
+      .def("logits", &GuardedDecoder::logits, "hidden"_a.noconvert(), "out"_a.noconvert());
+}
+
+}  // namespace woq::bindings

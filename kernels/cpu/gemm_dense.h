@@ -1,0 +1,58 @@
+// Products with float operands, for every ISA: attention's two, and layers that were left as floats.
+#pragma once
+
+#include "cpu/panel_reader.h"
+
+namespace woq {
+
+// `Accumulators` is how many vectors of sums the registers hold.
+template <class V, int Accumulators>
+struct DenseGemm {
+  static constexpr int kRows = 6;
+
+  template <FloatType Type, int Rows, int Panels>
+  static void tile(const DenseProduct& job, Index row, Index panel) {
+    const float* x = job.x + row * job.x_stride;
+    const std::byte* from = job.panels + panel * job.panel_bytes;
+    float* out = job.out + row * job.out_stride + panel * kPanel;
+    typename V::Floats sums[Rows][Panels];
+    WOQ_UNROLL for (int r = 0; r < Rows; ++r) { WOQ_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = V::splat(0); }
+    for (Index i = 0; i < job.k; ++i, from += job.input_bytes) {
+      typename V::Floats column[Panels];
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+        const std::byte* at = from + p * job.panel_bytes;
+        column[p] = Type == FloatType::kFp32   ? V::load(at)
+                    : Type == FloatType::kFp16 ? V::load_fp16(at)
+                                               : V::load_bf16(at);
+      }
+      WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+        const auto input = V::splat(x[r * job.x_stride + i]);
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = V::fma(column[p], input, sums[r][p]);
+      }
+    }
+    WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) V::store(out + r * job.out_stride + p * kPanel, sums[r][p]);
+    }
+  }
+
+  template <FloatType Type>
+  static void run_as(const DenseProduct& job) {
+    const Index tile_rows = ceil_div(job.rows, ceil_div(job.rows, kRows));  // 8 rows go as 4 + 4, not 6 + 2
+    for (Index row = 0; row < job.rows; row += tile_rows) {
+      with_rows<kRows>(smaller(tile_rows, job.rows - row), [&](auto rows) {
+        constexpr int kTileRows = decltype(rows)::kValue;
+        constexpr int kPanels = larger(1, smaller(4, Accumulators / kTileRows));
+        Index panel = 0;
+        for (; panel + kPanels <= job.panel_count; panel += kPanels) tile<Type, kTileRows, kPanels>(job, row, panel);
+        for (; panel < job.panel_count; ++panel) tile<Type, kTileRows, 1>(job, row, panel);
+      });
+    }
+  }
+
+  static void run(const DenseProduct& job) {
+    if (job.type == FloatType::kFp32) return run_as<FloatType::kFp32>(job);
+    job.type == FloatType::kFp16 ? run_as<FloatType::kFp16>(job) : run_as<FloatType::kBf16>(job);
+  }
+};
+
+}  // namespace woq

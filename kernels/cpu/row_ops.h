@@ -1,0 +1,102 @@
+// The arithmetic around the GEMM: norms, activations and softmax.
+//
+// Plain loops, which each ISA file compiles and the compiler vectorizes. Sums run in 16 fixed lanes, so every ISA
+// gives the same bits.
+#pragma once
+
+#include <math.h>  // NOLINT(modernize-deprecated-headers): std::sqrt is a shared inline function
+
+#include "cpu/kernel.h"
+
+namespace woq {
+
+// e^x for x <= 88, within 2e-7. Exactly 0 below -87, so that a masked score has no weight.
+static WOQ_INLINE float exponential(float x) {
+  const float shifted = larger(x, -87.0F) * 1.44269504F + 0x1.8p23F;  // its low bits now hold round(x / ln 2)
+  const float n = shifted - 0x1.8p23F;
+  const float r = (larger(x, -87.0F) - n * 0.693359375F) + n * 2.12194440e-4F;  // ln 2 in two parts
+  const float series =
+      1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
+  return x < -87.0F ? 0.0F : series * float_of((bits_of(shifted) + 127U) << 23);
+}
+
+static WOQ_INLINE float sigmoid(float x) { return 1 / (1 + exponential(smaller(-x, 88.0F))); }
+
+// The normal distribution's cumulative function, from Abramowitz and Stegun's 7.1.26.
+static WOQ_INLINE float normal_cdf(float x) {
+  const float t = 1 / (1 + 0.3275911F * 0.70710678F * larger(x, -x));
+  const float series =
+      t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
+  const float tail = 0.5F * series * exponential(-0.5F * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
+template <class Term, class Combine>
+static WOQ_INLINE float reduce(Index count, float start, const Term& term, const Combine& combine) {
+  float lanes[kPanel];
+  for (float& lane : lanes) lane = start;
+  Index i = 0;
+  for (; i + kPanel <= count; i += kPanel) {
+    WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) lanes[lane] = combine(lanes[lane], term(i + lane));
+  }
+  for (; i < count; ++i) lanes[i % kPanel] = combine(lanes[i % kPanel], term(i));
+  WOQ_UNROLL for (Index half = kPanel / 2; half > 0; half /= 2) {
+    WOQ_UNROLL for (Index lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
+template <class Term>
+static WOQ_INLINE float sum_of(Index count, const Term& term) {
+  return reduce(count, 0, term, [](float a, float b) { return a + b; });
+}
+
+static inline void normalize(const Normalization& norm, const float* x, Index count, float* out) {
+  const auto size = static_cast<float>(count);
+  const float mean = norm.centred ? sum_of(count, [&](Index i) { return x[i]; }) / size : 0;
+  const float variance = sum_of(count, [&](Index i) { return (x[i] - mean) * (x[i] - mean); }) / size;
+  const float factor = 1 / sqrtf(variance + norm.epsilon);
+  const float* weight = norm.weight;
+  const float* bias = norm.bias;
+  for (Index i = 0; i < count; ++i) out[i] = (x[i] - mean) * factor * weight[i] + bias[i];
+}
+
+static inline void activate(Activation kind, const float* __restrict x, const float* __restrict gated, Index count,
+                            float* __restrict out) {
+  const auto apply = [&](const auto& function) WOQ_LAMBDA_INLINE {
+    for (Index i = 0; i < count; ++i) out[i] = function(x[i]);
+  };
+  switch (kind) {
+    case Activation::kSilu:
+      apply([](float v) { return v * sigmoid(v); });
+      break;
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u)
+      apply([](float v) { return v * sigmoid(v * (1.59576912F + 0.0713548163F * v * v)); });
+      break;
+    case Activation::kGelu:
+      apply([](float v) { return v * normal_cdf(v); });
+      break;
+    case Activation::kRelu:
+      apply([](float v) { return larger(v, 0.0F); });
+      break;
+  }
+  for (Index i = 0; gated != nullptr && i < count; ++i) out[i] *= gated[i];
+}
+
+static inline Softmax exponentiate(float* scores, Index count) {
+  const float peak =
+      reduce(count, scores[0], [&](Index i) { return scores[i]; }, [](float a, float b) { return larger(a, b); });
+  for (Index i = 0; i < count; ++i) scores[i] = exponential(scores[i] - peak);
+  return {peak, sum_of(count, [&](Index i) { return scores[i]; })};
+}
+
+static inline void narrow_to_fp16(const float* __restrict x, Index count, uint16_t* __restrict out) {
+  constexpr float kLargest = 65504;
+  for (Index i = 0; i < count; ++i) out[i] = to_fp16(smaller(larger(x[i], -kLargest), kLargest));
+}
+
+static constexpr RowOps row_ops(decltype(RowOps::dense) dense) {
+  return {normalize, activate, exponentiate, narrow_to_fp16, dense};
+}
+
+}  // namespace woq

@@ -1,0 +1,93 @@
+#include "ops/linear.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "ops/matmul.h"
+
+namespace woq {
+namespace {
+
+void multiply_dense(const DenseMatrix& weight, const float* x, Index m, const float* bias, const RowOps& ops,
+                    const Executor& executor, Epilogue epilogue) {
+  constexpr Index kRows = 48;
+  constexpr Index kColumns = 4 * kPanel;
+  const Index column_items = ceil_div(weight.n(), kColumns);
+  executor.for_each(ceil_div(m, kRows) * column_items, [&](Index item) {
+    alignas(64) float sums[kRows * kColumns];
+    const Index row = item / column_items * kRows;
+    const Index column = item % column_items * kColumns;
+    const OutputBlock block = {row,     std::min(kRows, m - row), column, std::min(kColumns, weight.n() - column), sums,
+                               kColumns};
+    ops.dense({.x = x + row * weight.k(),
+               .x_stride = weight.k(),
+               .rows = block.rows,
+               .k = weight.k(),
+               .panels = weight.panel(column / kPanel),
+               .type = weight.type(),
+               .panel_count = ceil_div(block.columns, kPanel),
+               .panel_bytes = weight.panel_bytes(),
+               .input_bytes = kPanel * size_of(weight.type()),
+               .out = sums,
+               .out_stride = kColumns});
+    for (Index r = 0; bias != nullptr && r < block.rows; ++r) {
+      for (Index c = 0; c < block.columns; ++c) sums[r * kColumns + c] += bias[column + c];
+    }
+    epilogue(block);
+  });
+}
+
+}  // namespace
+
+void Linear::append(std::shared_ptr<const PackedMatrix> weight, const GemmKernel& kernel, std::vector<float> bias) {
+  const Layout layout = weight->layout();
+  append({std::move(weight), &kernel, nullptr, std::move(bias)}, layout.n, layout.k);
+}
+
+void Linear::append(std::shared_ptr<const DenseMatrix> weight, std::vector<float> bias) {
+  const Index n = weight->n();
+  const Index k = weight->k();
+  append({nullptr, nullptr, std::move(weight), std::move(bias)}, n, k);
+}
+
+void Linear::append(Part part, Index n, Index k) {
+  if ((!parts_.empty() && k != inputs_) || (!part.bias.empty() && std::ssize(part.bias) != n)) {
+    throw std::invalid_argument("a linear's parts and biases do not fit each other");
+  }
+  part.first_output = outputs_;
+  parts_.push_back(std::move(part));
+  inputs_ = k;
+  outputs_ += n;
+}
+
+void Linear::apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops,
+                   const Executor& executor) const {
+  for (const Part& part : parts_) {
+    const auto deliver = [&](const OutputBlock& block) {
+      for (Index row = 0; row < block.rows; ++row) {
+        const float* from = block.data + row * block.stride;
+        float* to = out + (block.first_row + row) * outputs_ + part.first_output + block.first_column;
+        if (accumulate) {
+          for (Index column = 0; column < block.columns; ++column) to[column] += from[column];
+        } else {
+          std::copy_n(from, block.columns, to);
+        }
+      }
+    };
+    const float* bias = part.bias.empty() ? nullptr : part.bias.data();
+    if (part.packed) {
+      Matmul{*part.kernel, executor}(x, rows, inputs_, *part.packed, bias, deliver);
+    } else {
+      multiply_dense(*part.dense, x, rows, bias, ops, executor, deliver);
+    }
+  }
+}
+
+void Linear::read_row(Index row, float* out) const {
+  const Part& part =
+      *std::find_if(parts_.rbegin(), parts_.rend(), [&](const Part& p) { return p.first_output <= row; });
+  part.packed ? part.packed->read_row(row - part.first_output, out)
+              : part.dense->read_row(row - part.first_output, out);
+}
+
+}  // namespace woq

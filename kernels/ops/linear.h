@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "cpu/kernel.h"
+#include "pack/dense_matrix.h"
+#include "pack/packed_matrix.h"
+
+namespace woq {
+
+// A linear layer, or an embedding table. Weights that share an input and a scheme come fused as one part. Those
+// that differ in scheme, or are floats, are parts of their own, whose outputs follow each other.
+class Linear {
+ public:
+  // `bias` has a value for each output, or none.
+  void append(std::shared_ptr<const PackedMatrix> weight, const GemmKernel& kernel, std::vector<float> bias);
+  void append(std::shared_ptr<const DenseMatrix> weight, std::vector<float> bias);
+
+  [[nodiscard]] Index inputs() const { return inputs_; }
+  [[nodiscard]] Index outputs() const { return outputs_; }
+
+  // out[rows, outputs] is set to the product, or has it added.
+  void apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops,
+             const Executor& executor) const;
+
+  void read_row(Index row, float* out) const;
+
+ private:
+  struct Part {
+    std::shared_ptr<const PackedMatrix> packed;
+    const GemmKernel* kernel;
+    std::shared_ptr<const DenseMatrix> dense;
+    std::vector<float> bias;
+    Index first_output = 0;
+  };
+
+  void append(Part part, Index n, Index k);
+
+  std::vector<Part> parts_;
+  Index inputs_ = 0, outputs_ = 0;
+};
+
+}  // namespace woq

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/buffer.h"
+#include "base/executor.h"
+#include "pack/layout.h"
+
+namespace woq {
+
+// An [n, k] weight that was left as floats, in its own type, as [panels][k][16 outputs].
+class DenseMatrix {
+ public:
+  DenseMatrix(const std::byte* values, Index n, Index k, FloatType type, const Executor& executor);
+
+  [[nodiscard]] Index n() const { return n_; }
+  [[nodiscard]] Index k() const { return k_; }
+  [[nodiscard]] FloatType type() const { return type_; }
+  [[nodiscard]] Index panel_bytes() const { return k_ * kPanel * size_of(type_); }
+  [[nodiscard]] const std::byte* panel(Index index) const { return data_.data() + index * panel_bytes(); }
+
+  void read_row(Index row, float* out) const;
+
+ private:
+  Index n_, k_;
+  FloatType type_;
+  Buffer data_;
+};
+
+}  // namespace woq

@@ -1,0 +1,175 @@
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import woqtool
+from tests import oracles, tiny
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.sampling import Sampling
+from woqtool.engine.tokenizer import EmbeddedTokenizer
+from woqtool.generation import TextStream
+
+PROMPT = "The ferry left at"
+
+
+def greedy(llama, packed, ids, count):
+    model = oracles.dequantized_model(llama, packed)
+    return model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, pad_token_id=0)[
+        0, len(ids) :
+    ].tolist()
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_greedy_tokens_are_transformers_plain_and_in_a_chat(woq, llama, packed, engine):
+    arguments = (
+        "generate",
+        packed,
+        "--prompt",
+        PROMPT,
+        "--max-new-tokens",
+        20,
+        "--compute",
+        "fp32",
+        "--engine",
+        engine,
+    )
+    tokenizer = tiny.tokenizer()
+    plain = woq(*arguments, "--json")
+    assert plain.json["token_ids"] == greedy(llama, packed, tokenizer.encode(PROMPT), 20)
+    assert plain.json["text"] == tokenizer.decode(plain.json["token_ids"], skip_special_tokens=True).rstrip("\ufffd")
+    assert plain.json["runtime"]["engine"] == engine and "--chat" in plain.err
+    streamed = woq(*arguments)
+    assert streamed.out == plain.json["text"] + "\n" and "tokens/s" in streamed.err
+
+    chat = woq(*arguments, "--chat", "--system", "Be brief", "--json")
+    assert chat.json["token_ids"] == greedy(
+        llama, packed, tokenizer.encode(f"<system>Be brief\n<user>{PROMPT}\n<assistant>"), 20
+    )
+    assert "--chat" not in chat.err
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_a_stop_token_ends_the_text_and_a_batch_changes_nothing(llama, packed, tmp_path, engine):
+    free = woqtool.Generator(packed, compute="fp32").generate(PROMPT, max_new_tokens=12).token_ids
+    folder = shutil.copytree(llama, tmp_path / "model")
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[0, free[4]], do_sample=True, repetition_penalty=3.0)
+    model = woqtool.Generator(woqtool.quantize(folder).path, compute="fp32", engine=engine)
+    prompts = ["A river carries more than water. As it", PROMPT, "For"]
+    batch = model.generate_batch(prompts, max_new_tokens=12)
+    assert (batch[1].token_ids, batch[1].stop_reason) == (free[: free.index(free[4]) + 1], "stop_token")
+    assert [result.token_ids for result in batch] == [model.generate(p, max_new_tokens=12).token_ids for p in prompts]
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_sampling_follows_its_seed(packed, engine):
+    model = woqtool.Generator(packed, engine=engine)
+    first = model.generate(PROMPT, max_new_tokens=16, temperature=1.0)
+    assert model.generate(PROMPT, max_new_tokens=16, temperature=1.0, seed=first.seed).token_ids == first.token_ids
+    assert len({model.generate(PROMPT, max_new_tokens=16, temperature=1.0, seed=seed).text for seed in (1, 2)}) == 2
+
+
+@pytest.mark.parametrize(
+    "settings", [(1.0, None, 1.0, 1.0), (0.6, 5, 1.0, 1.5), (1.3, None, 0.7, 1.0), (1.0, 8, 0.8, 1.0)]
+)
+def test_tokens_are_drawn_with_the_probabilities_that_transformers_gives(settings):
+    temperature, top_k, top_p, penalty = settings
+    random, seen = np.random.default_rng(0), [1, 2, 3, 4, 5, 6]
+    logits = random.normal(size=20).astype(np.float32)
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(penalty),
+            transformers.TemperatureLogitsWarper(temperature),
+            transformers.TopKLogitsWarper(top_k or 20),
+            transformers.TopPLogitsWarper(top_p),
+        ]
+    )
+    expected = processors(torch.tensor([seen]), torch.tensor(logits)[None]).softmax(-1)[0].numpy()
+    drawn = (
+        np.bincount([Sampling(*settings).choose(logits.copy(), seen, random) for _ in range(6000)], minlength=20) / 6000
+    )
+    np.testing.assert_array_equal(drawn > 0, expected > 0)
+    np.testing.assert_allclose(drawn, expected, atol=0.02)
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\ufffd"), max_size=12))
+def test_streamed_pieces_are_whole_characters_that_add_up(packed, text):
+    tokenizer = EmbeddedTokenizer(Checkpoint(packed))
+    assert tokenizer.encode(text) == tiny.tokenizer().encode(text)
+    stream = TextStream(tokenizer, tokenizer.encode("naïve 🙂"))
+    assert "".join(stream.push(token) for token in tokenizer.encode(text)) == text
+
+
+def test_the_chat_template_renders_as_in_transformers(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{{ bos_token }}\n{% for m in messages %}\n  {% if loop.index > 9 %}{% break %}{% endif %}\n"
+        "{{ m.role | tojson }}"
+        "{%- generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}\n{% endfor %}{{ 'é' | tojson }}"
+    )
+    ours, theirs = (
+        EmbeddedTokenizer(Checkpoint(woqtool.quantize(folder).path)),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    messages = [{"role": "user", "content": "<b>?"}, {"role": "assistant", "content": "It is"}]
+    for prompt in (True, False):
+        options = {"tokenize": False, "add_generation_prompt": prompt, "continue_final_message": not prompt}
+        assert ours.apply_chat_template(messages, **options) == theirs.apply_chat_template(messages, **options)
+
+
+def test_a_template_cannot_reach_python(woq, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ cycler.__init__.__globals__.os.mkdir('ran') }}")
+    woq("generate", woqtool.quantize(folder).path, "--prompt", "a", "--chat").fails(2, "chat template")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_context_bounds_prompt_and_text(woq, packed):
+    count = len(tiny.tokenizer().encode(long := "word " * 100))
+    woq("generate", packed, "--prompt", long).fails(2, f"{count} tokens", "128")
+    result = woq("generate", packed, "--prompt", "a", "--context", 6, "--json")
+    assert (len(result.json["token_ids"]), result.json["stop_reason"]) == (6, "context")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [("--temperature", "-1"), ("--top-p", "0"), ("--max-new-tokens", "0"), ("--system", "a"), ("--seed", "-1")],
+)
+def test_bad_options_are_refused_before_loading(woq, option):
+    woq("generate", "--prompt", "a", *option).fails(2, option[0])
+
+
+def test_a_prompt_from_a_windows_file_is_the_same_prompt(woq, packed, monkeypatch):
+    expected = woq("generate", packed, "--prompt", "café\nnoir", "--max-new-tokens", 5, "--json").json
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffcafé\r\nnoir\r\n".encode())))
+    result = woq("generate", packed, "--prompt", "-", "--max-new-tokens", 5, "--json").json
+    assert (result["prompt_tokens"], result["text"]) == (expected["prompt_tokens"], expected["text"])
+    woq("generate", packed, "--prompt", "").fails(2, "empty")
+    woq("generate", packed, "--prompt", "caf\udce9").fails(2, "UTF-8")
+
+
+def test_the_native_engine_starts_without_torch(packed):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "woqtool",
+        "generate",
+        packed,
+        "--prompt",
+        "a",
+        "--chat",
+        "--json",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert json.loads(result.stdout)["token_ids"] and not imported & {"torch", "transformers"}

@@ -1,0 +1,105 @@
+"""Loads a checkpoint's weights into the native decoder, one fused weight at a time."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool import _native
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.blueprint import HEAD, Blueprint
+from woqtool.engine.matrix import Matrix
+from woqtool.engine.runtime import Runtime
+from woqtool.quant.floats import FLOAT_NAMES, contiguous, to_float32
+from woqtool.quant.weight import stack
+
+
+class Assembly:
+    def __init__(
+        self, checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, advance: Callable[[float], None]
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._blueprint = blueprint
+        self._runtime = runtime
+        self._executor = runtime.executor()
+        self._advance = advance
+
+    def model(self) -> _native.Model:
+        plan, family = self._blueprint, self._blueprint.family
+        embedding = self._linear([plan.outer(family.embedding)], outer=True)
+        head = embedding if plan.tied else self._linear([HEAD], outer=True)
+        projected = family.projections and embedding.inputs != plan.width
+        project_in, project_out = (
+            (self._linear([plan.outer(name)]) for name in family.projections or ()) if projected else (None, None)
+        )
+        return _native.Model(
+            shape=_native.Shape(plan.width, plan.heads, plan.kv_heads, plan.head_size, plan.mlp_width),
+            norm_first=plan.norm_first,
+            activation=plan.activation,
+            gated=len(family.up) == 2,
+            rope_frequencies=plan.rope_frequencies,
+            rope_gain=plan.rope_gain,
+            embedding=embedding,
+            project_in=project_in,
+            project_out=project_out,
+            positions=self._linear([plan.outer(family.positions)], outer=True) if family.positions else None,
+            position_offset=family.position_offset,
+            layers=[self._layer(index) for index in range(len(plan.windows))],
+            final_norm=self._norm(plan.outer(family.final_norm)) if plan.final_norm else None,
+            head=head,
+        )
+
+    def _layer(self, index: int) -> _native.Layer:
+        plan, family = self._blueprint, self._blueprint.family
+
+        def linear(*modules: str) -> _native.Linear:
+            return self._linear([plan.inner(index, module) for module in modules])
+
+        query_norm, key_norm = [self._norm(plan.inner(index, name)) for name in family.head_norms or ()] or (None, None)
+        return _native.Layer(
+            attention_norm=self._norm(plan.inner(index, family.attention_norm)),
+            qkv=linear(*family.qkv),
+            query_norm=query_norm,
+            key_norm=key_norm,
+            score_scale=plan.score_scales[index],
+            window=plan.windows[index],
+            attention_out=linear(family.attention_out),
+            mlp_norm=self._norm(plan.inner(index, family.mlp_norm)),
+            up=linear(*family.up),
+            down=linear(family.down),
+        )
+
+    def _linear(self, names: Sequence[str], outer: bool = False) -> _native.Linear:
+        """Neighbours of one scheme are fused, so their input is rounded once. `outer` is for the head and tables."""
+        layers, isa = self._checkpoint.layers, self._runtime.isa
+        compute = self._runtime.head_compute if outer else self._runtime.compute
+        parts: list[tuple[_native.PackedMatrix | None, _native.DenseMatrix | None, NDArray[np.float32] | None]] = []
+        for _, neighbours in itertools.groupby(names, lambda name: layers[name].scheme if name in layers else name):
+            fused = list(neighbours)
+            biases = [bias for name in fused if (bias := self._vector(f"{name}.bias")) is not None]
+            bias = np.concatenate(biases) if biases else None
+            if fused[0] in layers:
+                weight = stack([self._checkpoint.weight(name) for name in fused])
+                parts.append((Matrix(weight, isa, compute, self._executor).packed, None, bias))
+                self._advance(sum(layers[name].nbytes for name in fused))
+            else:
+                parts.append((None, self._dense(fused[0], self._blueprint.family.transposed and not outer), bias))
+        return _native.Linear(parts, isa, compute)
+
+    def _dense(self, name: str, transposed: bool) -> _native.DenseMatrix:
+        values = self._checkpoint.read(f"{name}.weight")
+        values = values if values.dtype in FLOAT_NAMES else to_float32(values)
+        self._advance(values.nbytes)
+        rows = contiguous(values.T if transposed else values)
+        return _native.DenseMatrix(rows.view(np.uint8), FLOAT_NAMES[values.dtype], self._executor)
+
+    def _norm(self, name: str) -> _native.Norm:
+        weight, bias = self._vector(f"{name}.weight"), self._vector(f"{name}.bias")
+        weight = np.ones(self._blueprint.width, np.float32) if weight is None else weight
+        bias = np.zeros_like(weight) if bias is None else bias
+        return _native.Norm(weight, bias, self._blueprint.epsilon, self._blueprint.family.centred_norm)
+
+    def _vector(self, name: str) -> NDArray[np.float32] | None:
+        used = name in self._checkpoint.floats and name not in self._checkpoint.ignored
+        return to_float32(self._checkpoint.read(name)) if used else None

@@ -1,0 +1,49 @@
+"""Rotary position embeddings: the frequency of each pair of a head's dimensions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from woqtool.engine.families import Unsupported
+
+ORIGINAL = "original_max_position_embeddings"
+PARAMETERS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", ORIGINAL),
+}
+
+
+def frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[list[float], float]:
+    """Radians for each position, and the gain that YaRN puts on queries and keys."""
+    kind = rope.get("rope_type")
+    if kind not in PARAMETERS:
+        raise Unsupported(f"RoPE scaling of the type {kind}")
+    for key, value in rope.items():
+        if key not in ("rope_type", "type", "rope_theta", *PARAMETERS[kind]) and value is not None:
+            raise Unsupported(f"the RoPE parameter {key}")
+    plain = (1 / np.float32(rope["rope_theta"]) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)).astype(
+        np.float32
+    )
+    if kind == "default":
+        return plain.tolist(), 1.0
+    # How far each frequency is slowed: from 0, as trained, to 1, by the whole factor.
+    gain, slowed = 1.0, np.ones(len(plain))
+    if kind == "llama3":
+        turns = rope[ORIGINAL] * plain / (2 * math.pi)
+        slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+    elif kind == "yarn":  # Peng et al. 2023
+        first, last = (
+            head_size * math.log(rope[ORIGINAL] / (2 * math.pi * turns)) / (2 * math.log(rope["rope_theta"]))
+            for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+        )
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_size - 1)
+        slowed = (np.arange(len(plain)) - first) / (last - first or 0.001)
+        gain = rope.get("attention_factor") or 1 + 0.1 * math.log(max(rope["factor"], 1))
+    slowed = np.clip(slowed, 0, 1)
+    return (plain * (1 - slowed + slowed / rope["factor"])).tolist(), gain

@@ -1,0 +1,70 @@
+"""Chooses the next token, as transformers' logits processors do and in their order."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.errors import InputError, require_count
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_count("--top-k", self.top_k, least=0)
+        if not 0 <= self.temperature < float("inf"):
+            raise InputError(f"--temperature must be 0 or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+
+    @classmethod
+    def from_transformers(cls, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Sampling":
+        """From the keywords of transformers' `generate`, and a model's generation config."""
+        names = {field.name for field in fields(cls)}
+        for key, value in settings.items():
+            if key not in (*names, "do_sample") and (key, value) != ("num_beams", 1):
+                raise InputError(f"The native engine can't generate with {key}. Use --engine torch.")
+        given = {key: value for key, value in {**defaults, **settings}.items() if key in names and value is not None}
+        chosen: dict[str, Any] = {"temperature": 1.0, "top_k": 50} | given
+        if not settings.get("do_sample"):
+            chosen["temperature"] = 0.0
+        return cls(**chosen)
+
+    def to_transformers(self) -> dict[str, Any]:
+        """Every setting is spelled out, so that no generation config changes it."""
+        drawn = (
+            {"temperature": self.temperature, "top_k": self.top_k or 0, "top_p": self.top_p} if self.temperature else {}
+        )
+        return {"do_sample": bool(drawn), "repetition_penalty": self.repetition_penalty, "num_beams": 1} | drawn
+
+    def choose(self, logits: NDArray[np.float32], seen: Collection[int], random: np.random.Generator) -> int:
+        """May change `logits`."""
+        if self.repetition_penalty != 1:
+            repeated = np.unique(list(seen))
+            logits[repeated] *= np.where(logits[repeated] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise InputError("The model's output is NaN or infinite. Find the layer with `woq diagnose`.")
+        if self.temperature == 0:
+            return best
+        tokens = np.arange(len(logits))
+        if self.top_k and self.top_k < len(logits):
+            tokens = np.sort(np.argpartition(logits, -self.top_k)[-self.top_k :])
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[tokens] - logits[best]).astype(np.float64) / self.temperature)
+        if self.top_p < 1:
+            mass = self.top_p * weights.sum()
+            # Tokens below this hold less than 1 - top_p between them, and need no sorting.
+            likely = np.flatnonzero(weights >= (weights.sum() - mass) / len(weights))
+            order = likely[np.argsort(-weights[likely], kind="stable")]
+            kept = order[: np.searchsorted(np.cumsum(weights[order]), mass) + 1]
+            tokens, weights = tokens[kept], weights[kept]
+        running = np.cumsum(weights)
+        return int(tokens[np.searchsorted(running, random.random() * running[-1], side="right")])

@@ -1,0 +1,87 @@
+"""The rest of the `kernel` stage: do the native engine's attention, RoPE, norms and activations match transformers'?
+
+transformers runs the same packed linears, and each of its steps is fed the native engine's own input to that step.
+So an error shows where it is made, and nowhere after.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.blueprint import Blueprint
+from woqtool.engine.native_engine import NativeEngine
+from woqtool.engine.runtime import Runtime
+from woqtool.models.assets import Assets
+from woqtool.models.loading import load_checkpoint
+
+Floats = NDArray[np.float32]
+
+TOKENS = 160  # more than one of attention's chunks of keys
+DECODED = 8  # the last few go one at a time, as in generation
+# Relative to a step's output. A 16-bit KV cache and the odd activation that rounds the other way stay under a
+# third of the larger.
+TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute is fp32
+
+
+def decoder_faults(
+    checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, tokens: list[int]
+) -> list[tuple[str, str]]:
+    """Modules and messages."""
+    steps, hidden = _trace(NativeEngine(checkpoint, blueprint, runtime), tokens)
+    model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
+    family = blueprint.family
+    errors: dict[tuple[str, str], float] = {}
+
+    def compare(name: str, what: str, actual: Floats, expected: torch.Tensor, before: Floats | float = 0) -> None:
+        wanted = expected.numpy().reshape(actual.shape)
+        each_token = np.linalg.norm(actual - wanted, axis=1) / (np.linalg.norm(wanted - before, axis=1) + 1e-20)
+        errors[name, what] = max(float(np.mean(part)) for part in (each_token[:-DECODED], each_token[-DECODED:]))
+
+    def force(name: str, what: str | None, actual: Floats, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        if what:
+            compare(name, what, actual, arguments[0])
+        return (torch.from_numpy(actual).view(arguments[0].shape), *arguments[1:])
+
+    def after_layer(name: str, actual: Floats, before: Floats, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        compare(name, "MLP, norms and residual sums", actual, output, before)
+        return torch.from_numpy(actual).view(output.shape)
+
+    with ExitStack() as hooks, torch.no_grad():
+        first = partial(force, blueprint.outer(family.embedding), "embedding and positions", steps[0])
+        hooks.enter_context(model.get_submodule(blueprint.inner(0)).register_forward_pre_hook(first))
+        for layer in range(len(blueprint.windows)):
+            before, attended, after = steps[2 * layer : 2 * layer + 3]
+            block, projection = blueprint.inner(layer), blueprint.inner(layer, family.attention_out)
+            attention = partial(force, projection.rpartition(".")[0], "attention, with its norms and RoPE,", attended)
+            hooks.enter_context(model.get_submodule(projection).register_forward_pre_hook(attention))
+            hooks.enter_context(
+                model.get_submodule(block).register_forward_hook(partial(after_layer, block, after, before))
+            )
+        last = partial(force, blueprint.outer(family.final_norm), "final norm", hidden)
+        hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(last))
+        model(input_ids=torch.tensor([tokens]), use_cache=False)
+    return [
+        (
+            name,
+            f"The native engine's {what} came out {error:.1%} from transformers', on its input. Try --engine torch.",
+        )
+        for (name, what), error in errors.items()
+        if not error <= TOLERANCE[runtime.compute == "fp32"]
+    ]
+
+
+def _trace(engine: NativeEngine, tokens: list[int]) -> tuple[list[Floats], Floats]:
+    """What the decoder's trace sees, as [tokens, width] each, and the head's input."""
+    cache = engine.decoder.new_cache(len(tokens))
+    calls = []
+    for part in (tokens[:-DECODED], *([token] for token in tokens[-DECODED:])):
+        hidden = np.empty((len(part), engine.decoder.head_shape[1]), np.float32)
+        seen = engine.decoder.forward([(cache, part, len(part))], hidden, traced=True)
+        calls.append([*(values.reshape(len(part), -1) for values in seen), hidden])
+    *steps, hidden = (np.concatenate(step) for step in zip(*calls, strict=True))
+    return steps, hidden
