@@ -15,13 +15,9 @@ class Buffer {
   template <class T = std::byte>
   T* reserve(Index count) {
     const size_t bytes = static_cast<size_t>(count) * sizeof(T);
-    if (bytes > capacity_) {
+    if (!data_ || bytes > data_.get_deleter().bytes) {
       data_.reset();
-      capacity_ = 0;
-      const std::align_val_t alignment{bytes >= kHugePage ? kHugePage : kCacheLine};
-      data_ = {::operator new(bytes, alignment), Free{alignment}};
-      capacity_ = bytes;
-      if (bytes >= kHugePage) os::advise_huge_pages(data_.get(), bytes);
+      data_ = {bytes >= kLarge ? os::allocate_large(bytes) : ::operator new(bytes, kCacheLine), Free{bytes}};
     }
     return data<T>();
   }
@@ -32,16 +28,15 @@ class Buffer {
   }
 
  private:
-  static constexpr size_t kCacheLine = 64;
-  static constexpr size_t kHugePage = size_t{2} << 20;
+  static constexpr std::align_val_t kCacheLine{64};
+  static constexpr size_t kLarge = os::kHugePage;
 
   struct Free {
-    std::align_val_t alignment;
-    void operator()(void* data) const { ::operator delete(data, alignment); }
+    size_t bytes;
+    void operator()(void* data) const { bytes >= kLarge ? os::free_large(data, bytes) : ::operator delete(data, kCacheLine); }
   };
 
   std::unique_ptr<void, Free> data_{nullptr, Free{}};
-  size_t capacity_ = 0;
 };
 
 }  // namespace woq

@@ -1,6 +1,7 @@
 #include "base/os.h"
 
 #include <cstdint>
+#include <new>
 
 #if !defined(WOQ_PORTABLE_OS) && (defined(__linux__) || defined(__APPLE__))
 #define WOQ_POSIX
@@ -20,13 +21,28 @@
 
 namespace woq::os {
 
-void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef WOQ_LINUX
+
+void* allocate_large(size_t bytes) {
+  void* mapped = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const size_t skip = (page - reinterpret_cast<uintptr_t>(data) % page) % page;
-  if (bytes > skip + page) madvise(static_cast<char*>(data) + skip, (bytes - skip) / page * page, MADV_HUGEPAGE);
-#endif
+  const size_t before = (kHugePage - reinterpret_cast<uintptr_t>(mapped) % kHugePage) % kHugePage;
+  char* data = static_cast<char*>(mapped) + before;
+  if (before != 0) munmap(mapped, before);
+  munmap(data + (bytes + page - 1) / page * page, kHugePage - before);
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return data;
 }
+
+void free_large(void* data, size_t bytes) { munmap(data, bytes); }
+
+#else
+
+void* allocate_large(size_t bytes) { return ::operator new(bytes, std::align_val_t{64}); }
+void free_large(void* data, size_t /*bytes*/) { ::operator delete(data, std::align_val_t{64}); }
+
+#endif
 
 void* find_loaded_symbol([[maybe_unused]] const char* name) {
 #ifdef WOQ_POSIX

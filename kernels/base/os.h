@@ -9,8 +9,12 @@
 
 namespace woq::os {
 
-// Asks for huge pages behind a range. Only a hint.
-void advise_huge_pages(void* data, size_t bytes);
+constexpr size_t kHugePage = size_t{2} << 20;
+
+// A large block, on huge pages where there are any. It bypasses the heap, where weights that stay would fence in
+// the holes that loading them leaves. Throws std::bad_alloc.
+void* allocate_large(size_t bytes);
+void free_large(void* data, size_t bytes);
 
 // The address of a function in a library that this process has already loaded, or null.
 void* find_loaded_symbol(const char* name);

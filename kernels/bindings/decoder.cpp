@@ -28,10 +28,9 @@ std::vector<float> copy_of(const Vector& values) {
 // A decoder that checks its arguments, and takes one caller at a time.
 class GuardedDecoder {
  public:
-  GuardedDecoder(const CpuModel& model, std::string_view isa, int threads, std::string_view cache_dtype)
-      : decoder_((check_model(model), model), CpuOps(usable_isa(isa).row_ops(), threads)),
+  GuardedDecoder(const CpuModel& model, std::string_view isa, const Executor& executor, std::string_view cache_dtype)
+      : decoder_((check_model(model), model), CpuOps(usable_isa(isa).row_ops(), executor.threads())),
         format_{std::ssize(model.layers), model.shape.kv_heads, model.shape.head_size, float_type(cache_dtype)} {
-    require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to MAX_THREADS");
     require(format_.head_size <= kMaxHeadSize, "a head is too large");
     require(format_.type != FloatType::kBf16, "the cache is fp16 or fp32");
   }
@@ -180,7 +179,7 @@ void bind_decoder(nb::module_& module) {
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   nb::class_<KvCache>(module, "KvCache").def_prop_ro("length", &KvCache::length);
   nb::class_<GuardedDecoder>(module, "Decoder")
-      .def(nb::init<const CpuModel&, std::string_view, int, std::string_view>(), "model"_a, "isa"_a, "threads"_a,
+      .def(nb::init<const CpuModel&, std::string_view, const Executor&, std::string_view>(), "model"_a, "isa"_a, "executor"_a,
            "cache_dtype"_a)
       .def_prop_ro("head_shape", &GuardedDecoder::head_shape)
       .def("cache_bytes", &GuardedDecoder::cache_bytes, "capacity"_a)

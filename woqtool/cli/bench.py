@@ -95,6 +95,7 @@ def model(
     if json:
         print_json(found)
         return
+    peak = human_bytes(found["peak_memory_bytes"])
     share = f"{found['decode_share_of_bandwidth']:.0%} of {found['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s"
     print_facts(
         {
@@ -102,7 +103,7 @@ def model(
             "Prefill": f"{found['prefill_tokens_per_s']:,.1f} tokens/s, over {prompt_tokens}",
             "Decode": f"{found['decode_tokens_per_s']:,.1f} tokens/s, over {new_tokens}: {share}",
             "First token": f"{found['seconds_to_first_token']:.2f} s, plus {found['load_seconds']:.2f} s to load",
-            "Peak memory": f"{human_bytes(found['peak_memory_bytes'])}, for a file of {human_bytes(found['file_bytes'])}",
+            "Peak memory": f"{peak}, for a file of {human_bytes(found['file_bytes'])}",
         }
     )
 

@@ -54,7 +54,7 @@ def generate(
     rate = f", {result.tokens_per_s:.1f} tokens/s" if result.tokens_per_s else ""
     seeded = "" if result.seed is None else f", seed {result.seed}"
     status(
-        f"{len(result.token_ids)} tokens{rate}; the prompt's {result.prompt_tokens} took "
+        f"New tokens: {len(result.token_ids)}{rate}; the prompt's {result.prompt_tokens} took "
         f"{result.seconds_to_first_token:.2f} s{seeded} ({describe_runtime(result.runtime)})"
     )
 

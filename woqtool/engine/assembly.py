@@ -1,7 +1,8 @@
-"""Loads a checkpoint's weights into the native decoder, one fused weight at a time."""
+"""Loads a checkpoint's weights into the native decoder."""
 
 import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from woqtool.engine.runtime import Runtime
 from woqtool.quant.floats import FLOAT_NAMES, contiguous, to_float32
 from woqtool.quant.weight import stack
 
+# Reading and hashing are serial, so several layers load at once. Each holds a copy of one weight while it does.
+MOST_LOADERS = 4
+
 
 class Assembly:
     def __init__(
@@ -22,13 +26,15 @@ class Assembly:
         self._checkpoint = checkpoint
         self._blueprint = blueprint
         self._runtime = runtime
-        self._executor = runtime.executor()
+        self._executor = _native.Executor(-(-runtime.threads // MOST_LOADERS))
         self._advance = advance
 
     def model(self) -> _native.Model:
         plan, family = self._blueprint, self._blueprint.family
         embedding = self._linear([plan.outer(family.embedding)], outer=True)
-        head = embedding if plan.tied else self._linear([HEAD], outer=True)
+        with ThreadPoolExecutor(min(self._runtime.threads, MOST_LOADERS)) as loaders:
+            own_head = None if plan.tied else loaders.submit(self._linear, [HEAD], outer=True)
+            layers = list(loaders.map(self._layer, range(len(plan.windows))))
         projected = family.projections and embedding.inputs != plan.width
         project_in, project_out = (
             (self._linear([plan.outer(name)]) for name in family.projections or ()) if projected else (None, None)
@@ -45,9 +51,9 @@ class Assembly:
             project_out=project_out,
             positions=self._linear([plan.outer(family.positions)], outer=True) if family.positions else None,
             position_offset=family.position_offset,
-            layers=[self._layer(index) for index in range(len(plan.windows))],
+            layers=layers,
             final_norm=self._norm(plan.outer(family.final_norm)) if plan.final_norm else None,
-            head=head,
+            head=own_head.result() if own_head else embedding,
         )
 
     def _layer(self, index: int) -> _native.Layer:

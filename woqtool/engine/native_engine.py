@@ -40,7 +40,7 @@ class NativeEngine:
         try:
             with progress(f"Loading {self.label}", checkpoint.file_bytes) as advance:
                 model = Assembly(checkpoint, blueprint, runtime, advance).model()
-            self.decoder = _native.Decoder(model, runtime.isa, runtime.threads, cache_dtype)
+            self.decoder = _native.Decoder(model, runtime.isa, runtime.executor(), cache_dtype)
         except (TypeError, ValueError, KeyError) as error:
             raise DamagedFileError(
                 f"{self.label} doesn't fit its own config: {first_line(error)}. Quantize the model again."

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from woqtool.errors import InputError, first_line
@@ -80,7 +81,7 @@ class Structure:
         return Site(name, n, k, role, transposed, tuple(other.removesuffix(".weight") for other in tied))
 
 
-def build_skeleton(assets: Assets) -> Any:
+def build_skeleton(assets: Assets) -> PreTrainedModel:
     """On the meta device, so that no config can make it allocate."""
     try:
         with torch.device("meta"):
