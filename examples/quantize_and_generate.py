@@ -8,6 +8,9 @@ print(f"{result.file_bytes / 1e6:.0f} MB, {result.bits_per_weight:.2f} bits per 
 scores = woqtool.evaluate(result.path, "fidelity", limit=4).results["fidelity"]
 print(f"KL from the float model: {scores['kl']:.3f}")
 
-model = woqtool.load(result.path)
-prompt = model.tokenizer("The best way to learn a language is", return_tensors="pt")
-print(model.tokenizer.decode(model.generate(**prompt, max_new_tokens=30)[0]))
+generator = woqtool.Generator(result.path)
+generator.generate("The best way to learn a language is", max_new_tokens=30, on_text=lambda text: print(text, end=""))
+
+model = woqtool.load(result.path)  # a transformers model, for everything else
+logits = model(**model.tokenizer("The capital of France is", return_tensors="pt")).logits
+print(f"\nThe capital of France is{model.tokenizer.decode(logits[0, -1].argmax())}")

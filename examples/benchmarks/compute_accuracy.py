@@ -1,0 +1,42 @@
+"""What default compute costs against fp32 on a checkpoint, and whether fp32 writes what transformers does."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import woqtool
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.runtime import RuntimeOptions
+from woqtool.evaluation.fidelity import score_fidelity
+from woqtool.evaluation.settings import EvalSettings
+from woqtool.models.engines import load_checkpoint_engine
+
+PROMPT = "The history of the telescope begins"
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("checkpoint", type=Path, help="made from a Hub model")
+parser.add_argument("text", type=Path, help="for KL, over its first 8 windows")
+parser.add_argument("--limit", type=int, default=500, help="passages of LAMBADA")
+arguments = parser.parse_args()
+path = arguments.checkpoint
+checkpoint = Checkpoint(path)
+
+default, exact = (load_checkpoint_engine(checkpoint, RuntimeOptions(compute)) for compute in ("auto", "fp32"))
+scores = score_fidelity(default, exact, arguments.text.read_text("utf-8"), EvalSettings(("fidelity",), limit=8), None)
+print(f"KL from fp32 compute: {scores.metrics['kl'].value:.4f}")
+
+for compute in ("auto", "fp32"):
+    result = woqtool.evaluate(path, "lambada_openai", limit=arguments.limit, compute=compute)
+    print(f"LAMBADA perplexity, {compute}: {result.results['lambada_openai']['perplexity']:.2f}")
+
+stock = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.source["hub_id"], dtype=torch.float32)
+for name in checkpoint.layers:
+    module, values = stock.get_submodule(name), checkpoint.weight(name).dequantize()
+    module.weight.data.copy_(torch.tensor(np.array(values.T if isinstance(module, transformers.Conv1D) else values)))
+ids = torch.tensor([exact.tokenizer.encode(PROMPT)])
+expected = stock.generate(ids, max_new_tokens=64, do_sample=False)[0, ids.shape[1] :].tolist()
+ours = woqtool.Generator(path, compute="fp32").generate(PROMPT, max_new_tokens=64).token_ids
+print(f"{len(ours)} greedy tokens, {'the same as' if ours == expected else 'NOT the same as'} transformers'")
