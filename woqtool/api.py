@@ -115,10 +115,9 @@ def run_recipe(
     from woqtool.gate.reports import folder
     from woqtool.gate.runner import Run
 
-    run = Run(Path(path).expanduser(), update_lock, allow_code)
     if out is not None:
         folder.prepare(Path(out).expanduser())
-    report = run.execute()
+    report = Run(Path(path).expanduser(), update_lock, allow_code).execute()
     if out is not None:
         folder.write(report, Path(out).expanduser())
     return report

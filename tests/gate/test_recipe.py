@@ -45,6 +45,8 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("[3, 4]", "[]", ["r.yaml:5: matrix.bits"]),
         ("[3, 4]", "[4, 4]", ["two variants"]),
         ("  scheme:", "  bits: [2]\n  scheme:", ["r.yaml:6: matrix.bits", "duplicate", "line 5"]),
+        ("5e-2", "5", ["r.yaml:10:", "0.05"]),
+        ("max_drop: 5e-2", "max_ratio: 0.9", ["r.yaml:10:", "1.11"]),
         ("5e-2", ".nan", ["r.yaml:10:", "finite"]),
         ("5e-2", "5%", ["r.yaml:10:", "number"]),
         (", max_drop: 5e-2", "", ["r.yaml:10:", "needs one of"]),
@@ -143,3 +145,9 @@ def test_check_lists_what_is_missing(woq, tmp_path, recipe):
     assert "org/model" in model and "lambada_openai" in data
     assert "Nothing is missing" in woq("run", recipe(), "--check").out
     assert not list(tmp_path.glob(".cache/*/*.safetensors"))
+
+
+def test_every_peer_that_is_listed_is_compared(recipe):
+    variants = [{"name": "new"}, {"name": "a", "bits": 3}, {"name": "b", "bits": 8, "scheme": "sym"}]
+    path = recipe(variants=variants, gates=[{"metric": "fidelity.kl", "no_worse_than": {"name": ["a", "b"]}}])
+    assert [rule.peer for rule in Recipe(path).rules] == ["a", "b"]

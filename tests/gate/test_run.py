@@ -16,6 +16,7 @@ from woqtool.evaluation import fidelity
 from woqtool.evaluation.scores import Metric, Samples
 from woqtool.gate import cache
 from woqtool.gate.checks import decide
+from woqtool.gate.lock import Lock, read_lock
 from woqtool.gate.recipe import Rule
 from woqtool.gate.workbench import Workbench
 from woqtool.models.torch_engine import TorchEngine
@@ -122,8 +123,13 @@ def test_what_this_machine_cannot_run_fails_unless_it_may_be_skipped(woq, recipe
     result = woq("run", recipe(matrix=matrix, allow_skip=True), "--json")
     assert (result.code, statuses(result)) == (0, {"isa=scalar": "passed", "isa=avx2": "skipped"})
     assert woq("run", recipe(matrix=matrix, gates=[{"metric": "fidelity.kl", "max": 0}])).code == 1
-    peer_gate = [{"metric": "fidelity.kl", "no_worse_than": {"isa": "avx2"}}]
-    assert woq("run", recipe(matrix=matrix, allow_skip=True, gates=peer_gate)).code == 3  # nothing was checked
+    peer_gate = [{"metric": "fidelity.kl", "no_worse_than": {"isa": "avx2"}}, {"metric": "fidelity.kl", "max": 5}]
+    assert woq("run", recipe(matrix=matrix, allow_skip=True, gates=peer_gate)).code == 3
+    assert woq("run", recipe(matrix={"isa": ["avx2"]}, allow_skip=True)).code == 3  # nothing was checked
+    path = recipe(matrix=matrix, allow_skip=True)
+    assert woq("run", path, "--update-lock").code == 0
+    locked = read_lock(path.with_suffix(".lock")).variants
+    assert locked["isa=avx2"] == locked["isa=scalar"]
 
 
 def test_one_variants_error_keeps_the_others_results(woq, recipe):
@@ -249,3 +255,30 @@ def test_a_lock_for_something_else_is_an_error(woq, recipe, tmp_path, work):
     (tmp_path / "recipe.lock").write_text("<<<<<<< HEAD\nversion: 1\n")
     woq("run", recipe()).fails(2, "recipe.lock:", "--update-lock")
     assert work == []
+
+
+def test_a_lock_that_lost_a_score_is_no_pass(woq, recipe, tmp_path):
+    path = recipe(gates=None)
+    assert woq("run", path, "--update-lock").code == 0
+    lock = tmp_path / "recipe.lock"
+    lock.write_text("".join(line for line in lock.read_text().splitlines(keepends=True) if "top1" not in line))
+    result = woq("run", path)
+    assert result.code == 2 and "lacks fidelity.top1" in result.out
+
+
+def test_a_fault_is_never_locked_in(woq, recipe, tmp_path, monkeypatch):
+    faults.break_kernel(monkeypatch, faults.zeros_ignored, lambda isa, compute: compute == "int8")
+    assert woq("run", recipe(gates=None), "--update-lock").code == 1
+    assert not (tmp_path / "recipe.lock").exists()
+
+
+def test_digests_and_names_that_look_like_numbers_survive_the_lock(tmp_path):
+    lock = Lock(version=1, source="1234", data={"fidelity": "9855657e09877041"}, variants={"1e3": {}, "no": {}})
+    lock.write(tmp_path / "a.lock")
+    assert read_lock(tmp_path / "a.lock") == lock
+
+
+def test_an_error_in_the_recipe_leaves_no_old_report(woq, recipe, tmp_path):
+    assert woq("run", recipe()).code == 0
+    assert woq("run", recipe(modle="x")).code == 2
+    assert not list((tmp_path / "woq-report").iterdir())

@@ -97,7 +97,10 @@ class Cache:
         among those the least recently used."""
         entries = []
         for path in self.folder.iterdir():
-            if ENTRY_NAME.fullmatch(path.name):
+            if (unfinished := ENTRY_NAME.match(path.name, 1)) and path.suffix == ".partial":  # left by kill -9
+                with suppress(filelock.Timeout), _lock_of(path.with_name(unfinished[0])).acquire(timeout=0):
+                    path.unlink(missing_ok=True)
+            elif ENTRY_NAME.fullmatch(path.name):
                 with suppress(FileNotFoundError):
                     status = path.stat()
                     entries.append((path.suffix == ".json", status.st_mtime, status.st_size, path))

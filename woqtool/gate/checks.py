@@ -57,6 +57,8 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, passa
     passed = math.isfinite(metric.value) and math.isfinite(limit) and worse * (metric.value - limit) <= 0
     if not math.isfinite(metric.value):
         note = f"The score is {metric.value}."
+    elif rule.kind == "no_worse_than" and not passed and comparison and comparison.interval:
+        note = None  # the sample was large enough to show this loss
     requirement = f"{'at most' if at_most else 'at least'} {figure(limit)}{reason}"
     return Check(
         rule.metric, rule.kind, metric.value, limit, passed, requirement, against if other else None, comparison, note

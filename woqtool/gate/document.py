@@ -21,10 +21,15 @@ class _Loader(yaml.SafeLoader):
     pass
 
 
+class Dumper(yaml.SafeDumper):
+    """Quotes every string that a Document would take for something else."""
+
+
 # PyYAML follows YAML 1.1, where 1e-3 is a string.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
-)
+for _side in (_Loader, Dumper):
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
+    )
 
 
 class Document:

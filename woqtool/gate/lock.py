@@ -12,7 +12,7 @@ from woqtool.evaluation.paired import t_quantile
 from woqtool.evaluation.scores import Metric, TaskScores, exp
 from woqtool.files import write_text
 from woqtool.gate.checks import Check
-from woqtool.gate.document import Document
+from woqtool.gate.document import Document, Dumper
 from woqtool.gate.schema import Number, Strict, validate
 from woqtool.text import figure
 
@@ -37,17 +37,25 @@ class Lock(Strict):
     variants: dict[str, dict[str, Entry]]
 
     def write(self, path: Path) -> None:
-        text = yaml.safe_dump(
-            self.model_dump(), sort_keys=False, default_flow_style=None, allow_unicode=True, width=200
+        text = yaml.dump(
+            self.model_dump(), Dumper=Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=200
         )
         write_text(path, HEADER + text)
 
     def require_match(self, path: Path, source: str | None, data: Mapping[str, str], variants: list[str]) -> None:
         problems = ["another source model"] if source != self.source else []
         problems += [f"other data, or another limit or context, for {t}" for t in data if data[t] != self.data.get(t)]
-        problems += [f"a recipe without the variant {name}" for name in variants if name not in self.variants]
+        problems += [f"a run without the variant {name}" for name in variants if name not in self.variants]
         if problems:
             raise InputError(f"{path} was made for {problems[0]}. If that is meant, run again with --update-lock.")
+
+    def unlocked(self, variant: str, metrics: Mapping[str, Metric]) -> list[str]:
+        """Scores that the lock should hold, and doesn't."""
+        return [
+            name
+            for name, metric in metrics.items()
+            if metric.tail is None and name not in self.variants.get(variant, {})
+        ]
 
     def checks(self, variant: str, metrics: Mapping[str, Metric], tasks: Mapping[str, TaskScores]) -> list[Check]:
         checks = []

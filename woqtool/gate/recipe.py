@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from woqtool.pipeline.settings import QuantizeSettings
 MAX_VARIANTS = 256
 MAX_GATES = 256
 DEFAULT_MARGIN = 0.02
+SHARES = ("acc", "acc_norm", "exact_match", "top1")
 RULE_KINDS = ("max", "min", "max_drop", "max_ratio", "no_worse_than")
 RUNTIME_DEFAULTS = {"compute": "auto", "isa": "auto", "threads": None, "engine": "auto", "device": "cpu"}
 
@@ -80,7 +82,7 @@ class Recipe:
                 )
 
     def _path(self, text: str) -> Path:
-        return self.path.parent / Path(text).expanduser()
+        return self.path.parent / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
 
     def _model_name(self, text: str | None) -> str | None:
         """A path is relative to the recipe, and never to the working folder. Anything else is a Hub id."""
@@ -180,6 +182,13 @@ class Recipe:
             raise self.document.error((*key, "margin"), "this applies to no_worse_than only. Leave it out.")
         if "max_ratio" in given and gate.metric.startswith(f"{FIDELITY}.kl") and self.baseline is None:
             raise self.document.error((*key, "max_ratio"), "the float model's KL is 0, so there is no ratio. Use max.")
+        if gate.metric.rpartition(".")[2].partition(",")[0] in SHARES:
+            for kind in (kind for kind in ("max_drop", "min", "max") if given.get(kind, 0) > 1):
+                raise self.document.error((*key, kind), "this metric runs from 0 to 1. Write 5% as 0.05.")
+            if given.get("max_ratio", 1) < 1:
+                raise self.document.error(
+                    (*key, "max_ratio"), "this is how many times worse it may be. For 90%, write 1.11."
+                )
         selected = self._select(gate.where, (*key, "where"))
         thresholds = [kind for kind in kinds if kind != "no_worse_than"]
         rules = [Rule(v.name, gate.metric, kind, given[kind], None, key) for v in selected for kind in thresholds]
@@ -194,13 +203,14 @@ class Recipe:
             for variant in subjects:
                 rules += [
                     Rule(variant.name, gate.metric, "no_worse_than", margin, peer.name, key)
-                    for peer in _most_alike(variant, peers)
+                    for peer in _most_alike(variant, peers, list(gate.no_worse_than.given()))
                 ]
         return rules
 
 
-def _most_alike(variant: Variant, peers: list[Variant]) -> list[Variant]:
-    """In a matrix of widths and schemes, int3 asym is held to int3 sym and not to int4 sym."""
+def _most_alike(variant: Variant, peers: list[Variant], selected_by: list[str]) -> list[Variant]:
+    """For each value that the selector lists, the closest peers: int3 asym is held to int3 sym, not to int4 sym."""
+    listed = [repr([peer.settings[option] for option in selected_by]) for peer in peers]
     distances = [sum(peer.settings[option] != variant.settings[option] for option in schema.AXES) for peer in peers]
-    closest = min(distances)
-    return [peer for peer, distance in zip(peers, distances, strict=True) if distance == closest]
+    closest = dict(sorted(zip(listed, distances, strict=True), reverse=True))
+    return [peer for peer, value, distance in zip(peers, listed, distances, strict=True) if distance == closest[value]]

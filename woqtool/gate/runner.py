@@ -18,6 +18,7 @@ from woqtool.evaluation.fidelity import reference_fidelity
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric
 from woqtool.evaluation.settings import FIDELITY
+from woqtool.evaluation.subject import Subject
 from woqtool.gate.cache import Cache, build_id
 from woqtool.gate.checks import Check, decide, undecided
 from woqtool.gate.inputs import FloatModel, TaskSet
@@ -53,7 +54,8 @@ class Run:
 
     def missing(self) -> list[str]:
         """What this machine lacks for the run. It downloads no weights."""
-        probes: list[Callable[[], object]] = [self._probe_model]
+        probes: list[Callable[[], object]] = [self._probe_model, self.recipe.quantize_options.resolve]
+        probes += [partial(Subject, self.recipe.baseline)] if self.recipe.baseline else []
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
         probes += [partial(_require_runnable, variant.options) for variant in self.recipe.variants]
         problems = []
@@ -62,7 +64,7 @@ class Run:
                 probe()
             except WoqError as error:
                 problems.append(str(error))
-        if self._lock and not problems:
+        if self._lock and not problems:  # the source is compared only in a real run, which reads its weights
             self._lock.require_match(self.recipe.lock_path, self._lock.source, self._data(), self._runnable())
         return list(dict.fromkeys(problems))
 
@@ -73,6 +75,9 @@ class Run:
         fingerprint = self._source_fingerprint(model)
         if self._lock:
             self._lock.require_match(recipe.lock_path, fingerprint, data, self._runnable())
+            names = {*(variant.name for variant in recipe.variants), *data}
+            if unused := [name for name in (*self._lock.variants, *self._lock.data) if name not in names]:
+                notice(f"{recipe.lock_path} also holds {some_of(unused)}, which this recipe no longer checks.")
         bench = Workbench(recipe, self._tasks, model, self._cache)
         try:
             baseline = self._score_baseline(bench, model)
@@ -171,19 +176,20 @@ class Run:
         report, scores = reports[variant.name], self._scores[variant.name]
         metrics, others = _by_name(scores), _by_name(baseline)
         report.comparisons = {name: compare(metric, others[name]) for name, metric in metrics.items() if name in others}
-        for rule in (rule for rule in self.recipe.rules if rule.variant == variant.name):
+        rules = [rule for rule in self.recipe.rules if rule.variant == variant.name]
+        for rule in rules:
             if rule.peer is None or rule.peer in self._scores:
                 report.checks.append(self._decide(rule, metrics, others))
-            elif reports[rule.peer].status == "error":
-                report.status, report.exit_code = "error", reports[rule.peer].exit_code
-                report.reason = f"It can't be compared with {rule.peer}, which could not run."
-            else:
-                report.reason = f"It was not compared with {rule.peer}, which was skipped."
+            elif not any(other.key == rule.key and other.peer in self._scores for other in rules):
+                _record_error(report, MachineError(f"It can't be compared with {rule.peer}, which did not run."))
+                report.exit_code = reports[rule.peer].exit_code or report.exit_code
         if self._lock:
             report.checks += self._lock.checks(variant.name, metrics, scores)
+            if unlocked := self._lock.unlocked(variant.name, metrics):
+                _record_error(report, InputError(f"The lock lacks {some_of(unlocked)}. Run again with --update-lock."))
         checked = {check.metric for check in report.checks}
         for name, metric in metrics.items():
-            if name not in checked and math.isnan(metric.value):
+            if name not in checked and not math.isfinite(metric.value):
                 report.checks.append(Check(name, "finite", metric.value, None, False, "a number"))
         if not all(check.passed for check in report.checks):
             report.status, report.exit_code = "failed", 1
@@ -217,21 +223,38 @@ class Run:
         path = self.recipe.lock_path
         entries: dict[str, dict[str, Entry]] = {}
         for variant, result in zip(self.recipe.variants, report.variants, strict=True):
-            if any(other.exit_code for other in report.variants) or not self._scores:
-                notice(f"{path} was not written, since the run did not pass.")
-                return
-            if variant.name in self._scores:
-                try:
-                    exact = bench.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
-                    entries[variant.name] = lock_entries(_by_name(self._scores[variant.name]), _by_name(exact))
-                except Exception as error:
-                    _record_error(result, error)
-        if any(other.exit_code for other in report.variants):
+            if variant.name in self._scores and not any(other.exit_code for other in report.variants):
+                entries[variant.name] = self._entries(bench, variant, result)
+        if any(other.exit_code for other in report.variants) or not entries:
+            notice(f"{path} was not written, since the run did not pass.")
             return
-        Lock(version=1, source=fingerprint, data=data, variants=self._kept_entries(fingerprint, data) | entries).write(
-            path
-        )
+        # A range allows for any ISA, so it serves a variant that was skipped for its ISA alone.
+        twins = {_without_isa(v): entries[v.name] for v in self.recipe.variants if v.name in entries}
+        borrowed = {v.name: twins[_without_isa(v)] for v in self.recipe.variants if _without_isa(v) in twins}
+        variants = self._kept_entries(fingerprint, data) | borrowed | entries
+        Lock(version=1, source=fingerprint, data=data, variants=variants).write(path)
         report.lock_written = True
+
+    def _entries(self, bench: Workbench, variant: Variant, report: VariantReport) -> dict[str, Entry]:
+        """A fault must not be locked in: it would be taken for noise, and widen its own range."""
+        self._diagnose(bench, variant, report)
+        if report.findings:
+            report.status, report.exit_code = "failed", 1
+            report.checks.append(
+                Check("diagnosis", "lock", len(report.findings), 0, False, "no findings, to be locked")
+            )
+            return {}
+        if report.ranking:  # it ran and found nothing, which needs no mention
+            report.diagnosis, report.ranking = None, []
+        try:
+            exact = bench.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
+            entries = lock_entries(_by_name(self._scores[variant.name]), _by_name(exact))
+        except Exception as error:
+            _record_error(report, error)
+            return {}
+        if loose := [name for name, entry in entries.items() if entry.high - entry.low > abs(entry.value)]:
+            notice(f"The lock holds {some_of(loose)} of {variant.name} only loosely. More passages would tighten it.")
+        return entries
 
     def _kept_entries(self, fingerprint: str | None, data: dict[str, str]) -> dict[str, dict[str, Entry]]:
         """A variant that this machine skips keeps what another machine locked."""
@@ -255,6 +278,10 @@ class Run:
                 for item in value if isinstance(value, list) else [value]:
                     words += [f"--{option.replace('_', '-')}", str(item)]
         return shlex.join(words)
+
+
+def _without_isa(variant: Variant) -> object:
+    return variant.weights, replace(variant.options, isa=None)
 
 
 def _require_runnable(options: RuntimeOptions) -> None:

@@ -96,7 +96,9 @@ class Workbench:
         return self._model
 
     def _key(self, settings: QuantizeSettings) -> list[object]:
-        return ["checkpoint", self._float_model.fingerprint, self._float_model.small_files, settings.metadata()]
+        """Every ISA should write the same bytes. That is for a gate to check, and not for its cache to assume."""
+        model, runtime = self._float_model, self._recipe.quantize_options.resolve()
+        return ["checkpoint", model.fingerprint, model.small_files, settings.metadata(), runtime.isa, runtime.threads]
 
     def _run_key(self, variant: Variant) -> list[object]:
         return [self.facts(variant)["digest"], asdict(variant.options.resolve()), variant.options.engine]

@@ -7,6 +7,7 @@ from woqtool.errors import InputError
 from woqtool.files import existing_ancestor, write_text
 from woqtool.gate.report import RunReport
 from woqtool.gate.reports import html, junit, markdown
+from woqtool.progress import notice
 from woqtool.text import to_json
 
 FORMS = {
@@ -30,5 +31,8 @@ def write(report: RunReport, folder: Path) -> None:
     for name, render in FORMS.items():
         write_text(folder / name, render(report))
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with Path(summary).open("a", encoding="utf-8") as file:
-            file.write(markdown.render(report))
+        try:
+            with Path(summary).open("a", encoding="utf-8") as file:
+                file.write(markdown.render(report))
+        except OSError as error:
+            notice(f"The report can't be added to GITHUB_STEP_SUMMARY: {error.strerror}.")
