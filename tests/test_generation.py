@@ -173,3 +173,29 @@ def test_the_native_engine_starts_without_torch(packed):
     result = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert json.loads(result.stdout)["token_ids"] and not imported & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("before", "text"), [("a", " Hi! 😊\n\nSure"), ("a", " 你好世界 b  c"), ("a", " สวัสดี"), ("a 你好", "\nb")]
+)
+def test_a_tokenizer_that_falls_back_to_bytes_streams_whole_characters(before, text):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcHi!Sure"]
+    tokenizer = transformers.LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[])
+    prompt, whole = tokenizer.encode(before), tokenizer.encode(before + text)
+    stream = TextStream(tokenizer, prompt)
+    assert "".join(stream.push(token) for token in whole[len(prompt) :]) == text
+
+
+def test_a_long_prompt_does_not_cut_its_neighbours_short(packed):
+    short, long = woqtool.Generator(packed, context=40).generate_batch(["a", "#" * 38], max_new_tokens=10)
+    assert [(len(r.token_ids), r.stop_reason) for r in (short, long)] == [(10, "max_new_tokens"), (3, "context")]
+
+
+def test_both_engines_leave_out_the_same_generation_settings(woq, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    tiny.edit_json(folder / "generation_config.json", no_repeat_ngram_size=1, top_k=-1, do_sample=True)
+    woqtool.quantize(folder)
+    native, other = (
+        woq("generate", "--prompt", "a", "--compute", "fp32", "--engine", e, "--json") for e in ("native", "torch")
+    )
+    assert native.json["token_ids"] == other.json["token_ids"] and "no_repeat_ngram_size" in native.err

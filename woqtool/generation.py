@@ -1,5 +1,6 @@
 """Writing text with a checkpoint, on either engine."""
 
+import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -32,12 +33,16 @@ class Generation:
 
 
 class TextStream:
-    """Turns tokens into text that ends at whole characters. A few earlier tokens are decoded too, since a token's
-    leading space can depend on them."""
+    """Turns tokens into text that ends at whole characters.
+
+    A token's leading space can depend on what came before, so the last piece is decoded again with the next. That
+    piece must start at a character too: one stray byte spoils a whole run of them in some tokenizers.
+    """
 
     def __init__(self, tokenizer: Tokenizer, before: Tokens) -> None:
         self._tokenizer = tokenizer
-        self._known = list(before[-4:])
+        tails = (list(before[-count:]) for count in range(4, 12))
+        self._known = next((tail for tail in tails if "\ufffd" not in self._decode(tail)), [])
         self._pending: list[int] = []
 
     def push(self, token: int) -> str:
@@ -46,7 +51,8 @@ class TextStream:
 
     def flush(self) -> str:
         text = self._decode(self._known + self._pending)[len(self._decode(self._known)) :]
-        self._known, self._pending = (self._known + self._pending)[-max(4, len(self._pending)) :], []
+        self._known = self._pending if self._decode(self._pending) else self._known + self._pending
+        self._pending = []
         return text
 
     def _decode(self, tokens: Tokens) -> str:
@@ -78,22 +84,27 @@ class Generator:
 
     def generate(self, prompt: str, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
         """`on_text` gets the text as it comes. The other keywords are those of `generate_batch`."""
-        return self._generate([prompt], on_text, Request(**options))[0]
+        request = Request(**options)
+        tokens = self._encode(prompt, request)
+        return self._generate([tokens], self._room(len(tokens), request.max_new_tokens), on_text, request)[0]
 
     def generate_batch(self, prompts: Sequence[str], **options: Any) -> list[Generation]:
         """Takes chat, system, max_new_tokens, temperature, top_k, top_p and seed."""
-        return (
-            self._generate([prompts] if isinstance(prompts, str) else prompts, None, Request(**options))
-            if prompts
-            else []
-        )
+        request = Request(**options)
+        encoded = [self._encode(prompt, request) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        rooms = [self._room(len(tokens), request.max_new_tokens) for tokens in encoded]
+        batches = {  # one, unless some prompts nearly fill the context
+            room: iter(
+                self._generate([t for t, r in zip(encoded, rooms, strict=True) if r == room], room, None, request)
+            )
+            for room in set(rooms)
+        }
+        return [next(batches[room]) for room in rooms]
 
     def _generate(
-        self, prompts: Sequence[str], on_text: Callable[[str], object] | None, request: "Request"
+        self, encoded: list[list[int]], most: int, on_text: Callable[[str], object] | None, request: "Request"
     ) -> list[Generation]:
         engine = self._engine
-        encoded = [self._encode(prompt, request) for prompt in prompts]
-        most = self._room(max(map(len, encoded)), request.max_new_tokens)
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
         stream, times = TextStream(engine.tokenizer, encoded[0]), []
 
@@ -108,7 +119,7 @@ class Generator:
         outputs = engine.generate(encoded, most, done, request.sampling().to_transformers(), seed)
         if on_text and (text := stream.flush().rstrip("\ufffd")):
             on_text(text)
-        first, later = times[len(prompts) - 1], len(times) - len(prompts)
+        first, later = times[len(encoded) - 1], len(times) - len(encoded)
         ran_out = "max_new_tokens" if most == request.max_new_tokens else "context"
         return [
             Generation(
@@ -134,9 +145,7 @@ class Generator:
         tokenizer = self._engine.tokenizer
         if len(prompt) > MAX_PROMPT_CHARACTERS:
             raise InputError(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
-        if not (prompt + (request.system or "")).isprintable() and any(
-            "\ud800" <= c <= "\udfff" for c in prompt + (request.system or "")
-        ):
+        if re.search("[\ud800-\udfff]", prompt + (request.system or "")):
             raise InputError("The prompt is not valid UTF-8. Save it as UTF-8.")
         if request.chat:
             if not tokenizer.chat_template:

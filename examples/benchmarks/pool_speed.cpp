@@ -69,17 +69,19 @@ int main() {
   const std::vector<uint8_t> zeros(kN * kK / 128, 7);
   std::vector<PackedMatrix> weights;
   for (int copy = 0; copy < 48; ++copy) {
-    weights.emplace_back(StoredWeight{kN, kK, 4, 128, FloatType::kBf16, codes.data(), scales.data(), zeros.data()}, Executor(1));
+    weights.emplace_back(StoredWeight{kN, kK, 4, 128, FloatType::kBf16, codes.data(), scales.data(), zeros.data()},
+                         Executor(1));
   }
   for (const bool slowed : {true, false}) {
     for (const Index m : {512, 1}) {
       std::vector<double> ratios;
       for (int round = 0; round < 15; ++round) {
-        ratios.push_back(seconds(TwoThreads(true, slowed), weights, m) / seconds(TwoThreads(false, slowed), weights, m));
+        ratios.push_back(seconds(TwoThreads(true, slowed), weights, m) /
+                         seconds(TwoThreads(false, slowed), weights, m));
       }
       std::ranges::sort(ratios);
-      std::printf("%s, M = %td: the pool is %.2f times as fast as OpenMP\n", slowed ? "one thread slowed" : "equal threads",
-                  m, ratios[ratios.size() / 2]);
+      std::printf("%s, M = %td: the pool is %.2f times as fast as OpenMP\n",
+                  slowed ? "one thread slowed" : "equal threads", m, ratios[ratios.size() / 2]);
     }
   }
   std::this_thread::sleep_for(std::chrono::milliseconds(100));

@@ -33,7 +33,9 @@ class Buffer {
 
   struct Free {
     size_t bytes;
-    void operator()(void* data) const { bytes >= kLarge ? os::free_large(data, bytes) : ::operator delete(data, kCacheLine); }
+    void operator()(void* data) const {
+      bytes >= kLarge ? os::free_large(data, bytes) : ::operator delete(data, kCacheLine);
+    }
   };
 
   std::unique_ptr<void, Free> data_{nullptr, Free{}};

@@ -13,12 +13,12 @@ using OpenMpThreadNumber = int (*)();
 
 // Never destroyed: at exit a helper may still be running, and after a fork none of them exists.
 std::atomic<ThreadPool*> shared_pool{nullptr};
-std::atomic<bool> forked{false};  // GNU OpenMP hangs in a forked child
+std::atomic<int> forks{0};
 
 const bool fork_handler_installed = [] {  // NOLINT(bugprone-throwing-static-initialization)
   os::on_fork_in_child([] {
     shared_pool = nullptr;
-    forked = true;
+    ++forks;
   });
   return true;
 }();
@@ -61,7 +61,10 @@ void for_each_on_openmp(int threads, Index count, Task task) {
 
 }  // namespace
 
-bool openmp_available() { return !forked && openmp_parallel() != nullptr && openmp_thread_number() != nullptr; }
+int fork_count() { return forks; }
+
+// GNU OpenMP hangs in a forked child.
+bool openmp_available() { return forks == 0 && openmp_parallel() != nullptr && openmp_thread_number() != nullptr; }
 
 void place_helpers(std::vector<std::vector<int>> homes) { pool().place(std::move(homes)); }
 

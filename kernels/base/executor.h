@@ -24,6 +24,9 @@ class Executor {
   bool borrow_openmp_;
 };
 
+// Changes in the child of a fork, where a lock that another thread held will never be released.
+int fork_count();
+
 // See ThreadPool::place.
 void place_helpers(std::vector<std::vector<int>> homes);
 

@@ -58,6 +58,7 @@ class GuardedDecoder {
   // With `traced`, returns what Decoder::Trace sees.
   std::vector<std::vector<float>> forward(const std::vector<PythonRequest>& given, const Array<float, 2>& hidden,
                                           bool traced) {
+    if (std::exchange(forks_, fork_count()) != fork_count()) std::construct_at(&mutex_);  // the GIL guards this
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock one_caller(mutex_);
     requests_.clear();
@@ -102,6 +103,7 @@ class GuardedDecoder {
   CacheFormat format_;
   std::vector<Request> requests_;
   std::mutex mutex_;
+  int forks_ = fork_count();
 };
 
 void bind_weights(nb::module_& module) {
@@ -179,8 +181,8 @@ void bind_decoder(nb::module_& module) {
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   nb::class_<KvCache>(module, "KvCache").def_prop_ro("length", &KvCache::length);
   nb::class_<GuardedDecoder>(module, "Decoder")
-      .def(nb::init<const CpuModel&, std::string_view, const Executor&, std::string_view>(), "model"_a, "isa"_a, "executor"_a,
-           "cache_dtype"_a)
+      .def(nb::init<const CpuModel&, std::string_view, const Executor&, std::string_view>(), "model"_a, "isa"_a,
+           "executor"_a, "cache_dtype"_a)
       .def_prop_ro("head_shape", &GuardedDecoder::head_shape)
       .def("cache_bytes", &GuardedDecoder::cache_bytes, "capacity"_a)
       .def("new_cache", &GuardedDecoder::new_cache, "capacity"_a, "start"_a.none() = nb::none())

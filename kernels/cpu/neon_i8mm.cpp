@@ -38,7 +38,8 @@ struct MatrixStep {
     int32x4_t sums[(Rows + 1) / 2][2][4] = {};
     add<Rows>(sums, weights, blocks);
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      const auto& [first, second] = sums[r / 2];
+      const int32x4_t* first = sums[r / 2][0];
+      const int32x4_t* second = sums[r / 2][1];
       use(r, 0, Neon::each<Neon::Ints>([&](int i) {
             return vreinterpretq_u32_s32(r % 2 == 0 ? vuzp1q_s32(first[i], second[i])
                                                     : vuzp2q_s32(first[i], second[i]));

@@ -45,7 +45,7 @@ class Attention {
 
   // Head by head, so that each thread's range has early tokens, which are cheap, and late ones.
   [[nodiscard]] Block block(Index index, Index count) const {
-    const Index for_each_head = count / job_.shape.kv_heads;
+    const Index for_each_head = std::max(Index{1}, count / job_.shape.kv_heads);
     Index left = index % for_each_head;
     const Segment<KvCache>* segment = job_.segments.data();
     for (; left >= ceil_div(segment->rows, block_tokens_); ++segment) left -= ceil_div(segment->rows, block_tokens_);

@@ -1,5 +1,6 @@
 """`woq bench model`: a whole model's speed and memory."""
 
+import re
 import statistics
 import sys
 import time
@@ -90,6 +91,9 @@ def _weight_bytes(checkpoint: Checkpoint) -> int:
 def _peak_memory() -> int:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    # Linux's ru_maxrss starts from the parent process's.
+    if own := re.search(r"VmHWM:\s*(\d+) kB", hardware.read_setting(Path("/proc/self/status"))):
+        return 1024 * int(own[1])
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -18,6 +18,7 @@ SHAPES = {
     "1b": [(2048, 2048), (2048, 5632), (5632, 2048)],
     "7b": [(4096, 4096), (4096, 11008), (11008, 4096)],
 }
+SHORTEST_SIDE = 256  # smaller weights would need too many copies to fill the cache
 LONGEST_SIDE = 2**18
 
 app = typer.Typer(help="Time the kernels, or a whole model.", no_args_is_help=False)
@@ -35,9 +36,10 @@ def _shapes(name: object) -> list[tuple[int, int]]:
     if name in SHAPES:
         return SHAPES[str(name)]
     sides = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", str(name))
-    if not sides or max(map(int, sides.groups())) > LONGEST_SIDE:
+    if not sides or not all(SHORTEST_SIDE <= int(side) <= LONGEST_SIDE for side in sides.groups()):
         raise InputError(
-            f"--shape must be {', '.join(SHAPES)}, or KxN with sides up to {LONGEST_SIDE:,}, not {name!r}."
+            f"--shape must be {', '.join(SHAPES)}, or KxN with sides from {SHORTEST_SIDE} to {LONGEST_SIDE:,}, "
+            f"not {name!r}."
         )
     return [(int(sides[1]), int(sides[2]))]
 

@@ -31,9 +31,16 @@ INERT = frozenset(
     task_specific_params prefix tokenizer_class auto_map initializer_range init_std gradient_checkpointing
     dropout attention_dropout activation_dropout layerdrop attn_pdrop embd_pdrop resid_pdrop n_ctx summary_type
     summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout reorder_and_upcast_attn
-    pretraining_tp is_llama_config transformers.js_config unsloth_version unsloth_fixed""".split()  # noqa: SIM905
+    pretraining_tp is_llama_config transformers.js_config output_projection unsloth_version unsloth_fixed""".split()  # noqa: SIM905
 )
-MUST_BE_OFF = ("is_encoder_decoder", "add_cross_attention", "rope_interleaved", "use_mrope")
+MUST_BE_OFF = (
+    "is_encoder_decoder",
+    "add_cross_attention",
+    "rope_interleaved",
+    "use_mrope",
+    "attention_bias",
+    "mlp_bias",
+)
 
 
 @dataclass(frozen=True)

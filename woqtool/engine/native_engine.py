@@ -16,7 +16,7 @@ from woqtool.engine.blueprint import Blueprint
 from woqtool.engine.hardware import require_memory
 from woqtool.engine.interface import Tokenizer, Tokens, require_known, stop_tokens
 from woqtool.engine.runtime import Runtime
-from woqtool.engine.sampling import Sampling
+from woqtool.engine.sampling import Sampling, sampling_defaults
 from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.errors import DamagedFileError, first_line
 from woqtool.progress import progress
@@ -91,7 +91,7 @@ class NativeEngine:
         sampling: Mapping[str, Any],
         seed: int,
     ) -> list[list[int]]:
-        sampler = Sampling.from_transformers(sampling, self._generation_config)
+        sampler = Sampling.from_transformers(sampling, sampling_defaults(self._generation_config))
         capacities = [len(prompt) + max_new_tokens - 1 for prompt in prompts]
         self._prepare(prompts, capacities)
         randoms = [np.random.default_rng([seed, index]) for index in range(len(prompts))]

@@ -1,13 +1,26 @@
 """Chooses the next token, as transformers' logits processors do and in their order."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.errors import InputError, require_count
+from woqtool.progress import notice_once
+
+SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")
+# Keys of a generation config that woq sets itself, or that don't touch the choice of a token.
+OVERRIDDEN = ("do_sample", "max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version")
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a model's generation config that both engines follow."""
+    rest = [key for key, value in generation_config.items() if value and key not in (*SETTINGS, *OVERRIDDEN)]
+    if ignored := [key for key in rest if not key.startswith("_") and not key.endswith("_token_id")]:
+        notice_once(f"The model's generation config sets {', '.join(ignored)}, which woq doesn't apply.")
+    return {key: generation_config[key] for key in SETTINGS if key in generation_config}
 
 
 @dataclass(frozen=True)
@@ -27,15 +40,14 @@ class Sampling:
     @classmethod
     def from_transformers(cls, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Sampling":
         """From the keywords of transformers' `generate`, and a model's generation config."""
-        names = {field.name for field in fields(cls)}
         for key, value in settings.items():
-            if key not in (*names, "do_sample") and (key, value) != ("num_beams", 1):
+            if key not in (*SETTINGS, "do_sample") and (key, value) != ("num_beams", 1):
                 raise InputError(f"The native engine can't generate with {key}. Use --engine torch.")
-        given = {key: value for key, value in {**defaults, **settings}.items() if key in names and value is not None}
-        chosen: dict[str, Any] = {"temperature": 1.0, "top_k": 50} | given
+        given = {key: value for key, value in {**defaults, **settings}.items() if value is not None}
+        penalty = given.get("repetition_penalty", 1.0)
         if not settings.get("do_sample"):
-            chosen["temperature"] = 0.0
-        return cls(**chosen)
+            return cls(repetition_penalty=penalty)
+        return cls(given.get("temperature", 1.0), max(given.get("top_k", 50), 0), given.get("top_p", 1.0), penalty)
 
     def to_transformers(self) -> dict[str, Any]:
         """Every setting is spelled out, so that no generation config changes it."""

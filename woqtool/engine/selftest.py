@@ -1,9 +1,10 @@
-"""Checks an ISA's kernels against the scalar ones, in a few hundredths of a second."""
+"""Checks an ISA's kernels against the scalar ones, in about a tenth of a second."""
 
 import functools
 import itertools
 
 import numpy as np
+from numpy.typing import NDArray
 
 from woqtool import _native
 from woqtool.engine.matrix import COMPUTE_TYPES, Matrix
@@ -14,6 +15,7 @@ from woqtool.quant.scheme import BITS, Scheme
 N, K = 53, 600  # ragged, and deeper than a slab
 ROWS = (1, 7, 39)  # both paths, with whole and partial tiles
 TOLERANCE = 1e-4  # of the largest output: far above the order of sums, and far below any wrong term
+CACHE_TOLERANCE = 5e-3  # a last bit of fp32 can round a cached fp16 the other way
 
 
 @functools.cache
@@ -34,4 +36,32 @@ def disagreement(isa: str) -> str | None:
             for rows in ROWS:
                 if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():
                     return f"int{bits} {scheme.name} in {compute} compute, at M = {rows}"
+    for dtype, activation in zip(itertools.cycle(FLOAT_TYPES), _native.Activation):
+        expected, actual = (_decoded(name, dtype, activation) for name in ("scalar", isa))
+        if not np.abs(actual - expected).max() <= CACHE_TOLERANCE * np.abs(expected).max():
+            return f"a decoder layer with {dtype} weights and {activation.name}"
     return None
+
+
+def _decoded(isa: str, dtype: str, activation: _native.Activation) -> NDArray[np.float32]:
+    """One small layer of float weights: attention's products, softmax, norms and an activation."""
+    random, executor, width, tokens = np.random.default_rng(1), _native.Executor(1), 48, 140
+
+    def linear(outputs: int) -> _native.Linear:
+        values = 0.2 * random.standard_normal((outputs, width), np.float32)
+        stored = values.view(np.uint16)[:, 1::2] if dtype == "bf16" else values.astype(FLOAT_TYPES[dtype])
+        dense = _native.DenseMatrix(np.ascontiguousarray(stored).view(np.uint8), dtype, executor)
+        return _native.Linear([(None, dense, None)], isa, "fp32")
+
+    weight, bias = random.standard_normal((2, width), np.float32)
+    norm, table = _native.Norm(weight, bias, 1e-5, True), linear(tokens)
+    layer = _native.Layer(
+        norm, linear(2 * width), None, None, 0.2, 0, linear(width), norm, linear(2 * width), linear(width)
+    )
+    shape = _native.Shape(width, heads=2, kv_heads=1, head_size=width // 2, mlp_width=width)
+    model = _native.Model(shape, True, activation, True, [], 1, table, None, None, None, 0, [layer], None, table)
+    decoder = _native.Decoder(model, isa, executor, "fp32" if dtype == "fp32" else "fp16")
+    cache, hidden = decoder.new_cache(tokens), np.empty((tokens, width), np.float32)
+    decoder.forward([(cache, range(tokens - 1), tokens - 1)], hidden[:-1])
+    decoder.forward([(cache, [0], 1)], hidden[-1:])
+    return hidden

@@ -1,7 +1,6 @@
 """A model's modules without their weights, and which of them woq can quantize."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import GenerationConfig
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.hardware import available_memory
 from woqtool.engine.interface import Tokenizer, Tokens, require_known, stop_tokens
 from woqtool.engine.runtime import Runtime
+from woqtool.engine.sampling import sampling_defaults
 from woqtool.errors import InputError
 from woqtool.models.assets import Assets
 from woqtool.models.loading import fp32_bytes, load_checkpoint, load_float
@@ -36,7 +38,7 @@ class TorchEngine:
         self.max_context = assets.max_context
         self.runtime = {"engine": "torch", "device": "cpu"} | runtime
         self._assets = assets
-        self._configured_stops, model.generation_config.eos_token_id = model.generation_config.eos_token_id, None
+        self._generation_config = model.generation_config
         self._head = model.get_output_embeddings()
         self.vocabulary: int = self._head.weight.shape[0]
 
@@ -66,7 +68,7 @@ class TorchEngine:
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        return stop_tokens(self._configured_stops, self.tokenizer)
+        return stop_tokens(self._generation_config.eos_token_id, self.tokenizer)
 
     @torch.no_grad()
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
@@ -112,6 +114,8 @@ class TorchEngine:
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         self._require_known(ids)
         torch.manual_seed(seed)
+        defaults = sampling_defaults(self._generation_config.to_diff_dict())
+        self.model.generation_config = GenerationConfig()  # without stop tokens: `done` decides
         lengths: dict[int, int] = {}
 
         def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
@@ -126,7 +130,7 @@ class TorchEngine:
             max_new_tokens=max_new_tokens,
             stopping_criteria=[finished],
             pad_token_id=pad,
-            **sampling,
+            **defaults | dict(sampling),
         )
         return [new[: lengths.get(row)] for row, new in enumerate(out[:, width:].tolist())]
 
