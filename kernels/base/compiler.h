@@ -9,9 +9,15 @@
 #define WOQ_MEMORY_BARRIER(pointer) ((void)(pointer))
 #define WOQ_PREFETCH(address) ((void)(address))
 #else
+#ifdef __SANITIZE_ADDRESS__  // instrumenting the flattened kernels takes five minutes a file
+#define WOQ_INLINE inline
+#define WOQ_LAMBDA_INLINE
+#define WOQ_UNROLL
+#else
 #define WOQ_INLINE inline __attribute__((always_inline))
 #define WOQ_LAMBDA_INLINE __attribute__((always_inline))
 #define WOQ_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define WOQ_NO_UNROLL _Pragma("GCC unroll 1")
 // GCC's AMX intrinsics don't tell the optimizer which memory they touch.
 #define WOQ_MEMORY_BARRIER(pointer) __asm__ volatile("" : : "r"(pointer) : "memory")

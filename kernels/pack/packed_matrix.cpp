@@ -38,6 +38,21 @@ WOQ_INLINE void fill_step(const std::byte* stream, std::byte* lane) {
   for (Index line = 0; line < Bits; ++line) write_as(lane + line * kLine, pack_line<Bits>(quads, line));
 }
 
+// At 4 bits, a line's part is a word of the stream with its two halves' nibbles interleaved: two swaps, which take
+// half the time of spreading the codes out.
+template <>
+WOQ_INLINE void fill_step<4>(const std::byte* stream, std::byte* lane) {
+  for (Index half = 0; half < 2; ++half) {
+    auto words = read_as<uint64_t>(stream + 8 * half);
+    uint64_t moved = (words ^ (words >> 8)) & 0x0000ff000000ff00U;
+    words ^= moved | moved << 8;
+    moved = (words ^ (words >> 4)) & 0x00f000f000f000f0U;
+    words ^= moved | moved << 4;
+    write_as(lane + 2 * half * kLine, static_cast<uint32_t>(words));
+    write_as(lane + (2 * half + 1) * kLine, static_cast<uint32_t>(words >> 32));
+  }
+}
+
 template <int Bits>
 void fill_row(const StoredWeight& weight, const Layout layout, Index row, std::byte* span) {
   constexpr Index kStreamBytes = kStep * Bits / 8;

@@ -48,8 +48,10 @@ def run(plan: Plan) -> dict[str, Any]:
         for (k, n), streamed in itertools.product(plan.shapes, (True, False)):
             if rows := [m for m in plan.rows if (m <= STREAMED_ROWS) == streamed]:
                 total_bytes = limits.uncached_bytes() if streamed else 0
-                for settings in plan.settings:
-                    for result in _time_weight(k, n, settings, rows, runtimes, total_bytes, plan):
+                # Without peers there is memory for all the settings to alternate with each other.
+                for together in [[one] for one in plan.settings] if plan.with_peers else [plan.settings]:
+                    weights = [_random_weight(k, n, settings, first) for settings in together]
+                    for result in _time_weights(weights, rows, runtimes, total_bytes, plan):
                         results.append(result)
                         advance(1 / len(runtimes))
         # Clocks and neighbours drift, and a limit is the best that was seen.
@@ -67,35 +69,41 @@ def run(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _time_weight(
-    k: int, n: int, settings: QuantizeSettings, rows: list[int], runtimes: list[Runtime], total_bytes: int, plan: Plan
-) -> Iterator[dict[str, Any]]:
-    random, first = np.random.default_rng(0), runtimes[0]
+def _random_weight(k: int, n: int, settings: QuantizeSettings, runtime: Runtime) -> QuantizedWeight:
     scheme = settings.scheme_for("linear", k)
     assert scheme is not None
-    weight = round_to_nearest(
-        "", random.standard_normal((n, k), np.float32), scheme, "full", first.isa, first.executor()
-    )
-    file_bytes = Layer("", n, k, scheme, "rtn", "linear").nbytes
-    ours = {runtime.compute: _ours(weight, runtime, max(1, total_bytes // file_bytes)) for runtime in runtimes}
-    others = _peers(weight, total_bytes, first.threads) if plan.with_peers else {}
+    values = np.random.default_rng(0).standard_normal((n, k), np.float32)
+    return round_to_nearest("", values, scheme, "full", runtime.isa, runtime.executor())
+
+
+def _file_bytes(weight: QuantizedWeight) -> int:
+    return Layer("", weight.n, weight.k, weight.scheme, "rtn", "linear").nbytes
+
+
+def _time_weights(
+    weights: list[QuantizedWeight], rows: list[int], runtimes: list[Runtime], total_bytes: int, plan: Plan
+) -> Iterator[dict[str, Any]]:
+    cases = {f"woq {index}": case for index, case in enumerate(itertools.product(weights, runtimes))}
+    ours = {name: _ours(w, runtime, max(1, total_bytes // _file_bytes(w))) for name, (w, runtime) in cases.items()}
+    others = _peers(weights[0], total_bytes, runtimes[0].threads) if plan.with_peers else {}
     for m in rows:
-        seconds = _alternate(ours | others, random.standard_normal((m, k), np.float32), plan.repeats)
-        for compute in ours:
-            typical = statistics.median(seconds[compute])
+        x = np.random.default_rng(m).standard_normal((m, weights[0].k), np.float32)
+        seconds = _alternate(ours | others, x, plan.repeats, same_weight=len(weights) == 1)
+        for name, (weight, runtime) in cases.items():
+            typical = statistics.median(seconds[name])
             yield {
                 "m": m,
-                "k": k,
-                "n": n,
-                "bits": scheme.bits,
-                "scheme": scheme.name,
-                "group_size": scheme.group_size,
-                "compute": compute,
-                "ops_per_s": 2 * m * n * k / typical,
-                "bytes_per_s": file_bytes / typical,
+                "k": weight.k,
+                "n": weight.n,
+                "bits": weight.scheme.bits,
+                "scheme": weight.scheme.name,
+                "group_size": weight.scheme.group_size,
+                "compute": runtime.compute,
+                "ops_per_s": 2 * m * weight.n * weight.k / typical,
+                "bytes_per_s": _file_bytes(weight) / typical,
                 "speedup_over": {
-                    name: statistics.median(a / b for a, b in zip(seconds[name], seconds[compute], strict=False))
-                    for name in others
+                    peer: statistics.median(a / b for a, b in zip(seconds[peer], seconds[name], strict=False))
+                    for peer in others
                 },
             }
 
@@ -116,7 +124,9 @@ def _peers(weight: QuantizedWeight, total_bytes: int, threads: int) -> dict[str,
     return {name: contender for name, contender in found.items() if contender}
 
 
-def _alternate(contenders: dict[str, Contender], x: peers.Floats, repeats: int) -> dict[str, list[float]]:
+def _alternate(
+    contenders: dict[str, Contender], x: peers.Floats, repeats: int, same_weight: bool
+) -> dict[str, list[float]]:
     """Seconds for one product, for each round. The first round only warms up, and checks that all agree."""
     inputs = {name: contender.prepare(x) for name, contender in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
@@ -131,7 +141,7 @@ def _alternate(contenders: dict[str, Contender], x: peers.Floats, repeats: int) 
                 del active[name]
             if round_number or elapsed > SLOW_SECONDS:
                 seconds[name].append(elapsed / contender.copies)
-            if not round_number:
+            if same_weight and not round_number:
                 product = torch.as_tensor(product).float()
                 expected = product if expected is None else expected
                 if (product - expected).norm() > 0.1 * expected.norm():

@@ -100,9 +100,14 @@ class NativeEngine:
         active: dict[int, Request] = {
             index: (self.decoder.new_cache(capacities[index]), prompt, 1) for index, prompt in enumerate(prompts)
         }
-        while active:
-            for index, logits in zip(list(active), self.logits(self.forward(list(active.values()))), strict=True):
-                token = sampler.choose(logits, seen[index], randoms[index])
+        hidden, logits = (
+            np.empty((len(prompts), width), np.float32) for width in (self._hidden_width, self.vocabulary)
+        )
+        while rows := len(active):
+            self.decoder.forward(list(active.values()), hidden[:rows])
+            self.decoder.logits(hidden[:rows], logits[:rows])
+            for row, index in enumerate(list(active)):
+                token = sampler.choose(logits[row], seen[index], randoms[index])
                 seen[index].add(token)
                 outputs[index].append(token)
                 if done(outputs[index]) or len(outputs[index]) == max_new_tokens:

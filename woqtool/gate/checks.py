@@ -49,16 +49,16 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, passa
     limit = threshold
     if other and comparison and comparison.interval:
         low, high = comparison.interval
-        if rule.kind == "no_worse_than":  # it fails only if even the interval's kind end is past the threshold
-            limit += comparison.difference - (low if at_most else high)
-        note = _too_small((high - low) / 2, abs(threshold - other.value), passages)
+        kind_end = other.value + (low if at_most else high)
+        if rule.kind == "no_worse_than":  # it fails only if even that is past the threshold
+            limit += metric.value - kind_end
+        if worse * (kind_end - threshold) <= 0:  # otherwise the sample was enough to show the loss
+            note = _too_small((high - low) / 2, abs(threshold - other.value), passages)
     elif other and math.isfinite(metric.value):
         note = "No paired interval can be had for this metric and sample, so the measured values decide."
     passed = math.isfinite(metric.value) and math.isfinite(limit) and worse * (metric.value - limit) <= 0
     if not math.isfinite(metric.value):
         note = f"The score is {metric.value}."
-    elif rule.kind == "no_worse_than" and not passed and comparison and comparison.interval:
-        note = None  # the sample was large enough to show this loss
     requirement = f"{'at most' if at_most else 'at least'} {figure(limit)}{reason}"
     return Check(
         rule.metric, rule.kind, metric.value, limit, passed, requirement, against if other else None, comparison, note
