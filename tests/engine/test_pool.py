@@ -37,8 +37,9 @@ for _ in range(10):
 os._exit(0)
 """,
     "Ctrl-C": """
-threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 try:
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     while True:
         product(4)
 except KeyboardInterrupt:
