@@ -14,8 +14,8 @@ std::atomic<long> allocations = 0;
 }
 
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-void* operator new(size_t bytes) { return ++allocations, std::malloc(bytes); }
-void* operator new(size_t bytes, std::align_val_t alignment) {
+[[gnu::noinline]] void* operator new(size_t bytes) { return ++allocations, std::malloc(bytes); }
+[[gnu::noinline]] void* operator new(size_t bytes, std::align_val_t alignment) {
   const auto unit = static_cast<size_t>(alignment);
   return ++allocations, std::aligned_alloc(unit, (bytes + unit - 1) / unit * unit);
 }
