@@ -21,7 +21,8 @@ endif()
 
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS kernels/base/*.cpp kernels/pack/*.cpp kernels/ops/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS kernels/base/*.cpp kernels/pack/*.cpp kernels/ops/*.cpp
+  kernels/solve/*.cpp)
 add_library(woq_core STATIC ${core_sources} kernels/cpu/dispatch.cpp kernels/cpu/scalar.cpp)
 target_include_directories(woq_core PUBLIC kernels)
 target_link_libraries(woq_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

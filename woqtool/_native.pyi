@@ -52,6 +52,36 @@ def round_to_nearest(
     executor: Executor,
 ) -> RoundStatus: ...
 
+def has_product(isa: str) -> bool: ...
+
+class Operand:
+    """One side of a float product, in 16 bits. `values` may have any strides."""
+
+    def __init__(self, values: NDArray[np.float32], isa: str, executor: Executor) -> None: ...
+    def __len__(self) -> int: ...
+    def multiply(
+        self, other: Operand, out: NDArray[np.float32], accumulate: bool, lower: bool, executor: Executor
+    ) -> None: ...
+
+def search(
+    weights: NDArray[np.float32],
+    hessian: NDArray[np.float32],
+    order: NDArray[np.int32],
+    feedback: NDArray[np.float32],
+    pivots: NDArray[np.float32],
+    bits: int,
+    group_size: int,
+    grid: str,
+    scale_dtype: str,
+    trials: int,
+    sweeps: int,
+    codes: NDArray[np.uint8],
+    scales: NDArray[np.float32],
+    zeros: NDArray[np.uint8],
+    isa: str,
+    executor: Executor,
+) -> None: ...
+
 class PackedMatrix:
     def __init__(
         self,

@@ -68,5 +68,6 @@ inline void require_scheme(Index n, Index k, int bits, Index group_size) {
 void bind_machine(nb::module_& module);
 void bind_gemm(nb::module_& module);
 void bind_decoder(nb::module_& module);
+void bind_solve(nb::module_& module);
 
 }  // namespace woq::bindings

@@ -5,4 +5,5 @@ NB_MODULE(_native, module) {           // NOLINT
   woq::bindings::bind_machine(module);
   woq::bindings::bind_gemm(module);
   woq::bindings::bind_decoder(module);
+  woq::bindings::bind_solve(module);
 }

@@ -1,9 +1,11 @@
 #include "cpu/gemm_dense.h"
 #include "cpu/gemm_fp32.h"
 #include "cpu/gemm_int8.h"
+#include "cpu/product_int16.h"
 #include "cpu/row_ops.h"
 #include "cpu/vec_avx2.h"
 #include "pack/round_row.h"
+#include "solve/search_panel.h"
 
 namespace woq {
 namespace {
@@ -60,12 +62,24 @@ struct Dot<true> {
   static WOQ_INLINE Avx2::Ints finish(Sum sum) { return sum; }
 };
 
+struct Pairs {
+  static WOQ_INLINE void add(Avx2::Ints& sum, Avx2::Ints lanes, const std::byte* pair) {
+    const __m256i both = Avx2::splat_quad(pair);
+    __m256i low = _mm256_add_epi32(sum.low, _mm256_madd_epi16(lanes.low, both));
+    __m256i high = _mm256_add_epi32(sum.high, _mm256_madd_epi16(lanes.high, both));
+    WOQ_KEEP_IN_REGISTER(low);
+    WOQ_KEEP_IN_REGISTER(high);
+    sum = {low, high};
+  }
+};
+
+using Product = Int16Product<Avx2, Pairs, 4>;
 constexpr RowOps kRowOps = row_ops(DenseGemm<Avx2, 6>::run);
 using Fp32 = Fp32Gemm<Avx2, 6, 1, 8>;
 using Int8 = Int8Gemm<Avx2, DotStep<Avx2, Dot>, 4, 1, 32>;
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel, &kRowOps};
+extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel, &kRowOps, search_panel, &Product::kKernel};
 
 }  // namespace woq

@@ -45,7 +45,7 @@ const Isa* find(std::string_view name) {
 template <class Entry>
 Entry inherited(const Isa& isa, Entry Kernels::* entry) {
   const Isa* owner = &isa;
-  while (owner->kernels->*entry == nullptr) owner = find(owner->base);
+  while (owner->kernels->*entry == nullptr && !owner->base.empty()) owner = find(owner->base);
   return owner->kernels->*entry;
 }
 
@@ -56,6 +56,10 @@ bool Isa::usable() const { return kernels != nullptr && cpu_has(features) && (ba
 RoundRow Isa::round_row() const { return inherited(*this, &Kernels::round_row); }
 
 const RowOps& Isa::row_ops() const { return *inherited(*this, &Kernels::row_ops); }
+
+SearchPanel Isa::search() const { return inherited(*this, &Kernels::search); }
+
+const ProductKernel* Isa::product() const { return inherited(*this, &Kernels::product); }
 
 const GemmKernel& Isa::gemm(Compute compute) const {
   constexpr const GemmKernel* Kernels::* kEntries[kComputeTypes] = {&Kernels::fp32, &Kernels::int8, &Kernels::bf16};

@@ -19,6 +19,8 @@ struct Isa {
   [[nodiscard]] RoundRow round_row() const;
   [[nodiscard]] const RowOps& row_ops() const;
   [[nodiscard]] const GemmKernel& gemm(Compute compute) const;
+  [[nodiscard]] SearchPanel search() const;
+  [[nodiscard]] const ProductKernel* product() const;  // null where integers are no faster than floats
 };
 
 // From the least preferred to the most.

@@ -90,6 +90,12 @@ struct RowOps {
   void (*dense)(const DenseProduct& job);
 };
 
+struct ProductKernel;
+struct SearchJob;
+
+// Solves the 16 rows from `first_row`. See solve/solver_kernels.h.
+using SearchPanel = void (*)(const SearchJob& job, Index first_row, const RowOps& ops, float* scratch);
+
 // One ISA's kernels. A null entry means that a lower ISA's serves.
 struct Kernels {
   RoundRow round_row = nullptr;
@@ -97,6 +103,8 @@ struct Kernels {
   const GemmKernel* int8 = nullptr;
   const GemmKernel* bf16 = nullptr;
   const RowOps* row_ops = nullptr;
+  SearchPanel search = nullptr;
+  const ProductKernel* product = nullptr;
 };
 
 }  // namespace woq

@@ -1,0 +1,94 @@
+// Calibration: float products, and the search for codes.
+#include <nanobind/stl/string_view.h>
+
+#include <vector>
+
+#include "base/buffer.h"
+#include "bindings/arguments.h"
+#include "cpu/dispatch.h"
+#include "solve/product.h"
+
+namespace woq::bindings {
+namespace {
+
+void construct(Operand* self, const nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>& values,
+               std::string_view isa, const Executor& executor) {
+  const Strided strided = {values.data(), extent(values, 0), extent(values, 1), values.stride(0), values.stride(1)};
+  require(strided.lanes > 0 && strided.depth > 0, "an operand can't be empty");
+  const ProductKernel* kernel = usable_isa(isa).product();
+  require(kernel != nullptr, "this ISA has no product");
+  const nb::gil_scoped_release unlocked;
+  new (self) Operand(strided, *kernel, executor);
+}
+
+void multiply(const Operand& self, const Operand& other, const Array<float, 2>& out, bool accumulate, bool lower,
+              const Executor& executor) {
+  require(self.depth() == other.depth(), "the operands differ in depth");
+  require_shape(out, {self.lanes(), other.lanes()}, "out");
+  const nb::gil_scoped_release unlocked;
+  self.multiply(other, out.data(), accumulate, lower, executor);
+}
+
+void search(const Array<const float, 2>& weights, const Array<const float, 2>& hessian,
+            const Array<const int32_t, 1>& order, const Array<const float, 2>& feedback,
+            const Array<const float, 1>& pivots, int bits, Index group_size, std::string_view grid,
+            std::string_view scale_dtype, int trials, int sweeps, const Array<uint8_t, 2>& codes,
+            const Array<float, 2>& scales, const Array<uint8_t, 2>& zeros, std::string_view isa_name,
+            const Executor& executor) {
+  const Index n = extent(weights, 0);
+  const Index k = extent(weights, 1);
+  require_scheme(n, k, bits, group_size);
+  require(trials > 0, "there must be a trial");
+  const Index groups = ceil_div(k, group_size);
+  require_shape(hessian, {k, k}, "hessian");
+  require_shape(order, {k}, "order");
+  require_shape(feedback, {k, k}, "feedback");
+  require_shape(pivots, {k}, "pivots");
+  require_shape(codes, {n, k}, "codes");
+  require_shape(scales, {n, groups}, "scales");
+  require_shape(zeros, {n, groups}, "zeros");
+  std::vector<bool> seen(k);
+  for (Index i = 0; i < k; ++i) {
+    require(order(i) >= 0 && order(i) < k && !seen[order(i)], "order must be a permutation");
+    seen[order(i)] = true;
+  }
+  const SearchJob job = {.weights = weights.data(),
+                         .n = n,
+                         .k = k,
+                         .hessian = hessian.data(),
+                         .order = order.data(),
+                         .feedback = feedback.data(),
+                         .pivots = pivots.data(),
+                         .bits = bits,
+                         .group_size = group_size,
+                         .grid = choose<Grid>(grid, {"asym", "full", "restricted"}),
+                         .scale_type = float_type(scale_dtype),
+                         .trials = trials,
+                         .sweeps = sweeps,
+                         .codes = codes.data(),
+                         .scales = scales.data(),
+                         .zeros = zeros.data()};
+  const Isa& isa = usable_isa(isa_name);
+  const nb::gil_scoped_release unlocked;
+  executor.for_each(ceil_div(n, kPanel), [&](Index panel) {
+    thread_local Buffer scratch;
+    isa.search()(job, panel * kPanel, isa.row_ops(), scratch.reserve<float>(search_scratch(k, groups)));
+  });
+}
+
+}  // namespace
+
+void bind_solve(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("has_product", [](std::string_view isa) { return usable_isa(isa).product() != nullptr; }, "isa"_a);
+  nb::class_<Operand>(module, "Operand")
+      .def("__init__", construct, "values"_a.noconvert(), "isa"_a, "executor"_a)
+      .def("__len__", &Operand::lanes)
+      .def("multiply", multiply, "other"_a, "out"_a.noconvert(), "accumulate"_a, "lower"_a, "executor"_a);
+  module.def("search", search, "weights"_a.noconvert(), "hessian"_a.noconvert(), "order"_a.noconvert(),
+             "feedback"_a.noconvert(), "pivots"_a.noconvert(), "bits"_a, "group_size"_a, "grid"_a, "scale_dtype"_a,
+             "trials"_a, "sweeps"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), "isa"_a,
+             "executor"_a);
+}
+
+}  // namespace woq::bindings

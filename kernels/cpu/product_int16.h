@@ -1,0 +1,80 @@
+// The 16-bit product of solve/solver_kernels.h, for any ISA that multiplies pairs.
+#pragma once
+
+#include "cpu/row_ops.h"
+#include "solve/solver_kernels.h"
+
+namespace woq {
+
+// `Pairs::add(sum, lanes, pair)` adds each lane's pair times one other pair. `Rows` sums fit the registers.
+template <class V, class Pairs, int Rows>
+struct Int16Product {
+  static constexpr float kLength = 32700;  // rounding adds at most 8
+
+  // The floor covers values whose squares underflow.
+  static WOQ_INLINE float scale_for(float squares) { return (sqrtf(squares) + 1e-17F) / kLength; }
+  static WOQ_INLINE uint32_t rounded(float value) { return bits_of(value + 0x1.8p23F) & 0xffffU; }
+
+  static void pack_across(const Strided& values, float* __restrict scales, uint32_t* __restrict pairs) {
+    float factors[kPanel] = {};
+    for (Index i = 0; i < values.depth; ++i) {
+      const float* x = values.data + i * values.depth_stride;
+      WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) factors[lane] += x[lane] * x[lane];
+    }
+    for (Index lane = 0; lane < kPanel; ++lane) {
+      scales[lane] = scale_for(factors[lane]);
+      factors[lane] = 1 / scales[lane];
+    }
+    for (Index i = 0; i < values.depth; i += 2, pairs += kPanel) {
+      const float* x = values.data + i * values.depth_stride;
+      const float* y = x + values.depth_stride;
+      WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) {
+        pairs[lane] = rounded(x[lane] * factors[lane]) | rounded(y[lane] * factors[lane]) << 16;
+      }
+    }
+  }
+
+  static void pack_along(const Strided& values, float* __restrict scales, uint32_t* __restrict pairs) {
+    for (Index lane = 0; lane < kPanel; ++lane) {
+      float gathered[kPieceDepth];
+      const float* x = values.data + smaller(lane, values.lanes - 1) * values.lane_stride;
+      if (values.depth_stride != 1) {
+        for (Index i = 0; i < values.depth; ++i) gathered[i] = x[i * values.depth_stride];
+        x = gathered;
+      }
+      scales[lane] = scale_for(sum_of(values.depth, [&](Index i) { return x[i] * x[i]; }));
+      const float factor = 1 / scales[lane];
+      uint16_t words[kPieceDepth + 1];
+      for (Index i = 0; i < values.depth; ++i) words[i] = static_cast<uint16_t>(rounded(x[i] * factor));
+      words[values.depth] = 0;
+      for (Index i = 0; i < ceil_div(values.depth, 2); ++i) pairs[i * kPanel + lane] = read_as<uint32_t>(words + 2 * i);
+    }
+  }
+
+  static void pack(const Strided& values, std::byte* piece) {
+    const bool across = values.lane_stride == 1 && values.lanes == kPanel && values.depth % 2 == 0;
+    (across ? pack_across : pack_along)(values, reinterpret_cast<float*>(piece),
+                                        reinterpret_cast<uint32_t*>(piece) + kPanel);
+  }
+
+  static void multiply(const std::byte* a, const std::byte* b, Index depth, Sums sums) {
+    constexpr Index kLine = kPanel * 4;
+    const Index end = piece_bytes(depth);
+    for (Index row = 0; row < kPanel; row += Rows) {
+      typename V::Ints totals[Rows] = {};
+      for (Index at = kLine; at < end; at += kLine) {
+        const auto lanes = V::load_ints(b + at);
+        WOQ_UNROLL for (int r = 0; r < Rows; ++r) Pairs::add(totals[r], lanes, a + at + 4 * (row + r));
+      }
+      WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+        float* out = sums.data + (row + r) * sums.stride;
+        const auto scale = V::load(b) * V::splat(read_as<float>(a + 4 * (row + r)));
+        V::store(out, V::fma(V::to_floats(totals[r]), scale, V::load(out)));
+      }
+    }
+  }
+
+  static constexpr ProductKernel kKernel = {pack, multiply};
+};
+
+}  // namespace woq

@@ -1,0 +1,51 @@
+// What an ISA file provides for calibration. As in the GEMM, kernels neither allocate nor schedule.
+#pragma once
+
+#include "cpu/kernel.h"
+
+namespace woq {
+
+// The product of two float matrices, as 16-bit integers: x86 multiplies twice as many of those as floats.
+//
+// A piece is 16 lanes (rows of the matrix) by at most kPieceDepth values: 16 scales, then [pairs][16 lanes][2].
+// Each lane is scaled to a length just under 2^15, so by Cauchy and Schwarz no dot product overflows 32 bits.
+// That keeps about 12 bits of each value, where bf16 keeps 8.
+constexpr Index kPieceDepth = 256;
+
+static constexpr Index piece_bytes(Index depth) { return (1 + ceil_div(depth, 2)) * kPanel * 4; }
+
+// Floats, with strides in elements.
+struct Strided {
+  const float* data;
+  Index lanes, depth;
+  Index lane_stride, depth_stride;
+};
+
+struct ProductKernel {
+  void (*pack)(const Strided& values, std::byte* piece);
+  // sums[16][16] += a * b^T
+  void (*multiply)(const std::byte* a, const std::byte* b, Index depth, Sums sums);
+};
+
+// Chooses codes, scales and zero points that make (w - q)^T H (w - q) small, for each row w.
+struct SearchJob {
+  const float* weights;  // [n, k]
+  Index n, k;
+  const float* hessian;  // [k, k], positive definite
+  const int32_t* order;  // [k]: the columns, in the order of rounding
+  // In that order, H = L^T D L. `feedback` is the unit lower triangle L, and `pivots` the diagonal of D.
+  const float* feedback;
+  const float* pivots;
+  int bits;
+  Index group_size;
+  Grid grid;
+  FloatType scale_type;
+  int trials, sweeps;
+  uint8_t* codes;  // [n, k]
+  float* scales;   // [n, groups]: values that scale_type holds exactly
+  uint8_t* zeros;  // [n, groups]
+};
+
+static constexpr Index search_scratch(Index k, Index groups) { return (7 * k + 4 * groups) * kPanel; }
+
+}  // namespace woq
