@@ -1,15 +1,9 @@
 // The native engine: weights go in as parts, and come together as a Decoder.
-#include "decoder/decoder.h"
-
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include <mutex>
 
-#include "bindings/arguments.h"
+#include "bindings/model.h"
 #include "cpu/dispatch.h"
 #include "decoder/check.h"
 #include "ops/cpu_ops.h"
@@ -19,7 +13,6 @@ namespace {
 
 using CpuModel = Model<CpuOps>;
 using Vector = std::optional<Array<const float, 1>>;
-using PythonRequest = std::tuple<std::shared_ptr<KvCache>, std::vector<int32_t>, Index>;
 
 std::vector<float> copy_of(const Vector& values) {
   return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
@@ -45,46 +38,29 @@ class GuardedDecoder {
   }
 
   std::shared_ptr<KvCache> new_cache(Index capacity, const KvCache* start) const {
-    const CpuModel& model = decoder_.model();
-    require(cache_bytes(capacity) > 0 &&
-                (!model.positions || capacity + model.position_offset <= model.positions->outputs()),
-            "the position table is shorter than the context");
+    require(cache_bytes(capacity) > 0, "there is no layer");
+    require_positions(decoder_.model(), capacity);
     require(start == nullptr || (start->format() == format_ && start->length() <= capacity), "that cache does not fit");
     auto cache = std::make_shared<KvCache>(format_, capacity);
     if (start != nullptr) cache->copy_from(*start);
     return cache;
   }
 
-  // With `traced`, returns what Decoder::Trace sees.
-  std::vector<std::vector<float>> forward(const std::vector<PythonRequest>& given, const Array<float, 2>& hidden,
+  Traced forward(const PythonRequests<KvCache>& given, const Array<float, 2>& hidden,
                                           bool traced) {
     if (std::exchange(forks_, fork_count()) != fork_count()) std::construct_at(&mutex_);  // the GIL guards this
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock one_caller(mutex_);
-    requests_.clear();
-    Index wanted_rows = 0;
-    for (const auto& [cache, tokens, wanted] : given) {
-      require(cache && cache->format() == format_, "that cache belongs to another decoder");
-      require(std::ranges::count(requests_, cache.get(), &Request::cache) == 0, "a cache may appear once");
-      require(cache->length() + std::ssize(tokens) <= cache->capacity(), "the cache is full");
-      require(wanted >= 0 && wanted <= std::ssize(tokens), "more rows are wanted than there are tokens");
-      for (const int32_t token : tokens)
-        require(token >= 0 && token < decoder_.model().embedding->outputs(), "no such token");
-      requests_.push_back({cache.get(), tokens, wanted});
-      wanted_rows += wanted;
-    }
+    const auto ours = [&](const KvCache& cache) { return cache.format() == format_; };
+    const Index wanted_rows = accept_requests(decoder_.model(), given, ours, requests_);
     require_shape(hidden, {wanted_rows, decoder_.model().head->inputs()}, "hidden");
 
-    std::vector<std::vector<float>> seen;
+    Traced seen;
     const auto record = [&](const float* values, Index rows, Index width) {
       seen.emplace_back(values, values + rows * width);
     };
     const Decoder<CpuOps>::Trace trace = record;
-    const auto allow_ctrl_c = [] {
-      const nb::gil_scoped_acquire locked;
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    };
-    decoder_.forward(requests_, hidden.data(), allow_ctrl_c, traced ? &trace : nullptr);
+    decoder_.forward(requests_, hidden.data(), [] { allow_ctrl_c(); }, traced ? &trace : nullptr);
     return seen;
   }
 
@@ -149,35 +125,12 @@ void bind_weights(nb::module_& module) {
           "weight"_a.noconvert(), "bias"_a.noconvert(), "epsilon"_a, "centred"_a);
 }
 
-void bind_model(nb::module_& module) {
-  using namespace nb::literals;
-  using L = CpuModel::Linear;
-  using N = CpuModel::Norm;
-  nb::class_<CpuModel::Layer>(module, "Layer")
-      .def(nb::init<N, L, N, N, float, Index, L, N, L, L>(), "attention_norm"_a, "qkv"_a, "query_norm"_a.none(),
-           "key_norm"_a.none(), "score_scale"_a, "window"_a, "attention_out"_a, "mlp_norm"_a, "up"_a, "down"_a);
-  nb::class_<Shape>(module, "Shape")
-      .def(nb::init<Index, Index, Index, Index, Index>(), "width"_a, "heads"_a, "kv_heads"_a, "head_size"_a,
-           "mlp_width"_a);
-  nb::enum_<Activation>(module, "Activation")
-      .value("SILU", Activation::kSilu)
-      .value("GELU_TANH", Activation::kGeluTanh)
-      .value("GELU", Activation::kGelu)
-      .value("RELU", Activation::kRelu);
-  nb::class_<CpuModel>(module, "Model")
-      .def(nb::init<Shape, bool, Activation, bool, std::vector<float>, float, L, L, L, L, Index,
-                    std::vector<CpuModel::Layer>, N, L>(),
-           "shape"_a, "norm_first"_a, "activation"_a, "gated"_a, "rope_frequencies"_a, "rope_gain"_a, "embedding"_a,
-           "project_in"_a.none(), "project_out"_a.none(), "positions"_a.none(), "position_offset"_a, "layers"_a,
-           "final_norm"_a.none(), "head"_a);
-}
-
 }  // namespace
 
 void bind_decoder(nb::module_& module) {
   using namespace nb::literals;
   bind_weights(module);
-  bind_model(module);
+  bind_model<CpuOps>(module);
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   nb::class_<KvCache>(module, "KvCache").def_prop_ro("length", &KvCache::length);
   nb::class_<GuardedDecoder>(module, "Decoder")
@@ -188,13 +141,9 @@ void bind_decoder(nb::module_& module) {
       .def("new_cache", &GuardedDecoder::new_cache, "capacity"_a, "start"_a.none() = nb::none())
       .def(
           "forward",
-          [](GuardedDecoder& self, const std::vector<PythonRequest>& requests, const Array<float, 2>& hidden,
+          [](GuardedDecoder& self, const PythonRequests<KvCache>& requests, const Array<float, 2>& hidden,
              bool traced) {
-            nb::list arrays;
-            for (std::vector<float>& values : self.forward(requests, hidden, traced)) {
-              arrays.append(nb::ndarray<nb::numpy, float>(values.data(), {values.size()}).cast(nb::rv_policy::copy));
-            }
-            return arrays;
+            return as_arrays(self.forward(requests, hidden, traced));
           },
           "requests"_a, "hidden"_a.noconvert(), "traced"_a = false)
       .def("logits", &GuardedDecoder::logits, "hidden"_a.noconvert(), "out"_a.noconvert());

@@ -1,0 +1,145 @@
+#include "sycl/device_ops.h"
+
+#include <algorithm>
+
+#include "decoder/decoder.h"
+
+namespace woq::device {
+namespace {
+
+float activated(Activation kind, float x) {
+  const auto gate = [x](float argument) { return x / (1 + sycl::exp(smaller(-argument, 88.0F))); };
+  switch (kind) {
+    case Activation::kSilu:
+      return gate(x);
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u)
+      return gate(x * (1.59576912F + 0.0713548163F * x * x));
+    case Activation::kGelu:
+      return 0.5F * x * (1 + sycl::erf(x * 0.70710678F));
+    default:
+      return larger(x, 0.0F);
+  }
+}
+
+// One work-group for each row, with no more work-items than have something to do.
+sycl::nd_range<1> by_rows(const Device& device, Index rows, Index width) {
+  const Index items = std::min(device.work_group(), round_up(ceil_div(width, 16), kLanes));
+  return {sycl::range<1>(rows * items), sycl::range<1>(items)};
+}
+
+}  // namespace
+
+DeviceOps::DeviceOps(std::shared_ptr<Device> device, std::span<const float> rope_frequencies, Index rounded_width)
+    : device_(std::move(device)),
+      frequencies_(device_->upload(rope_frequencies)),
+      indices_(device_->allocate<int32_t>(kChunkRows)),
+      positions_(device_->allocate<int32_t>(kChunkRows)),
+      first_slots_(device_->allocate<int32_t>(kChunkRows)) {
+  if (frequencies_) rotations_ = workspace(kChunkRows * 2 * std::ssize(rope_frequencies));
+  if (rounded_width > 0) rounded_ = workspace(kChunkRows * rounded_width);
+  slots_on_host_.reserve(kChunkRows);
+}
+
+void DeviceOps::read(const float* from, Index count, float* to) const {
+  if (!keep_outputs) return device_->copy(to, from, count);
+  if (count > 0) device_->queue().copy(from, to, count);
+}
+
+void DeviceOps::look_up(const Linear& table, std::span<const int32_t> indices, Index offset, float* out) const {
+  device_->send(indices, indices_.get());
+  table.look_up(indices_.get(), std::ssize(indices), offset, out);
+}
+
+void DeviceOps::add(const float* x, Index count, float* to) const {
+  device_->queue().parallel_for(sycl::range<1>(count), [=](sycl::id<1> i) { to[i] += x[i]; });
+}
+
+void DeviceOps::norm(const Norm& norm, const float* x, Index rows, float* out) const {
+  if (rows == 0) return;
+  const Normalization view = norm.view();
+  const int width = static_cast<int>(norm.width());
+  with_sub_group(device_->sub_group(), [&](auto size) {
+    constexpr int kSubGroup = size;
+    device_->queue().parallel_for(by_rows(*device_, rows, width), [=](sycl::nd_item<1> item)
+                                                                      [[sycl::reqd_sub_group_size(kSubGroup)]] {
+      const size_t start = item.get_group(0) * width;
+      const int first = static_cast<int>(item.get_local_id(0));
+      const int stride = static_cast<int>(item.get_local_range(0));
+      const auto sum = [&](float part) { return sycl::reduce_over_group(item.get_group(), part, sycl::plus<>()); };
+      const RowScaling scaling(view, x + start, width, first, stride, sum);
+      for (int i = first; i < width; i += stride) out[start + i] = scaling.apply(view, x[start + i], i);
+    });
+  });
+}
+
+void DeviceOps::linear(const Linear& linear, const float* x, Index rows, float* out, bool accumulate) const {
+  linear.apply(x, rows, out, accumulate, rounded_);
+}
+
+void DeviceOps::activate(Activation kind, bool gated, const float* x, Index rows, Index width, float* out) const {
+  if (rows == 0) return;
+  device_->queue().parallel_for(sycl::range<2>(rows, width), [=](sycl::id<2> id) {
+    const float* from = x + id[0] * width * (gated ? 2 : 1) + id[1];
+    out[id[0] * width + id[1]] = activated(kind, *from) * (gated ? from[width] : 1);
+  });
+}
+
+void DeviceOps::keep_rows(std::span<const int32_t> rows, Index width, float* x) const {
+  const Index count = std::ssize(rows);
+  if (count == 0 || rows.back() == count - 1) return;  // they are at the top already
+  const int32_t* wanted = indices_.get();
+  device_->send(rows, indices_.get());
+  device_->queue().parallel_for(sycl::range<1>(width), [=](sycl::id<1> column) {
+    for (Index to = 0; to < count; ++to) x[to * width + column[0]] = x[wanted[to] * width + column[0]];
+  });
+}
+
+void DeviceOps::set_rotations(std::span<const float> frequencies, float gain, std::span<const int32_t> positions) {
+  device_->send(positions, positions_.get());
+  const size_t half = frequencies.size();
+  if (half == 0) return;
+  const int32_t* position = positions_.get();
+  const float* frequency = frequencies_.get();
+  float* out = rotations_;
+  device_->queue().parallel_for(sycl::range<2>(positions.size(), half), [=](sycl::id<2> id) {
+    const float angle = static_cast<float>(position[id[0]]) * frequency[id[1]];
+    out[2 * id[0] * half + id[1]] = gain * sycl::cos(angle);
+    out[(2 * id[0] + 1) * half + id[1]] = gain * sycl::sin(angle);
+  });
+}
+
+void DeviceOps::summarize(const float* logits, Index rows, Index vocabulary, int32_t* best, float* log_totals) const {
+  const int count = static_cast<int>(vocabulary);
+  with_sub_group(device_->sub_group(), [&](auto size) {
+    constexpr int kSubGroup = size;
+    device_->queue().parallel_for(by_rows(*device_, rows, count), [=](sycl::nd_item<1> item)
+                                                                      [[sycl::reqd_sub_group_size(kSubGroup)]] {
+      const auto group = item.get_group();
+      const float* row = logits + item.get_group(0) * count;
+      const int first = static_cast<int>(item.get_local_id(0));
+      const int stride = static_cast<int>(item.get_local_range(0));
+      float peak = -std::numeric_limits<float>::infinity();
+      for (int i = first; i < count; i += stride) peak = larger(peak, row[i]);
+      peak = sycl::reduce_over_group(group, peak, sycl::maximum<>());
+      float total = 0;
+      int place = count;
+      for (int i = first; i < count; i += stride) {
+        total += sycl::exp(row[i] - peak);
+        place = row[i] == peak ? smaller(place, i) : place;
+      }
+      total = sycl::reduce_over_group(group, total, sycl::plus<>());
+      place = sycl::reduce_over_group(group, place, sycl::minimum<>());
+      if (first > 0) return;
+      best[item.get_group(0)] = sycl::isfinite(total) ? place : -1;
+      log_totals[item.get_group(0)] = peak + sycl::log(total);
+    });
+  });
+}
+
+void DeviceOps::pick(const float* logits, Index rows, Index vocabulary, const int32_t* tokens, float* log_totals) const {
+  device_->queue().parallel_for(sycl::range<1>(rows), [=](sycl::id<1> row) {
+    log_totals[row] = logits[row[0] * vocabulary + tokens[row]] - log_totals[row];
+  });
+}
+
+}  // namespace woq::device

@@ -1,0 +1,82 @@
+// The decoder's back end for a SYCL device. Its calls only queue work; see ops/cpu_ops.h for what each does.
+#pragma once
+
+#include "decoder/model.h"
+#include "sycl/kv_pool.h"
+#include "sycl/linear.h"
+
+namespace woq::device {
+
+class DeviceOps {
+ public:
+  using Linear = device::Linear;
+  using Cache = KvCache;
+
+  struct Norm {
+    Memory<float> values;  // the weight, then the bias
+    Index size;
+    float epsilon;
+    bool centred;
+
+    [[nodiscard]] Index width() const { return size; }
+    [[nodiscard]] Normalization view() const { return {values.get(), values.get() + size, epsilon, centred}; }
+  };
+
+  // `rounded_width` is the widest input of any linear, or 0 if none rounds its activations.
+  DeviceOps(std::shared_ptr<Device> device, std::span<const float> rope_frequencies, Index rounded_width);
+
+  [[nodiscard]] Device& device() const { return *device_; }
+
+  float* workspace(Index floats) { return workspaces_.emplace_back(device_->allocate<float>(floats)).get(); }
+  // To the host, unless `keep_outputs` is set.
+  void read(const float* from, Index count, float* to) const;
+  bool keep_outputs = false;
+
+  void look_up(const Linear& table, std::span<const int32_t> indices, Index offset, float* out) const;
+  void add(const float* x, Index count, float* to) const;
+  void norm(const Norm& norm, const float* x, Index rows, float* out) const;
+  void linear(const Linear& linear, const float* x, Index rows, float* out, bool accumulate = false) const;
+  void activate(Activation kind, bool gated, const float* x, Index rows, Index width, float* out) const;
+  void keep_rows(std::span<const int32_t> rows, Index width, float* x) const;
+  void set_rotations(std::span<const float> frequencies, float gain, std::span<const int32_t> positions);
+  void attend(const Model<DeviceOps>& model, Index layer, std::span<const Segment<KvCache>> segments, float* qkv,
+              float* out);
+
+  // Gives `to` the contents of `from`, of the same pool.
+  void copy_cache(const KvCache& from, KvCache& to) const;
+
+  // For each row: the first of its largest logits, or -1 if that is not finite; and the log of the sum of e^logit.
+  void summarize(const float* logits, Index rows, Index vocabulary, int32_t* best, float* log_totals) const;
+  // Turns each row's log of that sum into the log-probability of its token.
+  void pick(const float* logits, Index rows, Index vocabulary, const int32_t* tokens, float* log_totals) const;
+
+ private:
+  std::shared_ptr<Device> device_;
+  std::vector<Memory<float>> workspaces_;
+  Memory<float> frequencies_;
+  float* rotations_ = nullptr;  // [rows][cosines, then sines]
+  float* rounded_ = nullptr;
+  Memory<int32_t> indices_, positions_, first_slots_;  // one for each row
+  std::vector<int32_t> slots_on_host_;
+};
+
+// What a row needs to be normalized. `sum` adds a value up over the `stride` work-items that share the row.
+struct RowScaling {
+  float mean, factor;
+
+  template <class Sum>
+  RowScaling(const Normalization& norm, const float* x, int count, int item, int stride, const Sum& sum) {
+    float total = 0;
+    for (int i = item; norm.centred && i < count; i += stride) total += x[i];
+    mean = sum(total) / static_cast<float>(count);
+    total = 0;
+    for (int i = item; i < count; i += stride) total += (x[i] - mean) * (x[i] - mean);
+    factor = sycl::rsqrt(sum(total) / static_cast<float>(count) + norm.epsilon);
+  }
+
+  [[nodiscard]] float apply(const Normalization& norm, float x, int i) const {
+    return (x - mean) * factor * norm.weight[i] + norm.bias[i];
+  }
+};
+
+}  // namespace woq::device

@@ -1,0 +1,92 @@
+// Weights on the device, and their products.
+//
+// A weight keeps the file's bit stream, cut so that neighbouring work-items read neighbouring words. Outputs lie in
+// panels of 32, and inputs in steps of 32, which take exactly `bits` words:
+//
+//   words  [panel][step][bits][32 outputs]      scales, zeros  [panel][group][32 outputs]
+//
+// A weight that was left as floats is the same stream with 16 or 32 bits to a value, and no scales. A work-item owns
+// an output, so the activations that a sub-group needs are the same for all of it.
+#pragma once
+
+#include "cpu/kernel.h"
+#include "sycl/device.h"
+
+namespace woq::device {
+
+constexpr Index kLanes = 32;
+
+// Some consecutive outputs, as kernels see them.
+struct Matrix {
+  const uint32_t* words;
+  const std::byte* scales;
+  const uint8_t* zeros;  // null for sym
+  const float* bias;     // or null
+  int n, k, bits;
+  int group_steps, groups;
+  FloatType type;  // of the scales, or of the floats
+
+  [[nodiscard]] int steps() const { return (k + 31) / 32; }
+  [[nodiscard]] const uint32_t* step_words(int output, int step) const {
+    return words + (Index{output} / kLanes * steps() + step) * bits * kLanes + output % kLanes;
+  }
+  [[nodiscard]] Index grid_index(int output, int group) const {
+    return (Index{output} / kLanes * groups + group) * kLanes + output % kLanes;
+  }
+  [[nodiscard]] float scale(Index index) const {
+    if (type == FloatType::kFp32) return reinterpret_cast<const float*>(scales)[index];
+    return widened(reinterpret_cast<const uint16_t*>(scales)[index], type);
+  }
+  [[nodiscard]] int zero(Index index) const { return zeros == nullptr ? 1 << (bits - 1) : zeros[index]; }
+
+  static float widened(uint16_t half, FloatType type) {
+    return type == FloatType::kBf16 ? from_bf16(half) : from_fp16(half);
+  }
+};
+
+// A linear layer, or an embedding table. Its parts' outputs follow each other.
+class Linear {
+ public:
+  struct Part {
+    Matrix matrix;
+    std::vector<std::shared_ptr<const void>> memory;
+  };
+
+  // `compute` is what activations are rounded to. The arithmetic is always fp32.
+  Linear(std::shared_ptr<Device> device, std::vector<Part> parts, Compute compute);
+
+  [[nodiscard]] Index inputs() const { return parts_.front().matrix.k; }
+  [[nodiscard]] Index outputs() const { return outputs_; }
+  [[nodiscard]] Device& device() const { return *device_; }
+
+  // out[rows, outputs] is set to the product, or has it added. `scratch` is as large as x, unless compute is fp32.
+  void apply(const float* x, Index rows, float* out, bool accumulate, float* scratch) const;
+
+  // out[count, inputs] = the rows indices[i] + offset.
+  void look_up(const int32_t* indices, Index count, Index offset, float* out) const;
+
+ private:
+  std::shared_ptr<Device> device_;
+  std::vector<Part> parts_;
+  Compute compute_;
+  Index outputs_ = 0;
+};
+
+struct Product {
+  Matrix weight;
+  const float* x;  // [rows, k]
+  int rows;
+  float* out;
+  Index out_stride;
+  bool accumulate;
+
+  void write(int row, int output, float sum) const {
+    float& to = out[row * out_stride + output];
+    to = sum + (weight.bias == nullptr ? 0.0F : weight.bias[output]) + (accumulate ? to : 0.0F);
+  }
+};
+
+// For a few rows: the weights are unpacked in registers as they stream by.
+void gemv(Device& device, const Product& job);
+
+}  // namespace woq::device
