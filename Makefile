@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(shell find kernels tests/native examples -name '*.cpp' -o -name '*.h')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 
-.PHONY: install demo test lint format test-native test-packaging
+.PHONY: install sycl sycl-check demo test lint format test-native test-packaging
 
 install: $(VENV)/.built
 
@@ -19,6 +19,18 @@ $(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_SOURCES) $(wildcard recipes/
 	PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -c constraints.txt \
 		--config-settings build-dir=build/dev --editable '.[dev]'
 	touch $@
+
+sycl: install
+	kernels/sycl/build $(BIN)/python
+
+# For the owner of a GPU: every SYCL test, then the speeds. DEVICE=sycl:1 picks another.
+DEVICE ?= sycl
+sycl-check: sycl
+	$(BIN)/woq doctor
+	WOQ_TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/sycl
+	$(BIN)/woq bench gemm --shape 4096x11008 --rows 1,512 --compute fp32 --device cpu,$(DEVICE) --no-peers
+	$(BIN)/woq quantize $(DEMO_MODEL) -o demo/packed.safetensors --force
+	$(BIN)/woq bench model demo/packed.safetensors --device $(DEVICE)
 
 demo: install
 	$(BIN)/woq quantize $(DEMO_MODEL) -o demo/packed.safetensors --force

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests import oracles
 from woqtool.engine.matrix import Matrix
-from woqtool.gate import cache
+from woqtool import cache
 from woqtool.pipeline import run
 from woqtool.quant.floats import BF16
 

@@ -38,6 +38,13 @@ def quantize(
     head_bits: int | str | None = 8,
     skip: str | Sequence[str] = (),
     method: str = "rtn",
+    calibration: str | Path = "self",
+    samples: int = 128,
+    seq_len: int = 512,
+    seed: int = 0,
+    target_bits: float | None = None,
+    solver_device: str = "cpu",
+    tune_by: str = "auto",
     revision: str | None = None,
     force: bool = False,
     dry_run: bool = False,
@@ -46,7 +53,11 @@ def quantize(
 ) -> QuantizeResult:
     """Quantizes a Hub model or a folder, and writes one checkpoint file."""
     head = "none" if head_bits is None else head_bits
-    settings = QuantizeSettings(bits, scheme, group_size, scale_dtype, sym_range, head, _several(skip), method)
+    text = str(calibration.expanduser().absolute()) if isinstance(calibration, Path) else calibration
+    settings = QuantizeSettings(
+        *(bits, scheme, group_size, scale_dtype, sym_range, head, _several(skip), method),
+        *(text, samples, seq_len, seed, target_bits, solver_device, tune_by),
+    )
     options = RuntimeOptions(isa=isa, threads=threads)
     return quantize_model(model, output, settings, options, revision=revision, force=force, dry_run=dry_run)
 

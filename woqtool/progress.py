@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from woqtool.text import printable
+from woqtool.text import human_seconds, printable
 
 LOG_INTERVAL_SECONDS = 15
 
@@ -32,8 +32,9 @@ def status(message: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with each amount of work done. A log gets a line now and then, not a bar."""
+def progress(description: str, total: float, logged: bool = True) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with each amount of work done. A log gets a line now and then, not a bar,
+    and none unless `logged`."""
     description = printable(description)
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -43,14 +44,15 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
     )
     bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal)
     task = bar.add_task(description, total=total)
-    logged = time.monotonic()
+    started = latest = time.monotonic()
 
     def advance(amount: float) -> None:
-        nonlocal logged
+        nonlocal latest
         bar.advance(task, amount)
-        if bar.disable and time.monotonic() - logged > LOG_INTERVAL_SECONDS:
-            logged = time.monotonic()
-            stderr.print(f"{description}: {bar.tasks[0].percentage:.0f}%")
+        if logged and bar.disable and time.monotonic() - latest > LOG_INTERVAL_SECONDS:
+            latest, percent = time.monotonic(), bar.tasks[0].percentage
+            left = f", {human_seconds((latest - started) * (100 / percent - 1))} left" if percent else ""
+            stderr.print(f"{description}: {percent:.0f}%{left}")
 
     with bar:
         yield advance

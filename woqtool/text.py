@@ -24,6 +24,12 @@ def human_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def human_seconds(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 def figure(value: float | None, sign: str = "") -> str:
     """Four significant digits."""
     if value is None:
@@ -61,6 +67,8 @@ def _finite(value: Any) -> Any:
 def describe_runtime(runtime: Mapping[str, Any]) -> str:
     compute = runtime["compute"]
     head = f" ({runtime['head_compute']} in the head)" if runtime["head_compute"] != compute else ""
+    if "device_name" in runtime:
+        return f"{runtime['engine']} engine on {runtime['device']} ({runtime['device_name']}), {compute} compute{head}"
     threads = f"{runtime['threads']} thread{'s' * (runtime['threads'] != 1)}"
     return (
         f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"

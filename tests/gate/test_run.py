@@ -14,7 +14,7 @@ from tests import faults, oracles, tiny
 from woqtool.engine import hardware
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.scores import Metric, Samples
-from woqtool.gate import cache
+from woqtool import cache
 from woqtool.gate.checks import decide
 from woqtool.gate.lock import Lock, read_lock
 from woqtool.gate.recipe import Rule

@@ -14,7 +14,6 @@ from woqtool.bench import limits, peers
 from woqtool.bench.peers import Contender
 from woqtool.checkpoint.format import Layer
 from woqtool.engine import hardware
-from woqtool.engine.matrix import Matrix
 from woqtool.engine.runtime import Runtime, RuntimeOptions
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice, progress
@@ -58,9 +57,10 @@ def run(plan: Plan) -> dict[str, Any]:
         again = limits.arithmetic(first) | {"bytes": limits.bandwidth(first)}
     best = {name: rate and max(rate, again[name] or 0) for name, rate in machine.items()}
     for result in results:
-        limit = best[result["compute"]]
+        here = result["device"] == "cpu"  # the limits are the CPU's
+        limit, streamed = best[result["compute"]] if here else None, here and result["m"] <= STREAMED_ROWS
         result["share_of_arithmetic"] = limit and result["ops_per_s"] / limit
-        result["share_of_bandwidth"] = result["bytes_per_s"] / best["bytes"] if result["m"] <= STREAMED_ROWS else None
+        result["share_of_bandwidth"] = result["bytes_per_s"] / best["bytes"] if streamed else None
     return {
         "cpu": hardware.cpu_name(),
         "runtime": {"isa": first.isa, "threads": first.threads},
@@ -99,6 +99,7 @@ def _time_weights(
                 "scheme": weight.scheme.name,
                 "group_size": weight.scheme.group_size,
                 "compute": runtime.compute,
+                "device": runtime.device,
                 "ops_per_s": 2 * m * weight.n * weight.k / typical,
                 "bytes_per_s": _file_bytes(weight) / typical,
                 "speedup_over": {
@@ -109,8 +110,8 @@ def _time_weights(
 
 
 def _ours(weight: QuantizedWeight, runtime: Runtime, copies: int) -> Contender:
-    """Rounding the activations is inside the product, and so is timed."""
-    matrices = [Matrix(weight, runtime.isa, runtime.compute, runtime.executor()) for _ in range(copies)]
+    """Rounding the activations is inside the product, and so is timed. So are a device's copies and its wait."""
+    matrices = [runtime.matrix(weight, runtime.compute) for _ in range(copies)]
     return Contender(copies, lambda x: x, lambda x: [matrix.multiply(x) for matrix in matrices][-1])
 
 

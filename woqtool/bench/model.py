@@ -13,7 +13,7 @@ import psutil
 from woqtool.bench import limits
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.engine import hardware
+from woqtool.engine import hardware, sycl
 from woqtool.engine.interface import Engine
 from woqtool.engine.native_engine import NativeEngine
 from woqtool.engine.runtime import RuntimeOptions
@@ -48,7 +48,7 @@ def run(path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_token
     read = _weight_bytes(checkpoint) + (cache_bytes or 0) * (prompt_tokens + new_tokens / 2) / (
         prompt_tokens + new_tokens
     )
-    bandwidth = limits.bandwidth(options.resolve())
+    bandwidth = limits.bandwidth(options.resolve()) if options.device == "cpu" else None
     return {
         "cpu": hardware.cpu_name(),
         "runtime": engine.runtime,
@@ -63,7 +63,9 @@ def run(path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_token
         "peak_memory_bytes": peak,
         "kv_cache_bytes": cache_bytes,
         "bandwidth_bytes_per_s": bandwidth,
-        "decode_share_of_bandwidth": read * new_tokens / decode / bandwidth,
+        "decode_bytes_per_s": read * new_tokens / decode,
+        "decode_share_of_bandwidth": bandwidth and read * new_tokens / decode / bandwidth,
+        "device_bytes": None if bandwidth else sycl.open_device(options.device).handle.counts().allocated_bytes,
     }
 
 

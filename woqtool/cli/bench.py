@@ -52,6 +52,7 @@ def gemm(
     scheme: Annotated[str, _several("asym|sym", "The weights' scheme.")] = "asym",
     group_size: Annotated[str, _several("auto|N|channel", "The weights' groups.")] = "auto",
     compute: Annotated[str, _several("auto|int8|bf16|fp32", "The arithmetic.")] = "auto",
+    device: Annotated[str, _several("cpu|sycl|sycl:N", "Where the product runs.")] = "cpu",
     repeats: Annotated[int, typer.Option(metavar="N", help="Rounds, of which the median counts.")] = 5,
     peers: Annotated[bool, typer.Option(help="Time torch and ONNX Runtime too.")] = True,
     isa: options.Isa = None,
@@ -65,7 +66,7 @@ def gemm(
         require_count("--rows", m, most=LONGEST_SIDE)
     shapes = list(dict.fromkeys(side for name in _values(shape) for side in _shapes(name)))
     settings = [QuantizeSettings(*chosen) for chosen in itertools.product(*map(_values, (bits, scheme, group_size)))]
-    runtimes = [RuntimeOptions(name, isa, threads) for name in _values(compute)]
+    runtimes = [RuntimeOptions(name, isa, threads, device=where) for name in _values(compute) for where in _values(device)]
 
     from woqtool.bench.gemm import Plan, run
 
@@ -98,7 +99,11 @@ def model(
         print_json(found)
         return
     peak = human_bytes(found["peak_memory_bytes"])
-    share = f"{found['decode_share_of_bandwidth']:.0%} of {found['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s"
+    share = f"{found['decode_bytes_per_s'] / 1e9:.1f} GB/s"
+    if found["decode_share_of_bandwidth"] is not None:
+        share = f"{found['decode_share_of_bandwidth']:.0%} of {found['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s"
+    if found["device_bytes"]:
+        peak += f" here and {human_bytes(found['device_bytes'])} on the device"
     print_facts(
         {
             "Machine": f"{found['cpu']}; {describe_runtime(found['runtime'])}",
@@ -115,6 +120,8 @@ def _share(value: float | None) -> str:
 
 
 def _print_gemm(report: dict[str, Any]) -> None:
+    from woqtool.bench.gemm import STREAMED_ROWS
+
     limits, runtime = report["limits"], report["runtime"]
     arithmetic = ", ".join(f"{name} {rate / 1e9:,.0f} Gop/s" for name, rate in limits["ops_per_s"].items() if rate)
     print_facts(
@@ -141,11 +148,11 @@ def _print_gemm(report: dict[str, Any]) -> None:
             (
                 f"{r['k']}x{r['n']}",
                 f"int{r['bits']} {r['scheme']} g{r['group_size']}",
-                r["compute"],
+                r["compute"] + f" on {r['device']}" * (r["device"] != "cpu"),
                 r["m"],
                 f"{r['ops_per_s'] / 1e9:,.0f}",
                 _share(r["share_of_arithmetic"]),
-                f"{r['bytes_per_s'] / 1e9:.1f}" if r["share_of_bandwidth"] else "",
+                f"{r['bytes_per_s'] / 1e9:.1f}" if r["m"] <= STREAMED_ROWS else "",
                 _share(r["share_of_bandwidth"]),
                 *(f"{r['speedup_over'][name]:.2f}x" if name in r["speedup_over"] else "" for name in names),
             )

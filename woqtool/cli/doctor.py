@@ -1,3 +1,5 @@
+from typing import Any
+
 import typer
 
 from woqtool.cli import options
@@ -26,7 +28,8 @@ def doctor(json: options.Json = False, debug: options.Debug = False) -> None:
                 "Memory": f"{human_bytes(found['available_memory'])} available",
                 "Usable ISAs": ", ".join(found["isas"]),
                 **{f"Auto {name}": f"{found['auto'][name]}: {reason}" for name, reason in found["reasons"].items()},
-                "Devices": ", ".join(device["device"] for device in found["devices"]),
+                "Devices": "; ".join(map(_describe, found["devices"])),
+                "SYCL": found["sycl"],
                 "Self-test": "; ".join(results) or "only the scalar kernels run here, and they are the reference",
             }
         )
@@ -37,3 +40,9 @@ def doctor(json: options.Json = False, debug: options.Debug = False) -> None:
         for label, value in found["node_labels"].items():
             say(f'  {label}: "{value}"')
     raise typer.Exit(0 if found["passed"] else 1)
+
+
+def _describe(device: dict[str, Any]) -> str:
+    if device["device"] == "cpu":
+        return "cpu"
+    return f"{device['device']}: {device['name']} ({device['kind']}, {human_bytes(device['memory'])})"

@@ -8,8 +8,15 @@ from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import contents, options
 from woqtool.cli.options import choice, number_or_word
 from woqtool.cli.output import print_facts, print_json, say
-from woqtool.pipeline.settings import METHODS
+from woqtool.methods.table import METHODS
+from woqtool.pipeline.settings import SELF, SOLVER_DEVICES, TUNE_BY
 from woqtool.text import human_bytes
+
+CALIBRATION = "Calibration"
+
+
+def _calibration(metavar: str, description: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar=metavar, help=description, rich_help_panel=CALIBRATION)
 
 
 def quantize(
@@ -28,7 +35,18 @@ def quantize(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers as floats. Repeatable.")
     ] = None,
-    method: Annotated[str, choice(METHODS, "rtn rounds each weight to the nearest code.")] = "rtn",
+    method: Annotated[str, choice(METHODS, "; ".join(f"{n} {m.summary}" for n, m in METHODS.items()) + ".")] = "rtn",
+    calibration: Annotated[
+        str, _calibration("self|FILE|HUB_DATASET", "The text to calibrate on. With self, the model writes it.")
+    ] = SELF,
+    samples: Annotated[int, _calibration("N", "Windows of text.")] = 128,
+    seq_len: Annotated[int, _calibration("N", "Tokens in each window.")] = 512,
+    seed: Annotated[int, _calibration("N", "For the model's own text, and the order of tuning.")] = 0,
+    target_bits: Annotated[
+        float | None, _calibration("X", "Choose each layer's width, for at most X bits per weight.")
+    ] = None,
+    solver_device: Annotated[str, choice(SOLVER_DEVICES, "Where calibration runs.", CALIBRATION)] = "cpu",
+    tune_by: Annotated[str, choice(TUNE_BY, "What a step of tuned spans. auto is model if it fits.", CALIBRATION)] = "auto",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and the exact size, and stop.")] = False,
     isa: options.Isa = None,
     threads: options.Threads = None,
@@ -49,6 +67,13 @@ def quantize(
         head_bits=number_or_word(head_bits),
         skip=skip or (),
         method=method,
+        calibration=SELF if options.word(calibration) == SELF else calibration,
+        samples=samples,
+        seq_len=seq_len,
+        seed=seed,
+        target_bits=target_bits,
+        solver_device=solver_device,
+        tune_by=tune_by,
         revision=revision,
         force=force,
         dry_run=dry_run,

@@ -4,8 +4,9 @@ from collections import Counter
 from importlib import metadata
 from typing import Any
 
-from woqtool.engine import hardware, selftest, topology
+from woqtool.engine import hardware, selftest, sycl, topology
 from woqtool.engine.runtime import RuntimeOptions
+from woqtool.errors import MachineError
 
 LABEL = "feature.node.kubernetes.io/cpu-cpuid."
 UNLABELLED = ("F16C",)  # node-feature-discovery leaves it out by default
@@ -17,6 +18,8 @@ def examine() -> dict[str, Any]:
     machine = topology.this_machine()
     runtime = RuntimeOptions().resolve()
     features = dict.fromkeys(feature for isa in usable for feature in hardware.features_of(isa))
+    devices, obstacle = _sycl_devices()
+    failures |= {device["device"]: selftest.device_disagreement(device["device"]) for device in devices}
     return {
         "version": metadata.version("woqtool"),
         "cpu": hardware.cpu_name(),
@@ -26,7 +29,7 @@ def examine() -> dict[str, Any]:
         "numa_nodes": len({core.node for core in machine.cores}),
         "cpu_quota": machine.quota,
         "available_memory": hardware.available_memory(),
-        "auto": vars(runtime),
+        "auto": runtime.facts(),
         "reasons": {
             "isa": "the best that this CPU runs and that passes the self-test"
             if runtime.isa == _best(usable, failures)
@@ -34,11 +37,19 @@ def examine() -> dict[str, Any]:
             "compute": "the fastest on every CPU; the head stays in fp32, where outliers would spoil int8",
             "threads": _why_threads(runtime.threads, machine),
         },
-        "devices": [{"device": "cpu", "name": hardware.cpu_name()}],
+        "devices": [{"device": "cpu", "name": hardware.cpu_name()}, *devices],
+        "sycl": obstacle or "available",
         "self_test": {isa: failure or "passed" for isa, failure in failures.items()},
         "passed": not any(failures.values()),
         "node_labels": {LABEL + feature: "true" for feature in features if feature not in UNLABELLED},
     }
+
+
+def _sycl_devices() -> tuple[list[dict[str, Any]], str | None]:
+    try:
+        return sycl.list_devices(), None
+    except MachineError as error:
+        return [], str(error)
 
 
 def _best(usable: list[str], failures: dict[str, str | None]) -> str:

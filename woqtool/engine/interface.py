@@ -44,6 +44,11 @@ class Engine(Protocol):
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]: ...
 
+    def score(
+        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        """For each i: the log-probability of tokens[i] after hidden[rows[i]], and the likeliest token there."""
+
     def generate(
         self,
         prompts: Sequence[Tokens],
@@ -54,6 +59,23 @@ class Engine(Protocol):
     ) -> list[list[int]]:
         """The new tokens of each prompt. `done` is asked about them after each one, and nothing else ends them
         early. `sampling` has the keywords of transformers' `generate`."""
+
+
+def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """In place, and a row at a time so that each stays in the cache."""
+    with np.errstate(invalid="ignore"):
+        for row in logits:
+            row -= row.max()
+            row -= np.log(np.exp(row).sum())
+    return logits
+
+
+def score_logits(
+    logits: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+    """`Engine.score`, on the host. Overwrites `logits`."""
+    best = logits.argmax(axis=1)
+    return to_log_probabilities(logits)[rows, tokens], best[rows]
 
 
 def stop_tokens(configured: int | list[int] | None, tokenizer: Tokenizer) -> frozenset[int]:
@@ -74,3 +96,13 @@ def added_prefix(tokenizer: Tokenizer) -> list[int]:
     """The tokens that a tokenizer puts before every text: its BOS, or none. They move scores."""
     plain, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return full[: full.index(plain[0])] if plain and plain[0] in full else []
+
+
+def leading_tokens(text: str, tokenizer: Tokenizer, count: int) -> list[int]:
+    """Tokenizes no more than is needed, and enough that the cut can't change what is kept."""
+    characters = 8 * count + 1000
+    while True:
+        tokens = tokenizer.encode(text[:characters], add_special_tokens=False)
+        if characters >= len(text) or len(tokens) > count + 100:
+            return tokens[:count]
+        characters *= 2

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
+from woqtool.quant.floats import from_float32, to_float32
 from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
 
@@ -20,6 +21,7 @@ class Matrix:
             weight.packed, scales, weight.zeros, weight.k, scheme.bits, scheme.group_size, scheme.scale_dtype, executor
         )
         self.isa, self.compute, self.executor = isa, compute, executor
+        self.path = f"{isa} {compute}"
 
     def multiply(self, x: NDArray[np.float32], bias: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
         """[m, k] to [m, n]."""
@@ -38,8 +40,7 @@ def rounded_activations(x: NDArray[np.float32], compute: str) -> NDArray[np.floa
     if compute == "fp32":
         return x
     if compute == "bf16":
-        bits = np.ascontiguousarray(x).view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).astype(np.uint32).view(np.float32)
+        return to_float32(from_float32(x, "bf16"))
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP_UNIT))).reshape(len(x), -1, GROUP_UNIT)
     largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(2**-120))
     return (np.rint(blocks * (127 / largest)) * (largest / 127)).reshape(len(x), -1)[:, : x.shape[1]]

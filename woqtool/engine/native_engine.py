@@ -14,7 +14,7 @@ from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.assembly import Assembly
 from woqtool.engine.blueprint import Blueprint
 from woqtool.engine.hardware import require_memory
-from woqtool.engine.interface import Tokenizer, Tokens, require_known, stop_tokens
+from woqtool.engine.interface import Tokenizer, Tokens, require_known, score_logits, stop_tokens
 from woqtool.engine.runtime import Runtime
 from woqtool.engine.sampling import Sampling, sampling_defaults
 from woqtool.engine.tokenizer import EmbeddedTokenizer
@@ -30,22 +30,23 @@ class NativeEngine:
     def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime) -> None:
         self.label = str(checkpoint.path)
         self.max_context: int | None = blueprint.context
-        self.runtime: dict[str, Any] = {"engine": "native", "device": "cpu"} | vars(runtime)
+        self.runtime: dict[str, Any] = {"engine": "native"} | runtime.facts()
         self._checkpoint = checkpoint
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
-        require_memory(
-            checkpoint.file_bytes, f"Loading {self.label}", "Close other programs, or quantize to fewer bits."
-        )
-        cache_dtype = "fp32" if runtime.compute == "fp32" else "fp16"
         try:
             with progress(f"Loading {self.label}", checkpoint.file_bytes) as advance:
-                model = Assembly(checkpoint, blueprint, runtime, advance).model()
-            self.decoder = _native.Decoder(model, runtime.isa, runtime.executor(), cache_dtype)
+                self.decoder = self._load(blueprint, runtime, advance)
         except (TypeError, ValueError, KeyError) as error:
             raise DamagedFileError(
                 f"{self.label} doesn't fit its own config: {first_line(error)}. Quantize the model again."
             ) from error
         self.vocabulary, self._hidden_width = self.decoder.head_shape
+
+    def _load(self, blueprint: Blueprint, runtime: Runtime, advance: Callable[[float], None]) -> Any:
+        checkpoint, way_out = self._checkpoint, "Close other programs, or quantize to fewer bits."
+        require_memory(checkpoint.file_bytes, f"Loading {self.label}", way_out)
+        model = Assembly(checkpoint, blueprint, runtime, advance).model()
+        return _native.Decoder(model, runtime.isa, runtime.executor(), runtime.kv_cache)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -83,6 +84,11 @@ class NativeEngine:
         self.decoder.logits(hidden, out)
         return out
 
+    def score(
+        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        return score_logits(self.logits(hidden), rows, tokens)
+
     def generate(
         self,
         prompts: Sequence[Tokens],
@@ -91,23 +97,33 @@ class NativeEngine:
         sampling: Mapping[str, Any],
         seed: int,
     ) -> list[list[int]]:
+        return self._generate(prompts, max_new_tokens, done, sampling, seed, 0)
+
+    def _generate(
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
+        done: Callable[[Tokens], bool],
+        sampling: Mapping[str, Any],
+        seed: int,
+        first: int,
+    ) -> list[list[int]]:
+        """`first` is the first prompt's place in the whole batch, which its random numbers depend on."""
         sampler = Sampling.from_transformers(sampling, sampling_defaults(self._generation_config))
         capacities = [len(prompt) + max_new_tokens - 1 for prompt in prompts]
         self._prepare(prompts, capacities)
-        randoms = [np.random.default_rng([seed, index]) for index in range(len(prompts))]
+        randoms = [np.random.default_rng([seed, first + index]) for index in range(len(prompts))]
         seen = [set(prompt) for prompt in prompts]
         outputs: list[list[int]] = [[] for _ in prompts]
         active: dict[int, Request] = {
             index: (self.decoder.new_cache(capacities[index]), prompt, 1) for index, prompt in enumerate(prompts)
         }
-        hidden, logits = (
-            np.empty((len(prompts), width), np.float32) for width in (self._hidden_width, self.vocabulary)
-        )
-        while rows := len(active):
-            self.decoder.forward(list(active.values()), hidden[:rows])
-            self.decoder.logits(hidden[:rows], logits[:rows])
-            for row, index in enumerate(list(active)):
-                token = sampler.choose(logits[row], seen[index], randoms[index])
+
+        def choose(row: int, logits: NDArray[np.float32]) -> int:
+            return sampler.choose(logits, seen[indices[row]], randoms[indices[row]])
+
+        while indices := list(active):
+            for index, token in zip(indices, self._next_tokens(list(active.values()), sampler, choose), strict=True):
                 seen[index].add(token)
                 outputs[index].append(token)
                 if done(outputs[index]) or len(outputs[index]) == max_new_tokens:
@@ -115,6 +131,11 @@ class NativeEngine:
                 else:
                     active[index] = (active[index][0], [token], 1)
         return outputs
+
+    def _next_tokens(
+        self, requests: list[Request], sampler: Sampling, choose: Callable[[int, NDArray[np.float32]], int]
+    ) -> list[int]:
+        return [choose(row, logits) for row, logits in enumerate(self.logits(self.forward(requests)))]
 
     def forward(self, requests: Sequence[Request]) -> NDArray[np.float32]:
         """One batch, without padding."""
@@ -127,6 +148,9 @@ class NativeEngine:
 
     def _prepare(self, sequences: Sequence[Tokens], capacities: Sequence[int]) -> None:
         require_known(max(map(max, sequences)), self.vocabulary, self.label)
+        self._require_caches(capacities)
+
+    def _require_caches(self, capacities: Sequence[int]) -> None:
         needed = sum(map(self.decoder.cache_bytes, capacities))
         if needed > CHECKED_CACHE_BYTES:
             require_memory(needed, f"The KV cache for {sum(capacities):,} tokens", "Ask for fewer, or lower --context.")

@@ -2,16 +2,19 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from woqtool import _native
-from woqtool.engine import hardware, selftest, topology
-from woqtool.engine.matrix import COMPUTE_TYPES
+from woqtool.engine import hardware, selftest, sycl, topology
+from woqtool.engine.matrix import COMPUTE_TYPES, Matrix
+from woqtool.engine.device_matrix import DeviceMatrix
 from woqtool.errors import InputError, MachineError, require_choice, require_count
 from woqtool.progress import notice_once
+from woqtool.quant.weight import QuantizedWeight
 
 COMPUTES = ("auto", *COMPUTE_TYPES)
 ENGINES = ("auto", "native", "torch")
-DEVICES = ("cpu",)
+DEVICES = ("cpu", "sycl", "sycl:N")
 ISAS = ("auto", *(isa.name for isa in _native.all_isas()))
 
 
@@ -31,7 +34,8 @@ class RuntimeOptions:
         require_choice("--isa", self.isa or "auto", ISAS)
         require_count("--threads", self.threads, most=_native.MAX_THREADS)
         require_choice("--engine", self.engine, ENGINES)
-        require_choice("--device", self.device, DEVICES)
+        if not (isinstance(self.device, str) and sycl.DEVICE_NAME.fullmatch(self.device)):
+            raise InputError(f"--device must be one of {', '.join(DEVICES)}, not {self.device!r}.")
         require_count("--context", self.context, least=2)
 
     def resolve(self) -> "Runtime":
@@ -41,16 +45,22 @@ class RuntimeOptions:
         if isa != "auto" and isa not in usable:
             raise MachineError(f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto.")
         isa = _first_sound(usable if isa == "auto" else usable[: usable.index(isa) + 1])
-        if self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):
+        if self.device != "cpu":
+            sycl.open_device(self.device)
+            if self.compute in ("int8", "bf16"):
+                notice_once(f"On a SYCL device --compute {self.compute} only rounds the activations: auto is faster.")
+        elif self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):
             notice_once(f"woq has no bf16 instructions on {isa}, so --compute bf16 will be slower here than auto.")
         automatic = self.compute == "auto"
         return Runtime(
             isa=isa,
-            compute="int8" if automatic else self.compute,
+            compute=("int8" if self.device == "cpu" else "fp32") if automatic else self.compute,
             # A final norm's outlier channels swamp the rest of their int8 block. In GPT-2's head that costs a
             # third as much KL as int4 weights do in the whole model.
             head_compute="fp32" if automatic else self.compute,
             threads=self.threads or _threads_from_environment() or topology.this_machine().default_threads,
+            device=self.device,
+            kv_cache="fp32" if self.compute == "fp32" else "fp16",
         )
 
 
@@ -60,6 +70,18 @@ class Runtime:
     compute: str
     head_compute: str
     threads: int
+    device: str
+    kv_cache: str  # the native engine's
+
+    def facts(self) -> dict[str, Any]:
+        """What to record beside a result."""
+        facts = {name: value for name, value in vars(self).items() if name != "kv_cache"}
+        return facts | ({} if self.device == "cpu" else {"device_name": sycl.open_device(self.device).name})
+
+    def matrix(self, weight: QuantizedWeight, compute: str, beside_torch: bool = False) -> Matrix | DeviceMatrix:
+        if self.device == "cpu":
+            return Matrix(weight, self.isa, compute, self.executor(beside_torch))
+        return DeviceMatrix(weight, sycl.open_device(self.device), compute)
 
     def compute_for(self, role: str) -> str:
         return self.compute if role == "linear" else self.head_compute

@@ -23,6 +23,10 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: generation_config[key] for key in SETTINGS if key in generation_config}
 
 
+def not_finite() -> InputError:
+    return InputError("The model's output is NaN or infinite. Find the layer with `woq diagnose`.")
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.0  # 0 is greedy
@@ -63,9 +67,11 @@ class Sampling:
             logits[repeated] *= np.where(logits[repeated] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
-            raise InputError("The model's output is NaN or infinite. Find the layer with `woq diagnose`.")
+            raise not_finite()
         if self.temperature == 0:
             return best
+        if not self.top_k and self.top_p == 1:
+            return _draw(logits, best, self.temperature, random.random())
         tokens = np.arange(len(logits))
         if self.top_k and self.top_k < len(logits):
             tokens = np.sort(np.argpartition(logits, -self.top_k)[-self.top_k :])
@@ -80,3 +86,17 @@ class Sampling:
             tokens, weights = tokens[kept], weights[kept]
         running = np.cumsum(weights)
         return int(tokens[np.searchsorted(running, random.random() * running[-1], side="right")])
+
+
+def _draw(logits: NDArray[np.float32], best: int, temperature: float, share: float) -> int:
+    """From the whole vocabulary: first a run of tokens, then one within it, so that no running sum is long."""
+    run = 256
+    logits -= logits[best]
+    with np.errstate(over="ignore"):
+        weights = np.exp(logits if temperature == 1 else logits / np.float64(temperature))
+    runs = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), run)), dtype=np.float64)
+    index = int(np.searchsorted(runs, share * runs[-1], side="right"))
+    before = runs[index - 1] if index else 0
+    running = np.cumsum(weights[index * run : (index + 1) * run], dtype=np.float64)
+    place = (share * runs[-1] - before) / (runs[index] - before) * running[-1]
+    return index * run + int(np.searchsorted(running, place, side="right"))

@@ -1,4 +1,4 @@
-"""Checks an ISA's kernels against the scalar ones, in about a tenth of a second."""
+"""Checks an ISA's or a device's kernels against the scalar ones. An ISA takes about a tenth of a second."""
 
 import functools
 import itertools
@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
+from woqtool.engine import sycl
+from woqtool.engine.device_matrix import DeviceMatrix
 from woqtool.engine.matrix import COMPUTE_TYPES, Matrix
+from woqtool.errors import MachineError
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.scheme import BITS, Scheme
@@ -36,10 +39,32 @@ def disagreement(isa: str) -> str | None:
             for rows in ROWS:
                 if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():
                     return f"int{bits} {scheme.name} in {compute} compute, at M = {rows}"
+    if _native.has_product(isa):
+        out, expected = np.empty((len(x), N), np.float32), x @ source.T
+        left, right = (_native.Operand(side, isa, executor) for side in (x, np.asfortranarray(source)))
+        left.multiply(right, out, False, False, executor)
+        if not np.abs(out - expected).max() <= CACHE_TOLERANCE * np.abs(expected).max():
+            return "calibration's 16-bit product"
     for dtype, activation in zip(itertools.cycle(FLOAT_TYPES), _native.Activation):
         expected, actual = (_decoded(name, dtype, activation) for name in ("scalar", isa))
         if not np.abs(actual - expected).max() <= CACHE_TOLERANCE * np.abs(expected).max():
             return f"a decoder layer with {dtype} weights and {activation.name}"
+    return None
+
+
+def device_disagreement(name: str) -> str | None:
+    """What a SYCL device gets wrong in its products, or None. `woq diagnose --device` checks the rest."""
+    executor, random = _native.Executor(1), np.random.default_rng(0)
+    source, x = random.standard_normal((N, K), np.float32), random.standard_normal((max(ROWS), K), np.float32)
+    try:
+        for bits, symmetric, scale_dtype in zip(BITS, itertools.cycle((False, True)), itertools.cycle(FLOAT_TYPES)):
+            weight = round_to_nearest("", source, Scheme(bits, 96, symmetric, scale_dtype), "full", "scalar", executor)
+            matrix, expected = DeviceMatrix(weight, sycl.open_device(name), "fp32"), x @ weight.dequantize().T
+            for rows in ROWS:
+                if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():
+                    return f"int{bits} {weight.scheme.name}, at M = {rows}"
+    except MachineError as error:
+        return str(error)
     return None
 
 

@@ -14,7 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from woqtool.engine.interface import Engine, Tokens
 from woqtool.errors import InputError, first_line
-from woqtool.evaluation.batching import by_length, logit_chunks, to_log_probabilities
+from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.progress import notice, progress
 
 ROLLING_CONTEXT = 2048
@@ -157,12 +157,14 @@ class EngineLM(TemplateLM):
                 hidden = self.engine.hidden([tokens for tokens, _ in keys], [scored for _, scored in keys])
                 rows = [(sharing[key], position) for key in keys for position in range(key[1])]
                 for chunk in logit_chunks(len(rows), self.engine.vocabulary):
-                    log_probabilities = to_log_probabilities(self.engine.logits(hidden[chunk]))
-                    for row, (indices, position) in zip(log_probabilities, rows[chunk], strict=True):
-                        best = row.argmax()
-                        for index in indices:
-                            token = pairs[index][1][position]
-                            totals[index] += row[token]
-                            greedy[index] &= token == best
+                    asked = [
+                        (row, index, pairs[index][1][position])
+                        for row, (indices, position) in enumerate(rows[chunk])
+                        for index in indices
+                    ]
+                    places, owners, targets = np.array(asked).T
+                    log_probabilities, best = self.engine.score(hidden[chunk], places, targets)
+                    np.add.at(totals, owners, log_probabilities)
+                    np.logical_and.at(greedy, owners, best == targets)
                 advance(sum(lengths[i] for i in batch))
         return list(zip(totals.tolist(), greedy.tolist(), strict=True))

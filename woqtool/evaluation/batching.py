@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 BATCH_TOKENS = 1024  # more is no faster on a CPU: the activations leave the cache
 LOGITS_PER_CHUNK = 1 << 23
 
@@ -22,12 +19,3 @@ def by_length(lengths: Sequence[int], batch_size: int | None, budget: int = BATC
 def logit_chunks(rows: int, vocabulary: int) -> Iterator[slice]:
     step = max(32, LOGITS_PER_CHUNK // vocabulary)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """In place, and a row at a time so that each stays in the cache."""
-    with np.errstate(invalid="ignore"):
-        for row in logits:
-            row -= row.max()
-            row -= np.log(np.exp(row).sum())
-    return logits

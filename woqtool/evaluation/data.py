@@ -40,13 +40,17 @@ def read_records(path: Path, task: str) -> list[Record]:
     elif task == "wikitext":
         records = [{"page": page} for page in WIKI_TITLE.split(_decode(path)) if page.strip()]
     else:
-        lines = [line.strip() for line in _decode(path).split("\n") if line.strip()]
-        if lines and lines[0].startswith('{"') and lines[0].endswith("}"):
-            raise InputError(f"{path} looks like JSON Lines, and its name says plain text. Rename it to end in .jsonl.")
-        records = [{"text": line} for line in lines]
+        records = [{"text": line.strip()} for line in read_plain(path).split("\n") if line.strip()]
     if not records:
         raise InputError(f"{path} holds no data. Give a file with at least one passage.")
     return records
+
+
+def read_plain(path: Path) -> str:
+    text = _decode(path)
+    if re.match(r'\s*\{".*\}[ \t]*(\n|$)', text):
+        raise InputError(f"{path} looks like JSON Lines, and its name says plain text. Rename it to end in .jsonl.")
+    return text
 
 
 def read_passages(path: Path, task: str) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from woqtool.engine.interface import added_prefix
 from woqtool.engine.runtime import RuntimeOptions
+from woqtool.errors import InputError
 from woqtool.evaluation.fidelity import fidelity_text, score_fidelity
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import FIDELITY, EvalSettings
@@ -51,6 +52,8 @@ def evaluate_model(
     options.resolve()
     subject = Subject(model)
     other = None if baseline is None else Subject(baseline)
+    if subject.checkpoint is None and options.device != "cpu":
+        raise InputError(f"{model} is a float model, which torch runs on the CPU. Leave out --device, or quantize it.")
     if subject.checkpoint is None and (
         options.compute not in ("auto", "fp32") or options.isa not in (None, "auto") or options.engine == "native"
     ):

@@ -6,9 +6,9 @@ from importlib import resources
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.engine.interface import Engine, Tokenizer, added_prefix
+from woqtool.engine.interface import Engine, Tokenizer, added_prefix, leading_tokens, to_log_probabilities
 from woqtool.errors import InputError
-from woqtool.evaluation.batching import by_length, logit_chunks, to_log_probabilities
+from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.data import find_data, read_text
 from woqtool.evaluation.scores import Metric, Samples, Tail, TaskScores
 from woqtool.evaluation.settings import FIDELITY, EvalSettings
@@ -38,13 +38,7 @@ def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) 
     prefix = added_prefix(tokenizer)
     step = size - len(prefix)
     wanted = min(limit * step, MAX_TOKENS + 1) if limit else MAX_TOKENS + 1
-    characters = 8 * wanted + 1000
-    while True:  # tokenize no more than is needed, and enough that the cut can't change what is kept
-        tokens = tokenizer.encode(text[:characters], add_special_tokens=False)
-        if characters >= len(text) or len(tokens) > wanted + 100:
-            break
-        characters *= 2
-    tokens = tokens[:wanted]
+    tokens = leading_tokens(text, tokenizer, wanted)
     if not tokens or len(tokens) > MAX_TOKENS:
         raise InputError(f"fidelity takes from 1 to {MAX_TOKENS:,} tokens. Give another text, or a lower --limit.")
     return [prefix + tokens[start : start + step] for start in range(0, len(tokens), step)]

@@ -4,20 +4,38 @@ When nothing has changed, the cache identifies them without importing torch or l
 """
 
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from woqtool.engine import sycl
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.data import find_data
 from woqtool.evaluation.settings import FIDELITY, EvalSettings
-from woqtool.gate.cache import Cache, file_digest, folder_digest
+from woqtool.cache import Cache, file_digest, folder_digest, small_file_digests
+from woqtool.methods.text import is_file_name
 from woqtool.models import location as locations
+from woqtool.pipeline.settings import SELF
 
 if TYPE_CHECKING:
     from woqtool.evaluation.harness import HarnessTask
     from woqtool.evaluation.task_index import Tasks
     from woqtool.models.source import SourceModel
+
+
+def calibration_digest(calibration: str) -> str | None:
+    if calibration == SELF:
+        return None
+    if is_file_name(calibration):
+        return file_digest(Path(calibration))
+    return locations.dataset_commit(calibration.partition(":")[0])
+
+
+def device_digest(name: str) -> list[object]:
+    """Our SYCL library, and the device and driver that run it."""
+    path = sycl.library_path()
+    return [path and file_digest(path), sycl.list_devices(), sycl.open_device(name).handle.sub_group]
 
 
 class FloatModel:
@@ -33,8 +51,7 @@ class FloatModel:
 
     @cached_property
     def small_files(self) -> dict[str, str]:
-        """The fingerprint leaves out the chat template and generation settings, which move some scores."""
-        return {name: xxhash.xxh3_64_hexdigest(data) for name, data in self.location.small_files().items()}
+        return small_file_digests(self.location.small_files())
 
     @cached_property
     def fingerprint(self) -> str:

@@ -14,7 +14,8 @@ from woqtool.errors import InputError, nearest
 from woqtool.evaluation.settings import FIDELITY, EvalSettings, assign_data
 from woqtool.gate import schema
 from woqtool.gate.document import Document, Key
-from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.methods.text import calibration_file, is_file_name
+from woqtool.pipeline.settings import SELF, QuantizeSettings
 
 MAX_VARIANTS = 256
 MAX_GATES = 256
@@ -91,6 +92,12 @@ class Recipe:
         is_path = self._path(text).exists() or Path(text).exists() or text.startswith((".", "~")) or text.count("/") > 1
         return str(self._path(text).absolute()) if is_path or text.endswith(".safetensors") else text
 
+    def _calibration(self, text: str) -> str:
+        if text.strip().lower() == SELF:
+            return SELF
+        is_file = is_file_name(text) or self._path(text).exists()
+        return str(calibration_file(str(self._path(text).absolute()))) if is_file else text
+
     def _eval_settings(self, section: Any, allow_code: bool) -> EvalSettings:
         tasks = tuple(dict.fromkeys(task.strip() for task in section.tasks))
         if section.include_path and not allow_code:
@@ -153,8 +160,14 @@ class Recipe:
             if self.model is None:
                 raise self.document.error(("model",), "this key is required, unless every variant has a checkpoint.")
             wanted = {option: chosen[option] for option in schema.QUANTIZE_OPTIONS if option in chosen}
-            weights = QuantizeSettings(skip=tuple(wanted.pop("skip", ())), **wanted)
-            settings = weights.metadata()
+            if "target_bits" in own and "bits" not in own:
+                wanted.pop("bits", None)
+            try:
+                weights = QuantizeSettings(skip=tuple(wanted.pop("skip", ())), **wanted)
+                settings = weights.options() | ({"bits": None} if weights.target_bits else {})
+                weights = replace(weights, calibration=self._calibration(weights.calibration))
+            except InputError as error:
+                raise self.document.error(key if own else ("quantize",), str(error)) from None
         name = name or "default"
         return Variant(
             name, weights, replace(self.options, **runtime), settings | RUNTIME_DEFAULTS | runtime | {"name": name}

@@ -19,7 +19,7 @@ from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric
 from woqtool.evaluation.settings import FIDELITY
 from woqtool.evaluation.subject import Subject
-from woqtool.gate.cache import Cache, build_id
+from woqtool.cache import Cache, build_id
 from woqtool.gate.checks import Check, decide, undecided
 from woqtool.gate.inputs import FloatModel, TaskSet
 from woqtool.gate.lock import Entry, Lock, lock_entries, read_lock
@@ -270,11 +270,11 @@ class Run:
     def _command(self, variant: Variant) -> str | None:
         if isinstance(variant.weights, Path):
             return None
-        defaults = QuantizeSettings().metadata()
+        defaults = QuantizeSettings().options()
         words = ["woq", "quantize", str(self.recipe.model_as_written)]
-        chosen: dict[str, Any] = variant.weights.metadata() | {"revision": self.recipe.revision}
-        for option, value in chosen.items():
-            if value != defaults.get(option):
+        chosen: dict[str, Any] = {option: variant.settings[option] for option in defaults}
+        for option, value in (chosen | {"revision": self.recipe.revision}).items():
+            if value not in (defaults.get(option), None) and option not in variant.weights.unused():
                 for item in value if isinstance(value, list) else [value]:
                     words += [f"--{option.replace('_', '-')}", str(item)]
         return shlex.join(words)

@@ -6,10 +6,12 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, create_model
 
-from woqtool.engine.runtime import COMPUTES, DEVICES, ENGINES, ISAS
+from woqtool.engine.runtime import COMPUTES, ENGINES, ISAS, RuntimeOptions
+from woqtool.engine.sycl import DEVICE_NAME
 from woqtool.errors import nearest
 from woqtool.gate.document import Document
-from woqtool.pipeline.settings import METHODS, QuantizeSettings
+from woqtool.methods.table import METHODS
+from woqtool.pipeline.settings import SOLVER_DEVICES, TUNE_BY, QuantizeSettings
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import BITS, SCHEMES, SYM_RANGES
 
@@ -41,6 +43,13 @@ def _group_size(value: Any) -> Any:
         raise ValueError(str(error).removeprefix("--group-size ").rstrip(".")) from error
 
 
+def _device(value: Any) -> Any:
+    try:
+        return RuntimeOptions(device=_word(value)).device
+    except Exception as error:
+        raise ValueError(str(error).removeprefix("--device ").rstrip(".")) from error
+
+
 def _several(item: Any) -> Any:
     """A list, of which a lone value is the short form."""
     as_list = BeforeValidator(lambda value: value if isinstance(value, list) else [value], item | list[item])
@@ -51,6 +60,7 @@ Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 GROUP_SIZES = {"anyOf": [{"enum": ["auto", "channel"]}, {"type": "integer", "minimum": 32, "multipleOf": 32}]}
+DEVICE_NAMES = {"type": "string", "pattern": f"^({DEVICE_NAME.pattern})$", "examples": ["cpu", "sycl"]}
 
 QUANTIZE_OPTIONS: dict[str, Any] = {
     "bits": _one_of(BITS),
@@ -61,13 +71,20 @@ QUANTIZE_OPTIONS: dict[str, Any] = {
     "head_bits": _one_of((*BITS, "none")),
     "skip": Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v, Text | list[Text])],
     "method": _one_of(METHODS),
+    "calibration": Text,
+    "samples": Count,
+    "seq_len": Annotated[Count, Field(ge=2)],
+    "seed": Annotated[int, Field(ge=0, lt=2**63)],
+    "target_bits": Annotated[Number, Field(ge=2, le=16)],
+    "solver_device": _one_of(SOLVER_DEVICES),
+    "tune_by": _one_of(TUNE_BY),
 }
 RUNTIME_OPTIONS: dict[str, Any] = {
     "compute": _one_of(COMPUTES),
     "isa": _one_of(ISAS),
     "threads": Annotated[int, Field(ge=1, le=1024)],
     "engine": _one_of(ENGINES),
-    "device": _one_of(DEVICES),
+    "device": Annotated[Any, BeforeValidator(_device), WithJsonSchema(DEVICE_NAMES)],
 }
 AXES = QUANTIZE_OPTIONS | RUNTIME_OPTIONS
 

@@ -21,8 +21,8 @@ from woqtool.evaluation import fidelity
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import FIDELITY
 from woqtool.files import atomic_write
-from woqtool.gate.cache import Cache
-from woqtool.gate.inputs import FloatModel, TaskSet
+from woqtool.cache import Cache
+from woqtool.gate.inputs import FloatModel, TaskSet, calibration_digest, device_digest
 from woqtool.gate.recipe import Recipe, Variant
 from woqtool.models.engines import load_checkpoint_engine, load_float_engine
 from woqtool.pipeline.settings import QuantizeSettings
@@ -38,6 +38,7 @@ class Workbench:
         self._model = model
         self._cache = store
         self._facts: dict[QuantizeSettings | Path, dict[str, Any]] = {}
+        self._text_digest = cache(calibration_digest)
         self._reference = cache(
             lambda: load_float_engine(self._float_model.source, self._float_options, batches_only=True)
         )
@@ -98,10 +99,14 @@ class Workbench:
     def _key(self, settings: QuantizeSettings) -> list[object]:
         """Every ISA should write the same bytes. That is for a gate to check, and not for its cache to assume."""
         model, runtime = self._float_model, self._recipe.quantize_options.resolve()
-        return ["checkpoint", model.fingerprint, model.small_files, settings.metadata(), runtime.isa, runtime.threads]
+        text = self._text_digest(settings.calibration) if settings.needs_text else None
+        inputs = [model.fingerprint, model.small_files, text]
+        return ["checkpoint", inputs, settings.metadata(), runtime.isa, runtime.threads]
 
     def _run_key(self, variant: Variant) -> list[object]:
-        return [self.facts(variant)["digest"], asdict(variant.options.resolve()), variant.options.engine]
+        runtime = variant.options.resolve()
+        device = None if runtime.device == "cpu" else device_digest(runtime.device)
+        return [self.facts(variant)["digest"], asdict(runtime), variant.options.engine, device]
 
     @contextmanager
     def _checkpoint(self, variant: Variant) -> Iterator[Checkpoint]:
@@ -112,13 +117,11 @@ class Workbench:
             try:
                 checkpoint = _verified(path)
             except InputError:  # not made yet, or damaged since
+                from woqtool.pipeline.make import make_checkpoint
                 from woqtool.pipeline.plan import make_plan
-                from woqtool.pipeline.run import write_checkpoint
 
-                source = self._float_model.source
-                write_checkpoint(
-                    source, make_plan(source, variant.weights), path, self._recipe.quantize_options.resolve()
-                )
+                source, runtime = self._float_model.source, self._recipe.quantize_options.resolve()
+                make_checkpoint(source, make_plan(source, variant.weights), variant.weights, path, runtime)
                 checkpoint = Checkpoint(path)
             yield checkpoint
 

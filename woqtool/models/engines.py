@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.blueprint import Blueprint, read_blueprint
+from woqtool.engine.device_engine import DeviceEngine
 from woqtool.engine.families import Unsupported
 from woqtool.engine.interface import Engine
 from woqtool.engine.native_engine import NativeEngine
-from woqtool.engine.runtime import RuntimeOptions
+from woqtool.engine.runtime import Runtime, RuntimeOptions
 from woqtool.engine.tokenizer import RESOLVED_TOKENIZER
 from woqtool.errors import InputError
 from woqtool.progress import notice
@@ -27,14 +28,21 @@ def native_blueprint(checkpoint: Checkpoint, options: RuntimeOptions) -> Bluepri
     except Unsupported as feature:
         if options.engine == "native":
             raise InputError(f"The native engine doesn't know {feature}. Use --engine torch.") from None
-        notice(f"The torch engine runs this model, since the native engine doesn't know {feature}.")
+        where = "" if options.device == "cpu" else f", with only its linears on {options.device}"
+        notice(f"The torch engine runs this model{where}, since the native engine doesn't know {feature}.")
         return None
+
+
+def open_native(checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, context: int | None) -> NativeEngine:
+    if runtime.device == "cpu":
+        return NativeEngine(checkpoint, blueprint, runtime)
+    return DeviceEngine(checkpoint, blueprint, runtime, context)
 
 
 def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> Engine:
     if blueprint := native_blueprint(checkpoint, options):
         _require_context(options, blueprint.context, str(checkpoint.path))
-        return NativeEngine(checkpoint, blueprint, options.resolve())
+        return open_native(checkpoint, blueprint, options.resolve(), options.context)
     from woqtool.models.torch_engine import TorchEngine
 
     engine = TorchEngine.of_checkpoint(checkpoint, options.resolve())

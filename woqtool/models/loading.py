@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine import sycl
+from woqtool.engine.device_matrix import packed_bytes
 from woqtool.engine.hardware import require_memory
 from woqtool.engine.runtime import Runtime
 from woqtool.errors import DamagedFileError, InputError
@@ -30,7 +32,12 @@ def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) ->
     structure = Structure(assets)
     require_fit(checkpoint, structure)
     floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
-    needed = sum(layer.nbytes for layer in checkpoint.layers.values()) + fp32_bytes(floats.values())
+    needed = fp32_bytes(floats.values())
+    if runtime.device == "cpu":
+        needed += sum(layer.nbytes for layer in checkpoint.layers.values())
+    else:
+        packed = sum(packed_bytes(layer.n, layer.k, layer.scheme) for layer in checkpoint.layers.values())
+        sycl.open_device(runtime.device).require_room(packed, str(checkpoint.path), "Quantize to fewer bits.")
     require_memory(needed, f"Loading {checkpoint.path}", "Close other programs, or quantize to fewer bits.")
     model = _assemble(
         structure,
@@ -45,13 +52,18 @@ def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) ->
 
 def load_float(source: SourceModel, streamed: bool) -> Any:
     """When `streamed`, the matrices stay on disk."""
-    sites = source.structure.sites if streamed else {}
-    on_disk = {site.weight for site in sites.values()}
-    floats = {name: spec for name, spec in source.specs.items() if name not in on_disk and name not in source.ignored}
+    return load_with(source, (lambda site: DiskMatrix(site, source)) if streamed else None)
+
+
+def load_with(source: SourceModel, make_matrix: Callable[[Site], Matrix] | None) -> Any:
+    """With the source's small tensors, and with the caller's matrices if it has any."""
+    matrices = {name: make_matrix(site) for name, site in source.structure.sites.items()} if make_matrix else {}
+    replaced = {matrix.site.weight for matrix in matrices.values()}
+    floats = {name: spec for name, spec in source.specs.items() if name not in replaced and name not in source.ignored}
     require_memory(fp32_bytes(floats.values()), f"Loading {source.label}", "Close other programs.")
     source.download()
     source.check_ties()
-    return _assemble(source.structure, sites, lambda site: DiskMatrix(site, source), floats, source.read)
+    return _assemble(source.structure, matrices, lambda site: matrices[site.name], floats, source.read)
 
 
 def _assemble(

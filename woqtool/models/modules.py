@@ -10,7 +10,6 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from woqtool.checkpoint.container import TensorSpec
-from woqtool.engine import matrix as kernels
 from woqtool.engine.runtime import Runtime
 from woqtool.errors import InputError
 from woqtool.models.source import SourceModel, row_runs
@@ -24,6 +23,7 @@ class Matrix(Protocol):
     """An [n, k] weight. Everything in and out is fp32."""
 
     site: Site
+    device: torch.device
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """[m, k] to [m, n]."""
@@ -33,11 +33,11 @@ class Matrix(Protocol):
 
 
 class KernelMatrix:
+    device = torch.device("cpu")
+
     def __init__(self, site: Site, weight: QuantizedWeight, runtime: Runtime) -> None:
         self.site = site
-        self._matrix = kernels.Matrix(
-            weight, runtime.isa, runtime.compute_for(site.role), runtime.executor(beside_torch=True)
-        )
+        self._matrix = runtime.matrix(weight, runtime.compute_for(site.role), beside_torch=True)
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return to_torch(self._matrix.multiply(to_numpy(x), None if bias is None else to_numpy(bias)))
@@ -48,6 +48,8 @@ class KernelMatrix:
 
 class DiskMatrix:
     """Read again at every use, a few megabytes at a time. That costs little beside a large batch's arithmetic."""
+
+    device = torch.device("cpu")
 
     def __init__(self, site: Site, source: SourceModel) -> None:
         self.site = site
@@ -97,7 +99,7 @@ class WeightView(torch.Tensor):
     def __new__(cls: Any, matrix: Matrix) -> "WeightView":
         site = matrix.site
         shape = (site.k, site.n) if site.transposed else (site.n, site.k)
-        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
+        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=matrix.device)
         view.matrix = matrix
         return view
 

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.hardware import available_memory
-from woqtool.engine.interface import Tokenizer, Tokens, require_known, stop_tokens
+from woqtool.engine.interface import Tokenizer, Tokens, require_known, score_logits, stop_tokens
 from woqtool.engine.runtime import Runtime
 from woqtool.engine.sampling import sampling_defaults
 from woqtool.errors import InputError
@@ -46,7 +46,7 @@ class TorchEngine:
     def of_checkpoint(cls, checkpoint: Checkpoint, runtime: Runtime) -> "TorchEngine":
         torch.set_num_threads(runtime.threads)
         assets = Assets(checkpoint.files(), str(checkpoint.path))
-        return cls(load_checkpoint(checkpoint, assets, runtime), assets, vars(runtime))
+        return cls(load_checkpoint(checkpoint, assets, runtime), assets, runtime.facts())
 
     @classmethod
     def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False) -> "TorchEngine":
@@ -100,6 +100,11 @@ class TorchEngine:
         ):
             return to_numpy(self._one_token().logits[0].float())
 
+    def score(
+        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        return score_logits(self.logits(hidden), rows, tokens)
+
     @torch.no_grad()
     def generate(
         self,
@@ -110,7 +115,7 @@ class TorchEngine:
         seed: int,
     ) -> list[list[int]]:
         width = max(map(len, prompts))
-        pad = self.tokenizer.eos_token_id or 0
+        pad = (self._assets.has_tokenizer and self.tokenizer.eos_token_id) or 0
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         self._require_known(ids)
         torch.manual_seed(seed)

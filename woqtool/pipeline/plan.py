@@ -6,10 +6,11 @@ from collections.abc import Collection
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.writer import Manifest
 from woqtool.errors import InputError, nearest
+from woqtool.methods.widths import widest_within
 from woqtool.models.source import SourceModel
 from woqtool.models.structure import Structure
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.progress import notice
+from woqtool.progress import notice_once
 
 # Convolutions and state matrices of hybrid models stay far below this.
 MAX_UNQUANTIZABLE_SHARE = 0.2
@@ -20,18 +21,20 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
     _refuse_large_floats(structure, source.label)
     skipped = _skipped_sites(structure, settings.skip)
     layers = [
-        fmt.Layer(site.name, site.n, site.k, scheme, settings.method, site.role)
+        fmt.Layer(site.name, site.n, site.k, scheme, settings.method if site.role == "linear" else "rtn", site.role)
         for site in structure.sites.values()
         if site.name not in skipped and (scheme := settings.scheme_for(site.role, site.k))
     ]
     if not layers:
         raise InputError("--skip leaves nothing to quantize. Narrow its patterns.")
+    if settings.target_bits is not None:  # until they are measured
+        layers = widest_within(layers, settings.target_bits)
     quantized = {f"{layer.name}.weight" for layer in layers}
     reserved = {name for layer in layers for name in layer.tensors()}
     if clashes := [name for name in source.ignored if name in reserved or name.startswith("woq.")]:
         raise InputError(f"{source.label} has a tensor named {clashes[0]}, a name that woq needs. Remove it.")
     if not assets.has_tokenizer:
-        notice(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
+        notice_once(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
     blobs = {fmt.FILES + name: data for name, data in assets.files.items()}
     blobs |= {fmt.RESOLVED + name: data for name, data in assets.resolved().items()}
     return Manifest(

@@ -13,8 +13,10 @@ from woqtool.checkpoint.summary import summarize
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError
 from woqtool.files import existing_ancestor
+from woqtool.methods.text import calibration_file, is_file_name
 from woqtool.models import location as locations
-from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.pipeline.settings import SELF, QuantizeSettings
+from woqtool.progress import notice
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,21 @@ def quantize_model(
         raise _not_a_file(Path(output))
     path = Path(output).expanduser()
     _check_output(path, Path(model).expanduser(), force or dry_run)
+    _check_text(settings, path)
     location = locations.locate(model, revision)
     location.weight_files()
 
     from woqtool.models.source import SourceModel
+    from woqtool.pipeline.make import make_checkpoint
     from woqtool.pipeline.plan import make_plan
-    from woqtool.pipeline.run import write_checkpoint
 
     started = time.perf_counter()
     source = SourceModel(location)
     plan = make_plan(source, settings)
     if not dry_run:
-        write_checkpoint(source, plan, path, runtime)
+        plan = make_checkpoint(source, plan, settings, path, runtime)
+    elif settings.target_bits is not None:
+        notice("--target-bits measures the layers in the real run. This plan has the widest single width that fits.")
     seconds = time.perf_counter() - started
     details: dict[str, Any] = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
         "path": str(path),
@@ -79,6 +84,17 @@ def _check_output(path: Path, model: Path, may_replace: bool) -> None:
     folder = existing_ancestor(path.parent)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"Can't write {path}: {folder} is not a writable folder. Choose another path with -o.")
+
+
+def _check_text(settings: QuantizeSettings, output: Path) -> None:
+    if unused := settings.unused():
+        option = f"--{unused[0].replace('_', '-')}"
+        way_out = "tuned" if unused[0] == "tune_by" else "gptq"
+        raise InputError(f"--method {settings.method} doesn't use {option}. Add --method {way_out}, or leave it out.")
+    if settings.calibration != SELF and is_file_name(settings.calibration):
+        text = calibration_file(settings.calibration)
+        if output.exists() and output.samefile(text):
+            raise InputError(f"{output} is the calibration text. Use {_ready_option(Path(DEFAULT_PATH))}")
 
 
 def _is_input(path: Path, model: Path) -> bool:

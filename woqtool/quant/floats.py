@@ -18,6 +18,15 @@ def to_float32(array: NDArray[Any]) -> NDArray[np.float32]:
     return array.astype(np.float32, copy=False)
 
 
+def from_float32(array: NDArray[np.float32], name: str) -> NDArray[Any]:
+    """Finite values, rounded to the nearest with ties to even."""
+    array = np.ascontiguousarray(array)
+    if name != "bf16":
+        return array.astype(FLOAT_TYPES[name])
+    bits = array.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(BF16)
+
+
 def contiguous(array: NDArray[Any]) -> NDArray[Any]:
     """NumPy copies integers much faster than records."""
     return np.ascontiguousarray(array.view(f"u{array.itemsize}")).view(array.dtype)

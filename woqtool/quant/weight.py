@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.quant.floats import to_float32
-from woqtool.quant.packing import unpack
+from woqtool.quant.floats import from_float32, to_float32
+from woqtool.quant.packing import pack, unpack
 from woqtool.quant.scheme import Scheme
 
 
@@ -45,6 +45,15 @@ class QuantizedWeight:
 
     def dequantize(self) -> NDArray[np.float32]:
         return (self.codes() - self.per_input(self.zero_points())) * self.per_input(self.scales)
+
+
+def from_codes(
+    scheme: Scheme, codes: NDArray[np.uint8], scales: NDArray[np.float32], zeros: NDArray[np.uint8]
+) -> QuantizedWeight:
+    """The scales are rounded to the scheme's type. For sym, `zeros` is not read."""
+    stored = from_float32(scales, scheme.scale_dtype)
+    points = None if scheme.symmetric else np.ascontiguousarray(zeros)
+    return QuantizedWeight(scheme, codes.shape[1], pack(codes, scheme.bits), stored, points)
 
 
 def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:

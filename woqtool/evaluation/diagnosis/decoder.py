@@ -17,6 +17,7 @@ from woqtool.engine.blueprint import Blueprint
 from woqtool.engine.native_engine import NativeEngine
 from woqtool.engine.runtime import Runtime
 from woqtool.models.assets import Assets
+from woqtool.models.engines import open_native
 from woqtool.models.loading import load_checkpoint
 
 Floats = NDArray[np.float32]
@@ -32,7 +33,7 @@ def decoder_faults(
     checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, tokens: list[int]
 ) -> list[tuple[str, str]]:
     """Modules and messages."""
-    steps, hidden = _trace(NativeEngine(checkpoint, blueprint, runtime), tokens)
+    steps, hidden = _trace(open_native(checkpoint, blueprint, runtime, len(tokens)), tokens)
     model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
     family = blueprint.family
     errors: dict[tuple[str, str], float] = {}
@@ -71,7 +72,7 @@ def decoder_faults(
             f"The native engine's {what} came out {error:.1%} from transformers', on its input. Try --engine torch.",
         )
         for (name, what), error in errors.items()
-        if not error <= TOLERANCE[runtime.compute == "fp32"]
+        if not error <= TOLERANCE[runtime.kv_cache == "fp32"]
     ]
 
 

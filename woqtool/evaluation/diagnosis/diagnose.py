@@ -24,6 +24,7 @@ from woqtool.progress import progress
 from woqtool.quant.floats import contiguous, to_float32
 
 PROFILE_ROWS = 64
+OWN_METHODS = ("rtn", "gptq", "tuned")
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def diagnose(checkpoint: Checkpoint, source: SourceModel, options: RuntimeOption
     return Diagnosis(
         findings,
         sorted(ranking, key=lambda layer: -layer.kl),
-        {"engine": "native" if blueprint else "torch", "device": "cpu"} | vars(runtime),
+        {"engine": "native" if blueprint else "torch"} | runtime.facts(),
     )
 
 
@@ -116,8 +117,8 @@ def _activations(uses: list[Use], k: int) -> NDArray[np.float32]:
 
 
 def _changed_floats(checkpoint: Checkpoint, source: SourceModel) -> list[Finding]:
-    """Plain rounding copies norms and biases. Other methods may fold scales into them."""
-    if any(layer.method != "rtn" for layer in checkpoint.layers.values()):
+    """Our methods copy norms and biases. Others may fold scales into them."""
+    if any(layer.method not in OWN_METHODS for layer in checkpoint.layers.values()):
         return []
     return [
         Finding(name.removesuffix(".weight"), "weights", f"{name} is stored as floats, yet differs from the source's.")

@@ -1,14 +1,16 @@
 """The `kernel` stage: does a kernel compute what a float product of the stored values does?"""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from woqtool.engine import matrix as kernels
+from woqtool.engine.device_matrix import DeviceMatrix
 from woqtool.engine.hardware import usable_isas
-from woqtool.engine.runtime import COMPUTES, Runtime
+from woqtool.engine.runtime import Runtime
 from woqtool.evaluation.diagnosis import patterns
 from woqtool.evaluation.diagnosis.patterns import Pattern
 from woqtool.evaluation.diagnosis.weights import SAMPLE_ROWS, energy
@@ -31,9 +33,8 @@ class KernelCheck:
     def __init__(self, weight: QuantizedWeight, x: Floats, runtime: Runtime, role: str) -> None:
         self._weight = weight
         self._x = np.ascontiguousarray(x[np.linspace(0, len(x) - 1, sum(BATCHES)).astype(int)])
-        self._path = runtime.isa, runtime.compute_for(role)
-        self._executor = runtime.executor(beside_torch=True)
-        self._matrix = kernels.Matrix(weight, *self._path, self._executor)
+        self._runtime = runtime
+        self._matrix = runtime.matrix(weight, runtime.compute_for(role), beside_torch=True)
         self._actual = self._run(self._matrix)
         self._size = self._error = 0.0
         self._first_wrong: slice | None = None
@@ -41,7 +42,7 @@ class KernelCheck:
         self._looked_up = role == "embedding"
 
     def add(self, rows: slice, stored: Floats) -> None:
-        expected, wrong = self._judge(self._actual[:, rows], stored, rows, self._path[1])
+        expected, wrong = self._judge(self._actual[:, rows], stored, rows, self._matrix.compute)
         self._size += energy(expected)
         self._error += energy(self._actual[:, rows] - expected)
         if wrong.any() and self._first_wrong is None:
@@ -60,7 +61,7 @@ class KernelCheck:
         rows = self._first_wrong
         if rows is None:
             return ("An embedding lookup doesn't return the stored values.", None) if self._lookup_wrong else None
-        isa, compute = self._path
+        runtime, compute = self._runtime, self._matrix.compute
         sample = self._weight.rows(rows)
         stored, actual = sample.dequantize(), self._actual[:, rows]
         tokens = self._judge(actual, stored, rows, compute)[1].any(axis=1)  # one path of the kernel may be right
@@ -69,21 +70,20 @@ class KernelCheck:
         best, found = min(misfits, key=lambda fit: fit[0])
         pattern = found if best < 0.01 * energy(actual[tokens] - product(x, stored)) else None
 
-        others = [(isa, other) for other in COMPUTES if other not in ("auto", compute)]
-        others += [(other, compute) for other in usable_isas() if other != isa]
-        matrices = [kernels.Matrix(sample, *path, self._executor) for path in others]
-        right = [
-            f"{m.isa} {m.compute}" for m in matrices if not self._judge(self._run(m), stored, rows, m.compute)[1].any()
-        ]
+        on_cpu = [replace(runtime, device="cpu", isa=isa) for isa in usable_isas()]
+        others = [(runtime, other) for other in kernels.COMPUTE_TYPES if other != compute]
+        others += [(other, compute) for other in on_cpu if other != runtime]
+        matrices = [where.matrix(sample, how, beside_torch=True) for where, how in others]
+        right = [m.path for m in matrices if not self._judge(self._run(m), stored, rows, m.compute)[1].any()]
         message = (
-            f"The {isa} {compute} kernel's output is {100 * self.relative_error:.3g}% from a float product of the "
+            f"The {self._matrix.path} kernel's output is {100 * self.relative_error:.3g}% from a float product of the "
             f"stored values{f': {pattern.description}' if pattern else ''}. "
         )
         return message + (
             f"It is right with {', '.join(right)}." if right else "No other kernel here is right."
         ), pattern
 
-    def _run(self, matrix: kernels.Matrix) -> Floats:
+    def _run(self, matrix: kernels.Matrix | DeviceMatrix) -> Floats:
         return np.concatenate([matrix.multiply(x) for x in np.split(self._x, np.cumsum(BATCHES)[:-1])])
 
     def _judge(self, actual: Floats, stored: Floats, rows: slice, compute: str) -> tuple[Floats, NDArray[np.bool_]]:

@@ -4,7 +4,8 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -22,7 +23,7 @@ from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
 LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
-ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|npy|safetensors)")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|npy|safetensors|work)")
 
 
 def file_digest(path: Path) -> str:
@@ -36,6 +37,11 @@ def file_digest(path: Path) -> str:
 def folder_digest(folder: Path) -> str:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     return xxhash.xxh3_128_hexdigest(repr([(p.relative_to(folder).as_posix(), file_digest(p)) for p in files]).encode())
+
+
+def small_file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    """A model's fingerprint leaves out its chat template and generation settings, which move some results."""
+    return {name: xxhash.xxh3_64_hexdigest(data) for name, data in files.items()}
 
 
 @functools.cache
@@ -92,9 +98,26 @@ class Cache:
             write_text(path, f"{xxhash.xxh3_64_hexdigest(text.encode())}\n{text}")
             return json.loads(text)
 
+    @contextmanager
+    def scratch(self, key: object) -> Iterator[Path]:
+        """A folder that is removed afterwards, or by `trim` if the process is killed."""
+        with self.entry(key, ".work") as folder:
+            folder.mkdir(exist_ok=True)
+            try:
+                yield folder
+            finally:
+                self.discard(folder)
+
+    def unfinished_bytes(self) -> int:
+        return sum(map(_size_of, self.folder.glob("*.work")))
+
+    @staticmethod
+    def discard(path: Path) -> None:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+
     def trim(self) -> None:
-        """Drops entries until the rest fit the cap: the large ones first, since scores cost most by the byte, and
-        among those the least recently used."""
+        """Drops entries until the rest fit the cap: checkpoints and arrays first, since scores and unfinished work cost
+        most to make again, and among those the least recently used."""
         entries = []
         for path in self.folder.iterdir():
             if (unfinished := ENTRY_NAME.match(path.name, 1)) and path.suffix == ".partial":  # left by kill -9
@@ -102,15 +125,20 @@ class Cache:
                     path.unlink(missing_ok=True)
             elif ENTRY_NAME.fullmatch(path.name):
                 with suppress(FileNotFoundError):
-                    status = path.stat()
-                    entries.append((path.suffix == ".json", status.st_mtime, status.st_size, path))
+                    entries.append((path.suffix in (".json", ".work"), path.stat().st_mtime, _size_of(path), path))
         excess = sum(size for _, _, size, _ in entries) - self._max_bytes
         for _, _, size, path in sorted(entries):
             if excess <= 0:
                 break
             with suppress(filelock.Timeout), _lock_of(path).acquire(timeout=0):
-                path.unlink(missing_ok=True)
+                self.discard(path)
                 excess -= size
+
+
+def _size_of(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return sum(map(_size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+    return 0
 
 
 def _lock_of(path: Path) -> filelock.BaseFileLock:

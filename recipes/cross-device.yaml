@@ -1,0 +1,13 @@
+# yaml-language-server: $schema=recipe.schema.json
+# Holds a SYCL device to the CPU's scores, at every width. It needs `make sycl`.
+model: distilbert/distilgpt2
+matrix:
+  device: [cpu, sycl]
+  bits: [2, 3, 4, 8]
+eval:
+  tasks: [fidelity]
+  limit: 2
+  context: 128
+  compute: fp32
+gates:
+  - {metric: fidelity.kl, where: {device: sycl}, no_worse_than: {device: cpu}, margin: 0.001}

@@ -1,0 +1,46 @@
+import pytest
+
+from tests import faults
+from woqtool.checkpoint.writer import CheckpointWriter
+from woqtool.quant.weight import from_codes
+
+LAYER = "model.layers.1.self_attn.o_proj"
+
+
+def transposed(weight):
+    from tests import oracles
+
+    scheme = weight.scheme
+    codes, scales, zeros = oracles.round_to_nearest(weight.dequantize().T, scheme.bits, scheme.group_size, "asym", "fp32")
+    return from_codes(scheme, codes, scales, zeros)
+
+
+@pytest.mark.parametrize(
+    ("bits", "fault", "pattern"),
+    [
+        *((bits, faults.zeros_off_by_one, "zeros_off_by_one") for bits in (2, 3, 4, 8)),
+        *((bits, transposed, "transposed") for bits in (2, 4)),
+        *((bits, faults.scales_shifted, "scales_shifted") for bits in (3, 4)),
+        (4, faults.nibbles_swapped, "nibbles_swapped"),
+    ],
+)
+def test_a_fault_in_calibrated_weights(woq, llama, calibrate, monkeypatch, bits, fault, pattern):
+    write = CheckpointWriter.append_weight
+    monkeypatch.setattr(
+        CheckpointWriter, "append_weight", lambda self, name, w: write(self, name, fault(w) if name == LAYER else w)
+    )
+    calibrate(llama, bits=bits, method="tuned" if bits == 4 else "gptq")
+    findings = woq("diagnose", "--source", llama, "--engine", "torch", "--json").json["findings"]
+    assert [(f["layer"], f["stage"], f["pattern"]) for f in findings] == [(LAYER, "weights", pattern)]
+
+
+def test_a_changed_norm_and_a_kernel_fault_in_a_calibrated_checkpoint(woq, llama, calibrate, tmp_path, monkeypatch):
+    from tests import oracles
+
+    tensors, metadata = oracles.read(calibrate(llama))
+    tensors["model.norm.weight"][3] += 1
+    result = woq("diagnose", oracles.write(tmp_path / "bad", tensors, metadata), "--source", llama, "--json")
+    assert [finding["layer"] for finding in result.json["findings"]] == ["model.norm"]
+    faults.break_kernel(monkeypatch, faults.zeros_ignored)
+    findings = woq("diagnose", "--source", llama, "--json").json["findings"]
+    assert len(findings) == 14 and {(f["stage"], f["pattern"]) for f in findings} == {("kernel", "zeros_ignored")}

@@ -1,0 +1,169 @@
+import re
+import shutil
+
+import pytest
+import torch
+
+import woqtool
+from tests import oracles, tiny
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.methods import tuned
+from woqtool.methods.learner import Learner
+from woqtool.pipeline import calibrate as pipeline
+
+
+def plain(model, **options):
+    return woqtool.quantize(model, "plain.safetensors", force=True, **{"bits": 3, "head_bits": None} | options).path
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_loses_less_than_with_plain_rounding(family, tmp_path, calibrate, divergence):
+    folder = tiny.save(family, tmp_path / "model")
+    path = calibrate(folder, method="tuned", seq_len=32, samples=12)
+    assert divergence(folder, path) < 0.9 * divergence(folder, plain(folder))
+    assert "tuned" in {layer.method for layer in Checkpoint(path).layers.values()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bits": 2, "scheme": "sym", "group_size": 64, "scale_dtype": "fp16"},
+        {"bits": 3, "scheme": "sym", "sym_range": "restricted", "group_size": "channel", "head_bits": 8},
+        {"bits": 4, "group_size": 128, "scale_dtype": "fp32", "skip": ["*.0.*.o_proj", "*.1.*.k_proj"]},
+        {"bits": 8},
+    ],
+)
+def test_every_grid_improves_and_passes_diagnosis(woq, llama, calibrate, divergence, options):
+    losses = [divergence(llama, plain(llama, **options))]
+    for method in ({"method": "gptq"}, {"method": "tuned"}, {"method": "tuned", "tune_by": "block"}):
+        losses.append(divergence(llama, calibrate(llama, **options | method)))
+        assert woq("diagnose", "--source", llama, "--engine", "torch", "--json").json["findings"] == []
+    assert max(losses[1:]) < 0.9 * losses[0]
+
+
+def test_later_layers_make_up_for_earlier_ones(llama, calibrate, divergence, monkeypatch):
+    corrected = divergence(llama, calibrate(llama, samples=64))
+    monkeypatch.setattr("woqtool.methods.block_solver.CORRECTION", 0)
+    assert corrected < 0.95 * divergence(llama, calibrate(llama, samples=64))
+
+
+@pytest.mark.parametrize("tune_by", ["model", "block"])
+def test_tuning_improves_on_its_start_and_a_harmful_round_is_dropped(llama, calibrate, divergence, monkeypatch, tune_by):
+    start = calibrate(llama, "start", bits=2, samples=64)
+    assert divergence(llama, calibrate(llama, bits=2, samples=64, method="tuned", tune_by=tune_by)) < divergence(llama, start)
+    monkeypatch.setattr(tuned, "GROUP_RATE", 10.0)
+    kept = oracles.dequantized(calibrate(llama, bits=2, samples=64, method="tuned", tune_by=tune_by))
+    for name, values in oracles.dequantized(start).items():
+        if tune_by == "model" or ".0." in name:  # by block, the stream is computed in another order of sums
+            assert torch.equal(kept[name], values)
+
+
+def test_a_learner_has_autograds_gradients_and_repairs_wrong_codes(packed):
+    from tests.methods.test_solver import products
+
+    weight = Checkpoint(packed).weight("model.layers.0.mlp.down_proj")
+    exact, learner = torch.tensor(weight.dequantize()), Learner(weight, "full", products())
+    broken = torch.tensor(weight.codes()[:, 0] < 14)
+    learner.steps[:, 0, 0] += 2 * broken
+    random = torch.Generator().manual_seed(0)
+    for _ in range(40):
+        x = torch.randn(64, weight.k, generator=random, requires_grad=True)
+        learner.group_gains.grad = None
+        (learner(x) - x.detach() @ exact.T).square().sum().backward()
+    gains, inputs = torch.zeros_like(learner.group_gains, requires_grad=True), x.detach().requires_grad_()
+    values = (learner.steps * (learner.scales().detach() * gains.exp())[..., None]).flatten(1)
+    (inputs @ values.T - x.detach() @ exact.T).square().sum().backward()
+    assert oracles.relative_error(learner.group_gains.grad, gains.grad) < 1e-2
+    assert oracles.relative_error(x.grad, inputs.grad) < 1e-2
+
+    learner.probing = True
+    learner(x).backward(2**0.5 * torch.randn(64, weight.n, generator=random))
+    assert learner.move_codes(40, 1) == broken.sum() > 0
+    assert (learner.weight().codes().astype(int) - weight.codes()).sum(axis=1).tolist() == broken.int().tolist()
+
+
+def test_a_model_too_large_for_whole_steps_is_tuned_by_block(woq, llama, text, monkeypatch):
+    needs = pipeline.Needs.__init__
+    monkeypatch.setattr(pipeline.Needs, "__init__", lambda self, *a: needs(self, *a) or setattr(self, "whole_model", 10**15))
+    command = ("quantize", llama, "--method", "tuned", "--calibration", text, "--samples", 4, "--seq-len", 32)
+    woq(*command, "--tune-by", "model").fails(3, "whole-model step", "--tune-by block")
+    result = woq(*command, "--json")
+    assert result.json["settings"]["tune_by"] == "block"
+    assert re.search(r"tuned by block.*Block 1 of 2: error [\d.]+%, \d+ s left", result.err, re.DOTALL)
+
+
+def test_one_short_sentence(woq, llama, tmp_path, divergence):
+    (tmp_path / "one.txt").write_text("The cat sat.")
+    result = woq("quantize", llama, "--method", "tuned", "--calibration", "one.txt", "--seq-len", 64, "--head-bits", "none")
+    assert result.code == 0
+    for phrase in ("tokens, where --samples and --seq-len ask for 8,192", "damped more", "none can be held out"):
+        assert phrase in result.err
+    assert divergence(llama, tmp_path / "packed.safetensors") < 1.1 * divergence(llama, plain(llama, bits=4))
+
+
+def test_layers_that_get_no_signal_are_rounded_plainly_and_listed(woq, tmp_path, text):
+    model = tiny.build("opt", word_embed_proj_dim=64).requires_grad_(False)
+    model.model.decoder.layers[0].fc1.bias.fill_(-100)  # its ReLU never fires
+    tiny.save(model, tmp_path / "model")
+    result = woq("quantize", "model", "--method", "tuned", "--calibration", text, "--samples", 4, "--seq-len", 32, "--json")
+    rounded = [n for n, layer in result.json["layers"].items() if (layer["method"], layer["role"]) == ("rtn", "linear")]
+    assert sorted(name.rpartition(".")[2] for name in rounded) == ["fc2", "project_in", "project_out"]
+    assert all(name in result.err for name in rounded)
+    assert woq("diagnose").code == 0
+
+
+def test_a_damaged_source_is_refused_before_any_block(woq, tmp_path):
+    model = tiny.build("llama").requires_grad_(False)
+    model.model.layers[1].mlp.up_proj.weight[3, 4] = torch.nan
+    result = woq("quantize", tiny.save(model, tmp_path / "model"), "--method", "gptq")
+    result.fails(2, "layers.1.mlp.up_proj", "NaN")
+    assert "Block" not in result.err
+
+
+def test_a_model_without_a_tokenizer_writes_its_own_text(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "bare", ignore=shutil.ignore_patterns("tok*", "chat*"))
+    assert woqtool.quantize(folder, method="gptq", samples=2, seq_len=16).details["settings"]["calibration_tokens"] == 32
+
+
+def test_the_settings_make_the_file_again_and_hold_no_path(llama, calibrate, text):
+    settings = Checkpoint(path := calibrate(llama, method="tuned", seed=7)).settings
+    assert settings["calibration"] == text.name and str(text.parent) not in str(settings)
+    shutil.copy(text, text.name)
+    options = {name: value for name, value in settings.items() if not name.startswith("calibration_")}
+    assert woqtool.quantize(llama, "again", **options).path.read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "phrases"),
+    [
+        (("--samples", 4), 2, ("doesn't use --samples", "--method gptq")),
+        (("--method", "gptq", "--tune-by", "block"), 2, ("--method tuned",)),
+        (("--method", "gptq", "--samples", 0), 2, ("--samples",)),
+        (("--method", "gptq", "--samples", 10**6), 2, ("limit",)),
+        (("--method", "gptq", "--calibration", "absent.txt"), 2, ("absent.txt does not exist",)),
+        (("--method", "gptq", "--calibration", "."), 2, ("is not a file",)),
+        (("--method", "gptq", "--calibration", "owner/name"), 3, ("owner/name", "give a file")),
+        (("--target-bits", 3, "--bits", 3), 2, ("Leave out --bits",)),
+        (("--target-bits", 2), 2, ("int2 takes", "--group-size")),
+        (("--target-bits", "nan"), 2, ("--target-bits",)),
+    ],
+)
+def test_bad_options(woq, llama, options, code, phrases):
+    woq("quantize", llama, *options).fails(code, *phrases)
+
+
+def test_recipes_calibrate_and_notice_a_changed_text(woq, llama, text, tmp_path):
+    (tmp_path / "ci").mkdir()
+    shutil.copy(text, tmp_path / "ci/own text.txt")
+    (tmp_path / "ci/r.yaml").write_text(
+        f"model: {llama}\nquantize: {{bits: 3, calibration: own text.txt, samples: 16, seq_len: 64}}\n"
+        "matrix: {method: [rtn, gptq]}\neval: {tasks: [fidelity], limit: 4, context: 64}\n"
+        "gates: [{metric: fidelity.kl, where: {method: gptq}, no_worse_than: {method: rtn}, margin: 0}]\n"
+    )
+    first = woq("run", "ci/r.yaml", "--json")
+    assert first.code == 0 and "Block 1" in first.err
+    commands = [variant["command"] for variant in first.json["variants"]]
+    assert "--calibration" not in commands[0] and "--calibration 'own text.txt'" in commands[1]
+    assert "Block 1" not in woq("run", "ci/r.yaml").err
+    (tmp_path / "ci/own text.txt").write_text(text.read_text()[100:])
+    assert "Block 1" in woq("run", "ci/r.yaml").err

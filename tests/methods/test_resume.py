@@ -1,0 +1,104 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests import tiny
+from woqtool.methods import gptq, tuned
+from woqtool.methods.block_solver import BlockSolver
+from woqtool.methods.workspace import Workspace
+from woqtool.pipeline import calibrate as pipeline
+
+SMALL = {"samples": 6, "seq_len": 32}
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return tiny.save("llama", tmp_path_factory.mktemp("deep") / "model", num_hidden_layers=4)
+
+
+def interrupt(monkeypatch, owner, name, calls):
+    """Ctrl-C at that call of a function."""
+    healthy, made = getattr(owner, name), []
+
+    def wrapper(*arguments):
+        made.append(1)
+        if len(made) == calls:
+            raise KeyboardInterrupt
+        return healthy(*arguments)
+
+    monkeypatch.setattr(owner, name, wrapper)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("options", "owner", "name", "calls", "blocks_left"),
+    [
+        ({}, BlockSolver, "advance", 3, 2),
+        ({}, gptq, "_save_streams", 3, 1),
+        ({"method": "tuned", "tune_by": "block"}, gptq, "_save_streams", 2, 2),
+        ({"method": "tuned"}, tuned.Tuning, "learn", 2, 0),
+        ({"bits": 4, "target_bits": 3.7}, BlockSolver, "advance", 2, 3),
+    ],
+)
+def test_a_stopped_run_goes_on_and_writes_the_same_bytes(
+    deep, calibrate, monkeypatch, tmp_path, options, owner, name, calls, blocks_left
+):
+    monkeypatch.setattr(tuned, "ROUND_WINDOWS", 2)
+    expected = calibrate(deep, "whole", **SMALL | options).read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, owner, name, calls)
+        calibrate(deep, **SMALL | options)
+    assert not (tmp_path / "packed.safetensors").exists()
+    saved = interrupt(monkeypatch, gptq, "_save_block", 0)
+    assert calibrate(deep, **SMALL | options).read_bytes() == expected
+    assert len(saved) == blocks_left
+    assert not list((tmp_path / ".cache").rglob("*.work"))
+
+
+@pytest.mark.parametrize(
+    ("entry", "blocks_left"),
+    [("streams 3", 1), ("solved model.layers.1.mlp.up_proj", 3), ("sensitivity model.layers.3.mlp.down_proj", 1)],
+)
+def test_damaged_work_is_done_again_from_the_last_good_block(deep, calibrate, monkeypatch, tmp_path, entry, blocks_left):
+    expected = calibrate(deep, "whole", **SMALL).read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, BlockSolver, "advance", 4)
+        calibrate(deep, **SMALL)
+    path = Workspace(next((tmp_path / ".cache").rglob("*.work")), 0)._path(entry)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    saved = interrupt(monkeypatch, gptq, "_save_block", 0)
+    assert calibrate(deep, **SMALL).read_bytes() == expected
+    assert len(saved) == blocks_left
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_kill_9(woq, deep, text, tmp_path):
+    command = ["quantize", deep, "--method", "gptq", "--calibration", text, "--samples", 40, "--seq-len", 64]
+    with subprocess.Popen([sys.executable, "-m", "woqtool", *map(str, command)], stderr=subprocess.PIPE, text=True) as run:
+        assert any(line.startswith("Block 1 of 4") for line in run.stderr)
+        os.kill(run.pid, signal.SIGKILL)
+    assert "Going on from an earlier run" in woq(*command).err
+    assert "Going on" not in woq(*command, "-o", "whole").err
+    assert (tmp_path / "packed.safetensors").read_bytes() == (tmp_path / "whole").read_bytes()
+
+
+def test_activations_on_disk_give_the_same_bytes(deep, calibrate, monkeypatch):
+    expected = calibrate(deep, method="tuned", **SMALL).read_bytes()
+    refused, room = [], Workspace.has_room
+    monkeypatch.setattr(pipeline, "Workspace", lambda folder, _: Workspace(folder, 100_000))
+    monkeypatch.setattr(Workspace, "has_room", lambda self, size: room(self, size) or refused.append(size))
+    assert calibrate(deep, method="tuned", **SMALL).read_bytes() == expected and refused
+
+
+def test_other_settings_do_not_go_on_from_this_work(deep, calibrate, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, BlockSolver, "advance", 3)
+        calibrate(deep, **SMALL)
+    saved = interrupt(monkeypatch, gptq, "_save_block", 0)
+    calibrate(deep, seed=1, **SMALL)
+    assert len(saved) == 4

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import oracles
+from woqtool.engine.hardware import usable_isas
+from woqtool.engine.runtime import RuntimeOptions
+from woqtool.methods.products import Gram, Products
+from woqtool.methods.solver import Moment, Solver
+from woqtool.quant.floats import to_float32
+from woqtool.quant.scheme import Scheme
+
+
+def products(isa=None, threads=2):
+    return Products(RuntimeOptions(isa=isa, threads=threads).resolve(), torch.device("cpu"))
+
+
+def correlated(rows, width, seed):
+    random = torch.Generator().manual_seed(seed)
+    mixing = torch.randn(width, width, generator=random) * torch.linspace(0.02, 1, width)[:, None] ** 2
+    return torch.randn(rows, width, generator=random) @ mixing
+
+
+def cost(values, weights, x, gradients=None):
+    error = (torch.as_tensor(values).double() - weights.double()) @ x.double().T
+    return float((error if gradients is None else gradients.double() @ error).square().sum())
+
+
+@given(st.integers(1, 90), st.integers(1, 90), st.integers(1, 600), st.booleans(), st.booleans(), st.integers(0, 99))
+def test_products_match_float64_for_any_shape_and_strides(m, n, k, flip_a, flip_b, seed):
+    random = np.random.default_rng(seed)
+    sides = [random.standard_normal((rows, k)) * 10.0 ** random.integers(-8, 8, (rows, 1)) for rows in (m, n)]
+    sides[0][:, 0] *= 300  # an outlier channel
+    a, b = (torch.tensor(side, dtype=torch.float32) for side in sides)
+    a, b = (side.T.contiguous().T if flip else side for side, flip in ((a, flip_a), (b, flip_b)))
+    tolerance = 1e-4 * torch.outer(a.double().norm(dim=1), b.double().norm(dim=1))
+    for isa in usable_isas():
+        result = products(isa).multiply(a, b)
+        assert ((result - a.double() @ b.double().T).abs() <= tolerance).all()
+    assert torch.equal(result, products(threads=3).multiply(a, b))
+
+
+def test_the_largest_dot_products_do_not_overflow():
+    x = torch.cat([torch.full((16, 512), 3.0), -torch.eye(512)[:16]])
+    gram = Gram(32, products())
+    gram.add(x.T)
+    gram.add(x.T)
+    assert oracles.relative_error(gram.total(), 2 * x @ x.T) < 1e-3
+
+
+@pytest.mark.parametrize("grid", ["asym", "full", "restricted"])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
+    weights, x = torch.randn(37, 100, generator=torch.Generator().manual_seed(bits)), correlated(2000, 100, 1)
+    inputs = Moment.of_inputs(x.T @ x, len(x))
+    for scale_dtype, group_size in [("bf16", 32), ("fp16", 64), ("fp32", 100)]:
+        scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
+        plain = oracles.values(*oracles.round_to_nearest(weights.numpy(), bits, group_size, grid, scale_dtype), group_size)
+        for isa in usable_isas():
+            weight = Solver(inputs, grid, products(isa)).solve(weights, scheme)
+            assert cost(weight.dequantize(), weights, x) < 0.5 * cost(plain, weights, x)
+            assert weight.zero_points().max() < 2**bits
+            if grid == "restricted":
+                assert weight.codes().min() > 0 and to_float32(weight.scales).min() > 0
+
+
+def test_rows_make_up_for_each_other_where_the_output_says_how():
+    weights, x, gradients = torch.randn(256, 64), correlated(2000, 64, 1), correlated(2000, 256, 2)
+    solver, scheme = Solver(Moment.of_inputs(x.T @ x, len(x)), "full", products()), Scheme(3, 32, False, "bf16")
+    apart, together = (solver.solve(weights, scheme, g).dequantize() for g in (None, gradients.T @ gradients))
+    assert cost(together, weights, x, gradients) < 0.85 * cost(apart, weights, x, gradients)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("scale_dtype", ["fp16", "bf16"])
+def test_degenerate_groups_and_inputs(symmetric, scale_dtype):
+    """Groups that are zero, constant, of one sign or tiny, under inputs that are dead or copies of each other."""
+    noise = torch.rand(64, generator=torch.Generator().manual_seed(0))
+    weights = torch.stack([0 * noise, 0 * noise + 0.37, noise, -noise, 1e-30 * noise, 6e4 * noise])
+    x = correlated(3, 64, 0)
+    x[:, 5], x[:, 6] = 0, x[:, 7]
+    inputs = Moment.of_inputs(x.T @ x, len(x))
+    weight = Solver(inputs, "full", products()).solve(weights, Scheme(4, 32, symmetric, scale_dtype))
+    scales = to_float32(weight.scales)
+    assert inputs.extra_damping and np.isfinite(scales).all() and (scales != 0).all()
+    errors = np.abs(weight.dequantize() - weights.numpy()).max(axis=1)
+    assert (errors <= [0, 0.01, 0.25, 0.25, 1e-7, 1.5e4]).all()
+
+
+def test_dividing_by_a_moment_inverts_it():
+    x = correlated(500, 40, 0)
+    moment, values = Moment.of_inputs(x.T @ x, len(x)), torch.randn(7, 40)
+    assert oracles.relative_error(moment.divide(values) @ moment.matrix * moment.unit, values) < 1e-3

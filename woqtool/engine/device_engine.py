@@ -1,0 +1,125 @@
+"""The native engine with every layer on a SYCL device."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine import device_matrix, sycl
+from woqtool.engine.assembly import Assembly, Part
+from woqtool.engine.blueprint import Blueprint
+from woqtool.engine.device_plan import HEAD_ROWS, plan_memory
+from woqtool.engine.interface import Tokens, require_known
+from woqtool.engine.native_engine import NativeEngine, Request
+from woqtool.engine.runtime import Runtime
+from woqtool.engine.sampling import Sampling, not_finite
+from woqtool.errors import MachineError
+from woqtool.quant.weight import QuantizedWeight
+from woqtool.text import human_bytes
+
+DEFAULT_CONTEXT = 2048
+
+
+class DeviceAssembly(Assembly):
+    def _backend(self) -> Any:
+        return sycl.library()
+
+    def _fusible(self, name: str) -> bool:
+        return self._checkpoint.layers[name].n % device_matrix.LANES == 0  # else the plan would count other padding
+
+    def _make_linear(self, parts: Iterator[Part], compute: str) -> Any:
+        device, uploaded = sycl.open_device(self._runtime.device), []
+        for weight, bias in parts:
+            if isinstance(weight, QuantizedWeight):
+                uploaded += device_matrix.upload_packed(device, weight, bias)
+            else:
+                uploaded += device_matrix.upload_dense(device, weight, bias)
+        return sycl.library().Linear(device.handle, uploaded, compute)
+
+    def _make_norm(self, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, centred: bool) -> Any:
+        handle = sycl.open_device(self._runtime.device).handle
+        return sycl.library().Norm(handle, np.stack([weight, bias]), epsilon, centred)
+
+
+class DeviceEngine(NativeEngine):
+    """All sequences of a batch share one planned context. A batch that needs more runs in parts, and a single sequence
+    that needs more has the context planned again."""
+
+    def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, context: int | None) -> None:
+        self.device = sycl.open_device(runtime.device)
+        self._context = context or min(blueprint.context, DEFAULT_CONTEXT)
+        self._depth = len(blueprint.windows)
+        super().__init__(checkpoint, blueprint, runtime)
+
+    def _load(self, blueprint: Blueprint, runtime: Runtime, advance: Callable[[float], None]) -> Any:
+        checkpoint = self._checkpoint
+        floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
+        self.plan = plan_memory(blueprint, checkpoint.layers, floats, runtime)
+        self._require_room(self._context, 0)
+        model = DeviceAssembly(checkpoint, blueprint, runtime, advance).model()
+        decoder = sycl.library().Decoder(model, self.device.handle, runtime.kv_cache, runtime.compute != "fp32")
+        decoder.plan_context(self._context)
+        return decoder
+
+    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
+        # Sequences that share their start also need a cache for that start.
+        batches = self._batches([len(sequence) for sequence in sequences], room_for_each=2)
+        return np.concatenate([NativeEngine.hidden(self, sequences[some], scored[some]) for some in batches])
+
+    def score(
+        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        require_known(int(tokens.max()), self.vocabulary, self.label)
+        log_probabilities, best = np.empty(len(rows), np.float32), np.empty(len(rows), np.int32)
+        self.decoder.score(hidden[rows], tokens.astype(np.int32), log_probabilities, best)
+        return log_probabilities, best.astype(np.intp)
+
+    def generate(
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
+        done: Callable[[Tokens], bool],
+        sampling: Mapping[str, Any],
+        seed: int,
+    ) -> list[list[int]]:
+        batches = self._batches([len(prompt) + max_new_tokens - 1 for prompt in prompts], room_for_each=1)
+        arguments = (max_new_tokens, done, sampling, seed)
+        return [tokens for some in batches for tokens in self._generate(prompts[some], *arguments, some.start)]
+
+    def _next_tokens(
+        self, requests: list[Request], sampler: Sampling, choose: Callable[[int, NDArray[np.float32]], int]
+    ) -> list[int]:
+        if sampler.temperature or sampler.repetition_penalty != 1:
+            return super()._next_tokens(requests, sampler, choose)
+        best = np.empty(len(requests), np.int32)
+        self.decoder.choose(requests, best)
+        if best.min() < 0:
+            raise not_finite()
+        return best.tolist()
+
+    def _require_caches(self, capacities: Sequence[int]) -> None:
+        """`_batches` has made room."""
+
+    def _batches(self, lengths: Sequence[int], room_for_each: int) -> Iterator[slice]:
+        if (longest := max(lengths)) > self._context:
+            self._require_room(longest, self.plan.total(self._context))
+            self.decoder.plan_context(longest)
+            self._context = longest
+        start, used = 0, 0
+        for index, length in enumerate(lengths):
+            if index > start and (used + room_for_each * length > self._context or index - start == HEAD_ROWS):
+                yield slice(start, index)
+                start, used = index, 0
+            used += room_for_each * length
+        yield slice(start, len(lengths))
+
+    def _require_room(self, context: int, held: int) -> None:
+        purpose = f"{self.label} with a context of {context:,}"
+        self.device.require_room(self.plan.total(context) - held, purpose, "Lower --context, or quantize to fewer bits.")
+        if (keys := context * self.plan.position_bytes // (2 * self._depth)) > self.device.largest_allocation:
+            raise MachineError(
+                f"{purpose} needs {human_bytes(keys)} in one piece, and {self.device.name} allocates at most "
+                f"{human_bytes(self.device.largest_allocation)}. Lower --context."
+            )

@@ -1,0 +1,35 @@
+"""Rough sizes of a calibrated run, in bytes, from the plan alone. The factors are counts of fp32 copies."""
+
+import re
+from collections import defaultdict
+
+from woqtool.checkpoint.writer import Manifest
+from woqtool.methods.gptq import has_output_moment
+from woqtool.methods.sensitivity import SWEPT_TOKENS
+from woqtool.models.source import SourceModel
+
+
+class Needs:
+    def __init__(self, source: SourceModel, plan: Manifest, windows: int, length: int) -> None:
+        sites = source.structure.sites.values()
+        linears = [site for site in sites if site.role == "linear"]
+        blocks = defaultdict(list)
+        for site in linears:
+            blocks[tuple(re.findall(r"\.\d+\.", site.name)[:1])].append(site)
+        head, hidden = source.structure.head.weight.shape
+        widest = max((site.k for site in linears), default=hidden)
+        weights, widths = (
+            [sum(map(size, block)) for block in blocks.values()] or [0]
+            for size in (lambda site: site.n * site.k, lambda site: site.k + 2 * site.n)
+        )
+        self._stream = 4 * windows * length * hidden
+        self._widest_stream = 4 * windows * length * widest
+        self._saved = 2 * plan.file_bytes + 4 * sum(site.n**2 for site in linears if has_output_moment(site))
+        self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
+        self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
+        self.whole_model: int = self.block + 8 * sum(weights) + 4 * length * sum(widths)
+
+    def disk(self, memory: int) -> int:
+        """With that much memory for activations."""
+        spilled = max(0, 8 * self._stream + self._widest_stream - memory)
+        return self._saved + max(self._swept, 4 * self._stream + spilled)

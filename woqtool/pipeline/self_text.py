@@ -1,0 +1,101 @@
+"""`--calibration self`: text that the model writes itself, so that it fits the model's languages and chat format."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.cache import Cache, small_file_digests
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.checkpoint.writer import Manifest
+from woqtool.engine.hardware import available_memory
+from woqtool.engine.interface import Engine, Tokens, added_prefix
+from woqtool.engine.runtime import Runtime, RuntimeOptions
+from woqtool.engine.sampling import Sampling
+from woqtool.errors import MachineError
+from woqtool.methods.text import render_chat
+from woqtool.models.assets import Assets
+from woqtool.models.engines import load_checkpoint_engine
+from woqtool.models.source import SourceModel
+from woqtool.pipeline.plan import make_plan
+from woqtool.pipeline.run import write_checkpoint
+from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.progress import notice, progress
+from woqtool.text import human_bytes
+
+COPY_WIDTHS = (8, 4, 3)  # a plainly rounded int2 copy writes no language at all
+COPY_MEMORY_SHARE = 0.7
+BATCH = 64
+MARKER = "WOQMARKER"
+
+
+def sample_text(
+    source: SourceModel, fingerprint: str, settings: QuantizeSettings, length: int, runtime: Runtime, cache: Cache
+) -> NDArray[np.int64]:
+    def make() -> list[list[int]]:
+        # In the cache, since the system's temporary folder is often memory.
+        with cache.scratch(["copy", fingerprint]) as folder:
+            write_checkpoint(source, _largest_copy(source, settings), folder / "copy", runtime)
+            options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
+            engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
+            return _sample(engine, _openings(source.assets, length), settings.samples, length, settings.seed)
+
+    files = small_file_digests(source.assets.files)
+    key = ["self", fingerprint, files, settings.samples, length, settings.seed, settings.skip, runtime.isa]
+    return np.array(cache.value(key, make), np.int64)
+
+
+def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
+    room = COPY_MEMORY_SHARE * available_memory()
+    for bits in COPY_WIDTHS:
+        group_size = "auto" if bits == 8 else 32
+        plan = make_plan(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
+        if plan.file_bytes <= room:
+            if bits != COPY_WIDTHS[0]:
+                notice(f"An 8-bit copy of the model doesn't fit in memory, so a {bits}-bit one writes the text.")
+            return plan
+    raise MachineError(
+        f"To write its own calibration text, {source.label} needs {human_bytes(plan.file_bytes)} of memory, and "
+        f"{human_bytes(room)} can be spared. Give a file with --calibration, which needs only one block in memory."
+    )
+
+
+def _openings(assets: Assets, length: int) -> list[list[int]]:
+    """A document's start. For a chat model also a user's turn, so that it writes both sides of a conversation."""
+    config, tokenizer = assets.text_config, assets.tokenizer if assets.has_tokenizer else None
+    marks = [getattr(owner, name, None) for owner in (tokenizer, config) for name in ("bos_token_id", "eos_token_id")]
+    start = next((mark for mark in marks if isinstance(mark, int) and 0 <= mark < config.vocab_size), 0)
+    openings = [(added_prefix(tokenizer)[: length - 1] if tokenizer else []) or [start]]
+    if tokenizer and tokenizer.chat_template:
+        try:
+            text, marker, _ = render_chat(tokenizer, [{"role": "user", "content": MARKER}]).partition(MARKER)
+        except Exception:
+            text = marker = ""
+        turn = tokenizer.encode(text, add_special_tokens=False)
+        if marker and 0 < len(turn) <= length // 2:
+            openings.append(turn)
+        else:
+            notice("The chat template gives no opening that fits --seq-len, so the model writes plain text only.")
+    return openings
+
+
+def _sample(engine: Engine, openings: Sequence[list[int]], samples: int, length: int, seed: int) -> list[list[int]]:
+    """From the model's own distribution, whatever its generation config says. It goes on past EOS, as its training
+    text did."""
+    windows: list[list[int]] = [[] for _ in range(samples)]
+    drawn = Sampling(temperature=1.0).to_transformers()
+    with progress("Writing calibration text", samples * length) as advance:
+
+        def count(_: Tokens) -> bool:
+            advance(1)
+            return False
+
+        for kind, opening in enumerate(openings):
+            places = range(kind, samples, len(openings))
+            for start in range(0, len(places), BATCH):
+                batch = places[start : start + BATCH]
+                batch_seed = int(np.random.SeedSequence([seed, batch[0]]).generate_state(1)[0])
+                written = engine.generate([opening] * len(batch), length - len(opening), count, drawn, batch_seed)
+                for place, tokens in zip(batch, written, strict=True):
+                    windows[place] = opening + tokens
+    return windows
