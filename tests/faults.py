@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tests import oracles
-from woqtool.engine.matrix import Matrix
 from woqtool import cache
+from woqtool.engine.matrix import Matrix
 from woqtool.pipeline import run
 from woqtool.quant.floats import BF16
 

@@ -8,11 +8,14 @@ from woqtool.errors import InputError, MachineError, WoqError
 if TYPE_CHECKING:
     from woqtool.api import (
         Evaluation,
+        ExportResult,
         Generation,
         Generator,
         QuantizeResult,
         RunReport,
         evaluate,
+        export,
+        import_checkpoint,
         load,
         quantize,
         run_recipe,
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Evaluation",
+    "ExportResult",
     "Generation",
     "Generator",
     "InputError",
@@ -28,6 +32,8 @@ __all__ = [
     "RunReport",
     "WoqError",
     "evaluate",
+    "export",
+    "import_checkpoint",
     "load",
     "quantize",
     "run_recipe",

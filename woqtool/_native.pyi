@@ -51,7 +51,6 @@ def round_to_nearest(
     isa: str,
     executor: Executor,
 ) -> RoundStatus: ...
-
 def has_product(isa: str) -> bool: ...
 
 class Operand:

@@ -10,16 +10,21 @@ from woqtool.evaluation.evaluate import Evaluation, evaluate_model
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.gate.report import RunReport
 from woqtool.generation import Generation, Generator
+from woqtool.pipeline.export import ExportResult, export_checkpoint
+from woqtool.pipeline.importing import import_model
 from woqtool.pipeline.quantize import QuantizeResult, quantize_model
 from woqtool.pipeline.settings import QuantizeSettings
 
 __all__ = [
     "Evaluation",
+    "ExportResult",
     "Generation",
     "Generator",
     "QuantizeResult",
     "RunReport",
     "evaluate",
+    "export",
+    "import_checkpoint",
     "load",
     "quantize",
     "run_recipe",
@@ -31,11 +36,11 @@ def quantize(
     output: str | Path = DEFAULT_PATH,
     *,
     bits: int = 4,
-    scheme: str = "asym",
-    group_size: int | str = "auto",
-    scale_dtype: str = "bf16",
-    sym_range: str = "full",
-    head_bits: int | str | None = 8,
+    scheme: str | None = None,
+    group_size: int | str | None = None,
+    scale_dtype: str | None = None,
+    sym_range: str | None = None,
+    head_bits: int | str | None = "auto",
     skip: str | Sequence[str] = (),
     method: str = "rtn",
     calibration: str | Path = "self",
@@ -45,21 +50,63 @@ def quantize(
     target_bits: float | None = None,
     solver_device: str = "cpu",
     tune_by: str = "auto",
+    for_: str | None = None,
     revision: str | None = None,
     force: bool = False,
     dry_run: bool = False,
     isa: str | None = None,
     threads: int | None = None,
 ) -> QuantizeResult:
-    """Quantizes a Hub model or a folder, and writes one checkpoint file."""
-    head = "none" if head_bits is None else head_bits
-    text = str(calibration.expanduser().absolute()) if isinstance(calibration, Path) else calibration
-    settings = QuantizeSettings(
-        *(bits, scheme, group_size, scale_dtype, sym_range, head, _several(skip), method),
-        *(text, samples, seq_len, seed, target_bits, solver_device, tune_by),
-    )
+    """Quantizes a Hub model or a folder, and writes one checkpoint file.
+
+    Options that are left at None take the command line's defaults, or those of `for_`. A `head_bits` of None is "none".
+    """
+    given = {
+        "bits": bits,
+        "scheme": scheme,
+        "group_size": group_size,
+        "scale_dtype": scale_dtype,
+        "sym_range": sym_range,
+        "head_bits": "none" if head_bits is None else None if head_bits == "auto" else head_bits,
+        "skip": _several(skip),
+        "method": method,
+        "calibration": str(calibration.expanduser().absolute()) if isinstance(calibration, Path) else calibration,
+        "samples": samples,
+        "seq_len": seq_len,
+        "seed": seed,
+        "target_bits": target_bits,
+        "solver_device": solver_device,
+        "tune_by": tune_by,
+        "for": for_,
+    }
+    settings = QuantizeSettings.of(given)
     options = RuntimeOptions(isa=isa, threads=threads)
     return quantize_model(model, output, settings, options, revision=revision, force=force, dry_run=dry_run)
+
+
+def export(
+    path: str | Path,
+    output: str | Path,
+    *,
+    format: str,
+    dtype: str = "fp32",
+    report: str | Path | None = None,
+    force: bool = False,
+) -> ExportResult:
+    """Writes a checkpoint as compressed-tensors, gguf, gptq, awq or dense."""
+    return export_checkpoint(path, output, format, dtype, report, force)
+
+
+def import_checkpoint(
+    source: str | Path,
+    output: str | Path = DEFAULT_PATH,
+    *,
+    revision: str | None = None,
+    gptq_format: str | None = None,
+    force: bool = False,
+) -> QuantizeResult:
+    """Turns a compressed-tensors, GPTQ or AWQ model into a checkpoint with the same values."""
+    return import_model(source, output, revision, gptq_format, force)
 
 
 def load(
@@ -119,16 +166,23 @@ def evaluate(
 
 
 def run_recipe(
-    path: str | Path, *, out: str | Path | None = None, update_lock: bool = False, allow_code: bool = False
+    path: str | Path,
+    *,
+    out: str | Path | None = None,
+    update_lock: bool = False,
+    allow_code: bool = False,
+    ray: str | None = None,
 ) -> RunReport:
     """Runs a recipe, and writes its reports to the folder `out` if one is given. A failed gate is no exception:
-    look at the result's `passed`."""
+    look at the result's `passed`. `ray` is a cluster's address."""
     from woqtool.gate.reports import folder
     from woqtool.gate.runner import Run
 
     if out is not None:
         folder.prepare(Path(out).expanduser())
-    report = Run(Path(path).expanduser(), update_lock, allow_code).execute()
+    run = Run(Path(path).expanduser(), update_lock, allow_code)
+    with run.on_cluster(ray):
+        report = run.execute()
     if out is not None:
         folder.write(report, Path(out).expanduser())
     return report

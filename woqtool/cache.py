@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -18,7 +17,7 @@ import xxhash
 import woqtool
 from woqtool import _native
 from woqtool.errors import InputError
-from woqtool.files import write_text
+from woqtool.files import remove, write_text
 from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
@@ -106,14 +105,10 @@ class Cache:
             try:
                 yield folder
             finally:
-                self.discard(folder)
+                remove(folder)
 
     def unfinished_bytes(self) -> int:
         return sum(map(_size_of, self.folder.glob("*.work")))
-
-    @staticmethod
-    def discard(path: Path) -> None:
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
     def trim(self) -> None:
         """Drops entries until the rest fit the cap: checkpoints and arrays first, since scores and unfinished work cost
@@ -122,7 +117,7 @@ class Cache:
         for path in self.folder.iterdir():
             if (unfinished := ENTRY_NAME.match(path.name, 1)) and path.suffix == ".partial":  # left by kill -9
                 with suppress(filelock.Timeout), _lock_of(path.with_name(unfinished[0])).acquire(timeout=0):
-                    path.unlink(missing_ok=True)
+                    remove(path)
             elif ENTRY_NAME.fullmatch(path.name):
                 with suppress(FileNotFoundError):
                     entries.append((path.suffix in (".json", ".work"), path.stat().st_mtime, _size_of(path), path))
@@ -131,7 +126,7 @@ class Cache:
             if excess <= 0:
                 break
             with suppress(filelock.Timeout), _lock_of(path).acquire(timeout=0):
-                self.discard(path)
+                remove(path)
                 excess -= size
 
 

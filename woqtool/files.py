@@ -31,23 +31,41 @@ def require_disk(path: Path, needed: int, purpose: str, way_out: str) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """`path` appears whole or not at all, and an older file survives until then."""
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Where to make a file or a folder. `path` appears whole or not at all, and an older one survives until then."""
+    path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{path.name[:50]}."
     for stale in path.parent.glob(f"{glob.escape(prefix)}*.partial"):  # what kill -9 left behind
         owner = stale.name.removeprefix(prefix).partition("-")[0]
         if owner.isdecimal() and not psutil.pid_exists(int(owner)):
-            stale.unlink(missing_ok=True)
+            remove(stale)
     partial = path.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*") if partial.is_dir() else [partial]):
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+        if partial.is_dir() and path.exists():  # no system call replaces a folder that has files
+            old = path.rename(partial.with_suffix(".old"))
+            try:
+                partial.rename(path)
+            finally:
+                remove(old) if path.exists() else old.rename(path)
+        else:
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    with atomic_path(path) as partial, partial.open("xb") as file:
+        yield file
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

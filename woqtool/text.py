@@ -3,18 +3,33 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from woqtool.errors import InputError, first_line
 
 # All of C0 and C1 but the line break, what XML forbids, and the marks that reorder a line.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# Markup, and what GitHub turns into a link, an emoji or a mention.
+ACTIVE_IN_MARKDOWN = re.compile(
+    r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )"
+)
 
 
 def printable(text: str) -> str:
     """Shows control characters, where a terminal would obey them."""
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def markdown_text(text: str) -> str:
+    return ACTIVE_IN_MARKDOWN.sub(lambda match: f"&#{ord(match[0])};", printable(text).replace("\n", " "))
+
+
+def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
+    """The columns after the first `text_columns` are numbers."""
+    rule = ["---" if index < text_columns else "--:" for index in range(len(headings))]
+    lines = [map(markdown_text, headings), rule, *(map(markdown_text, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def human_bytes(count: float) -> str:

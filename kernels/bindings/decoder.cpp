@@ -46,8 +46,7 @@ class GuardedDecoder {
     return cache;
   }
 
-  Traced forward(const PythonRequests<KvCache>& given, const Array<float, 2>& hidden,
-                                          bool traced) {
+  Traced forward(const PythonRequests<KvCache>& given, const Array<float, 2>& hidden, bool traced) {
     if (std::exchange(forks_, fork_count()) != fork_count()) std::construct_at(&mutex_);  // the GIL guards this
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock one_caller(mutex_);
@@ -142,9 +141,7 @@ void bind_decoder(nb::module_& module) {
       .def(
           "forward",
           [](GuardedDecoder& self, const PythonRequests<KvCache>& requests, const Array<float, 2>& hidden,
-             bool traced) {
-            return as_arrays(self.forward(requests, hidden, traced));
-          },
+             bool traced) { return as_arrays(self.forward(requests, hidden, traced)); },
           "requests"_a, "hidden"_a.noconvert(), "traced"_a = false)
       .def("logits", &GuardedDecoder::logits, "hidden"_a.noconvert(), "out"_a.noconvert());
 }

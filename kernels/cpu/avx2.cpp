@@ -80,6 +80,7 @@ using Int8 = Int8Gemm<Avx2, DotStep<Avx2, Dot>, 4, 1, 32>;
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel, &kRowOps, search_panel, &Product::kKernel};
+extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel,   &Fp32::kBf16Kernel,
+                                     &kRowOps,  search_panel,   &Product::kKernel};
 
 }  // namespace woq

@@ -14,6 +14,7 @@ struct Pairs {
 
 }  // namespace
 
-extern const Kernels kAvx512VnniKernels = {.int8 = &VnniGemm::kKernel, .product = &Int16Product<Avx512, Pairs, 16>::kKernel};
+extern const Kernels kAvx512VnniKernels = {.int8 = &VnniGemm::kKernel,
+                                           .product = &Int16Product<Avx512, Pairs, 16>::kKernel};
 
 }  // namespace woq

@@ -23,7 +23,8 @@ class DeviceDecoder {
   DeviceDecoder(const DeviceModel& model, const std::shared_ptr<device::Device>& device, std::string_view cache_dtype,
                 bool rounds)
       : device_(*device),
-        decoder_((check_model(model), model), DeviceOps(device, model.rope_frequencies, rounds ? widest_input(model) : 0)),
+        decoder_((check_model(model), model),
+                 DeviceOps(device, model.rope_frequencies, rounds ? widest_input(model) : 0)),
         cache_type_(float_type(cache_dtype)),
         hidden_(decoder_.ops().workspace(kHeadRows * width())),
         logits_(decoder_.ops().workspace(kHeadRows * vocabulary())),

@@ -66,7 +66,8 @@ Device::~Device() {
 }
 
 std::shared_ptr<void> Device::allocate_bytes(Index bytes) {
-  void* data = bytes <= largest_allocation_ ? sycl::aligned_alloc_device(64, static_cast<size_t>(bytes), queue_) : nullptr;
+  void* data =
+      bytes <= largest_allocation_ ? sycl::aligned_alloc_device(64, static_cast<size_t>(bytes), queue_) : nullptr;
   if (data == nullptr) throw DeviceError("it can't allocate " + std::to_string(bytes) + " bytes");
   ++counts_.allocations;
   counts_.allocated_bytes += bytes;

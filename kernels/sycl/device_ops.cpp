@@ -60,15 +60,15 @@ void DeviceOps::norm(const Norm& norm, const float* x, Index rows, float* out) c
   const int width = static_cast<int>(norm.width());
   with_sub_group(device_->sub_group(), [&](auto size) {
     constexpr int kSubGroup = size;
-    device_->queue().parallel_for(by_rows(*device_, rows, width), [=](sycl::nd_item<1> item)
-                                                                      [[sycl::reqd_sub_group_size(kSubGroup)]] {
-      const size_t start = item.get_group(0) * width;
-      const int first = static_cast<int>(item.get_local_id(0));
-      const int stride = static_cast<int>(item.get_local_range(0));
-      const auto sum = [&](float part) { return sycl::reduce_over_group(item.get_group(), part, sycl::plus<>()); };
-      const RowScaling scaling(view, x + start, width, first, stride, sum);
-      for (int i = first; i < width; i += stride) out[start + i] = scaling.apply(view, x[start + i], i);
-    });
+    device_->queue().parallel_for(
+        by_rows(*device_, rows, width), [=](sycl::nd_item<1> item) [[sycl::reqd_sub_group_size(kSubGroup)]] {
+          const size_t start = item.get_group(0) * width;
+          const int first = static_cast<int>(item.get_local_id(0));
+          const int stride = static_cast<int>(item.get_local_range(0));
+          const auto sum = [&](float part) { return sycl::reduce_over_group(item.get_group(), part, sycl::plus<>()); };
+          const RowScaling scaling(view, x + start, width, first, stride, sum);
+          for (int i = first; i < width; i += stride) out[start + i] = scaling.apply(view, x[start + i], i);
+        });
   });
 }
 
@@ -112,31 +112,32 @@ void DeviceOps::summarize(const float* logits, Index rows, Index vocabulary, int
   const int count = static_cast<int>(vocabulary);
   with_sub_group(device_->sub_group(), [&](auto size) {
     constexpr int kSubGroup = size;
-    device_->queue().parallel_for(by_rows(*device_, rows, count), [=](sycl::nd_item<1> item)
-                                                                      [[sycl::reqd_sub_group_size(kSubGroup)]] {
-      const auto group = item.get_group();
-      const float* row = logits + item.get_group(0) * count;
-      const int first = static_cast<int>(item.get_local_id(0));
-      const int stride = static_cast<int>(item.get_local_range(0));
-      float peak = -std::numeric_limits<float>::infinity();
-      for (int i = first; i < count; i += stride) peak = larger(peak, row[i]);
-      peak = sycl::reduce_over_group(group, peak, sycl::maximum<>());
-      float total = 0;
-      int place = count;
-      for (int i = first; i < count; i += stride) {
-        total += sycl::exp(row[i] - peak);
-        place = row[i] == peak ? smaller(place, i) : place;
-      }
-      total = sycl::reduce_over_group(group, total, sycl::plus<>());
-      place = sycl::reduce_over_group(group, place, sycl::minimum<>());
-      if (first > 0) return;
-      best[item.get_group(0)] = sycl::isfinite(total) ? place : -1;
-      log_totals[item.get_group(0)] = peak + sycl::log(total);
-    });
+    device_->queue().parallel_for(by_rows(*device_, rows, count),
+                                  [=](sycl::nd_item<1> item) [[sycl::reqd_sub_group_size(kSubGroup)]] {
+                                    const auto group = item.get_group();
+                                    const float* row = logits + item.get_group(0) * count;
+                                    const int first = static_cast<int>(item.get_local_id(0));
+                                    const int stride = static_cast<int>(item.get_local_range(0));
+                                    float peak = -std::numeric_limits<float>::infinity();
+                                    for (int i = first; i < count; i += stride) peak = larger(peak, row[i]);
+                                    peak = sycl::reduce_over_group(group, peak, sycl::maximum<>());
+                                    float total = 0;
+                                    int place = count;
+                                    for (int i = first; i < count; i += stride) {
+                                      total += sycl::exp(row[i] - peak);
+                                      place = row[i] == peak ? smaller(place, i) : place;
+                                    }
+                                    total = sycl::reduce_over_group(group, total, sycl::plus<>());
+                                    place = sycl::reduce_over_group(group, place, sycl::minimum<>());
+                                    if (first > 0) return;
+                                    best[item.get_group(0)] = sycl::isfinite(total) ? place : -1;
+                                    log_totals[item.get_group(0)] = peak + sycl::log(total);
+                                  });
   });
 }
 
-void DeviceOps::pick(const float* logits, Index rows, Index vocabulary, const int32_t* tokens, float* log_totals) const {
+void DeviceOps::pick(const float* logits, Index rows, Index vocabulary, const int32_t* tokens,
+                     float* log_totals) const {
   device_->queue().parallel_for(sycl::range<1>(rows), [=](sycl::id<1> row) {
     log_totals[row] = logits[row[0] * vocabulary + tokens[row]] - log_totals[row];
   });

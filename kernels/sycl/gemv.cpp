@@ -48,7 +48,8 @@ inline float partial_sum(const Matrix& weight, int panel, int lane, const float*
       sum += step_sum<Bits, Type, true>(words + Index{step} * Bits * kLanes, zero, x + Index{step} * 32, 32);
     }
     if (step < end) {
-      sum += step_sum<Bits, Type, false>(words + Index{step} * Bits * kLanes, zero, x + Index{step} * 32, weight.k % 32);
+      sum +=
+          step_sum<Bits, Type, false>(words + Index{step} * Bits * kLanes, zero, x + Index{step} * 32, weight.k % 32);
       ++step;
     }
     total = sycl::fma(sum, Bits <= 8 ? weight.scale(grid) : 1.0F, total);
@@ -67,22 +68,23 @@ void launch(Device& device, const Product& job) {
   const sycl::range<3> global(panels, size_t{local[1]} * job.rows, kLanes);
   device.queue().submit([&](sycl::handler& handler) {
     const sycl::local_accessor<float> shared(slices * kLanes, handler);
-    handler.parallel_for(sycl::nd_range(global, local), [=](sycl::nd_item<3> item)
-                                                            [[sycl::reqd_sub_group_size(SubGroup)]] {
-      const int panel = static_cast<int>(item.get_group(0));
-      const int row = static_cast<int>(item.get_group(1));
-      const int slice = static_cast<int>(item.get_local_id(1));
-      const int lane = static_cast<int>(item.get_local_id(2));
-      const int first = slice * slice_steps;
-      shared[slice * kLanes + lane] = partial_sum<Bits, Type>(job.weight, panel, lane, job.x + Index{row} * job.weight.k,
-                                                              first, smaller(first + slice_steps, job.weight.steps()));
-      sycl::group_barrier(item.get_group());
-      const int output = panel * int{kLanes} + lane;
-      if (slice > 0 || output >= job.weight.n) return;
-      float sum = 0;
-      for (int other = 0; other < slices; ++other) sum += shared[other * kLanes + lane];
-      job.write(row, output, sum);
-    });
+    handler.parallel_for(sycl::nd_range(global, local),
+                         [=](sycl::nd_item<3> item) [[sycl::reqd_sub_group_size(SubGroup)]] {
+                           const int panel = static_cast<int>(item.get_group(0));
+                           const int row = static_cast<int>(item.get_group(1));
+                           const int slice = static_cast<int>(item.get_local_id(1));
+                           const int lane = static_cast<int>(item.get_local_id(2));
+                           const int first = slice * slice_steps;
+                           shared[slice * kLanes + lane] =
+                               partial_sum<Bits, Type>(job.weight, panel, lane, job.x + Index{row} * job.weight.k,
+                                                       first, smaller(first + slice_steps, job.weight.steps()));
+                           sycl::group_barrier(item.get_group());
+                           const int output = panel * int{kLanes} + lane;
+                           if (slice > 0 || output >= job.weight.n) return;
+                           float sum = 0;
+                           for (int other = 0; other < slices; ++other) sum += shared[other * kLanes + lane];
+                           job.write(row, output, sum);
+                         });
   });
 }
 

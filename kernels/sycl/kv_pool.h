@@ -33,7 +33,8 @@ class KvPool {
  public:
   KvPool(Device& device, Index layers, Index features, Index slots, FloatType type)
       : slots_(slots), features_(features), type_(type) {
-    for (Index i = 0; i < 2 * layers; ++i) memory_.push_back(device.allocate<std::byte>(slots * features * size_of(type)));
+    for (Index i = 0; i < 2 * layers; ++i)
+      memory_.push_back(device.allocate<std::byte>(slots * features * size_of(type)));
   }
 
   [[nodiscard]] Index layers() const { return std::ssize(memory_) / 2; }

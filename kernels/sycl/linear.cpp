@@ -48,38 +48,40 @@ void gemm(Device& device, const Product& job) {
   device.queue().submit([&](sycl::handler& handler) {
     const sycl::local_accessor<float> slab(kDepth * kLanes, handler);
     const sycl::local_accessor<float> inputs(static_cast<size_t>(slices) * kItemRows * kDepth, handler);
-    handler.parallel_for(sycl::nd_range(global, local), [=](sycl::nd_item<3> item)
-                                                            [[sycl::reqd_sub_group_size(SubGroup)]] {
-      const Matrix& weight = job.weight;
-      const int panel = static_cast<int>(item.get_group(0));
-      const int first_row = static_cast<int>(item.get_global_id(1)) * kItemRows;
-      const int slice = static_cast<int>(item.get_local_id(1));
-      const int lane = static_cast<int>(item.get_local_id(2));
-      float* mine = &inputs[static_cast<size_t>(slice) * kItemRows * kDepth];
-      float sums[kItemRows] = {};
-      for (int step = 0; step < weight.steps(); ++step) {
-        const StepReader reader(weight, panel, lane, step);
-        for (int i = slice; i < kDepth; i += slices) slab[i * kLanes + lane] = reader[i];
-        const int input = step * kDepth + lane;
+    handler.parallel_for(sycl::nd_range(global, local),
+                         [=](sycl::nd_item<3> item) [[sycl::reqd_sub_group_size(SubGroup)]] {
+                           const Matrix& weight = job.weight;
+                           const int panel = static_cast<int>(item.get_group(0));
+                           const int first_row = static_cast<int>(item.get_global_id(1)) * kItemRows;
+                           const int slice = static_cast<int>(item.get_local_id(1));
+                           const int lane = static_cast<int>(item.get_local_id(2));
+                           float* mine = &inputs[static_cast<size_t>(slice) * kItemRows * kDepth];
+                           float sums[kItemRows] = {};
+                           for (int step = 0; step < weight.steps(); ++step) {
+                             const StepReader reader(weight, panel, lane, step);
+                             for (int i = slice; i < kDepth; i += slices) slab[i * kLanes + lane] = reader[i];
+                             const int input = step * kDepth + lane;
 #pragma unroll
-        for (int r = 0; r < kItemRows; ++r) {
-          const Index row = smaller(first_row + r, job.rows - 1);
-          mine[r * kDepth + lane] = input < weight.k ? job.x[row * weight.k + input] : 0;
-        }
-        sycl::group_barrier(item.get_group());
-        for (int i = 0; i < kDepth; ++i) {
-          const float value = slab[i * kLanes + lane];
+                             for (int r = 0; r < kItemRows; ++r) {
+                               const Index row = smaller(first_row + r, job.rows - 1);
+                               mine[r * kDepth + lane] = input < weight.k ? job.x[row * weight.k + input] : 0;
+                             }
+                             sycl::group_barrier(item.get_group());
+                             for (int i = 0; i < kDepth; ++i) {
+                               const float value = slab[i * kLanes + lane];
 #pragma unroll
-          for (int r = 0; r < kItemRows; ++r) sums[r] = sycl::fma(value, mine[r * kDepth + i], sums[r]);
-        }
-        sycl::group_barrier(item.get_group());
-      }
-      const int output = panel * int{kLanes} + lane;
+                               for (int r = 0; r < kItemRows; ++r)
+                                 sums[r] = sycl::fma(value, mine[r * kDepth + i], sums[r]);
+                             }
+                             sycl::group_barrier(item.get_group());
+                           }
+                           const int output = panel * int{kLanes} + lane;
 #pragma unroll
-      for (int r = 0; r < kItemRows; ++r) {
-        if (output < weight.n && first_row + r < job.rows) job.write(first_row + r, output, sums[r]);
-      }
-    });
+                           for (int r = 0; r < kItemRows; ++r) {
+                             if (output < weight.n && first_row + r < job.rows)
+                               job.write(first_row + r, output, sums[r]);
+                           }
+                         });
   });
 }
 
@@ -91,7 +93,8 @@ void round_activations(Device& device, const float* x, Index rows, Index k, Comp
     float largest = 0x1p-120F;
     for (Index i = first; i < last; ++i) largest = larger(largest, sycl::fabs(x[i]));
     for (Index i = first; i < last; ++i) {
-      out[i] = compute == Compute::kBf16 ? from_bf16(to_bf16(x[i])) : sycl::rint(x[i] * (127 / largest)) * (largest / 127);
+      out[i] =
+          compute == Compute::kBf16 ? from_bf16(to_bf16(x[i])) : sycl::rint(x[i] * (127 / largest)) * (largest / 127);
     }
   });
 }

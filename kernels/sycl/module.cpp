@@ -154,12 +154,14 @@ void bind_device(nb::module_& module) {
              });
            });
   module.def(
-      "open", [](size_t index, int sub_group) { return std::make_shared<Device>(device::all_devices().at(index), sub_group); },
+      "open",
+      [](size_t index, int sub_group) { return std::make_shared<Device>(device::all_devices().at(index), sub_group); },
       "index"_a, "sub_group"_a);
 
   nb::class_<Linear::Part>(module, "Part");  // NOLINT(bugprone-unused-raii)
   module.def("upload", upload_part, "device"_a, "words"_a.noconvert(), "scales"_a.noconvert().none(),
-             "zeros"_a.noconvert().none(), "bias"_a.noconvert().none(), "n"_a, "k"_a, "bits"_a, "group_size"_a, "dtype"_a);
+             "zeros"_a.noconvert().none(), "bias"_a.noconvert().none(), "n"_a, "k"_a, "bits"_a, "group_size"_a,
+             "dtype"_a);
   nb::class_<Linear>(module, "Linear")
       .def(
           "__init__",

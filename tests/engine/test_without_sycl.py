@@ -5,11 +5,11 @@ import types
 import pytest
 import transformers
 
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.format import Layer
 from woqtool.engine import blueprint, sycl
 from woqtool.engine.device_plan import plan_memory
 from woqtool.engine.runtime import Runtime
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.checkpoint.format import Layer
 from woqtool.models.assets import Assets
 from woqtool.models.structure import Structure
 from woqtool.pipeline.settings import QuantizeSettings
@@ -24,7 +24,11 @@ def uncached(monkeypatch):
 
 def test_without_the_library_nothing_falls_back(woq, packed, monkeypatch, uncached):
     monkeypatch.setattr(sycl, "library_path", lambda: None)
-    for command in (("generate", packed, "--prompt", "The"), ("eval", packed, "--task", "fidelity"), ("diagnose", packed)):
+    for command in (
+        ("generate", packed, "--prompt", "The"),
+        ("eval", packed, "--task", "fidelity"),
+        ("diagnose", packed),
+    ):
         woq(*command, "--device", "sycl").fails(3, "not installed", "make sycl")
     doctor = woq("doctor", "--json")
     assert doctor.code == 0 and len(doctor.json["devices"]) == 1 and "make sycl" in doctor.json["sycl"]
@@ -48,5 +52,5 @@ def test_llama_2_7b_is_planned_in_under_5_gb(kv_cache, expected):
     assert sum(layer.n * layer.k for layer in layers.values()) == pytest.approx(6.74e9, rel=1e-3)
     floats = {name: TensorSpec(BF16, shape) for name, shape in structure.shapes.items() if len(shape) == 1}
     runtime = Runtime("scalar", "fp32", "fp32", 1, "sycl", kv_cache)
-    plan = plan_memory(blueprint._interpret(config.to_dict()), layers, floats, runtime)
+    plan = plan_memory(blueprint.interpret(config.to_dict()), layers, floats, runtime)
     assert plan.total(1024) == pytest.approx(expected, rel=0.005)

@@ -11,10 +11,10 @@ import yaml
 
 import woqtool
 from tests import faults, oracles, tiny
+from woqtool import cache
 from woqtool.engine import hardware
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.scores import Metric, Samples
-from woqtool import cache
 from woqtool.gate.checks import decide
 from woqtool.gate.lock import Lock, read_lock
 from woqtool.gate.recipe import Rule
@@ -200,14 +200,14 @@ def test_an_unchanged_run_imports_no_torch(woq, recipe, passages):
 
 def test_an_interrupted_run_goes_on_where_it_stopped(woq, recipe, monkeypatch, work, tmp_path):
     assert woq("run", recipe(matrix={"bits": [8]})).code == 0
-    path, score = recipe(matrix={"bits": [2, 3, 4]}), fidelity.score_fidelity
+    path, score = recipe(matrix={"bits": [2, 3, 4]}), fidelity.window_divergences
 
     def interrupted(*arguments):
         if len(work) == 4:
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(fidelity, "score_fidelity", interrupted)
+    monkeypatch.setattr(fidelity, "window_divergences", interrupted)
     assert woq("run", path).code == 130
     assert not (tmp_path / "woq-report/report.json").exists()  # the earlier run's
     work.clear()

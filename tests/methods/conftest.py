@@ -34,7 +34,9 @@ def divergence():
     def measure(folder, path):
         exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         with torch.no_grad():
-            p, q = (m(ids, use_cache=False).logits.log_softmax(-1) for m in (exact, oracles.dequantized_model(folder, path)))
+            p, q = (
+                m(ids, use_cache=False).logits.log_softmax(-1) for m in (exact, oracles.dequantized_model(folder, path))
+            )
         return float((p.exp() * (p - q)).sum(-1).mean())
 
     return measure

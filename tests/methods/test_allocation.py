@@ -26,7 +26,10 @@ def uneven(tmp_path_factory):
 @given(st.integers(0, 1000), st.floats(2.7, 9.5))
 def test_the_choice_is_the_best_that_fits(seed, target):
     random = np.random.default_rng(seed)
-    layers = [Layer(f"b.{i}.out", int(random.integers(1, 5)) * 32, 64, Scheme(4, 32, False, "bf16"), "rtn", "linear") for i in range(4)]
+    layers = [
+        Layer(f"b.{i}.out", int(random.integers(1, 5)) * 32, 64, Scheme(4, 32, False, "bf16"), "rtn", "linear")
+        for i in range(4)
+    ]
     costs = {layer.name: random.lognormal(0, 2) * 4.0 ** -np.array(BITS) for layer in layers}
 
     def loss(chosen):

@@ -71,4 +71,6 @@ def test_the_solver_moves_to_the_device(llama, calibrate, divergence, monkeypatc
 @pytest.mark.parametrize("name", ["cuda", "xpu"])
 def test_a_missing_device_is_named_at_once(woq, llama, monkeypatch, name):
     monkeypatch.setattr(getattr(torch, name), "is_available", lambda: False)
-    woq("quantize", llama, "--method", "gptq", "--solver-device", name).fails(3, f"no {name} device", "--solver-device cpu")
+    woq("quantize", llama, "--method", "gptq", "--solver-device", name).fails(
+        3, f"no {name} device", "--solver-device cpu"
+    )

@@ -11,7 +11,9 @@ def transposed(weight):
     from tests import oracles
 
     scheme = weight.scheme
-    codes, scales, zeros = oracles.round_to_nearest(weight.dequantize().T, scheme.bits, scheme.group_size, "asym", "fp32")
+    codes, scales, zeros = oracles.round_to_nearest(
+        weight.dequantize().T, scheme.bits, scheme.group_size, "asym", "fp32"
+    )
     return from_codes(scheme, codes, scales, zeros)
 
 

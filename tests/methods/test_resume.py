@@ -62,7 +62,9 @@ def test_a_stopped_run_goes_on_and_writes_the_same_bytes(
     ("entry", "blocks_left"),
     [("streams 3", 1), ("solved model.layers.1.mlp.up_proj", 3), ("sensitivity model.layers.3.mlp.down_proj", 1)],
 )
-def test_damaged_work_is_done_again_from_the_last_good_block(deep, calibrate, monkeypatch, tmp_path, entry, blocks_left):
+def test_damaged_work_is_done_again_from_the_last_good_block(
+    deep, calibrate, monkeypatch, tmp_path, entry, blocks_left
+):
     expected = calibrate(deep, "whole", **SMALL).read_bytes()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, BlockSolver, "advance", 4)
@@ -79,7 +81,9 @@ def test_damaged_work_is_done_again_from_the_last_good_block(deep, calibrate, mo
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 def test_kill_9(woq, deep, text, tmp_path):
     command = ["quantize", deep, "--method", "gptq", "--calibration", text, "--samples", 40, "--seq-len", 64]
-    with subprocess.Popen([sys.executable, "-m", "woqtool", *map(str, command)], stderr=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        [sys.executable, "-m", "woqtool", *map(str, command)], stderr=subprocess.PIPE, text=True
+    ) as run:
         assert any(line.startswith("Block 1 of 4") for line in run.stderr)
         os.kill(run.pid, signal.SIGKILL)
     assert "Going on from an earlier run" in woq(*command).err

@@ -57,7 +57,9 @@ def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
     inputs = Moment.of_inputs(x.T @ x, len(x))
     for scale_dtype, group_size in [("bf16", 32), ("fp16", 64), ("fp32", 100)]:
         scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
-        plain = oracles.values(*oracles.round_to_nearest(weights.numpy(), bits, group_size, grid, scale_dtype), group_size)
+        plain = oracles.values(
+            *oracles.round_to_nearest(weights.numpy(), bits, group_size, grid, scale_dtype), group_size
+        )
         for isa in usable_isas():
             weight = Solver(inputs, grid, products(isa)).solve(weights, scheme)
             assert cost(weight.dequantize(), weights, x) < 0.5 * cost(plain, weights, x)

@@ -37,7 +37,9 @@ def test_every_format_gives_the_same_windows(tmp_path, monkeypatch):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
     asked = []
     monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: types.SimpleNamespace(sha="abc"))
-    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or {"test": [], "train": records})
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or {"test": [], "train": records}
+    )
     expected = np.reshape(tiny.tokenizer().encode("<|endoftext|>".join(TEXTS))[:120], (3, 40)).tolist()
     for name in ("a.jsonl", "é b.JSONL", "a.parquet", "owner/name:part"):
         assert windows(name) == expected
@@ -85,7 +87,9 @@ def test_bad_text(tmp_path, name, content, phrase):
 
 def test_the_output_is_never_the_text(woq, llama, tmp_path):
     (tmp_path / "a.txt").write_text(TEXTS[0])
-    woq("quantize", llama, "--method", "gptq", "--calibration", "a.txt", "-o", "a.txt", "--force").fails(2, "calibration")
+    woq("quantize", llama, "--method", "gptq", "--calibration", "a.txt", "-o", "a.txt", "--force").fails(
+        2, "calibration"
+    )
 
 
 def sample(folder, samples=8, length=48, seed=0):
@@ -103,7 +107,9 @@ def test_the_models_own_text_has_the_models_own_distribution(family, tmp_path):
     assert ids.shape == (16, 48) and (ids[::2, 0] == 0).all() and (ids[1::2, : len(turn)] == torch.tensor(turn)).all()
     with torch.no_grad():
         logs = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits.log_softmax(-1)[:, 8:-1]
-    assert float(logs.gather(2, ids[:, 9:, None]).mean()) == pytest.approx(float((logs.exp() * logs).sum(2).mean()), rel=0.07)
+    assert float(logs.gather(2, ids[:, 9:, None]).mean()) == pytest.approx(
+        float((logs.exp() * logs).sum(2).mean()), rel=0.07
+    )
 
 
 def test_the_models_own_text_is_cached_by_seed(llama, monkeypatch):
@@ -119,7 +125,9 @@ def test_a_narrower_copy_writes_when_eight_bits_do_not_fit(llama, monkeypatch):
     widths, load = [], self_text.load_checkpoint_engine
     size = woqtool.quantize(llama, bits=8).file_bytes
     monkeypatch.setattr(self_text, "available_memory", lambda: (size - 1000) / self_text.COPY_MEMORY_SHARE)
-    monkeypatch.setattr(self_text, "load_checkpoint_engine", lambda c, o: widths.append(c.settings["bits"]) or load(c, o))
+    monkeypatch.setattr(
+        self_text, "load_checkpoint_engine", lambda c, o: widths.append(c.settings["bits"]) or load(c, o)
+    )
     sample(llama)
     assert widths == [4] and Checkpoint("packed.safetensors").settings["bits"] == 8
     monkeypatch.setattr(self_text, "available_memory", lambda: 1000)

@@ -179,9 +179,9 @@ def test_a_config_cannot_choose_a_kernel_from_the_hub(folder):
     assert woqtool.load(woqtool.quantize(folder).path).config._attn_implementation == "sdpa"
 
 
-def test_experts_are_refused_with_the_reason(woq, tmp_path):
-    folder = tiny.save("mixtral", tmp_path / "model", num_local_experts=4)
-    woq("quantize", folder).fails(2, "mixture-of-experts", "would stay as floats")
+def test_transposed_experts_are_refused_with_the_reason(woq, tmp_path):
+    folder = tiny.save("gpt_oss", tmp_path / "model", num_local_experts=4)
+    woq("quantize", folder).fails(2, "experts in a layout of their own", "would stay as floats")
 
 
 def test_what_is_not_a_whole_model_is_told_apart(woq, folder, packed):

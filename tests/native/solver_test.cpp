@@ -48,8 +48,9 @@ void check_search(const Isa& isa, Grid grid, std::mt19937& random) {
   std::vector<uint8_t> zeros(kRows * kGroups);
   std::vector<float> scales(kRows * kGroups);
   std::vector<float> scratch(search_scratch(kColumns, kGroups));
-  const SearchJob job = {weights.data(), kRows, kColumns, identity.data(),  order.data(), identity.data(), pivots.data(),
-                         8,  32, grid, FloatType::kBf16, 2, 1, codes.data(), scales.data(), zeros.data()};
+  const SearchJob job = {
+      weights.data(),   kRows, kColumns, identity.data(), order.data(),  identity.data(), pivots.data(), 8, 32, grid,
+      FloatType::kBf16, 2,     1,        codes.data(),    scales.data(), zeros.data()};
   isa.search()(job, 0, isa.row_ops(), scratch.data());
   for (Index i = 0; i < kRows * kColumns; ++i) {
     const Index group = i / kColumns * kGroups + i % kColumns / 32;

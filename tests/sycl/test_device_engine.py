@@ -27,7 +27,9 @@ def models(tmp_path_factory):
             path = woqtool.quantize(folder, folder / "packed", group_size=64, **options).path
             model, steps = oracles.dequantized_model(folder, path).double(), []
             for module_name, module in model.named_modules():
-                if module_name.endswith(("o_proj", "out_proj", "attn.c_proj")) or type(module).__name__.endswith(("Layer", "Block")):
+                if module_name.endswith(("o_proj", "out_proj", "attn.c_proj")) or type(module).__name__.endswith(
+                    ("Layer", "Block")
+                ):
                     module.register_forward_pre_hook(lambda _, inputs: steps.append(inputs[0].reshape(LENGTH, -1)))
             made[name] = path, steps, model(torch.tensor([TOKENS])).logits[0]
         return made[name]
@@ -71,7 +73,9 @@ def test_generation_writes_the_cpus_tokens(device, models):
     path, prompts = models("gpt2")[0], [TOKENS[start : start + 3 + start % 5] for start in range(70)]
     engines = [native(path, device=where, compute="fp32") for where in ("cpu", device)]
     for sampling in (GREEDY, Sampling(0.8, 20).to_transformers()):
-        expected, actual = (engine.generate(prompts, 6, lambda new: new[-1] % 7 == 0, sampling, 3) for engine in engines)
+        expected, actual = (
+            engine.generate(prompts, 6, lambda new: new[-1] % 7 == 0, sampling, 3) for engine in engines
+        )
         assert actual == expected
 
 

@@ -21,9 +21,13 @@ def random_weight(random, n, k, scheme):
     """And its values in float64. Scales have both signs, and codes and zero points reach both ends."""
     groups, top = (n, scheme.groups(k)), 2**scheme.bits
     codes = random.integers(top, size=(n, k), dtype=np.uint8)
-    zeros = np.full(groups, top // 2, np.uint8) if scheme.symmetric else random.integers(top, size=groups, dtype=np.uint8)
+    zeros = (
+        np.full(groups, top // 2, np.uint8) if scheme.symmetric else random.integers(top, size=groups, dtype=np.uint8)
+    )
     scales = (0.01 * random.standard_normal(groups)).astype(oracles.TYPES[scheme.scale_dtype])
-    return from_codes(scheme, codes, scales.astype(np.float32), zeros), oracles.values(codes, scales, zeros, scheme.group_size)
+    return from_codes(scheme, codes, scales.astype(np.float32), zeros), oracles.values(
+        codes, scales, zeros, scheme.group_size
+    )
 
 
 def assert_product(actual, x, values):

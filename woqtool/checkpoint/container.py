@@ -19,6 +19,7 @@ from woqtool.quant.floats import BF16, contiguous
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MAX_DIMENSIONS = 16
+CHUNK_ELEMENTS = 1 << 22
 
 DTYPES: dict[str, np.dtype[Any]] = {
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
@@ -76,6 +77,12 @@ class Extent:
             shape = (stop - start, *shape[1:])
         data = np.fromfile(path, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
         return data.view(dtype).reshape(shape)
+
+
+def row_runs(spec: TensorSpec) -> list[slice]:
+    rows = spec.shape[0]
+    run = max(1, CHUNK_ELEMENTS * rows // max(1, spec.size) // 32) * 32
+    return [slice(start, min(start + run, rows)) for start in range(0, rows, run)]
 
 
 def is_count(value: object) -> bool:

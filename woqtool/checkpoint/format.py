@@ -1,4 +1,4 @@
-"""The names and shapes of format version 1, which docs/format.md describes."""
+"""The names and shapes of the format, which docs/format.md describes."""
 
 import re
 from dataclasses import dataclass
@@ -13,11 +13,12 @@ from woqtool.quant.packing import pack, packed_words
 from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only files with a permuted layer have it: all others are version 1
 METADATA_KEY = "woq"
 FILES = "woq.files."
 RESOLVED = "woq.resolved."
 PACKED, SCALE, ZERO_POINT, SHAPE = ".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_shape"
+INPUT_ORDER = ".weight_input_order"
 
 MAX_FILE_BYTES = 256_000_000  # of one embedded file; the largest tokenizers are about 35 MB
 # A plain name, or a named chat template in its folder. Nothing that could leave the folder it is unpacked in.
@@ -34,6 +35,7 @@ class Layer:
     scheme: Scheme
     method: str
     role: str  # "linear" in the decoder's blocks; "head" or "embedding" at its ends
+    permuted: bool = False  # its columns are stored in another order than its inputs'
 
     def tensors(self) -> dict[str, TensorSpec]:
         bits, groups, words = self.scheme.bits, self.scheme.groups(self.k), np.dtype(np.int32)
@@ -44,12 +46,14 @@ class Layer:
         }
         if not self.scheme.symmetric:
             specs[self.name + ZERO_POINT] = TensorSpec(words, (packed_words(self.n, bits), groups))
+        if self.permuted:
+            specs[self.name + INPUT_ORDER] = TensorSpec(words, (self.k,))
         return specs
 
     @property
     def nbytes(self) -> int:
         """Codes, scales and zero points."""
-        return sum(spec.nbytes for name, spec in self.tensors().items() if not name.endswith(SHAPE))
+        return sum(spec.nbytes for name, spec in self.tensors().items() if not name.endswith((SHAPE, INPUT_ORDER)))
 
     def metadata(self) -> dict[str, int | str]:
         scheme = self.scheme
@@ -58,7 +62,7 @@ class Layer:
             "group_size": scheme.group_size,
             "scheme": scheme.name,
             "method": self.method,
-        }
+        } | ({"permuted": True} if self.permuted else {})
 
 
 def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
@@ -66,4 +70,6 @@ def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
     arrays = {PACKED: weight.packed, SCALE: weight.scales}
     if weight.zeros is not None:
         arrays[ZERO_POINT] = pack(weight.zeros.T, weight.scheme.bits).T
+    if weight.order is not None:
+        arrays[INPUT_ORDER] = weight.order
     return arrays

@@ -16,7 +16,7 @@ from woqtool.quant.floats import FLOAT_NAMES
 from woqtool.quant.packing import unpack
 from woqtool.quant.scheme import BITS, GROUP_UNIT, SCHEMES, Scheme
 from woqtool.quant.weight import QuantizedWeight
-from woqtool.text import parse_json
+from woqtool.text import parse_json, some_of
 
 DEFAULT_PATH = "packed.safetensors"
 HASH_CHUNK_BYTES = 1 << 24
@@ -70,10 +70,15 @@ class Checkpoint:
         zeros = None
         if not layer.scheme.symmetric:
             zeros = np.ascontiguousarray(unpack(self.read(name + fmt.ZERO_POINT).T, layer.scheme.bits, layer.n).T)
-        return QuantizedWeight(layer.scheme, layer.k, self.read(name + fmt.PACKED), self.read(name + fmt.SCALE), zeros)
+        order = self.read(name + fmt.INPUT_ORDER) if layer.permuted else None
+        if order is not None and not np.array_equal(np.sort(order), np.arange(layer.k)):
+            raise self._damaged(f"{name + fmt.INPUT_ORDER} is no permutation")
+        packed, scales = self.read(name + fmt.PACKED), self.read(name + fmt.SCALE)
+        return QuantizedWeight(layer.scheme, layer.k, packed, scales, zeros, order)
 
     def require_source(self, fingerprint: str, label: str) -> None:
-        if fingerprint != self.source.get("fingerprint"):
+        """An imported checkpoint has none to compare."""
+        if "imported" not in self.source and fingerprint != self.source.get("fingerprint"):
             raise InputError(
                 f"{label} is not the model that {self.path} was made from: its fingerprint differs. "
                 "Give the right one with --source, or quantize again."
@@ -103,6 +108,10 @@ class Checkpoint:
                     damaged.append(name)
         return damaged
 
+    def verify(self) -> None:
+        if damaged := self.damaged_tensors():
+            raise self._damaged(f"the checksum fails for {some_of(damaged)}")
+
     def _damaged(self, what: str) -> DamagedFileError:
         return DamagedFileError(f"{self.path} is damaged: {what}. Copy it again, or quantize the model again.")
 
@@ -122,7 +131,7 @@ class Checkpoint:
                     f"{self.path} has format version {version}, and this woq reads up to {fmt.FORMAT_VERSION}. "
                     "Upgrade woq."
                 )
-            case {"format_version": 1, "layers": {}, "source": {}, "settings": {}, "checksums": {}}:
+            case {"format_version": 1 | 2, "layers": {}, "source": {}, "settings": {}, "checksums": {}}:
                 ignored, maps = (
                     metadata.get("ignored", []),
                     [metadata.get(key, {}) for key in ("shapes", "roles")],
@@ -150,9 +159,9 @@ class Checkpoint:
                 and (group % GROUP_UNIT == 0 or group == k)
                 and scale.dtype in FLOAT_NAMES
             ):
-                layer = fmt.Layer(
-                    name, n, k, Scheme(bits, group, scheme == "sym", FLOAT_NAMES[scale.dtype]), method, role
-                )
+                grid = Scheme(bits, group, scheme == "sym", FLOAT_NAMES[scale.dtype])
+                permuted = metadata["format_version"] > 1 and metadata["layers"][name].get("permuted") is True
+                layer = fmt.Layer(name, n, k, grid, method, role, permuted)
             case _:
                 raise self._damaged(f"the settings of {name} are not valid")
         for tensor, spec in layer.tensors().items():

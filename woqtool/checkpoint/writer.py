@@ -27,6 +27,10 @@ class Manifest:
     source: Mapping[str, Any]  # without the fingerprint
     settings: Mapping[str, Any]
 
+    @property
+    def format_version(self) -> int:
+        return 2 if any(layer.permuted for layer in self.layers) else 1
+
     def tensors(self) -> dict[str, TensorSpec]:
         specs = {name: spec for layer in self.layers for name, spec in layer.tensors().items()}
         blobs = {name: TensorSpec(np.dtype(np.uint8), (len(data),)) for name, data in self.blobs.items()}
@@ -36,7 +40,7 @@ class Manifest:
         """Its length doesn't depend on the arguments."""
         tensors = self.tensors()
         metadata = {
-            "format_version": fmt.FORMAT_VERSION,
+            "format_version": self.format_version,
             "layers": {layer.name: layer.metadata() for layer in self.layers},
             "shapes": {layer.name: [layer.n, layer.k] for layer in self.layers},
             "roles": {layer.name: layer.role for layer in self.layers if layer.role != "linear"},
@@ -81,7 +85,8 @@ class CheckpointWriter:
         for suffix, array in fmt.stored_arrays(rows).items():
             self.append(name + suffix, array)
 
-    def finish(self, fingerprint: str) -> None:
+    def finish(self, fingerprint: str | None) -> None:
+        """Without a fingerprint, the file gets one of zeros: its float model is unknown."""
         header = self._manifest.header({name: h.hexdigest() for name, h in self._hashes.items()}, fingerprint)
         if self._positions != self._ends or len(header) != self._data_start:
             raise AssertionError("what was written does not match the manifest")

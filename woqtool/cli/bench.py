@@ -66,7 +66,9 @@ def gemm(
         require_count("--rows", m, most=LONGEST_SIDE)
     shapes = list(dict.fromkeys(side for name in _values(shape) for side in _shapes(name)))
     settings = [QuantizeSettings(*chosen) for chosen in itertools.product(*map(_values, (bits, scheme, group_size)))]
-    runtimes = [RuntimeOptions(name, isa, threads, device=where) for name in _values(compute) for where in _values(device)]
+    runtimes = [
+        RuntimeOptions(name, isa, threads, device=where) for name in _values(compute) for where in _values(device)
+    ]
 
     from woqtool.bench.gemm import Plan, run
 

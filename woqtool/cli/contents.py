@@ -9,6 +9,8 @@ from woqtool.text import human_bytes, some_of
 
 
 def source_name(source: dict[str, Any]) -> str:
+    if "imported" in source:
+        return f"imported from {source['imported']} ({source.get('class')})"
     if "hub_id" in source:
         return f"{source['hub_id']} at {str(source.get('commit'))[:12]} ({source.get('class')})"
     return f"the folder {source.get('folder')} ({source.get('class')})"
@@ -44,7 +46,7 @@ def print_layers(summary: dict[str, Any], every: bool) -> None:
     """Unless `every`, layers that differ only in their block's number share a row."""
     groups = defaultdict(list)
     for name, layer in summary["layers"].items():
-        scheme = f"int{layer['bits']} {layer['scheme']}"
+        scheme = f"int{layer['bits']} {layer['scheme']}" + ", act-order" * layer.get("permuted", False)
         shape = "x".join(map(str, layer["shape"]))
         groups[name if every else _pattern(name), shape, scheme, layer["group_size"], layer["method"]].append(layer)
     print_table(
@@ -62,5 +64,13 @@ def print_layers(summary: dict[str, Any], every: bool) -> None:
     )
 
 
+def print_exports(exports: dict[str, dict[str, Any]]) -> None:
+    rows = (
+        (name, found["fit"], human_bytes(found["bytes"]) if found["bytes"] else "", " ".join(found["remarks"]))
+        for name, found in exports.items()
+    )
+    print_table(("Export", "Fit", "Size", "Remarks"), rows, text_columns=4)
+
+
 def _pattern(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)

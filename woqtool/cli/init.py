@@ -16,7 +16,8 @@ SCHEMA = "recipe.schema.json"
 
 def init(
     name: Annotated[
-        str, typer.Argument(metavar="[NAME]", help="smoke, asym-gap-gpt2, asym-gap-opt, widths, cross-isa or cross-device.")
+        str,
+        typer.Argument(metavar="[NAME]", help="smoke, asym-gap-gpt2, asym-gap-opt, widths, cross-isa or cross-device."),
     ] = "smoke",
     force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it exists.")] = False,
     json: options.Json = False,

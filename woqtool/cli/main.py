@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from woqtool.cli import bench, diagnose, doctor, generate, init, inspect, options, quantize
+from woqtool.cli import bench, diagnose, doctor, export, generate, import_, init, inspect, options, quantize
 from woqtool.cli import eval as eval_command
 from woqtool.cli import run as run_command
 from woqtool.cli.output import print_json, say
@@ -36,6 +36,8 @@ app.command("generate")(generate.generate)
 app.command("init")(init.init)
 app.command("run")(run_command.run)
 app.command("diagnose")(diagnose.diagnose)
+app.command("export")(export.export)
+app.command("import")(import_.import_)
 app.command("doctor")(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 

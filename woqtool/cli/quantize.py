@@ -25,13 +25,28 @@ def quantize(
     force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
     revision: Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
     bits: Annotated[int, typer.Option(metavar="2|3|4|8", help="Bits for each weight of the block linears.")] = 4,
-    scheme: Annotated[str, choice(("asym", "sym"), "With a zero point for each group, or without.")] = "asym",
+    scheme: Annotated[
+        str | None, choice(("asym", "sym"), "With a zero point for each group, or without. By default, asym.")
+    ] = None,
     group_size: Annotated[
-        str, choice(("auto", "N", "channel"), "Inputs that share a scale: a multiple of 32.")
-    ] = "auto",
-    scale_dtype: Annotated[str, choice(("bf16", "fp32", "fp16"), "The type that scales are stored in.")] = "bf16",
-    sym_range: Annotated[str, choice(("full", "restricted"), "Whether sym uses its most negative code.")] = "full",
-    head_bits: Annotated[str, choice((8, 4, 3, 2, "none"), "Bits for the output head and the embedding.")] = "8",
+        str | None, choice(("auto", "N", "channel"), "Inputs that share a scale: a multiple of 32. By default, auto.")
+    ] = None,
+    scale_dtype: Annotated[str | None, choice(("bf16", "fp32", "fp16"), "The scales' type. By default, bf16.")] = None,
+    sym_range: Annotated[
+        str | None, choice(("full", "restricted"), "Whether sym uses its most negative code. By default, full.")
+    ] = None,
+    head_bits: Annotated[
+        str | None, choice((8, 4, 3, 2, "none"), "Bits for the output head and the embedding. By default, 8.")
+    ] = None,
+    for_: Annotated[
+        str | None,
+        typer.Option(
+            "--for",
+            metavar="gguf|vllm",
+            help="Take defaults that are exact and fast there, and refuse a conflict.",
+            callback=options.word,
+        ),
+    ] = None,
     skip: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers as floats. Repeatable.")
     ] = None,
@@ -46,7 +61,9 @@ def quantize(
         float | None, _calibration("X", "Choose each layer's width, for at most X bits per weight.")
     ] = None,
     solver_device: Annotated[str, choice(SOLVER_DEVICES, "Where calibration runs.", CALIBRATION)] = "cpu",
-    tune_by: Annotated[str, choice(TUNE_BY, "What a step of tuned spans. auto is model if it fits.", CALIBRATION)] = "auto",
+    tune_by: Annotated[
+        str, choice(TUNE_BY, "What a step of tuned spans. auto is model if it fits.", CALIBRATION)
+    ] = "auto",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and the exact size, and stop.")] = False,
     isa: options.Isa = None,
     threads: options.Threads = None,
@@ -61,10 +78,11 @@ def quantize(
         output,
         bits=bits,
         scheme=scheme,
-        group_size=number_or_word(group_size),
+        group_size=None if group_size is None else number_or_word(group_size),
         scale_dtype=scale_dtype,
         sym_range=sym_range,
-        head_bits=number_or_word(head_bits),
+        head_bits="auto" if head_bits is None else number_or_word(head_bits),
+        for_=for_,
         skip=skip or (),
         method=method,
         calibration=SELF if options.word(calibration) == SELF else calibration,
@@ -89,6 +107,8 @@ def quantize(
     _print_summary(result.details)
     say()
     if dry_run:
+        contents.print_exports(result.details["exports"])
+        say()
         say("Nothing was written. Run the same command without --dry-run.")
     else:
         checkpoint = [] if output == DEFAULT_PATH else [str(result.path)]

@@ -21,17 +21,20 @@ def run(
     update_lock: Annotated[
         bool, typer.Option("--update-lock", help="Accept this run's scores, and lock them.")
     ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster: HOST:PORT, or auto.")
+    ] = None,
     allow_code: options.AllowCode = False,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
     """Quantize and score a recipe's variants, and fail if accuracy regressed."""
     if check:
-        _check(Path(recipe).expanduser(), update_lock, allow_code, json)
+        _check(Path(recipe).expanduser(), update_lock, allow_code, ray, json)
         return
     from woqtool import api
 
-    report = api.run_recipe(recipe, out=out, update_lock=update_lock, allow_code=allow_code)
+    report = api.run_recipe(recipe, out=out, update_lock=update_lock, allow_code=allow_code, ray=ray)
     if json:
         print_json(report.to_dict())
     else:
@@ -42,11 +45,12 @@ def run(
     raise typer.Exit(report.exit_code)
 
 
-def _check(path: Path, update_lock: bool, allow_code: bool, json: bool) -> None:
+def _check(path: Path, update_lock: bool, allow_code: bool, ray: str | None, json: bool) -> None:
     from woqtool.gate.runner import Run
 
     planned = Run(path, update_lock, allow_code)
-    names, missing = [variant.name for variant in planned.recipe.variants], planned.missing()
+    with planned.on_cluster(ray):
+        names, missing = [variant.name for variant in planned.recipe.variants], planned.missing()
     if json:
         print_json({"valid": True, "variants": [{"name": name} for name in names], "missing": missing})
         return

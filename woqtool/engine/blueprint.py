@@ -58,13 +58,23 @@ def read_blueprint(checkpoint: Checkpoint) -> Blueprint:
     """Raises Unsupported unless every key and every tensor is understood."""
     if fmt.RESOLVED + "config.json" not in checkpoint.extents:
         raise Unsupported("a checkpoint without a resolved config")
-    text = checkpoint.read(fmt.RESOLVED + "config.json").tobytes()
+    if any(layer.permuted for layer in checkpoint.layers.values()):
+        raise Unsupported("act-order groups")
     try:
-        blueprint = _interpret(json.loads(text))
+        config = json.loads(checkpoint.read(fmt.RESOLVED + "config.json").tobytes())
+    except (RecursionError, ValueError) as error:
+        raise Unsupported("a config that is not JSON") from error
+    blueprint = interpret(config)
+    present = {*checkpoint.floats, *(f"{name}.weight" for name in checkpoint.layers)} - set(checkpoint.ignored)
+    account_for_tensors(present, blueprint)
+    return blueprint
+
+
+def interpret(config: Config) -> Blueprint:
+    try:
+        return _interpret(config)
     except (AttributeError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise Unsupported(f"this config ({type(error).__name__}: {first_line(error)})") from error
-    _account_for_tensors(checkpoint, blueprint)
-    return blueprint
 
 
 def _interpret(config: Config) -> Blueprint:
@@ -107,9 +117,8 @@ def _biased(family: Family, config: Config) -> tuple[str, ...]:
     return tuple(module for modules, switch in zip(parts, switches, strict=True) if switch for module in modules)
 
 
-def _account_for_tensors(checkpoint: Checkpoint, blueprint: Blueprint) -> None:
+def account_for_tensors(present: set[str], blueprint: Blueprint) -> None:
     family = blueprint.family
-    present = {*checkpoint.floats, *(f"{name}.weight" for name in checkpoint.layers)} - set(checkpoint.ignored)
     tables = [blueprint.outer(name) for name in (family.embedding, family.positions) if name]
     required = {f"{name}.weight" for name in (*blueprint.linears(), *tables, *[HEAD] * (not blueprint.tied))}
     if blueprint.norm_weights:

@@ -117,7 +117,9 @@ class DeviceEngine(NativeEngine):
 
     def _require_room(self, context: int, held: int) -> None:
         purpose = f"{self.label} with a context of {context:,}"
-        self.device.require_room(self.plan.total(context) - held, purpose, "Lower --context, or quantize to fewer bits.")
+        self.device.require_room(
+            self.plan.total(context) - held, purpose, "Lower --context, or quantize to fewer bits."
+        )
         if (keys := context * self.plan.position_bytes // (2 * self._depth)) > self.device.largest_allocation:
             raise MachineError(
                 f"{purpose} needs {human_bytes(keys)} in one piece, and {self.device.name} allocates at most "

@@ -6,8 +6,8 @@ from typing import Any
 
 from woqtool import _native
 from woqtool.engine import hardware, selftest, sycl, topology
-from woqtool.engine.matrix import COMPUTE_TYPES, Matrix
 from woqtool.engine.device_matrix import DeviceMatrix
+from woqtool.engine.matrix import COMPUTE_TYPES, Matrix
 from woqtool.errors import InputError, MachineError, require_choice, require_count
 from woqtool.progress import notice_once
 from woqtool.quant.weight import QuantizedWeight

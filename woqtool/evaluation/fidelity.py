@@ -19,6 +19,8 @@ WINDOW_TOKENS = 256
 MAX_TOKENS = 2_000_000
 
 Hidden = Callable[[Sequence[list[int]]], NDArray[np.float32]]
+# Each token's KL, whether its likeliest successor agrees, and each window's length.
+Divergences = tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]
 
 
 def default_text() -> str:
@@ -67,32 +69,44 @@ def divergences(
 
 
 def score_fidelity(
+    engine: Engine, reference: Engine, text: str, settings: EvalSettings, context: int | None
+) -> TaskScores:
+    return summarize([window_divergences(engine, reference, text, settings, context, all_positions(reference), (0, 1))])
+
+
+def window_divergences(
     engine: Engine,
     reference: Engine,
     text: str,
     settings: EvalSettings,
     context: int | None,
-    reference_hidden: Hidden | None = None,
-) -> TaskScores:
-    """`reference_hidden` may answer from a cache in place of the reference's decoder."""
+    reference_hidden: Hidden,
+    shard: tuple[int, int],
+) -> Divergences:
+    """For the i-th of n parts of the windows. `reference_hidden` may answer from a cache."""
     if engine.vocabulary != reference.vocabulary:
         raise InputError(
             f"{engine.label} has {engine.vocabulary} tokens and {reference.label} has {reference.vocabulary}, "
             "so fidelity can't compare them. Give models that share a vocabulary."
         )
     windows = make_windows(text, reference.tokenizer, window_size(reference, context), settings.limit)
-    lengths = np.array([len(window) for window in windows])
-    pieces = []
+    windows = windows[len(windows) * shard[0] // shard[1] : len(windows) * (shard[0] + 1) // shard[1]]
+    lengths = np.array([len(window) for window in windows], int)
+    pieces = [(np.empty(0), np.empty(0, bool))]
     with progress(FIDELITY, lengths.sum()) as advance:
         for batch in by_length(lengths.tolist(), settings.batch_size):  # in order: only the last can be short
             some = [windows[index] for index in batch]
-            expected = (reference_hidden or all_positions(reference))(some)
+            expected = reference_hidden(some)
             actual = all_positions(engine)(some)
             for chunk in logit_chunks(len(actual), engine.vocabulary):
                 pieces.append(divergences(engine.logits(actual[chunk]), reference.logits(expected[chunk])))
                 advance(chunk.stop - chunk.start)
     kl, agree = (np.concatenate(column).astype(np.float64) for column in zip(*pieces, strict=True))
-    return _summarize(kl, agree, lengths.astype(np.float64))
+    return kl, agree, lengths.astype(np.float64)
+
+
+def summarize(shards: Sequence[Divergences]) -> TaskScores:
+    return _summarize(*(np.concatenate(column) for column in zip(*shards, strict=True)))
 
 
 def reference_fidelity(like: TaskScores) -> TaskScores:

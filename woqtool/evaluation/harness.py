@@ -20,6 +20,7 @@ import numpy as np
 import xxhash
 from huggingface_hub import constants as hub_constants
 from lm_eval import evaluator
+from lm_eval.api.model import LM
 
 from woqtool.engine.interface import Engine
 from woqtool.errors import InputError, MachineError, WoqError, first_line
@@ -90,11 +91,14 @@ class HarnessTask:
         settings = self._settings
         if settings.chat and not engine.tokenizer.chat_template:
             raise InputError(f"{engine.label} has no chat template. Leave out --chat.")
+        return self.score_with(EngineLM(engine, self.name, context, settings.batch_size))
+
+    def score_with(self, model: LM) -> dict[str, TaskScores]:
+        settings = self._settings
         random.seed(0)
         np.random.seed(SEED)
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(seed=SEED)
-        model = EngineLM(engine, self.name, context, settings.batch_size)
         try:
             with _quiet(), _labels_checked(self.name) if self._from_files else contextlib.nullcontext():
                 output = evaluator.evaluate(

@@ -3,17 +3,17 @@
 When nothing has changed, the cache identifies them without importing torch or lm-eval.
 """
 
+import threading
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from woqtool.engine import sycl
+from woqtool.cache import Cache, file_digest, folder_digest, small_file_digests
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.data import find_data
 from woqtool.evaluation.settings import FIDELITY, EvalSettings
-from woqtool.cache import Cache, file_digest, folder_digest, small_file_digests
 from woqtool.methods.text import is_file_name
 from woqtool.models import location as locations
 from woqtool.pipeline.settings import SELF
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from woqtool.evaluation.task_index import Tasks
     from woqtool.models.source import SourceModel
 
+LM_EVAL = threading.Lock()  # it keeps state in its tasks, and in the process
+
 
 def calibration_digest(calibration: str) -> str | None:
     if calibration == SELF:
@@ -30,12 +32,6 @@ def calibration_digest(calibration: str) -> str | None:
     if is_file_name(calibration):
         return file_digest(Path(calibration))
     return locations.dataset_commit(calibration.partition(":")[0])
-
-
-def device_digest(name: str) -> list[object]:
-    """Our SYCL library, and the device and driver that run it."""
-    path = sycl.library_path()
-    return [path and file_digest(path), sycl.list_devices(), sycl.open_device(name).handle.sub_group]
 
 
 class FloatModel:
@@ -107,8 +103,9 @@ class TaskSet:
     def harness(self, name: str) -> "HarnessTask":
         from woqtool.evaluation.harness import HarnessTask
 
-        if name not in self._loaded:
-            self._loaded[name] = HarnessTask(name, self._index, self.settings)
+        with LM_EVAL:
+            if name not in self._loaded:
+                self._loaded[name] = HarnessTask(name, self._index, self.settings)
         return self._loaded[name]
 
     def digest(self, name: str) -> str:

@@ -163,7 +163,7 @@ class Recipe:
             if "target_bits" in own and "bits" not in own:
                 wanted.pop("bits", None)
             try:
-                weights = QuantizeSettings(skip=tuple(wanted.pop("skip", ())), **wanted)
+                weights = QuantizeSettings.of(wanted)
                 settings = weights.options() | ({"bits": None} if weights.target_bits else {})
                 weights = replace(weights, calibration=self._calibration(weights.calibration))
             except InputError as error:

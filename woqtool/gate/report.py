@@ -16,9 +16,11 @@ class VariantReport:
     status: str = "passed"  # or failed, skipped, error
     reason: str | None = None  # why it was skipped, or the error
     exit_code: int = 0
+    checkpoint: str | None = None  # a digest of its tensors
     file_bytes: int | None = None
     bits_per_weight: float | None = None
     runtime: dict[str, Any] = field(default_factory=dict)
+    nodes: list[str] = field(default_factory=list)  # those of a cluster that scored it
     results: dict[str, dict[str, float | None]] = field(default_factory=dict)
     comparisons: dict[str, "Comparison"] = field(default_factory=dict)  # with the baseline, by metric
     checks: list["Check"] = field(default_factory=list)

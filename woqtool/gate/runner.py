@@ -3,7 +3,8 @@
 import math
 import shlex
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,21 +12,22 @@ from typing import Any
 
 import xxhash
 
+from woqtool.cache import Cache, build_id
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError, MachineError, WoqError, explain
 from woqtool.evaluation.fidelity import reference_fidelity
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric
 from woqtool.evaluation.settings import FIDELITY
 from woqtool.evaluation.subject import Subject
-from woqtool.cache import Cache, build_id
 from woqtool.gate.checks import Check, decide, undecided
+from woqtool.gate.crew import Crew, LocalCrew, side_by_side
 from woqtool.gate.inputs import FloatModel, TaskSet
 from woqtool.gate.lock import Entry, Lock, lock_entries, read_lock
 from woqtool.gate.recipe import Recipe, Rule, Variant
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.workbench import Scores, Workbench
+from woqtool.gate.worker import Lacking
 from woqtool.models import location as locations
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice, status
@@ -39,6 +41,7 @@ class Run:
         self.recipe = recipe = Recipe(path, allow_code)
         self._update_lock = update_lock
         self._cache = Cache()
+        self._crew: Crew = LocalCrew(self._cache)
         self._tasks = TaskSet(recipe.eval, self._cache)
         try:
             available = self._tasks.metric_names()
@@ -52,12 +55,24 @@ class Run:
             )
         self._scores: dict[str, Scores] = {}
 
+    @contextmanager
+    def on_cluster(self, address: str | None) -> Iterator[None]:
+        """Without an address the work stays here."""
+        if address is not None:
+            from woqtool.gate.cluster import Cluster
+
+            self._crew = Cluster(address)
+        try:
+            yield
+        finally:
+            self._crew.close()
+
     def missing(self) -> list[str]:
-        """What this machine lacks for the run. It downloads no weights."""
-        probes: list[Callable[[], object]] = [self._probe_model, self.recipe.quantize_options.resolve]
+        """What this machine, or the cluster, lacks for the run. It downloads no weights."""
+        probes: list[Callable[[], object]] = [self._probe_model]
         probes += [partial(Subject, self.recipe.baseline)] if self.recipe.baseline else []
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
-        probes += [partial(_require_runnable, variant.options) for variant in self.recipe.variants]
+        probes += [partial(self._require_runnable, variant) for variant in self.recipe.variants]
         problems = []
         for probe in probes:
             try:
@@ -78,14 +93,22 @@ class Run:
             names = {*(variant.name for variant in recipe.variants), *data}
             if unused := [name for name in (*self._lock.variants, *self._lock.data) if name not in names]:
                 notice(f"{recipe.lock_path} also holds {some_of(unused)}, which this recipe no longer checks.")
-        bench = Workbench(recipe, self._tasks, model, self._cache)
+        for variant in recipe.variants:
+            if obstacle := self._obstacle(variant):
+                notice(f"{variant.name} can't run: {obstacle}")
+        bench = Workbench(recipe, self._tasks, model, self._cache, self._crew)
+
+        def measure(numbered: tuple[int, Variant]) -> VariantReport:
+            status(f"Variant {numbered[0]} of {len(recipe.variants)}: {numbered[1].name}")
+            report = self._measure(bench, numbered[1], model is not None)
+            if self._crew.width == 1:  # otherwise another variant's checkpoint may be in use
+                self._cache.trim()
+            return report
+
         try:
             baseline = self._score_baseline(bench, model)
-            reports = {}
-            for number, variant in enumerate(recipe.variants, 1):
-                status(f"Variant {number} of {len(recipe.variants)}: {variant.name}")
-                reports[variant.name] = self._measure(bench, variant, model is not None)
-                self._cache.trim()
+            measured = side_by_side(measure, enumerate(recipe.variants, 1), self._crew.width)
+            reports = {report.name: report for report in measured}
             some = next(iter(self._scores.values()), {})
             if FIDELITY in some and FIDELITY not in baseline:
                 baseline[FIDELITY] = reference_fidelity(some[FIDELITY])
@@ -116,7 +139,20 @@ class Run:
         return {task: xxhash.xxh3_64_hexdigest(digest.encode()) for task, digest in digests.items()}
 
     def _runnable(self) -> list[str]:
-        return [variant.name for variant in self.recipe.variants if _obstacle(variant.options) is None]
+        return [variant.name for variant in self.recipe.variants if self._obstacle(variant) is None]
+
+    def _require_runnable(self, variant: Variant) -> None:
+        self._crew.team(variant.options)
+        if isinstance(variant.weights, QuantizeSettings):
+            self._crew.team(self.recipe.quantize_options, variant.weights.solver_device)
+
+    def _obstacle(self, variant: Variant) -> Lacking | None:
+        with suppress(WoqError):  # any other error is the variant's own, and is met again when it runs
+            try:
+                self._require_runnable(variant)
+            except Lacking as error:
+                return error
+        return None
 
     def _checkpoints(self) -> list[Checkpoint]:
         return [Checkpoint(variant.weights) for variant in self.recipe.variants if isinstance(variant.weights, Path)]
@@ -150,21 +186,22 @@ class Run:
     def _score_baseline(self, bench: Workbench, model: FloatModel | None) -> Scores:
         name = self.recipe.baseline
         if name is None:
-            return bench.score_float(model)[0] if model else {}
+            return bench.score_float(model) if model else {}
         if Path(name).is_file() or name.endswith(".safetensors"):
             return bench.score(Variant(name, Path(name), self.recipe.options, {}))[0]
-        return bench.score_float(FloatModel(locations.locate(name), self._cache))[0]
+        return bench.score_float(FloatModel(locations.locate(name), self._cache))
 
     def _measure(self, bench: Workbench, variant: Variant, has_source: bool) -> VariantReport:
         report = VariantReport(variant.name, variant.settings, self._command(variant))
-        if (obstacle := _obstacle(variant.options)) and self.recipe.allow_skip:
+        if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
             report.status, report.reason = "skipped", str(obstacle)
             return report
         try:
-            _require_runnable(variant.options)
+            self._require_runnable(variant)
             facts = bench.facts(variant)
             report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
-            scores, report.runtime = bench.score(variant)
+            report.checkpoint = facts["digest"]
+            scores, report.runtime, report.nodes = bench.score(variant)
             report.results = {task: task_scores.flat() for task, task_scores in scores.items()}
             report.layer_errors = bench.error_profile(variant) if has_source else {}
             self._scores[variant.name] = scores
@@ -270,7 +307,7 @@ class Run:
     def _command(self, variant: Variant) -> str | None:
         if isinstance(variant.weights, Path):
             return None
-        defaults = QuantizeSettings().options()
+        defaults = QuantizeSettings.of({"for": variant.weights.destination}).options() | {"for": None}
         words = ["woq", "quantize", str(self.recipe.model_as_written)]
         chosen: dict[str, Any] = {option: variant.settings[option] for option in defaults}
         for option, value in (chosen | {"revision": self.recipe.revision}).items():
@@ -282,21 +319,6 @@ class Run:
 
 def _without_isa(variant: Variant) -> object:
     return variant.weights, replace(variant.options, isa=None)
-
-
-def _require_runnable(options: RuntimeOptions) -> None:
-    """A variant that names an ISA is there to test it, so the next best won't do."""
-    if options.resolve().isa != options.isa and options.isa not in (None, "auto"):
-        raise MachineError(f"The {options.isa} kernels fail their self-test on this CPU. See `woq doctor`.")
-
-
-def _obstacle(options: RuntimeOptions) -> MachineError | None:
-    """What this machine lacks for a variant. Broken kernels are no lack, and are never skipped."""
-    try:
-        options.resolve()
-    except MachineError as error:
-        return error
-    return None
 
 
 def _record_error(report: VariantReport, error: Exception) -> None:

@@ -11,6 +11,7 @@ from woqtool.engine.sycl import DEVICE_NAME
 from woqtool.errors import nearest
 from woqtool.gate.document import Document
 from woqtool.methods.table import METHODS
+from woqtool.pipeline.destinations import DESTINATIONS
 from woqtool.pipeline.settings import SOLVER_DEVICES, TUNE_BY, QuantizeSettings
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import BITS, SCHEMES, SYM_RANGES
@@ -78,6 +79,7 @@ QUANTIZE_OPTIONS: dict[str, Any] = {
     "target_bits": Annotated[Number, Field(ge=2, le=16)],
     "solver_device": _one_of(SOLVER_DEVICES),
     "tune_by": _one_of(TUNE_BY),
+    "for": _one_of(DESTINATIONS),
 }
 RUNTIME_OPTIONS: dict[str, Any] = {
     "compute": _one_of(COMPUTES),

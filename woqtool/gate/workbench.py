@@ -1,94 +1,100 @@
-"""The work behind a run: quantizing, scoring and diagnosing, each done once and kept in the cache."""
+"""A run's checkpoints, scores and diagnoses: each asked of the crew once, and kept in the cache."""
 
-import io
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from functools import cache, partial
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
-
+from woqtool.cache import Cache
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.engine.interface import Engine, added_prefix
 from woqtool.engine.runtime import RuntimeOptions
-from woqtool.errors import DamagedFileError, InputError
+from woqtool.errors import InputError
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import FIDELITY
-from woqtool.files import atomic_write
-from woqtool.cache import Cache
-from woqtool.gate.inputs import FloatModel, TaskSet, calibration_digest, device_digest
+from woqtool.gate.crew import Crew, Team, TeamLost, side_by_side
+from woqtool.gate.inputs import FloatModel, TaskSet, calibration_digest
 from woqtool.gate.recipe import Recipe, Variant
-from woqtool.models.engines import load_checkpoint_engine, load_float_engine
-from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.text import some_of
+from woqtool.gate.worker import Weights, Worker
+from woqtool.methods.text import is_file_name
+from woqtool.pipeline.settings import SELF, QuantizeSettings
+
+SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, and all that a lost worker wastes
 
 Scores = dict[str, TaskScores]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _on_any_team(method: Method) -> Method:
+    """If its team is lost it starts again, until the crew has none to give."""
+
+    @functools.wraps(method)
+    def persistent(*arguments: Any) -> Any:
+        while True:
+            try:
+                return method(*arguments)
+            except TeamLost:
+                continue
+
+    return persistent  # type: ignore[return-value]
 
 
 class Workbench:
-    def __init__(self, recipe: Recipe, tasks: TaskSet, model: FloatModel | None, store: Cache) -> None:
+    def __init__(self, recipe: Recipe, tasks: TaskSet, model: FloatModel | None, store: Cache, crew: Crew) -> None:
         self._recipe = recipe
         self._tasks = tasks
         self._model = model
         self._cache = store
+        self._crew = crew
         self._facts: dict[QuantizeSettings | Path, dict[str, Any]] = {}
-        self._text_digest = cache(calibration_digest)
-        self._reference = cache(
-            lambda: load_float_engine(self._float_model.source, self._float_options, batches_only=True)
-        )
-        self._float_options = RuntimeOptions(threads=recipe.options.threads, context=recipe.context)
+        self._verified: dict[QuantizeSettings | Path, Path] = {}
+        self._maker = functools.cache(lambda settings: crew.team(recipe.quantize_options, settings.solver_device))
+        self._text_digest = functools.cache(calibration_digest)
 
+    @_on_any_team
     def facts(self, variant: Variant) -> dict[str, Any]:
         """The checkpoint's digest, size and bits per weight."""
 
         def read() -> dict[str, Any]:
-            with self._checkpoint(variant) as checkpoint:
-                bits = bits_per_weight(checkpoint.layers.values())
-                return {"digest": checkpoint.digest, "file_bytes": checkpoint.file_bytes, "bits_per_weight": bits}
+            checkpoint = Checkpoint(self._checkpoint(variant))
+            bits = bits_per_weight(checkpoint.layers.values())
+            return {"digest": checkpoint.digest, "file_bytes": checkpoint.file_bytes, "bits_per_weight": bits}
 
         weights = variant.weights
         if weights not in self._facts:
             self._facts[weights] = read() if isinstance(weights, Path) else self._cache.value(self._key(weights), read)
         return self._facts[weights]
 
-    def score(self, variant: Variant) -> tuple[Scores, dict[str, Any]]:
-        """The scores by task, and the runtime that made them."""
+    @_on_any_team
+    def score(self, variant: Variant) -> tuple[Scores, dict[str, Any], list[str]]:
+        """The scores by task, the runtime that made them, and its nodes."""
+        team = self._crew.team(variant.options)
+        return self._score(team, self._run_key(variant, team), lambda: self._checkpoint(variant), variant.options, ())
 
-        def load() -> Engine:
-            with self._checkpoint(variant) as checkpoint:
-                return load_checkpoint_engine(checkpoint, variant.options)
-
-        return self._score(self._run_key(variant), load)
-
-    def score_float(self, model: FloatModel) -> tuple[Scores, dict[str, Any]]:
+    @_on_any_team
+    def score_float(self, model: FloatModel) -> Scores:
         """The source itself is not scored on fidelity, which measures the distance from it."""
         skipped = [FIDELITY] if self._model and model.fingerprint == self._model.fingerprint else []
+        options = RuntimeOptions(threads=self._recipe.options.threads, context=self._recipe.context)
         key = [model.fingerprint, model.small_files]
-        return self._score(key, lambda: load_float_engine(model.source, self._float_options), skipped)
+        return self._score(self._crew.team(options), key, lambda: model.location, options, skipped)[0]
 
+    @_on_any_team
     def error_profile(self, variant: Variant) -> dict[str, float]:
-        def measure() -> dict[str, float]:
-            from woqtool.evaluation.diagnosis.diagnose import error_profile
+        model, team = self._float_model, self._crew.team(variant.options)
+        key = ["profile", self.facts(variant)["digest"], model.fingerprint]
+        return self._cache.value(key, lambda: team.call(Worker.profile, self._checkpoint(variant), model.location))
 
-            with self._checkpoint(variant) as checkpoint:
-                return error_profile(checkpoint, self._float_model.source)
-
-        return self._cache.value(["profile", self.facts(variant)["digest"], self._float_model.fingerprint], measure)
-
+    @_on_any_team
     def diagnose(self, variant: Variant) -> dict[str, Any]:
-        def run() -> dict[str, Any]:
-            from woqtool.evaluation.diagnosis.diagnose import diagnose
-
-            with self._checkpoint(variant) as checkpoint:
-                return asdict(diagnose(checkpoint, self._float_model.source, variant.options))
-
-        return self._cache.value(["diagnosis", self._run_key(variant), self._float_model.fingerprint], run)
+        model, team = self._float_model, self._crew.team(variant.options)
+        return self._cache.value(
+            ["diagnosis", self._run_key(variant, team), model.fingerprint],
+            lambda: team.call(Worker.diagnose, self._checkpoint(variant), model.location, variant.options),
+        )
 
     @property
     def _float_model(self) -> FloatModel:
@@ -98,78 +104,94 @@ class Workbench:
 
     def _key(self, settings: QuantizeSettings) -> list[object]:
         """Every ISA should write the same bytes. That is for a gate to check, and not for its cache to assume."""
-        model, runtime = self._float_model, self._recipe.quantize_options.resolve()
+        model = self._float_model
         text = self._text_digest(settings.calibration) if settings.needs_text else None
-        inputs = [model.fingerprint, model.small_files, text]
-        return ["checkpoint", inputs, settings.metadata(), runtime.isa, runtime.threads]
+        return [
+            "checkpoint",
+            model.fingerprint,
+            model.small_files,
+            text,
+            settings.metadata(),
+            self._maker(settings).signature,
+        ]
 
-    def _run_key(self, variant: Variant) -> list[object]:
-        runtime = variant.options.resolve()
-        device = None if runtime.device == "cpu" else device_digest(runtime.device)
-        return [self.facts(variant)["digest"], asdict(runtime), variant.options.engine, device]
+    def _run_key(self, variant: Variant, team: Team) -> list[object]:
+        return [self.facts(variant)["digest"], team.signature, variant.options.engine]
 
-    @contextmanager
-    def _checkpoint(self, variant: Variant) -> Iterator[Checkpoint]:
-        if isinstance(variant.weights, Path):
-            yield _verified(variant.weights)
-            return
-        with self._cache.entry(self._key(variant.weights), ".safetensors") as path:
-            try:
-                checkpoint = _verified(path)
-            except InputError:  # not made yet, or damaged since
-                from woqtool.pipeline.make import make_checkpoint
-                from woqtool.pipeline.plan import make_plan
+    def _checkpoint(self, variant: Variant) -> Path:
+        """Scores are cached by the header's checksums, so the tensors must be known to match them."""
+        weights = variant.weights
+        if weights in self._verified and self._verified[weights].exists():
+            return self._verified[weights]
+        if isinstance(weights, Path):
+            Checkpoint(path := weights).verify()
+        else:
+            with self._cache.entry(self._key(weights), ".safetensors") as path:
+                try:
+                    Checkpoint(path).verify()
+                except InputError:  # not made yet, or damaged since
+                    self._make(weights, path)
+        self._verified[weights] = path
+        return path
 
-                source, runtime = self._float_model.source, self._recipe.quantize_options.resolve()
-                make_checkpoint(source, make_plan(source, variant.weights), variant.weights, path, runtime)
-                checkpoint = Checkpoint(path)
-            yield checkpoint
+    def _make(self, settings: QuantizeSettings, path: Path) -> None:
+        is_file = settings.needs_text and settings.calibration != SELF and is_file_name(settings.calibration)
+        arguments = (self._float_model.location, settings, Path(settings.calibration) if is_file else None)
+        try:
+            self._maker(settings).produce(Worker.make, path, *arguments, self._recipe.quantize_options)
+        except TeamLost:
+            self._maker.cache_clear()
+            raise
 
     def _score(
-        self, key: object, load: Callable[[], Engine], skipped: Sequence[str] = ()
-    ) -> tuple[Scores, dict[str, Any]]:
-        engine = cache(load)
+        self, team: Team, key: object, weights: Callable[[], Weights], options: RuntimeOptions, skipped: Sequence[str]
+    ) -> tuple[Scores, dict[str, Any], list[str]]:
         scores: Scores = {}
         runtime: dict[str, Any] = {}
+        nodes: set[str] = set()
         for task in (task for task in self._tasks.settings.tasks if task not in skipped):
             against = self._float_model.fingerprint if task == FIDELITY else None
             full_key = ["scores", key, self._tasks.key(task), self._recipe.context, against]
-            entry = self._cache.value(full_key, partial(self._score_task, task, engine))
+            entry = self._cache.value(full_key, functools.partial(self._score_task, task, team, weights, options))
             scores |= {name: TaskScores.from_dict(data) for name, data in entry["scores"].items()}
             runtime = entry["runtime"]
-        return scores, runtime
+            nodes.update(entry["nodes"])
+        return scores, runtime, sorted(nodes)
 
-    def _score_task(self, task: str, load: Callable[[], Engine]) -> dict[str, Any]:
-        engine, context = load(), self._recipe.context
+    def _score_task(
+        self, task: str, team: Team, find: Callable[[], Weights], options: RuntimeOptions
+    ) -> dict[str, Any]:
+        weights, settings = find(), self._tasks.settings
+        runtime, has_template = team.call(Worker.describe, weights, options)
         if task == FIDELITY:
-            text, settings = self._tasks.text, self._tasks.settings
-            scores = {
-                task: fidelity.score_fidelity(
-                    engine, self._reference(), text, settings, context, self._reference_hidden
-                )
-            }
+            scores = {task: self._fidelity(team, weights, options)}
         else:
-            scores = self._tasks.harness(task).score(engine, context)
-        runtime = engine.runtime | {"adds_bos": bool(added_prefix(engine.tokenizer))}
-        return {"runtime": runtime, "scores": {name: task_scores.to_dict() for name, task_scores in scores.items()}}
+            from woqtool.gate.proxy import score_task
 
-    def _reference_hidden(self, windows: Sequence[list[int]]) -> NDArray[np.float32]:
-        """The float decoder runs once for all variants. What its head sees is far smaller than its logits."""
-        with self._cache.entry(["hidden", self._float_model.fingerprint, windows], ".npy") as path:
-            with suppress(FileNotFoundError):
-                data = path.read_bytes()
-                if xxhash.xxh3_64_digest(data[:-8]) == data[-8:]:
-                    return np.load(io.BytesIO(data))
-            hidden = fidelity.all_positions(self._reference())(windows)
-            np.save(buffer := io.BytesIO(), hidden)
-            with atomic_write(path) as file:
-                file.write(buffer.getvalue() + xxhash.xxh3_64_digest(buffer.getvalue()))
-            return hidden
+            def ask(kind: str, asked: list[Any]) -> list[Any]:
+                count = min(_shards(team, sum(len(str(arguments)) for arguments in asked)), len(asked))
+                parts = [asked[len(asked) * i // count : len(asked) * (i + 1) // count] for i in range(count)]
+                answer = functools.partial(team.call, Worker.answer, weights, options, task, settings.batch_size, kind)
+                return list(itertools.chain.from_iterable(side_by_side(answer, parts, min(count, team.size))))
+
+            if settings.chat and not has_template:
+                raise InputError("The model has no chat template. Leave out `chat`.")
+            scores = score_task(self._tasks.harness(task), ask, alone=self._crew.width == 1)
+        return {"runtime": runtime, "nodes": sorted(team.used), "scores": {n: s.to_dict() for n, s in scores.items()}}
+
+    def _fidelity(self, team: Team, weights: Weights, options: RuntimeOptions) -> TaskScores:
+        model, text, settings = (
+            self._float_model,
+            self._tasks.text,
+            replace(self._tasks.settings, data={}, include_path=None),
+        )
+        most = 4 * (options.context or fidelity.WINDOW_TOKENS) * (settings.limit or len(text))  # characters, roughly
+        count = _shards(team, min(len(text), most))
+        compare = functools.partial(
+            team.call, Worker.compare, weights, options, model.location, model.fingerprint, text, settings
+        )
+        return fidelity.summarize(side_by_side(compare, [(i, count) for i in range(count)], min(count, team.size)))
 
 
-def _verified(path: Path) -> Checkpoint:
-    """Scores are cached by the header's checksums, so the tensors must be known to match them."""
-    checkpoint = Checkpoint(path)
-    if damaged := checkpoint.damaged_tensors():
-        raise DamagedFileError(f"{path} is damaged: the checksum fails for {some_of(damaged)}. Copy it again.")
-    return checkpoint
+def _shards(team: Team, characters: int) -> int:
+    return 1 if team.size == 1 else -(-characters // SHARD_CHARACTERS)

@@ -82,7 +82,9 @@ def allocate(layers: Sequence[Layer], costs: Mapping[str, Sequence[float]], targ
     budget = math.floor(target_bits * sum(layer.n * layer.k for layer in linears) / 8 + 1e-6)
     choice = _knapsack(sizes - sizes[:, :1], losses, min(budget, sizes[:, -1].sum()) - sizes[:, 0].sum())
     widths = {layer.name: BITS[index] for group, index in zip(groups, choice, strict=True) for layer in group}
-    return [replace(layer, scheme=replace(layer.scheme, bits=widths.get(layer.name, layer.scheme.bits))) for layer in layers]
+    return [
+        replace(layer, scheme=replace(layer.scheme, bits=widths.get(layer.name, layer.scheme.bits))) for layer in layers
+    ]
 
 
 def _knapsack(sizes: np.ndarray, losses: np.ndarray, budget: int) -> list[int]:

@@ -81,7 +81,8 @@ def solve_blocks(job: Job, refine: Refinement | None = None) -> Solved:
             advance(1)
 
     unreached, damped = (
-        [str(name) for index in range(depth) for name in list(workspace.load(f"block {index}"))[kind]] for kind in (0, 1)
+        [str(name) for index in range(depth) for name in list(workspace.load(f"block {index}"))[kind]]
+        for kind in (0, 1)
     )
     if damped:
         notice(f"The text gave too few or too similar tokens for {some_of(damped)}, so they were damped more.")
@@ -108,7 +109,8 @@ def _measure_outputs(job: Job, blocks: list[list[str]]) -> None:
 
     for index in sweep(job, observe, "Measuring each layer's effect"):
         for name in blocks[index]:
-            totals = [to_numpy(grams.pop(name).total().cpu())] if name in grams else []
+            enough = name in grams and 2 * grams[name].rows >= job.network.sites[name].n
+            totals = [to_numpy(grams.pop(name).total().cpu())] if enough else []
             job.workspace.save(sensitivity_entry(name), totals)
         grams.clear()
 

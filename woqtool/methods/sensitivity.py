@@ -29,6 +29,8 @@ def sweep(job: Job, observe: Observer, description: str) -> Iterator[int]:
 
     def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
         out, inputs = network.apply(name, x, bias), x.detach()
+        if not torch.is_grad_enabled():  # a recurrent model may turn gradients off for some of its cycles
+            return out
         out = out if out.requires_grad else out.requires_grad_().clone()
         out.register_hook(lambda gradient: observe(name, inputs, gradient))
         return out

@@ -47,8 +47,9 @@ class Moment:
     def of_inputs(cls, total: Tensor, tokens: int, damping: float = INPUT_DAMPING) -> "Moment":
         """The fewer the tokens, the more of the correlations are chance."""
         chance = len(total) / tokens
-        moment = cls(total, damping + chance, FLOOR * (1 + 10 * chance))
-        moment.extra_damping |= chance > 1
+        starved = chance > 1  # then the diagonal is no more to be trusted
+        moment = cls(total, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance))
+        moment.extra_damping |= starved
         return moment
 
     def divide(self, values: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class Solver:
         self._effort = (TRIALS, SWEEPS) if thorough else (1, 0)
 
     def solve(self, weights: Tensor, scheme: Scheme, outputs: Tensor | None = None) -> QuantizedWeight:
-        n, k = weights.shape
+        n = len(weights)
         if outputs is None or not usable(outputs):
             return from_codes(scheme, *self._search(weights, scheme))
         moment = Moment(outputs, OUTPUT_DAMPING, FLOOR)

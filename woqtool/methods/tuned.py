@@ -21,8 +21,8 @@ from woqtool.progress import notice, progress, status
 ROUND_WINDOWS = 64
 PROBES = 2
 # Adam's rate for the logarithm of a scale, times the number of codes. Chosen on held-out calibration text, at int3.
-GROUP_RATE = 0.024
-ROW_RATE = 0.012
+GROUP_RATE = 0.0032
+ROW_RATE = 0.0024
 WARM_UP_STEPS = 3
 
 

@@ -21,13 +21,17 @@ def at_width(layer: Layer, bits: int) -> Layer:
     return replace(layer, scheme=replace(layer.scheme, bits=bits))
 
 
+def fused_family(name: str) -> tuple[str, str]:
+    """Equal for the modules that a runtime may fuse."""
+    owner, _, leaf = name.rpartition(".")
+    block, experts, _ = name.partition(".experts.")
+    return (block, experts) if experts else (owner, next((x.pattern for x in FUSED if x.fullmatch(leaf)), leaf))
+
+
 def sharing_groups(linears: Sequence[Layer]) -> list[list[Layer]]:
     groups = defaultdict(list)
     for layer in linears:
-        owner, _, leaf = layer.name.rpartition(".")
-        family = next((pattern.pattern for pattern in FUSED if pattern.fullmatch(leaf)), leaf)
-        block, experts, _ = layer.name.partition(".experts.")
-        groups[(block, experts) if experts else (owner, family)].append(layer)
+        groups[fused_family(layer.name)].append(layer)
     return list(groups.values())
 
 

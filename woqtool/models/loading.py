@@ -17,7 +17,7 @@ from woqtool.engine.hardware import require_memory
 from woqtool.engine.runtime import Runtime
 from woqtool.errors import DamagedFileError, InputError
 from woqtool.models.assets import Assets
-from woqtool.models.modules import DiskMatrix, KernelMatrix, Matrix, QuantLinear, WeightView
+from woqtool.models.modules import DiskMatrix, ExpertStack, KernelMatrix, Matrix, QuantLinear, WeightView
 from woqtool.models.source import SourceModel
 from woqtool.models.structure import Site, Structure, build_skeleton
 from woqtool.models.tensors import to_torch
@@ -89,7 +89,7 @@ def _assemble(
         for site in map(structure.sites.__getitem__, site_names):
             weight = WeightView(make_matrix(site))
             for name in (site.name, *site.tied):
-                _install(model, name, weight)
+                _install(model, name, weight) if site.expert is None else _install_expert(model, site, weight)
             advance(1)
 
     for name, module in list(model.named_modules()):
@@ -122,6 +122,15 @@ def _install(model: Any, name: str, weight: WeightView) -> None:
         module.weight = weight
 
 
+def _install_expert(model: Any, site: Site, weight: WeightView) -> None:
+    owner, _, leaf = site.weight.rpartition(".")
+    module = model.get_submodule(owner)
+    if not isinstance(stack := getattr(module, leaf), ExpertStack):
+        delattr(module, leaf)
+        setattr(module, leaf, ExpertStack(nn.Identity() for _ in range(len(stack))))
+    model.set_submodule(site.name, QuantLinear(weight, None))
+
+
 def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
     """transformers would leave a tensor without a home unused, and one without a value random."""
     wanted = {name: structure.shapes[name] for name in structure.stored_name.values()}
@@ -129,7 +138,11 @@ def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
     for name, layer in checkpoint.layers.items():
         site = structure.sites.get(name)
         shape = (layer.k, layer.n) if site and site.transposed else (layer.n, layer.k)
-        found[f"{name}.weight" if site else f"{name}.weight_packed"] = shape
+        if site is None or site.expert is None:
+            found[f"{name}.weight" if site else f"{name}.weight_packed"] = shape
+        elif site.expert == 0:  # a stack has the shape of those of its experts that are there and alike
+            experts = [checkpoint.layers.get(other.name) for other in structure.sites_of(site.weight)]
+            found[site.weight] = (sum(x is not None and (x.n, x.k) == shape for x in experts), *shape)
     problems = [f"{name} matches nothing in the model" for name in found if name not in wanted]
     problems += [f"{name} is missing" for name in structure.parameters if name not in found]
     problems += [

@@ -66,14 +66,14 @@ class Location(ABC):
             if "adapter_config.json" in self.names:
                 raise InputError(f"{self.label} is an adapter. Merge it into its base model, and give that.")
             raise InputError(f"{self.label} has no {CONFIG}. Give a model saved by transformers' save_pretrained.")
-        return {name: self._read(name) for name in matching(self.names, SMALL_FILES) if fmt.FILE_NAME.fullmatch(name)}
+        return {name: self.read(name) for name in matching(self.names, SMALL_FILES) if fmt.FILE_NAME.fullmatch(name)}
 
     def weight_files(self) -> list[str]:
         for name in WEIGHT_FILES:
             if name in self.names:
                 return [name]
             if (index := f"{name}.index.json") in self.names:
-                shards = parse_json(self._read(index), f"{index} of {self.label}").get("weight_map")
+                shards = parse_json(self.read(index), f"{index} of {self.label}").get("weight_map")
                 if not isinstance(shards, dict):
                     raise InputError(f"{index} of {self.label} has no weight_map. Fetch it again.")
                 files = sorted(set(map(str, shards.values())))
@@ -88,7 +88,7 @@ class Location(ABC):
             "Give a model with float weights saved by transformers."
         )
 
-    def _read(self, name: str) -> bytes:
+    def read(self, name: str) -> bytes:
         path = self.path(name)
         if path.stat().st_size > fmt.MAX_FILE_BYTES:
             raise InputError(f"{name} of {self.label} is over the limit of {fmt.MAX_FILE_BYTES:,} bytes.")
@@ -249,6 +249,11 @@ def locate_source(checkpoint: Checkpoint, source: str | Path | None) -> Location
     if source is not None:
         same_repository = str(source) == named.get("hub_id") and not Path(source).is_dir()
         return locate(source, str(named.get("commit")) if same_repository else None)
+    if "imported" in named:
+        raise InputError(
+            f"{checkpoint.path} was imported, so it doesn't name its float model. "
+            "Give that with --source, or in a recipe with `model`."
+        )
     if "hub_id" in named:
         return locate_on_hub(str(named["hub_id"]), str(named.get("commit")))
     name = Path(str(named.get("folder"))).name

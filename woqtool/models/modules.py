@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.container import TensorSpec, row_runs
 from woqtool.engine.runtime import Runtime
 from woqtool.errors import InputError
-from woqtool.models.source import SourceModel, row_runs
+from woqtool.models.source import SourceModel
 from woqtool.models.structure import Site
 from woqtool.models.tensors import to_numpy, to_torch
 from woqtool.progress import notice
@@ -38,12 +38,15 @@ class KernelMatrix:
     def __init__(self, site: Site, weight: QuantizedWeight, runtime: Runtime) -> None:
         self.site = site
         self._matrix = runtime.matrix(weight, runtime.compute_for(site.role), beside_torch=True)
+        self._order = None if weight.order is None else torch.from_numpy(weight.order).long()
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        x = x if self._order is None else x[:, self._order]
         return to_torch(self._matrix.multiply(to_numpy(x), None if bias is None else to_numpy(bias)))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        return to_torch(self._matrix.rows(to_numpy(indices.long())))
+        rows = to_torch(self._matrix.rows(to_numpy(indices.long())))
+        return rows if self._order is None else rows[:, self._order.argsort()]
 
 
 class DiskMatrix:
@@ -62,7 +65,7 @@ class DiskMatrix:
     def runs(self) -> Iterator[tuple[slice, torch.Tensor]]:
         site = self.site
         spec = TensorSpec(np.dtype(np.float32), (site.n, site.k))
-        return ((rows, self._read(rows)) for rows in ([slice(None)] if site.transposed else row_runs(spec)))
+        return ((rows, self._read(rows)) for rows in ([slice(None)] if site.read_whole else row_runs(spec)))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         unique, positions = indices.unique(return_inverse=True)
@@ -151,6 +154,27 @@ class QuantLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+class ExpertStack(nn.ModuleList):
+    """In place of a 3-D parameter: a QuantLinear for each expert. The model multiplies by `stack[expert]`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return _Expert(super().__getitem__(int(index)))
+
+
+class _Expert:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.linear:
+            raise InputError(
+                "This model uses its experts in a way that woq can't pack. Quantize with --skip '*experts*'."
+            )
+        out, bias = args[1].module(args[0]), args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+        return out if bias is None else out + bias
 
 
 def linear(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """From a tensor's name on disk to its name in the loaded model. The only user of transformers' internal tables."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 
@@ -28,6 +31,15 @@ class Conversion:
     def targets(self) -> list[str]:
         patterns = self.converter.target_patterns
         return [self.first_target.replace(patterns[0], pattern) for pattern in patterns]
+
+    def of_expert(self, expert: int) -> "Conversion":
+        """Where it stacks experts that are stored apart: the same for one of them. Otherwise it has no inputs."""
+        return replace(self, inputs=[pair for pair in self.inputs if f".experts.{expert}." in pair[0]])
+
+    def expert_keys(self, expert: int) -> list[str]:
+        """In the order in which their rows are joined."""
+        patterns = self.converter.source_patterns
+        return [key for key, pattern in sorted(self.of_expert(expert).inputs, key=lambda pair: patterns.index(pair[1]))]
 
     def run(self, model: Any, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self.converter)
@@ -62,3 +74,34 @@ def resolve_names(model: Any, keys: Iterable[str]) -> tuple[dict[str, str | Conv
                 origins.update(dict.fromkeys(conversion.targets, conversion))
             conversion.inputs.append((key, pattern))
     return origins, unused
+
+
+class DiskNames:
+    """The other way: the names that `save_pretrained` would write, which other runtimes expect."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._state = model.state_dict()
+        self._renamed: dict[str, str] = {}
+
+    def renamed(self, name: str) -> str:
+        """A tensor that would be split or joined keeps its loaded name, which transformers also accepts."""
+        if name not in self._renamed:
+            self._renamed[name] = name
+            with suppress(Exception):  # it is one of several that are joined
+                ((key, saved),) = revert_weight_conversion(self._model, {name: self._state[name]}).items()
+                self._renamed[name] = key if saved is self._state[name] else name
+        return self._renamed[name]
+
+    def experts(self, name: str) -> list[tuple[str, int, slice]]:
+        """For a stack that is saved expert by expert: each tensor's name, its expert and its rows. Otherwise none."""
+        count, n, _ = self._state[name].shape
+        saved = revert_weight_conversion(self._model, {name: torch.arange(count * n).view(count, n, 1).repeat(1, 1, 2)})
+        parts = []
+        for key, numbers in saved.items():
+            expert, first = divmod(int(numbers.flatten()[0]), n)
+            in_order = torch.arange(len(numbers))[:, None].expand(-1, 2) + expert * n + first
+            if not re.search(rf"\.{expert}\.", key) or not torch.equal(numbers, in_order):
+                return []
+            parts.append((key, expert, slice(first, first + len(numbers))))
+        return sorted(parts, key=lambda part: part[1])

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes, read_header
+from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes, read_header, row_runs
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError
 from woqtool.models import location as locations
@@ -23,7 +23,6 @@ from woqtool.models.torch_file import read_torch_file
 from woqtool.progress import progress
 from woqtool.quant.floats import FLOAT_NAMES
 
-CHUNK_ELEMENTS = 1 << 22
 # Masks and tables that old versions of transformers saved, and that today's compute afresh.
 STALE_BUFFER = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$|\.inv_freq$|\.position_ids$")
 
@@ -34,12 +33,12 @@ class SourceModel:
     def __init__(self, location: locations.Location) -> None:
         self.location = location
         self.label = location.label
-        self.assets = Assets(location.small_files(), self.label)
+        self.assets = Assets(self._small_files(), self.label)
         self._stored: dict[str, tuple[str, Extent]] = {}
         self._file_sizes: dict[str, int] = {}
         self._paths: dict[str, Path] = {}
-        for file_name in location.weight_files():
-            self._read_header(file_name)
+        self._read_headers()
+        self._latest_expert: tuple[Site, NDArray[Any]] | None = None
         self.structure = Structure(self.assets)
 
         origins, unused = resolve_names(self.structure.model, self._stored)
@@ -57,8 +56,9 @@ class SourceModel:
         self.specs = {name: self._spec(name) for name in order if name in self._origins}
         self._check_against_config()
 
-    def download(self) -> None:
+    def download(self) -> Mapping[str, Path]:
         self._paths = self._paths or self.location.fetch(self._file_sizes)
+        return self._paths
 
     @property
     def nbytes(self) -> int:
@@ -68,15 +68,21 @@ class SourceModel:
         return self._read(name, self._origins[name], rows)
 
     def chunks(self, name: str) -> Iterator[NDArray[Any]]:
-        """A tensor in runs of rows, each a multiple of 32 but the last."""
-        origin = self._origins[name]
-        if isinstance(origin, Conversion) or self._stored[origin][1].strides or not self.specs[name].shape:
+        """A tensor in runs of rows, each a multiple of 32 but the last. A stack comes an expert at a time."""
+        origin, sites = self._origins[name], self.structure.sites_of(name)
+        if sites and sites[0].expert is not None:
+            yield from (self.matrix(site)[None] for site in sites)
+        elif isinstance(origin, Conversion) or self._stored[origin][1].strides or not self.specs[name].shape:
             yield self.read(name)
         else:
             yield from (self.read(name, rows) for rows in row_runs(self.specs[name]))
 
     def matrix(self, site: Site, rows: slice | None = None) -> NDArray[Any]:
         """As [n, k], whichever way it is stored."""
+        if site.expert is not None:
+            if self._latest_expert is None or self._latest_expert[0] != site:
+                self._latest_expert = (site, self._read_expert(site.weight, site.expert))
+            return self._latest_expert[1][rows or ...]
         return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
 
     def check_ties(self) -> None:
@@ -118,6 +124,23 @@ class SourceModel:
                     advance(chunk.nbytes)
                 checksums[name] = checksum.hexdigest()
         return checksums
+
+    def _small_files(self) -> Mapping[str, bytes]:
+        return self.location.small_files()
+
+    def _read_headers(self) -> None:
+        for file_name in self.location.weight_files():
+            self._read_header(file_name)
+
+    def _read_expert(self, name: str, expert: int) -> NDArray[Any]:
+        origin = self._origins[name]
+        if isinstance(origin, Conversion) and (alone := origin.of_expert(expert)).inputs:
+            values = self._read(name, alone, None)
+        else:
+            values = self.read(name, slice(expert, expert + 1))
+        if values.shape != (1, *self.specs[name].shape[1:]):
+            raise InputError(f"Expert {expert} of {name} in {self.label} is missing, or doesn't fit its config.")
+        return values[0]
 
     def _read_header(self, file_name: str) -> None:
         label = f"{file_name} of {self.label}"
@@ -170,14 +193,18 @@ class SourceModel:
                 )
 
 
-def row_runs(spec: TensorSpec) -> list[slice]:
-    rows = spec.shape[0]
-    run = max(1, CHUNK_ELEMENTS * rows // max(1, spec.size) // 32) * 32
-    return [slice(start, min(start + run, rows)) for start in range(0, rows, run)]
-
-
 def open_source_of(checkpoint: Checkpoint, source: str | Path | None) -> SourceModel:
     """The float model that a checkpoint was made from: `source`, or else the one that it names."""
     model = SourceModel(locations.locate_source(checkpoint, source))
-    checkpoint.require_source(model.fingerprint(), model.label)
+    require_source(checkpoint, model)
     return model
+
+
+def require_source(checkpoint: Checkpoint, model: SourceModel) -> None:
+    """Of an imported checkpoint's source, only the shapes are known."""
+    if "imported" not in checkpoint.source:
+        checkpoint.require_source(model.fingerprint(), model.label)
+    for name, layer in checkpoint.layers.items():
+        site = model.structure.sites.get(name)
+        if site is None or (site.n, site.k) != (layer.n, layer.k):
+            raise InputError(f"{model.label} has no {name} like that of {checkpoint.path}. Give the right --source.")

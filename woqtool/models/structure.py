@@ -1,5 +1,6 @@
 """A model's modules without their weights, and which of them woq can quantize."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 from woqtool.errors import InputError, first_line
 from woqtool.models.assets import Assets
+
+MAX_EXPERTS = 4096
+ROUTERS = ("gate", "router", "shared_expert_gate")  # beside a block's `experts`. They stay as floats
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,17 @@ class Site:
     role: str  # "linear", "head" or "embedding"
     transposed: bool  # Conv1D keeps [k, n]
     tied: tuple[str, ...]  # other modules that share the weight
+    expert: int | None = None  # its place in a 3-D parameter P, if it is the module `P.expert`
 
     @property
     def weight(self) -> str:
-        return f"{self.name}.weight"
+        """The tensor that holds it."""
+        return f"{self.name}.weight" if self.expert is None else self.name.rpartition(".")[0]
+
+    @property
+    def read_whole(self) -> bool:
+        """Whether reading some of its rows costs as much as reading all."""
+        return self.transposed or self.expert is not None
 
 
 class Structure:
@@ -46,31 +57,58 @@ class Structure:
         wrapper = assets.text_config is not assets.config
         language_model = self.model.get_decoder() if wrapper else self.model
         self._in_language_model = {id(module) for module in language_model.modules()}
-        self.sites = {
-            name: self._site(name, module, role)
-            for name, module in self.model.named_modules()
-            if (role := self._role(name, module, embedding))
-            and self.stored_name.get(f"{name}.weight") == f"{name}.weight"
+        self._routers = {
+            id(router)
+            for module in self.model.modules()
+            if isinstance(getattr(module, "experts", None), nn.Module)
+            for leaf, child in module.named_children()
+            if leaf in ROUTERS
+            for router in child.modules()
         }
+        self.sites: dict[str, Site] = {}
+        for name, module in self.model.named_modules():
+            role = self._role(name, module, embedding)
+            if role and self.stored_name.get(f"{name}.weight") == f"{name}.weight":
+                self.sites[name] = self._site(name, module, role)
+            self.sites |= {site.name: site for site in self._experts(name, module)}
+        self._by_weight: dict[str, list[Site]] = defaultdict(list)
+        for site in self.sites.values():
+            self._by_weight[site.weight].append(site)
+
+    def sites_of(self, tensor: str) -> list[Site]:
+        return self._by_weight.get(tensor, [])
 
     def unquantizable(self) -> dict[str, int]:
-        """The sizes of the language model's other matrices, position tables apart."""
+        """The sizes of the language model's other matrices, position tables and routers apart."""
         return {
             f"{name}.{leaf}": parameter.numel()
             for name, module in self.model.named_modules()
             if id(module) in self._in_language_model and not isinstance(module, nn.Linear | Conv1D | nn.Embedding)
             for leaf, parameter in module.named_parameters(recurse=False)
-            if parameter.ndim >= 2
+            if parameter.ndim >= 2 and id(module) not in self._routers and not self.sites_of(f"{name}.{leaf}")
         }
 
     def _role(self, name: str, module: nn.Module, embedding: nn.Module) -> str | None:
         if module is self.head:
             return "head" if isinstance(module, nn.Linear) else None
-        if id(module) not in self._in_language_model:
+        if id(module) not in self._in_language_model or id(module) in self._routers:
             return None
         if isinstance(module, nn.Embedding):
             return "embedding" if module is embedding or "embed_tokens" in name else None
         return "linear" if isinstance(module, nn.Linear | Conv1D) else None
+
+    def _experts(self, name: str, module: nn.Module) -> list[Site]:
+        """transformers marks its modules of stacked experts with their layout. We take [experts, n, k]."""
+        if id(module) not in self._in_language_model or getattr(module, "is_transposed", None) is not False:
+            return []
+        stacks = {leaf: stack.shape for leaf, stack in module.named_parameters(recurse=False) if stack.ndim == 3}
+        if sum(shape[0] for shape in stacks.values()) > MAX_EXPERTS * len(stacks):
+            raise InputError(f"{self.assets.label} has more than the limit of {MAX_EXPERTS:,} experts in a block.")
+        return [
+            Site(f"{name}.{leaf}.{expert}", n, k, "linear", False, (), expert)
+            for leaf, (count, n, k) in stacks.items()
+            for expert in range(count)
+        ]
 
     def _site(self, name: str, module: nn.Module, role: str) -> Site:
         weight = f"{name}.weight"
@@ -86,6 +124,7 @@ def build_skeleton(assets: Assets) -> PreTrainedModel:
         with torch.device("meta"):
             model = assets.model_class._from_config(assets.config, dtype=torch.float32)
             model.tie_weights()
+            model.set_experts_implementation("eager")  # the others multiply by a whole stack at once
     except Exception as error:
         raise InputError(
             f"transformers can't build a model from the config of {assets.label}: {first_line(error)}."

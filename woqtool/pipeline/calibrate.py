@@ -16,7 +16,7 @@ from woqtool.engine.hardware import available_memory, require_memory
 from woqtool.engine.interface import require_known
 from woqtool.engine.runtime import Runtime
 from woqtool.errors import MachineError, first_line
-from woqtool.files import require_disk
+from woqtool.files import remove, require_disk
 from woqtool.methods import allocation, text
 from woqtool.methods.job import Job
 from woqtool.methods.network import Network
@@ -66,7 +66,9 @@ def write_calibrated(
         try:
             network = Network(source, Products(runtime, device), windows.shape[1])
             layers = {layer.name: layer for layer in plan.layers}
-            job = Job(network, layers, torch.from_numpy(windows), workspace, settings.sym_range, settings.seed, by_block)
+            job = Job(
+                network, layers, torch.from_numpy(windows), workspace, settings.sym_range, settings.seed, by_block
+            )
             job = job if settings.target_bits is None else _with_widths(job, settings.target_bits, settings.method)
             module = METHODS[settings.method].module
             solution = importlib.import_module(module).solve(job) if module else {}
@@ -81,7 +83,7 @@ def write_calibrated(
         final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in job.layers.values()]
         plan = replace(plan, layers=final, settings={**plan.settings, **record})
         write_checkpoint(source, plan, output, runtime, solution)
-        cache.discard(folder)
+        remove(folder)
     cache.trim()
     return plan
 

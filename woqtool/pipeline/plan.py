@@ -6,9 +6,11 @@ from collections.abc import Collection
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.writer import Manifest
 from woqtool.errors import InputError, nearest
+from woqtool.formats.contents import Contents
 from woqtool.methods.widths import widest_within
 from woqtool.models.source import SourceModel
 from woqtool.models.structure import Structure
+from woqtool.pipeline.destinations import require_exportable
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice_once
 
@@ -19,17 +21,17 @@ MAX_UNQUANTIZABLE_SHARE = 0.2
 def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
     structure, assets = source.structure, source.assets
     _refuse_large_floats(structure, source.label)
-    skipped = _skipped_sites(structure, settings.skip)
+    skipped = _skipped_weights(structure, settings.skip)
     layers = [
         fmt.Layer(site.name, site.n, site.k, scheme, settings.method if site.role == "linear" else "rtn", site.role)
         for site in structure.sites.values()
-        if site.name not in skipped and (scheme := settings.scheme_for(site.role, site.k))
+        if site.weight not in skipped and (scheme := settings.scheme_for(site.role, site.k))
     ]
     if not layers:
         raise InputError("--skip leaves nothing to quantize. Narrow its patterns.")
     if settings.target_bits is not None:  # until they are measured
         layers = widest_within(layers, settings.target_bits)
-    quantized = {f"{layer.name}.weight" for layer in layers}
+    quantized = {structure.sites[layer.name].weight for layer in layers}
     reserved = {name for layer in layers for name in layer.tensors()}
     if clashes := [name for name in source.ignored if name in reserved or name.startswith("woq.")]:
         raise InputError(f"{source.label} has a tensor named {clashes[0]}, a name that woq needs. Remove it.")
@@ -37,7 +39,7 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
         notice_once(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
     blobs = {fmt.FILES + name: data for name, data in assets.files.items()}
     blobs |= {fmt.RESOLVED + name: data for name, data in assets.resolved().items()}
-    return Manifest(
+    plan = Manifest(
         layers=layers,
         floats={name: spec for name, spec in source.specs.items() if name not in quantized},
         ignored=source.ignored,
@@ -45,11 +47,15 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
         source=source.location.identity | {"class": assets.model_class.__name__},
         settings=settings.metadata(),
     )
+    if settings.destination:
+        require_exportable(settings.destination, Contents.planned(plan), settings.target_bits is not None)
+    return plan
 
 
-def _skipped_sites(structure: Structure, patterns: Collection[str]) -> set[str]:
-    """Skipping either half of a tied pair skips both."""
-    owners = {name: site.name for site in structure.sites.values() for name in (site.name, *site.tied)}
+def _skipped_weights(structure: Structure, patterns: Collection[str]) -> set[str]:
+    """Skipping either half of a tied pair skips both, and skipping an expert skips its whole stack."""
+    owners = {name: site.weight for site in structure.sites.values() for name in (site.name, *site.tied)}
+    owners |= {site.weight: site.weight for site in structure.sites.values() if site.expert is not None}
     skipped: set[str] = set()
     for pattern in patterns:
         matches = {owner for name, owner in owners.items() if fnmatch.fnmatchcase(name, pattern)}
@@ -67,8 +73,8 @@ def _refuse_large_floats(structure: Structure, label: str) -> None:
     total = sum(others.values()) + sum(site.n * site.k for site in structure.sites.values() if site.role == "linear")
     experts = [name for name in others if "expert" in name]
     if experts or sum(others.values()) > MAX_UNQUANTIZABLE_SHARE * total:
-        kind = "mixture-of-experts weights" if experts else "weights outside linear layers"
+        kind = "experts in a layout of their own" if experts else "weights outside linear layers"
         raise InputError(
             f"{label} has {kind}, such as {max(experts or others, key=others.__getitem__)}, which woq can't "
-            f"quantize: {sum(others.values()) / total:.0%} of its decoder would stay as floats. Use a dense model."
+            f"quantize: {sum(others.values()) / total:.0%} of its decoder would stay as floats. Use another model."
         )

@@ -1,7 +1,7 @@
 """Writes a plan's file, a few megabytes at a time."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,12 +9,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import as_bytes
+from woqtool.checkpoint.container import CHUNK_ELEMENTS, as_bytes
 from woqtool.checkpoint.writer import CheckpointWriter, Manifest
 from woqtool.engine.hardware import require_memory
 from woqtool.engine.runtime import Runtime
 from woqtool.files import atomic_write, require_disk
-from woqtool.models.source import CHUNK_ELEMENTS, SourceModel
+from woqtool.models.source import SourceModel
+from woqtool.models.structure import Site
 from woqtool.progress import progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.rounding import not_finite, round_to_nearest
@@ -25,7 +26,7 @@ Solved = Mapping[str, Callable[[], QuantizedWeight]]
 
 def require_room(source: SourceModel, plan: Manifest, output: Path) -> None:
     require_disk(output, plan.file_bytes, f"Writing {output}", "choose another disk with -o")
-    largest = max([CHUNK_ELEMENTS, *(site.n * site.k for site in source.structure.sites.values() if site.transposed)])
+    largest = max([CHUNK_ELEMENTS, *(site.n * site.k for site in source.structure.sites.values() if site.read_whole)])
     require_memory(16 * largest, f"Quantizing {source.label}", "Close other programs.")
 
 
@@ -47,8 +48,7 @@ def rehearse(source: SourceModel, plan: Manifest, runtime: Runtime) -> str:
 def _write(
     source: SourceModel, plan: Manifest, file: BinaryIO, runtime: Runtime, solved: Solved, description: str
 ) -> str:
-    sites = source.structure.sites
-    layers = {sites[layer.name].weight: layer for layer in plan.layers}
+    layers = {layer.name: layer for layer in plan.layers}
     executor = runtime.executor()
     checksums: dict[str, str] = {}
     writer = CheckpointWriter(file, plan)
@@ -64,22 +64,29 @@ def _write(
                 advance(chunk.nbytes)
             checksums[name] = checksum.hexdigest()
 
+        def put(name: str, site: Site, runs: Iterable[NDArray[Any]]) -> None:
+            for rows in runs:  # a solved layer's are read too, for the fingerprint
+                if site.name not in solved:
+                    scheme, sym_range = layers[site.name].scheme, plan.settings["sym_range"]
+                    writer.append_weight(
+                        site.name, round_to_nearest(name, rows, scheme, sym_range, runtime.isa, executor)
+                    )
+            if site.name in solved:
+                writer.append_weight(site.name, solved[site.name]())
+
         for name in source.specs:
-            layer = layers.get(name)
-            if layer is None:
+            sites = source.structure.sites_of(name)
+            if name in plan.floats:
                 for rows in chunks(name):
                     is_weight = name in source.structure.parameters and rows.dtype in FLOAT_NAMES
                     if is_weight and not np.isfinite(to_float32(rows)).all():
                         raise not_finite(name)
                     writer.append(name, rows)
-            elif layer.name in solved:
-                for _ in chunks(name):  # for the fingerprint
-                    pass
-                writer.append_weight(layer.name, solved[layer.name]())
+            elif sites[0].expert is not None:
+                for expert, site in zip(chunks(name), sites, strict=True):
+                    put(site.name, site, expert)
             else:
-                for rows in [np.concatenate(list(chunks(name))).T] if sites[layer.name].transposed else chunks(name):
-                    weight = round_to_nearest(name, rows, layer.scheme, plan.settings["sym_range"], runtime.isa, executor)
-                    writer.append_weight(layer.name, weight)
+                put(name, sites[0], [np.concatenate(list(chunks(name))).T] if sites[0].transposed else chunks(name))
     fingerprint = source.fingerprint(checksums)
     writer.finish(fingerprint)
     return fingerprint

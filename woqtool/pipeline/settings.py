@@ -1,11 +1,13 @@
 """The options of `woq quantize` that decide a checkpoint's bytes."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from woqtool.errors import InputError, require_choice, require_count
 from woqtool.methods.table import METHODS
+from woqtool.pipeline.destinations import DESTINATIONS
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import (
     BITS,
@@ -43,6 +45,16 @@ class QuantizeSettings:
     target_bits: float | None = None
     solver_device: str = "cpu"
     tune_by: str = "auto"
+    destination: str | None = None  # --for
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "QuantizeSettings":
+        """From the options that were given, by their names in a recipe. `for` has defaults of its own."""
+        options = {name: value for name, value in given.items() if value is not None}
+        if (destination := options.pop("for", None)) is not None:
+            require_choice("--for", destination, DESTINATIONS)
+            options = DESTINATIONS[destination].defaults | options
+        return cls(skip=tuple(options.pop("skip", ())), destination=destination, **options)
 
     def __post_init__(self) -> None:
         require_choice("--bits", self.bits, BITS)
@@ -93,11 +105,13 @@ class QuantizeSettings:
         return Scheme(int(self.head_bits), HEAD_GROUP_SIZE, symmetric or self.head_bits == 8, self.scale_dtype)
 
     def options(self) -> dict[str, Any]:
-        return asdict(self) | {"skip": list(self.skip)}
+        options = asdict(self) | {"skip": list(self.skip)}
+        options["for"] = options.pop("destination")
+        return options
 
     def metadata(self) -> dict[str, Any]:
         """For the checkpoint, which holds no local path."""
-        options = self.options()
+        options = {name: value for name, value in self.options().items() if (name, value) != ("for", None)}
         if not self.needs_text:
             return {name: value for name, value in options.items() if name not in TEXT_OPTIONS}
         if not METHODS[self.method].learns:

@@ -21,6 +21,8 @@ class QuantizedWeight:
     packed: NDArray[np.int32]  # [n, words]
     scales: NDArray[Any]  # [n, groups], in the scheme's scale type
     zeros: NDArray[np.uint8] | None  # [n, groups]; None for sym, where all are 2^(bits - 1)
+    # If given, stored column j belongs to input order[j]. Codes, groups and kernels go by the stored columns.
+    order: NDArray[np.int32] | None = None
 
     @property
     def n(self) -> int:
@@ -44,7 +46,9 @@ class QuantizedWeight:
         return np.repeat(to_float32(per_group), repeats, axis=1)[:, : self.k]
 
     def dequantize(self) -> NDArray[np.float32]:
-        return (self.codes() - self.per_input(self.zero_points())) * self.per_input(self.scales)
+        """In the inputs' order."""
+        values = (self.codes() - self.per_input(self.zero_points())) * self.per_input(self.scales)
+        return values if self.order is None else values[:, np.argsort(self.order)]
 
 
 def from_codes(
@@ -57,7 +61,7 @@ def from_codes(
 
 
 def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    """The rows of several weights that have one scheme and one k."""
+    """The rows of several weights that have one scheme, one k and one order."""
     first = weights[0]
     if len(weights) == 1:
         return first

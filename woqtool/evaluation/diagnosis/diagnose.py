@@ -1,6 +1,6 @@
 """`woq diagnose`: both stages for every layer, and a ranking of the healthy ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec, as_bytes
+from woqtool.checkpoint.container import TensorSpec, as_bytes, row_runs
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.diagnosis import decoder
 from woqtool.evaluation.diagnosis.kernels import KernelCheck
+from woqtool.evaluation.diagnosis.patterns import ZEROS_OFF_BY_ONE
 from woqtool.evaluation.diagnosis.probe import LossEstimate, Use, probe
 from woqtool.evaluation.diagnosis.weights import WeightCheck, sampled_error
 from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.models.engines import native_blueprint
 from woqtool.models.loading import require_fit
-from woqtool.models.source import SourceModel, row_runs
+from woqtool.models.source import SourceModel
 from woqtool.models.structure import Site
 from woqtool.progress import progress
 from woqtool.quant.floats import contiguous, to_float32
@@ -61,14 +62,17 @@ def diagnose(checkpoint: Checkpoint, source: SourceModel, options: RuntimeOption
     with progress("Diagnosing", sum(layer.n * layer.k for layer in layers)) as advance, np.errstate(all="ignore"):
         uses, tokens = probe(source)
         for layer in layers:
-            read = partial(_source_rows, source, source.structure.sites[layer.name])
-            weight = checkpoint.weight(layer.name)
+            permuted = checkpoint.weight(layer.name)  # both stages go by the stored columns
+            weight, order = replace(permuted, order=None), permuted.order
+            read = partial(_source_rows, source, source.structure.sites[layer.name], order)
             weights = WeightCheck(layer, str(checkpoint.settings.get("sym_range", "full")))
-            kernel = KernelCheck(weight, _activations(uses[layer.name], layer.k), runtime, layer.role)
+            kernel = KernelCheck(weight, _columns(_activations(uses[layer.name], layer.k), order), runtime, layer.role)
             loss = LossEstimate(uses.pop(layer.name))
             for rows in row_runs(TensorSpec(np.dtype(np.float32), (layer.n, layer.k))):
                 original, stored = read(rows), weight.rows(rows).dequantize()
-                loss.add(rows, original, weights.add(original, stored))
+                loss.add(
+                    rows, original, _columns(weights.add(original, stored), None if order is None else order.argsort())
+                )
                 kernel.add(rows, stored)
                 advance(stored.size)
             verdicts = {"weights": weights.verdict(weight, read), "kernel": kernel.verdict()}
@@ -86,7 +90,7 @@ def diagnose(checkpoint: Checkpoint, source: SourceModel, options: RuntimeOption
     total = sum(kl for _, _, kl in healthy) or 1
     ranking = [HealthyLayer(name, error, kl, kl / total) for name, error, kl in healthy]
     return Diagnosis(
-        findings,
+        _with_cause(findings, checkpoint),
         sorted(ranking, key=lambda layer: -layer.kl),
         {"engine": "native" if blueprint else "torch"} | runtime.facts(),
     )
@@ -106,8 +110,26 @@ def error_profile(checkpoint: Checkpoint, source: SourceModel) -> dict[str, floa
         }
 
 
-def _source_rows(source: SourceModel, site: Site, rows: slice) -> NDArray[np.float32]:
-    return to_float32(contiguous(source.matrix(site, rows)))
+def _columns(values: NDArray[np.float32], order: NDArray[Any] | None) -> NDArray[np.float32]:
+    return values if order is None else np.ascontiguousarray(values[:, order])
+
+
+def _source_rows(source: SourceModel, site: Site, order: NDArray[Any] | None, rows: slice) -> NDArray[np.float32]:
+    return _columns(to_float32(contiguous(source.matrix(site, rows))), order)
+
+
+def _with_cause(findings: list[Finding], checkpoint: Checkpoint) -> list[Finding]:
+    """GPTQ's two versions differ by one in every zero point, and files often declare the wrong one."""
+    read_as = checkpoint.settings.get("format")
+    other = {"gptq": "gptq_v2", "gptq_v2": "gptq"}.get(str(read_as))
+    shifted = [f for f in findings if (f.stage, f.pattern) == ("weights", ZEROS_OFF_BY_ONE.name)]
+    if other is None or 2 * len(shifted) < len(checkpoint.layers):
+        return findings
+    cause = (
+        f" The GPTQ file has the wrong zero-point convention: it was read as {read_as}, and is {other}. "
+        f"Import it again with --gptq-format {other}."
+    )
+    return [replace(f, message=f.message + cause) if f in shifted else f for f in findings]
 
 
 def _activations(uses: list[Use], k: int) -> NDArray[np.float32]:

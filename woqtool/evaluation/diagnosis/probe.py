@@ -40,7 +40,9 @@ def probe(source: SourceModel) -> tuple[dict[str, list[Use]], int]:
     information, so a change d in a layer's output costs a KL of about (gradient . d)^2 / 2.
     """
     large = fp32_bytes(source.specs.values()) > RESIDENT_REFERENCE_BYTES
-    model = load_float(source, streamed=large)
+    model = load_float(
+        source, streamed=large or any(site.expert is not None for site in source.structure.sites.values())
+    )
     ids = torch.tensor(probe_windows(source, WINDOWS // 2 if large else WINDOWS))
     uses: dict[str, list[Use]] = {name: [] for name in source.structure.sites}
 

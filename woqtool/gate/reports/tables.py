@@ -74,6 +74,7 @@ def notes(variant: VariantReport) -> list[str]:
         variant.reason,
         *(check.note and f"{check.metric}: {check.note}" for check in variant.checks),
         variant.diagnosis,
+        f"Ran on {', '.join(variant.nodes)}." if variant.nodes else None,
     ]
     return list(dict.fromkeys(filter(None, found)))
 

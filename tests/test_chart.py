@@ -1,0 +1,65 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from woqtool import _native
+from woqtool.engine import doctor, hardware
+from woqtool.gate.recipe import Recipe
+
+ROOT = Path(__file__).parent.parent
+CHART = ROOT / "examples/kubernetes/chart"
+pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm on PATH")
+
+
+def render(*arguments):
+    text = subprocess.run(
+        ["helm", "template", "gate", CHART, *arguments], capture_output=True, text=True, check=True
+    ).stdout
+    return {document["kind"]: document for document in yaml.safe_load_all(text)}
+
+
+def pod(settings):
+    return render("--set", settings)["Job"]["spec"]["template"]["spec"]
+
+
+def labels(settings):
+    terms = pod(settings)["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"][
+        "nodeSelectorTerms"
+    ]
+    return [{rule["key"].removeprefix(doctor.LABEL) for rule in term["matchExpressions"]} for term in terms]
+
+
+def test_it_lints():
+    assert subprocess.run(["helm", "lint", "--strict", CHART]).returncode == 0
+
+
+def test_affinity_follows_the_hardware():
+    for settings in ("compute=fp32", "compute=auto,isa=scalar,device=cpu"):
+        assert "affinity" not in pod(settings)
+    assert labels("compute=bf16") == [{"AVX512BF16"}, {"AMXBF16"}]
+    assert labels("compute=bf16,isa=avx2") == [{"AVX2", "FMA3", "AVX512BF16"}, {"AVX2", "FMA3", "AMXBF16"}]
+    assert labels("device=sycl") == [{"intel.feature.node.kubernetes.io/gpu"}]
+    assert pod("device=sycl")["containers"][0]["resources"]["limits"]["gpu.intel.com/i915"] == 1
+    for isa in _native.all_isas()[1:]:
+        assert labels(f"isa={isa.name}") == [set(hardware.features_of(isa.name)) - set(doctor.UNLABELLED)]
+
+
+@pytest.mark.parametrize("settings", ["isa=avx3", "compute=fp16", "device=gpu", "recipe=text"])
+def test_a_wrong_value_is_refused(settings):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        pod(settings)
+    assert "must be" in failure.value.stderr
+
+
+@pytest.mark.parametrize("name", ["widths", "cross-device"])
+def test_the_job_gets_the_same_recipe_with_the_chosen_runtime(name, tmp_path):
+    original = ROOT / f"recipes/{name}.yaml"
+    (tmp_path / "saved.yaml").write_bytes(("\ufeff---\n" + original.read_text()).replace("\n", "\r\n").encode())
+    data = render("--set-file", "recipe=saved.yaml", "--set", "compute=bf16")["ConfigMap"]["data"]
+    (tmp_path / "recipe.yaml").write_text(data["recipe.yaml"])
+    given, mounted = Recipe(original), Recipe(tmp_path / "recipe.yaml")
+    assert [(v.name, v.weights) for v in mounted.variants] == [(v.name, v.weights) for v in given.variants]
+    assert (mounted.rules, mounted.eval, mounted.options.compute) == (given.rules, given.eval, "bf16")

@@ -1,0 +1,35 @@
+import shlex
+from typing import Annotated
+
+import typer
+
+from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.cli import contents, options
+from woqtool.cli.output import print_facts, print_json, say
+
+
+def import_(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A quantized model's Hub id, or its folder.")],
+    output: Annotated[str, typer.Option("-o", "--output", metavar="PATH", help="The file to write.")] = DEFAULT_PATH,
+    force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
+    revision: Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
+    gptq_format: Annotated[
+        str | None, options.choice(("gptq", "gptq_v2"), "The zero points' convention, if the file declares it wrongly.")
+    ] = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Turn a compressed-tensors, GPTQ or AWQ model into a checkpoint, without loss."""
+    from woqtool import api
+
+    result = api.import_checkpoint(source, output, revision=revision, gptq_format=gptq_format, force=force)
+    details = result.details
+    if json:
+        print_json(details)
+        return
+    facts = {
+        "Wrote": f"{result.path}, format version {details['format_version']}",
+        "Source": f"{contents.source_name(details['source'])}, as {details['settings']['format']}",
+    }
+    print_facts(facts | contents.size_facts(details))
+    say(f"\nNext: {shlex.join(['woq', 'diagnose', str(result.path), '--source', 'FLOAT_MODEL'])}")

@@ -1,0 +1,141 @@
+"""compressed-tensors' `pack-quantized`, for transformers and vLLM. Its bit streams are ours.
+
+Its codes and zero points are signed, and packed with 2^(bits - 1) added: so the bits are the same.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.errors import InputError
+from woqtool.formats.contents import CONV1D_TYPES, Contents, Fit, is_expert
+from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, regrouped, with_group
+from woqtool.quant.floats import contiguous, to_float32
+from woqtool.quant.packing import pack, packed_words, unpack
+from woqtool.quant.weight import QuantizedWeight
+
+FORMAT = "pack-quantized"
+SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
+
+
+def assess(contents: Contents) -> Fit:
+    linears, size, writer = contents.linears, common_group(contents.linears), Writer(contents)
+    fit = Fit(sum(spec.nbytes for x in linears for spec in writer.specs(x).values()) + contents.float_bytes(linears))
+    if not linears:
+        fit.problems.append("No linear is quantized. Use --format dense.")
+    if contents.model_type in CONV1D_TYPES:
+        fit.refuse(linears, "transformers would load random weights into a Conv1D", "Use --format gguf or gptq.")
+    fit.refuse([x for x in linears if x.permuted], "It has no act-order groups", "Use --format gptq.")
+    experts = [layer for layer in linears if is_expert(layer)]
+    asymmetric = [layer for layer in experts if not layer.scheme.symmetric]
+    fit.refuse(asymmetric, "transformers can't load asymmetric experts", "Quantize with --scheme sym.")
+    if len({layer.scheme.bits for layer in experts}) > 1:
+        fit.refuse(experts, "transformers takes one width for all experts", "Quantize with --bits, not --target-bits.")
+    fit.refuse_fused_experts(contents)
+    note_regrouping(fit, linears, size)
+    fit.note_float_ends(contents)
+    if len({(layer.scheme.bits, layer.scheme.symmetric) for layer in linears}) > 1:
+        fit.notes.append("Widths are mixed: transformers loads them wrongly if it is given dequantize=True.")
+    return fit
+
+
+class Writer:
+    def __init__(self, contents: Contents) -> None:
+        self.packed: Sequence[fmt.Layer] = contents.linears
+        self._group = common_group(self.packed)
+        # transformers expands experts in their scales' type, and only fp32 holds the products exactly.
+        self._widens = any(map(is_expert, self.packed))
+
+    def specs(self, layer: fmt.Layer) -> dict[str, TensorSpec]:
+        layer = replace(layer, scheme=replace(layer.scheme, scale_dtype="fp32")) if self._widens else layer
+        return {name.rpartition(".")[2]: spec for name, spec in with_group(layer, self._group).tensors().items()}
+
+    def encode(self, weight: QuantizedWeight) -> Arrays:
+        weight = replace(weight, scales=to_float32(weight.scales)) if self._widens else weight
+        arrays = fmt.stored_arrays(regrouped(weight, self._group)) | {
+            fmt.SHAPE: np.array([weight.n, weight.k], np.int64)
+        }
+        return {suffix.lstrip("."): array for suffix, array in arrays.items()}
+
+    def config(self, layers: Sequence[fmt.Layer], unpacked: Sequence[str]) -> dict[str, Any]:
+        targets = defaultdict(list)
+        for layer in layers:  # transformers finds the experts' scheme by a pattern that names them
+            target = f"re:.*{re.escape('.experts.')}.*" if is_expert(layer) else layer.name
+            targets[layer.scheme.bits, layer.scheme.symmetric].append(target)
+        groups = {
+            f"group_{index}": {
+                "targets": ["Linear"] if len(targets) == 1 else list(dict.fromkeys(names)),
+                "format": FORMAT,
+                "weights": {
+                    "type": "int",
+                    "num_bits": bits,
+                    "symmetric": symmetric,
+                    "strategy": "group" if self._group else "channel",
+                    "group_size": self._group,
+                    "dynamic": False,
+                },
+            }
+            for index, ((bits, symmetric), names) in enumerate(targets.items())
+        }
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": FORMAT,
+            "config_groups": groups,
+            "ignore": list(unpacked),
+        }
+
+
+class Reader:
+    suffixes = SUFFIXES
+
+    def __init__(self, config: Mapping[str, Any], label: str) -> None:
+        groups = list(config["config_groups"].values())
+        extras = [key for key in ("kv_cache_scheme", "transform_config", "sparsity_config") if config.get(key)]
+        extras += [key for group in groups for key in ("input_activations", "output_activations") if group.get(key)]
+        if extras:
+            raise InputError(f"{label} has {extras[0]}, and woq quantizes only weights. Give a weight-only checkpoint.")
+        self._schemes = [group["weights"] for group in groups]
+        for group, scheme in zip(groups, self._schemes, strict=True):
+            kind = (group.get("format") or config.get("format"), scheme.get("type", "int"), scheme.get("strategy"))
+            if kind[:2] != (FORMAT, "int") or kind[2] == "block":
+                raise InputError(f"{label} is {', '.join(map(str, kind))}. woq imports {FORMAT} integers in groups.")
+
+    def decode(self, module: Incoming) -> QuantizedWeight:
+        """The scheme is the one that fits the shapes: patterns from a file are never run."""
+        n, k, shape = module.n, module.k, module.specs["weight_packed"].shape
+        scales = module.floats("weight_scale")
+        scales = scales if scales.size > 1 else contiguous(np.broadcast_to(scales.reshape(1, 1), (n, 1)))
+        scales = scales.reshape(len(scales), -1)
+        dense = [s for s in self._schemes if shape == (n, packed_words(k, s["num_bits"]))]
+        sparse = [s for s in self._schemes if s["num_bits"] == 3 and shape == (n, -(-k // 10))]  # before version 0.18
+        if len({scheme["num_bits"] for scheme in dense or sparse}) != 1:
+            raise module.error(f"no one width of its config gives it {list(shape)} words")
+        bits = module.require_width((dense or sparse)[0]["num_bits"])
+        sizes = [s.get("group_size") for s in dense or sparse if -(-k // (s.get("group_size") or k)) == scales.shape[1]]
+
+        def codes(words: np.ndarray, count: int) -> np.ndarray:
+            if dense:
+                return unpack(words, bits, count)
+            return (words[..., None] >> np.arange(0, 30, 3) & 7).reshape(len(words), -1)[:, :count].astype(np.uint8)
+
+        packed, zeros = module.words("weight_packed", (n, shape[1])), None
+        if spec := module.specs.get("weight_zero_point"):
+            if spec.dtype == np.int8 and spec.size in (1, scales.size):  # old versions, and per-tensor schemes
+                signed = module.read("weight_zero_point").reshape(scales.shape if spec.size > 1 else (1, 1))
+                zeros = np.broadcast_to((signed.astype(np.int16) + 2 ** (bits - 1)) % 2**bits, scales.shape)
+            else:
+                rows = packed_words(n, bits) if dense else -(-n // 10)
+                zeros = codes(module.words("weight_zero_point", (rows, scales.shape[1])).T, n).T
+            zeros = np.ascontiguousarray(zeros, np.uint8)
+        elif not any(scheme.get("symmetric", True) for scheme in dense or sparse):
+            raise module.error("it is asymmetric, yet has no zero points")
+        g_idx = module.read("weight_g_idx") if "weight_g_idx" in module.specs else None
+        packed = packed if dense else pack(codes(packed, k), bits)
+        return module.weight(bits, packed, scales, zeros, next(iter(sizes), None), g_idx)

@@ -1,0 +1,100 @@
+"""What a checkpoint holds or will hold, and how well a format fits it. Neither needs a weight, or torch."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.checkpoint.writer import Manifest
+from woqtool.text import parse_json
+
+CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
+FUSED_EXPERT_TYPES = ("granitemoe", "granitemoeshared", "granitemoehybrid", "granitemoe_swa")
+ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+@dataclass(frozen=True)
+class Contents:
+    layers: Sequence[fmt.Layer]
+    floats: Mapping[str, TensorSpec]  # those that the model uses
+    resolved: Callable[[str], dict[str, Any]]  # config.json or tokenizer.json; empty if there is none
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Contents":
+        floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
+        return cls(list(checkpoint.layers.values()), floats, lambda name: checkpoint.json_file(fmt.RESOLVED + name))
+
+    @classmethod
+    def planned(cls, plan: Manifest) -> "Contents":
+        floats = {name: spec for name, spec in plan.floats.items() if name not in plan.ignored}
+        return cls(plan.layers, floats, lambda name: parse_json(plan.blobs.get(fmt.RESOLVED + name, b"{}"), name))
+
+    @property
+    def model_type(self) -> str:
+        return str(self.resolved("config.json").get("model_type"))
+
+    @property
+    def linears(self) -> list[fmt.Layer]:
+        return [layer for layer in self.layers if layer.role == "linear"]
+
+    @property
+    def block_linears(self) -> list[fmt.Layer]:
+        return [layer for layer in self.linears if _stack_of(layer.name)]
+
+    @property
+    def skipped(self) -> list[str]:
+        """The blocks' matrices that were left as floats, routers apart."""
+        stacks = {_stack_of(layer.name) for layer in self.block_linears}
+        names = [name.removesuffix(".weight") for name, spec in self.floats.items() if len(spec.shape) == 2]
+        return [n for n in names if n not in self.floats and _stack_of(n) in stacks and n.split(".")[-1] not in ROUTERS]
+
+    def float_bytes(self, packed: Sequence[fmt.Layer]) -> int:
+        """Of all that an export with these packed layers holds as floats."""
+        names = {layer.name for layer in packed}
+        expanded = sum(4 * layer.n * layer.k for layer in self.layers if layer.name not in names)
+        return expanded + sum(spec.nbytes for spec in self.floats.values())
+
+
+def is_expert(layer: fmt.Layer) -> bool:
+    return ".experts." in layer.name
+
+
+def _stack_of(name: str) -> str | None:
+    found = re.match(r"(.*?)\.\d+\.", name)
+    return found[1] if found else None
+
+
+@dataclass
+class Fit:
+    bytes: int = 0  # of the tensors
+    problems: list[str] = field(default_factory=list)  # why it can't be written, each with its way out
+    notes: list[str] = field(default_factory=list)  # what changes in form, and not in value
+    rounding: str | None = None  # what changes in value, with its way out
+    fp16_scales: Sequence[fmt.Layer] = ()  # the layers whose scales become fp16
+
+    def refuse(self, layers: Sequence[fmt.Layer], reason: str, way_out: str) -> None:
+        """If there are any such layers."""
+        if layers:
+            self.problems.append(f"{reason}, as in {layers[0].name}. {way_out}")
+
+    def need_fp16_scales(self, layers: Sequence[fmt.Layer]) -> None:
+        self.fp16_scales = layers
+        if any(layer.scheme.scale_dtype == "fp32" for layer in layers):
+            self.rounding = "fp32 scales are rounded to fp16. Quantize with --scale-dtype fp16 to avoid that."
+
+    def note_float_ends(self, contents: Contents) -> None:
+        if len(contents.linears) < len(contents.layers):
+            self.notes.append("The head and the embedding become floats.")
+
+    def refuse_fused_experts(self, contents: Contents) -> None:
+        if contents.model_type in FUSED_EXPERT_TYPES:
+            experts = [layer for layer in contents.layers if is_expert(layer)]
+            self.refuse(experts, "It can't pack experts that are stored as one tensor", "Use --format dense.")
+
+    def summary(self) -> dict[str, Any]:
+        verdict = "impossible" if self.problems else "rounded" if self.rounding else "exact"
+        remarks = self.problems or [*filter(None, [self.rounding]), *self.notes]
+        return {"fit": verdict, "bytes": None if self.problems else self.bytes, "remarks": remarks}

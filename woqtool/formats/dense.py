@@ -1,0 +1,7 @@
+"""An ordinary float model with the checkpoint's values."""
+
+from woqtool.formats.contents import Contents, Fit
+
+
+def assess(contents: Contents) -> Fit:
+    return Fit(contents.float_bytes(()))

@@ -1,0 +1,130 @@
+"""Writes a model folder for transformers: packed or float weights under their names on disk, and the small files."""
+
+import codecs
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from woqtool.checkpoint.container import TensorSpec, row_runs
+from woqtool.checkpoint.format import Layer
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.errors import InputError
+from woqtool.formats.contents import ROUTERS
+from woqtool.formats.packing import Packing
+from woqtool.formats.shards import Bundle, write_shards
+from woqtool.models.assets import Assets
+from woqtool.models.loading import require_fit
+from woqtool.models.location import CONFIG
+from woqtool.models.renaming import DiskNames
+from woqtool.models.structure import Site, Structure
+from woqtool.quant.floats import FLOAT_TYPES, from_float32
+from woqtool.quant.weight import QuantizedWeight
+from woqtool.text import parse_json, to_json
+
+
+class ModelFolder:
+    def __init__(self, checkpoint: Checkpoint, packing: Packing | None, dtype: str) -> None:
+        """Quantized layers that `packing` doesn't take become floats of `dtype`."""
+        self._checkpoint, self._packing, self._dtype = checkpoint, packing, dtype
+        self._files = checkpoint.files()
+        self._structure = structure = Structure(Assets(self._files, str(checkpoint.path)))
+        require_fit(checkpoint, structure)
+        self._names = DiskNames(structure.model)
+        self._packed = {layer.name for layer in packing.packed} if packing else set()
+        self._weight = functools.lru_cache(1)(checkpoint.weight)
+        self._on_disk: list[Layer] = []
+        self.bundles = [self._copied(name) for name in checkpoint.floats]
+        for name in dict.fromkeys(structure.sites[layer].weight for layer in checkpoint.layers):
+            self.bundles += self._quantized(name, structure.sites_of(name))
+
+    def write(self, folder: Path) -> None:
+        write_shards(self.bundles, folder)
+        files = {name: data.removeprefix(codecs.BOM_UTF8) for name, data in self._files.items()}
+        config = parse_json(files[CONFIG], CONFIG)
+        if self._packing:
+            config["quantization_config"] = self._packing.config(self._on_disk, self._unpacked_linears())
+            if config["quantization_config"]["quant_method"] == "gptq":  # where its first loaders look
+                files["quantize_config.json"] = to_json(config["quantization_config"]).encode()
+        else:
+            name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[self._dtype]
+            config |= {key: name for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
+        for name, data in (files | {CONFIG: to_json(config).encode()}).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(data)
+
+    def _unpacked_linears(self) -> list[str]:
+        """Under both their names, since one loader matches those in memory and another those on disk."""
+        names = [
+            name
+            for name, module in self._structure.model.named_modules(remove_duplicate=False)
+            if (isinstance(module, nn.Linear) or name.endswith(tuple(f".{leaf}" for leaf in ROUTERS)))
+            and name not in self._packed
+        ]
+        return list(
+            dict.fromkeys([*names, *(self._names.renamed(f"{n}.weight").removesuffix(".weight") for n in names)])
+        )
+
+    def _copied(self, name: str) -> Bundle:
+        key = name if name in self._checkpoint.ignored else self._names.renamed(name)
+        return Bundle({key: self._checkpoint.floats[name]}, lambda: [(key, self._checkpoint.read(name))])
+
+    def _quantized(self, name: str, sites: Sequence[Site]) -> list[Bundle]:
+        """`name` is a weight, or a stack of experts."""
+        if sites[0].expert is None:
+            parts = [(self._names.renamed(name), sites[0], slice(0, sites[0].n))]
+        elif split := self._names.experts(name):
+            parts = [(key, sites[expert], rows) for key, expert, rows in split]
+        elif sites[0].name in self._packed:
+            raise InputError(
+                f"This format can't pack {name}, whose experts are stored as one tensor. Use --format dense."
+            )
+        else:
+            key, shape = self._names.renamed(name), self._structure.shapes[name]
+            return [self._floats(key, shape, [(site, slice(0, site.n)) for site in sites])]
+        return [
+            self._pack(key.removesuffix(".weight"), site, rows)
+            if site.name in self._packed
+            else self._floats(
+                key, (site.k, site.n) if site.transposed else (rows.stop - rows.start, site.k), [(site, rows)]
+            )
+            for key, site, rows in parts
+        ]
+
+    def _pack(self, module: str, site: Site, rows: slice) -> Bundle:
+        packing, layer = (
+            self._packing,
+            replace(self._checkpoint.layers[site.name], name=module, n=rows.stop - rows.start),
+        )
+        assert packing is not None
+        self._on_disk.append(layer)
+
+        def pieces() -> list[tuple[str, NDArray[Any]]]:
+            return [
+                (f"{module}.{leaf}", array)
+                for leaf, array in packing.encode(self._weight(site.name).rows(rows)).items()
+            ]
+
+        return Bundle({f"{module}.{leaf}": spec for leaf, spec in packing.specs(layer).items()}, pieces)
+
+    def _floats(self, key: str, shape: tuple[int, ...], parts: Sequence[tuple[Site, slice]]) -> Bundle:
+        def values(weight: QuantizedWeight, transposed: bool) -> Iterator[NDArray[np.float32]]:
+            if transposed:
+                yield weight.dequantize().T
+            else:
+                runs = row_runs(TensorSpec(np.dtype(np.float32), (weight.n, weight.k)))
+                yield from (weight.rows(run).dequantize() for run in runs)
+
+        def pieces() -> Iterator[tuple[str, NDArray[Any]]]:
+            for site, rows in parts:
+                for run in values(self._weight(site.name).rows(rows), site.transposed):
+                    if self._dtype == "fp16" and np.abs(run).max() > np.finfo(np.float16).max:
+                        raise InputError(f"{site.name} has values too large for fp16. Use --dtype bf16.")
+                    yield key, from_float32(run, self._dtype)
+
+        return Bundle({key: TensorSpec(FLOAT_TYPES[self._dtype], shape)}, pieces)

@@ -1,0 +1,112 @@
+"""GPTQ: the transposes of our tensors, fp16 scales, and each input's group in `g_idx`.
+
+Version 1 stores each zero point minus one, so it has no safe form for 0. `gptq_v2` stores the zero point itself.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.format import Layer
+from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, regrouped
+from woqtool.quant.floats import contiguous
+from woqtool.quant.packing import pack, packed_words, unpack
+from woqtool.quant.scheme import GROUP_UNIT
+from woqtool.quant.weight import QuantizedWeight
+
+CONVENTIONS = ("gptq", "gptq_v2")
+WORDS, HALVES = np.dtype(np.int32), np.dtype(np.float16)
+
+
+def assess(contents: Contents) -> Fit:
+    writer = Writer(contents)
+    linears = writer.packed
+    fit = Fit(sum(spec.nbytes for x in linears for spec in writer.specs(x).values()) + contents.float_bytes(linears))
+    if skipped := contents.skipped or (["any linear"] if not linears else []):
+        fit.problems.append(
+            f"Its loaders expect every linear of a block packed, and not {skipped[0]}. Leave out --skip."
+        )
+    others = [layer for layer in linears if layer.scheme.bits != linears[0].scheme.bits]
+    fit.refuse(others, "It has one width for all layers", "Quantize with --bits, or use --format compressed-tensors.")
+    ragged = [layer for layer in linears if layer.k % GROUP_UNIT or layer.n * layer.scheme.bits % 32]
+    fit.refuse(ragged, "It needs sides that are multiples of 32", "Use --format compressed-tensors.")
+    if any(layer.n % GROUP_UNIT for layer in linears):
+        fit.notes.append("Some layers' outputs are no multiple of 32, which older loaders refuse.")
+    fit.refuse_fused_experts(contents)
+    fit.need_fp16_scales(linears)
+    note_regrouping(fit, linears, common_group(linears))
+    fit.note_float_ends(contents)
+    if not all(layer.scheme.symmetric for layer in linears):
+        fit.notes.append("Groups whose zero point is 0 are mirrored. vLLM's fast kernels need --scheme sym.")
+    return fit
+
+
+class Writer:
+    """Version 1, which every loader reads."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.packed: Sequence[Layer] = contents.block_linears
+        self._group = common_group(self.packed)
+
+    def specs(self, layer: Layer) -> dict[str, TensorSpec]:
+        bits, groups = layer.scheme.bits, layer.k // (self._group or layer.k)
+        return {
+            "qweight": TensorSpec(WORDS, (packed_words(layer.k, bits), layer.n)),
+            "qzeros": TensorSpec(WORDS, (groups, packed_words(layer.n, bits))),
+            "scales": TensorSpec(HALVES, (groups, layer.n)),
+            "g_idx": TensorSpec(WORDS, (layer.k,)),
+        }
+
+    def encode(self, weight: QuantizedWeight) -> Arrays:
+        weight = regrouped(weight, self._group)
+        bits, size, top = weight.scheme.bits, weight.scheme.group_size, np.uint8(2**weight.scheme.bits - 1)
+        zeros, scales, packed = weight.zero_points(), fp16_scales(weight), weight.packed
+        g_idx = np.arange(weight.k, dtype=np.int32) // size
+        mirrored = zeros == 0  # (code - 0) * scale is ((top - code) - top) * -scale
+        if mirrored.any() or weight.order is not None:
+            codes = weight.codes() ^ np.repeat(mirrored * top, size, axis=1)
+            if weight.order is not None:
+                places = np.argsort(weight.order)
+                codes, g_idx = codes[:, places], g_idx[places]
+            packed = pack(codes, bits)
+        return {
+            "qweight": packed.T,
+            "qzeros": pack((np.where(mirrored, top, zeros) - 1).T, bits),
+            "scales": np.where(mirrored, -scales, scales).T,
+            "g_idx": g_idx,
+        }
+
+    def config(self, layers: Sequence[Layer], unpacked: Sequence[str]) -> dict[str, Any]:
+        return {
+            "quant_method": "gptq",
+            "checkpoint_format": "gptq",
+            "bits": layers[0].scheme.bits,
+            "group_size": self._group or -1,
+            "sym": all(layer.scheme.symmetric for layer in layers),
+            "desc_act": any(layer.permuted for layer in layers),
+            "lm_head": False,
+        }
+
+
+class Reader:
+    suffixes = ("qweight", "qzeros", "scales", "g_idx")
+
+    def __init__(self, config: Mapping[str, Any], convention: str) -> None:
+        self._config = config
+        self._offset = int(convention == "gptq")
+
+    def decode(self, module: Incoming) -> QuantizedWeight:
+        """The width follows from the shape, since some writers vary it by layer."""
+        n, k, rows = module.n, module.k, module.specs["qweight"].shape[:1]
+        declared = self._config.get("bits")
+        fits = type(declared) is int and rows == (packed_words(k, declared),)
+        bits = module.require_width(declared if fits or not rows else rows[0] * 32 // k)
+        scales = contiguous(np.atleast_2d(module.floats("scales")).T)
+        stored = unpack(module.words("qzeros", (scales.shape[1], packed_words(n, bits))), bits, n)
+        zeros = contiguous((stored + np.uint8(self._offset)).T & np.uint8(2**bits - 1))
+        packed = contiguous(module.words("qweight", (packed_words(k, bits), n)).T)
+        g_idx = module.read("g_idx") if "g_idx" in module.specs else None
+        return module.weight(bits, packed, scales, zeros, self._config.get("group_size"), g_idx)

@@ -1,0 +1,27 @@
+"""Every format that woq writes, and what each would make of a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any
+
+from woqtool.formats import awq, compressed_tensors, dense, gguf_fit, gptq
+from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.packing import Packing
+
+# Those that are a folder for transformers. GGUF is one file.
+FOLDERS: dict[str, Callable[[Contents], Packing | None]] = {
+    "compressed-tensors": compressed_tensors.Writer,
+    "gptq": gptq.Writer,
+    "awq": awq.Writer,
+    "dense": lambda _: None,
+}
+FORMATS: dict[str, Callable[[Contents], Fit]] = {
+    "compressed-tensors": compressed_tensors.assess,
+    "gguf": gguf_fit.assess,
+    "gptq": gptq.assess,
+    "awq": awq.assess,
+    "dense": dense.assess,
+}
+
+
+def assess_all(contents: Contents) -> dict[str, dict[str, Any]]:
+    return {name: assess(contents).summary() for name, assess in FORMATS.items()}

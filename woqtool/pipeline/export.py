@@ -1,0 +1,141 @@
+"""`woq export`, from its arguments to its result. Whatever would load wrongly is refused before anything is written."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.errors import InputError, require_choice
+from woqtool.files import atomic_path, require_disk
+from woqtool.formats.card import MARK, model_card
+from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.table import FOLDERS, FORMATS
+from woqtool.models import location as locations
+from woqtool.pipeline.output import ready_option, require_writable
+from woqtool.progress import notice
+from woqtool.quant.floats import FLOAT_TYPES, to_float32
+from woqtool.text import parse_json
+
+DEFAULT_REPORT = Path("woq-report/report.json")
+MAX_REPORT_BYTES = 256_000_000
+MOST_ROUNDING = 0.01  # of a layer's scales, relative to their size
+EXPORTED_FILES = (*locations.SMALL_FILES, "README.md", "quantize_config.json", "model*.safetensors*")
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: Path
+    format: str
+    bytes: int
+    exact: bool
+    scale_rounding: float  # the most that a layer's scales moved, relative to their size
+    notes: list[str]
+
+
+def export_checkpoint(
+    path: str | Path, output: str | Path, format_name: str, dtype: str, report: str | Path | None, force: bool
+) -> ExportResult:
+    require_choice("--format", format_name, FORMATS)
+    require_choice("--dtype", dtype, FLOAT_TYPES)
+    is_folder = format_name in FOLDERS
+    if not is_folder and (dtype != "fp32" or report is not None):
+        raise InputError("--dtype and --report are for the formats that are folders. Leave them out.")
+    checkpoint, target = Checkpoint(path), Path(output).expanduser()
+    _check_output(target, checkpoint.path, is_folder, force)
+    contents = Contents.of(checkpoint)
+    fit = FORMATS[format_name](contents)
+    if fit.problems:
+        raise InputError(f"{path} can't be exported as {format_name}. {' '.join(fit.problems[:2])}")
+    gate = _gate_results(checkpoint, report) if is_folder else None
+    packing = FOLDERS[format_name](contents) if is_folder else None
+    moved = _scale_rounding(checkpoint, fit)
+    narrowed = dtype != "fp32" and len(packing.packed if packing else ()) < len(contents.layers)
+    notes = list(fit.notes)
+    if moved:
+        notes.append(
+            f"Scales are rounded to fp16, which moves a layer's by up to {100 * moved:.2g}%. "
+            "Quantize with --scale-dtype fp16 to avoid that."
+        )
+    if narrowed:
+        most = "0.4%" if dtype == "bf16" else "0.05%"
+        notes.append(f"Layers that become floats are rounded to {dtype}, by up to {most}. In fp32 they are exact.")
+    for note in notes:
+        notice(note)
+    require_disk(target, fit.bytes, f"Writing {target}", "choose another disk with -o")
+
+    with atomic_path(target) as partial:
+        if is_folder:
+            from woqtool.formats.folder import ModelFolder
+
+            folder = ModelFolder(checkpoint, packing, dtype)
+            partial.mkdir()
+            folder.write(partial)
+            (partial / "README.md").write_text(model_card(checkpoint, format_name, notes, gate), encoding="utf-8")
+        else:
+            from woqtool.formats.gguf_file import write_gguf
+
+            source = checkpoint.source
+            write_gguf(checkpoint, partial, str(source.get("hub_id") or source.get("folder") or source.get("imported")))
+    size = sum(file.stat().st_size for file in (target.rglob("*") if is_folder else [target]) if file.is_file())
+    return ExportResult(target, format_name, size, not moved and not narrowed, moved, notes)
+
+
+def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) -> None:
+    other = ready_option(Path("export" if is_folder else "model.gguf"))
+    if checkpoint.resolve().is_relative_to(target.resolve()) or (target.exists() and target.samefile(checkpoint)):
+        raise InputError(f"{target} is the checkpoint, or holds it. Use {other}")
+    if target.resolve().is_relative_to(locations.hub_cache().resolve()):
+        raise InputError(f"{target} is in the Hub's cache. Use {other}")
+    if target.exists() and not (target.is_dir() if is_folder else target.is_file()):
+        raise InputError(f"{target} exists, and this format is a {'folder' if is_folder else 'file'}. Use {other}")
+    names = (
+        [file.relative_to(target).as_posix() for file in target.rglob("*") if not file.is_dir()] if is_folder else []
+    )
+    if names:
+        card = target / "README.md"
+        ours = card.is_file() and MARK.encode() in card.read_bytes()
+        if not ours or len(locations.matching(names, EXPORTED_FILES)) < len(names):
+            raise InputError(f"{target} holds files that woq didn't export, and is never replaced. Use {other}")
+    require_writable(target, force or (is_folder and not names))
+
+
+def _scale_rounding(checkpoint: Checkpoint, fit: Fit) -> float:
+    """bf16 scales are exact in fp16 too, unless they are tiny."""
+    worst = 0.0
+    for layer in (layer for layer in fit.fp16_scales if layer.scheme.scale_dtype != "fp16"):
+        scales = to_float32(checkpoint.read(layer.name + fmt.SCALE)).astype(np.float64)
+        with np.errstate(over="ignore"):
+            moved = math.sqrt(np.square(scales.astype(np.float16) - scales).sum() / (np.square(scales).sum() or 1))
+        if not moved <= MOST_ROUNDING:
+            raise InputError(
+                f"The scales of {layer.name} are out of fp16's range, which this format needs. "
+                "Use --format compressed-tensors, or quantize with --skip for that layer."
+            )
+        worst = max(worst, moved)
+    return worst
+
+
+def _gate_results(checkpoint: Checkpoint, report: str | Path | None) -> dict[str, Any] | None:
+    """The variant of a report that scored these very weights. If several did, the worst."""
+    path = DEFAULT_REPORT if report is None else Path(report).expanduser()
+    path = path / DEFAULT_REPORT.name if path.is_dir() else path
+    if report is None and not path.is_file():
+        return None
+    if path.stat().st_size > MAX_REPORT_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_REPORT_BYTES:,} bytes. Give a report of `woq run`.")
+    found = parse_json(path.read_bytes(), str(path))
+    try:
+        scored = [v for v in found["variants"] if v.get("checkpoint") == checkpoint.digest and v["results"]]
+        extras = {"recipe": found["recipe"], "baseline": found["baseline"]["results"]}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a report of `woq run`. Give its report.json with --report.") from error
+    if scored:
+        return min(scored, key=lambda variant: variant["passed"]) | extras
+    if report is not None:
+        raise InputError(f"No variant in {path} is {checkpoint.path}. Run a recipe with it as a `checkpoint`.")
+    notice(f"No variant in {path} is {checkpoint.path}, so the model card has no gate results.")
+    return None

@@ -1,0 +1,93 @@
+"""`woq import`: another program's quantized model as a checkpoint, with the same values."""
+
+import time
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.summary import summarize
+from woqtool.checkpoint.writer import CheckpointWriter, Manifest
+from woqtool.errors import InputError, require_choice
+from woqtool.files import atomic_write, require_disk
+from woqtool.formats.gptq import CONVENTIONS
+from woqtool.models import location as locations
+from woqtool.pipeline.output import checkpoint_path
+from woqtool.pipeline.quantize import QuantizeResult
+from woqtool.progress import notice, progress
+from woqtool.quant.floats import FLOAT_NAMES, to_float32
+
+if TYPE_CHECKING:
+    from woqtool.formats.foreign import ForeignModel
+
+METHOD = "imported"
+
+
+def import_model(
+    model: str | Path, output: str | Path, revision: str | None, gptq_format: str | None, force: bool
+) -> QuantizeResult:
+    require_choice("--gptq-format", gptq_format or CONVENTIONS[0], CONVENTIONS)
+    folder = Path(model).expanduser()
+    path = checkpoint_path(output, folder, force, ("model*.safetensors", "gptq_model*", "quant*_config.json"))
+    location = locations.locate(model, revision)
+
+    from woqtool.formats.foreign import ForeignModel
+
+    started = time.perf_counter()
+    foreign = ForeignModel(location, gptq_format)
+    if path.exists() and any(path.samefile(file) for file in foreign.download().values()):
+        raise InputError(f"{path} is one of the model's own files. Choose another path with -o.")
+    plan = _plan(foreign)
+    require_disk(path, plan.file_bytes, f"Writing {path}", "choose another disk with -o")
+    with atomic_write(path) as file, progress("Importing", len(plan.layers) + len(plan.floats)) as advance:
+        writer = CheckpointWriter(file, plan)
+        for layer in plan.layers:
+            writer.append_weight(layer.name, foreign.weight(foreign.structure.sites[layer.name]))
+            advance(1)
+        for name in plan.floats:
+            for rows in foreign.chunks(name):
+                writer.append(name, rows)
+            advance(1)
+        writer.finish(None)
+    seconds, size = time.perf_counter() - started, sum(file.stat().st_size for file in foreign.download().values())
+    details = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
+        "path": str(path),
+        "format_version": plan.format_version,
+        "source": plan.source,
+        "settings": plan.settings,
+        "seconds": seconds,
+    }
+    return QuantizeResult(path, plan.file_bytes, size, details["bits_per_weight"], seconds, details)
+
+
+def _plan(foreign: "ForeignModel") -> Manifest:
+    """Reads every packed weight once: only its values tell whether it is symmetric, or permuted."""
+    sites, layers = foreign.packed_sites(), []
+    foreign.check_ties()
+    off_centre: Counter[int] = Counter()
+    with progress(f"Checking {foreign.label}", len(sites)) as advance:
+        for site in sites:
+            weight = foreign.weight(site)
+            layers.append(
+                fmt.Layer(site.name, site.n, site.k, weight.scheme, METHOD, site.role, weight.order is not None)
+            )
+            if weight.zeros is not None and weight.zeros.min() == weight.zeros.max():
+                off_centre[int(weight.zeros.max()) - 2 ** (weight.scheme.bits - 1)] += 1
+            advance(1)
+    if foreign.format in CONVENTIONS and len(sites) in (off_centre[1], off_centre[-1]):
+        other = next(name for name in CONVENTIONS if name != foreign.format)
+        notice(f"Every zero point is one off the middle, so {foreign.format} looks wrong. Try --gptq-format {other}.")
+    packed = {site.weight for site in sites}
+    floats = {name: spec for name, spec in foreign.specs.items() if name not in packed}
+    for name in [name for name in foreign.ignored if name.endswith(".bias") and foreign.packs(name)]:
+        # GPTQ's writers give every layer a bias, whether the model has one or not.
+        if floats.pop(name).dtype not in FLOAT_NAMES or to_float32(foreign.read(name)).any():
+            raise InputError(f"{foreign.label} has {name}, for which its config has no place. Fix its config.json.")
+    blobs = {fmt.FILES + name: data for name, data in foreign.assets.files.items()}
+    blobs |= {fmt.RESOLVED + name: data for name, data in foreign.assets.resolved().items()}
+    origin, *commit = foreign.location.identity.values()
+    source = {"imported": origin, "class": foreign.assets.model_class.__name__} | (
+        {"commit": commit[0]} if commit else {}
+    )
+    ignored = [name for name in foreign.ignored if name in floats]
+    return Manifest(layers, floats, ignored, blobs, source, {"method": METHOD, "format": foreign.format})
