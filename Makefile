@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(shell find kernels tests/native examples -name '*.cpp' -o -name '*.h')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 
-.PHONY: install sycl sycl-check demo test lint format test-native test-packaging
+.PHONY: install sycl sycl-check demo test lint format test-native test-peers test-packaging
 
 install: $(VENV)/.built
 
@@ -15,7 +15,7 @@ $(VENV)/.tools: pyproject.toml constraints.txt
 	touch $@
 
 # An editable install: Python changes apply at once, and C++ changes at the next make.
-$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_SOURCES) $(wildcard recipes/*)
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(filter-out kernels/sycl/%,$(CXX_SOURCES)) $(wildcard recipes/*)
 	PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -c constraints.txt \
 		--config-settings build-dir=build/dev --editable '.[dev]'
 	touch $@
@@ -38,7 +38,7 @@ demo: install
 	$(BIN)/woq inspect demo/packed.safetensors --verify
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -56,6 +56,15 @@ format: install
 
 test-native: install
 	PATH="$(BIN):$$PATH" tests/native/run model address thread arm
+
+# They pin other versions than woq does.
+build/peers/.installed: constraints.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet -c constraints.txt llmcompressor==0.15.0 auto-round==0.16.1
+	touch $@
+
+test-peers: install build/peers/.installed
+	WOQ_PEERS_PYTHON=$(abspath build/peers/bin/python) $(BIN)/pytest -m peers tests/formats
 
 test-packaging: install
 	$(BIN)/pytest -m packaging

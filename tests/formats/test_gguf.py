@@ -1,6 +1,5 @@
 import json
 import math
-import re
 import shutil
 import socket
 import subprocess
@@ -72,10 +71,15 @@ def test_llama_cpp_computes_the_same_perplexity(name, tmp_path):
     tokens = their_tokens(tmp_path)
     assert tokens == tiny.tokenizer().encode(TEXT)
     arguments = ("-m", "out.gguf", "-f", "text", "-c", WINDOW, "-b", WINDOW, "--chunks", 3, "--no-escape", "-t", 1)
-    theirs = float(re.search(r"\[3\]([\d.]+)", llama_cpp("llama-perplexity", *arguments))[1])
+    llama_cpp("llama-perplexity", *arguments, "--save-all-logits", "logits")  # its last lines are sometimes lost
+    # After a header and the tokens, each scored position has two floats and then 16-bit steps from its least value.
+    rows = np.fromfile("logits", np.uint16, offset=20 + 4 * 3 * WINDOW).reshape(3, -1, tiny.VOCABULARY + 4)
+    grid = rows[..., :4].copy().view(np.float32)
+    theirs = torch.tensor(rows[..., 4:] * grid[..., :1] + grid[..., 1:])
     ids = torch.tensor(tokens[: 3 * WINDOW]).view(3, WINDOW)  # it scores the second half of each window
-    logs = oracles.dequantized_model(source, path)(ids).logits.log_softmax(-1)[:, WINDOW // 2 : -1]
-    assert theirs == pytest.approx(math.exp(-logs.gather(2, ids[:, WINDOW // 2 + 1 :, None]).mean()), rel=0.01)
+    ours = oracles.dequantized_model(source, path)(ids).logits.log_softmax(-1)[:, WINDOW // 2 : -1]
+    assert (ours.exp() * (ours - theirs)).sum(-1).mean() < 0.003
+    assert math.exp((ours - theirs).gather(2, ids[:, WINDOW // 2 + 1 :, None]).mean()) == pytest.approx(1, rel=0.01)
 
 
 def trained_tokenizer(kind):

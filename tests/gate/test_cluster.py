@@ -1,77 +1,37 @@
-"""A real Ray cluster of two nodes on loopback. They share no cache, and the second is held to the scalar kernels."""
+"""A real Ray cluster of two nodes on loopback, which share no cache."""
 
-import contextlib
-import os
 import socket
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
 
-import psutil
 import pytest
 
 from woqtool.engine.hardware import features_of, usable_isas
 from woqtool.gate import workbench
 from woqtool.gate.worker import Worker
 
-ray = pytest.importorskip("ray")
+cluster_utils = pytest.importorskip("ray.cluster_utils")
 cluster = pytest.importorskip("woqtool.gate.cluster")
-pytestmark = pytest.mark.xdist_group("cluster")
-
-QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray from looking for an outside address
-    "RAY_DISABLE_IMPORT_WARNING": "1",
-    "RAY_AUTH_MODE": "disabled",
-    "HF_HUB_OFFLINE": "1",
-}
-
-
-class Nodes:
-    def __init__(self, folder):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
-        self.address, self.folder, self.processes = f"127.0.0.1:{self.port}", Path(folder), []
-
-    def add(self, **environment):
-        head = ["--head", f"--port={self.port}", "--include-dashboard=false", f"--temp-dir={self.folder}"]
-        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
-        command += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=200000000", "--disable-usage-stats"]
-        command += [f"--address={self.address}"] if self.processes else head
-        cache, log = self.folder / f"cache{len(self.processes)}", self.folder / f"log{len(self.processes)}"
-        clean = {name: value for name, value in os.environ.items() if not name.startswith("WOQ_")}
-        with log.open("w") as output:
-            variables = clean | QUIET | {"WOQ_CACHE_DIR": str(cache), "PYTHONUNBUFFERED": "1"} | environment
-            self.processes.append(
-                subprocess.Popen(command, env=variables, stdout=output, stderr=output, cwd=self.folder)
-            )
-        while "Ray runtime started" not in log.read_text():
-            assert self.processes[-1].poll() is None, log.read_text()
-            time.sleep(0.1)
-
-    def kill(self, process):
-        if process.poll() is None:
-            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
-            process.wait()
 
 
 @pytest.fixture
-def nodes(monkeypatch):
-    for name, value in QUIET.items():
-        monkeypatch.setenv(name, value)
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:  # sockets need short paths
-        started = Nodes(folder)
-        try:
-            started.add()
-            yield started
-        finally:
-            for process in started.processes:
-                started.kill(process)
+def nodes(monkeypatch, tmp_path):
+    """`add(**environment)` starts another."""
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests starve its workers
+    # Otherwise Ray swaps 127.0.0.1 for an outside address.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    started = cluster_utils.Cluster()
+
+    def add(**environment):
+        environment["WOQ_CACHE_DIR"] = str(tmp_path / f"cache{len(started.list_all_nodes())}")
+        return started.add_node(node_ip_address="127.0.0.1", include_dashboard=False, env_vars=environment)
+
+    started.add = add
+    try:
+        add()
+        yield started
+    finally:
+        started.shutdown()
 
 
 def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, nodes, monkeypatch, tmp_path):
@@ -86,7 +46,7 @@ def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, node
         gates=[{"metric": "fidelity.kl", "max": 0.1}],
     )
     local = woq("run", path, "--json")
-    nodes.add()
+    second = nodes.add()
     monkeypatch.setenv("WOQ_CACHE_DIR", str(tmp_path / "empty"))
     monkeypatch.setattr(workbench, "SHARD_CHARACTERS", 400)
     run, shards = cluster._Member.run, []
@@ -94,9 +54,8 @@ def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, node
     def kill_on_the_way(member, name, *arguments):
         if name == "work" and arguments[0] in (Worker.answer.__name__, Worker.compare.__name__):
             shards.append(member.id)
-            second = {node["NodeID"]: "node:__internal_head__" not in node["Resources"] for node in ray.nodes()}
-            if second[member.id] and shards.count(member.id) == 5:
-                nodes.kill(nodes.processes[1])
+            if member.id == second.node_id and shards.count(member.id) == 5:
+                second.kill_all_processes(check_alive=False)
         return run(member, name, *arguments)
 
     monkeypatch.setattr(cluster._Member, "run", kill_on_the_way)
@@ -109,7 +68,7 @@ def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, node
         assert there["results"]["fidelity"] == pytest.approx(here["results"]["fidelity"], rel=1e-4)
         assert there["nodes"] and all(name.startswith("127.0.0.1 (") for name in there["nodes"])
     assert "Ran on 127.0.0.1" in (tmp_path / "woq-report/report.md").read_text()
-    assert all(list((nodes.folder / f"cache{index}").rglob("model.safetensors")) for index in (0, 1))
+    assert all(list((tmp_path / f"cache{index}").rglob("model.safetensors")) for index in (0, 1))
 
 
 @pytest.mark.skipif(len(usable_isas()) < 2, reason="needs two ISAs")

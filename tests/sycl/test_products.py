@@ -73,7 +73,7 @@ def test_a_weight_is_split_to_respect_the_largest_allocation(device):
     weight, values = random_weight(random, 200, 128, Scheme(4, 32, False, "bf16"))
     before = small.handle.counts().allocations
     matrix, x = DeviceMatrix(weight, small, "fp32"), random.standard_normal((8, 128), np.float32)
-    assert small.handle.counts().allocations - before == 3 * 7
+    assert small.handle.counts().allocations - before == 3 * 4  # 64 rows at a time
     assert_product(matrix.multiply(x), x, values)
     np.testing.assert_array_equal(matrix.rows(np.arange(200)), values.astype(np.float32))
 

@@ -2,9 +2,10 @@
 
 import math
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -62,10 +63,8 @@ class Run:
             from woqtool.gate.cluster import Cluster
 
             self._crew = Cluster(address)
-        try:
+        with closing(self._crew), redirect_stdout(sys.stderr) if address else nullcontext():  # Ray prints its news
             yield
-        finally:
-            self._crew.close()
 
     def missing(self) -> list[str]:
         """What this machine, or the cluster, lacks for the run. It downloads no weights."""

@@ -57,13 +57,13 @@ class Structure:
         wrapper = assets.text_config is not assets.config
         language_model = self.model.get_decoder() if wrapper else self.model
         self._in_language_model = {id(module) for module in language_model.modules()}
-        self._routers = {
-            id(router)
-            for module in self.model.modules()
+        self.routers = {
+            name
+            for owner, module in self.model.named_modules()
             if isinstance(getattr(module, "experts", None), nn.Module)
             for leaf, child in module.named_children()
             if leaf in ROUTERS
-            for router in child.modules()
+            for name, _ in child.named_modules(prefix=f"{owner}.{leaf}")
         }
         self.sites: dict[str, Site] = {}
         for name, module in self.model.named_modules():
@@ -85,13 +85,13 @@ class Structure:
             for name, module in self.model.named_modules()
             if id(module) in self._in_language_model and not isinstance(module, nn.Linear | Conv1D | nn.Embedding)
             for leaf, parameter in module.named_parameters(recurse=False)
-            if parameter.ndim >= 2 and id(module) not in self._routers and not self.sites_of(f"{name}.{leaf}")
+            if parameter.ndim >= 2 and name not in self.routers and not self.sites_of(f"{name}.{leaf}")
         }
 
     def _role(self, name: str, module: nn.Module, embedding: nn.Module) -> str | None:
         if module is self.head:
             return "head" if isinstance(module, nn.Linear) else None
-        if id(module) not in self._in_language_model or id(module) in self._routers:
+        if id(module) not in self._in_language_model:
             return None
         if isinstance(module, nn.Embedding):
             return "embedding" if module is embedding or "embed_tokens" in name else None
