@@ -15,9 +15,10 @@ $(VENV)/.tools: pyproject.toml constraints.txt
 	touch $@
 
 # An editable install: Python changes apply at once, and C++ changes at the next make.
-$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(filter-out kernels/sycl/%,$(CXX_SOURCES)) $(wildcard recipes/*)
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_SOURCES) $(wildcard recipes/*)
 	PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -c constraints.txt \
 		--config-settings build-dir=build/dev --editable '.[dev]'
+	if [ -d build/sycl ]; then kernels/sycl/build $(BIN)/python; fi
 	touch $@
 
 sycl: install

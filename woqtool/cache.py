@@ -4,6 +4,8 @@ import functools
 import json
 import os
 import re
+import secrets
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -23,6 +25,9 @@ from woqtool.progress import notice
 DEFAULT_MAX_GB = 20.0
 LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|npy|safetensors|work)")
+# Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
+UNFINISHED = ".unfinished"
+UNFINISHED_SECONDS = 30 * 86400
 
 
 def file_digest(path: Path) -> str:
@@ -71,8 +76,7 @@ class Cache:
     @contextmanager
     def entry(self, key: object, suffix: str) -> Iterator[Path]:
         """The entry's path, which exists only if the work has been done."""
-        name = xxhash.xxh3_128_hexdigest(json.dumps([build_id(), key], sort_keys=True, default=repr).encode())
-        path = self.folder / f"{name}{suffix}"
+        path = self._path(key, suffix)
         lock = _lock_of(path)
         try:
             lock.acquire(timeout=2)
@@ -98,6 +102,17 @@ class Cache:
             return json.loads(text)
 
     @contextmanager
+    def pinned(self, key: object, suffix: str) -> Iterator[Path]:
+        """The entry's path, which no run trims meanwhile. Unlike `entry`, it keeps nobody else out."""
+        path = self._path(key, suffix)
+        pin = filelock.FileLock(path.with_name(f"{path.name}.{secrets.token_hex(8)}.pin"), thread_local=False)
+        try:
+            with pin:
+                yield path
+        finally:
+            Path(pin.lock_file).unlink(missing_ok=True)
+
+    @contextmanager
     def scratch(self, key: object) -> Iterator[Path]:
         """A folder that is removed afterwards, or by `trim` if the process is killed."""
         with self.entry(key, ".work") as folder:
@@ -108,26 +123,46 @@ class Cache:
                 remove(folder)
 
     def unfinished_bytes(self) -> int:
-        return sum(map(_size_of, self.folder.glob("*.work")))
+        return sum(map(_size_of, self.folder.glob(f"*{UNFINISHED}")))
 
     def trim(self) -> None:
-        """Drops entries until the rest fit the cap: checkpoints and arrays first, since scores and unfinished work cost
-        most to make again, and among those the least recently used."""
+        """Drops entries until the rest fit the cap: the large ones first, since scores cost most by the byte, and
+        among those the least recently used."""
         entries = []
         for path in self.folder.iterdir():
             if (unfinished := ENTRY_NAME.match(path.name, 1)) and path.suffix == ".partial":  # left by kill -9
                 with suppress(filelock.Timeout), _lock_of(path.with_name(unfinished[0])).acquire(timeout=0):
                     remove(path)
+            elif path.suffix == UNFINISHED:
+                with suppress(filelock.Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):
+                    if time.time() - path.stat().st_mtime > UNFINISHED_SECONDS:
+                        remove(path)
             elif ENTRY_NAME.fullmatch(path.name):
                 with suppress(FileNotFoundError):
-                    entries.append((path.suffix in (".json", ".work"), path.stat().st_mtime, _size_of(path), path))
+                    entries.append((path.suffix == ".json", path.stat().st_mtime, _size_of(path), path))
         excess = sum(size for _, _, size, _ in entries) - self._max_bytes
         for _, _, size, path in sorted(entries):
             if excess <= 0:
                 break
             with suppress(filelock.Timeout), _lock_of(path).acquire(timeout=0):
-                remove(path)
-                excess -= size
+                if not _is_pinned(path):
+                    remove(path)
+                    excess -= size
+
+    def _path(self, key: object, suffix: str) -> Path:
+        name = xxhash.xxh3_128_hexdigest(json.dumps([build_id(), key], sort_keys=True, default=repr).encode())
+        return self.folder / f"{name}{suffix}"
+
+
+def _is_pinned(path: Path) -> bool:
+    for pin in path.parent.glob(f"{path.name}.*.pin"):
+        try:
+            with filelock.FileLock(pin, timeout=0):  # its run was killed
+                pass
+        except filelock.Timeout:
+            return True
+        pin.unlink(missing_ok=True)
+    return False
 
 
 def _size_of(path: Path) -> int:

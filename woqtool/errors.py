@@ -39,6 +39,10 @@ class MachineError(WoqError):
     exit_code = 3
 
 
+class Lacking(MachineError):
+    """The hardware that was asked for isn't there. Broken kernels are no lack, and a gate never skips them."""
+
+
 def nearest(name: str, candidates: Iterable[str], count: int = 3) -> str:
     """The candidates most like a mistyped name, for a message."""
     return ", ".join(difflib.get_close_matches(name, list(candidates), n=count, cutoff=0))

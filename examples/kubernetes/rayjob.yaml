@@ -1,17 +1,19 @@
-# For KubeRay: a cluster that runs one recipe and is then removed. Make the recipe's ConfigMap first:
+# For KubeRay: a cluster that runs one recipe and is then removed. Make the recipe's ConfigMap first, and a
+# PersistentVolumeClaim named woq-reports:
 #   kubectl create configmap woq-recipe --from-file=recipe.yaml
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: woq-sweep
 spec:
-  entrypoint: woq run /recipe/recipe.yaml --ray auto
+  entrypoint: woq run /recipe/recipe.yaml --ray auto --out /reports
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"} # it only hands out work
       template:
         spec:
+          securityContext: {fsGroup: 1000}
           containers:
             - name: head
               image: woq:0.1.0
@@ -19,9 +21,12 @@ spec:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
                 - {name: recipe, mountPath: /recipe}
+                - {name: reports, mountPath: /reports}
           volumes:
             - name: recipe
               configMap: {name: woq-recipe}
+            - name: reports
+              persistentVolumeClaim: {claimName: woq-reports}
     workerGroupSpecs:
       - groupName: any
         replicas: 2

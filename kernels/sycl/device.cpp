@@ -19,7 +19,7 @@ void rethrow_first(const sycl::exception_list& errors) {
   }
 }
 
-// GPUs do best at 16 where they have it. A CPU does best at one vector register, or at two where it has only 8 lanes.
+// Others' kernels for Intel's GPUs use 16. No size has been timed on one.
 int choose_sub_group(const sycl::device& device, int wanted) {
   const std::vector<int> sizes = usable_sub_groups(device);
   const auto has = [&](int size) { return std::ranges::count(sizes, size) > 0; };
@@ -70,12 +70,12 @@ std::shared_ptr<void> Device::allocate_bytes(Index bytes) {
       bytes <= largest_allocation_ ? sycl::aligned_alloc_device(64, static_cast<size_t>(bytes), queue_) : nullptr;
   if (data == nullptr) throw DeviceError("it can't allocate " + std::to_string(bytes) + " bytes");
   ++counts_.allocations;
-  counts_.allocated_bytes += bytes;
+  allocated_bytes_ += bytes;
   return {data, [self = shared_from_this(), bytes](void* old) {
-            const std::scoped_lock one_caller(self->mutex_);
+            // Without the mutex: its holder may be waiting for Python's lock, which this thread may have.
             self->drain();
             sycl::free(old, self->queue_);
-            self->counts_.allocated_bytes -= bytes;
+            self->allocated_bytes_ -= bytes;
           }};
 }
 

@@ -1,6 +1,7 @@
 // One SYCL device with its one in-order queue. Every allocation, copy and wait goes through here, and is counted.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -81,7 +82,9 @@ class Device : public std::enable_shared_from_this<Device> {
   }
 
   sycl::queue& queue() { return queue_; }
-  [[nodiscard]] const Counts& counts() const { return counts_; }
+  [[nodiscard]] Counts counts() const {
+    return {counts_.allocations, allocated_bytes_, counts_.copied_bytes, counts_.waits};
+  }
   [[nodiscard]] int sub_group() const { return sub_group_; }
   [[nodiscard]] Index work_group() const { return work_group_; }  // a power of two, from 32 to 256
   // About how many work-items it takes to keep the device busy.
@@ -92,10 +95,11 @@ class Device : public std::enable_shared_from_this<Device> {
   void drain() noexcept;
 
   sycl::queue queue_;
-  std::recursive_mutex mutex_;
+  std::mutex mutex_;
   int sub_group_;
   Index work_group_, wanted_items_, largest_allocation_;
   Counts counts_;
+  std::atomic<int64_t> allocated_bytes_ = 0;
   int32_t* staging_;  // pinned
   Index staged_ = 0;
 };

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests import oracles
+from woqtool.checkpoint.reader import Checkpoint
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,10 @@ def test_a_real_process_prints_one_json_object_and_no_noise(packed, passages):
 
 
 def test_inspect_counts_codes_scales_and_zero_points(woq, packed, monkeypatch):
-    monkeypatch.setattr("woqtool.checkpoint.container.Extent.read", lambda *_: pytest.fail("read past the header"))
+    read = Checkpoint.read
+    monkeypatch.setattr(
+        Checkpoint, "read", lambda self, name: read(self, name) if "resolved" in name else pytest.fail(name)
+    )
     result = woq("inspect", packed, "--json").json
     assert result["bits_per_weight"] == 4 + (16 + 4) / 32
     assert result["file_bytes"] == packed.stat().st_size == sum(result["bytes"].values())

@@ -60,6 +60,26 @@ def test_other_families_and_odd_sizes_as_compressed_tensors(family, changes, tmp
     assert_stock_transformers_loads("out", source, path)
 
 
+def test_mixed_widths_where_names_on_disk_differ(tmp_path, monkeypatch):
+    text = tiny.COMMON | tiny.GROUPED | {"head_dim": 24}
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 16,
+        "patch_size": 8,
+    }
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    source = tiny.save(transformers.Gemma3ForConditionalGeneration(config), tmp_path / "model")
+    woqtool.export(
+        path := woqtool.quantize(source, target_bits=4.2, samples=2, seq_len=32).path,
+        "out",
+        format="compressed-tensors",
+    )
+    assert_stock_transformers_loads("out", source, path)
+
+
 def test_mixed_widths_in_shards(llama, tmp_path, monkeypatch):
     path = woqtool.quantize(llama, target_bits=4.2, samples=2, seq_len=32).path
     assert len({layer.scheme.bits for layer in Checkpoint(path).layers.values()}) > 2
@@ -173,7 +193,12 @@ def test_outputs_appear_whole_and_replace_only_exports(woq, packed, llama, tmp_p
     assert (tmp_path / "é/a b/model.safetensors").read_bytes() == before
     assert "rounded to bf16" in woq(*command, "é/a b", "--force", "--dtype", "bf16").err
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "é/a b").dtype == torch.bfloat16
-    (tmp_path / "é/a b/notes.txt").write_text("mine")
+    (tmp_path / "é/a b/model-int3.safetensors").write_text("mine")
+    woq("export", packed, "--format", "gguf", "-o", "é/a b/model-int3.safetensors", "--force").fails(2, "not a GGUF")
+    woq(*command, ".").fails(2, "-o export")
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to("disk")
+    assert woq(*command, "link").code == 0 and (tmp_path / "disk/config.json").exists()
     for folder in ("é/a b", llama):
         woq(*command, folder, "--force").fails(2, "didn't export")
     woq(*command, packed.parent, "--force").fails(2, "holds it")

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,6 +124,30 @@ def test_conv1d_and_experts_survive_a_round_trip(family, tmp_path):
     assert_stock_transformers_loads("dense", source, path)
 
 
+def test_other_writers_ways_with_zero_points(one_sided, tmp_path):
+    expected = write_gptq(one_sided, tmp_path / "theirs", stored_as="gptq_v2")
+    config, file = tmp_path / "theirs/quantize_config.json", next((tmp_path / "theirs").glob("*.safetensors"))
+    tiny.edit_json(config, quant_method="auto-round", packing_format="auto_round:gptqmodel")
+    assert_values(woqtool.import_checkpoint("theirs", "a").path, expected)
+    tensors = safetensors.torch.load(file.read_bytes())
+    safetensors.torch.save_file({k: v - 0x11111111 if k.endswith("qzeros") else v for k, v in tensors.items()}, file)
+    tiny.edit_json(config, quant_method="gptq", checkpoint_format="gptq", meta={"quantizer": ["gptqmodel:2.2.0"]})
+    assert_values(woqtool.import_checkpoint("theirs", "b").path, expected)
+    safetensors.torch.save_file(tensors | {"model.layers.0.mlp.act.scales": torch.full((160,), 2.0)}, file)
+    with pytest.raises(woqtool.InputError, match="scales activations"):
+        woqtool.import_checkpoint("theirs", "c")
+
+
+def test_the_version_2_fixture_still_opens_whole():
+    fixtures = Path(__file__).parent.parent / "fixtures"
+    checkpoint, recorded = Checkpoint(fixtures / "v2.safetensors"), json.loads((fixtures / "v2.json").read_text())
+    assert checkpoint.format_version == 2 and not checkpoint.damaged_tensors()
+    logits = woqtool.load(checkpoint.path, compute="fp32")(torch.tensor([recorded["tokens"]])).logits[0, -1]
+    assert (
+        oracles.relative_error(logits[:16], recorded["logits"]) < 1e-4
+    )  # by transformers, from the GPTQ file's values
+
+
 def test_old_compressed_tensors_with_ten_codes_a_word(tmp_path):
     source = tiny.save("llama", tmp_path / "model", hidden_size=192, intermediate_size=192, num_key_value_heads=4)
     woqtool.export(path := woqtool.quantize(source, bits=3, head_bits=None).path, "out", format="compressed-tensors")
@@ -150,13 +175,14 @@ def test_old_compressed_tensors_with_ten_codes_a_word(tmp_path):
             {"quant_method": "compressed-tensors", "config_groups": {"a": {"input_activations": {"num_bits": 8}}}},
             "only weights",
         ),
-        ({"quant_method": "awq"}, "qzeros"),
+        ({"quant_method": "auto-round", "rotation_config": {"backend": "x"}}, "rotate"),
+        ({"quant_method": "awq"}, "qweight"),
     ],
 )
 def test_what_cannot_be_imported(woq, packed, tmp_path, config, phrase):
     woqtool.export(packed, "theirs", format="gptq")
     (tmp_path / "theirs/quantize_config.json").unlink()
     tiny.edit_json(tmp_path / "theirs/config.json", quantization_config=config)
-    woq("import", "theirs").fails(2, "qweight" if phrase == "qzeros" else phrase)
+    woq("import", "theirs").fails(2, phrase)
     assert not (tmp_path / "packed.safetensors").exists()
     woq("import", "theirs", "-o", "theirs/model.safetensors", "--force").fails(2, "own files")

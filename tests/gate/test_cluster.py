@@ -46,7 +46,7 @@ def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, node
         gates=[{"metric": "fidelity.kl", "max": 0.1}],
     )
     local = woq("run", path, "--json")
-    second = nodes.add()
+    second = nodes.add(WOQ_CACHE_MAX_GB="0")  # it may keep nothing but the files of the work in hand
     monkeypatch.setenv("WOQ_CACHE_DIR", str(tmp_path / "empty"))
     monkeypatch.setattr(workbench, "SHARD_CHARACTERS", 400)
     run, shards = cluster._Member.run, []
@@ -65,10 +65,11 @@ def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, node
     for here, there in zip(local.json["variants"], spread.json["variants"], strict=True):
         assert (there["status"], there["checkpoint"], there["findings"]) == (here["status"], here["checkpoint"], [])
         assert there["results"]["lambada_openai"] == here["results"]["lambada_openai"]
-        assert there["results"]["fidelity"] == pytest.approx(here["results"]["fidelity"], rel=1e-4)
+        for metric in ("kl", "kl_p99", "top1"):  # torch's sums in the float model depend on its batch
+            assert there["results"]["fidelity"][metric] == pytest.approx(here["results"]["fidelity"][metric], rel=1e-4)
         assert there["nodes"] and all(name.startswith("127.0.0.1 (") for name in there["nodes"])
     assert "Ran on 127.0.0.1" in (tmp_path / "woq-report/report.md").read_text()
-    assert all(list((tmp_path / f"cache{index}").rglob("model.safetensors")) for index in (0, 1))
+    assert list((tmp_path / "cache0").rglob("model.safetensors"))  # it was sent
 
 
 @pytest.mark.skipif(len(usable_isas()) < 2, reason="needs two ISAs")
@@ -77,8 +78,10 @@ def test_a_variant_goes_only_where_its_hardware_is(woq, recipe, nodes):
     best = usable_isas()[-1]
     absent = "neon" if "avx2" in usable_isas() else "amx"
     variants = [{"isa": best, "bits": bits} for bits in (3, 4)] + [{"isa": absent}, {"compute": "bf16"}]
+    variants += [{"bits": bits} for bits in (2, 3, 4, 8)]
     result = woq("run", recipe(variants=variants), "--ray", nodes.address, "--json")
-    first, second, nowhere, bf16 = result.json["variants"]
+    first, second, nowhere, bf16, *anywhere = result.json["variants"]
+    assert {variant["runtime"]["isa"] for variant in anywhere} == {"scalar", best}
     assert first["nodes"] == second["nodes"] and len(first["nodes"]) == 1 and first["runtime"]["isa"] == best
     assert (result.code, nowhere["status"]) == (3, "error")
     assert result.err.index(f"isa={absent} can't run: No node") < result.err.index("Variant 1")

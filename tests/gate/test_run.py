@@ -230,6 +230,27 @@ def test_the_cache_keeps_to_its_cap_and_drops_checkpoints_before_scores(woq, rec
     assert len(work) == 3
 
 
+def test_an_entry_in_use_outlasts_any_trim(monkeypatch):
+    monkeypatch.setenv("WOQ_CACHE_MAX_GB", "0")
+    store = cache.Cache()
+    with store.pinned("key", ".npy") as path:
+        with store.pinned("key", ".npy"):
+            path.write_bytes(b"data")
+        cache.Cache().trim()
+        assert path.exists()
+    store.trim()
+    assert not path.exists()
+
+
+def test_chat_in_a_recipe_scores_as_in_eval(woq, recipe, packed, passages):
+    task = {"tasks": "lambada_openai", "data": str(passages), "chat": True}
+    gates = [{"metric": "lambada_openai.acc", "min": 0}]
+    (variant,) = woq("run", recipe(eval=task, variants=[{"checkpoint": str(packed)}], gates=gates), "--json").json[
+        "variants"
+    ]
+    assert variant["results"] == woqtool.evaluate(packed, "lambada_openai", data=passages, chat=True).results
+
+
 def test_a_lock_is_small_and_fails_drift_in_either_direction(woq, recipe, tmp_path):
     path = recipe(gates=None, variants=[{"name": "ours"}])
     woq("run", path).fails(2, "--update-lock")

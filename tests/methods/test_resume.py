@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests import tiny
+from woqtool.cache import Cache
 from woqtool.methods import gptq, tuned
 from woqtool.methods.block_solver import BlockSolver
 from woqtool.methods.workspace import Workspace
@@ -52,10 +53,12 @@ def test_a_stopped_run_goes_on_and_writes_the_same_bytes(
         interrupt(patch, owner, name, calls)
         calibrate(deep, **SMALL | options)
     assert not (tmp_path / "packed.safetensors").exists()
+    monkeypatch.setenv("WOQ_CACHE_MAX_GB", "0")
+    Cache().trim()
     saved = interrupt(monkeypatch, gptq, "_save_block", 0)
     assert calibrate(deep, **SMALL | options).read_bytes() == expected
     assert len(saved) == blocks_left
-    assert not list((tmp_path / ".cache").rglob("*.work"))
+    assert not list((tmp_path / ".cache").rglob("*.unfinished"))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,7 @@ def test_damaged_work_is_done_again_from_the_last_good_block(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, BlockSolver, "advance", 4)
         calibrate(deep, **SMALL)
-    path = Workspace(next((tmp_path / ".cache").rglob("*.work")), 0)._path(entry)
+    path = Workspace(next((tmp_path / ".cache").rglob("*.unfinished")), 0)._path(entry)
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)

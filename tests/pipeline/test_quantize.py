@@ -9,14 +9,14 @@ import pytest
 
 import woqtool
 from tests import oracles, tiny
+from woqtool.checkpoint import container
 from woqtool.checkpoint.writer import CheckpointWriter
 from woqtool.engine.hardware import usable_isas
-from woqtool.models import source
 
 
 def test_the_bytes_depend_on_neither_isa_nor_threads_nor_chunks(llama, monkeypatch):
     expected = woqtool.quantize(llama, bits=3, head_bits=3).path.read_bytes()
-    monkeypatch.setattr(source, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(container, "CHUNK_ELEMENTS", 1)
     for threads, isa in enumerate(usable_isas(), 1):
         assert (
             woqtool.quantize(llama, bits=3, head_bits=3, force=True, isa=isa, threads=threads).path.read_bytes()
@@ -26,7 +26,7 @@ def test_the_bytes_depend_on_neither_isa_nor_threads_nor_chunks(llama, monkeypat
 
 def test_no_read_is_larger_than_a_chunk(llama, monkeypatch):
     sizes, read = [], source.Extent.read
-    monkeypatch.setattr(source, "CHUNK_ELEMENTS", 32 * 160)
+    monkeypatch.setattr(container, "CHUNK_ELEMENTS", 32 * 160)
     monkeypatch.setattr(source.Extent, "read", lambda *a: sizes.append((array := read(*a)).size) or array)
     woqtool.quantize(llama)
     assert max(sizes) == 32 * 160

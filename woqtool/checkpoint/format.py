@@ -55,7 +55,7 @@ class Layer:
         """Codes, scales and zero points."""
         return sum(spec.nbytes for name, spec in self.tensors().items() if not name.endswith((SHAPE, INPUT_ORDER)))
 
-    def metadata(self) -> dict[str, int | str]:
+    def metadata(self) -> dict[str, Any]:
         scheme = self.scheme
         return {
             "bits": scheme.bits,

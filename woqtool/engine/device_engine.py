@@ -49,7 +49,7 @@ class DeviceEngine(NativeEngine):
 
     def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, context: int | None) -> None:
         self.device = sycl.open_device(runtime.device)
-        self._context = context or min(blueprint.context, DEFAULT_CONTEXT)
+        self._context = context or 0
         self._depth = len(blueprint.windows)
         super().__init__(checkpoint, blueprint, runtime)
 
@@ -57,6 +57,9 @@ class DeviceEngine(NativeEngine):
         checkpoint = self._checkpoint
         floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
         self.plan = plan_memory(blueprint, checkpoint.layers, floats, runtime)
+        if not self._context:  # room for a batch, if there is that
+            spare = (self.device.free_bytes - self.plan.total(0)) // (2 * self.plan.position_bytes)
+            self._context = max(1, min(blueprint.context, DEFAULT_CONTEXT, spare))
         self._require_room(self._context, 0)
         model = DeviceAssembly(checkpoint, blueprint, runtime, advance).model()
         decoder = sycl.library().Decoder(model, self.device.handle, runtime.kv_cache, runtime.compute != "fp32")
@@ -105,6 +108,7 @@ class DeviceEngine(NativeEngine):
     def _batches(self, lengths: Sequence[int], room_for_each: int) -> Iterator[slice]:
         if (longest := max(lengths)) > self._context:
             self._require_room(longest, self.plan.total(self._context))
+            self._context = 0  # the old caches are gone, even if the new ones can't be had
             self.decoder.plan_context(longest)
             self._context = longest
         start, used = 0, 0

@@ -8,7 +8,7 @@ from woqtool import _native
 from woqtool.engine import hardware, selftest, sycl, topology
 from woqtool.engine.device_matrix import DeviceMatrix
 from woqtool.engine.matrix import COMPUTE_TYPES, Matrix
-from woqtool.errors import InputError, MachineError, require_choice, require_count
+from woqtool.errors import InputError, Lacking, require_choice, require_count
 from woqtool.progress import notice_once
 from woqtool.quant.weight import QuantizedWeight
 
@@ -43,10 +43,11 @@ class RuntimeOptions:
         require_choice("WOQ_ISA", isa, ISAS)
         usable = hardware.usable_isas()
         if isa != "auto" and isa not in usable:
-            raise MachineError(f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto.")
+            raise Lacking(f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto.")
         isa = _first_sound(usable if isa == "auto" else usable[: usable.index(isa) + 1])
         if self.device != "cpu":
-            sycl.open_device(self.device)
+            if (device := sycl.open_device(self.device)).kind == "cpu" and self.device == "sycl":
+                notice_once(f"SYCL finds no GPU, so the device is the CPU, {device.name}. A GPU needs its driver.")
             if self.compute in ("int8", "bf16"):
                 notice_once(f"On a SYCL device --compute {self.compute} only rounds the activations: auto is faster.")
         elif self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from woqtool import _native
-from woqtool.errors import InputError, MachineError, first_line
+from woqtool.errors import InputError, Lacking, MachineError, first_line
 from woqtool.text import human_bytes
 
 INTERFACE = 1
@@ -29,7 +29,7 @@ def library() -> Any:
     path = library_path()
     spec = importlib.util.spec_from_file_location("woqtool._sycl", path) if path else None
     if spec is None or spec.loader is None:
-        raise MachineError(f"woq's SYCL library is not installed. {BUILD}")
+        raise Lacking(f"woq's SYCL library is not installed. {BUILD}")
     os.environ.setdefault("SYCL_CACHE_PERSISTENT", "1")  # kernels are compiled for the device once, not at every start
     try:
         module = importlib.util.module_from_spec(spec)
@@ -44,7 +44,7 @@ def library() -> Any:
 def list_devices() -> list[dict[str, Any]]:
     """GPUs first."""
     if not (found := library().devices()):
-        raise MachineError(
+        raise Lacking(
             "SYCL finds no device. Install a GPU's driver (Intel's compute runtime, for Level Zero or OpenCL), "
             "or intel-opencl-rt for the CPU."
         )
@@ -54,14 +54,19 @@ def list_devices() -> list[dict[str, Any]]:
 @dataclass(frozen=True)
 class Device:
     name: str
+    kind: str
     memory: int
     largest_allocation: int
     handle: Any
     scratch: Any  # for products whose inputs come from the host
 
+    @property
+    def free_bytes(self) -> int:
+        """SYCL doesn't say what other programs hold."""
+        return self.memory - self.handle.counts().allocated_bytes
+
     def require_room(self, needed: int, purpose: str, way_out: str) -> None:
-        free = self.memory - self.handle.counts().allocated_bytes
-        if needed > free:
+        if needed > (free := self.free_bytes):
             raise MachineError(
                 f"{purpose} needs {human_bytes(needed)} on {self.name}, which has {human_bytes(free)}. {way_out}"
             )
@@ -80,9 +85,11 @@ def _open(index: int, sub_group: int) -> Device:
     devices = list_devices()
     if index >= len(devices):
         names = ", ".join(f"{device['device']} ({device['name']})" for device in devices)
-        raise MachineError(f"There is no device sycl:{index}. This machine has {names}.")
+        raise Lacking(f"There is no device sycl:{index}. This machine has {names}.")
     facts = devices[index]
     if sub_group and sub_group not in facts["sub_groups"]:
         raise MachineError(f"{facts['name']} has no sub-groups of {sub_group}. Unset WOQ_SYCL_SUB_GROUP.")
     handle = library().open(index, sub_group)
-    return Device(facts["name"], facts["memory"], facts["largest_allocation"], handle, library().Scratch(handle))
+    return Device(
+        facts["name"], facts["kind"], facts["memory"], facts["largest_allocation"], handle, library().Scratch(handle)
+    )

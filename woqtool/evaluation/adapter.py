@@ -12,7 +12,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from woqtool.engine.interface import Engine, Tokens
+from woqtool.engine.interface import Engine, Tokenizer, Tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.progress import notice, progress
@@ -21,6 +21,15 @@ ROLLING_CONTEXT = 2048
 DEFAULT_NEW_TOKENS = 256
 GENERATION_BATCH_TOKENS = 8192
 UNLIMITED = 2**31
+
+
+def render_chat(tokenizer: Tokenizer, task: str, history: list[dict[str, str]], new_turn: bool) -> str:
+    try:
+        return tokenizer.apply_chat_template(
+            history, tokenize=False, add_generation_prompt=new_turn, continue_final_message=not new_turn
+        )
+    except Exception as error:
+        raise InputError(f"The chat template refuses {task}: {first_line(error)}. Leave out --chat.") from error
 
 
 class EngineLM(TemplateLM):
@@ -56,17 +65,7 @@ class EngineLM(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                chat_history,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=not add_generation_prompt,
-            )
-        except Exception as error:
-            raise InputError(
-                f"The chat template refuses {self._task}: {first_line(error)}. Leave out --chat."
-            ) from error
+        return render_chat(self.tokenizer, self._task, chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm=True)

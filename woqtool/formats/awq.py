@@ -16,6 +16,7 @@ from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
 
 BITS = 4
+SCALED_ACTIVATIONS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
 SHUFFLE = np.array([0, 2, 4, 6, 1, 3, 5, 7])  # the output that each nibble of a word holds
 
 
@@ -27,11 +28,14 @@ def assess(contents: Contents) -> Fit:
         fit.problems.append("No linear is quantized. Use --format dense.")
     if contents.model_type in CONV1D_TYPES:
         fit.refuse(linears, "Its loaders don't pack a Conv1D", "Use --format gguf or gptq.")
+    if contents.model_type in SCALED_ACTIVATIONS:
+        fit.refuse(linears, "Its loaders expect scales for this model's activations", "Use --format gptq.")
     fit.refuse([x for x in linears if x.scheme.bits != BITS], "It holds only 4 bits", "Quantize with --bits 4.")
     ragged = [layer for layer in linears if layer.k % GROUP_UNIT or layer.n % 8]
     fit.refuse(ragged, "It needs inputs in multiples of 32, and outputs of 8", "Use --format compressed-tensors.")
     fit.refuse([layer for layer in linears if layer.permuted], "It has no act-order groups", "Use --format gptq.")
     fit.refuse_fused_experts(contents)
+    fit.note_experts(contents)
     fit.need_fp16_scales(linears)
     note_regrouping(fit, linears, writer.group)
     fit.note_float_ends(contents)

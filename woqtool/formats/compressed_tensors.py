@@ -21,6 +21,7 @@ from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.weight import QuantizedWeight
 
 FORMAT = "pack-quantized"
+UNLOADABLE = ("falcon", "gpt_bigcode", "mamba", "rwkv")  # their initializers ask for each `weight`
 SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
 
 
@@ -38,6 +39,8 @@ def assess(contents: Contents) -> Fit:
     if len({layer.scheme.bits for layer in experts}) > 1:
         fit.refuse(experts, "transformers takes one width for all experts", "Quantize with --bits, not --target-bits.")
     fit.refuse_fused_experts(contents)
+    if contents.model_type in UNLOADABLE:
+        fit.notes.append("transformers 5.27 fails to load this family when it is packed. --format dense loads.")
     note_regrouping(fit, linears, size)
     fit.note_float_ends(contents)
     if len({(layer.scheme.bits, layer.scheme.symmetric) for layer in linears}) > 1:
@@ -97,7 +100,8 @@ class Reader:
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
         groups = list(config["config_groups"].values())
-        extras = [key for key in ("kv_cache_scheme", "transform_config", "sparsity_config") if config.get(key)]
+        extras = [key for key in ("kv_cache_scheme", "transform_config") if config.get(key)]
+        extras += ["sparsity_config"] * ((config.get("sparsity_config") or {}).get("format", "dense") != "dense")
         extras += [key for group in groups for key in ("input_activations", "output_activations") if group.get(key)]
         if extras:
             raise InputError(f"{label} has {extras[0]}, and woq quantizes only weights. Give a weight-only checkpoint.")

@@ -48,8 +48,10 @@ class Contents:
     def skipped(self) -> list[str]:
         """The blocks' matrices that were left as floats, routers apart."""
         stacks = {_stack_of(layer.name) for layer in self.block_linears}
-        names = [name.removesuffix(".weight") for name, spec in self.floats.items() if len(spec.shape) == 2]
-        return [n for n in names if n not in self.floats and _stack_of(n) in stacks and n.split(".")[-1] not in ROUTERS]
+        matrices = [name for name, spec in self.floats.items() if len(spec.shape) == 2 and name.endswith(".weight")]
+        experts = [name for name, spec in self.floats.items() if len(spec.shape) == 3 and ".experts." in name]
+        names = [name.removesuffix(".weight") for name in (*matrices, *experts)]
+        return [name for name in names if _stack_of(name) in stacks and name.split(".")[-1] not in ROUTERS]
 
     def float_bytes(self, packed: Sequence[fmt.Layer]) -> int:
         """Of all that an export with these packed layers holds as floats."""
@@ -93,6 +95,10 @@ class Fit:
         if contents.model_type in FUSED_EXPERT_TYPES:
             experts = [layer for layer in contents.layers if is_expert(layer)]
             self.refuse(experts, "It can't pack experts that are stored as one tensor", "Use --format dense.")
+
+    def note_experts(self, contents: Contents) -> None:
+        if any(map(is_expert, contents.layers)):
+            self.notes.append("Experts are packed one by one, as vLLM takes them. transformers may leave them random.")
 
     def summary(self) -> dict[str, Any]:
         verdict = "impossible" if self.problems else "rounded" if self.rounding else "exact"

@@ -102,7 +102,7 @@ class ModelFolder:
             replace(self._checkpoint.layers[site.name], name=module, n=rows.stop - rows.start),
         )
         assert packing is not None
-        self._on_disk.append(layer)
+        self._on_disk += [layer, replace(layer, name=site.name)]  # a config must name it in both ways
 
         def pieces() -> list[tuple[str, NDArray[Any]]]:
             return [

@@ -67,8 +67,15 @@ class ForeignModel(SourceModel):
         return self._files
 
     def _read_headers(self) -> None:
-        lone = [name for name in self.location.names if name.endswith(".safetensors") and "/" not in name]
-        for file_name in lone if len(lone) == 1 and "-of-" not in lone[0] else self.location.weight_files():
+        names = self.location.names
+        usual = locations.matching(names, [f"{name}*" for name in locations.WEIGHT_FILES])
+        old = (
+            locations.matching(names, [pattern])
+            for pattern in ("gptq_model*.safetensors", "gptq_model*.bin", "*.safetensors")
+        )
+        for file_name in (
+            self.location.weight_files() if usual else next(filter(None, old), None) or self.location.weight_files()
+        ):
             self._read_header(file_name)
         suffixes = self._reader.suffixes
         for module in [key.removesuffix(f".{suffixes[0]}") for key in self._stored if key.endswith(f".{suffixes[0]}")]:
@@ -121,9 +128,13 @@ def _declaration(location: locations.Location, config: dict[str, Any]) -> dict[s
 
 def _choose_reader(declared: Mapping[str, Any], label: str, convention: str | None) -> tuple[str, Reader]:
     method = str(declared.get("quant_method")).lower()
+    if rotation := next(
+        (key for key in ("rotation_config", "spinquant_config", "hadamard_config") if declared.get(key)), None
+    ):
+        raise InputError(f"{label} has {rotation}, and woq doesn't rotate activations. Give a checkpoint without it.")
     if method == "auto-round":  # its own format is GPTQ's second
         packing = str(declared.get("packing_format") or declared.get("backend"))
-        kind = "awq" if "awq" in packing else "gptq" if "gptq" in packing else "gptq_v2"
+        kind = "awq" if "awq" in packing else "gptq" if "auto_gptq" in packing or packing == "gptq" else "gptq_v2"
         kind = kind if declared.get("data_type", "int").startswith("int") and declared.get("act_bits", 16) >= 16 else ""
     elif method == "gptq":
         kind = str(declared.get("checkpoint_format") or declared.get("format") or "gptq").lower()

@@ -50,7 +50,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, name: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{max(kinds, key=kinds.count)}" if kinds else "ALL_F32"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_settings(writer, blueprint, config)
-    stops = (checkpoint.json_file(fmt.FILES + "generation_config.json") or config).get("eos_token_id")
+    stops: Any = (checkpoint.json_file(fmt.FILES + "generation_config.json") or config).get("eos_token_id")
     tokenizer, vocabulary = EmbeddedTokenizer(checkpoint), tensors[0].byte_shape[0]
     add_tokenizer(
         writer, contents.resolved("tokenizer.json"), tokenizer, vocabulary, stops if type(stops) is list else [stops]
@@ -161,7 +161,7 @@ def _blocks(weight: QuantizedWeight, kind: str) -> NDArray[np.uint8]:
     weight = regrouped(weight, BLOCK)
     middle = {"Q4_0": 8, "Q5_0": 16, "Q8_0": 0}[kind]
     codes = weight.codes().reshape(weight.n, -1, BLOCK) - weight.zero_points()[..., None] + np.uint8(middle)
-    parts = [fp16_scales(weight)[..., None].view(np.uint8)]
+    parts: list[NDArray[Any]] = [fp16_scales(weight)[..., None].view(np.uint8)]
     if kind == "Q5_0":
         parts.append(np.packbits(codes >> 4, axis=2, bitorder="little"))
     parts.append(codes if kind == "Q8_0" else codes[..., :16] & 15 | codes[..., 16:] << 4)

@@ -36,16 +36,19 @@ def assess(contents: Contents) -> Fit:
     if any(layer.n % GROUP_UNIT for layer in linears):
         fit.notes.append("Some layers' outputs are no multiple of 32, which older loaders refuse.")
     fit.refuse_fused_experts(contents)
+    fit.note_experts(contents)
     fit.need_fp16_scales(linears)
     note_regrouping(fit, linears, common_group(linears))
     fit.note_float_ends(contents)
     if not all(layer.scheme.symmetric for layer in linears):
-        fit.notes.append("Groups whose zero point is 0 are mirrored. vLLM's fast kernels need --scheme sym.")
+        fit.notes.append(
+            "Groups whose zero point is 0 are mirrored. GPTQModel and vLLM's fast kernels need --scheme sym."
+        )
     return fit
 
 
 class Writer:
-    """Version 1, which every loader reads."""
+    """Version 1, which is the one that most loaders read."""
 
     def __init__(self, contents: Contents) -> None:
         self.packed: Sequence[Layer] = contents.block_linears
@@ -97,6 +100,8 @@ class Reader:
     def __init__(self, config: Mapping[str, Any], convention: str) -> None:
         self._config = config
         self._offset = int(convention == "gptq")
+        # GPTQModel takes the ones off a whole word at once, so that a zero point of 0 borrows from its neighbour.
+        self._borrows = self._offset and "gptqmodel" in str(config.get("meta")).lower()
 
     def decode(self, module: Incoming) -> QuantizedWeight:
         """The width follows from the shape, since some writers vary it by layer."""
@@ -105,8 +110,12 @@ class Reader:
         fits = type(declared) is int and rows == (packed_words(k, declared),)
         bits = module.require_width(declared if fits or not rows else rows[0] * 32 // k)
         scales = contiguous(np.atleast_2d(module.floats("scales")).T)
-        stored = unpack(module.words("qzeros", (scales.shape[1], packed_words(n, bits))), bits, n)
-        zeros = contiguous((stored + np.uint8(self._offset)).T & np.uint8(2**bits - 1))
+        words = module.words("qzeros", (scales.shape[1], packed_words(n, bits)))
+        if self._borrows and bits != 3:
+            ones = np.uint32((2**32 - 1) // (2**bits - 1))
+            zeros = unpack((words.view(np.uint32) + ones).view(np.int32), bits, n)
+        else:
+            zeros = (unpack(words, bits, n) + np.uint8(self._offset)) & np.uint8(2**bits - 1)
         packed = contiguous(module.words("qweight", (packed_words(k, bits), n)).T)
         g_idx = module.read("g_idx") if "g_idx" in module.specs else None
-        return module.weight(bits, packed, scales, zeros, self._config.get("group_size"), g_idx)
+        return module.weight(bits, packed, scales, contiguous(zeros.T), self._config.get("group_size"), g_idx)

@@ -21,7 +21,7 @@ Arrays = dict[str, NDArray[Any]]  # a module's tensors, by the last part of thei
 
 
 class Packing(Protocol):
-    """Layers come under their names on disk."""
+    """How a format holds layers."""
 
     packed: Sequence[Layer]  # the rest become floats
 
@@ -106,6 +106,8 @@ class Incoming:
         size = k if groups == 1 else int(str(declared_group)) if fits else k // max(groups, 1)
         if len(scales) != self.n or size == 0 or -(-k // size) != groups:
             raise self.error(f"its scales are {list(scales.shape)}, which fits no groups of a {self.n}x{k} weight")
+        if size != k and not fits and size & (size - 1):
+            raise self.error(f"its config doesn't give the size of its {groups} groups")
         if size % GROUP_UNIT and size != k:
             raise self.error(f"its groups of {size} are no multiple of {GROUP_UNIT}")
         order = None

@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,11 +15,10 @@ import xxhash
 
 from woqtool.cache import file_digest
 from woqtool.engine.runtime import RuntimeOptions
-from woqtool.errors import InputError, MachineError, first_line
+from woqtool.errors import InputError, Lacking, MachineError, first_line
 from woqtool.files import atomic_write
-from woqtool.gate.crew import Team, TeamLost
+from woqtool.gate.crew import Team, TeamLost, side_by_side
 from woqtool.gate.node import PIECE_BYTES, Node, Parcel, source_digest
-from woqtool.gate.worker import Lacking
 from woqtool.models import location as locations
 from woqtool.progress import notice, notice_once
 
@@ -52,6 +51,13 @@ class _Member:
         options = {"num_cpus": cpus, "num_gpus": self._resources.get("GPU", 0), "scheduling_strategy": here}
         self.actor = ray.remote(Node).options(**options).remote(max(1, int(cpus)))
 
+    def restart(self) -> None:
+        if self.alive:
+            notice(f"The worker on {self.name} was lost, so its work runs again.")
+            ray.kill(self.actor)
+            self.start()
+            self.greet()
+
     def greet(self) -> None:
         """Leaves it out, with a notice, unless it has started and runs this very woq."""
         try:
@@ -71,6 +77,8 @@ class _Member:
             ray.kill(self.actor)
 
     def run(self, name: str, *arguments: Any) -> Any:
+        if not self.alive:  # after Ctrl-C, another call would make Ray start itself again
+            raise TeamLost
         result, error, notices = ray.get(self.actor.run.remote(name, *arguments))
         for text in notices:
             notice_once(text)
@@ -86,18 +94,17 @@ class Cluster:
             _connect(address)
         self._changed = threading.Condition()
         self._offers: dict[tuple[RuntimeOptions, str], dict[_Member, Any]] = {}
-        self._chosen: dict[tuple[RuntimeOptions, str], str] = {}
+        self._chosen: dict[Hashable, str] = {}
         self._load: Counter[str] = Counter()
         self._parcel = functools.cache(_describe)
         self._members = [_Member(node) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        for member in self._members:
-            member.greet()
+        side_by_side(_Member.greet, self._members, max(len(self._members), 1))
         self.width = sum(member.alive for member in self._members)
         if not self.width:
             self.close()
             raise MachineError(f"No node of {address} can work. Each needs free CPUs, and this version of woq.")
 
-    def team(self, options: RuntimeOptions, solver_device: str = "cpu") -> Team:
+    def team(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> Team:
         """Nodes are asked once for each set of options. The runner asks before any is busy, so that is quick."""
         key = (options, solver_device)
         if key not in self._offers:
@@ -111,19 +118,19 @@ class Cluster:
                 faults = [offer for offer in offers.values() if not isinstance(offer, Lacking)]
                 reason = next(iter(faults or offers.values()), "All have been lost.")
                 raise (Lacking if offers and not faults else MachineError)(f"No node can run this. {reason}")
-            if self._chosen.get(key) not in kinds.values():  # unlike nodes don't share a variant, so they take turns
-                sizes = Counter(kinds.values())
-                self._chosen[key] = min(sorted(sizes), key=lambda kind: (self._load[kind] + 1) / sizes[kind])
-                self._load[self._chosen[key]] += 1
-            members = [member for member, kind in kinds.items() if kind == self._chosen[key]]
+            if (
+                self._chosen.get((key, job)) not in kinds.values()
+            ):  # unlike nodes don't share a variant, so they take turns
+                gpus = [kind for member, kind in kinds.items() if offers[member].get("gpu")]  # before CPU devices
+                sizes = Counter(gpus or kinds.values())
+                self._chosen[key, job] = min(sorted(sizes), key=lambda kind: (self._load[kind] + 1) / sizes[kind])
+                self._load[self._chosen[key, job]] += 1
+            members = [member for member, kind in kinds.items() if kind == self._chosen[key, job]]
             return _Team(self, members, offers[members[0]] | {"threads": options.threads})
 
     def close(self) -> None:
         with self._changed:
             for member in self._members:
-                if member.alive and not member.busy:
-                    with suppress(ray.exceptions.RayError):
-                        member.run("trim")
                 member.stop()
             self._changed.notify_all()
         if self._connected:
@@ -134,13 +141,12 @@ class Cluster:
         for _ in range(ATTEMPTS):
             member = self._lease(members, arguments[0])
             try:
-                return work(member, *(self._deliver(member, argument) for argument in arguments)), member.name
+                try:
+                    return work(member, *(self._deliver(member, argument) for argument in arguments)), member.name
+                finally:
+                    member.run("finish")
             except ray.exceptions.RayError:
-                if member.alive:
-                    notice(f"The worker on {member.name} was lost, so its work runs again.")
-                    ray.kill(member.actor)
-                    member.start()
-                    member.greet()
+                member.restart()
             finally:
                 with self._changed:
                     member.busy = False
@@ -213,14 +219,16 @@ def _connect(address: str) -> None:
         ) from error
 
 
-def _offer(member: _Member, options: RuntimeOptions, solver_device: str) -> Any:
+def _offer(member: _Member, options: RuntimeOptions, solver_device: str, attempts: int = ATTEMPTS) -> Any:
     """A signature, or the reason for none."""
+    lost = MachineError(f"The worker on {member.name} was lost.")
     try:
         return member.run("offer", options, solver_device)
     except MachineError as error:
         return error
     except ray.exceptions.RayError:
-        return MachineError(f"The worker on {member.name} was lost.")
+        member.restart()
+        return _offer(member, options, solver_device, attempts - 1) if member.alive and attempts else lost
 
 
 def _describe(source: Path | locations.Location) -> tuple[Parcel, list[Path]]:

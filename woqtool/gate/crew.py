@@ -1,6 +1,6 @@
 """Who does a run's work. Here that is this process; gate/cluster.py makes it the nodes of a Ray cluster."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -34,8 +34,8 @@ class Team(Protocol):
 class Crew(Protocol):
     width: int  # how many variants can run at once
 
-    def team(self, options: RuntimeOptions, solver_device: str = "cpu") -> Team:
-        """Raises Lacking if no worker has the hardware."""
+    def team(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> Team:
+        """The same `job` gets the same kind of workers. Raises Lacking if none has the hardware."""
 
     def close(self) -> None: ...
 
@@ -46,7 +46,7 @@ class LocalCrew:
     def __init__(self, store: Cache) -> None:
         self._worker = Worker(store)
 
-    def team(self, options: RuntimeOptions, solver_device: str = "cpu") -> Team:
+    def team(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> Team:
         return _Alone(self._worker, self._worker.offer(options, solver_device))
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 import random
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ import woqtool
 from woqtool.cache import Cache
 from woqtool.engine import hardware, topology
 from woqtool.engine.runtime import RuntimeOptions
-from woqtool.errors import WoqError, explain
+from woqtool.errors import Lacking, WoqError, explain
 from woqtool.files import remove
-from woqtool.gate.worker import Lacking, Worker
+from woqtool.gate.worker import Worker
 from woqtool.models.location import Folder
 from woqtool.progress import logger
 
@@ -45,6 +46,7 @@ class Node:
         self._cache = Cache()
         self._worker = Worker(self._cache)
         self._incoming: Path | None = None
+        self._pins = ExitStack()  # on the files of the work in hand
         self._models: dict[str, Folder] = {}
         self._notices: list[str] = []
         handler = logging.Handler()
@@ -94,7 +96,6 @@ class Node:
         return getattr(self._worker, method)(*map(self._unpack, arguments))
 
     def produce(self, method: str, *arguments: Any) -> None:
-        self._cache.trim()
         self._made = self._scratch("made")
         self.work(method, self._made / "checkpoint", *arguments)
 
@@ -107,16 +108,19 @@ class Node:
             remove(self._made)
         return piece
 
-    def trim(self) -> None:
+    def finish(self) -> None:
+        """The work in hand is done. Its files are the last that a trim drops."""
+        self._pins.close()
         self._cache.trim()
 
     def _scratch(self, purpose: str) -> Path:
-        with self._cache.entry([purpose, os.getpid()], ".work") as folder:
-            remove(folder)
-            folder.mkdir()
-            return folder
+        folder = self._pins.enter_context(self._cache.pinned([purpose, os.getpid()], ".work"))
+        remove(folder)
+        folder.mkdir()
+        return folder
 
     def _folder(self, parcel: Parcel) -> Path:
+        self._pins.enter_context(self._cache.pinned(["parcel", parcel.key], ".work"))
         with self._cache.entry(["parcel", parcel.key], ".work") as folder:
             return folder
 

@@ -1,13 +1,20 @@
 """Runs an lm-eval task here, on answers from a team. So any task can be sharded, and nodes need none of its data."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lm_eval.api.model import LM
 
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.interface import Tokenizer
+from woqtool.engine.tokenizer import RESOLVED_TOKENIZER, EmbeddedTokenizer
+from woqtool.errors import InputError
+from woqtool.evaluation.adapter import render_chat
 from woqtool.evaluation.harness import HarnessTask
 from woqtool.evaluation.scores import TaskScores
 from woqtool.gate.inputs import LM_EVAL
+from woqtool.gate.worker import Weights
 
 Ask = Callable[[str, list[Any]], list[Any]]  # a kind of request and each one's arguments, to the answers
 
@@ -19,13 +26,13 @@ class _Unanswered(Exception):
 class _Proxy(LM):
     tokenizer_name = "woq"
 
-    def __init__(self, ask: Ask, waits: bool) -> None:
+    def __init__(self, task: str, ask: Ask, tokenizer: Any, waits: bool) -> None:
         super().__init__()
-        self._ask, self._waits = ask, waits
+        self._task, self._ask, self._tokenizer, self._waits = task, ask, tokenizer, waits
         self.answers: dict[str, list[Any]] = {}
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self._ask("apply_chat_template", [(chat_history, add_generation_prompt)])[0]
+        return render_chat(self._tokenizer, self._task, chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
         return self._answer("loglikelihood", requests)
@@ -45,9 +52,24 @@ class _Proxy(LM):
         return self.answers[kind]
 
 
-def score_task(task: HarnessTask, ask: Ask, alone: bool) -> dict[str, TaskScores]:
+def chat_tokenizer(weights: Weights) -> Tokenizer:
+    """Prompts are written here, which takes no engine."""
+    checkpoint = Checkpoint(weights) if isinstance(weights, Path) else None
+    if checkpoint and RESOLVED_TOKENIZER in checkpoint.extents:
+        tokenizer: Tokenizer = EmbeddedTokenizer(checkpoint)
+    else:
+        from woqtool.models.assets import Assets
+
+        files = Checkpoint(weights).files() if isinstance(weights, Path) else weights.small_files()
+        tokenizer = Assets(files, "the model").tokenizer
+    if not tokenizer.chat_template:
+        raise InputError("The model has no chat template. Leave out `chat`.")
+    return tokenizer
+
+
+def score_task(task: HarnessTask, ask: Ask, tokenizer: Tokenizer | None, alone: bool) -> dict[str, TaskScores]:
     """Unless it is `alone`, a variant leaves lm-eval to others while it waits, and starts again with the answers."""
-    proxy = _Proxy(ask, waits=alone)
+    proxy = _Proxy(task.name, ask, tokenizer, waits=alone)
     while True:
         try:
             with LM_EVAL:

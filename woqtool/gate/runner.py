@@ -15,7 +15,7 @@ import xxhash
 
 from woqtool.cache import Cache, build_id
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.errors import InputError, MachineError, WoqError, explain
+from woqtool.errors import InputError, Lacking, MachineError, WoqError, explain
 from woqtool.evaluation.fidelity import reference_fidelity
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric
@@ -28,7 +28,6 @@ from woqtool.gate.lock import Entry, Lock, lock_entries, read_lock
 from woqtool.gate.recipe import Recipe, Rule, Variant
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.workbench import Scores, Workbench
-from woqtool.gate.worker import Lacking
 from woqtool.models import location as locations
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice, status
@@ -100,8 +99,7 @@ class Run:
         def measure(numbered: tuple[int, Variant]) -> VariantReport:
             status(f"Variant {numbered[0]} of {len(recipe.variants)}: {numbered[1].name}")
             report = self._measure(bench, numbered[1], model is not None)
-            if self._crew.width == 1:  # otherwise another variant's checkpoint may be in use
-                self._cache.trim()
+            self._cache.trim()
             return report
 
         try:
@@ -141,9 +139,9 @@ class Run:
         return [variant.name for variant in self.recipe.variants if self._obstacle(variant) is None]
 
     def _require_runnable(self, variant: Variant) -> None:
-        self._crew.team(variant.options)
+        self._crew.team(variant.options, variant.weights)
         if isinstance(variant.weights, QuantizeSettings):
-            self._crew.team(self.recipe.quantize_options, variant.weights.solver_device)
+            self._crew.team(self.recipe.quantize_options, variant.weights, variant.weights.solver_device)
 
     def _obstacle(self, variant: Variant) -> Lacking | None:
         with suppress(WoqError):  # any other error is the variant's own, and is met again when it runs

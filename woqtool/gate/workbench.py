@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from woqtool.pipeline.settings import SELF, QuantizeSettings
 SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, and all that a lost worker wastes
 
 Scores = dict[str, TaskScores]
+Opener = Callable[[], AbstractContextManager[Weights]]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -50,8 +52,10 @@ class Workbench:
         self._cache = store
         self._crew = crew
         self._facts: dict[QuantizeSettings | Path, dict[str, Any]] = {}
-        self._verified: dict[QuantizeSettings | Path, Path] = {}
-        self._maker = functools.cache(lambda settings: crew.team(recipe.quantize_options, settings.solver_device))
+        self._verified: set[Path] = set()
+        self._maker = functools.cache(
+            lambda settings: crew.team(recipe.quantize_options, settings, settings.solver_device)
+        )
         self._text_digest = functools.cache(calibration_digest)
 
     @_on_any_team
@@ -59,7 +63,8 @@ class Workbench:
         """The checkpoint's digest, size and bits per weight."""
 
         def read() -> dict[str, Any]:
-            checkpoint = Checkpoint(self._checkpoint(variant))
+            with self._checkpoint(variant) as path:
+                checkpoint = Checkpoint(path)
             bits = bits_per_weight(checkpoint.layers.values())
             return {"digest": checkpoint.digest, "file_bytes": checkpoint.file_bytes, "bits_per_weight": bits}
 
@@ -71,7 +76,7 @@ class Workbench:
     @_on_any_team
     def score(self, variant: Variant) -> tuple[Scores, dict[str, Any], list[str]]:
         """The scores by task, the runtime that made them, and its nodes."""
-        team = self._crew.team(variant.options)
+        team = self._crew.team(variant.options, variant.weights)
         return self._score(team, self._run_key(variant, team), lambda: self._checkpoint(variant), variant.options, ())
 
     @_on_any_team
@@ -79,22 +84,30 @@ class Workbench:
         """The source itself is not scored on fidelity, which measures the distance from it."""
         skipped = [FIDELITY] if self._model and model.fingerprint == self._model.fingerprint else []
         options = RuntimeOptions(threads=self._recipe.options.threads, context=self._recipe.context)
-        key = [model.fingerprint, model.small_files]
-        return self._score(self._crew.team(options), key, lambda: model.location, options, skipped)[0]
+        team = self._crew.team(options, model.location)
+        key = [model.fingerprint, model.small_files, team.signature["build"]]
+        return self._score(team, key, lambda: nullcontext(model.location), options, skipped)[0]
 
     @_on_any_team
     def error_profile(self, variant: Variant) -> dict[str, float]:
-        model, team = self._float_model, self._crew.team(variant.options)
-        key = ["profile", self.facts(variant)["digest"], model.fingerprint]
-        return self._cache.value(key, lambda: team.call(Worker.profile, self._checkpoint(variant), model.location))
+        model, team = self._float_model, self._crew.team(variant.options, variant.weights)
+
+        def measure() -> dict[str, float]:
+            with self._checkpoint(variant) as path:
+                return team.call(Worker.profile, path, model.location)
+
+        key = ["profile", self.facts(variant)["digest"], model.fingerprint, team.signature["build"]]
+        return self._cache.value(key, measure)
 
     @_on_any_team
     def diagnose(self, variant: Variant) -> dict[str, Any]:
-        model, team = self._float_model, self._crew.team(variant.options)
-        return self._cache.value(
-            ["diagnosis", self._run_key(variant, team), model.fingerprint],
-            lambda: team.call(Worker.diagnose, self._checkpoint(variant), model.location, variant.options),
-        )
+        model, team = self._float_model, self._crew.team(variant.options, variant.weights)
+
+        def run() -> dict[str, Any]:
+            with self._checkpoint(variant) as path:
+                return team.call(Worker.diagnose, path, model.location, variant.options)
+
+        return self._cache.value(["diagnosis", self._run_key(variant, team), model.fingerprint], run)
 
     @property
     def _float_model(self) -> FloatModel:
@@ -118,21 +131,27 @@ class Workbench:
     def _run_key(self, variant: Variant, team: Team) -> list[object]:
         return [self.facts(variant)["digest"], team.signature, variant.options.engine]
 
-    def _checkpoint(self, variant: Variant) -> Path:
-        """Scores are cached by the header's checksums, so the tensors must be known to match them."""
+    @contextmanager
+    def _checkpoint(self, variant: Variant) -> Iterator[Path]:
         weights = variant.weights
-        if weights in self._verified and self._verified[weights].exists():
-            return self._verified[weights]
         if isinstance(weights, Path):
-            Checkpoint(path := weights).verify()
-        else:
-            with self._cache.entry(self._key(weights), ".safetensors") as path:
+            self._verify(weights)
+            yield weights
+            return
+        key = self._key(weights)
+        with self._cache.pinned(key, ".safetensors") as path:
+            with self._cache.entry(key, ".safetensors"):
                 try:
-                    Checkpoint(path).verify()
+                    self._verify(path)
                 except InputError:  # not made yet, or damaged since
                     self._make(weights, path)
-        self._verified[weights] = path
-        return path
+            yield path
+
+    def _verify(self, path: Path) -> None:
+        """Scores are cached by the header's checksums, so the tensors must be known to match them."""
+        if path not in self._verified or not path.exists():
+            Checkpoint(path).verify()
+            self._verified.add(path)
 
     def _make(self, settings: QuantizeSettings, path: Path) -> None:
         is_file = settings.needs_text and settings.calibration != SELF and is_file_name(settings.calibration)
@@ -144,7 +163,7 @@ class Workbench:
             raise
 
     def _score(
-        self, team: Team, key: object, weights: Callable[[], Weights], options: RuntimeOptions, skipped: Sequence[str]
+        self, team: Team, key: object, weights: Opener, options: RuntimeOptions, skipped: Sequence[str]
     ) -> tuple[Scores, dict[str, Any], list[str]]:
         scores: Scores = {}
         runtime: dict[str, Any] = {}
@@ -158,26 +177,28 @@ class Workbench:
             nodes.update(entry["nodes"])
         return scores, runtime, sorted(nodes)
 
-    def _score_task(
-        self, task: str, team: Team, find: Callable[[], Weights], options: RuntimeOptions
-    ) -> dict[str, Any]:
-        weights, settings = find(), self._tasks.settings
-        runtime, has_template = team.call(Worker.describe, weights, options)
-        if task == FIDELITY:
-            scores = {task: self._fidelity(team, weights, options)}
-        else:
-            from woqtool.gate.proxy import score_task
-
-            def ask(kind: str, asked: list[Any]) -> list[Any]:
-                count = min(_shards(team, sum(len(str(arguments)) for arguments in asked)), len(asked))
-                parts = [asked[len(asked) * i // count : len(asked) * (i + 1) // count] for i in range(count)]
-                answer = functools.partial(team.call, Worker.answer, weights, options, task, settings.batch_size, kind)
-                return list(itertools.chain.from_iterable(side_by_side(answer, parts, min(count, team.size))))
-
-            if settings.chat and not has_template:
-                raise InputError("The model has no chat template. Leave out `chat`.")
-            scores = score_task(self._tasks.harness(task), ask, alone=self._crew.width == 1)
+    def _score_task(self, task: str, team: Team, find: Opener, options: RuntimeOptions) -> dict[str, Any]:
+        with find() as weights:
+            runtime = team.call(Worker.describe, weights, options)
+            if task == FIDELITY:
+                scores = {task: self._fidelity(team, weights, options)}
+            else:
+                scores = self._harness(task, team, weights, options)
         return {"runtime": runtime, "nodes": sorted(team.used), "scores": {n: s.to_dict() for n, s in scores.items()}}
+
+    def _harness(self, task: str, team: Team, weights: Weights, options: RuntimeOptions) -> Scores:
+        from woqtool.gate.proxy import chat_tokenizer, score_task
+
+        settings = self._tasks.settings
+
+        def ask(kind: str, asked: list[Any]) -> list[Any]:
+            count = min(_shards(team, sum(len(str(arguments)) for arguments in asked)), len(asked))
+            parts = [asked[len(asked) * i // count : len(asked) * (i + 1) // count] for i in range(count)]
+            answer = functools.partial(team.call, Worker.answer, weights, options, task, settings.batch_size, kind)
+            return list(itertools.chain.from_iterable(side_by_side(answer, parts, min(count, team.size))))
+
+        tokenizer = chat_tokenizer(weights) if settings.chat else None
+        return score_task(self._tasks.harness(task), ask, tokenizer, alone=self._crew.width == 1)
 
     def _fidelity(self, team: Team, weights: Weights, options: RuntimeOptions) -> TaskScores:
         model, text, settings = (

@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -32,10 +32,6 @@ if TYPE_CHECKING:
 Weights = Path | Location  # a checkpoint, or a float model
 
 
-class Lacking(MachineError):
-    """The hardware that a variant asks for isn't there. Broken kernels are no lack, and are never skipped."""
-
-
 class Worker:
     """It keeps the engine that it used last."""
 
@@ -43,26 +39,24 @@ class Worker:
         self._cache = store
         self._loaded: tuple[Weights, RuntimeOptions, Engine] | None = None
         self._source = cache(_open_source)
-        self._reference = cache(
+        self._reference = lru_cache(1)(
             lambda model, options: load_float_engine(self._source(model), options, batches_only=True)
         )
 
     def offer(self, options: RuntimeOptions, solver_device: str) -> dict[str, Any]:
         """All about this machine that decides a result."""
-        try:
-            runtime = options.resolve()
-            if solver_device != "cpu":
-                from woqtool.methods import products
+        runtime = options.resolve()
+        if solver_device != "cpu":
+            from woqtool.methods import products
 
-                products.solver_device(solver_device)
-        except MachineError as error:
-            raise Lacking(str(error)) from None
+            products.solver_device(solver_device)
         if runtime.isa != options.isa and options.isa not in (None, "auto"):  # the variant is there to test that ISA
             raise MachineError(f"The {options.isa} kernels fail their self-test on this CPU. See `woq doctor`.")
         signature = asdict(runtime) | {"build": build_id()}
         if runtime.device != "cpu" and (library := sycl.library_path()):
-            handle = sycl.open_device(runtime.device).handle
-            signature["sycl"] = [file_digest(library), sycl.list_devices(), handle.sub_group]
+            device = sycl.open_device(runtime.device)
+            signature["sycl"] = [file_digest(library), sycl.list_devices(), device.handle.sub_group]
+            signature["gpu"] = device.kind == "gpu"
         return signature
 
     def make(
@@ -76,10 +70,9 @@ class Worker:
         source, settings = self._source(model), replace(settings, calibration=str(text or settings.calibration))
         make_checkpoint(source, make_plan(source, settings), settings, output, options.resolve())
 
-    def describe(self, weights: Weights, options: RuntimeOptions) -> tuple[dict[str, Any], bool]:
-        """The runtime, and whether there is a chat template."""
+    def describe(self, weights: Weights, options: RuntimeOptions) -> dict[str, Any]:
         engine = self._engine(weights, options)
-        return engine.runtime | {"adds_bos": bool(added_prefix(engine.tokenizer))}, bool(engine.tokenizer.chat_template)
+        return engine.runtime | {"adds_bos": bool(added_prefix(engine.tokenizer))}
 
     def answer(
         self, weights: Weights, options: RuntimeOptions, task: str, batch_size: int | None, kind: str, asked: list[Any]
@@ -88,8 +81,6 @@ class Worker:
         from woqtool.evaluation.adapter import EngineLM
 
         model = EngineLM(self._engine(weights, options), task, options.context, batch_size)
-        if kind == "apply_chat_template":
-            return [model.apply_chat_template(*arguments) for arguments in asked]
         return getattr(model, kind)([SimpleNamespace(args=arguments) for arguments in asked])
 
     def compare(

@@ -18,7 +18,7 @@ from woqtool.methods.products import Gram
 from woqtool.methods.solver import Moment, Solver, usable
 from woqtool.methods.stages import Stage, dissect
 from woqtool.methods.workspace import Store
-from woqtool.models.blocks import Stop, answering
+from woqtool.models.blocks import answering
 from woqtool.quant.weight import QuantizedWeight
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
@@ -35,6 +35,10 @@ class Streams:
 
     exact: Store
     quantized: Store
+
+
+class _StageReached(Exception):
+    pass
 
 
 def sensitivity_entry(name: str) -> str:
@@ -97,6 +101,8 @@ class BlockSolver:
         stages = {stage.names[0]: stage for stage in self._stages}
         targets = {name: self._job.workspace.store() for name in stages}
 
+        residual: Tensor
+
         def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
             nonlocal residual
             out = self._network.apply(name, x, bias)
@@ -125,10 +131,10 @@ class BlockSolver:
         def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
             if name == stage.names[0]:
                 reached.append(x)
-                raise Stop
+                raise _StageReached
             return self._network.apply(name, x, bias)
 
-        with ExitStack() as shortcuts, self._network.using(self._weights, watch), suppress(Stop):
+        with ExitStack() as shortcuts, self._network.using(self._weights, watch), suppress(_StageReached):
             for done, outputs in self._written:
                 if done.owner is not None:
                     value = outputs.get(window, self._device)[None].clone()

@@ -119,6 +119,8 @@ def _save_block(job: Job, index: int, solver: BlockSolver) -> None:
     for name, weight in solver.solved.items():
         job.workspace.save_weight(_weight_entry(name), weight)
     job.workspace.save(f"block {index}", [np.array(names, np.str_) for names in (solver.unreached, solver.damped)])
+    for name in solver.solved:
+        job.workspace.remove(sensitivity_entry(name))
 
 
 def _save_streams(job: Job, index: int, streams: Streams) -> None:

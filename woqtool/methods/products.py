@@ -10,7 +10,7 @@ from torch import Tensor
 
 from woqtool import _native
 from woqtool.engine.runtime import Runtime
-from woqtool.errors import MachineError
+from woqtool.errors import Lacking
 
 Prepared = Tensor | _native.Operand
 Rows = slice | NDArray[np.intp]
@@ -20,7 +20,7 @@ RUN_ELEMENTS = 1 << 26  # a larger weight, such as a head, is expanded to floats
 
 def solver_device(name: str) -> torch.device:
     if name != "cpu" and not getattr(torch, name).is_available():
-        raise MachineError(
+        raise Lacking(
             f"torch {torch.__version__} finds no {name} device. Install a build of torch for {name.upper()} "
             "and its driver, or use --solver-device cpu."
         )

@@ -71,7 +71,7 @@ class Solver:
         self._hessian, self._order, self._feedback, self._pivots = (to_numpy(part.cpu()) for part in parts)
         self._sym_range = sym_range
         self._products = products
-        self._effort = (TRIALS, SWEEPS) if thorough else (1, 0)
+        self._trials, self._sweeps = (TRIALS, SWEEPS) if thorough else (1, 0)
 
     def solve(self, weights: Tensor, scheme: Scheme, outputs: Tensor | None = None) -> QuantizedWeight:
         n = len(weights)
@@ -107,7 +107,8 @@ class Solver:
             scheme.group_size,
             self._sym_range if scheme.symmetric else "asym",
             scheme.scale_dtype,
-            *self._effort,
+            self._trials,
+            self._sweeps,
             *found,
             self._products.isa,
             self._products.executor,

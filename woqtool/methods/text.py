@@ -39,6 +39,8 @@ def open_documents(calibration: str) -> Iterable[Document]:
     if not is_file_name(calibration):
         return _documents(stream_dataset(calibration), calibration)
     path = calibration_file(calibration)
+    if path.suffix.lower() in (".gz", ".zst", ".zip"):
+        raise InputError(f"{calibration} is compressed. Unpack it first; its first megabyte or so is enough.")
     if path.suffix.lower() in RECORD_SUFFIXES:
         return _documents(read_records(path, ""), calibration)
     return [read_plain(path)]
@@ -51,8 +53,8 @@ def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Doc
         messages, text = fields.get("messages"), fields.get("text")
         if isinstance(messages, list) and all(isinstance(m, dict) and "role" in m for m in messages):
             document: Document = messages
-        elif isinstance(text, str) and messages is None:
-            document = text if text.strip() else ""
+        elif "text" in fields and isinstance(text, str | None) and messages is None:
+            document = text if text and text.strip() else ""
         else:
             raise InputError(
                 f"Record {number} of {label} has neither a text, nor messages with a role and content each. "
@@ -82,8 +84,10 @@ def cut_windows(
         if isinstance(document, str) and tokens and tokenizer.eos_token_id is not None:
             tokens.append(tokenizer.eos_token_id)
         text = document if isinstance(document, str) else _conversation(tokenizer, document, label)
-        tokens += leading_tokens(text, tokenizer, wanted - len(tokens)) if text.strip() else []
-        if len(tokens) >= wanted:
+        tokens += leading_tokens(text, tokenizer, wanted + len(prefix) + 1 - len(tokens)) if text.strip() else []
+        if not isinstance(document, str) and prefix and tokens[: len(prefix)] == prefix:  # the template's own BOS
+            del tokens[: len(prefix)]
+        if len(tokens) > wanted:
             break
     if len(tokens) < 2:
         raise InputError(f"{label} holds no text to calibrate on. Give a file with some, or use --calibration self.")

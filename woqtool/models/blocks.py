@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_flatten
 from woqtool.errors import InputError
 
 
-class Stop(Exception):
-    """Ends a forward pass that has shown what was wanted."""
+class _Reached(Exception):
+    """Ends a forward pass, with the input that was wanted."""
 
 
 class Blocks(Protocol):
@@ -154,12 +154,12 @@ def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str
 
 def _input_of(module: nn.Module, model: Any, ids: Tensor) -> Tensor:
     def stop(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise Stop(_split(args, kwargs)[0])
+        raise _Reached(_split(args, kwargs)[0])
 
     with module.register_forward_pre_hook(stop, with_kwargs=True):
         try:
             _forward(model, ids)
-        except Stop as reached:
+        except _Reached as reached:
             return reached.args[0]
     raise _no_head(model)
 

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.cache import Cache
+from woqtool.cache import UNFINISHED, Cache
 from woqtool.checkpoint.writer import Manifest
 from woqtool.engine.hardware import available_memory, require_memory
 from woqtool.engine.interface import require_known
@@ -44,27 +44,27 @@ def write_calibrated(
     windows = None if settings.calibration == SELF else _read_windows(source, settings, length)
     needs = Needs(source, plan, *((settings.samples, length) if windows is None else windows.shape))
     require_room(source, plan, output)
-    if device.type == "cpu":
-        require_memory(needs.block, f"Solving a block of {source.label}", "Close other programs, or use --method rtn.")
     by_block = _tunes_by_block(settings, needs, device)
-    spare = int(ACTIVATION_MEMORY_SHARE * (available_memory() - (needs.block if by_block else needs.whole_model)))
-    # An earlier attempt's files may be most of what is needed.
-    disk = needs.disk(max(spare, 0)) - cache.unfinished_bytes()
-    require_disk(cache.folder, disk, "Calibration", "move the cache with WOQ_CACHE_DIR")
+    spare = _require_resources(needs, by_block, device, source.label, cache)
 
     fingerprint = rehearse(source, plan, runtime)
     if windows is None:
         windows = sample_text(source, fingerprint, settings, length, runtime, cache)
-    record = {"calibration_tokens": int(windows.size), "calibration_digest": xxhash.xxh3_64_hexdigest(windows)}
-    key = ["calibration", fingerprint, plan.settings | record]
-    with cache.entry(key, ".work") as folder, torch.no_grad():
+    record = {
+        "calibration_tokens": int(windows.size),
+        "calibration_digest": xxhash.xxh3_64_hexdigest(windows.tobytes()),
+    }
+    key = ["calibration", fingerprint, {**plan.settings, **record}]
+    with cache.entry(key, UNFINISHED) as folder, torch.no_grad():
         workspace = Workspace(folder, spare)
-        if not workspace.has("tuning"):  # a later attempt may find more memory, and must not change course
-            workspace.save("tuning", [np.array(by_block)])
-        by_block = bool(next(workspace.load("tuning")))
+        by_block = _keep_course(workspace, by_block)
         record |= {"tune_by": "block" if by_block else "model"} if METHODS[settings.method].learns else {}
         try:
             network = Network(source, Products(runtime, device), windows.shape[1])
+            if len(network.blocks.prefixes) == 1:
+                _require_resources(
+                    Needs(source, plan, len(windows), windows.shape[1], apart=False), True, device, source.label, cache
+                )
             layers = {layer.name: layer for layer in plan.layers}
             job = Job(
                 network, layers, torch.from_numpy(windows), workspace, settings.sym_range, settings.seed, by_block
@@ -86,6 +86,31 @@ def write_calibrated(
         remove(folder)
     cache.trim()
     return plan
+
+
+def _require_resources(needs: Needs, by_block: bool, device: torch.device, label: str, cache: Cache) -> int:
+    """Returns how much memory is left for activations."""
+    if device.type == "cpu":
+        require_memory(needs.block, f"Solving a block of {label}", "Close other programs, or use --method rtn.")
+    spare = int(ACTIVATION_MEMORY_SHARE * (available_memory() - (needs.block if by_block else needs.whole_model)))
+    disk = needs.disk(max(spare, 0)) - cache.unfinished_bytes()  # an earlier attempt's files may be most of it
+    require_disk(cache.folder, disk, "Calibration", "move the cache with WOQ_CACHE_DIR, or lower --samples")
+    return spare
+
+
+def _keep_course(workspace: Workspace, by_block: bool) -> bool:
+    """A later attempt may find more memory or less, and must write the same bytes."""
+    if not workspace.has("tuning"):
+        workspace.save("tuning", [np.array(by_block)])
+    earlier = bool(next(workspace.load("tuning")))
+    if by_block and not earlier:
+        raise MachineError(
+            "An earlier attempt began to tune the whole model, and there is no longer the memory for that. "
+            "Free some to go on, or start again with --tune-by block."
+        )
+    if earlier and not by_block:
+        notice("An earlier attempt began to tune by block, and this one goes on so.")
+    return earlier
 
 
 def _window_length(source: SourceModel, settings: QuantizeSettings) -> int:

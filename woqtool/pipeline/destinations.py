@@ -10,6 +10,7 @@ from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.packing import common_group
 from woqtool.formats.table import FORMATS
 from woqtool.methods.widths import fused_family
+from woqtool.progress import notice_once
 
 
 def _vllm_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:
@@ -19,6 +20,8 @@ def _vllm_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:
         fit.problems.append("Its kernels take 4 and 8 bits. Use --bits 4 or --bits 8.")
     if (size := common_group(linears)) not in (None, 32, 64, 128):
         fit.problems.append(f"Its kernels have no groups of {size}. Use --group-size 32, 64, 128 or channel.")
+    if experts := [name for name in contents.skipped if ".experts." in name]:
+        fit.problems.append(f"It expects packed experts, and {experts[0]} is skipped. Narrow --skip.")
     families = defaultdict(list)
     for layer in linears:
         families[fused_family(layer.name)].append(layer)
@@ -53,3 +56,5 @@ def require_exportable(name: str, contents: Contents, chooses_widths: bool) -> N
     destination.limits(contents, fit, chooses_widths)
     if conflict := next(iter(fit.problems), fit.rounding):
         raise InputError(f"This conflicts with --for {name}. {conflict}")
+    for note in fit.notes:
+        notice_once(f"As {destination.format}: {note}")

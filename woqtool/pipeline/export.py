@@ -1,6 +1,7 @@
 """`woq export`, from its arguments to its result. Whatever would load wrongly is refused before anything is written."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ from woqtool.text import parse_json
 DEFAULT_REPORT = Path("woq-report/report.json")
 MAX_REPORT_BYTES = 256_000_000
 MOST_ROUNDING = 0.01  # of a layer's scales, relative to their size
-EXPORTED_FILES = (*locations.SMALL_FILES, "README.md", "quantize_config.json", "model*.safetensors*")
+EXPORTED_FILES = re.compile(
+    r"README\.md|quantize_config\.json|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|(additional_chat_templates/)?[^/]+\.jinja"
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def export_checkpoint(
         notice(note)
     require_disk(target, fit.bytes, f"Writing {target}", "choose another disk with -o")
 
-    with atomic_path(target) as partial:
+    with atomic_path(target.resolve()) as partial:
         if is_folder:
             from woqtool.formats.folder import ModelFolder
 
@@ -90,6 +93,17 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
         raise InputError(f"{target} is the checkpoint, or holds it. Use {other}")
     if target.resolve().is_relative_to(locations.hub_cache().resolve()):
         raise InputError(f"{target} is in the Hub's cache. Use {other}")
+    if Path.cwd().is_relative_to(target.resolve()) or target.resolve().is_mount():
+        raise InputError(
+            f"An export replaces its folder whole, which {target} can't be. Use {ready_option(target / 'export')}"
+        )
+    if (
+        not is_folder
+        and target.is_file()
+        and target.stat().st_size
+        and np.fromfile(target, "S4", 1).tolist() != [b"GGUF"]
+    ):
+        raise InputError(f"{target} is not a GGUF file, and is never replaced. Use {other}")
     if target.exists() and not (target.is_dir() if is_folder else target.is_file()):
         raise InputError(f"{target} exists, and this format is a {'folder' if is_folder else 'file'}. Use {other}")
     names = (
@@ -98,7 +112,8 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
     if names:
         card = target / "README.md"
         ours = card.is_file() and MARK.encode() in card.read_bytes()
-        if not ours or len(locations.matching(names, EXPORTED_FILES)) < len(names):
+        small = locations.matching([name for name in names if "/" not in name], locations.SMALL_FILES)
+        if not ours or not all(name in small or EXPORTED_FILES.fullmatch(name) for name in names):
             raise InputError(f"{target} holds files that woq didn't export, and is never replaced. Use {other}")
     require_writable(target, force or (is_folder and not names))
 

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.summary import summarize
@@ -50,7 +50,7 @@ def import_model(
             advance(1)
         writer.finish(None)
     seconds, size = time.perf_counter() - started, sum(file.stat().st_size for file in foreign.download().values())
-    details = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
+    details: dict[str, Any] = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
         "path": str(path),
         "format_version": plan.format_version,
         "source": plan.source,
@@ -83,6 +83,9 @@ def _plan(foreign: "ForeignModel") -> Manifest:
         # GPTQ's writers give every layer a bias, whether the model has one or not.
         if floats.pop(name).dtype not in FLOAT_NAMES or to_float32(foreign.read(name)).any():
             raise InputError(f"{foreign.label} has {name}, for which its config has no place. Fix its config.json.")
+    for name in [name for name in foreign.ignored if name.endswith(".scales")]:  # AutoAWQ's, after an activation
+        if floats.pop(name).dtype not in FLOAT_NAMES or (to_float32(foreign.read(name)) != 1).any():
+            raise InputError(f"{foreign.label} scales activations by {name}, which woq can't do. Use the float model.")
     blobs = {fmt.FILES + name: data for name, data in foreign.assets.files.items()}
     blobs |= {fmt.RESOLVED + name: data for name, data in foreign.assets.resolved().items()}
     origin, *commit = foreign.location.identity.values()

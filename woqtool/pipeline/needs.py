@@ -10,7 +10,8 @@ from woqtool.models.source import SourceModel
 
 
 class Needs:
-    def __init__(self, source: SourceModel, plan: Manifest, windows: int, length: int) -> None:
+    def __init__(self, source: SourceModel, plan: Manifest, windows: int, length: int, apart: bool = True) -> None:
+        """`apart` is whether the blocks can be run one at a time."""
         sites = source.structure.sites.values()
         linears = [site for site in sites if site.role == "linear"]
         blocks = defaultdict(list)
@@ -24,9 +25,13 @@ class Needs:
         )
         self._stream = 4 * windows * length * hidden
         self._widest_stream = 4 * windows * length * widest
+        if not apart:  # the float model's input to every layer, and every layer's moments, are kept at once
+            self._widest_stream = 2 * windows * length * sum(site.k for site in linears)
         self._saved = 2 * plan.file_bytes + 4 * sum(site.n**2 for site in linears if has_output_moment(site))
         self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
         self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
+        if not apart:
+            self.block += 4 * (length * sum(widths) + sum(site.n**2 for site in linears if has_output_moment(site)))
         self.whole_model: int = self.block + 8 * sum(weights) + 4 * length * sum(widths)
 
     def disk(self, memory: int) -> int:

@@ -25,7 +25,9 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
     layers = [
         fmt.Layer(site.name, site.n, site.k, scheme, settings.method if site.role == "linear" else "rtn", site.role)
         for site in structure.sites.values()
-        if site.weight not in skipped and site.name not in structure.routers and (scheme := settings.scheme_for(site.role, site.k))
+        if site.weight not in skipped
+        and site.name not in structure.routers
+        and (scheme := settings.scheme_for(site.role, site.k))
     ]
     if not layers:
         raise InputError("--skip leaves nothing to quantize. Narrow its patterns.")

@@ -1,6 +1,7 @@
 """`--calibration self`: text that the model writes itself, so that it fits the model's languages and chat format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from woqtool.engine.interface import Engine, Tokens, added_prefix
 from woqtool.engine.runtime import Runtime, RuntimeOptions
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import MachineError
+from woqtool.files import require_disk
 from woqtool.methods.text import render_chat
 from woqtool.models.assets import Assets
 from woqtool.models.engines import load_checkpoint_engine
@@ -25,24 +27,32 @@ from woqtool.text import human_bytes
 
 COPY_WIDTHS = (8, 4, 3)  # a plainly rounded int2 copy writes no language at all
 COPY_MEMORY_SHARE = 0.7
-BATCH = 64
+MOST_BATCH = 64
+KV_CACHE_BYTES = 1_500_000_000  # in 16 bits
 MARKER = "WOQMARKER"
 
 
 def sample_text(
     source: SourceModel, fingerprint: str, settings: QuantizeSettings, length: int, runtime: Runtime, cache: Cache
 ) -> NDArray[np.int64]:
-    def make() -> list[list[int]]:
-        # In the cache, since the system's temporary folder is often memory.
-        with cache.scratch(["copy", fingerprint]) as folder:
-            write_checkpoint(source, _largest_copy(source, settings), folder / "copy", runtime)
-            options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
-            engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
-            return _sample(engine, _openings(source.assets, length), settings.samples, length, settings.seed)
-
+    """Each batch is cached as it is finished."""
     files = small_file_digests(source.assets.files)
     key = ["self", fingerprint, files, settings.samples, length, settings.seed, settings.skip, runtime.isa]
-    return np.array(cache.value(key, make), np.int64)
+
+    def make() -> tuple[int, list[list[int]]]:
+        plan = _largest_copy(source, settings)
+        bits, way_out = plan.settings["bits"], "move the cache with WOQ_CACHE_DIR"
+        require_disk(cache.folder, plan.file_bytes, "The copy that writes the text", way_out)
+        with cache.scratch(["copy", fingerprint]) as folder:  # the system's temporary folder is often memory
+            write_checkpoint(source, plan, folder / "copy", runtime)
+            options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
+            engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
+            return bits, _sample(engine, source.assets, settings, length, lambda at, f: cache.value([key, bits, at], f))
+
+    bits, windows = cache.value(key, make)
+    if bits != COPY_WIDTHS[0]:
+        notice(f"An 8-bit copy of the model didn't fit in memory, so a {bits}-bit one wrote the text.")
+    return np.array(windows, np.int64)
 
 
 def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
@@ -51,8 +61,6 @@ def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
         group_size = "auto" if bits == 8 else 32
         plan = make_plan(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
         if plan.file_bytes <= room:
-            if bits != COPY_WIDTHS[0]:
-                notice(f"An 8-bit copy of the model doesn't fit in memory, so a {bits}-bit one writes the text.")
             return plan
     raise MachineError(
         f"To write its own calibration text, {source.label} needs {human_bytes(plan.file_bytes)} of memory, and "
@@ -79,23 +87,39 @@ def _openings(assets: Assets, length: int) -> list[list[int]]:
     return openings
 
 
-def _sample(engine: Engine, openings: Sequence[list[int]], samples: int, length: int, seed: int) -> list[list[int]]:
+def _batch_size(assets: Assets, length: int) -> int:
+    """From the model alone, since the text depends on it and must not depend on the free memory."""
+    config = assets.text_config
+    width, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", None) or 1
+    features = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or width // heads
+    )
+    return max(1, min(MOST_BATCH, KV_CACHE_BYTES // (4 * length * features * getattr(config, "num_hidden_layers", 32))))
+
+
+def _sample(
+    engine: Engine,
+    assets: Assets,
+    settings: QuantizeSettings,
+    length: int,
+    cached: Callable[[int, Callable[[], list[list[int]]]], list[list[int]]],
+) -> list[list[int]]:
     """From the model's own distribution, whatever its generation config says. It goes on past EOS, as its training
     text did."""
-    windows: list[list[int]] = [[] for _ in range(samples)]
-    drawn = Sampling(temperature=1.0).to_transformers()
-    with progress("Writing calibration text", samples * length) as advance:
+    windows: list[list[int]] = [[] for _ in range(settings.samples)]
+    openings, size, drawn = _openings(assets, length), _batch_size(assets, length), Sampling(1.0).to_transformers()
+    with progress("Writing calibration text", settings.samples * length) as advance:
 
         def count(_: Tokens) -> bool:
             advance(1)
             return False
 
         for kind, opening in enumerate(openings):
-            places = range(kind, samples, len(openings))
-            for start in range(0, len(places), BATCH):
-                batch = places[start : start + BATCH]
-                batch_seed = int(np.random.SeedSequence([seed, batch[0]]).generate_state(1)[0])
-                written = engine.generate([opening] * len(batch), length - len(opening), count, drawn, batch_seed)
-                for place, tokens in zip(batch, written, strict=True):
+            places = range(kind, settings.samples, len(openings))
+            for start in range(0, len(places), size):
+                batch = places[start : start + size]
+                seed = int(np.random.SeedSequence([settings.seed, batch[0]]).generate_state(1)[0])
+                write = partial(engine.generate, [opening] * len(batch), length - len(opening), count, drawn, seed)
+                for place, tokens in zip(batch, cached(batch[0], write), strict=True):
                     windows[place] = opening + tokens
     return windows
