@@ -32,7 +32,9 @@ def read_gptq(path, layer_class):
     for name in [key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")]:
         words, n = tensors[f"{name}.qweight"].shape
         k = words * 32 // config["bits"]
-        layer = layer_class(config["bits"], config["group_size"], k, n, False, g_idx=f"{name}.g_idx" in tensors)
+        layer = layer_class(config["bits"], config["group_size"], k, n, False)
+        groups = torch.arange(k) // config["group_size"]  # its own use of g_idx fails where n > k
+        assert torch.equal(tensors.get(f"{name}.g_idx", groups).long(), groups)
         layer.load_state_dict({leaf: tensors[f"{name}.{leaf}"] for leaf in layer.state_dict()})
         values[name] = layer.float()(torch.eye(k)).T
     torch.save(values, f"{path}.pt")
@@ -55,6 +57,7 @@ for format_name, bits, symmetric in (("auto_gptq", 4, True), ("auto_round", 2, F
         "batch_size": 2,
         "iters": 10,
         "amp": False,
+        "enable_torch_compile": False,
     }
     rounder = auto_round.AutoRound(load(source), tokenizer, bits=bits, sym=symmetric, group_size=32, **options)
     model, _ = rounder.quantize()

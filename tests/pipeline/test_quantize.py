@@ -25,9 +25,9 @@ def test_the_bytes_depend_on_neither_isa_nor_threads_nor_chunks(llama, monkeypat
 
 
 def test_no_read_is_larger_than_a_chunk(llama, monkeypatch):
-    sizes, read = [], source.Extent.read
+    sizes, read = [], container.Extent.read
     monkeypatch.setattr(container, "CHUNK_ELEMENTS", 32 * 160)
-    monkeypatch.setattr(source.Extent, "read", lambda *a: sizes.append((array := read(*a)).size) or array)
+    monkeypatch.setattr(container.Extent, "read", lambda *a: sizes.append((array := read(*a)).size) or array)
     woqtool.quantize(llama)
     assert max(sizes) == 32 * 160
 

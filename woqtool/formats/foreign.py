@@ -69,13 +69,9 @@ class ForeignModel(SourceModel):
     def _read_headers(self) -> None:
         names = self.location.names
         usual = locations.matching(names, [f"{name}*" for name in locations.WEIGHT_FILES])
-        old = (
-            locations.matching(names, [pattern])
-            for pattern in ("gptq_model*.safetensors", "gptq_model*.bin", "*.safetensors")
-        )
-        for file_name in (
-            self.location.weight_files() if usual else next(filter(None, old), None) or self.location.weight_files()
-        ):
+        patterns = () if usual else ("gptq_model*.safetensors", "gptq_model*.bin", "*.safetensors")
+        old = [found for pattern in patterns if (found := locations.matching(names, [pattern]))]
+        for file_name in old[0] if old else self.location.weight_files():
             self._read_header(file_name)
         suffixes = self._reader.suffixes
         for module in [key.removesuffix(f".{suffixes[0]}") for key in self._stored if key.endswith(f".{suffixes[0]}")]:
