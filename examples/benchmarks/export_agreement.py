@@ -44,8 +44,9 @@ def in_llama_cpp(model: str, head_bits: int | None, folder: Path) -> None:
     grid = saved[:, :4].copy().view(np.float32)
     theirs = saved[rows, 4 + targets] * grid[:, 0] + grid[:, 1]
     kept = saved[rows, 4 + targets] > 0
+    same = tokens == engine.tokenizer.encode(text.read_text("utf-8"))
     print(
-        f"{model} as GGUF: the same {len(tokens):,} tokens: {tokens == engine.tokenizer.encode(text.read_text('utf-8'))}; "
+        f"{model} as GGUF: the same {len(tokens):,} tokens: {same}; "
         f"perplexity {math.exp(-theirs[kept].mean()):.3f} there, {math.exp(-ours[kept].mean()):.3f} here, "
         f"over {kept.sum()} tokens",
         flush=True,

@@ -1,15 +1,17 @@
+import numpy as np
 import pytest
 
-from tests import faults
+from tests import faults, oracles
+from woqtool.checkpoint.format import Layer
 from woqtool.checkpoint.writer import CheckpointWriter
+from woqtool.evaluation.diagnosis.weights import WeightCheck
+from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import from_codes
 
 LAYER = "model.layers.1.self_attn.o_proj"
 
 
 def transposed(weight):
-    from tests import oracles
-
     scheme = weight.scheme
     codes, scales, zeros = oracles.round_to_nearest(
         weight.dequantize().T, scheme.bits, scheme.group_size, "asym", "fp32"
@@ -36,9 +38,24 @@ def test_a_fault_in_calibrated_weights(woq, llama, calibrate, monkeypatch, bits,
     assert [(f["layer"], f["stage"], f["pattern"]) for f in findings] == [(LAYER, "weights", pattern)]
 
 
-def test_a_changed_norm_and_a_kernel_fault_in_a_calibrated_checkpoint(woq, llama, calibrate, tmp_path, monkeypatch):
-    from tests import oracles
+@pytest.mark.parametrize("method", ["gptq", "imported"])
+def test_a_channel_shrunk_to_almost_nothing_is_no_fault_and_a_lost_layer_is(method):
+    source = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    stored = source + 0.4 * np.random.default_rng(1).standard_normal(source.shape, np.float32)
+    stored[:, 0] = (
+        0.003 * source[:, 0]
+        + np.roll(source[:, 0], 1)
+        - source[:, 0] * (source[:, 0] @ np.roll(source[:, 0], 1)) / (source[:, 0] @ source[:, 0])
+    )
+    errors = []
+    for values in (stored, 0 * stored, np.roll(stored, 1, axis=0)):
+        check = WeightCheck(Layer("", 64, 64, Scheme(2, 32, False, "bf16"), method, "linear"), "full")
+        check.add(source, values)
+        errors.append(check.relative_error)
+    assert errors[0] < 0.5 and min(errors[1:]) > 0.95
 
+
+def test_a_changed_norm_and_a_kernel_fault_in_a_calibrated_checkpoint(woq, llama, calibrate, tmp_path, monkeypatch):
     tensors, metadata = oracles.read(calibrate(llama))
     tensors["model.norm.weight"][3] += 1
     result = woq("diagnose", oracles.write(tmp_path / "bad", tensors, metadata), "--source", llama, "--json")

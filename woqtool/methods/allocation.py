@@ -10,13 +10,15 @@ from torch import Tensor
 
 from woqtool.checkpoint.format import Layer
 from woqtool.methods.job import Job
-from woqtool.methods.products import Gram
+from woqtool.methods.products import Gram, Prepared
 from woqtool.methods.sensitivity import sweep
 from woqtool.methods.solver import Moment, Solver, usable
 from woqtool.methods.widths import at_width, sharing_groups
 from woqtool.quant.scheme import BITS
 
 SAMPLED_ROWS = 256
+# At int2 errors are too large for a quadratic to describe. Chosen by SmolLM2-135M's KL on held-out text.
+INT2_PENALTY = 2.0
 BUDGET_STEPS = 1 << 16  # of the knapsack's table
 
 
@@ -47,6 +49,32 @@ def measure_costs(job: Job, calibrated: bool) -> dict[str, list[float]]:
             effect = effects.pop(name)
             if usable(total := effect.inputs.total()):
                 costs[name] = _costs(job, job.layers[name], total, effect, calibrated)
+                costs[name][BITS.index(2)] *= INT2_PENALTY
+    return costs if calibrated else _in_context(job, costs)
+
+
+def _in_context(job: Job, alone: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Plain rounding's errors are biased, and add up across tokens and layers. So each layer's costs are scaled to its
+    share of the KL that the rounded model really has: half of its error times the gradient there."""
+    network = job.network
+    errors: dict[str, Prepared] = {}
+    shares = dict.fromkeys(alone, 0.0)
+
+    def observe(name: str, x: Tensor, gradient: Tensor) -> None:
+        if name not in shares:
+            return
+        if name not in errors:
+            rounded = network.rounded(job.layers[name], job.sym_range).rows(slice(None))
+            errors[name] = network.products.prepare(rounded - network.original(name))
+        shares[name] += float((network.products.multiply(x, errors[name]) * gradient).sum()) / 2
+
+    for _ in sweep(job, observe, "Measuring each layer's share of the loss", rounded=True):
+        errors.clear()
+    typical, costs = max(sum(shares.values()), 0) / max(len(shares), 1), {}
+    for name, own in alone.items():
+        base = own[BITS.index(job.layers[name].scheme.bits)]
+        share = max(shares[name], min(base, typical or base) / 2)  # a small share is mostly noise
+        costs[name] = [cost * share / base for cost in own] if base > 0 else own
     return costs
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from woqtool.methods.job import Job
+from woqtool.methods.network import Weight
 from woqtool.progress import progress
 
 SWEPT_TOKENS = 6144
@@ -18,14 +19,21 @@ SWEPT_TOKENS = 6144
 Observer = Callable[[str, Tensor, Tensor], None]  # a linear's name, its inputs, and the gradient at its outputs
 
 
-def sweep(job: Job, observe: Observer, description: str) -> Iterator[int]:
-    """Yields each block's number, from the last, once `observe` has seen all its calls."""
+def sweep(job: Job, observe: Observer, description: str, rounded: bool = False) -> Iterator[int]:
+    """Yields each block's number, from the last, once `observe` has seen all its calls.
+
+    If `rounded`, the blocks are plainly rounded instead, and the gradient is that of their KL from the float model.
+    """
     network, device = job.network, job.network.device
     blocks, depth = network.blocks, len(network.linears)
     training = job.training
     count = min(len(training), -(-SWEPT_TOKENS // job.windows.shape[1]))
     windows = [training[index * len(training) // count] for index in range(count)]
-    states, gradients = job.workspace.store(on_disk=True), job.workspace.store()
+    states, exact, gradients = job.workspace.store(on_disk=True), job.workspace.store(), job.workspace.store()
+
+    def weights(index: int) -> dict[str, Weight]:
+        names = [name for name in network.linears[index] if rounded and name in job.layers]
+        return {name: network.rounded(job.layers[name], job.sym_range) for name in names}
 
     def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
         out, inputs = network.apply(name, x, bias), x.detach()
@@ -37,20 +45,25 @@ def sweep(job: Job, observe: Observer, description: str) -> Iterator[int]:
 
     with progress(description, 4 * depth) as advance:
         for window in windows:
-            states[0, window] = blocks.embed(job.ids(window))
+            states[0, window] = exact[window] = blocks.embed(job.ids(window))
         for index in range(depth):
+            block = weights(index)
             for window in windows:
-                states[index + 1, window] = blocks.run(index, states.get((index, window), device))
+                with network.using(block):
+                    states[index + 1, window] = blocks.run(index, states.get((index, window), device))
+                if rounded:
+                    exact[window] = blocks.run(index, exact.get(window, device))
             network.release()
             advance(1)
         for window in windows:
-            random = np.random.default_rng([job.seed, window])
-            gradients[window] = _at_the_head(job, states.get((depth, window), device), random)
+            aim = exact.get(window, device) if rounded else np.random.default_rng([job.seed, window])
+            gradients[window] = _at_the_head(job, states.get((depth, window), device), aim)
         for index in reversed(range(depth)):
             network.release()
+            block = weights(index)
             for window in windows:
                 hidden = states.get((index, window), device)
-                with torch.enable_grad(), network.using({}, watch):
+                with torch.enable_grad(), network.using(block, watch):
                     out = blocks.run(index, hidden.requires_grad_(hidden.is_floating_point()))
                     out.backward(gradients.get(window, device))
                 if hidden.grad is not None:
@@ -69,11 +82,15 @@ def drawn_gradient(logits: Tensor, random: np.random.Generator) -> Tensor:
     return probabilities.scatter_(1, drawn, probabilities.gather(1, drawn) - 1)
 
 
-def _at_the_head(job: Job, hidden: Tensor, random: np.random.Generator) -> Tensor:
+def _at_the_head(job: Job, hidden: Tensor, aim: Tensor | np.random.Generator) -> Tensor:
+    """`aim` is the float model's hidden state, or what to draw tokens with."""
     hidden.requires_grad_()
     for tokens in job.network.token_runs(hidden):
         with torch.enable_grad():
             logits = job.network.blocks.logits(hidden[:, tokens])
-        logits.backward(drawn_gradient(logits.detach(), random))
+        if isinstance(aim, Tensor):
+            logits.backward(logits.detach().softmax(dim=1) - job.network.blocks.logits(aim[:, tokens]).softmax(dim=1))
+        else:
+            logits.backward(drawn_gradient(logits.detach(), aim))
     assert hidden.grad is not None
     return hidden.grad

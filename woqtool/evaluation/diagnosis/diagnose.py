@@ -15,7 +15,7 @@ from woqtool.evaluation.diagnosis import decoder
 from woqtool.evaluation.diagnosis.kernels import KernelCheck
 from woqtool.evaluation.diagnosis.patterns import ZEROS_OFF_BY_ONE
 from woqtool.evaluation.diagnosis.probe import LossEstimate, Use, probe
-from woqtool.evaluation.diagnosis.weights import WeightCheck, sampled_error
+from woqtool.evaluation.diagnosis.weights import OWN_METHODS, WeightCheck, sampled_error
 from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.models.engines import native_blueprint
 from woqtool.models.loading import require_fit
@@ -25,7 +25,6 @@ from woqtool.progress import progress
 from woqtool.quant.floats import contiguous, to_float32
 
 PROFILE_ROWS = 64
-OWN_METHODS = ("rtn", "gptq", "tuned")
 
 
 @dataclass(frozen=True)

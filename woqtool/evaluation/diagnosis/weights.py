@@ -17,8 +17,9 @@ from woqtool.quant.weight import QuantizedWeight
 Floats = NDArray[np.float32]
 
 SAMPLE_ROWS = 256
+OWN_METHODS = ("rtn", "gptq", "tuned")  # they rescale no channel, and change no norm or bias
 # A calibrated method may add this much to a few times rounding's error, as a share of the weight's energy.
-# Values unrelated to the source are off by 1.
+# Values unrelated to the source are off by 1 or more. gptq moves SmolLM2's by up to 0.09 at int4, and 0.67 at int2.
 CALIBRATION_ALLOWANCE = 0.3
 CALIBRATION_FACTOR = 4
 # A pattern is named if undoing it leaves less than this share of the squared error.
@@ -102,7 +103,7 @@ class WeightCheck:
         pattern = self._find_pattern(weight, read)
         if not self._plain and pattern is None:
             allowed = CALIBRATION_FACTOR * self._rounding + CALIBRATION_ALLOWANCE * self._size
-            if self._error <= min(allowed, 0.9 * self._size):
+            if self._error <= min(allowed, (0.97 if layer.method in OWN_METHODS else 0.9) * self._size):
                 return None
         expected = math.sqrt(self._rounding / (self._size or 1))
         message = (
@@ -114,11 +115,13 @@ class WeightCheck:
         return message + (f": {pattern.description}." if pattern else "."), pattern
 
     def _residual(self, source: Floats, stored: Floats) -> Floats:
-        if self._plain:
+        if self._layer.method in OWN_METHODS:
             return stored - source
-        gains = channel_gains(source, stored)
-        # Gains near zero mean values unrelated to the source, and must not be divided away.
-        return np.where(gains > 2e-3, stored / gains - source, -source)
+        # What the source doesn't explain of the stored values, at the source's size. Dividing by the gains instead
+        # would blow up the channels that a method has shrunk because no input reaches them.
+        size = energy(stored)
+        unexplained = stored - source * channel_gains(source, stored)
+        return unexplained * np.float32(math.sqrt(energy(source) / size)) if size else -source
 
     def _find_pattern(self, weight: QuantizedWeight, read: Callable[[slice], Floats]) -> Pattern | None:
         rows = slice(0, SAMPLE_ROWS)
