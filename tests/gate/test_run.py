@@ -251,6 +251,17 @@ def test_chat_in_a_recipe_scores_as_in_eval(woq, recipe, packed, passages):
     assert variant["results"] == woqtool.evaluate(packed, "lambada_openai", data=passages, chat=True).results
 
 
+def test_a_rolling_task_scores_as_in_eval(woq, recipe, packed, tmp_path):
+    (tmp_path / "wiki.txt").write_text(" = A = \n" + " ".join(tiny.sentences(4)))
+    section = {"tasks": ["wikitext"], "data": "wiki.txt", "context": 64}
+    gates = [{"metric": "wikitext.bits_per_byte", "min": 0}]
+    result = woq("run", recipe(eval=section, variants=[{"checkpoint": str(packed)}], gates=gates), "--json")
+    assert (
+        result.json["variants"][0]["results"]
+        == woqtool.evaluate(packed, "wikitext", data="wiki.txt", context=64).results
+    )
+
+
 def test_a_lock_is_small_and_fails_drift_in_either_direction(woq, recipe, tmp_path):
     path = recipe(gates=None, variants=[{"name": "ours"}])
     woq("run", path).fails(2, "--update-lock")

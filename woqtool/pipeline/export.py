@@ -1,6 +1,7 @@
 """`woq export`, from its arguments to its result. Whatever would load wrongly is refused before anything is written."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +94,7 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
         raise InputError(f"{target} is the checkpoint, or holds it. Use {other}")
     if target.resolve().is_relative_to(locations.hub_cache().resolve()):
         raise InputError(f"{target} is in the Hub's cache. Use {other}")
-    if Path.cwd().is_relative_to(target.resolve()) or target.resolve().is_mount():
+    if Path.cwd().is_relative_to(target.resolve()) or os.path.ismount(target.resolve()):
         raise InputError(
             f"An export replaces its folder whole, which {target} can't be. Use {ready_option(target / 'export')}"
         )
