@@ -84,7 +84,7 @@ def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, fl
 def _weight_bytes(checkpoint: Checkpoint) -> int:
     """What one token reads: all but the tables that it only looks one row up in."""
     sizes = {name: layer.nbytes for name, layer in checkpoint.layers.items()}
-    sizes |= {name: spec.nbytes for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
+    sizes |= {name: spec.nbytes for name, spec in checkpoint.used_floats.items()}
     tables = [size for name, size in sizes.items() if any(word in name for word in ("embed", "wte", "wpe"))]
     tied = not any("lm_head" in name for name in sizes)
     return sum(sizes.values()) - sum(tables) + (max(tables, default=0) if tied else 0)

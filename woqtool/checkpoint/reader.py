@@ -52,6 +52,15 @@ class Checkpoint:
         }
 
     @property
+    def used_floats(self) -> dict[str, TensorSpec]:
+        """Those that are part of the model."""
+        return {name: spec for name, spec in self.floats.items() if name not in self.ignored}
+
+    @property
+    def source_name(self) -> str:
+        return str(self.source.get("hub_id") or self.source.get("folder") or self.source.get("imported"))
+
+    @property
     def digest(self) -> str:
         """Of all that decides what the model computes, as far as the header knows."""
         described = [(name, str(extent.spec), self.checksums[name]) for name, extent in sorted(self.extents.items())]

@@ -55,8 +55,7 @@ class DeviceEngine(NativeEngine):
 
     def _load(self, blueprint: Blueprint, runtime: Runtime, advance: Callable[[float], None]) -> Any:
         checkpoint = self._checkpoint
-        floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
-        self.plan = plan_memory(blueprint, checkpoint.layers, floats, runtime)
+        self.plan = plan_memory(blueprint, checkpoint.layers, checkpoint.used_floats, runtime)
         if not self._context:  # room for a batch, if there is that
             spare = (self.device.free_bytes - self.plan.total(0)) // (2 * self.plan.position_bytes)
             self._context = max(1, min(blueprint.context, DEFAULT_CONTEXT, spare))

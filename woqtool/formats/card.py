@@ -15,7 +15,7 @@ MARK = "<!-- Exported by woq. -->"
 def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], gate: Mapping[str, Any] | None) -> str:
     """`gate` is this checkpoint's variant in a report.json."""
     source = checkpoint.source
-    name = str(source.get("hub_id") or source.get("folder") or source.get("imported"))
+    name = checkpoint.source_name
     front: dict[str, Any] = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",

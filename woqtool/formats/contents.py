@@ -13,7 +13,6 @@ from woqtool.text import parse_json
 
 CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
 FUSED_EXPERT_TYPES = ("granitemoe", "granitemoeshared", "granitemoehybrid", "granitemoe_swa")
-ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Contents:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Contents":
-        floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
+        floats = checkpoint.used_floats
         return cls(list(checkpoint.layers.values()), floats, lambda name: checkpoint.json_file(fmt.RESOLVED + name))
 
     @classmethod
@@ -51,7 +50,7 @@ class Contents:
         matrices = [name for name, spec in self.floats.items() if len(spec.shape) == 2 and name.endswith(".weight")]
         experts = [name for name, spec in self.floats.items() if len(spec.shape) == 3 and ".experts." in name]
         names = [name.removesuffix(".weight") for name in (*matrices, *experts)]
-        return [name for name in names if _stack_of(name) in stacks and name.split(".")[-1] not in ROUTERS]
+        return [name for name in names if _stack_of(name) in stacks and name.split(".")[-1] not in fmt.ROUTERS]
 
     def float_bytes(self, packed: Sequence[fmt.Layer]) -> int:
         """Of all that an export with these packed layers holds as floats."""

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from woqtool.checkpoint.container import TensorSpec, row_runs
-from woqtool.checkpoint.format import Layer
+from woqtool.checkpoint.format import ROUTERS, Layer
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError
-from woqtool.formats.contents import ROUTERS
 from woqtool.formats.packing import Packing
 from woqtool.formats.shards import Bundle, write_shards
 from woqtool.models.assets import Assets

@@ -31,7 +31,7 @@ def fp32_bytes(specs: Collection[TensorSpec]) -> int:
 def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) -> Any:
     structure = Structure(assets)
     require_fit(checkpoint, structure)
-    floats = {name: spec for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
+    floats = checkpoint.used_floats
     needed = fp32_bytes(floats.values())
     if runtime.device == "cpu":
         needed += sum(layer.nbytes for layer in checkpoint.layers.values())
@@ -134,7 +134,7 @@ def _install_expert(model: Any, site: Site, weight: WeightView) -> None:
 def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
     """transformers would leave a tensor without a home unused, and one without a value random."""
     wanted = {name: structure.shapes[name] for name in structure.stored_name.values()}
-    found = {name: spec.shape for name, spec in checkpoint.floats.items() if name not in checkpoint.ignored}
+    found = {name: spec.shape for name, spec in checkpoint.used_floats.items()}
     for name, layer in checkpoint.layers.items():
         site = structure.sites.get(name)
         shape = (layer.k, layer.n) if site and site.transposed else (layer.n, layer.k)

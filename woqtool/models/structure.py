@@ -8,11 +8,11 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from woqtool.checkpoint.format import ROUTERS
 from woqtool.errors import InputError, first_line
 from woqtool.models.assets import Assets
 
 MAX_EXPERTS = 4096
-ROUTERS = ("gate", "router", "shared_expert_gate")  # beside a block's `experts`. They stay as floats
 
 
 @dataclass(frozen=True)

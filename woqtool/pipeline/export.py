@@ -82,8 +82,7 @@ def export_checkpoint(
         else:
             from woqtool.formats.gguf_file import write_gguf
 
-            source = checkpoint.source
-            write_gguf(checkpoint, partial, str(source.get("hub_id") or source.get("folder") or source.get("imported")))
+            write_gguf(checkpoint, partial, checkpoint.source_name)
     size = sum(file.stat().st_size for file in (target.rglob("*") if is_folder else [target]) if file.is_file())
     return ExportResult(target, format_name, size, not moved and not narrowed, moved, notes)
 
