@@ -2,22 +2,37 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(shell find kernels tests/native examples -name '*.cpp' -o -name '*.h')
-DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Installs what pyproject.toml lists under $(1). pip builds any that need it in an environment of their own.
+define install_listed
+	$(BIN)/python -c "import tomllib; file = tomllib.load(open('pyproject.toml', 'rb')); \
+		extras = file['project']['optional-dependencies']; print(*$(1), sep='\n')" > $@.txt
+	$(BIN)/pip install --quiet --use-pep517 -c constraints.txt -r $@.txt
+	touch $@
+endef
 
 .PHONY: install sycl sycl-check demo test lint format test-native test-peers test-packaging
 
 install: $(VENV)/.built
 
-$(VENV)/.tools: pyproject.toml constraints.txt
+$(VENV)/.dependencies: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("woq needs Python 3.11 or later: set PYTHON." * (sys.version_info < (3, 11)) or 0)'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
-	touch $@
+	@echo "Installing woq's dependencies, which takes a few minutes the first time."
+	@$(call install_listed,file['project']['dependencies'] + file['build-system']['requires'] + ['cmake'] + ['ninja'])
 
-# An editable install: Python changes apply at once, and C++ changes at the next make.
-$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_SOURCES) $(wildcard recipes/*)
-	PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -c constraints.txt \
-		--config-settings build-dir=build/dev --editable '.[dev]'
+$(VENV)/.test: $(VENV)/.dependencies
+	@$(call install_listed,extras['test'] + extras['bench'] + extras['ray'])
+
+$(VENV)/.lint: $(VENV)/.dependencies
+	@$(call install_listed,extras['lint'])
+
+# An editable install: Python changes apply at once, and C++ changes at the next make. Only woq itself is built without
+# isolation, so that a rebuild compiles only what has changed.
+$(VENV)/.built: $(VENV)/.dependencies CMakeLists.txt $(CXX_SOURCES) $(wildcard recipes/*)
+	PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+		--config-settings build-dir=build/dev --editable .
 	if [ -d build/sycl ]; then kernels/sycl/build $(BIN)/python; fi
 	touch $@
 
@@ -26,7 +41,7 @@ sycl: install
 
 # For the owner of a GPU: every SYCL test, then the speeds. DEVICE=sycl:1 picks another.
 DEVICE ?= sycl
-sycl-check: sycl
+sycl-check: sycl $(VENV)/.test
 	$(BIN)/woq doctor
 	WOQ_TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/sycl
 	$(BIN)/woq bench gemm --shape 4096x11008 --rows 1,512 --compute fp32 --device cpu,$(DEVICE) --no-peers
@@ -38,10 +53,10 @@ demo: install
 	$(BIN)/woq eval demo/packed.safetensors --task fidelity --limit 4
 	$(BIN)/woq inspect demo/packed.safetensors --verify
 
-test: install
+test: install $(VENV)/.test
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 
-lint: install
+lint: install $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -50,7 +65,7 @@ lint: install
 	$(BIN)/python -c "import json; print(*(c['file'] for c in json.load(open('build/dev/compile_commands.json')) \
 		if '/site-packages/' not in c['file']), sep='\0', end='')" | xargs -0 -n 1 -P 2 $(BIN)/clang-tidy --quiet -p build/dev
 
-format: install
+format: install $(VENV)/.lint
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
@@ -64,8 +79,8 @@ build/peers/.installed: constraints.txt
 	build/peers/bin/pip install --quiet -c constraints.txt llmcompressor==0.15.0 auto-round==0.16.1
 	touch $@
 
-test-peers: install build/peers/.installed
+test-peers: install $(VENV)/.test build/peers/.installed
 	WOQ_PEERS_PYTHON=$(abspath build/peers/bin/python) $(BIN)/pytest -m peers tests/formats
 
-test-packaging: install
+test-packaging: install $(VENV)/.test
 	$(BIN)/pytest -m packaging

@@ -60,6 +60,7 @@ def write(path, tensors, metadata):
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     raw = {name: tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for name, tensor in tensors.items()}
     metadata = metadata | {"checksums": {name: xxhash.xxh3_64_hexdigest(data) for name, data in raw.items()}}
+    metadata.pop("header_checksum", None)
     safetensors.torch.save_file(tensors, path, {"woq": json.dumps(metadata)})
     return path
 

@@ -199,3 +199,43 @@ def test_both_engines_leave_out_the_same_generation_settings(woq, llama, tmp_pat
         woq("generate", "--prompt", "a", "--compute", "fp32", "--engine", e, "--json") for e in ("native", "torch")
     )
     assert native.json["token_ids"] == other.json["token_ids"] and "no_repeat_ngram_size" in native.err
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_messages_are_a_prompt(packed, engine):
+    generator = woqtool.Generator(packed, engine=engine)
+    messages = [
+        {"role": "system", "content": "Be brief"},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    ]
+    messages += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
+    text = "<system>Be brief\n<user>Hi\n<assistant>Yes\n<user>Go on\n<assistant>"
+    found, expected = generator.generate_batch([messages, text], max_new_tokens=5)
+    assert (found.token_ids, found.prompt_tokens) == (expected.token_ids, expected.prompt_tokens)
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_text_ends_before_a_stop_string_and_none_of_it_is_streamed(woq, packed, engine):
+    generator = woqtool.Generator(packed, engine=engine)
+    whole = generator.generate("The", max_new_tokens=30).text
+    for start in range(2, 20, 3):
+        stop, pieces = whole[start : start + 4], []
+        found = generator.generate("The", max_new_tokens=30, stop=["never said", stop], on_text=pieces.append)
+        assert found.text == "".join(pieces) == whole.partition(stop)[0]
+        assert found.stop_reason == "stop_string" and len(found.token_ids) < 30
+    assert generator.generate("The", max_new_tokens=30, stop=whole[-2:] + "never").text == whole
+    assert woq("generate", packed, "--prompt", "The", "--stop", stop, "--json").json["text"] == found.text
+
+
+def test_the_torch_engine_samples_as_the_native_one_and_leaves_torchs_generator_alone(packed):
+    native, on_torch = (woqtool.Generator(packed, engine=engine, compute="fp32") for engine in ("native", "torch"))
+    state = torch.get_rng_state()
+    for options in ({"temperature": 1}, {"temperature": 0.7, "top_k": 9, "top_p": 0.8}):
+        expected, found = (
+            g.generate_batch(["A", "The sea"], max_new_tokens=9, seed=3, **options) for g in (native, on_torch)
+        )
+        assert [one.token_ids for one in found] == [one.token_ids for one in expected]
+    assert torch.equal(torch.get_rng_state(), state)
+    on_torch._engine.model.model.norm.weight[0] = torch.nan
+    with pytest.raises(woqtool.InputError, match="NaN"):
+        on_torch.generate("A")

@@ -1,6 +1,7 @@
 """Each way of installing woq, run outside the checkout. These are slow: `make test-packaging` runs them."""
 
 import json
+import platform
 import subprocess
 import sys
 import sysconfig
@@ -42,3 +43,26 @@ def test_an_installed_woq_runs_on_its_own(origin, dist, llama, tmp_path):
     call(woq, "init")
     assert (tmp_path / "smoke.yaml").read_text() == (ROOT / "recipes/smoke.yaml").read_text()
     assert "Verified" in call(woq, "inspect", ROOT / "tests/fixtures/v1.safetensors", "--verify")
+
+
+def test_an_isa_that_the_assembler_lacks_is_left_out_with_a_notice(tmp_path):
+    """As binutils 2.35 lacks AVX-VNNI, under a compiler that knows its flag."""
+    if platform.machine() != "x86_64":
+        pytest.skip("needs x86-64")
+    assembler = tmp_path / "old/as"
+    assembler.parent.mkdir()
+    assembler.write_text(
+        '#!/bin/sh\nfor a; do case $a in *.s) grep -q "{vex}" "$a" && exit 1;; esac; done\nexec as "$@"\n'
+    )
+    assembler.chmod(0o755)
+    cmake = Path(sys.executable).with_name("cmake")
+    options = [
+        "-DWOQ_PYTHON=OFF",
+        "-DWOQ_TESTS=ON",
+        f"-DCMAKE_CXX_FLAGS=-B{assembler.parent}",
+        "-DCMAKE_CXX_FLAGS_RELEASE=",
+    ]
+    configured = subprocess.run([cmake, "-S", ROOT, "-B", "b", *options], capture_output=True, text=True, check=True)
+    assert "avx_vnni kernels are left out" in configured.stderr and "avx512" not in configured.stderr
+    call(cmake, "--build", "b", "--parallel", 2, "--target", "rounding_test")
+    call("b/tests/native/rounding_test")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from woqtool.calls import public
 from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.evaluate import Evaluation, evaluate_model
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 
+@public
 def quantize(
     model: str | Path,
     output: str | Path = DEFAULT_PATH,
@@ -52,6 +54,7 @@ def quantize(
     tune_by: str = "auto",
     for_: str | None = None,
     revision: str | None = None,
+    adapter: str | Path | None = None,
     force: bool = False,
     dry_run: bool = False,
     isa: str | None = None,
@@ -81,9 +84,12 @@ def quantize(
     }
     settings = QuantizeSettings.of(given)
     options = RuntimeOptions(isa=isa, threads=threads)
-    return quantize_model(model, output, settings, options, revision=revision, force=force, dry_run=dry_run)
+    return quantize_model(
+        model, output, settings, options, revision=revision, adapter=adapter, force=force, dry_run=dry_run
+    )
 
 
+@public
 def export(
     path: str | Path,
     output: str | Path,
@@ -97,6 +103,7 @@ def export(
     return export_checkpoint(path, output, format, dtype, report, force)
 
 
+@public
 def import_checkpoint(
     source: str | Path,
     output: str | Path = DEFAULT_PATH,
@@ -109,6 +116,7 @@ def import_checkpoint(
     return import_model(source, output, revision, gptq_format, force)
 
 
+@public
 def load(
     path: str | Path = DEFAULT_PATH,
     *,
@@ -133,6 +141,7 @@ def load(
     return model
 
 
+@public
 def evaluate(
     model: str | Path = DEFAULT_PATH,
     tasks: str | Sequence[str] = (),
@@ -142,6 +151,7 @@ def evaluate(
     batch_size: int | None = None,
     baseline: str | Path | None = None,
     source: str | Path | None = None,
+    adapter: str | Path | None = None,
     chat: bool = False,
     num_fewshot: int | None = None,
     include_path: str | Path | None = None,
@@ -162,9 +172,10 @@ def evaluate(
     folder = None if include_path is None else Path(include_path)
     settings = EvalSettings(names, files, limit, batch_size, chat, num_fewshot, folder, allow_code)
     options = RuntimeOptions(compute, isa, threads, engine, device, context)
-    return evaluate_model(model, settings, options, baseline=baseline, source=source)
+    return evaluate_model(model, settings, options, baseline=baseline, source=source, adapter=adapter)
 
 
+@public
 def run_recipe(
     path: str | Path,
     *,

@@ -19,7 +19,7 @@ import xxhash
 import woqtool
 from woqtool import _native
 from woqtool.errors import InputError
-from woqtool.files import remove, write_text
+from woqtool.files import remove, size_of, write_text
 from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
@@ -58,7 +58,9 @@ def build_id() -> str:
 class Cache:
     """Runs may share it: an entry is locked while it is made or used, and appears whole or not at all."""
 
-    def __init__(self) -> None:
+    def __init__(self, require_unchanged: Callable[[], None] = lambda: None) -> None:
+        """`require_unchanged` is called before a value is stored, and raises if its inputs are not those of its key."""
+        self.require_unchanged = require_unchanged
         self.folder = (
             Path(os.environ.get("WOQ_CACHE_DIR") or platformdirs.user_cache_dir("woq")).expanduser() / "entries"
         )
@@ -98,6 +100,7 @@ class Cache:
                 if checksum == xxhash.xxh3_64_hexdigest(text.encode()) and still_valid(value := json.loads(text)):
                     return value
             text = json.dumps(make())
+            self.require_unchanged()
             write_text(path, f"{xxhash.xxh3_64_hexdigest(text.encode())}\n{text}")
             return json.loads(text)
 
@@ -123,7 +126,7 @@ class Cache:
                 remove(folder)
 
     def unfinished_bytes(self) -> int:
-        return sum(map(_size_of, self.folder.glob(f"*{UNFINISHED}")))
+        return sum(map(size_of, self.folder.glob(f"*{UNFINISHED}")))
 
     def trim(self) -> None:
         """Drops entries until the rest fit the cap: the large ones first, since scores cost most by the byte, and
@@ -139,7 +142,7 @@ class Cache:
                         remove(path)
             elif ENTRY_NAME.fullmatch(path.name):
                 with suppress(FileNotFoundError):
-                    entries.append((path.suffix == ".json", path.stat().st_mtime, _size_of(path), path))
+                    entries.append((path.suffix == ".json", path.stat().st_mtime, size_of(path), path))
         excess = sum(size for _, _, size, _ in entries) - self._max_bytes
         for _, _, size, path in sorted(entries):
             if excess <= 0:
@@ -163,12 +166,6 @@ def _is_pinned(path: Path) -> bool:
             return True
         pin.unlink(missing_ok=True)
     return False
-
-
-def _size_of(path: Path) -> int:
-    with suppress(FileNotFoundError):
-        return sum(map(_size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
-    return 0
 
 
 def _lock_of(path: Path) -> filelock.BaseFileLock:

@@ -33,6 +33,10 @@ class DamagedFileError(InputError):
     """A file of the right kind whose contents are cut short or corrupt."""
 
 
+class ChangedError(InputError):
+    """Something else wrote to a file that a job was using."""
+
+
 class MachineError(WoqError):
     """The network, the disk, the memory or the CPU is not up to the job."""
 

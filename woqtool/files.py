@@ -1,18 +1,56 @@
-"""Writing files so that a failure loses nothing."""
+"""Writing files so that a failure loses nothing, and noticing when one changes under a job."""
 
 import glob
+import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import psutil
 
-from woqtool.errors import MachineError
+from woqtool.errors import ChangedError, MachineError
 from woqtool.text import human_bytes
+
+
+def file_state(path: Path) -> tuple[int, ...] | None:
+    """Any write moves a file's change time, whatever is done to its mtime. None if there is no such file."""
+    try:
+        found = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+
+
+class Watch:
+    """Files that a job reads, as they were when it first saw them."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self.states = {path: file_state(path) for path in paths}
+
+    def add(self, path: Path) -> None:
+        self.states.setdefault(path, file_state(path))
+
+    def require_unchanged(self, *paths: Path) -> None:
+        """These, or else all. Asked after a read, it vouches for what was read."""
+        for path in paths or list(self.states):
+            if file_state(path) != self.states[path]:
+                raise ChangedError(f"{path} changed while woq was using it. Run again, once nothing is writing to it.")
+
+
+def free_name(path: Path) -> Path:
+    """`path`, or the first of path-2, path-3 and so on that doesn't exist."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
+
+
+def size_of(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+    return 0
 
 
 def existing_ancestor(path: Path) -> Path:
@@ -31,8 +69,9 @@ def require_disk(path: Path, needed: int, purpose: str, way_out: str) -> None:
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Where to make a file or a folder. `path` appears whole or not at all, and an older one survives until then."""
+def atomic_path(path: Path, may_replace: Callable[[], bool] = lambda: True) -> Iterator[Path]:
+    """Where to make a file or a folder. `path` appears whole or not at all, and an older one survives until then.
+    `may_replace` is asked at the end, since something may have been put there meanwhile."""
     path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{path.name[:50]}."
@@ -46,6 +85,9 @@ def atomic_path(path: Path) -> Iterator[Path]:
         for file in filter(Path.is_file, partial.rglob("*") if partial.is_dir() else [partial]):
             with file.open("rb+") as opened:
                 os.fsync(opened.fileno())
+        if path.exists() and not may_replace():
+            instead = partial.rename(free_name(path))
+            raise ChangedError(f"{path} was written while woq worked, and is kept. woq's result is {instead}.")
         if partial.is_dir() and path.exists():  # no system call replaces a folder that has files
             old = path.rename(partial.with_suffix(".old"))
             try:
@@ -59,8 +101,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    with atomic_path(path) as partial, partial.open("xb") as file:
+def atomic_write(path: Path, may_replace: bool = True) -> Iterator[BinaryIO]:
+    with atomic_path(path, lambda: may_replace) as partial, partial.open("xb") as file:
         yield file
 
 

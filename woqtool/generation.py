@@ -3,21 +3,27 @@
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from woqtool.calls import public, require_keywords
 from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
-from woqtool.engine.interface import Tokenizer, Tokens
+from woqtool.engine.chat import render_chat
+from woqtool.engine.interface import Tokens, leading_tokens
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.engine.sampling import Sampling
+from woqtool.engine.text_stream import TextStream
 from woqtool.errors import InputError, first_line, require_count
 from woqtool.models.engines import load_checkpoint_engine
 from woqtool.progress import notice
 
 MAX_PROMPT_CHARACTERS = 10_000_000
+LONG_PROMPT_CHARACTERS = 100_000  # beyond this, no more of one is tokenized than can fit
 DEFAULT_NEW_TOKENS = 128
+
+Prompt = str | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -25,43 +31,17 @@ class Generation:
     text: str
     token_ids: list[int]  # the new ones, with the stop token if there was one
     prompt_tokens: int
-    stop_reason: str  # "stop_token", "max_new_tokens" or "context"
+    stop_reason: str  # "stop_token", "stop_string", "max_new_tokens" or "context"
     seed: int | None  # None when greedy
     seconds_to_first_token: float
     tokens_per_s: float | None  # after the first, over the whole batch
     runtime: dict[str, Any]
 
 
-class TextStream:
-    """Turns tokens into text that ends at whole characters.
-
-    A token's leading space can depend on what came before, so the last piece is decoded again with the next. That
-    piece must start at a character too: one stray byte spoils a whole run of them in some tokenizers.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, before: Tokens) -> None:
-        self._tokenizer = tokenizer
-        tails = (list(before[-count:]) for count in range(4, 12))
-        self._known = next((tail for tail in tails if "\ufffd" not in self._decode(tail)), [])
-        self._pending: list[int] = []
-
-    def push(self, token: int) -> str:
-        self._pending.append(token)
-        return "" if self._decode(self._known + self._pending).endswith("\ufffd") else self.flush()
-
-    def flush(self) -> str:
-        text = self._decode(self._known + self._pending)[len(self._decode(self._known)) :]
-        self._known = self._pending if self._decode(self._pending) else self._known + self._pending
-        self._pending = []
-        return text
-
-    def _decode(self, tokens: Tokens) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
-
-
 class Generator:
     """A loaded checkpoint. The keywords are `woq generate`'s options."""
 
+    @public
     def __init__(
         self,
         path: str | Path = DEFAULT_PATH,
@@ -82,15 +62,18 @@ class Generator:
     def has_chat_template(self) -> bool:
         return bool(self._engine.tokenizer.chat_template)
 
-    def generate(self, prompt: str, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
+    @public
+    def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
         """`on_text` gets the text as it comes. The other keywords are those of `generate_batch`."""
-        request = Request(**options)
+        request = Request.of(options)
         tokens = self._encode(prompt, request)
         return self._generate([tokens], self._room(len(tokens), request.max_new_tokens), on_text, request)[0]
 
-    def generate_batch(self, prompts: Sequence[str], **options: Any) -> list[Generation]:
-        """Takes chat, system, max_new_tokens, temperature, top_k, top_p and seed."""
-        request = Request(**options)
+    @public
+    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
+        """A prompt is a text, or a list of chat messages. Takes chat, system, max_new_tokens, stop, temperature,
+        top_k, top_p and seed."""
+        request = Request.of(options)
         encoded = [self._encode(prompt, request) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         rooms = [self._room(len(tokens), request.max_new_tokens) for tokens in encoded]
         batches = {  # one, unless some prompts nearly fill the context
@@ -104,66 +87,82 @@ class Generator:
     def _generate(
         self, encoded: list[list[int]], most: int, on_text: Callable[[str], object] | None, request: "Request"
     ) -> list[Generation]:
-        engine = self._engine
+        engine, stops = self._engine, request.stop_strings
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
-        stream, times = TextStream(engine.tokenizer, encoded[0]), []
+        streams, times = [TextStream(engine.tokenizer, prompt, stops) for prompt in encoded], []
 
-        def done(tokens: Tokens) -> bool:
+        def done(index: int, tokens: Tokens) -> bool:
             times.append(time.perf_counter())
-            stopped = tokens[-1] in engine.stop_tokens
-            if on_text and not stopped and (text := stream.push(tokens[-1])):
+            if tokens[-1] in engine.stop_tokens:
+                return True
+            if (text := streams[index].push(tokens[-1])) and on_text:
                 on_text(text)
-            return stopped
+            return streams[index].stopped
 
         started = time.perf_counter()
         outputs = engine.generate(encoded, most, done, request.sampling().to_transformers(), seed)
-        if on_text and (text := stream.flush().rstrip("\ufffd")):
-            on_text(text)
+        for stream in streams:
+            if (text := stream.finish()) and on_text:
+                on_text(text)
         first, later = times[len(encoded) - 1], len(times) - len(encoded)
-        ran_out = "max_new_tokens" if most == request.max_new_tokens else "context"
+
+        def reason(stream: TextStream, tokens: Tokens) -> str:
+            if stream.stopped:
+                return "stop_string"
+            if tokens[-1] in engine.stop_tokens:
+                return "stop_token"
+            return "max_new_tokens" if most == request.max_new_tokens else "context"
+
         return [
             Generation(
-                self._text(prompt, tokens),
+                stream.text,
                 tokens,
                 len(prompt),
-                "stop_token" if tokens[-1] in engine.stop_tokens else ran_out,
+                reason(stream, tokens),
                 seed if request.temperature else None,
                 first - started,
                 later / (times[-1] - first) if later else None,
                 engine.runtime,
             )
-            for prompt, tokens in zip(encoded, outputs, strict=True)
+            for prompt, tokens, stream in zip(encoded, outputs, streams, strict=True)
         ]
 
-    def _text(self, prompt: Tokens, tokens: Tokens) -> str:
-        """Without the part of a character that the last token may have begun."""
-        stream = TextStream(self._engine.tokenizer, prompt)
-        text = "".join(stream.push(token) for token in tokens if token not in self._engine.stop_tokens)
-        return text + stream.flush().rstrip("\ufffd")
-
-    def _encode(self, prompt: str, request: "Request") -> list[int]:
-        tokenizer = self._engine.tokenizer
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
+    def _encode(self, prompt: Prompt, request: "Request") -> list[int]:
+        tokenizer, is_chat = self._engine.tokenizer, request.chat or not isinstance(prompt, str)
+        if request.system is not None and not is_chat:
+            raise InputError("--system is part of a chat. Add --chat.")
+        text = self._in_template(prompt, request.system) if is_chat else str(prompt)
+        if len(text) > MAX_PROMPT_CHARACTERS:
             raise InputError(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
-        if re.search("[\ud800-\udfff]", prompt + (request.system or "")):
+        if re.search("[\ud800-\udfff]", text):
             raise InputError("The prompt is not valid UTF-8. Save it as UTF-8.")
-        if request.chat:
-            if not tokenizer.chat_template:
-                raise InputError(f"{self._engine.label} has no chat template. Leave out --chat.")
-            messages = [{"role": "system", "content": request.system}] * (request.system is not None)
-            try:
-                prompt = tokenizer.apply_chat_template(
-                    [*messages, {"role": "user", "content": prompt}],
-                    tokenize=False,
-                    add_generation_prompt=True,
-                    continue_final_message=False,
-                )
-            except Exception as error:
-                raise InputError(f"The chat template refuses this conversation: {first_line(error)}.") from error
-        tokens = tokenizer.encode(prompt, add_special_tokens=not request.chat)
+        limit = self._context if len(text) > LONG_PROMPT_CHARACTERS else None
+        if limit and len(leading_tokens(text, tokenizer, limit + 1)) > limit:
+            raise InputError(f"The prompt has more tokens than the context holds, {limit}. Shorten it.")
+        tokens = tokenizer.encode(text, add_special_tokens=not is_chat)
         if not tokens:
             raise InputError("The prompt is empty, and this model has no token to start from. Give some text.")
         return tokens
+
+    def _in_template(self, prompt: Prompt, system: str | None) -> str:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
+            raise InputError(
+                "A prompt is a text, or a list of messages that have a role and content each. "
+                "For several prompts, use generate_batch."
+            )
+        if not self.has_chat_template:
+            way_out = "Leave out --chat." if isinstance(prompt, str) else "Give the prompt as text."
+            raise InputError(f"{self._engine.label} has no chat template. {way_out}")
+        if system is not None:
+            messages = [{"role": "system", "content": system}, *messages]
+        goes_on = messages[-1]["role"] == "assistant"  # its last words are the start of the answer
+        try:
+            return render_chat(
+                self._engine.tokenizer, messages, add_generation_prompt=not goes_on, continue_final_message=goes_on
+            )
+        except Exception as error:
+            raise InputError(f"The chat template refuses this conversation: {first_line(error)}.") from error
 
     def _room(self, prompt_tokens: int, wanted: int) -> int:
         if self._context is None:
@@ -187,13 +186,31 @@ class Request:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
+    stop: str | Sequence[str] | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Request":
+        require_keywords("generate", options, cls.__annotations__)
+        return cls(**options)
 
     def __post_init__(self) -> None:
-        require_count("--max-new-tokens", self.max_new_tokens, most=2**23)
+        require_count("--max-new-tokens", self.max_new_tokens or 0, most=2**23)
         require_count("--seed", self.seed, least=0, most=2**63 - 1)
         self.sampling()
-        if self.system is not None and not self.chat:
-            raise InputError("--system is part of a chat. Add --chat.")
+        if not isinstance(self.system, str | None):
+            raise InputError(f"--system must be a text, not {self.system!r}.")
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise InputError(f"--stop must be a text that isn't empty, or a list of such, not {self.stop!r}.")
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        if self.stop is None:
+            return ()
+        return [self.stop] if isinstance(self.stop, str) or not isinstance(self.stop, Collection) else self.stop
 
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p)
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)

@@ -7,10 +7,11 @@
 
 #include "base/os.h"
 
-#if defined(_M_X64)
-#include <intrin.h>
-#elif defined(__x86_64__)
+// clang defines _M_X64 on Windows too, but takes _xgetbv only under -mxsave. So it goes GCC's way.
+#if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(_M_X64)
+#include <intrin.h>
 #endif
 
 namespace woq {
@@ -24,7 +25,7 @@ struct Cpuid {
 
 Cpuid cpuid(uint32_t leaf, uint32_t subleaf = 0) {
   Cpuid r{};
-#ifdef _M_X64
+#ifndef __x86_64__
   __cpuidex(reinterpret_cast<int*>(&r), static_cast<int>(leaf), static_cast<int>(subleaf));
 #else
   __cpuid_count(leaf, subleaf, r.eax, r.ebx, r.ecx, r.edx);
@@ -34,7 +35,7 @@ Cpuid cpuid(uint32_t leaf, uint32_t subleaf = 0) {
 
 // XCR0: the register files that the operating system saves on a context switch.
 uint32_t saved_registers() {
-#ifdef _M_X64
+#ifndef __x86_64__
   return static_cast<uint32_t>(_xgetbv(0));
 #else
   uint32_t low = 0;

@@ -18,6 +18,7 @@ void bind_machine(nb::module_& module) {
       .def_ro("base", &Isa::base)
       .def_ro("features", &Isa::features)
       .def_ro("run_on_hardware", &Isa::run_on_hardware)
+      .def_prop_ro("supported", &Isa::supported)
       .def_prop_ro("usable", &Isa::usable);
   module.def("all_isas", [] { return std::vector<Isa>(all_isas().begin(), all_isas().end()); });
 

@@ -4,35 +4,24 @@
 #include <string>
 
 #include "base/cpu_features.h"
-
-#ifdef WOQ_X86_KERNELS
-#define WOQ_X86(kernels) (&(kernels))
-#else
-#define WOQ_X86(kernels) nullptr
-#endif
-#ifdef WOQ_ARM_KERNELS
-#define WOQ_ARM(kernels) (&(kernels))
-#else
-#define WOQ_ARM(kernels) nullptr
-#endif
+#include "built_isas.h"
 
 namespace woq {
 
-extern const Kernels kScalarKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels,
-    kAvx512Bf16Kernels, kAmxKernels, kNeonKernels, kNeonI8mmKernels;
+extern const Kernels kScalarKernels;
 
 namespace {
 
 constexpr Isa kIsas[] = {
     {"scalar", "", "", &kScalarKernels, true},
-    {"avx2", "scalar", "AVX2 FMA3 F16C", WOQ_X86(kAvx2Kernels), true},
-    {"avx_vnni", "avx2", "AVXVNNI", WOQ_X86(kAvxVnniKernels), false},
-    {"avx512", "avx2", "AVX512F AVX512BW AVX512DQ AVX512VL", WOQ_X86(kAvx512Kernels), false},
-    {"avx512_vnni", "avx512", "AVX512VNNI", WOQ_X86(kAvx512VnniKernels), false},
-    {"avx512_bf16", "avx512_vnni", "AVX512BF16", WOQ_X86(kAvx512Bf16Kernels), false},
-    {"amx", "avx512_bf16", "AMXTILE AMXINT8 AMXBF16", WOQ_X86(kAmxKernels), false},
-    {"neon", "scalar", "ASIMDDP", WOQ_ARM(kNeonKernels), false},
-    {"neon_i8mm", "neon", "I8MM", WOQ_ARM(kNeonI8mmKernels), false},
+    {"avx2", "scalar", "AVX2 FMA3 F16C", built::avx2, true},
+    {"avx_vnni", "avx2", "AVXVNNI", built::avx_vnni, true},
+    {"avx512", "avx2", "AVX512F AVX512BW AVX512DQ AVX512VL", built::avx512, true},
+    {"avx512_vnni", "avx512", "AVX512VNNI", built::avx512_vnni, true},
+    {"avx512_bf16", "avx512_vnni", "AVX512BF16", built::avx512_bf16, true},
+    {"amx", "avx512_bf16", "AMXTILE AMXINT8 AMXBF16", built::amx, false},
+    {"neon", "scalar", "ASIMDDP", built::neon, false},
+    {"neon_i8mm", "neon", "I8MM", built::neon_i8mm, false},
 };
 
 const Isa* find(std::string_view name) {
@@ -50,6 +39,8 @@ Entry inherited(const Isa& isa, Entry Kernels::* entry) {
 }
 
 }  // namespace
+
+bool Isa::supported() const { return cpu_has(features) && (base.empty() || find(base)->supported()); }
 
 bool Isa::usable() const { return kernels != nullptr && cpu_has(features) && (base.empty() || find(base)->usable()); }
 

@@ -12,10 +12,11 @@ struct Isa {
   std::string_view name;
   std::string_view base;      // the ISA whose kernels serve where this one has none
   std::string_view features;  // what it needs beyond its base, for cpu_has
-  const Kernels* kernels;     // null where this build targets another architecture
+  const Kernels* kernels;     // null on another architecture, or if the compiler couldn't build them
   bool run_on_hardware;       // if not, it is checked against the scalar kernels before its first use
 
-  [[nodiscard]] bool usable() const;
+  [[nodiscard]] bool supported() const;  // by this CPU
+  [[nodiscard]] bool usable() const;     // supported, and built
   [[nodiscard]] RoundRow round_row() const;
   [[nodiscard]] const RowOps& row_ops() const;
   [[nodiscard]] const GemmKernel& gemm(Compute compute) const;

@@ -85,8 +85,8 @@ struct RowOps {
   void (*activate)(Activation kind, const float* x, const float* gated, Index count, float* out);
   // Replaces scores with e^(score - peak).
   Softmax (*exponentiate)(float* scores, Index count);
-  // Saturates, so that one large value can't turn a whole cache into NaN.
-  void (*narrow_to_fp16)(const float* x, Index count, uint16_t* out);
+  // Returns the power of two that `out` must be multiplied by: 1, unless the largest value is out of fp16's range.
+  float (*narrow_to_fp16)(const float* x, Index count, uint16_t* out);
   void (*dense)(const DenseProduct& job);
 };
 

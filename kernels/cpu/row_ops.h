@@ -90,9 +90,17 @@ static inline Softmax exponentiate(float* scores, Index count) {
   return {peak, sum_of(count, [&](Index i) { return scores[i]; })};
 }
 
-static inline void narrow_to_fp16(const float* __restrict x, Index count, uint16_t* __restrict out) {
+static inline float narrow_to_fp16(const float* __restrict x, Index count, uint16_t* __restrict out) {
   constexpr float kLargest = 65504;
-  for (Index i = 0; i < count; ++i) out[i] = to_fp16(smaller(larger(x[i], -kLargest), kLargest));
+  constexpr float kSmallestNormal = 0x1p-14F;
+  const float peak =
+      reduce(count, 0.0F, [&](Index i) { return larger(x[i], -x[i]); }, [](float a, float b) { return larger(a, b); });
+  const float power_of_two = float_of(bits_of(peak) & kInfinityBits);
+  const bool out_of_range = peak > kLargest || (peak < kSmallestNormal && power_of_two > 0);
+  const float scale = out_of_range ? power_of_two : 1;
+  const float inverse = 1 / scale;
+  for (Index i = 0; i < count; ++i) out[i] = to_fp16(x[i] * inverse);
+  return scale;
 }
 
 static constexpr RowOps row_ops(decltype(RowOps::dense) dense) {

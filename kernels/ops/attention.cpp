@@ -75,12 +75,16 @@ class Attention {
     ops_.dense({queries, size_, rows, size_,
                 cache.keys(job_.layer, block.kv_head) + start / kPanel * format.key_panel_bytes(), format.type,
                 ceil_div(count, kPanel), format.key_panel_bytes(), line_bytes, scores, kChunk});
+    const auto scales = cache.scales(job_.layer, block.kv_head);
     for (Index row = 0; row < rows; ++row) {
       const Index own = position(block, row / group_);
       const Index begin = std::clamp(first_visible(own) - start, Index{0}, count);
       const Index end = std::clamp(own + 1 - start, begin, count);
       float* line = scores + row * kChunk;
+      const Index scaled_end = std::min(end, std::ssize(scales) - start);
+      for (Index i = begin; i < scaled_end; ++i) line[i] *= scales[start + i].key;
       const Softmax softmax = begin < end ? ops_.exponentiate(line + begin, end - begin) : Softmax{0, 0};
+      for (Index i = begin; i < scaled_end; ++i) line[i] *= scales[start + i].value;
       std::fill(line, line + begin, 0.0F);
       std::fill(line + end, line + count, 0.0F);
       out.peak(row) = softmax.peak;

@@ -16,12 +16,13 @@ void store(const T* key, const T* value, Index size, Index lane, std::byte* key_
 
 }  // namespace
 
-KvCache::KvCache(const CacheFormat& format, Index capacity) : format_(format), capacity_(capacity) {
+KvCache::KvCache(const CacheFormat& format, Index capacity) : format_(format), capacity_(capacity), scales_(format.layers * format.heads) {
   data_.reserve(format.layers * format.heads * format.head_bytes(capacity));
 }
 
 void KvCache::copy_from(const KvCache& other) {
   length_ = other.length_;
+  scales_ = other.scales_;
   for (Index layer = 0; layer < format_.layers; ++layer) {
     for (Index head = 0; head < format_.heads; ++head) {
       std::copy_n(other.keys(layer, head), ceil_div(length_, kPanel) * format_.key_panel_bytes(), keys(layer, head));
@@ -36,9 +37,13 @@ void KvCache::write(Index layer, Index head, Index position, const float* key, c
   const Index size = format_.head_size;
   if (format_.type == FloatType::kFp32) return store(key, value, size, position % kPanel, key_panel, value_row);
   uint16_t halves[2][kMaxHeadSize];
-  ops.narrow_to_fp16(key, size, halves[0]);
-  ops.narrow_to_fp16(value, size, halves[1]);
+  const Scales own{ops.narrow_to_fp16(key, size, halves[0]), ops.narrow_to_fp16(value, size, halves[1])};
   store(halves[0], halves[1], size, position % kPanel, key_panel, value_row);
+  std::vector<Scales>& scales = scales_[layer * format_.heads + head];
+  if (own.key != 1 || own.value != 1 || position < std::ssize(scales)) {
+    scales.resize(position);
+    scales.push_back(own);
+  }
 }
 
 }  // namespace woq

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "base/buffer.h"
 #include "cpu/kernel.h"
 
@@ -21,6 +24,11 @@ struct CacheFormat {
 // keys as [16 positions at a time][head_size][16], and values as [position][head_size, padded to 16].
 class KvCache {
  public:
+  // What one position's stored key and value must be multiplied by, where fp16 can't hold them as they are.
+  struct Scales {
+    float key = 1, value = 1;
+  };
+
   KvCache(const CacheFormat& format, Index capacity);
 
   [[nodiscard]] const CacheFormat& format() const { return format_; }
@@ -40,12 +48,17 @@ class KvCache {
   [[nodiscard]] std::byte* values(Index layer, Index head) const {
     return keys(layer, head) + ceil_div(capacity_, kPanel) * format_.key_panel_bytes();
   }
+  // By position, up to the last one that has any. For nearly all models that is none.
+  [[nodiscard]] std::span<const Scales> scales(Index layer, Index head) const {
+    return scales_[layer * format_.heads + head];
+  }
 
  private:
   CacheFormat format_;
   Index capacity_;
   Index length_ = 0;
   Buffer data_;
+  std::vector<std::vector<Scales>> scales_;
 };
 
 constexpr Index kMaxHeadSize = 512;

@@ -24,7 +24,8 @@ struct KvLayer {
     if (type == FloatType::kFp32) {
       reinterpret_cast<float*>(to)[index] = value;
     } else {
-      reinterpret_cast<uint16_t*>(to)[index] = to_fp16(smaller(larger(value, -65504.0F), 65504.0F));
+      constexpr uint16_t kNaN = 0x7e00;  // unlike infinity, it is sure to reach the output, where the host sees it
+      reinterpret_cast<uint16_t*>(to)[index] = larger(value, -value) <= 65504 ? to_fp16(value) : kNaN;
     }
   }
 };

@@ -144,7 +144,7 @@ def test_choices_compute_their_context_once(long_llama, monkeypatch):
     [
         ("gemma2", {}, "model type gemma2"),
         ("llama", {"hidden_act": "mish"}, "activation mish"),
-        ("llama", {"some_new_trick": 2}, "some_new_trick"),
+        ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
     ],
 )

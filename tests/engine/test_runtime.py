@@ -50,8 +50,9 @@ def untried_and_wrong(monkeypatch):
     *_, next_best, best = (None, *hardware.usable_isas())
     if next_best is None:
         pytest.skip("needs a CPU with a vector ISA")
+    copied = ("name", "base", "features", "supported", "usable")
     table = [
-        SimpleNamespace(name=i.name, base=i.base, features=i.features, usable=i.usable, run_on_hardware=i.name != best)
+        SimpleNamespace(**{key: getattr(i, key) for key in copied}, run_on_hardware=i.name != best)
         for i in _native.all_isas()
     ]
     monkeypatch.setattr(_native, "all_isas", lambda: table)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from woqtool.engine.hardware import available_memory
-from woqtool.engine.topology import read_topology
+from woqtool.engine.topology import read_macos_topology, read_topology
 
 
 def write(root, files):
@@ -125,3 +125,14 @@ def test_a_containers_memory_limit(tmp_path):
 def test_a_system_without_sysfs(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 6)
     assert read_topology(tmp_path, set(range(12))).default_threads == 6
+
+
+@pytest.mark.parametrize(("second", "expected"), [("Efficiency", 4), ("Performance", 0)])
+def test_macos_cores_are_as_the_system_names_them(second, expected):
+    levels = [("Performance", 8), (second, 4)]
+    report = "".join(
+        f"hw.perflevel{i}.physicalcpu: {n}\nhw.perflevel{i}.name: {name}\n" for i, (name, n) in enumerate(levels)
+    )
+    kinds = [core.kind for core in read_macos_topology(f"hw.ncpu: 12\n{report}").cores]
+    assert kinds == ["performance"] * (12 - expected) + ["efficiency"] * expected
+    assert read_macos_topology("hw.ncpu: 8") is None

@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 
 import markdown_it
 import numpy as np
@@ -221,3 +223,33 @@ def test_the_card_has_the_gates_results_for_these_weights_only(woq, tmp_path):
     assert woq("export", "other.safetensors", "--format", "dense", "-o", "plain").code == 0
     assert "No gate" in (tmp_path / "plain/README.md").read_text()
     woq("export", "other.safetensors", "--format", "dense", "-o", "x", "--report", "woq-report").fails(2, "No variant")
+
+
+def test_tensors_that_transformers_ignores_are_declared_as_floats(llama, tmp_path):
+    from tests.models.test_sources import edit_weights
+
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_weights(folder, lambda tensors: tensors.update({"mtp.layers.0.mlp.up_proj.weight": torch.ones(32, 32)}))
+    path = woqtool.quantize(folder).path
+    for name, key in {"compressed-tensors": "ignore", "awq": "modules_to_not_convert", "gptq": "dynamic"}.items():
+        woqtool.export(path, name, format=name)
+        declared = json.loads((tmp_path / name / "config.json").read_text())["quantization_config"][key]
+        assert any(re.match(entry.removeprefix("-:"), "mtp.layers.0.mlp.up_proj") for entry in declared)
+
+
+@pytest.mark.parametrize(
+    ("bits", "scheme", "in_vllm"),
+    [
+        (4, "sym", {"compressed-tensors", "gptq", "awq"}),
+        (4, "asym", {"compressed-tensors", "awq"}),
+        (8, "sym", {"compressed-tensors", "gptq"}),
+        (8, "asym", set()),
+        (2, "sym", set()),
+    ],
+)
+def test_each_export_says_which_runtimes_load_it(woq, llama, bits, scheme, in_vllm):
+    options = ("--bits", bits, "--scheme", scheme)
+    exports = woq("quantize", llama, *options, "--json").json["exports"]
+    assert {name for name, found in exports.items() if "vLLM" in found["runtimes"]} == in_vllm | {"dense"}
+    assert ("not in vLLM" in woq("export", "--format", "gptq", "-o", "out").err) == ("gptq" not in in_vllm)
+    assert (woq("quantize", llama, *options, "--for", "vllm", "--dry-run").code == 0) == bool(in_vllm)

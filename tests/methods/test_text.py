@@ -1,3 +1,4 @@
+import csv
 import json
 import logging
 import types
@@ -17,7 +18,7 @@ from woqtool.engine.native_engine import NativeEngine
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError, MachineError
 from woqtool.methods.text import cut_windows, open_documents
-from woqtool.models.location import locate
+from woqtool.models.locate import locate
 from woqtool.models.source import SourceModel
 from woqtool.pipeline import self_text
 from woqtool.pipeline.settings import QuantizeSettings
@@ -133,3 +134,46 @@ def test_a_narrower_copy_writes_when_eight_bits_do_not_fit(llama, monkeypatch):
     monkeypatch.setattr(self_text, "available_memory", lambda: 1000)
     with pytest.raises(MachineError, match="--calibration"):
         sample(llama, seed=1)
+
+
+QUESTION, ANSWER = TEXTS[:2]
+TURNS = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+SYSTEM, EXCHANGE = "<system>Be brief\n", f"<user>{QUESTION}\n<assistant>{ANSWER}\n"
+RECORDS = [
+    ({"conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}]}, EXCHANGE),
+    ({"conversation": TURNS, "system": "Be brief"}, SYSTEM + EXCHANGE),
+    ({"messages": [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in TURNS]}, EXCHANGE),
+    ({"instruction": QUESTION, "input": "", "output": ANSWER}, EXCHANGE),
+    ({"instruction": "Add", "input": "1 2", "output": ANSWER}, f"<user>Add\n\n1 2\n<assistant>{ANSWER}\n"),
+    ({"instruction": QUESTION, "output": ANSWER, "history": [[QUESTION, ANSWER]]}, EXCHANGE * 2),
+    ({"Prompt": QUESTION, "Completion": ANSWER}, EXCHANGE),
+    ({"prompt": TURNS[:1], "completion": TURNS[1:]}, EXCHANGE),
+    ({"system_prompt": "Be brief", "question": QUESTION, "response": ANSWER}, SYSTEM + EXCHANGE),
+    ({"prompt": QUESTION, "chosen": TURNS, "rejected": TURNS[:1]}, EXCHANGE),
+    ({"prompt": QUESTION, "chosen": ANSWER, "rejected": "No"}, EXCHANGE),
+    ({"content": QUESTION, "path": "a.py"}, QUESTION),
+]
+
+
+@pytest.mark.parametrize(("record", "text"), RECORDS)
+def test_the_records_of_fine_tuning_go_through_the_chat_template(tmp_path, record, text):
+    (tmp_path / "a.json").write_text(json.dumps([record], indent=1))
+    (tmp_path / "a.jsonl").write_text(json.dumps(record, indent=1))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
+    expected = tiny.tokenizer().encode(text)
+    for name in ("a.json", "a.jsonl", "a.parquet"):
+        assert windows(name, samples=1, length=1000) == [expected]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table_takes_its_delimiter_from_its_header(tmp_path, delimiter):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("prompt", "completion"), ("a, b; c", "d, e, f")])
+    assert windows("a.csv", samples=1) == [tiny.tokenizer().encode("<user>a, b; c\n<assistant>d, e, f\n")]
+
+
+@pytest.mark.parametrize(("first", "told"), [(" ".join(TEXTS), True), (TEXTS[0][:20], False)])
+def test_one_document_that_supplies_the_windows_is_told(tmp_path, caplog, first, told):
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in [first, *TEXTS]))
+    windows("a.jsonl", samples=8)
+    assert ("One document" in caplog.text) == told

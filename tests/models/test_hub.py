@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +23,9 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = self.path.partition("?")[0]
-        files = self.server.files
+        files = self.server.adapter if "org/adapter" in path else self.server.files
+        if self.server.busy(path, self.headers["Range"]):
+            return self.reply(self.server.busy_status, b"", {})
         if "/missing" in path:
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         if path.startswith("/api/"):
@@ -59,6 +62,7 @@ def hub(llama, tmp_path, monkeypatch):
     server.files = {path.name: path.read_bytes() for path in llama.iterdir()}
     server.files |= {"onnx/model.onnx": b"x", "onnx/config.json": b"x", "tf_model.h5": b"x", "pytorch_model.bin": b"x"}
     server.sent = Counter()
+    server.busy = lambda *_: False
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -130,3 +134,32 @@ def test_with_the_server_down_a_model_and_a_data_set_fail_with_a_way_out(woq, hu
     hub.server_close()
     woq("quantize", "org/model").fails(3, "Check the name and the network")
     woq("eval", packed, "--task", "lambada_openai").fails(3, "--data lambada_openai=FILE", "WOQ_DATA_DIR")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_and_then_given_up(woq, hub, monkeypatch, status):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    hub.busy_status, asked = status, Counter()
+    hub.busy = lambda *_: True
+    woq("quantize", "org/model").fails(3, str(status))
+    hub.busy = lambda *request: asked.update([request]) or asked[request] <= 2  # each request fails twice
+    assert woq("quantize", "org/model").code == 0
+
+
+def test_an_adapter_on_the_hub_finds_its_base_there_and_again_offline(woq, hub, llama, monkeypatch):
+    from tests.models.test_adapters import fine_tune, lora
+
+    fine_tune(llama, lora())
+    tiny.edit_json(Path("adapter/adapter_config.json"), base_model_name_or_path="org/model")
+    hub.adapter = {path.name: path.read_bytes() for path in Path("adapter").iterdir()}
+    source = woq("quantize", "org/adapter", "--json").json["source"]
+    assert (source["hub_id"], source["adapter"]) == ("org/model", {"hub_id": "org/adapter", "commit": COMMIT})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert woq("eval", "--task", "fidelity", "--limit", 1).code == 0
+    assert woq("quantize", "adapter", "-o", "local", "--json").json["source"]["adapter"] == {"folder": "adapter"}
+
+
+def test_a_head_that_is_not_tied_after_all_is_seen_before_the_download(woq, hub):
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | {"tie_word_embeddings": True}).encode()
+    assert "lm_head" in woq("quantize", "org/model", "--dry-run", "--json").json["layers"]
+    assert hub.sent["model.safetensors"] < len(hub.files["model.safetensors"]) / 2

@@ -10,7 +10,7 @@ from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.hardware import usable_isas
 from woqtool.engine.runtime import RuntimeOptions
 from woqtool.models.loading import load_float
-from woqtool.models.location import locate
+from woqtool.models.locate import locate
 from woqtool.models.modules import QuantLinear
 from woqtool.models.source import SourceModel
 from woqtool.models.torch_engine import TorchEngine
@@ -101,5 +101,5 @@ def test_the_loaded_model_holds_no_float_matrix_and_will_not_be_half_saved(packe
     assert isinstance(model, transformers.LlamaForCausalLM)
     assert isinstance(model.model.layers[0].mlp.up_proj, QuantLinear)
     assert all(parameter.ndim == 1 for parameter in model.parameters())
-    with pytest.raises(woqtool.InputError, match="Copy the checkpoint"):
+    with pytest.raises(woqtool.InputError, match="woq export"):
         model.save_pretrained(tmp_path / "out")

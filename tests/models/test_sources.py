@@ -75,9 +75,9 @@ def test_views_and_every_type_in_a_bin_read_as_torch_reads_them(zipped, tmp_path
     torch.save(state, path := tmp_path / "model.bin", _use_new_zipfile_serialization=zipped)
     with path.open("rb") as file:
         extents = read_torch_file(file, "model.bin")
-    for name, tensor in state.items():
-        assert torch.equal(to_torch(extents[name].read(path)), tensor), name
-    assert torch.equal(to_torch(extents["transposed"].read(path, slice(2, 4))), base.T[2:4])
+        for name, tensor in state.items():
+            assert torch.equal(to_torch(extents[name].read(file)), tensor), name
+        assert torch.equal(to_torch(extents["transposed"].read(file, slice(2, 4))), base.T[2:4])
 
 
 @given(st.booleans(), st.floats(0, 1, exclude_max=True), st.integers(0, 255), st.booleans())
@@ -164,7 +164,6 @@ def test_nan_in_the_source_names_the_tensor(woq, folder, tmp_path, name):
         ({"num_hidden_layers": 3}, ["lacks", "model.layers.2"]),
         ({"num_hidden_layers": 1}, ["model.layers.1", "config"]),
         ({"intermediate_size": 10**12}, ["config calls for"]),
-        ({"tie_word_embeddings": True}, ["tie_word_embeddings"]),
     ],
 )
 def test_a_config_that_woq_cannot_honour_is_refused(woq, folder, tmp_path, changes, phrases):

@@ -82,7 +82,7 @@ def test_generation_writes_the_cpus_tokens(device, models):
 @pytest.mark.parametrize("name", ["llama", "opt, as 350m"])
 def test_a_greedy_token_is_one_wait_a_few_bytes_and_no_allocation(device, models, name):
     engine, counts = native(models(name)[0], device=device), []
-    engine.generate([TOKENS[:20]], 12, lambda _: counts.append(engine.device.handle.counts()), GREEDY, 0)
+    engine.generate([TOKENS[:20]], 12, lambda *_: counts.append(engine.device.handle.counts()), GREEDY, 0)
     for before, after in zip(counts, counts[1:], strict=False):  # noqa: RUF007
         assert (after.waits - before.waits, after.allocations - before.allocations) == (1, 0)
         assert 0 < after.copied_bytes - before.copied_bytes <= 20
@@ -146,3 +146,12 @@ def test_the_gate_catches_a_fault_on_the_device_alone(woq, device, llama, packed
     assert on_cpu["passed"] and not on_device["passed"] and len(on_device["findings"]) == 14
     assert {(f["stage"], f["pattern"]) for f in on_device["findings"]} == {("kernel", "zeros_ignored")}
     assert "scalar fp32" in on_device["findings"][0]["message"]
+
+
+def test_values_beyond_the_fp16_cache_are_an_error_that_names_the_way_out(woq, device, tmp_path):
+    model = tiny.build("llama")
+    model.model.layers[0].self_attn.v_proj.weight.data *= 2.0**20
+    woqtool.quantize(tiny.save(model, tmp_path / "model"))
+    for command in (["generate", "--prompt", "a"], ["eval", "--task", "fidelity", "--limit", 1]):
+        woq(*command, "--device", device).fails(2, "--compute fp32")
+        assert woq(*command, "--device", device, "--compute", "fp32").code == 0

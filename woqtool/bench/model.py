@@ -73,7 +73,7 @@ def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, fl
     """Seconds to the first token, and for that many more."""
     times = [time.perf_counter()]
 
-    def never_done(_: object) -> bool:
+    def never_done(*_: object) -> bool:
         times.append(time.perf_counter())
         return False
 

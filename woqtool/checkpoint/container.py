@@ -8,12 +8,12 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.advice import gguf_refusal
 from woqtool.errors import DamagedFileError, InputError
 from woqtool.quant.floats import BF16, contiguous
 
@@ -21,11 +21,13 @@ MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MAX_DIMENSIONS = 16
 CHUNK_ELEMENTS = 1 << 22
 
+FP8_NAMES = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0")
+
 DTYPES: dict[str, np.dtype[Any]] = {
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{name: np.dtype([(name, "u1")]) for name in ("F8_E4M3", "F8_E5M2")},  # only ever copied
+    **{name: np.dtype([(name, "u1")]) for name in FP8_NAMES},  # NumPy has none of them
     "BF16": BF16,
     "BOOL": np.dtype(np.bool_),
 }
@@ -64,19 +66,26 @@ class Extent:
         last = sum((length - 1) * stride for length, stride in zip(self.spec.shape, self.strides, strict=True))
         return (last + 1) * self.spec.dtype.itemsize
 
-    def read(self, path: Path, rows: slice | None = None) -> NDArray[Any]:
+    def read(self, file: IO[bytes], rows: slice | None = None) -> NDArray[Any]:
         """A copy in memory, of all the tensor or of consecutive rows."""
         dtype, shape, offset = self.spec.dtype, self.spec.shape, self.offset
         if self.strides is not None:
-            flat = np.fromfile(path, np.uint8, self.nbytes, offset=offset).view(dtype)
+            flat = _read_bytes(file, offset, self.nbytes).view(dtype)
             whole = np.lib.stride_tricks.as_strided(flat, shape, [s * dtype.itemsize for s in self.strides])
             return np.array(whole[rows or ...], order="C")
         if rows is not None:
             start, stop, _ = rows.indices(shape[0])
             offset += start * math.prod(shape[1:]) * dtype.itemsize
             shape = (stop - start, *shape[1:])
-        data = np.fromfile(path, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
-        return data.view(dtype).reshape(shape)
+        return _read_bytes(file, offset, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def _read_bytes(file: IO[bytes], offset: int, count: int) -> NDArray[np.uint8]:
+    """Zeros past the end of a file that has shrunk, which the caller's check then tells."""
+    data = np.empty(count, np.uint8)
+    file.seek(offset)
+    data[file.readinto(data.data) :] = 0  # type: ignore[attr-defined]
+    return data
 
 
 def row_runs(spec: TensorSpec) -> list[slice]:
@@ -106,6 +115,8 @@ def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Extent], dict[st
     length = int.from_bytes(start[:8], "little")
     if start.startswith(b"version h"):
         raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if start.startswith(b"GGUF"):
+        raise gguf_refusal(label)
     if start[8:] != b"{":
         raise InputError(f"{label} is not a safetensors file. Check the path, or fetch the file again.")
     if length > MAX_HEADER_BYTES:

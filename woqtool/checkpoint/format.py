@@ -1,13 +1,16 @@
 """The names and shapes of the format, which docs/format.md describes."""
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.container import DTYPE_NAMES, TensorSpec
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.packing import pack, packed_words
 from woqtool.quant.scheme import Scheme
@@ -15,6 +18,7 @@ from woqtool.quant.weight import QuantizedWeight
 
 FORMAT_VERSION = 2  # only files with a permuted layer have it: all others are version 1
 METADATA_KEY = "woq"
+HEADER_CHECKSUM = "header_checksum"
 FILES = "woq.files."
 RESOLVED = "woq.resolved."
 PACKED, SCALE, ZERO_POINT, SHAPE = ".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_shape"
@@ -64,6 +68,13 @@ class Layer:
             "scheme": scheme.name,
             "method": self.method,
         } | ({"permuted": True} if self.permuted else {})
+
+
+def header_checksum(tensors: Mapping[str, TensorSpec], metadata: Mapping[str, Any]) -> str:
+    """Of every tensor's name, type and shape, and of the metadata's other keys."""
+    described = {name: [DTYPE_NAMES[spec.dtype], spec.shape] for name, spec in tensors.items()}
+    others = {key: value for key, value in metadata.items() if key != HEADER_CHECKSUM}
+    return xxhash.xxh3_64_hexdigest(json.dumps([described, others], sort_keys=True, separators=(",", ":")).encode())
 
 
 def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:

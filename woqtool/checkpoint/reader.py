@@ -1,6 +1,7 @@
 """Opens a checkpoint. The header is validated at once, and each tensor's checksum when it is read."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from woqtool.advice import gguf_refusal, how_to_make_checkpoint
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes, is_count, read_header
 from woqtool.errors import DamagedFileError, InputError
+from woqtool.files import Watch
 from woqtool.progress import progress
 from woqtool.quant.floats import FLOAT_NAMES
 from woqtool.quant.packing import unpack
@@ -20,18 +23,21 @@ from woqtool.text import parse_json, some_of
 
 DEFAULT_PATH = "packed.safetensors"
 HASH_CHUNK_BYTES = 1 << 24
+CHECKSUM = re.compile(r"[0-9a-f]{16}")
 
 
 class Checkpoint:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         if not self.path.is_file():
-            state = "is not a file" if self.path.exists() else "does not exist"
-            raise InputError(f"{path} {state}. Give a checkpoint's path, or make one with `woq quantize MODEL`.")
-        self.file_bytes = self.path.stat().st_size
-        with self.path.open("rb") as file:
+            raise _no_checkpoint(self.path)
+        self._file = self.path.absolute()  # the working folder may change
+        self._watch = Watch([self._file])
+        self.file_bytes = self._file.stat().st_size
+        with self._file.open("rb") as file:
             self.extents, header_metadata = read_header(file, str(path))
         metadata = self._parse_metadata(header_metadata)
+        self.has_header_checksum = fmt.HEADER_CHECKSUM in metadata
         self.format_version: int = metadata["format_version"]
         self.source: dict[str, Any] = metadata["source"]
         self.settings: dict[str, Any] = metadata["settings"]
@@ -50,6 +56,7 @@ class Checkpoint:
         self.floats: dict[str, TensorSpec] = {
             name: extent.spec for name, extent in self.extents.items() if name not in quantized and name not in blobs
         }
+        self._check_header(metadata)  # last, since the other checks can say what is wrong
 
     @property
     def used_floats(self) -> dict[str, TensorSpec]:
@@ -58,7 +65,8 @@ class Checkpoint:
 
     @property
     def source_name(self) -> str:
-        return str(self.source.get("hub_id") or self.source.get("folder") or self.source.get("imported"))
+        named = self.source.get("adapter") or self.source
+        return str(named.get("hub_id") or named.get("folder") or named.get("imported"))
 
     @property
     def digest(self) -> str:
@@ -67,8 +75,10 @@ class Checkpoint:
         return xxhash.xxh3_128_hexdigest(repr((described, sorted(map(repr, self.layers.values())))).encode())
 
     def read(self, name: str) -> NDArray[Any]:
-        array = self.extents[name].read(self.path)
+        with self._file.open("rb") as file:
+            array = self.extents[name].read(file)
         if xxhash.xxh3_64_hexdigest(as_bytes(array)) != self.checksums[name]:
+            self._watch.require_unchanged()
             raise self._damaged(f"{name} fails its checksum")
         return array
 
@@ -90,7 +100,8 @@ class Checkpoint:
         if "imported" not in self.source and fingerprint != self.source.get("fingerprint"):
             raise InputError(
                 f"{label} is not the model that {self.path} was made from: its fingerprint differs. "
-                "Give the right one with --source, or quantize again."
+                f"Give the right one with --source{' and --adapter' if 'adapter' in self.source else ''}, "
+                "or quantize again."
             )
 
     def file_names(self, prefix: str = fmt.FILES) -> list[str]:
@@ -106,7 +117,7 @@ class Checkpoint:
     def damaged_tensors(self) -> list[str]:
         """Reads the whole file, in small pieces, and names the tensors that fail their checksums."""
         damaged = []
-        with self.path.open("rb") as file, progress("Verifying", self.file_bytes) as advance:
+        with self._file.open("rb") as file, progress("Verifying", self.file_bytes) as advance:
             for name, extent in self.extents.items():
                 file.seek(extent.offset)
                 checksum = xxhash.xxh3_64()
@@ -115,11 +126,22 @@ class Checkpoint:
                     advance(len(piece))
                 if checksum.hexdigest() != self.checksums[name]:
                     damaged.append(name)
+        if damaged:
+            self._watch.require_unchanged()
         return damaged
 
     def verify(self) -> None:
         if damaged := self.damaged_tensors():
             raise self._damaged(f"the checksum fails for {some_of(damaged)}")
+
+    def require_recorded_scale_type(self) -> None:
+        """In a file whose header has no checksum, nothing else tells bf16 from fp16."""
+        recorded = self.settings.get("scale_dtype")
+        for layer in self.layers.values():
+            if recorded not in (None, layer.scheme.scale_dtype):
+                raise self._damaged(
+                    f"{layer.name + fmt.SCALE} is {layer.scheme.scale_dtype}, and was written as {recorded}"
+                )
 
     def _damaged(self, what: str) -> DamagedFileError:
         return DamagedFileError(f"{self.path} is damaged: {what}. Copy it again, or quantize the model again.")
@@ -128,7 +150,7 @@ class Checkpoint:
         if fmt.METADATA_KEY not in header_metadata:
             raise InputError(
                 f"{self.path} is a safetensors file, but not a woq checkpoint. "
-                "For a float model give its folder; `woq quantize FOLDER` makes a checkpoint of it."
+                f"If it is part of a model, {how_to_make_checkpoint(self.path.parent)} makes one of that."
             )
         try:
             metadata = json.loads(header_metadata[fmt.METADATA_KEY])
@@ -146,9 +168,20 @@ class Checkpoint:
                     [metadata.get(key, {}) for key in ("shapes", "roles")],
                 )
                 names = isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)
-                if names and all(isinstance(value, dict) for value in maps):
+                if (
+                    names
+                    and isinstance(metadata["source"].get("adapter", {}), dict)
+                    and all(isinstance(value, dict) for value in maps)
+                ):
                     return metadata
         raise self._damaged("its metadata lacks a key, or has one of the wrong type")
+
+    def _check_header(self, metadata: dict[str, Any]) -> None:
+        """Older files have no checksum of it. In a newer one, the damage may have hit that key's own name."""
+        tensors = {name: extent.spec for name, extent in self.extents.items()}
+        stored = [value for value in metadata.values() if isinstance(value, str) and CHECKSUM.fullmatch(value)]
+        if (stored or self.has_header_checksum) and stored != [fmt.header_checksum(tensors, metadata)]:
+            raise self._damaged("its header, with the tensors' names, types and shapes, fails its checksum")
 
     def _parse_layer(self, name: str, metadata: dict[str, Any]) -> fmt.Layer:
         scale = self._extent(name + fmt.SCALE).spec
@@ -192,3 +225,15 @@ class Checkpoint:
             raise InputError(f"{self.path} embeds a file with the unsafe name {file_name!r}. Do not trust it.")
         if spec.dtype != np.uint8 or len(spec.shape) != 1 or spec.nbytes > fmt.MAX_FILE_BYTES:
             raise self._damaged(f"{name} is {spec}, not a file of at most {fmt.MAX_FILE_BYTES:,} bytes")
+
+
+def _no_checkpoint(path: Path) -> InputError:
+    if path.is_dir() and any(path.glob("*config.json")):
+        return InputError(f"{path} is a model's folder. Make a checkpoint of it with {how_to_make_checkpoint(path)}.")
+    if path.is_dir() and any(path.glob("*.gguf")):
+        return gguf_refusal(str(path))
+    state = "is not a file" if path.exists() else "does not exist"
+    return InputError(
+        f"{path} {state}. Give a checkpoint's path, or make one with `woq quantize MODEL`, "
+        "or from a GPTQ, AWQ or compressed-tensors model with `woq import MODEL`."
+    )

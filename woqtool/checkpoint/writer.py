@@ -49,6 +49,7 @@ class Manifest:
             "settings": self.settings,
             "checksums": checksums or dict.fromkeys(tensors, "0" * 16),
         }
+        metadata[fmt.HEADER_CHECKSUM] = fmt.header_checksum(tensors, metadata)
         text = json.dumps(metadata, sort_keys=True, separators=(",", ":"))
         return encode_header(tensors, {fmt.METADATA_KEY: text})
 

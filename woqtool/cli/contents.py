@@ -11,9 +11,14 @@ from woqtool.text import human_bytes, some_of
 def source_name(source: dict[str, Any]) -> str:
     if "imported" in source:
         return f"imported from {source['imported']} ({source.get('class')})"
-    if "hub_id" in source:
-        return f"{source['hub_id']} at {str(source.get('commit'))[:12]} ({source.get('class')})"
-    return f"the folder {source.get('folder')} ({source.get('class')})"
+    merged = f", with the adapter in {_place(source['adapter'])}" if "adapter" in source else ""
+    return f"{_place(source)} ({source.get('class')}){merged}"
+
+
+def _place(named: dict[str, Any]) -> str:
+    if "hub_id" in named:
+        return f"{named['hub_id']} at {str(named.get('commit'))[:12]}"
+    return f"the folder {named.get('folder')}"
 
 
 def settings_line(settings: dict[str, Any]) -> str:

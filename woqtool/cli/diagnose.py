@@ -14,6 +14,7 @@ from woqtool.text import describe_runtime
 def diagnose(
     path: Annotated[str, typer.Argument(metavar="[CKPT]", help="A checkpoint.")] = DEFAULT_PATH,
     source: options.Source = None,
+    adapter: options.Adapter = None,
     compute: options.Compute = "auto",
     isa: options.Isa = None,
     threads: options.Threads = None,
@@ -32,7 +33,7 @@ def diagnose(
     from woqtool.gate.reports import tables
     from woqtool.models.source import open_source_of
 
-    result = asdict(run_diagnosis(checkpoint, open_source_of(checkpoint, source), chosen))
+    result = asdict(run_diagnosis(checkpoint, open_source_of(checkpoint, source, adapter), chosen))
     findings = result["findings"]
     if json:
         print_json({"passed": not findings} | result)

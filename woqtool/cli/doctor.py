@@ -16,6 +16,7 @@ def doctor(json: options.Json = False, debug: options.Debug = False) -> None:
     else:
         cores = ", ".join(f"{count} {kind}" for kind, count in found["cores"].items())
         quota = f"; a quota of {found['cpu_quota']:g} CPUs" if found["cpu_quota"] else ""
+        unbuilt = ", ".join(found["unbuilt_isas"])
         results = (
             f"{isa} {result if result == 'passed' else f'FAILED: {result}'}"
             for isa, result in found["self_test"].items()
@@ -26,7 +27,8 @@ def doctor(json: options.Json = False, debug: options.Debug = False) -> None:
                 "CPU": found["cpu"],
                 "Cores": f"{cores}; {found['logical_cpus']} logical; NUMA nodes: {found['numa_nodes']}{quota}",
                 "Memory": f"{human_bytes(found['available_memory'])} available",
-                "Usable ISAs": ", ".join(found["isas"]),
+                "Usable ISAs": ", ".join(found["isas"])
+                + (f"; the compiler was too old for {unbuilt}" if unbuilt else ""),
                 **{f"Auto {name}": f"{found['auto'][name]}: {reason}" for name, reason in found["reasons"].items()},
                 "Devices": "; ".join(map(_describe, found["devices"])),
                 "SYCL": found["sycl"],

@@ -31,6 +31,7 @@ def evaluate(
         str | None, typer.Option(metavar="MODEL_OR_CKPT", help="Score this too, and show the difference.")
     ] = None,
     source: options.Source = None,
+    adapter: options.Adapter = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put prompts in the model's chat template.")] = False,
     num_fewshot: Annotated[int | None, typer.Option(metavar="N", help="Examples before each question.")] = None,
     include_path: Annotated[
@@ -59,6 +60,7 @@ def evaluate(
         batch_size=batch_size,
         baseline=baseline,
         source=source,
+        adapter=adapter,
         chat=chat,
         num_fewshot=num_fewshot,
         include_path=include_path,

@@ -1,4 +1,3 @@
-import shlex
 from dataclasses import asdict
 from typing import Annotated
 
@@ -7,7 +6,7 @@ import typer
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
 from woqtool.cli.options import choice
-from woqtool.cli.output import print_json, say
+from woqtool.cli.output import print_json, say, say_next
 from woqtool.text import human_bytes
 
 FORMATS = ("compressed-tensors", "gguf", "gptq", "awq", "dense")
@@ -34,5 +33,6 @@ def export(
         return
     values = "with exactly the checkpoint's values" if result.exact else "with the rounding noted above"
     say(f"Wrote {result.path}: {format}, {human_bytes(result.bytes)}, {values}.")
+    say(f"It is for {', '.join(result.runtimes)}.")
     command = ["llama-server", "-m"] if format == "gguf" else ["hf", "upload", "OWNER/NAME"]
-    say(f"Next: {shlex.join([*command, str(result.path)])}")
+    say_next(*command, str(result.path))

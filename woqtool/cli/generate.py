@@ -18,6 +18,7 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat", help="Put the prompt in the model's chat template.")] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message, with --chat.")] = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", help="Stop after this many.")] = 128,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop before this text. Repeatable.")] = None,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 always takes the likeliest token.")] = 0.0,
     top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")] = None,
     top_p: Annotated[float, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")] = 1.0,
@@ -34,7 +35,9 @@ def generate(
     """Write text with a checkpoint."""
     from woqtool.generation import MAX_PROMPT_CHARACTERS, Generator, Request
 
-    request = Request(chat, system, max_new_tokens, temperature, top_k, top_p, seed)
+    request = Request(chat, system, max_new_tokens, temperature, top_k, top_p, seed, stop)
+    if system is not None and not chat:
+        raise InputError("--system is part of a chat. Add --chat.")
     if prompt == "-":
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
         try:

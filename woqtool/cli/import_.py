@@ -1,11 +1,10 @@
-import shlex
 from typing import Annotated
 
 import typer
 
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import contents, options
-from woqtool.cli.output import print_facts, print_json, say
+from woqtool.cli.output import print_facts, print_json, say, say_next
 
 
 def import_(
@@ -32,4 +31,5 @@ def import_(
         "Source": f"{contents.source_name(details['source'])}, as {details['settings']['format']}",
     }
     print_facts(facts | contents.size_facts(details))
-    say(f"\nNext: {shlex.join(['woq', 'diagnose', str(result.path), '--source', 'FLOAT_MODEL'])}")
+    say()
+    say_next("woq", "diagnose", str(result.path), "--source", "FLOAT_MODEL")

@@ -25,6 +25,8 @@ def inspect(
         raise (VerificationError(str(error)) if verify else error) from None
     summary = summarize(checkpoint.layers.values(), checkpoint.floats, checkpoint.ignored, checkpoint.file_bytes)
     damaged = checkpoint.damaged_tensors() if verify else []
+    if verify and not damaged:
+        _verify_fit(checkpoint)
     exports = {} if damaged else _exports(checkpoint)
     if json:
         header = {"path": path, "format_version": checkpoint.format_version, "source": checkpoint.source}
@@ -50,10 +52,19 @@ def inspect(
             say()
             contents.print_exports(exports)
         if verify and not damaged:
-            say(f"\nVerified: all {len(checkpoint.extents)} tensors match their checksums.", "green")
+            say(f"\nVerified: all {len(checkpoint.extents)} tensors match their checksums and the config.", "green")
     if damaged:
         notice(f"{path} is damaged: the checksum fails for {some_of(damaged)}. Copy it again, or quantize again.")
         raise typer.Exit(VerificationError.exit_code)
+
+
+def _verify_fit(checkpoint: Checkpoint) -> None:
+    from woqtool.models.fit import verify_fit
+
+    try:
+        verify_fit(checkpoint)
+    except InputError as error:
+        raise VerificationError(str(error)) from None
 
 
 def _exports(checkpoint: Checkpoint) -> dict[str, Any]:

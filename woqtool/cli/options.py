@@ -28,6 +28,9 @@ Source = Annotated[
     str | None,
     typer.Option(metavar="MODEL", help="The float model. By default, the one that the checkpoint names."),
 ]
+Adapter = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter, such as a LoRA, to merge into the float model.")
+]
 AllowCode = Annotated[bool, typer.Option("--allow-code", help="Let tasks run code of their own, or the model's.")]
 Compute = Annotated[str, choice(COMPUTES, "The arithmetic. auto is int8 wherever that is safe.", RUNTIME)]
 Isa = Annotated[

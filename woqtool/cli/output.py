@@ -1,26 +1,41 @@
 """Printing results. Names and paths come from files and users, so they are text and never markup."""
 
+import shlex
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from woqtool.text import printable, to_json
 
+PIPED_WIDTH = 100  # a CI log's window, or an issue's
+
 
 def console() -> Console:
-    """A pipe or a log has no edge to wrap at."""
     out = Console(markup=False, highlight=False, emoji=False)
     if not out.is_terminal:
-        out.width = 1000
+        out.width = PIPED_WIDTH
     return out
 
 
 def say(text: str = "", style: str = "") -> None:
-    console().print(Text(printable(text), style), soft_wrap=True)
+    out = console()
+    lines = (line for paragraph in printable(text).split("\n") for line in _wrapped(paragraph, out.width))
+    out.print(Text("\n".join(lines), style), soft_wrap=True)
+
+
+def say_next(*command: str) -> None:
+    """On one line, to be copied."""
+    console().print(Text(printable(f"Next: {shlex.join(command)}")), soft_wrap=True)
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """A path or a name is never broken."""
+    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
 def print_json(value: Mapping[str, Any]) -> None:
@@ -33,15 +48,33 @@ def _cell(value: object) -> Text:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
     """The columns after the first `text_columns` are numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    out, cells = console(), [list(map(_cell, row)) for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    # A name or a number stays on one line where the widths allow, so that it can be searched for and copied.
+    columns = list(zip(map(_cell, headings), *cells, strict=True))
+    longest_words = [
+        max((len(word) for cell in column for word in cell.plain.split()), default=0) for column in columns
+    ]
+    words_fit = sum(longest_words) + 2 * len(columns) <= out.width
+    widths = _widths([max(map(len, column)) for column in columns], longest_words, out.width) if words_fit else None
     for index, heading in enumerate(headings):
-        table.add_column(_cell(heading), justify="left" if index < text_columns else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    console().print(table)
+        justify: JustifyMethod = "left" if index < text_columns else "right"
+        table.add_column(_cell(heading), justify=justify, overflow="fold", width=widths[index] if widths else None)
+    for row in cells:
+        table.add_row(*row)
+    out.print(table)
+
+
+def _widths(wanted: list[int], least: list[int], total: int) -> list[int]:
+    """Narrows whichever column has the most to spare, until all fit with their gaps."""
+    widths = [min(width, total) for width in wanted]
+    while sum(widths) + 2 * len(widths) > total:
+        widths[max(range(len(widths)), key=lambda index: widths[index] - least[index])] -= 1
+    return widths
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
-    width = max(map(len, facts))
+    out, indent = console(), max(map(len, facts)) + 2
     for name, value in facts.items():
-        console().print(Text.assemble((f"{name:{width}}  ", "bold"), _cell(value)), soft_wrap=True)
+        lines = _wrapped(printable(str(value)), max(out.width - indent, 20))
+        out.print(Text.assemble((f"{name:{indent}}", "bold"), f"\n{'':{indent}}".join(lines)), soft_wrap=True)

@@ -1,4 +1,3 @@
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +6,7 @@ import typer
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import contents, options
 from woqtool.cli.options import choice, number_or_word
-from woqtool.cli.output import print_facts, print_json, say
+from woqtool.cli.output import print_facts, print_json, say, say_next
 from woqtool.methods.table import METHODS
 from woqtool.pipeline.settings import SELF, SOLVER_DEVICES, TUNE_BY
 from woqtool.text import human_bytes
@@ -20,10 +19,11 @@ def _calibration(metavar: str, description: str) -> typer.models.OptionInfo:
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder: a model, or an adapter.")],
     output: Annotated[str, typer.Option("-o", "--output", metavar="PATH", help="The file to write.")] = DEFAULT_PATH,
     force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
     revision: Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
+    adapter: options.Adapter = None,
     bits: Annotated[int, typer.Option(metavar="2|3|4|8", help="Bits for each weight of the block linears.")] = 4,
     scheme: Annotated[
         str | None, choice(("asym", "sym"), "With a zero point for each group, or without. By default, asym.")
@@ -93,6 +93,7 @@ def quantize(
         solver_device=solver_device,
         tune_by=tune_by,
         revision=revision,
+        adapter=adapter,
         force=force,
         dry_run=dry_run,
         isa=isa,
@@ -113,7 +114,8 @@ def quantize(
     else:
         checkpoint = [] if output == DEFAULT_PATH else [str(result.path)]
         source = ["--source", model] if Path(model).expanduser().is_dir() else []
-        say(f"Next: {shlex.join(['woq', 'eval', *checkpoint, '--task', 'fidelity', *source])}")
+        source += ["--adapter", adapter] if adapter and Path(adapter).expanduser().is_dir() else []
+        say_next("woq", "eval", *checkpoint, "--task", "fidelity", *source)
 
 
 def _print_summary(details: dict[str, Any]) -> None:

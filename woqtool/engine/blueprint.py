@@ -96,7 +96,7 @@ def _interpret(config: Config) -> Blueprint:
         sizes.get("kv_heads", heads),
         head_size,
         sizes.get("mlp_width", 4 * width),
-        sizes["context"],
+        rope.context(values.get("rope"), sizes["context"]),
         ACTIVATIONS[values["activation"]],
         float(values.get("epsilon", DEFAULT_EPSILON)),
         norm_first,
@@ -115,6 +115,23 @@ def _biased(family: Family, config: Config) -> tuple[str, ...]:
     parts = (family.qkv, (family.attention_out,), (*family.up, family.down))
     switches = (config[switch] if isinstance(switch, str) else switch for switch in family.biases)
     return tuple(module for modules, switch in zip(parts, switches, strict=True) if switch for module in modules)
+
+
+def matrix_shapes(blueprint: Blueprint, vocabulary: int) -> dict[str, tuple[int, int]]:
+    """[outputs, inputs] of each block's linears and of the tables, by module."""
+    family, width = blueprint.family, blueprint.width
+    queries, keys = blueprint.heads * blueprint.head_size, blueprint.kv_heads * blueprint.head_size
+    qkv = (queries, keys, keys) if len(family.qkv) == 3 else (queries + 2 * keys,)
+    inner = {name: (outputs, width) for name, outputs in zip(family.qkv, qkv, strict=True)}
+    inner |= dict.fromkeys(family.up, (blueprint.mlp_width, width))
+    inner |= {family.attention_out: (width, queries), family.down: (width, blueprint.mlp_width)}
+    shapes = {blueprint.inner(layer, name): inner[name] for layer in range(len(blueprint.windows)) for name in inner}
+    shapes[blueprint.outer(family.embedding)] = (vocabulary, width)
+    if not blueprint.tied:
+        shapes[HEAD] = (vocabulary, width)
+    if family.positions:
+        shapes[blueprint.outer(family.positions)] = (blueprint.context + family.position_offset, width)
+    return shapes
 
 
 def account_for_tensors(present: set[str], blueprint: Blueprint) -> None:

@@ -15,7 +15,7 @@ from woqtool.engine.interface import Tokens, require_known
 from woqtool.engine.native_engine import NativeEngine, Request
 from woqtool.engine.runtime import Runtime
 from woqtool.engine.sampling import Sampling, not_finite
-from woqtool.errors import MachineError
+from woqtool.errors import InputError, MachineError
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.text import human_bytes
 
@@ -50,6 +50,7 @@ class DeviceEngine(NativeEngine):
     def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, context: int | None) -> None:
         self.device = sycl.open_device(runtime.device)
         self._context = context or 0
+        self._narrow_cache = runtime.kv_cache == "fp16"
         self._depth = len(blueprint.windows)
         super().__init__(checkpoint, blueprint, runtime)
 
@@ -70,6 +71,12 @@ class DeviceEngine(NativeEngine):
         batches = self._batches([len(sequence) for sequence in sequences], room_for_each=2)
         return np.concatenate([NativeEngine.hidden(self, sequences[some], scored[some]) for some in batches])
 
+    def forward(self, requests: Sequence[Request]) -> NDArray[np.float32]:
+        hidden = super().forward(requests)
+        if self._narrow_cache and np.isnan(hidden).any():
+            raise self._not_a_number()
+        return hidden
+
     def score(
         self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
     ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
@@ -82,7 +89,7 @@ class DeviceEngine(NativeEngine):
         self,
         prompts: Sequence[Tokens],
         max_new_tokens: int,
-        done: Callable[[Tokens], bool],
+        done: Callable[[int, Tokens], bool],
         sampling: Mapping[str, Any],
         seed: int,
     ) -> list[list[int]]:
@@ -98,8 +105,14 @@ class DeviceEngine(NativeEngine):
         best = np.empty(len(requests), np.int32)
         self.decoder.choose(requests, best)
         if best.min() < 0:
-            raise not_finite()
+            raise self._not_a_number() if self._narrow_cache else not_finite()
         return best.tolist()
+
+    def _not_a_number(self) -> InputError:
+        return InputError(
+            f"The output of {self.label} is NaN. Its keys or values may be too large for the device's fp16 cache: "
+            "use --compute fp32. If it stays so, find the layer with `woq diagnose`."
+        )
 
     def _require_caches(self, capacities: Sequence[int]) -> None:
         """`_batches` has made room."""

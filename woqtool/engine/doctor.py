@@ -24,6 +24,7 @@ def examine() -> dict[str, Any]:
         "version": metadata.version("woqtool"),
         "cpu": hardware.cpu_name(),
         "isas": usable,
+        "unbuilt_isas": hardware.unbuilt_isas(),
         "cores": dict(Counter(core.kind for core in machine.cores)),
         "logical_cpus": sum(len(core.cpus) for core in machine.cores),
         "numa_nodes": len({core.node for core in machine.cores}),

@@ -7,6 +7,7 @@ from typing import Any
 from woqtool._native import Activation
 
 Config = Mapping[str, Any]
+KeyPath = tuple[str, ...]  # a key of a config, or of its rope_parameters
 
 
 class Unsupported(Exception):
@@ -22,18 +23,22 @@ ACTIVATIONS = {
     "relu": Activation.RELU,
 }
 
-# Keys that don't change what a model computes at inference: bookkeeping, training, other heads, and what
-# well-known models carry although transformers never reads it.
+# Fields of transformers' own config classes that don't change what a model computes at inference. Any other key is
+# judged when the checkpoint is written, and left out of its resolved config if it changes nothing.
 INERT = frozenset(
-    """architectures model_type transformers_version dtype torch_dtype vocab_size tie_word_embeddings use_cache
-    bos_token_id eos_token_id pad_token_id sep_token_id unk_token_id decoder_start_token_id id2label label2id
-    problem_type return_dict output_attentions output_hidden_states output_past chunk_size_feed_forward
-    task_specific_params prefix tokenizer_class auto_map initializer_range init_std gradient_checkpointing
-    dropout attention_dropout activation_dropout layerdrop attn_pdrop embd_pdrop resid_pdrop n_ctx summary_type
-    summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout reorder_and_upcast_attn
-    pretraining_tp is_llama_config transformers.js_config output_projection unsloth_version unsloth_fixed""".split()  # noqa: SIM905
+    """architectures model_type transformers_version dtype vocab_size tie_word_embeddings use_cache bos_token_id
+    eos_token_id pad_token_id id2label label2id problem_type return_dict output_attentions output_hidden_states
+    chunk_size_feed_forward initializer_range init_std dropout attention_dropout layerdrop attn_pdrop embd_pdrop
+    resid_pdrop summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
+    reorder_and_upcast_attn pretraining_tp""".split()  # noqa: SIM905
 )
-MUST_BE_OFF = (
+# Those that are judged already: earlier checkpoints hold them, and well-known models need not be run to tell.
+JUDGED_IDLE = frozenset(
+    """torch_dtype sep_token_id unk_token_id decoder_start_token_id output_past task_specific_params prefix
+    tokenizer_class auto_map gradient_checkpointing activation_dropout n_ctx is_llama_config transformers.js_config
+    output_projection unsloth_version unsloth_fixed""".split()  # noqa: SIM905
+)
+IDLE_WHEN_OFF = (
     "is_encoder_decoder",
     "add_cross_attention",
     "rope_interleaved",
@@ -41,6 +46,12 @@ MUST_BE_OFF = (
     "attention_bias",
     "mlp_bias",
 )
+ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "original_max_position_embeddings"),
+}
 
 
 @dataclass(frozen=True)
@@ -184,9 +195,25 @@ def family_of(config: Config) -> Family:
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         raise Unsupported(f"the model type {config.get('model_type')}")
-    known = INERT | {*family.keys.values(), *family.biases, *family.also_known}
-    for key, value in config.items():
-        off = value is None or (key in MUST_BE_OFF and not value)
-        if key not in known and not off and not key.startswith("_"):
-            raise Unsupported(f"the config's {key}")
+    if unknown := unknown_keys(config):
+        *owners, key = unknown[0]
+        raise Unsupported(f"the RoPE parameter {key}" if owners else f"the config's {key}")
     return family
+
+
+def unknown_keys(config: Config) -> list[KeyPath]:
+    """None for a family that has no row."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        return []
+    known = INERT | JUDGED_IDLE | {*family.keys.values(), *family.biases, *family.also_known}
+    paths: list[KeyPath] = [
+        (key,)
+        for key, value in config.items()
+        if key not in known and value is not None and not key.startswith("_") and (value or key not in IDLE_WHEN_OFF)
+    ]
+    rope = config.get("rope_parameters") if "rope" in family.keys else None
+    if isinstance(rope, dict) and rope.get("rope_type") in ROPE_KEYS:
+        known_in_rope = ("rope_type", "type", "rope_theta", *ROPE_KEYS[rope["rope_type"]])
+        paths += [("rope_parameters", key) for key in rope if key not in known_in_rope and rope[key] is not None]
+    return paths

@@ -17,6 +17,11 @@ def usable_isas() -> list[str]:
     return [isa.name for isa in _native.all_isas() if isa.usable]
 
 
+def unbuilt_isas() -> list[str]:
+    """Those that this CPU has, and that the compiler was too old for."""
+    return [isa.name for isa in _native.all_isas() if isa.supported and not isa.usable]
+
+
 def features_of(name: str) -> list[str]:
     """The CPU features that an ISA needs."""
     isa = next(isa for isa in _native.all_isas() if isa.name == name)

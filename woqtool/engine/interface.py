@@ -14,15 +14,16 @@ Tokens = Sequence[int]
 class Tokenizer(Protocol):
     """The part of transformers' tokenizers that woq uses."""
 
-    bos_token_id: int | None
-    eos_token_id: int | None
-    chat_template: Any
+    @property
+    def bos_token_id(self) -> int | None: ...
+    @property
+    def eos_token_id(self) -> int | None: ...
+    @property
+    def chat_template(self) -> Any: ...
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str: ...
-    def apply_chat_template(
-        self, conversation: Any, *, tokenize: bool, add_generation_prompt: bool, continue_final_message: bool
-    ) -> str: ...
+    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **options: Any) -> str: ...
 
 
 class Engine(Protocol):
@@ -53,12 +54,12 @@ class Engine(Protocol):
         self,
         prompts: Sequence[Tokens],
         max_new_tokens: int,
-        done: Callable[[Tokens], bool],
+        done: Callable[[int, Tokens], bool],
         sampling: Mapping[str, Any],
         seed: int,
     ) -> list[list[int]]:
-        """The new tokens of each prompt. `done` is asked about them after each one, and nothing else ends them
-        early. `sampling` has the keywords of transformers' `generate`."""
+        """The new tokens of each prompt. After each one `done` is asked, with the prompt's place and its new tokens,
+        and nothing else ends them early. `sampling` has the keywords of transformers' `generate`."""
 
 
 def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:

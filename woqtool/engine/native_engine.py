@@ -32,7 +32,11 @@ class NativeEngine:
         self.max_context: int | None = blueprint.context
         self.runtime: dict[str, Any] = {"engine": "native"} | runtime.facts()
         self._checkpoint = checkpoint
+        self.tokenizer: Tokenizer = EmbeddedTokenizer(checkpoint)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
+        self._stops = (self._generation_config or checkpoint.json_file(fmt.RESOLVED + "config.json")).get(
+            "eos_token_id"
+        )
         try:
             with progress(f"Loading {self.label}", checkpoint.file_bytes) as advance:
                 self.decoder = self._load(blueprint, runtime, advance)
@@ -49,13 +53,8 @@ class NativeEngine:
         return _native.Decoder(model, runtime.isa, runtime.executor(), runtime.kv_cache)
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return EmbeddedTokenizer(self._checkpoint)
-
-    @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        settings = self._generation_config or self._checkpoint.json_file(fmt.RESOLVED + "config.json")
-        return stop_tokens(settings.get("eos_token_id"), self.tokenizer)
+        return stop_tokens(self._stops, self.tokenizer)
 
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
         """Sequences that are alike up to their first scored position compute that much once."""
@@ -93,7 +92,7 @@ class NativeEngine:
         self,
         prompts: Sequence[Tokens],
         max_new_tokens: int,
-        done: Callable[[Tokens], bool],
+        done: Callable[[int, Tokens], bool],
         sampling: Mapping[str, Any],
         seed: int,
     ) -> list[list[int]]:
@@ -103,7 +102,7 @@ class NativeEngine:
         self,
         prompts: Sequence[Tokens],
         max_new_tokens: int,
-        done: Callable[[Tokens], bool],
+        done: Callable[[int, Tokens], bool],
         sampling: Mapping[str, Any],
         seed: int,
         first: int,
@@ -126,7 +125,7 @@ class NativeEngine:
             for index, token in zip(indices, self._next_tokens(list(active.values()), sampler, choose), strict=True):
                 seen[index].add(token)
                 outputs[index].append(token)
-                if done(outputs[index]) or len(outputs[index]) == max_new_tokens:
+                if done(first + index, outputs[index]) or len(outputs[index]) == max_new_tokens:
                     del active[index]
                 else:
                     active[index] = (active[index][0], [token], 1)

@@ -6,25 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from woqtool.engine.families import Unsupported
+from woqtool.engine.families import ROPE_KEYS, Unsupported
 
 ORIGINAL = "original_max_position_embeddings"
-PARAMETERS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", ORIGINAL),
-}
+
+
+def context(rope: object, stated: int) -> int:
+    """A config that turns YaRN on often keeps the length that the model was trained at."""
+    match rope:
+        case {"rope_type": "yarn", "factor": int(factor) | float(factor), "original_max_position_embeddings": int(n)}:
+            return max(stated, int(factor * n))
+    return stated
 
 
 def frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[list[float], float]:
     """Radians for each position, and the gain that YaRN puts on queries and keys."""
     kind = rope.get("rope_type")
-    if kind not in PARAMETERS:
+    if kind not in ROPE_KEYS:
         raise Unsupported(f"RoPE scaling of the type {kind}")
-    for key, value in rope.items():
-        if key not in ("rope_type", "type", "rope_theta", *PARAMETERS[kind]) and value is not None:
-            raise Unsupported(f"the RoPE parameter {key}")
     plain = (1 / np.float32(rope["rope_theta"]) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)).astype(
         np.float32
     )

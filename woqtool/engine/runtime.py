@@ -42,6 +42,11 @@ class RuntimeOptions:
         isa = self.isa or os.environ.get("WOQ_ISA", "").strip().lower() or "auto"
         require_choice("WOQ_ISA", isa, ISAS)
         usable = hardware.usable_isas()
+        unbuilt = hardware.unbuilt_isas()
+        if isa in unbuilt:
+            raise Lacking(f"This woq was built without {isa}. Install it again with a newer compiler and binutils.")
+        if isa == "auto" and unbuilt and ISAS.index(unbuilt[-1]) > ISAS.index(usable[-1]):
+            notice_once(f"This CPU has {unbuilt[-1]}, which woq was built without: a newer compiler would be faster.")
         if isa != "auto" and isa not in usable:
             raise Lacking(f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto.")
         isa = _first_sound(usable if isa == "auto" else usable[: usable.index(isa) + 1])

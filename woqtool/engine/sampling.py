@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: generation_config[key] for key in SETTINGS if key in generation_config}
 
 
+def is_plain(settings: Mapping[str, Any]) -> bool:
+    """Whether `Sampling` covers these keywords of transformers' `generate`."""
+    return all(key in (*SETTINGS, "do_sample") or (key, value) == ("num_beams", 1) for key, value in settings.items())
+
+
 def not_finite() -> InputError:
     return InputError("The model's output is NaN or infinite. Find the layer with `woq diagnose`.")
 
@@ -36,16 +42,16 @@ class Sampling:
 
     def __post_init__(self) -> None:
         require_count("--top-k", self.top_k, least=0)
-        if not 0 <= self.temperature < float("inf"):
-            raise InputError(f"--temperature must be 0 or more, not {self.temperature}.")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < float("inf"):
+            raise InputError(f"--temperature must be 0 or more, not {self.temperature!r}.")
+        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
+            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p!r}.")
 
     @classmethod
     def from_transformers(cls, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Sampling":
         """From the keywords of transformers' `generate`, and a model's generation config."""
         for key, value in settings.items():
-            if key not in (*SETTINGS, "do_sample") and (key, value) != ("num_beams", 1):
+            if not is_plain({key: value}):
                 raise InputError(f"The native engine can't generate with {key}. Use --engine torch.")
         given = {key: value for key, value in {**defaults, **settings}.items() if value is not None}
         penalty = given.get("repetition_penalty", 1.0)

@@ -1,86 +1,127 @@
 """A checkpoint's tokenizer and chat template, without transformers."""
 
-import json
-import re
-from datetime import datetime
-from typing import Any, NoReturn
+import codecs
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
 
 import tokenizers
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.chat import chat_templates, run_template
 from woqtool.engine.interface import Tokens
 from woqtool.errors import InputError, first_line
+from woqtool.text import parse_json
 
-RESOLVED_TOKENIZER = fmt.RESOLVED + "tokenizer.json"
+PUBLISHED = "tokenizer.json"
+TEKKEN = "tekken.json"
+RESOLVED_TOKENIZER = fmt.RESOLVED + PUBLISHED
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+PIPELINE = ("normalizer", "pre_tokenizer", "model", "decoder")
+
+
+def adopt_pipeline(backend: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -> bool:
+    """Makes `backend` split text as `other` does, keeping its own added tokens and BOS. Returns whether it changed."""
+
+    def state(tokenizer: tokenizers.Tokenizer, part: str) -> bytes | None:
+        component = getattr(tokenizer, part)
+        return None if component is None else component.__getstate__()
+
+    differing = [part for part in PIPELINE if state(backend, part) != state(other, part)]
+    for part in differing:
+        setattr(backend, part, getattr(other, part))
+    return bool(differing)
+
+
+def follow_published(backend: tokenizers.Tokenizer, files: Mapping[str, bytes]) -> bool:
+    """`adopt_pipeline` from tokenizer.json. Where Mistral ships both, the pattern in that may be a wrong copy of the
+    one in tekken.json."""
+    published = tokenizers.Tokenizer.from_buffer(files[PUBLISHED].removeprefix(codecs.BOM_UTF8))
+    splitters = tokenizers.pre_tokenizers
+    if TEKKEN in files and isinstance(published.pre_tokenizer, splitters.Sequence):
+        pattern = tokenizers.Regex(parse_json(files[TEKKEN], TEKKEN)["config"]["pattern"])
+        published.pre_tokenizer[0] = splitters.Split(pattern, "isolated")
+    return adopt_pipeline(backend, published)
+
+
+def has_rebuilt_tokenizer(checkpoint: Checkpoint) -> bool:
+    """Files from before the header had a checksum hold the tokenizer as transformers rebuilt it."""
+    has_both = {RESOLVED_TOKENIZER, fmt.FILES + PUBLISHED} <= checkpoint.extents.keys()
+    return has_both and not checkpoint.has_header_checksum
 
 
 class EmbeddedTokenizer:
+    """It reads its files at once, and parses them when it is first used."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        if RESOLVED_TOKENIZER not in checkpoint.extents:
-            raise InputError(f"{checkpoint.path} has no tokenizer files. Save the tokenizer beside the float model.")
-        text = checkpoint.read(RESOLVED_TOKENIZER).tobytes()
+        self._label = str(checkpoint.path)
+        self._files, self._resolved = checkpoint.files(), checkpoint.files(fmt.RESOLVED)
+        self._is_rebuilt = has_rebuilt_tokenizer(checkpoint)
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        if PUBLISHED not in self._resolved:
+            raise InputError(f"{self._label} has no tokenizer files. Save the tokenizer beside the float model.")
         try:
-            self._backend = tokenizers.Tokenizer.from_buffer(text)
+            backend = tokenizers.Tokenizer.from_buffer(self._resolved[PUBLISHED])
+            if self._is_rebuilt:
+                follow_published(backend, self._files)
         except Exception as error:
-            raise InputError(f"The tokenizer of {checkpoint.path} can't be read: {first_line(error)}.") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        settings = checkpoint.json_file(fmt.FILES + "special_tokens_map.json") | checkpoint.json_file(
-            fmt.FILES + "tokenizer_config.json"
-        )
-        config = checkpoint.json_file(fmt.RESOLVED + "config.json")
-        self._special = {name: self._special_token(name, settings, config) for name in SPECIAL_TOKENS}
-        self.bos_token_id, self.eos_token_id = (
-            self._backend.token_to_id(token) if (token := self._special[name]) else None for name in SPECIAL_TOKENS[:2]
-        )
-        self.chat_template: Any = settings.get("chat_template")
-        if isinstance(self.chat_template, list):
-            self.chat_template = {entry["name"]: entry["template"] for entry in self.chat_template}.get("default")
-        if (name := fmt.FILES + "chat_template.jinja") in checkpoint.extents:
-            self.chat_template = checkpoint.read(name).tobytes().decode("utf-8-sig")
+            raise InputError(f"The tokenizer of {self._label} can't be read: {first_line(error)}.") from error
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        return chat_templates(self._files)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """A file that doesn't name BOS or EOS relies on its tokenizer class's, which the config has by number."""
+        settings = self._json(self._files, "special_tokens_map.json") | self._json(self._files, "tokenizer_config.json")
+        config, tokens = self._json(self._resolved, "config.json"), {}
+        for name in SPECIAL_TOKENS:
+            value, number = settings.get(name), config.get(f"{name}_id")
+            if name not in settings and name in ("bos_token", "eos_token") and isinstance(number, int) and number >= 0:
+                value = self.backend.id_to_token(number)
+            tokens[name] = value.get("content") if isinstance(value, dict) else value
+        return {name: token for name, token in tokens.items() if token}
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self.special_id("bos_token")
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self.special_id("eos_token")
+
+    def special_id(self, name: str) -> int | None:
+        return self.backend.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str:
-        return self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        return self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
 
     def apply_chat_template(
-        self, conversation: Any, *, tokenize: bool, add_generation_prompt: bool, continue_final_message: bool
+        self, conversation: Any, *, tokenize: bool, continue_final_message: bool = False, **variables: Any
     ) -> str:
-        """In Jinja's sandbox, with the helpers that transformers gives templates."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        def refuse(message: str) -> NoReturn:
-            raise ValueError(message)
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-        # The `generation` tag only marks the assistant's words, for training.
-        source = re.sub(
-            r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})",
-            lambda m: m[1] + ("endif" if m[2] else "if true"),
-            self.chat_template,
-        )
-        special = {name: token for name, token in self._special.items() if token}
-        text = environment.from_string(source).render(
-            messages=conversation, tools=None, documents=None, add_generation_prompt=add_generation_prompt, **special
-        )
+        name = "tool_use" if variables.get("tools") and "tool_use" in self.chat_templates else "default"
+        variables = self.special_tokens | {"add_generation_prompt": False} | variables
+        text = run_template(self.chat_templates[name], conversation, variables)
         if continue_final_message:
             last = conversation[-1]["content"]
+            last = last if isinstance(last, str) else last[-1]["text"]
             last = last if last in text else last.strip()
             text = text[: text.rindex(last) + len(last)]
         return text
 
-    def _special_token(self, name: str, settings: dict[str, Any], config: dict[str, Any]) -> str | None:
-        """A file that doesn't name BOS or EOS relies on its tokenizer class's, which the config has by number."""
-        if name in settings:
-            value = settings[name]
-            return value.get("content") if isinstance(value, dict) else value
-        number = config.get(f"{name}_id") if name in SPECIAL_TOKENS[:2] else None
-        return self._backend.id_to_token(number) if isinstance(number, int) and number >= 0 else None
+    def _json(self, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+        return parse_json(files.get(name, b"{}"), f"{name} of {self._label}")

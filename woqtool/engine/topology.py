@@ -1,8 +1,12 @@
 """The cores that this process may use: their kinds, siblings and NUMA nodes."""
 
 import functools
+import itertools
 import math
 import os
+import re
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,6 +86,18 @@ def read_topology(root: Path, allowed: set[int]) -> Topology:
     )
 
 
+def read_macos_topology(sysctl: str) -> Topology | None:
+    """From the output of `sysctl hw`, whose levels run from the fastest. Its CPU numbers pin nothing."""
+    values = dict(re.findall(r"^hw\.(perflevel\d+\.\w+): (.*)$", sysctl, re.MULTILINE))
+    cores: list[Core] = []
+    for level in itertools.takewhile(lambda level: f"perflevel{level}.physicalcpu" in values, itertools.count()):
+        name = values.get(f"perflevel{level}.name", "efficiency" if level else "").lower()
+        kind = "efficiency" if name == "efficiency" else "performance"
+        first = len(cores)
+        cores += [Core((first + index,), kind, 0) for index in range(int(values[f"perflevel{level}.physicalcpu"]))]
+    return Topology(tuple(cores), None) if cores else None
+
+
 def this_machine() -> Topology:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return _cached_topology(frozenset(allowed))
@@ -89,4 +105,8 @@ def this_machine() -> Topology:
 
 @functools.cache
 def _cached_topology(allowed: frozenset[int]) -> Topology:
+    if sys.platform == "darwin":
+        report = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True, check=False).stdout
+        if topology := read_macos_topology(report):
+            return topology
     return read_topology(Path("/"), set(allowed))

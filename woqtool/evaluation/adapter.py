@@ -12,6 +12,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from woqtool.engine.chat import render_chat
 from woqtool.engine.interface import Engine, Tokenizer, Tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.batching import by_length, logit_chunks
@@ -23,11 +24,9 @@ GENERATION_BATCH_TOKENS = 8192
 UNLIMITED = 2**31
 
 
-def render_chat(tokenizer: Tokenizer, task: str, history: list[dict[str, str]], new_turn: bool) -> str:
+def render_prompt(tokenizer: Tokenizer, task: str, history: list[dict[str, str]], new_turn: bool) -> str:
     try:
-        return tokenizer.apply_chat_template(
-            history, tokenize=False, add_generation_prompt=new_turn, continue_final_message=not new_turn
-        )
+        return render_chat(tokenizer, history, add_generation_prompt=new_turn, continue_final_message=not new_turn)
     except Exception as error:
         raise InputError(f"The chat template refuses {task}: {first_line(error)}. Leave out --chat.") from error
 
@@ -65,7 +64,7 @@ class EngineLM(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return render_chat(self.tokenizer, self._task, chat_history, add_generation_prompt)
+        return render_prompt(self.tokenizer, self._task, chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm=True)
@@ -122,7 +121,7 @@ class EngineLM(TemplateLM):
         self._note_truncated(sum(len(prompt) > room for prompt in prompts))
         return [prompt[-room:] for prompt in prompts]
 
-    def _done(self, stops: list[str], tokens: Tokens) -> bool:
+    def _done(self, stops: list[str], _: int, tokens: Tokens) -> bool:
         # A token is at least a byte, so a stop string that has just ended lies within this many.
         tail = self.tokenizer.decode(tokens[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
         return tokens[-1] in self.engine.stop_tokens or any(stop in tail for stop in stops)

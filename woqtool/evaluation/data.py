@@ -15,6 +15,9 @@ MAX_DATA_BYTES = 512_000_000
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 CUSTOMARY_NAMES = {"lambada_openai": "lambada_test.jsonl", "wikitext": "wiki.test.raw"}
 WIKI_TITLE = re.compile(r"^(?= ?= [^=\n][^\n]* = ?$)", re.MULTILINE)
+JSON_RECORDS = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]{1,100}"\s*:')
+DELIMITERS = ",;\t|"
+NOT_A_SPACE = re.compile(r"\S")
 
 Record = dict[str, Any]
 
@@ -38,7 +41,7 @@ def read_records(path: Path, task: str) -> list[Record]:
     if path.suffix.lower() in RECORD_SUFFIXES:
         records = _structured_records(path)
     elif task == "wikitext":
-        records = [{"page": page} for page in WIKI_TITLE.split(_decode(path)) if page.strip()]
+        records = [{"page": page} for page in WIKI_TITLE.split(read_plain(path)) if page.strip()]
     else:
         records = [{"text": line.strip()} for line in read_plain(path).split("\n") if line.strip()]
     if not records:
@@ -48,8 +51,9 @@ def read_records(path: Path, task: str) -> list[Record]:
 
 def read_plain(path: Path) -> str:
     text = _decode(path)
-    if re.match(r'\s*\{".*\}[ \t]*(\n|$)', text):
-        raise InputError(f"{path} looks like JSON Lines, and its name says plain text. Rename it to end in .jsonl.")
+    if JSON_RECORDS.match(text):
+        kind, suffix = ("a JSON array", ".json") if text.lstrip().startswith("[") else ("JSON Lines", ".jsonl")
+        raise InputError(f"{path} looks like {kind}, and its name says plain text. Rename it to end in {suffix}.")
     return text
 
 
@@ -68,7 +72,7 @@ def read_passages(path: Path, task: str) -> list[str]:
 
 def read_text(path: Path) -> str:
     """Plain text as it is, or records' texts with a blank line between them."""
-    return "\n\n".join(read_passages(path, "")) if path.suffix.lower() in RECORD_SUFFIXES else _decode(path)
+    return "\n\n".join(read_passages(path, "")) if path.suffix.lower() in RECORD_SUFFIXES else read_plain(path)
 
 
 def _require_size(path: Path) -> None:
@@ -94,30 +98,46 @@ def _structured_records(path: Path) -> list[Record]:
     text = _decode(path)
     if suffix in (".csv", ".tsv"):
         return _table_records(text, "," if suffix == ".csv" else "\t", path)
-    if text.lstrip().startswith("["):
-        values = _parse_json(text, path, 0)
-    else:
-        values = [_parse_json(line, path, index) for index, line in enumerate(text.split("\n")) if line.strip()]
+    values = _json_values(text, path)
+    if len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
     for number, value in enumerate(values, 1):
         if not isinstance(value, dict):
             raise InputError(f'Record {number} of {path} is not a JSON object. Write each as {{"text": "..."}}.')
     return values
 
 
-def _parse_json(text: str, path: Path, lines_before: int) -> Any:
-    try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()  # half a surrogate pair would crash a tokenizer
-    except (ValueError, RecursionError) as error:
-        line = lines_before + getattr(error, "lineno", 1)
-        raise InputError(
-            f"Line {line} of {path} is not valid JSON ({getattr(error, 'msg', first_line(error))}). "
-            "Write one object a line, or one array of objects."
-        ) from error
-    return value
+def _json_values(text: str, path: Path) -> list[Any]:
+    """One after another, on one line each or on several."""
+    values: list[Any] = []
+    decoder, position = json.JSONDecoder(), 0
+    while (position := _after_spaces(text, position)) < len(text):
+        try:
+            value, end = decoder.raw_decode(text, position)
+            if "\\ud" in text[position:end].lower():  # half a surrogate pair would crash a tokenizer
+                json.dumps(value, ensure_ascii=False).encode()
+        except (ValueError, RecursionError) as error:
+            is_array = not values and text[position] == "["
+            line = text.count("\n", 0, getattr(error, "pos", position) if is_array else position) + 1
+            raise InputError(
+                f"Line {line} of {path} is not valid JSON ({getattr(error, 'msg', first_line(error))}). "
+                "Write one object a line, or one array of objects."
+            ) from error
+        values.append(value)
+        position = end
+    return values
 
 
-def _table_records(text: str, delimiter: str, path: Path) -> list[Record]:
+def _after_spaces(text: str, position: int) -> int:
+    found = NOT_A_SPACE.search(text, position)
+    return found.start() if found else len(text)
+
+
+def _table_records(text: str, usual_delimiter: str, path: Path) -> list[Record]:
+    """The header tells the delimiter: in much of Europe a spreadsheet writes semicolons."""
+    text = re.sub(r"\Asep=.\n", "", text)
+    header = text.lstrip("\n ").partition("\n")[0]
+    delimiter = max(usual_delimiter + DELIMITERS, key=header.count)
     csv.field_size_limit(MAX_DATA_BYTES)
     try:
         rows = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter, strict=True) if "".join(row).strip()]

@@ -48,9 +48,10 @@ def evaluate_model(
     *,
     baseline: str | Path | None = None,
     source: str | Path | None = None,
+    adapter: str | Path | None = None,
 ) -> Evaluation:
     options.resolve()
-    subject = Subject(model)
+    subject = Subject(model, adapter)
     other = None if baseline is None else Subject(baseline)
     if subject.checkpoint is None and options.device != "cpu":
         raise InputError(f"{model} is a float model, which torch runs on the CPU. Leave out --device, or quantize it.")
@@ -64,7 +65,7 @@ def evaluate_model(
         from woqtool.evaluation.harness import prepare_tasks
 
         tasks = prepare_tasks(settings)
-    float_model = subject.source(source) if text or source is not None else None
+    float_model = subject.source(source) if text or source is not None or adapter is not None else None
     reference = load_float_engine(float_model, options, batches_only=True) if text and float_model else None
 
     def score(which: Subject) -> Evaluation:

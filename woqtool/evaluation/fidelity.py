@@ -17,6 +17,7 @@ from woqtool.progress import progress
 METRICS = ("kl", "kl_p99", "top1")
 WINDOW_TOKENS = 256
 MAX_TOKENS = 2_000_000
+MAX_CHARACTERS = 16 * MAX_TOKENS  # no text is so long and yet within that
 
 Hidden = Callable[[Sequence[list[int]]], NDArray[np.float32]]
 # Each token's KL, whether its likeliest successor agrees, and each window's length.
@@ -32,7 +33,20 @@ def fidelity_text(settings: EvalSettings) -> str:
     text = default_text() if path is None else read_text(path)
     if not text.strip():
         raise InputError(f"{path} holds no text. Give a file with some.")
+    if settings.limit is None and len(text) > MAX_CHARACTERS:
+        raise _too_long()
     return text
+
+
+def _too_long() -> InputError:
+    return InputError(f"fidelity takes from 1 to {MAX_TOKENS:,} tokens. Give another text, or a lower --limit.")
+
+
+def _estimated_tokens(text: str, tokenizer: Tokenizer) -> float:
+    """From a hundred pieces, since a tokenizer takes a kilobyte and a few microseconds for each token."""
+    pieces = [text[start : start + 500] for start in range(0, len(text), max(len(text) // 100, 500))]
+    tokens = sum(len(tokenizer.encode(piece, add_special_tokens=False)) for piece in pieces)
+    return tokens * len(text) / max(sum(map(len, pieces)), 1)
 
 
 def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) -> list[list[int]]:
@@ -40,9 +54,11 @@ def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) 
     prefix = added_prefix(tokenizer)
     step = size - len(prefix)
     wanted = min(limit * step, MAX_TOKENS + 1) if limit else MAX_TOKENS + 1
+    if wanted > MAX_TOKENS and _estimated_tokens(text, tokenizer) > 1.1 * MAX_TOKENS:
+        raise _too_long()
     tokens = leading_tokens(text, tokenizer, wanted)
     if not tokens or len(tokens) > MAX_TOKENS:
-        raise InputError(f"fidelity takes from 1 to {MAX_TOKENS:,} tokens. Give another text, or a lower --limit.")
+        raise _too_long()
     return [prefix + tokens[start : start + step] for start in range(0, len(tokens), step)]
 
 

@@ -29,9 +29,9 @@ from woqtool.evaluation.data import find_data, read_passages, read_records
 from woqtool.evaluation.scores import Metric, Samples, TaskScores
 from woqtool.evaluation.settings import FIDELITY, EvalSettings, unused_data
 from woqtool.evaluation.task_index import Tasks
+from woqtool.models.hub import dataset_info
 from woqtool.progress import notice
 
-HUB_TIMEOUT_SECONDS = 5
 BOOTSTRAP_ROUNDS = 1000  # for the errors that have no formula; lm-eval's 100,000 take half a minute
 SEED = 1234  # lm-eval's own default
 
@@ -166,11 +166,11 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
 
 
 def _why_unreachable(path: str | None) -> str | None:
-    """Asks the Hub once, briefly. Left to itself, `datasets` retries for minutes."""
+    """None if the Hub answers for this data set."""
     if path is None:
         return None
     try:
-        hub.dataset_info(path, timeout=HUB_TIMEOUT_SECONDS)
+        dataset_info(path)
     except Exception as error:
         return "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else f"{path}: {first_line(error)}"
     return None

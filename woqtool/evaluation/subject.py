@@ -15,16 +15,18 @@ if TYPE_CHECKING:
 
 
 class Subject:
-    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+    def __init__(self, model: str | Path, adapter: str | Path | None = None) -> None:
+        """`adapter` belongs to this float model, or to this checkpoint's source."""
+        self._adapter = adapter
         self.label = str(model)
         path = Path(model).expanduser()
         self.checkpoint: Checkpoint | None = None
         if path.is_file() or (path.suffix.lower() == ".safetensors" and not path.is_dir()):
             self.checkpoint = Checkpoint(model)
         else:
-            from woqtool.models.location import locate
+            from woqtool.models.locate import locate
 
-            self._location = locate(model, revision)
+            self._location = locate(model, adapter=adapter)
 
     @cached_property
     def float_model(self) -> "SourceModel":
@@ -37,7 +39,7 @@ class Subject:
         from woqtool.models.source import open_source_of
 
         if self.checkpoint is not None:
-            return open_source_of(self.checkpoint, given)
+            return open_source_of(self.checkpoint, given, self._adapter)
         if given is None:
             return self.float_model
         other = Subject(given)

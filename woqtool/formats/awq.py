@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import Layer
+from woqtool.formats import vllm
 from woqtool.formats.contents import CONV1D_TYPES, Contents, Fit
 from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, regrouped
 from woqtool.quant.floats import contiguous
@@ -39,6 +40,7 @@ def assess(contents: Contents) -> Fit:
     fit.need_fp16_scales(linears)
     note_regrouping(fit, linears, writer.group)
     fit.note_float_ends(contents)
+    fit.loads_in(["transformers"], vllm.refusal(linears, asymmetric_widths=(BITS,)))
     return fit
 
 

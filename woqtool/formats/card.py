@@ -22,7 +22,9 @@ def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], g
         "tags": ["woq", format_name],
     }
     if "hub_id" in source:
-        front |= {"base_model": name, "base_model_relation": "quantized"}
+        origin = source["adapter"] if "hub_id" in source.get("adapter", {}) else source
+        relation = "finetune" if "adapter" in origin else "quantized"
+        front |= {"base_model": origin["hub_id"], "base_model_relation": relation}
     bits = bits_per_weight(checkpoint.layers.values())
     settings = [(key, str(value)) for key, value in checkpoint.settings.items() if value not in (None, [])]
     blocks = [

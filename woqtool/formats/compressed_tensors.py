@@ -14,6 +14,7 @@ import numpy as np
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.errors import InputError
+from woqtool.formats import vllm
 from woqtool.formats.contents import CONV1D_TYPES, Contents, Fit, is_expert
 from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, regrouped, with_group
 from woqtool.quant.floats import contiguous, to_float32
@@ -22,6 +23,7 @@ from woqtool.quant.weight import QuantizedWeight
 
 FORMAT = "pack-quantized"
 UNLOADABLE = ("falcon", "gpt_bigcode", "mamba", "rwkv")  # their initializers ask for each `weight`
+VLLM_ASYMMETRIC_WIDTHS = (4,)
 SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
 
 
@@ -41,6 +43,7 @@ def assess(contents: Contents) -> Fit:
     fit.refuse_fused_experts(contents)
     if contents.model_type in UNLOADABLE:
         fit.notes.append("transformers 5.27 fails to load this family when it is packed. --format dense loads.")
+    fit.loads_in(["transformers"], vllm.refusal(linears, VLLM_ASYMMETRIC_WIDTHS))
     note_regrouping(fit, linears, size)
     fit.note_float_ends(contents)
     if len({(layer.scheme.bits, layer.scheme.symmetric) for layer in linears}) > 1:

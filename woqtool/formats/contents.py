@@ -1,5 +1,7 @@
 """What a checkpoint holds or will hold, and how well a format fits it. Neither needs a weight, or torch."""
 
+import functools
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.writer import Manifest
+from woqtool.engine.tokenizer import RESOLVED_TOKENIZER, EmbeddedTokenizer, has_rebuilt_tokenizer
 from woqtool.text import parse_json
 
 CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
@@ -24,7 +27,13 @@ class Contents:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Contents":
         floats = checkpoint.used_floats
-        return cls(list(checkpoint.layers.values()), floats, lambda name: checkpoint.json_file(fmt.RESOLVED + name))
+
+        def resolved(name: str) -> dict[str, Any]:
+            if fmt.RESOLVED + name == RESOLVED_TOKENIZER and has_rebuilt_tokenizer(checkpoint):
+                return json.loads(EmbeddedTokenizer(checkpoint).backend.to_str())
+            return checkpoint.json_file(fmt.RESOLVED + name)
+
+        return cls(list(checkpoint.layers.values()), floats, functools.cache(resolved))
 
     @classmethod
     def planned(cls, plan: Manifest) -> "Contents":
@@ -74,6 +83,7 @@ class Fit:
     problems: list[str] = field(default_factory=list)  # why it can't be written, each with its way out
     notes: list[str] = field(default_factory=list)  # what changes in form, and not in value
     rounding: str | None = None  # what changes in value, with its way out
+    runtimes: list[str] = field(default_factory=list)  # those that load it
     fp16_scales: Sequence[fmt.Layer] = ()  # the layers whose scales become fp16
 
     def refuse(self, layers: Sequence[fmt.Layer], reason: str, way_out: str) -> None:
@@ -99,7 +109,18 @@ class Fit:
         if any(map(is_expert, contents.layers)):
             self.notes.append("Experts are packed one by one, as vLLM takes them. transformers may leave them random.")
 
+    def loads_in(self, runtimes: Sequence[str], vllm_refusal: str | None) -> None:
+        """`vllm_refusal` is why vLLM is not among them, with the way out."""
+        self.runtimes = [*runtimes] if vllm_refusal else [*runtimes, "vLLM"]
+        if vllm_refusal:
+            self.notes.append(f"It loads in {' and '.join(runtimes)}, and not in vLLM. {vllm_refusal}")
+
     def summary(self) -> dict[str, Any]:
         verdict = "impossible" if self.problems else "rounded" if self.rounding else "exact"
         remarks = self.problems or [*filter(None, [self.rounding]), *self.notes]
-        return {"fit": verdict, "bytes": None if self.problems else self.bytes, "remarks": remarks}
+        return {
+            "fit": verdict,
+            "bytes": None if self.problems else self.bytes,
+            "remarks": remarks,
+            "runtimes": [] if self.problems else self.runtimes,
+        }

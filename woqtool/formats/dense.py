@@ -4,4 +4,4 @@ from woqtool.formats.contents import Contents, Fit
 
 
 def assess(contents: Contents) -> Fit:
-    return Fit(contents.float_bytes(()))
+    return Fit(contents.float_bytes(()), runtimes=["transformers", "vLLM"])

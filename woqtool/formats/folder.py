@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,10 +46,14 @@ class ModelFolder:
     def write(self, folder: Path) -> None:
         write_shards(self.bundles, folder)
         files = {name: data.removeprefix(codecs.BOM_UTF8) for name, data in self._files.items()}
+        files |= self._structure.assets.tokenizer_files()
         config = parse_json(files[CONFIG], CONFIG)
         if self._packing:
             config["quantization_config"] = self._packing.config(self._on_disk, self._unpacked_linears())
-            if config["quantization_config"]["quant_method"] == "gptq":  # where its first loaders look
+            if config["quantization_config"]["quant_method"] == "gptq":
+                if unused := self._unused_modules():
+                    config["quantization_config"]["dynamic"] = {f"-:{re.escape(name)}$": {} for name in unused}
+                # Where its first loaders look.
                 files["quantize_config.json"] = to_json(config["quantization_config"]).encode()
         else:
             name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[self._dtype]
@@ -65,9 +70,14 @@ class ModelFolder:
             if (isinstance(module, nn.Linear) or name.endswith(tuple(f".{leaf}" for leaf in ROUTERS)))
             and name not in self._packed
         ]
-        return list(
-            dict.fromkeys([*names, *(self._names.renamed(f"{n}.weight").removesuffix(".weight") for n in names)])
-        )
+        on_disk = [self._names.renamed(f"{name}.weight").removesuffix(".weight") for name in names]
+        return list(dict.fromkeys([*names, *on_disk, *self._unused_modules()]))
+
+    def _unused_modules(self) -> list[str]:
+        """transformers ignores these, such as a head for several tokens. Other runtimes load them."""
+        floats = self._checkpoint.floats
+        names = [name for name in self._checkpoint.ignored if name in floats and len(floats[name].shape) >= 2]
+        return [name.rpartition(".")[0] for name in names if "." in name]
 
     def _copied(self, name: str) -> Bundle:
         key = name if name in self._checkpoint.ignored else self._names.renamed(name)

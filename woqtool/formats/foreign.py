@@ -1,47 +1,59 @@
 """Someone else's quantized model, read under the names of the loaded model."""
 
-from collections import defaultdict
+import shlex
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import Extent, TensorSpec
+from woqtool.checkpoint.container import TensorSpec
 from woqtool.errors import InputError, first_line
 from woqtool.formats import awq, compressed_tensors, gptq
 from woqtool.formats.packing import Incoming
 from woqtool.models import location as locations
-from woqtool.models.renaming import Conversion
+from woqtool.models.fp8 import has_fp8
+from woqtool.models.renaming import ConvertedTensor
 from woqtool.models.source import SourceModel
+from woqtool.models.stored import LazyTensor
 from woqtool.models.structure import Site
 from woqtool.quant.weight import QuantizedWeight, stack
-from woqtool.text import parse_json, to_json
+from woqtool.text import parse_json
 
 OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+OLD_WEIGHT_FILES = ("gptq_model*.safetensors", "gptq_model*.bin", "*.safetensors")
 Reader = compressed_tensors.Reader | gptq.Reader | awq.Reader
 
 
-class ForeignModel(SourceModel):
-    """A packed module stands among the tensors as the float weight that it replaces."""
+@dataclass(frozen=True, eq=False)
+class PackedModule:
+    """Stands among the tensors as the float weight that it replaces."""
 
+    name: str  # on disk
+    parts: Mapping[str, LazyTensor]  # by suffix
+    spec: TensorSpec
+    streams = False
+
+    def read(self, rows: slice | None = None) -> NDArray[Any]:
+        raise InputError(f"{self.name} is packed in a way that woq can't take apart. Use the float model.")
+
+
+class ForeignModel(SourceModel):
     def __init__(self, location: locations.Location, convention: str | None) -> None:
         """`convention` overrides what a GPTQ file declares."""
-        self._files = location.small_files()
-        config = parse_json(self._files[locations.CONFIG], f"{locations.CONFIG} of {location.label}")
-        self.declared = _declaration(location, config)
-        self._files[locations.CONFIG] = to_json(config).encode()
-        try:
-            self.format, self._reader = _choose_reader(self.declared, location.label, convention)
-        except (AttributeError, KeyError, TypeError) as error:
+        if location.has_adapter:
             raise InputError(
-                f"The quantization_config of {location.label} lacks or mistypes {first_line(error)}. Fetch it again."
-            ) from error
-        self._modules: dict[str, dict[str, tuple[str, Extent]]] = defaultdict(dict)
+                f"{location.label} has an adapter, which can't be merged into packed weights. "
+                "Use `woq quantize FLOAT_MODEL --adapter FOLDER`."
+            )
+        self._convention = convention
+        self._modules: dict[str, PackedModule] = {}
         super().__init__(location)
 
     def packed_sites(self) -> list[Site]:
-        sites = [site for site in self.structure.sites.values() if self._is_packed(self._origins[site.weight])]
-        used = {key for site in sites for key in self._keys_of(site)}
+        sites = [site for site in self.structure.sites.values() if _is_packed(self.tensors[site.weight])]
+        used = {module.name for site in sites for module in self._modules_of(site)}
         if strays := sorted(self._modules.keys() - used):
             raise InputError(
                 f"{self.label} packs {strays[0]}, which woq can't hold as a layer of its own: it may be a tied head, "
@@ -53,73 +65,82 @@ class ForeignModel(SourceModel):
 
     def packs(self, key: str) -> bool:
         """Whether a tensor on disk belongs to a packed module."""
-        return f"{key.rpartition('.')[0]}.weight" in self._modules
+        return key.rpartition(".")[0] in self._modules
 
     def weight(self, site: Site) -> QuantizedWeight:
         """An expert's gate and up are one weight here."""
-        keys = self._keys_of(site)
-        parts = [self._decode(key, site.n // len(keys), site.k) for key in keys]
+        self.download()
+        modules = self._modules_of(site)
+        parts = [self._reader.decode(_incoming(module, site.n // len(modules), site.k)) for module in modules]
         if any(part.scheme != parts[0].scheme or not np.array_equal(part.order, parts[0].order) for part in parts):  # type: ignore[arg-type]
-            raise InputError(f"{' and '.join(keys)} differ in their groups, and woq joins them. Use the float model.")
+            names = " and ".join(module.name for module in modules)
+            raise InputError(f"{names} differ in their groups, and woq joins them. Use the float model.")
         return stack(parts)
 
-    def _small_files(self) -> Mapping[str, bytes]:
-        return self._files
+    def _weight_file_names(self) -> list[str]:
+        for pattern in () if self.location.has_weights else OLD_WEIGHT_FILES:
+            if names := locations.matching(self.location.names, [pattern]):
+                return names
+        return self.location.weight_files()
 
-    def _read_headers(self) -> None:
-        names = self.location.names
-        usual = locations.matching(names, [f"{name}*" for name in locations.WEIGHT_FILES])
-        patterns = () if usual else ("gptq_model*.safetensors", "gptq_model*.bin", "*.safetensors")
-        old = [found for pattern in patterns if (found := locations.matching(names, [pattern]))]
-        for file_name in old[0] if old else self.location.weight_files():
-            self._read_header(file_name)
-        suffixes = self._reader.suffixes
-        for module in [key.removesuffix(f".{suffixes[0]}") for key in self._stored if key.endswith(f".{suffixes[0]}")]:
-            for suffix in suffixes:
-                if f"{module}.{suffix}" in self._stored:
-                    self._modules[f"{module}.weight"][suffix] = self._stored.pop(f"{module}.{suffix}")
-            self._stored[f"{module}.weight"] = ("", Extent(TensorSpec(np.dtype(np.float32), ()), 0))
+    def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
+        declared = self._declared or _old_declaration(self.location)
+        if has_fp8(stored) or declared.get("quant_method") == "bitsandbytes":
+            command = shlex.join(["woq", "quantize", self.label])
+            raise InputError(f"{self.label} is FP8 or bitsandbytes, which woq decodes and can't keep. Use `{command}`.")
+        if not declared:
+            raise InputError(f"{self.label} has no quantization_config, so it is a float model. Use `woq quantize`.")
+        try:
+            self.format, self._reader = _choose_reader(declared, self.label, self._convention)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(
+                f"The quantization_config of {self.label} lacks or mistypes {first_line(error)}. Fetch it again."
+            ) from error
+        tensors, suffixes = dict(stored), self._reader.suffixes
+        for name in [key.removesuffix(f".{suffixes[0]}") for key in stored if key.endswith(f".{suffixes[0]}")]:
+            parts = {suffix: tensors.pop(f"{name}.{suffix}") for suffix in suffixes if f"{name}.{suffix}" in stored}
+            module = PackedModule(name, parts, TensorSpec(np.dtype(np.float32), ()))
+            self._modules[name] = tensors[f"{name}.weight"] = module
+        return tensors
 
-    def _spec(self, name: str) -> TensorSpec:
-        if self._is_packed(self._origins[name]) and name in self.structure.shapes:
-            return TensorSpec(np.dtype(np.float32), self.structure.shapes[name])
-        return super()._spec(name)
+    def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+        """Only the config knows a packed weight's shape."""
+        loaded, unused = super()._rename(stored)
+        for name, tensor in loaded.items():
+            if isinstance(tensor, PackedModule):
+                loaded[name] = replace(tensor, spec=replace(tensor.spec, shape=self.structure.shapes[name]))
+        return loaded, unused
 
-    def _is_packed(self, origin: str | Conversion) -> bool:
-        keys = [origin] if isinstance(origin, str) else [key for key, _ in origin.inputs]
-        return any(key in self._modules for key in keys)
-
-    def _keys_of(self, site: Site) -> list[str]:
-        origin = self._origins[site.weight]
-        if isinstance(origin, str) and site.expert is None:
-            return [origin]
-        keys = origin.expert_keys(site.expert) if isinstance(origin, Conversion) and site.expert is not None else []
-        if not keys or not all(key in self._modules for key in keys):
+    def _modules_of(self, site: Site) -> list[PackedModule]:
+        tensor = self.tensors[site.weight]
+        if isinstance(tensor, PackedModule) and site.expert is None:
+            return [tensor]
+        alone = (
+            tensor.of_expert(site.expert) if isinstance(tensor, ConvertedTensor) and site.expert is not None else None
+        )
+        modules = [part for part in alone.parts if isinstance(part, PackedModule)] if alone else []
+        if alone is None or len(modules) < len(alone.parts):
             raise InputError(
                 f"{self.label} packs {site.weight} in a way that woq can't take apart. Use the float model."
             )
-        return keys
-
-    def _decode(self, key: str, n: int, k: int) -> QuantizedWeight:
-        tensors = self._modules[key]
-        self.download()
-        specs = {suffix: extent.spec for suffix, (_, extent) in tensors.items()}
-        module = Incoming(
-            key.removesuffix(".weight"), n, k, specs, lambda s: tensors[s][1].read(self._paths[tensors[s][0]])
-        )
-        return self._reader.decode(module)
+        return modules
 
 
-def _declaration(location: locations.Location, config: dict[str, Any]) -> dict[str, Any]:
-    """Takes it out of `config`."""
-    owners = [owner for owner in (config, config.get("text_config")) if isinstance(owner, dict)]
-    found = [owner.pop(key, None) for owner in owners for key in ("quantization_config", "compression_config")]
+def _is_packed(tensor: LazyTensor) -> bool:
+    parts = tensor.parts if isinstance(tensor, ConvertedTensor) else [tensor]
+    return any(isinstance(part, PackedModule) for part in parts)
+
+
+def _incoming(module: PackedModule, n: int, k: int) -> Incoming:
+    specs = {suffix: part.spec for suffix, part in module.parts.items()}
+    return Incoming(module.name, n, k, specs, lambda suffix: module.parts[suffix].read())
+
+
+def _old_declaration(location: locations.Location) -> dict[str, Any]:
     for name, method in OLD_CONFIGS.items():
-        if name in location.names and not any(found):
-            found.append({"quant_method": method} | parse_json(location.read(name), f"{name} of {location.label}"))
-    if not isinstance(declared := next(filter(None, found), None), dict):
-        raise InputError(f"{location.label} has no quantization_config, so it is a float model. Use `woq quantize`.")
-    return declared
+        if name in location.names:
+            return {"quant_method": method} | parse_json(location.read(name), f"{name} of {location.label}")
+    return {}
 
 
 def _choose_reader(declared: Mapping[str, Any], label: str, convention: str | None) -> tuple[str, Reader]:

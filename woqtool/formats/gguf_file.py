@@ -24,6 +24,14 @@ from woqtool.quant.floats import FLOAT_NAMES, contiguous, to_float32
 from woqtool.quant.weight import QuantizedWeight
 
 FLOAT_KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
+# From a generation config's key to GGUF's general.sampling.*, and its type there.
+SAMPLING: dict[str, tuple[str, type]] = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,11 @@ def write_gguf(checkpoint: Checkpoint, path: Path, name: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{max(kinds, key=kinds.count)}" if kinds else "ALL_F32"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_settings(writer, blueprint, config)
-    stops: Any = (checkpoint.json_file(fmt.FILES + "generation_config.json") or config).get("eos_token_id")
+    generation = checkpoint.json_file(fmt.FILES + "generation_config.json")
+    for key, (theirs, kind) in SAMPLING.items():
+        if type(value := generation.get(key)) in (int, float):
+            getattr(writer, f"add_sampling_{theirs}")(kind(value))
+    stops: Any = (generation or config).get("eos_token_id")
     tokenizer, vocabulary = EmbeddedTokenizer(checkpoint), tensors[0].byte_shape[0]
     add_tokenizer(
         writer, contents.resolved("tokenizer.json"), tokenizer, vocabulary, stops if type(stops) is list else [stops]

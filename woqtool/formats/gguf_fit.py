@@ -1,5 +1,7 @@
 """Whether llama.cpp computes this model, and in which of its block types each layer's codes are exact."""
 
+import math
+
 from woqtool import _native
 from woqtool.checkpoint.format import Layer
 from woqtool.engine.blueprint import Blueprint, account_for_tensors, interpret
@@ -23,7 +25,7 @@ def block_type(layer: Layer) -> str | None:
 def assess(contents: Contents) -> Fit:
     packed = {layer: kind for layer in contents.layers if (kind := block_type(layer))}
     size = sum(layer.n * layer.k // BLOCK * BLOCK_BYTES[kind] for layer, kind in packed.items())
-    fit = Fit(size + contents.float_bytes(list(packed)))
+    fit = Fit(size + contents.float_bytes(list(packed)), runtimes=["llama.cpp", "Ollama"])
     try:
         blueprint = read_architecture(contents)
         tokenizer_kind(contents.resolved("tokenizer.json"))
@@ -76,6 +78,9 @@ def read_architecture(contents: Contents) -> Blueprint:
 
 def _require_rope(config: Config, architecture: str) -> None:
     rope = config.get("rope_parameters") or {}
-    unusual = [key for key in ("attention_factor", "beta_fast", "beta_slow", "truncate") if rope.get(key) is not None]
+    usual: dict[str, float] = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+    usual["attention_factor"] = 1 + 0.1 * math.log(max(rope.get("factor") or 1, 1))
+    stated = {key: rope[key] for key in usual if rope.get("rope_type") == "yarn" and rope.get(key) is not None}
+    unusual = [key for key, value in stated.items() if not math.isclose(value, usual[key], rel_tol=1e-6)]
     if unusual or (rope.get("rope_type") == "llama3" and architecture != "llama"):
         raise Unsupported(f"this model's RoPE scaling ({', '.join(unusual) or 'llama3'})")

@@ -1,10 +1,14 @@
 """A tokenizer as GGUF holds it. llama.cpp has its own code for splitting text, and picks it by a name."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from woqtool.engine.families import Unsupported
-from woqtool.engine.interface import Tokenizer, added_prefix
+from woqtool.engine.interface import added_prefix
+from woqtool.engine.tokenizer import EmbeddedTokenizer
+from woqtool.progress import notice
+from woqtool.text import some_of
 
 SENTENCEPIECE = "default"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -22,6 +26,8 @@ SPLITTERS = {
     ((_WORDS + r"\p{N}" + _REST, "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
 }
+# Among the tokens that llama.cpp takes for the end of generation by their text alone.
+KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<end_of_turn>")
 
 
 def _parts(component: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
@@ -59,7 +65,9 @@ def tokenizer_kind(tokenizer: Mapping[str, Any]) -> str:
     raise Unsupported("this tokenizer's way of splitting text")
 
 
-def add_tokenizer(writer: Any, described: Mapping[str, Any], tokenizer: Tokenizer, size: int, stops: list[int]) -> None:
+def add_tokenizer(
+    writer: Any, described: Mapping[str, Any], tokenizer: EmbeddedTokenizer, size: int, stops: list[int]
+) -> None:
     """`described` is its tokenizer.json, and `size` the embedding's rows."""
     from gguf import TokenType
 
@@ -92,16 +100,38 @@ def add_tokenizer(writer: Any, described: Mapping[str, Any], tokenizer: Tokenize
 
     prefix = added_prefix(tokenizer)
     first = prefix[0] if prefix else tokenizer.bos_token_id
-    ends = list(
-        dict.fromkeys(token for token in (tokenizer.eos_token_id, *stops) if token is not None and token < size)
-    )
     if first is not None:
         writer.add_bos_token_id(first)
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
-    ):
-        add(token)
+    if (pad := tokenizer.special_id("pad_token")) is not None and pad < size:
+        writer.add_pad_token_id(pad)
+    _add_stops(
+        writer, tokens, [token for token in (tokenizer.eos_token_id, *stops) if token is not None and token < size]
+    )
     writer.add_add_bos_token(bool(prefix))
     writer.add_add_eos_token(tokenizer.encode("a")[-1] == tokenizer.eos_token_id)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
+    if templates := tokenizer.chat_templates:
+        _add_templates(writer, templates)
+
+
+def _add_stops(writer: Any, tokens: list[str], stops: list[int]) -> None:
+    """The first is EOS. llama.cpp finds the usual ends of a turn and of a message by their text, and naming another
+    token for one would displace that. So those keys serve only for stop tokens that it wouldn't know."""
+    if not stops:
+        return
+    writer.add_eos_token_id(stops[0])
+    unknown = [token for token in dict.fromkeys(stops) if token != stops[0] and tokens[token] not in KNOWN_STOPS]
+    for add, token in zip((writer.add_eom_token_id, writer.add_eot_token_id), unknown, strict=False):
+        add(token)
+    if lost := [tokens[token] for token in unknown[2:]]:
+        notice(f"GGUF has no room for the stop tokens {some_of(lost)}. Give them to llama.cpp as stop strings.")
+
+
+def _add_templates(writer: Any, templates: Mapping[str, str]) -> None:
+    """The gguf package would list the names in another order at each run."""
+    from gguf import Keys
+
+    named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if name != "default"}
+    for name, text in named.items():
+        writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), text)
+    writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, list(named))
+    writer.add_chat_template(templates.get("default", ""))

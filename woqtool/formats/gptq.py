@@ -10,6 +10,7 @@ import numpy as np
 
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import Layer
+from woqtool.formats import vllm
 from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, regrouped
 from woqtool.quant.floats import contiguous
@@ -41,9 +42,8 @@ def assess(contents: Contents) -> Fit:
     note_regrouping(fit, linears, common_group(linears))
     fit.note_float_ends(contents)
     if not all(layer.scheme.symmetric for layer in linears):
-        fit.notes.append(
-            "Groups whose zero point is 0 are mirrored. GPTQModel and vLLM's fast kernels need --scheme sym."
-        )
+        fit.notes.append("Groups whose zero point is 0 are mirrored. GPTQModel's fast kernels need --scheme sym.")
+    fit.loads_in(["transformers", "GPTQModel"], vllm.refusal(linears, asymmetric_widths=()))
     return fit
 
 

@@ -235,9 +235,6 @@ def _describe(source: Path | locations.Location) -> tuple[Parcel, list[Path]]:
     if isinstance(source, Path):
         files, model = {source.name: source}, None
     else:
-        indexes = locations.matching(source.names, [f"{name}.index.json" for name in locations.WEIGHT_FILES])
-        weights = source.weight_files()
-        names = [*source.small_files(), *weights, *([] if weights[0] in locations.WEIGHT_FILES else indexes[:1])]
-        files, model = {name: source.path(name) for name in names}, (source.label, source.identity)
+        files, model = {name: source.path(name) for name in source.all_files()}, (source.label, source.identity)
     key = xxhash.xxh3_128_hexdigest(repr([model, [(name, file_digest(path)) for name, path in files.items()]]).encode())
     return Parcel(key, tuple(files), model), list(files.values())

@@ -17,8 +17,8 @@ MAX_VALUES = 100_000  # with every alias expanded
 Key = tuple[str | int, ...]
 
 
-class _Loader(yaml.SafeLoader):
-    pass
+class _Loader(yaml.CSafeLoader):
+    """libyaml's parser: PyYAML's own takes a minute over a megabyte."""
 
 
 class Dumper(yaml.SafeDumper):
@@ -49,9 +49,10 @@ class Document:
             self.value: Any = None if root is None else self._build(root, ())
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            hint = (
-                "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its indentation and quotes."
-            )
+            has_tab = any(b"\t" in text for text in data.splitlines()[line - 1 : line])
+            hint = "Indent with spaces, not tabs." if has_tab else "Check its indentation and quotes."
+            if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit of its own
+                hint = f"It is over the limit of {MAX_DEPTH} levels of nesting."
             raise InputError(f"{path}:{line}: not valid YAML: {error.problem}. {hint}") from error
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not text ({first_line(error)}). Save it as UTF-8.") from error
@@ -65,7 +66,9 @@ class Document:
     def _check_limits(self, data: bytes) -> None:
         """On the event stream, before anything recursive sees the file."""
         depth = aliases = 0
-        for event in yaml.parse(data, _Loader):
+        for count, event in enumerate(yaml.parse(data, _Loader)):
+            if count > 2 * MAX_VALUES:  # a value takes at most two
+                raise InputError(f"{self.path} is over the limit of {MAX_VALUES:,} values. Split it.")
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)
             if depth > MAX_DEPTH or aliases > MAX_ALIASES:

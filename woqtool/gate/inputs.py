@@ -14,8 +14,10 @@ from woqtool.cache import Cache, file_digest, folder_digest, small_file_digests
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.data import find_data
 from woqtool.evaluation.settings import FIDELITY, EvalSettings
+from woqtool.files import Watch
 from woqtool.methods.text import is_file_name
 from woqtool.models import location as locations
+from woqtool.models.hub import dataset_commit
 from woqtool.pipeline.settings import SELF
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ def calibration_digest(calibration: str) -> str | None:
         return None
     if is_file_name(calibration):
         return file_digest(Path(calibration))
-    return locations.dataset_commit(calibration.partition(":")[0])
+    return dataset_commit(calibration.partition(":")[0])
 
 
 class FloatModel:
@@ -51,17 +53,17 @@ class FloatModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        location = self.location
-        state: object = location.identity
-        if "folder" in location.identity:  # any write moves a file's change time, whatever is done to its mtime
-            files = [location.path(name).resolve() for name in location.weight_files()]
-            state = [(str(f), (s := f.stat()).st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for f in files]
-        return self._cache.value(["fingerprint", state, self.small_files], lambda: self.source.fingerprint())
+        key = ["fingerprint", self.location.state, self.small_files]
+        return self._cache.value(key, lambda: self.source.fingerprint())
 
 
 class TaskSet:
-    def __init__(self, settings: EvalSettings, cache: Cache) -> None:
+    def __init__(self, settings: EvalSettings, cache: Cache, watch: Watch) -> None:
         self.settings = settings
+        self._watch = watch
+        for path in settings.include_path.rglob("*") if settings.include_path else ():
+            if path.is_file() and "__pycache__" not in path.parts:
+                watch.add(path)
         self._cache = cache
         self._loaded: dict[str, HarnessTask] = {}
         self._digests: dict[str, str] = {}
@@ -98,6 +100,8 @@ class TaskSet:
 
     @cached_property
     def text(self) -> str:
+        if path := find_data(FIDELITY, self.settings.data):
+            self._watch.add(path)
         return fidelity.fidelity_text(self.settings)
 
     def harness(self, name: str) -> "HarnessTask":
@@ -131,5 +135,6 @@ class TaskSet:
     def _origin(self, leaf: str, dataset: str | None) -> str | None:
         """What vouches for a task's data without loading it: a file's hash, or a commit on the Hub."""
         if path := find_data(leaf, self.settings.data):
+            self._watch.add(path)
             return f"{path.suffix.lower()} {file_digest(path)}"
-        return locations.dataset_commit(dataset) if dataset else None
+        return dataset_commit(dataset) if dataset else None

@@ -30,7 +30,12 @@ class Parcel:
 
     key: str
     names: tuple[str, ...]
-    model: tuple[str, Mapping[str, str]] | None  # a model's label and identity
+    model: tuple[str, Mapping[str, Any]] | None  # a model's label and identity
+
+
+class _Delivered(Folder):
+    def require_unchanged(self, *names: str) -> None:
+        """A parcel is known by its content, and its files may be dropped and sent again."""
 
 
 def source_digest() -> str:
@@ -130,6 +135,6 @@ class Node:
         if argument.model is None:
             return self._folder(argument) / argument.names[0]
         if argument.key not in self._models:  # one object, which the worker's caches then know again
-            model = self._models[argument.key] = Folder(self._folder(argument))
+            model = self._models[argument.key] = _Delivered(self._folder(argument))
             model.label, model.identity = argument.model[0], dict(argument.model[1])
         return self._models[argument.key]

@@ -10,7 +10,7 @@ from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.interface import Tokenizer
 from woqtool.engine.tokenizer import RESOLVED_TOKENIZER, EmbeddedTokenizer
 from woqtool.errors import InputError
-from woqtool.evaluation.adapter import render_chat
+from woqtool.evaluation.adapter import render_prompt
 from woqtool.evaluation.harness import HarnessTask
 from woqtool.evaluation.scores import TaskScores
 from woqtool.gate.inputs import LM_EVAL
@@ -32,7 +32,7 @@ class _Proxy(LM):
         self.answers: dict[str, list[Any]] = {}
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return render_chat(self._tokenizer, self._task, chat_history, add_generation_prompt)
+        return render_prompt(self._tokenizer, self._task, chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
         return self._answer("loglikelihood", requests)

@@ -58,6 +58,8 @@ class Recipe:
             raise self.document.error(("eval", "source"), "the source is the recipe's `model`. Keep one of them.")
         self.model_as_written: str | None = parsed.model or parsed.eval.source
         self.model = self._model_name(self.model_as_written)
+        self.adapter_as_written: str | None = parsed.quantize and parsed.quantize.adapter
+        self.adapter = self._model_name(self.adapter_as_written)
         self.baseline = self._model_name(parsed.eval.baseline)
         self.eval = self._eval_settings(parsed.eval, allow_code)
         shared = {key: value for key, value in parsed.eval.given().items() if key in schema.RUNTIME_OPTIONS}
@@ -71,6 +73,13 @@ class Recipe:
         self.rules = [
             rule for index, gate in enumerate(parsed.gates or ()) for rule in self._rules(gate, ("gates", index))
         ]
+
+    def input_files(self) -> list[Path]:
+        """Its checkpoints and calibration files."""
+        weights = [variant.weights for variant in self.variants]
+        texts = [Path(w.calibration) for w in weights if isinstance(w, QuantizeSettings) and w.has_text_file]
+        baseline = [Path(self.baseline)] if self.baseline and Path(self.baseline).is_file() else []
+        return [*(path for path in weights if isinstance(path, Path)), *texts, *baseline]
 
     def require_metrics(self, available: Mapping[str, list[str] | None]) -> None:
         """`available` has the metrics of each task, or None where only running it can tell."""

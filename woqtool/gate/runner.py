@@ -21,6 +21,7 @@ from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric
 from woqtool.evaluation.settings import FIDELITY
 from woqtool.evaluation.subject import Subject
+from woqtool.files import Watch
 from woqtool.gate.checks import Check, decide, undecided
 from woqtool.gate.crew import Crew, LocalCrew, side_by_side
 from woqtool.gate.inputs import FloatModel, TaskSet
@@ -28,7 +29,8 @@ from woqtool.gate.lock import Entry, Lock, lock_entries, read_lock
 from woqtool.gate.recipe import Recipe, Rule, Variant
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.workbench import Scores, Workbench
-from woqtool.models import location as locations
+from woqtool.models.locate import locate, locate_source
+from woqtool.models.location import Location
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice, status
 from woqtool.text import some_of
@@ -40,9 +42,11 @@ class Run:
     def __init__(self, path: Path, update_lock: bool = False, allow_code: bool = False) -> None:
         self.recipe = recipe = Recipe(path, allow_code)
         self._update_lock = update_lock
-        self._cache = Cache()
+        self._watch = Watch(recipe.input_files())
+        self._locations: list[Location] = []
+        self._cache = Cache(self._require_unchanged)
         self._crew: Crew = LocalCrew(self._cache)
-        self._tasks = TaskSet(recipe.eval, self._cache)
+        self._tasks = TaskSet(recipe.eval, self._cache, self._watch)
         try:
             available = self._tasks.metric_names()
         except InputError as error:
@@ -120,11 +124,21 @@ class Run:
                 {task: scores.passages for task, scores in some.items()},
                 list(reports.values()),
             )
+            self._require_unchanged()
             if self._update_lock:
                 self._write_lock(bench, report, fingerprint, data)
             return report
         finally:
             self._cache.trim()
+
+    def _require_unchanged(self) -> None:
+        self._watch.require_unchanged()
+        for location in self._locations:
+            location.require_unchanged()
+
+    def _watched(self, location: Location) -> FloatModel:
+        self._locations.append(location)
+        return FloatModel(location, self._cache)
 
     @property
     def _baseline_name(self) -> str:
@@ -158,10 +172,10 @@ class Run:
         """Checkpoints that are only held to fixed thresholds, to each other or to a lock need none."""
         recipe = self.recipe
         if recipe.model is not None:
-            return FloatModel(locations.locate(recipe.model, recipe.revision), self._cache)
+            return self._watched(locate(recipe.model, recipe.revision, recipe.adapter))
         relative = recipe.baseline is None and any(rule.kind in ("max_drop", "max_ratio") for rule in recipe.rules)
         try:
-            return FloatModel(locations.locate_source(self._checkpoints()[0], None), self._cache)
+            return self._watched(locate_source(self._checkpoints()[0], None, recipe.adapter))
         except WoqError as error:
             if relative or FIDELITY in recipe.eval.tasks:
                 raise
@@ -170,8 +184,7 @@ class Run:
 
     def _probe_model(self) -> None:
         if model := self._float_model():
-            model.location.small_files()
-            model.location.weight_files()
+            model.location.all_files()
 
     def _source_fingerprint(self, model: FloatModel | None) -> str | None:
         if model is None:
@@ -186,7 +199,7 @@ class Run:
             return bench.score_float(model) if model else {}
         if Path(name).is_file() or name.endswith(".safetensors"):
             return bench.score(Variant(name, Path(name), self.recipe.options, {}))[0]
-        return bench.score_float(FloatModel(locations.locate(name), self._cache))
+        return bench.score_float(self._watched(locate(name)))
 
     def _measure(self, bench: Workbench, variant: Variant, has_source: bool) -> VariantReport:
         report = VariantReport(variant.name, variant.settings, self._command(variant))
@@ -307,7 +320,9 @@ class Run:
         defaults = QuantizeSettings.of({"for": variant.weights.destination}).options() | {"for": None}
         words = ["woq", "quantize", str(self.recipe.model_as_written)]
         chosen: dict[str, Any] = {option: variant.settings[option] for option in defaults}
-        for option, value in (chosen | {"revision": self.recipe.revision}).items():
+        for option, value in (
+            chosen | {"revision": self.recipe.revision, "adapter": self.recipe.adapter_as_written}
+        ).items():
             if value not in (defaults.get(option), None) and option not in variant.weights.unused():
                 for item in value if isinstance(value, list) else [value]:
                     words += [f"--{option.replace('_', '-')}", str(item)]

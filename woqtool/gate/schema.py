@@ -109,7 +109,8 @@ def _optional(name: str, fields: dict[str, Any], **required: Any) -> Any:
 
 Selector = _optional("Selector", {key: _several(kind) for key, kind in (AXES | {"name": Text}).items()})
 Quantize = _optional(
-    "Quantize", QUANTIZE_OPTIONS | {key: RUNTIME_OPTIONS[key] for key in ("isa", "threads")} | {"revision": Text}
+    "Quantize",
+    QUANTIZE_OPTIONS | {key: RUNTIME_OPTIONS[key] for key in ("isa", "threads")} | {"revision": Text, "adapter": Text},
 )
 Matrix = _optional("Matrix", {key: _several(kind) for key, kind in AXES.items()})
 Variant = _optional("Variant", AXES | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text})

@@ -12,7 +12,7 @@ from woqtool.cache import Cache
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
 from woqtool.engine.runtime import RuntimeOptions
-from woqtool.errors import InputError
+from woqtool.errors import ChangedError, InputError
 from woqtool.evaluation import fidelity
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import FIDELITY
@@ -20,8 +20,7 @@ from woqtool.gate.crew import Crew, Team, TeamLost, side_by_side
 from woqtool.gate.inputs import FloatModel, TaskSet, calibration_digest
 from woqtool.gate.recipe import Recipe, Variant
 from woqtool.gate.worker import Weights, Worker
-from woqtool.methods.text import is_file_name
-from woqtool.pipeline.settings import SELF, QuantizeSettings
+from woqtool.pipeline.settings import QuantizeSettings
 
 SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, and all that a lost worker wastes
 
@@ -154,12 +153,17 @@ class Workbench:
             self._verified.add(path)
 
     def _make(self, settings: QuantizeSettings, path: Path) -> None:
-        is_file = settings.needs_text and settings.calibration != SELF and is_file_name(settings.calibration)
-        arguments = (self._float_model.location, settings, Path(settings.calibration) if is_file else None)
+        text = Path(settings.calibration) if settings.has_text_file else None
+        arguments = (self._float_model.location, settings, text)
         try:
             self._maker(settings).produce(Worker.make, path, *arguments, self._recipe.quantize_options)
         except TeamLost:
             self._maker.cache_clear()
+            raise
+        try:
+            self._cache.require_unchanged()
+        except ChangedError:
+            path.unlink()
             raise
 
     def _score(

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.engine.chat import render_chat
 from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
-from woqtool.models.hub_data import stream_dataset
-from woqtool.progress import notice
+from woqtool.methods.records import SHAPES, Conversation, read_record
+from woqtool.models.hub import stream_dataset
+from woqtool.progress import notice, notice_once
 
 FILE_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".md", ".gz")
 MOST_EMPTY_RECORDS = 100_000  # in a row: a Hub data set may never end
 
-Document = str | list[dict[str, Any]]  # text, or a conversation
+Document = str | Conversation
 
 
 def is_file_name(calibration: str) -> bool:
@@ -49,17 +51,10 @@ def open_documents(calibration: str) -> Iterable[Document]:
 def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Document]:
     empty = 0
     for number, record in enumerate(records, 1):
-        fields = {key.strip().lower(): value for key, value in record.items()}
-        messages, text = fields.get("messages"), fields.get("text")
-        if isinstance(messages, list) and all(isinstance(m, dict) and "role" in m for m in messages):
-            document: Document = messages
-        elif "text" in fields and isinstance(text, str | None) and messages is None:
-            document = text if text and text.strip() else ""
-        else:
-            raise InputError(
-                f"Record {number} of {label} has neither a text, nor messages with a role and content each. "
-                f"Its fields are: {', '.join(record)}."
-            )
+        document = read_record(record)
+        if document is None:
+            raise InputError(f"Record {number} of {label} is not {SHAPES}. Its fields are: {', '.join(record)}.")
+        document = "" if isinstance(document, str) and not document.strip() else document
         empty = 0 if document else empty + 1
         if document:
             yield document
@@ -67,9 +62,10 @@ def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Doc
             return
 
 
-def render_chat(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+def render_undated(tokenizer: Tokenizer, conversation: Conversation) -> str:
     """On a fixed date, for templates that tell it: the same settings must give the same checkpoint."""
-    return tokenizer.apply_chat_template(messages, tokenize=False, strftime_now=date(2025, 1, 1).strftime)
+    tools = conversation.tools or None
+    return render_chat(tokenizer, conversation.messages, tools=tools, strftime_now=date(2025, 1, 1).strftime)
 
 
 def cut_windows(
@@ -81,13 +77,18 @@ def cut_windows(
     wanted = samples * step
     tokens: list[int] = []
     for document in documents:
-        if isinstance(document, str) and tokens and tokenizer.eos_token_id is not None:
+        text, is_chat = _as_text(tokenizer, document, label)
+        if not is_chat and tokens and tokenizer.eos_token_id is not None:
             tokens.append(tokenizer.eos_token_id)
-        text = document if isinstance(document, str) else _conversation(tokenizer, document, label)
-        tokens += leading_tokens(text, tokenizer, wanted + len(prefix) + 1 - len(tokens)) if text.strip() else []
-        if not isinstance(document, str) and prefix and tokens[: len(prefix)] == prefix:  # the template's own BOS
+        added = leading_tokens(text, tokenizer, wanted + len(prefix) + 1 - len(tokens)) if text.strip() else []
+        tokens += added
+        if is_chat and prefix and tokens[: len(prefix)] == prefix:  # the template's own BOS
             del tokens[: len(prefix)]
         if len(tokens) > wanted:
+            used = len(tokenizer.decode(added)) / max(len(text), 1)
+            is_most_of_the_file = isinstance(documents, list) and used > 0.5
+            if 2 * len(added) > wanted and not is_most_of_the_file:
+                _note_one_document(label, len(added) / len(tokens), used)
             break
     if len(tokens) < 2:
         raise InputError(f"{label} holds no text to calibrate on. Give a file with some, or use --calibration self.")
@@ -101,10 +102,24 @@ def cut_windows(
     return np.array([prefix + tokens[index * step : (index + 1) * step] for index in range(samples)], np.int64)
 
 
-def _conversation(tokenizer: Tokenizer, messages: list[dict[str, Any]], label: str) -> str:
+def _note_one_document(label: str, share_of_text: float, share_of_document: float) -> None:
+    notice(
+        f"One document of {label} supplies {min(share_of_text, 1):.0%} of the calibration windows, from its first "
+        f"{min(max(share_of_document, 0.01), 1):.0%}, and nothing after that is read. If the rest is unlike it, "
+        "cut the text into shorter records and shuffle them."
+    )
+
+
+def _as_text(tokenizer: Tokenizer, document: Document, label: str) -> tuple[str, bool]:
+    """And whether the chat template wrote it."""
+    if isinstance(document, str):
+        return document, False
     if not tokenizer.chat_template:
-        raise InputError(f"{label} holds chat messages, and the model has no chat template. Give it plain text.")
+        if not document.is_pair:
+            raise InputError(f"{label} holds chat messages, and the model has no chat template. Give it plain text.")
+        notice_once(f"The model has no chat template, so the prompts and answers of {label} are joined as plain text.")
+        return "\n\n".join(str(message["content"]) for message in document.messages), False
     try:
-        return render_chat(tokenizer, messages)
+        return render_undated(tokenizer, document), True
     except Exception as error:
         raise InputError(f"The model's chat template refuses messages in {label}: {first_line(error)}.") from error

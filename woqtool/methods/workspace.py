@@ -37,7 +37,7 @@ class _Summed:
 class Workspace:
     def __init__(self, folder: Path, memory: int) -> None:
         """`memory` is how many bytes of activations may stay in memory. No result depends on it."""
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self._memory = memory
         self._stores: weakref.WeakSet[Store] = weakref.WeakSet()
@@ -94,7 +94,7 @@ class Workspace:
     def has_room(self, size: int) -> bool:
         if sum(store.resident_bytes for store in self._stores) + size <= self._memory:
             return True
-        notice_once(f"The activations don't fit in memory, so some go to disk, in {self.folder.parent}.")
+        notice_once(f"The activations don't fit in memory, so some go to disk, in {self.folder}.")
         return False
 
     def _path(self, name: str) -> Path:

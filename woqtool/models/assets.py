@@ -1,6 +1,7 @@
 """A model's small files, as transformers' config, tokenizer and generation settings. No code in them is run."""
 
 import codecs
+import copy
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,16 @@ import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 from transformers.utils import import_utils
 
-from woqtool.errors import InputError, first_line
+from woqtool.advice import quantized_refusal, take_declaration
+from woqtool.checkpoint import format as fmt
+from woqtool.engine import rope
+from woqtool.engine.chat import chat_templates
+from woqtool.errors import InputError, WoqError, first_line
+from woqtool.models.idle_keys import without_idle_keys
 from woqtool.models.location import CONFIG, VOCABULARY_FILES, matching
+from woqtool.models.tokenizer import load_tokenizer
 from woqtool.progress import notice
-from woqtool.text import parse_json
+from woqtool.text import parse_json, to_json
 
 MAX_CONFIG_BYTES = 10_000_000
 MAX_CONFIG_DEPTH = 16
@@ -32,6 +39,15 @@ LAYER_COUNT_KEYS = (
     "num_blocks",
     "depth",
 )
+
+
+def with_config(files: Mapping[str, bytes], **changes: Any) -> dict[str, bytes]:
+    """The same files, with these keys of the config set: in a multimodal one, for its language model too."""
+    config = parse_json(files[CONFIG], CONFIG)
+    for owner in (config, config.get("text_config")):
+        if isinstance(owner, dict):
+            owner.update(changes)
+    return {**files, CONFIG: to_json(config).encode()}
 
 
 class Assets:
@@ -58,10 +74,29 @@ class Assets:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """With the ids of the tokenizer as it was published, and the chat template wherever that is."""
+        return self._tokenizer[0]
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Those that a folder needs beside the source's, for stock transformers to give the same ids and prompts."""
+        if not self.has_tokenizer:
+            return {}
+        tokenizer, corrected = self._tokenizer
+        if not corrected:
+            return {}
+        settings = parse_json(self.files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
+        settings |= tokenizer.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files = {"tokenizer.json": tokenizer.backend_tokenizer.to_str(), "tokenizer_config.json": to_json(settings)}
+        for name, template in chat_templates(self.files).items():
+            files["chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"] = template
+        return {name: text.encode() for name, text in files.items() if fmt.FILE_NAME.fullmatch(name)}
+
+    @cached_property
+    def _tokenizer(self) -> tuple[Any, bool]:
         if not self.has_tokenizer:  # transformers would make an empty one
             raise InputError(f"{self.label} has no tokenizer files. Save the tokenizer beside the float model.")
         with self._unpacked("the tokenizer") as folder:
-            return transformers.AutoTokenizer.from_pretrained(folder, config=self.config, trust_remote_code=False)
+            return load_tokenizer(Path(folder), self.config, self.files)
 
     def generation_config(self) -> Any | None:
         if "generation_config.json" not in self.files:
@@ -71,7 +106,9 @@ class Assets:
 
     def resolved(self) -> dict[str, bytes]:
         """The config with its defaults filled in and the tokenizer as one file, for readers without transformers."""
-        files = {CONFIG: self.config.to_json_string(use_diff=False).encode()}
+        config = json.loads(self.config.to_json_string(use_diff=False))
+        config = without_idle_keys(config, type(self.config), self.model_class)
+        files = {CONFIG: f"{json.dumps(config, indent=2, sort_keys=True)}\n".encode()}
         if self.has_tokenizer and (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
             files["tokenizer.json"] = backend.to_str().encode()
         return files
@@ -79,7 +116,8 @@ class Assets:
     @property
     def max_context(self) -> int | None:
         keys = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
-        return next((value for key in keys if (value := getattr(self.text_config, key, None)) and value > 0), None)
+        stated = next((value for key in keys if (value := getattr(self.text_config, key, None)) and value > 0), None)
+        return stated and rope.context(getattr(self.text_config, "rope_parameters", None), stated)
 
     @contextmanager
     def _unpacked(self, what: str) -> Iterator[str]:
@@ -91,6 +129,8 @@ class Assets:
                 path.write_bytes(data.removeprefix(codecs.BOM_UTF8))
             try:
                 yield folder
+            except WoqError:
+                raise
             except Exception as error:
                 reason = first_line(error).replace(folder, self.label)
                 raise InputError(f"transformers can't load {what} of {self.label}: {reason}.") from error
@@ -110,10 +150,8 @@ class Assets:
 
     def _refuse_unsupported(self) -> None:
         model_type = self._raw.get("model_type")
-        nested = self._raw.get("text_config")
-        for config in (self._raw, nested if isinstance(nested, dict) else {}):
-            if config.get("quantization_config") or config.get("quantization"):
-                raise InputError(f"{self.label} is already quantized. Give the float model that it was made from.")
+        if declared := take_declaration(copy.deepcopy(self._raw)):
+            raise quantized_refusal(self.label, declared)
         if not isinstance(model_type, str) or model_type not in configuration_auto.CONFIG_MAPPING_NAMES:
             if "auto_map" in self._raw:
                 raise self._remote_code()

@@ -1,11 +1,12 @@
 """Fills a skeleton with weights, to make a transformers model that runs in fp32 on the CPU."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -15,9 +16,17 @@ from woqtool.engine import sycl
 from woqtool.engine.device_matrix import packed_bytes
 from woqtool.engine.hardware import require_memory
 from woqtool.engine.runtime import Runtime
-from woqtool.errors import DamagedFileError, InputError
+from woqtool.errors import DamagedFileError
 from woqtool.models.assets import Assets
-from woqtool.models.modules import DiskMatrix, ExpertStack, KernelMatrix, Matrix, QuantLinear, WeightView
+from woqtool.models.modules import (
+    DiskMatrix,
+    ExpertStack,
+    KernelMatrix,
+    Matrix,
+    QuantLinear,
+    WeightView,
+    refuse_to_save,
+)
 from woqtool.models.source import SourceModel
 from woqtool.models.structure import Site, Structure, build_skeleton
 from woqtool.models.tensors import to_torch
@@ -46,7 +55,11 @@ def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) ->
         floats,
         checkpoint.read,
     )
-    model.save_pretrained = _refuse_to_save
+    for module in model.modules():
+        if any(isinstance(getattr(part, "weight", None), WeightView) for part in module.modules()):
+            module.register_state_dict_pre_hook(refuse_to_save)
+            if isinstance(module, PreTrainedModel):
+                module.save_pretrained = module.push_to_hub = refuse_to_save
     return model
 
 
@@ -62,7 +75,6 @@ def load_with(source: SourceModel, make_matrix: Callable[[Site], Matrix] | None)
     floats = {name: spec for name, spec in source.specs.items() if name not in replaced and name not in source.ignored}
     require_memory(fp32_bytes(floats.values()), f"Loading {source.label}", "Close other programs.")
     source.download()
-    source.check_ties()
     return _assemble(source.structure, matrices, lambda site: matrices[site.name], floats, source.read)
 
 
@@ -152,9 +164,5 @@ def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
     ]
     if problems:
         raise DamagedFileError(
-            f"{checkpoint.path} doesn't fit its own config: {problems[0]}. Quantize the model again."
+            f"{checkpoint.path} is damaged, and doesn't fit its own config: {problems[0]}. Quantize the model again."
         )
-
-
-def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
-    raise InputError("save_pretrained would leave out the packed weights. Copy the checkpoint file instead.")

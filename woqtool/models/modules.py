@@ -1,7 +1,7 @@
 """Torch modules whose weight lives elsewhere: packed on our kernels, or still on disk."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,13 @@ from woqtool.models.structure import Site
 from woqtool.models.tensors import to_numpy, to_torch
 from woqtool.progress import notice
 from woqtool.quant.weight import QuantizedWeight
+
+
+def refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise InputError(
+        "This model's weights are packed, and torch would save it without them. For a folder that transformers loads, "
+        "use `woq export --format dense`, or --format compressed-tensors to keep them packed."
+    )
 
 
 class Matrix(Protocol):
@@ -108,6 +115,8 @@ class WeightView(torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> "WeightView":
         return self  # it can't be changed
+
+    __reduce_ex__ = refuse_to_save
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView({self.matrix.site.name}, {list(self.shape)})"

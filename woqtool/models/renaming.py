@@ -2,13 +2,14 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -18,62 +19,93 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.models.stored import LazyTensor
+from woqtool.models.tensors import to_numpy, to_torch
+
 
 @dataclass
 class Conversion:
     """Tensors that transformers splits, joins or transposes as it loads them."""
 
+    model: Any
     converter: Any
     first_target: str
-    inputs: list[tuple[str, str]] = field(default_factory=list)  # the name on disk, and the pattern that it matched
+    inputs: dict[str, tuple[str, LazyTensor]] = field(default_factory=dict)  # by name on disk, with its pattern
 
     @property
     def targets(self) -> list[str]:
         patterns = self.converter.target_patterns
         return [self.first_target.replace(patterns[0], pattern) for pattern in patterns]
 
-    def of_expert(self, expert: int) -> "Conversion":
-        """Where it stacks experts that are stored apart: the same for one of them. Otherwise it has no inputs."""
-        return replace(self, inputs=[pair for pair in self.inputs if f".experts.{expert}." in pair[0]])
+    def run(self) -> dict[str, torch.Tensor]:
+        def read(tensor: LazyTensor) -> torch.Tensor:
+            return to_torch(tensor.read())
 
-    def expert_keys(self, expert: int) -> list[str]:
-        """In the order in which their rows are joined."""
-        patterns = self.converter.source_patterns
-        return [key for key, pattern in sorted(self.of_expert(expert).inputs, key=lambda pair: patterns.index(pair[1]))]
-
-    def run(self, model: Any, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self.converter)
-        for key, pattern in self.inputs:
-            converter.add_tensor(self.first_target, key, pattern, partial(read, key))
-        converted = converter.convert(self.first_target, model=model, config=model.config)
+        for key, (pattern, tensor) in self.inputs.items():
+            converter.add_tensor(self.first_target, key, pattern, partial(read, tensor))
+        converted = converter.convert(self.first_target, model=self.model, config=self.model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
-def resolve_names(model: Any, keys: Iterable[str]) -> tuple[dict[str, str | Conversion], list[str]]:
-    """Where each of the model's tensors comes from, and the keys that the model has no use for."""
+@dataclass(frozen=True, eq=False)
+class ConvertedTensor:
+    conversion: Conversion
+    name: str
+    shape: tuple[int, ...]
+    streams = False
+
+    @property
+    def parts(self) -> list[LazyTensor]:
+        """What it is made of, in the order in which they are joined."""
+        patterns = self.conversion.converter.source_patterns
+        inputs = sorted(self.conversion.inputs.values(), key=lambda pair: patterns.index(pair[0]))
+        return [tensor for _, tensor in inputs]
+
+    @property
+    def spec(self) -> TensorSpec:
+        _, first = next(iter(self.conversion.inputs.values()))
+        return TensorSpec(first.spec.dtype, self.shape)
+
+    def read(self, rows: slice | None = None) -> NDArray[Any]:
+        return to_numpy(self.conversion.run()[self.name])[rows or ...]
+
+    def of_expert(self, expert: int) -> "ConvertedTensor | None":
+        """Where it stacks experts that are stored apart: a stack of that one alone."""
+        inputs = {key: pair for key, pair in self.conversion.inputs.items() if f".experts.{expert}." in key}
+        alone = replace(self.conversion, inputs=inputs)
+        return ConvertedTensor(alone, self.name, (1, *self.shape[1:])) if inputs else None
+
+
+def rename_as_loaded(
+    model: Any, stored: Mapping[str, LazyTensor]
+) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+    """The model's tensors under their loaded names, and those that it has no use for under their own."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     state = model.state_dict()
 
-    origins: dict[str, str | Conversion] = {}
-    unused = []
-    for key in sorted(keys, key=dot_natural_key):
+    loaded: dict[str, LazyTensor] = {}
+    unused: dict[str, LazyTensor] = {}
+    conversions: dict[str, Conversion] = {}
+    for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
         if name not in state:
-            unused.append(key)
+            unused[key] = stored[key]
         elif pattern is None:
-            origins[name] = key
+            loaded[name] = stored[key]
         else:
-            conversion = origins.get(name)
-            if not isinstance(conversion, Conversion):
-                conversion = Conversion(by_pattern[pattern], name)
-                origins.update(dict.fromkeys(conversion.targets, conversion))
-            conversion.inputs.append((key, pattern))
-    return origins, unused
+            conversion = conversions.setdefault(name, Conversion(model, by_pattern[pattern], name))
+            conversion.inputs[key] = (pattern, stored[key])
+    for conversion in conversions.values():
+        names = [name for name in conversion.targets if name in state]
+        loaded |= {name: ConvertedTensor(conversion, name, tuple(state[name].shape)) for name in names}
+    return loaded, unused
 
 
 class DiskNames:

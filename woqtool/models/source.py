@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,166 +11,223 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes, read_header, row_runs
+from woqtool.advice import quantized_refusal, take_declaration
+from woqtool.checkpoint.container import as_bytes, row_runs
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError
-from woqtool.models import location as locations
-from woqtool.models.assets import Assets
-from woqtool.models.renaming import Conversion, resolve_names
+from woqtool.models.assets import Assets, with_config
+from woqtool.models.bitsandbytes import decode_bitsandbytes
+from woqtool.models.fp8 import decode_fp8, has_fp8
+from woqtool.models.locate import locate_source
+from woqtool.models.location import CONFIG, VOCABULARY_FILES, Location, matching
+from woqtool.models.renaming import ConvertedTensor, rename_as_loaded
+from woqtool.models.stored import LazyTensor, WeightFiles
 from woqtool.models.structure import Site, Structure
-from woqtool.models.tensors import to_numpy, to_torch
-from woqtool.models.torch_file import read_torch_file
-from woqtool.progress import progress
-from woqtool.quant.floats import FLOAT_NAMES
+from woqtool.progress import notice, notice_once, progress
+from woqtool.quant.floats import FLOAT_NAMES, to_float32
+from woqtool.text import parse_json, to_json
 
 # Masks and tables that old versions of transformers saved, and that today's compute afresh.
 STALE_BUFFER = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$|\.inv_freq$|\.position_ids$")
+SAMPLED_ROWS = 8
 
 
 class SourceModel:
-    """Opening one reads its small files and the headers of the rest. Weights are downloaded at first use."""
+    """Opening one reads its small files and the headers of the rest. Weights are downloaded at first use, or at once
+    if there is an adapter to merge."""
 
-    def __init__(self, location: locations.Location) -> None:
+    def __init__(self, location: Location) -> None:
         self.location = location
         self.label = location.label
-        self.assets = Assets(self._small_files(), self.label)
-        self._stored: dict[str, tuple[str, Extent]] = {}
-        self._file_sizes: dict[str, int] = {}
-        self._paths: dict[str, Path] = {}
-        self._read_headers()
         self._latest_expert: tuple[Site, NDArray[Any]] | None = None
-        self.structure = Structure(self.assets)
-
-        origins, unused = resolve_names(self.structure.model, self._stored)
+        self._base: tuple[dict[str, LazyTensor], str] | None = None  # under an adapter: its tensors, and a digest
+        self._unchecked_copies: dict[str, LazyTensor] = {}
+        files = location.small_files()
+        config = parse_json(files[CONFIG], f"{CONFIG} of {self.label}")
+        self._declared = take_declaration(config)
+        if self._declared:
+            files[CONFIG] = to_json(config).encode()
+        self._set_files(files)
+        self.weight_files = WeightFiles(location, self._weight_file_names())
+        loaded, unused = self._rename(self._decode(self.weight_files.tensors))
         self.stale = [key for key in unused if STALE_BUFFER.search(key)]
-        self.ignored = [key for key in unused if key not in self.stale]
-        self._origins: dict[str, str | Conversion] = {key: key for key in self.ignored}
-        self._tied_copies: dict[str, tuple[str, str | Conversion]] = {}
-        for name, stored_name in self.structure.stored_name.items():
-            if name in origins:
-                if name == stored_name or stored_name not in origins:
-                    self._origins[stored_name] = origins[name]
-                else:
-                    self._tied_copies[name] = (stored_name, origins[name])
-        order = [*dict.fromkeys(self.structure.stored_name.values()), *self.ignored]
-        self.specs = {name: self._spec(name) for name in order if name in self._origins}
-        self._check_against_config()
+        self._unused = {key: tensor for key, tensor in unused.items() if key not in self.stale}
+        self.ignored = list(self._unused)
+        self._arrange(loaded)
+        if location.has_adapter:
+            self._merge_adapter()
 
-    def download(self) -> Mapping[str, Path]:
-        self._paths = self._paths or self.location.fetch(self._file_sizes)
-        return self._paths
+    def download(self) -> None:
+        self.weight_files.download()
+        copies, self._unchecked_copies = self._unchecked_copies, {}
+        if differing := self._differing(copies):
+            raise InputError(
+                f"{differing} of {self.label} turns out not to be tied, though its config says so. "
+                "Run the same command again: now that the weights are here, woq will see that from the start."
+            )
 
     @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.specs.values())
 
     def read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
-        return self._read(name, self._origins[name], rows)
+        self.download()
+        return self.tensors[name].read(rows)
 
     def chunks(self, name: str) -> Iterator[NDArray[Any]]:
         """A tensor in runs of rows, each a multiple of 32 but the last. A stack comes an expert at a time."""
-        origin, sites = self._origins[name], self.structure.sites_of(name)
-        if sites and sites[0].expert is not None:
-            yield from (self.matrix(site)[None] for site in sites)
-        elif isinstance(origin, Conversion) or self._stored[origin][1].strides or not self.specs[name].shape:
-            yield self.read(name)
-        else:
-            yield from (self.read(name, rows) for rows in row_runs(self.specs[name]))
+        self.download()
+        return self._chunks(name, self.tensors[name])
 
     def matrix(self, site: Site, rows: slice | None = None) -> NDArray[Any]:
         """As [n, k], whichever way it is stored."""
         if site.expert is not None:
             if self._latest_expert is None or self._latest_expert[0] != site:
-                self._latest_expert = (site, self._read_expert(site.weight, site.expert))
-            return self._latest_expert[1][rows or ...]
+                self.download()
+                self._latest_expert = (site, self._expert(site.weight, self.tensors[site.weight], site.expert))
+            return self._latest_expert[1][0][rows or ...]
         return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
-
-    def check_ties(self) -> None:
-        """A file may hold both halves of a tied pair. If they differ, the config is wrong about them."""
-        for name, (stored_name, origin) in self._tied_copies.items():
-            for rows in row_runs(self.specs[stored_name]):
-                if (
-                    as_bytes(self._read(name, origin, rows)).tobytes()
-                    != as_bytes(self.read(stored_name, rows)).tobytes()
-                ):
-                    raise InputError(
-                        f"The config of {self.label} ties {name} to {stored_name}, but their weights differ. "
-                        "Set tie_word_embeddings to false in its config.json."
-                    )
 
     def fingerprint(self, checksums: Mapping[str, str] | None = None) -> str:
         """Of the weights, the config and the tokenizer, however they are saved. Checkpoints store this, so its
-        definition can't change. `checksums` saves reading the weights again."""
+        definition can't change. `checksums` saves reading the weights again.
+
+        The last bits of a merge may depend on the CPU, so an adapter and its base count as they are stored."""
         total = xxhash.xxh3_128()
+        tensors = self.tensors
+        if self._base is not None:
+            (tensors, adapter), checksums = self._base, None
+            total.update(f"adapter {adapter}\n".encode())
         for name, checksum in sorted((checksums or self._checksums).items()):
-            total.update(f"{name} {self.specs[name]} {checksum}\n".encode())
+            total.update(f"{name} {tensors[name].spec} {checksum}\n".encode())
         files = self.assets.files
-        vocabulary = ["tokenizer.json"] if "tokenizer.json" in files else locations.VOCABULARY_FILES
-        for name in locations.matching(files, [locations.CONFIG, "tokenizer_config.json", *vocabulary]):
+        vocabulary = ["tokenizer.json"] if "tokenizer.json" in files else VOCABULARY_FILES
+        for name in matching(files, [CONFIG, "tokenizer_config.json", *vocabulary]):
             text = files[name].removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").strip()
             total.update(f"{name} {xxhash.xxh3_64_hexdigest(text)}\n".encode())
         return total.hexdigest()
 
     @cached_property
     def _checksums(self) -> dict[str, str]:
-        checksums = {}
         self.download()
-        self.check_ties()
-        with progress(f"Reading {self.label}", self.nbytes) as advance:
-            for name in self.specs:
+        tensors, checksums = self._base[0] if self._base else self.tensors, {}
+        with progress(f"Reading {self.label}", sum(tensor.spec.nbytes for tensor in tensors.values())) as advance:
+            for name, tensor in tensors.items():
                 checksum = xxhash.xxh3_64()
-                for chunk in self.chunks(name):
+                for chunk in self._chunks(name, tensor):
                     checksum.update(as_bytes(chunk))
                     advance(chunk.nbytes)
                 checksums[name] = checksum.hexdigest()
         return checksums
 
-    def _small_files(self) -> Mapping[str, bytes]:
-        return self.location.small_files()
+    def _weight_file_names(self) -> list[str]:
+        if self._declared and not self.location.has_weights:
+            raise quantized_refusal(self.label, self._declared)
+        return self.location.weight_files()
 
-    def _read_headers(self) -> None:
-        for file_name in self.location.weight_files():
-            self._read_header(file_name)
-
-    def _read_expert(self, name: str, expert: int) -> NDArray[Any]:
-        origin = self._origins[name]
-        if isinstance(origin, Conversion) and (alone := origin.of_expert(expert)).inputs:
-            values = self._read(name, alone, None)
-        else:
-            values = self.read(name, slice(expert, expert + 1))
-        if values.shape != (1, *self.specs[name].shape[1:]):
-            raise InputError(f"Expert {expert} of {name} in {self.label} is missing, or doesn't fit its config.")
-        return values[0]
-
-    def _read_header(self, file_name: str) -> None:
-        label = f"{file_name} of {self.label}"
-        with self.location.open(file_name) as file:
-            self._file_sizes[file_name] = file.seek(0, 2)
-            extents = (
-                read_header(file, label)[0] if file_name.endswith(".safetensors") else read_torch_file(file, label)
+    def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
+        """The tensors that the float model would have on disk."""
+        if has_fp8(stored):
+            notice_once(f"{self.label} is stored in FP8. Its decoded weights stand for the float model.")
+            return decode_fp8(stored, self._declared, self.label)
+        if "load_in_8bit" in self._declared or self._declared.get("quant_method") == "bitsandbytes":
+            notice_once(
+                f"{self.label} was quantized by bitsandbytes. It is decoded, but its errors and woq's add up, and "
+                "fidelity sees only woq's. The float model that it was made from would give a better checkpoint."
             )
-        self._stored.update({key: (file_name, extent) for key, extent in extents.items()})
+            return decode_bitsandbytes(stored, self.label)
+        if self._declared:
+            raise quantized_refusal(self.label, self._declared)
+        return stored
 
-    def _read(self, name: str, origin: str | Conversion, rows: slice | None) -> NDArray[Any]:
-        if isinstance(origin, Conversion):
-            converted = origin.run(self.structure.model, lambda key: to_torch(self._read(key, key, None)))
-            return to_numpy(converted[name])[rows or ...]
-        file_name, extent = self._stored[origin]
+    def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+        return rename_as_loaded(self.structure.model, stored)
+
+    def _set_files(self, files: Mapping[str, bytes]) -> None:
+        self.assets = Assets(files, self.label)
+        self.structure = Structure(self.assets)
+
+    def _arrange(self, loaded: Mapping[str, LazyTensor], announce: bool = True) -> None:
+        """Stores each tied pair once. As in transformers, a pair whose halves differ isn't tied after all."""
+        copies = self._choose(loaded)
+        if (differing := self._differing(copies)) and getattr(self.assets.config, "tie_word_embeddings", False):
+            if announce:
+                notice(f"The config of {self.label} ties {differing}, which has weights of its own. Those are used.")
+            every = {
+                name: loaded.get(name) or self.tensors.get(kept) for name, kept in self.structure.stored_name.items()
+            }
+            self._set_files(with_config(self.assets.files, tie_word_embeddings=False))
+            copies = self._choose({name: tensor for name, tensor in every.items() if tensor})
+            differing = self._differing(copies)
+        if differing:
+            raise InputError(f"{self.label} shares {differing} between layers, yet stores it with differing values.")
+        self._unchecked_copies = {} if self.weight_files.are_local else copies
+
+    def _choose(self, loaded: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Sets the tensors, in the model's order. Returns the second halves of tied pairs that have both."""
+        stored_name = self.structure.stored_name
+        chosen: dict[str, LazyTensor] = {}
+        copies: dict[str, LazyTensor] = {}
+        for name in stored_name:
+            if name in loaded:
+                kept = chosen.setdefault(stored_name[name], loaded.get(stored_name[name], loaded[name]))
+                copies |= {} if kept is loaded[name] else {name: loaded[name]}
+        self.tensors = {name: chosen[name] for name in stored_name.values() if name in chosen} | self._unused
+        self.specs = {name: tensor.spec for name, tensor in self.tensors.items()}
+        self._check_against_config()
+        return copies
+
+    def _differing(self, copies: Mapping[str, LazyTensor]) -> str | None:
+        """The first that differs from what it is tied to. Of files that are still on the Hub, only the ends count."""
+        for name, copy in copies.items():
+            kept = self.tensors[self.structure.stored_name[name]]
+            if copy.spec.shape != kept.spec.shape:
+                return name
+            runs: Iterable[slice | None] = row_runs(kept.spec) if kept.streams and copy.streams else [None]
+            if not self.weight_files.are_local:
+                runs = [slice(0, SAMPLED_ROWS), slice(-SAMPLED_ROWS, None)]
+            for rows in runs:
+                if not np.array_equal(to_float32(copy.read(rows)), to_float32(kept.read(rows)), equal_nan=True):
+                    return name
+        return None
+
+    def _merge_adapter(self) -> None:
+        from woqtool.models.adapter import Adapter
+
+        adapter = Adapter(self.location)
+        if "adapter" not in self.location.identity:
+            notice_once(f"{self.label} has an adapter beside its weights. It is merged, as transformers would load it.")
         self.download()
-        return extent.read(self._paths[file_name], rows)
+        self._base = self.tensors, adapter.digest()
+        base = {name: self.tensors[kept] for name, kept in self.structure.stored_name.items() if kept in self.tensors}
+        if (vocabulary := adapter.vocabulary(self.structure)) is not None:
+            self._set_files(with_config(self.assets.files, vocab_size=vocabulary))
+        self._arrange(base | adapter.merged_tensors(self.assets, base), announce=False)
 
-    def _spec(self, name: str) -> TensorSpec:
-        origin = self._origins[name]
-        if isinstance(origin, Conversion):
-            return TensorSpec(self._stored[origin.inputs[0][0]][1].spec.dtype, self.structure.shapes[name])
-        return self._stored[origin][1].spec
+    def _chunks(self, name: str, tensor: LazyTensor) -> Iterator[NDArray[Any]]:
+        sites = self.structure.sites_of(name)
+        if sites and sites[0].expert is not None:
+            yield from (self._expert(name, tensor, expert) for expert in range(len(sites)))
+        elif tensor.streams and tensor.spec.shape:
+            yield from map(tensor.read, row_runs(tensor.spec))
+        else:
+            yield tensor.read()
+
+    def _expert(self, name: str, stack: LazyTensor, expert: int) -> NDArray[Any]:
+        """As a stack of one."""
+        alone = stack.of_expert(expert) if isinstance(stack, ConvertedTensor) else None
+        values = alone.read() if alone else stack.read(slice(expert, expert + 1))
+        if values.shape != (1, *stack.spec.shape[1:]):
+            raise InputError(f"Expert {expert} of {name} in {self.label} is missing, or doesn't fit its config.")
+        return values
 
     def _check_against_config(self) -> None:
         for site in self.structure.sites.values():
             spec = self.specs.get(site.weight)
-            packed = spec is None and any(key.endswith((".qweight", ".weight_packed")) for key in self.ignored)
-            if packed or (spec and spec.dtype not in (*FLOAT_NAMES, np.float64)):
-                raise InputError(f"{self.label} is already quantized. Give the float model that it was made from.")
+            if spec is None and any(key.endswith(".qweight") for key in self.ignored):
+                raise quantized_refusal(self.label, {"quant_method": "gptq"})  # the oldest have it in another file
+            if spec and spec.dtype not in (*FLOAT_NAMES, np.float64):
+                raise quantized_refusal(self.label, self._declared)
         if missing := [name for name in self.structure.parameters if name not in self.specs]:
             raise InputError(
                 f"{self.label} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}. "
@@ -193,9 +250,9 @@ class SourceModel:
                 )
 
 
-def open_source_of(checkpoint: Checkpoint, source: str | Path | None) -> SourceModel:
-    """The float model that a checkpoint was made from: `source`, or else the one that it names."""
-    model = SourceModel(locations.locate_source(checkpoint, source))
+def open_source_of(checkpoint: Checkpoint, source: str | Path | None, adapter: str | Path | None) -> SourceModel:
+    """The float model that a checkpoint was made from: the one given, or else the one that it names."""
+    model = SourceModel(locate_source(checkpoint, source, adapter))
     require_source(checkpoint, model)
     return model
 

@@ -14,7 +14,7 @@ from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.hardware import available_memory
 from woqtool.engine.interface import Tokenizer, Tokens, require_known, score_logits, stop_tokens
 from woqtool.engine.runtime import Runtime
-from woqtool.engine.sampling import sampling_defaults
+from woqtool.engine.sampling import Sampling, is_plain, not_finite, sampling_defaults
 from woqtool.errors import InputError
 from woqtool.models.assets import Assets
 from woqtool.models.loading import fp32_bytes, load_checkpoint, load_float
@@ -110,7 +110,7 @@ class TorchEngine:
         self,
         prompts: Sequence[Tokens],
         max_new_tokens: int,
-        done: Callable[[Tokens], bool],
+        done: Callable[[int, Tokens], bool],
         sampling: Mapping[str, Any],
         seed: int,
     ) -> list[list[int]]:
@@ -118,25 +118,45 @@ class TorchEngine:
         pad = (self._assets.has_tokenizer and self.tokenizer.eos_token_id) or 0
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         self._require_known(ids)
-        torch.manual_seed(seed)
         defaults = sampling_defaults(self._generation_config.to_diff_dict())
         self.model.generation_config = GenerationConfig()  # without stop tokens: `done` decides
         lengths: dict[int, int] = {}
 
         def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
             for row, new in enumerate(so_far[:, width:].tolist()):
-                if row not in lengths and done(new):
+                if row not in lengths and done(row, new):
                     lengths[row] = len(new)
             return torch.tensor([row in lengths for row in range(len(so_far))])
 
-        out = self.model.generate(
-            input_ids=ids,
-            attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
-            max_new_tokens=max_new_tokens,
-            stopping_criteria=[finished],
-            pad_token_id=pad,
-            **defaults | dict(sampling),
-        )
+        if is_plain(sampling):  # then the tokens are the native engine's, seed for seed
+            sampler = Sampling.from_transformers(sampling, defaults)
+            randoms = [np.random.default_rng([seed, index]) for index in range(len(prompts))]
+            options: dict[str, Any] = {"do_sample": False}
+        else:
+            sampler, options = None, defaults | dict(sampling)
+
+        def choose(so_far: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            if sampler is None:
+                if logits.isnan().any():
+                    raise not_finite()
+                return logits
+            chosen = torch.full_like(logits, -torch.inf)
+            for row, (prompt, new) in enumerate(zip(prompts, so_far[:, width:].tolist(), strict=True)):
+                token = pad if row in lengths else sampler.choose(logits[row].numpy(), {*prompt, *new}, randoms[row])
+                chosen[row, token] = 0
+            return chosen
+
+        with torch.random.fork_rng(devices=[]):  # the caller's own random numbers stay as they are
+            torch.default_generator.manual_seed(seed)
+            out = self.model.generate(
+                input_ids=ids,
+                attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
+                max_new_tokens=max_new_tokens,
+                logits_processor=[choose],
+                stopping_criteria=[finished],
+                pad_token_id=pad,
+                **options,
+            )
         return [new[: lengths.get(row)] for row, new in enumerate(out[:, width:].tolist())]
 
     def _require_known(self, ids: torch.Tensor) -> None:

@@ -1,9 +1,11 @@
 """A run that needs text: its checks, its text, its widths and its method, going on from any earlier attempt."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +18,13 @@ from woqtool.engine.hardware import available_memory, require_memory
 from woqtool.engine.interface import require_known
 from woqtool.engine.runtime import Runtime
 from woqtool.errors import MachineError, first_line
-from woqtool.files import remove, require_disk
+from woqtool.files import Watch, remove, require_disk, size_of
 from woqtool.methods import allocation, text
 from woqtool.methods.job import Job
 from woqtool.methods.network import Network
 from woqtool.methods.products import Products, solver_device
 from woqtool.methods.table import METHODS
+from woqtool.methods.text import calibration_file
 from woqtool.methods.workspace import Workspace
 from woqtool.models.source import SourceModel
 from woqtool.pipeline.needs import Needs
@@ -35,36 +38,37 @@ ACTIVATION_MEMORY_SHARE = 0.5  # of what the work itself leaves
 
 
 def write_calibrated(
-    source: SourceModel, plan: Manifest, settings: QuantizeSettings, output: Path, runtime: Runtime
+    source: SourceModel, plan: Manifest, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
 ) -> Manifest:
     """Returns the plan as it was carried out."""
     device, cache = solver_device(settings.solver_device), Cache()
     torch.set_num_threads(runtime.threads)
     length = _window_length(source, settings)
+    text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
     windows = None if settings.calibration == SELF else _read_windows(source, settings, length)
     needs = Needs(source, plan, *((settings.samples, length) if windows is None else windows.shape))
     require_room(source, plan, output)
-    by_block = _tunes_by_block(settings, needs, device)
-    spare = _require_resources(needs, by_block, device, source.label, cache)
+    by_block = _tunes_by_block(settings, needs)
+    spare = _require_memory(needs, by_block, settings.solver_device, source.label)
+    # Which of the unfinished work is an earlier attempt's, only the fingerprint will tell.
+    _require_disk(needs, spare, cache, already=cache.unfinished_bytes())
 
     fingerprint = rehearse(source, plan, runtime)
-    if windows is None:
-        windows = sample_text(source, fingerprint, settings, length, runtime, cache)
-    record = {
-        "calibration_tokens": int(windows.size),
-        "calibration_digest": xxhash.xxh3_64_hexdigest(windows.tobytes()),
-    }
-    key = ["calibration", fingerprint, {**plan.settings, **record}]
-    with cache.entry(key, UNFINISHED) as folder, torch.no_grad():
-        workspace = Workspace(folder, spare)
-        by_block = _keep_course(workspace, by_block)
-        record |= {"tune_by": "block" if by_block else "model"} if METHODS[settings.method].learns else {}
-        try:
+    key = ["calibration", fingerprint, plan.settings, None if windows is None else _record(windows)]
+    with cache.entry(key, UNFINISHED) as folder:
+        _require_disk(needs, spare, cache, already=size_of(folder))
+        if windows is None:
+            windows = sample_text(source, fingerprint, settings, length, runtime, cache)
+        record = _record(windows)
+        with torch.no_grad(), _interruptions_explained(settings):
             network = Network(source, Products(runtime, device), windows.shape[1])
             if len(network.blocks.prefixes) == 1:
-                _require_resources(
-                    Needs(source, plan, len(windows), windows.shape[1], apart=False), True, device, source.label, cache
-                )
+                needs = Needs(source, plan, len(windows), windows.shape[1], apart=False)
+                spare = _require_memory(needs, True, settings.solver_device, source.label)
+                _require_disk(needs, spare, cache, already=size_of(folder))
+            workspace = Workspace(folder / record["calibration_digest"], spare)
+            by_block = _keep_course(workspace, by_block)
+            record |= {"tune_by": "block" if by_block else "model"} if METHODS[settings.method].learns else {}
             layers = {layer.name: layer for layer in plan.layers}
             job = Job(
                 network, layers, torch.from_numpy(windows), workspace, settings.sym_range, settings.seed, by_block
@@ -72,30 +76,54 @@ def write_calibrated(
             job = job if settings.target_bits is None else _with_widths(job, settings.target_bits, settings.method)
             module = METHODS[settings.method].module
             solution = importlib.import_module(module).solve(job) if module else {}
-        except torch.OutOfMemoryError as error:
-            raise MachineError(
-                f"The {settings.solver_device} device ran out of memory ({first_line(error)}). "
-                "Lower --seq-len, or use --tune-by block or --solver-device cpu."
-            ) from error
-        except KeyboardInterrupt:
-            status("Stopped. The same command goes on from the last finished block.")
-            raise
         final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in job.layers.values()]
         plan = replace(plan, layers=final, settings={**plan.settings, **record})
-        write_checkpoint(source, plan, output, runtime, solution)
+        text_file.require_unchanged()
+        write_checkpoint(source, plan, output, runtime, force, solution)
         remove(folder)
     cache.trim()
     return plan
 
 
-def _require_resources(needs: Needs, by_block: bool, device: torch.device, label: str, cache: Cache) -> int:
-    """Returns how much memory is left for activations."""
-    if device.type == "cpu":
-        require_memory(needs.block, f"Solving a block of {label}", "Close other programs, or use --method rtn.")
-    spare = int(ACTIVATION_MEMORY_SHARE * (available_memory() - (needs.block if by_block else needs.whole_model)))
-    disk = needs.disk(max(spare, 0)) - cache.unfinished_bytes()  # an earlier attempt's files may be most of it
-    require_disk(cache.folder, disk, "Calibration", "move the cache with WOQ_CACHE_DIR, or lower --samples")
-    return spare
+def _record(windows: NDArray[np.int64]) -> dict[str, Any]:
+    return {"calibration_tokens": int(windows.size), "calibration_digest": xxhash.xxh3_64_hexdigest(windows.tobytes())}
+
+
+@contextmanager
+def _interruptions_explained(settings: QuantizeSettings) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MachineError(
+            f"The {settings.solver_device} device ran out of memory ({first_line(error)}). "
+            "Lower --seq-len, or use --tune-by block or --solver-device cpu."
+        ) from error
+    except KeyboardInterrupt:
+        status("Stopped. The same command goes on from the last finished block.")
+        raise
+
+
+def _free_memory(device: str) -> int:
+    return available_memory() if device == "cpu" else getattr(torch, device).mem_get_info(device)[0]
+
+
+def _require_memory(needs: Needs, by_block: bool, device: str, label: str) -> int:
+    """Returns how much of the host's memory is left for activations."""
+    purpose, on_host = f"Solving a block of {label}", needs.search
+    if device == "cpu":
+        on_host = needs.block if by_block else needs.whole_model
+    elif needs.block > (free := _free_memory(device)):
+        raise MachineError(
+            f"{purpose} needs {human_bytes(needs.block)} on {device}, which has {human_bytes(free)} free. "
+            "Lower --seq-len, or use --solver-device cpu."
+        )
+    require_memory(min(on_host, needs.block), purpose, "Close other programs, or use --method rtn.")
+    return max(0, int(ACTIVATION_MEMORY_SHARE * (available_memory() - on_host)))
+
+
+def _require_disk(needs: Needs, spare_memory: int, cache: Cache, already: int) -> None:
+    way_out = "move the cache with WOQ_CACHE_DIR, or lower --samples"
+    require_disk(cache.folder, needs.disk(spare_memory) - already, "Calibration", way_out)
 
 
 def _keep_course(workspace: Workspace, by_block: bool) -> bool:
@@ -128,11 +156,11 @@ def _read_windows(source: SourceModel, settings: QuantizeSettings, length: int) 
     return windows
 
 
-def _tunes_by_block(settings: QuantizeSettings, needs: Needs, device: torch.device) -> bool:
+def _tunes_by_block(settings: QuantizeSettings, needs: Needs) -> bool:
     if not METHODS[settings.method].learns or settings.tune_by == "block":
         return True
     name = settings.solver_device
-    room = available_memory() if name == "cpu" else getattr(torch, name).mem_get_info(device)[0]
+    room = _free_memory(name)
     if needs.whole_model <= room:
         return False
     shortage = f"A whole-model step needs {human_bytes(needs.whole_model)}, and {name} has {human_bytes(room)} free"

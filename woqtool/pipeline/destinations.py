@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from woqtool.errors import InputError
+from woqtool.formats import vllm
+from woqtool.formats.compressed_tensors import VLLM_ASYMMETRIC_WIDTHS
 from woqtool.formats.contents import Contents, Fit
-from woqtool.formats.packing import common_group
 from woqtool.formats.table import FORMATS
 from woqtool.methods.widths import fused_family
 from woqtool.progress import notice_once
@@ -16,10 +17,10 @@ from woqtool.progress import notice_once
 def _vllm_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:
     """Those of its Marlin kernels."""
     linears = contents.linears
-    if chooses_widths or any(layer.scheme.bits not in (4, 8) for layer in linears):
+    if chooses_widths:
         fit.problems.append("Its kernels take 4 and 8 bits. Use --bits 4 or --bits 8.")
-    if (size := common_group(linears)) not in (None, 32, 64, 128):
-        fit.problems.append(f"Its kernels have no groups of {size}. Use --group-size 32, 64, 128 or channel.")
+    if refusal := vllm.refusal(linears, VLLM_ASYMMETRIC_WIDTHS):
+        fit.problems.append(f"{refusal} Or leave out --for: transformers loads it as it is.")
     if experts := [name for name in contents.skipped if ".experts." in name]:
         fit.problems.append(f"It expects packed experts, and {experts[0]} is skipped. Narrow --skip.")
     families = defaultdict(list)

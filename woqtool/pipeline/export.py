@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import numpy as np
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError, require_choice
-from woqtool.files import atomic_path, require_disk
+from woqtool.files import atomic_path, file_state, require_disk
 from woqtool.formats.card import MARK, model_card
 from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.table import FOLDERS, FORMATS
 from woqtool.models import location as locations
+from woqtool.models.fit import verify_fit
 from woqtool.pipeline.output import ready_option, require_writable
 from woqtool.progress import notice
 from woqtool.quant.floats import FLOAT_TYPES, to_float32
@@ -38,6 +39,7 @@ class ExportResult:
     exact: bool
     scale_rounding: float  # the most that a layer's scales moved, relative to their size
     notes: list[str]
+    runtimes: list[str] = field(default_factory=list)  # those that load it
 
 
 def export_checkpoint(
@@ -50,6 +52,8 @@ def export_checkpoint(
         raise InputError("--dtype and --report are for the formats that are folders. Leave them out.")
     checkpoint, target = Checkpoint(path), Path(output).expanduser()
     _check_output(target, checkpoint.path, is_folder, force)
+    before = _states(target)
+    verify_fit(checkpoint)
     contents = Contents.of(checkpoint)
     fit = FORMATS[format_name](contents)
     if fit.problems:
@@ -71,7 +75,7 @@ def export_checkpoint(
         notice(note)
     require_disk(target, fit.bytes, f"Writing {target}", "choose another disk with -o")
 
-    with atomic_path(target.resolve()) as partial:
+    with atomic_path(target.resolve(), lambda: _states(target) == before) as partial:
         if is_folder:
             from woqtool.formats.folder import ModelFolder
 
@@ -84,7 +88,12 @@ def export_checkpoint(
 
             write_gguf(checkpoint, partial, checkpoint.source_name)
     size = sum(file.stat().st_size for file in (target.rglob("*") if is_folder else [target]) if file.is_file())
-    return ExportResult(target, format_name, size, not moved and not narrowed, moved, notes)
+    return ExportResult(target, format_name, size, not moved and not narrowed, moved, notes, fit.runtimes)
+
+
+def _states(target: Path) -> dict[Path, object]:
+    """Of each file that an export would replace."""
+    return {path: file_state(path) for path in (target, *target.rglob("*")) if path.is_file()}
 
 
 def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) -> None:

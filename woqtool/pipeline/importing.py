@@ -11,7 +11,7 @@ from woqtool.checkpoint.writer import CheckpointWriter, Manifest
 from woqtool.errors import InputError, require_choice
 from woqtool.files import atomic_write, require_disk
 from woqtool.formats.gptq import CONVENTIONS
-from woqtool.models import location as locations
+from woqtool.models.locate import locate
 from woqtool.pipeline.output import checkpoint_path
 from woqtool.pipeline.quantize import QuantizeResult
 from woqtool.progress import notice, progress
@@ -27,19 +27,18 @@ def import_model(
     model: str | Path, output: str | Path, revision: str | None, gptq_format: str | None, force: bool
 ) -> QuantizeResult:
     require_choice("--gptq-format", gptq_format or CONVENTIONS[0], CONVENTIONS)
-    folder = Path(model).expanduser()
-    path = checkpoint_path(output, folder, force, ("model*.safetensors", "gptq_model*", "quant*_config.json"))
-    location = locations.locate(model, revision)
+    path = checkpoint_path(output, [Path(model).expanduser()], force)
+    location = locate(model, revision)
 
     from woqtool.formats.foreign import ForeignModel
 
     started = time.perf_counter()
     foreign = ForeignModel(location, gptq_format)
-    if path.exists() and any(path.samefile(file) for file in foreign.download().values()):
+    if path.exists() and any(path.samefile(location.path(name)) for name in foreign.weight_files.sizes):
         raise InputError(f"{path} is one of the model's own files. Choose another path with -o.")
     plan = _plan(foreign)
     require_disk(path, plan.file_bytes, f"Writing {path}", "choose another disk with -o")
-    with atomic_write(path) as file, progress("Importing", len(plan.layers) + len(plan.floats)) as advance:
+    with atomic_write(path, force) as file, progress("Importing", len(plan.layers) + len(plan.floats)) as advance:
         writer = CheckpointWriter(file, plan)
         for layer in plan.layers:
             writer.append_weight(layer.name, foreign.weight(foreign.structure.sites[layer.name]))
@@ -49,7 +48,8 @@ def import_model(
                 writer.append(name, rows)
             advance(1)
         writer.finish(None)
-    seconds, size = time.perf_counter() - started, sum(file.stat().st_size for file in foreign.download().values())
+        location.require_unchanged()
+    seconds, size = time.perf_counter() - started, sum(foreign.weight_files.sizes.values())
     details: dict[str, Any] = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
         "path": str(path),
         "format_version": plan.format_version,
@@ -63,7 +63,6 @@ def import_model(
 def _plan(foreign: "ForeignModel") -> Manifest:
     """Reads every packed weight once: only its values tell whether it is symmetric, or permuted."""
     sites, layers = foreign.packed_sites(), []
-    foreign.check_ties()
     off_centre: Counter[int] = Counter()
     with progress(f"Checking {foreign.label}", len(sites)) as advance:
         for site in sites:

@@ -10,12 +10,12 @@ from woqtool.pipeline.settings import QuantizeSettings
 
 
 def make_checkpoint(
-    source: SourceModel, plan: Manifest, settings: QuantizeSettings, output: Path, runtime: Runtime
+    source: SourceModel, plan: Manifest, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool = True
 ) -> Manifest:
     """Returns the plan as it was carried out."""
     if settings.needs_text:
         from woqtool.pipeline.calibrate import write_calibrated
 
-        return write_calibrated(source, plan, settings, output, runtime)
-    write_checkpoint(source, plan, output, runtime)
+        return write_calibrated(source, plan, settings, output, runtime, force)
+    write_checkpoint(source, plan, output, runtime, force)
     return plan

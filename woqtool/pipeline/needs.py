@@ -29,6 +29,8 @@ class Needs:
             self._widest_stream = 2 * windows * length * sum(site.k for site in linears)
         self._saved = 2 * plan.file_bytes + 4 * sum(site.n**2 for site in linears if has_output_moment(site))
         self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
+        # What stays on the host when the rest is on a GPU: one weight and its moments, for the search for codes.
+        self.search: int = 4 * (3 * max((site.n * site.k for site in linears), default=0) + 2 * widest**2)
         self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
         if not apart:
             self.block += 4 * (length * sum(widths) + sum(site.n**2 for site in linears if has_output_moment(site)))

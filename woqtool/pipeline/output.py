@@ -1,27 +1,40 @@
 """Checks a path to be written, before any work."""
 
-import itertools
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.errors import InputError
-from woqtool.files import existing_ancestor
+from woqtool.files import existing_ancestor, free_name
 from woqtool.models import location as locations
+from woqtool.progress import notice
+
+OTHER_MODEL_FILES = ("*.index.json", "*-of-*", "gptq_model*", "quant*_config.json")
 
 
-def checkpoint_path(output: str | Path, model: Path, may_replace: bool, weight_files: Sequence[str]) -> Path:
+def checkpoint_path(output: str | Path, folders: Sequence[Path], may_replace: bool) -> Path:
+    """`folders` are where the model's own files are, if it is on this machine."""
     path = Path(output).expanduser()
     if path.is_dir() or str(output).endswith(("/", os.sep)):
         raise _not_a_file(path)
-    if _is_input(path, model, weight_files):
-        raise InputError(f"{path} is one of the model's own files. Use {ready_option(Path(DEFAULT_PATH))}")
+    require_not_input(path, folders)
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Use {ready_option(Path(DEFAULT_PATH))}")
     require_writable(path, may_replace)
+    if path.suffix.lower() == ".gguf":
+        notice(
+            f"{path} will be a woq checkpoint and no GGUF, so llama.cpp won't load it. For a GGUF, quantize with "
+            f"--for gguf and without -o, and then run: woq export --format gguf {ready_option(path)}"
+        )
     return path
+
+
+def require_not_input(path: Path, folders: Sequence[Path]) -> None:
+    if any(_is_input(path, folder) for folder in folders):
+        raise InputError(f"{path} is one of the model's own files. Use {ready_option(Path(DEFAULT_PATH))}")
 
 
 def require_writable(path: Path, may_replace: bool) -> None:
@@ -32,20 +45,16 @@ def require_writable(path: Path, may_replace: bool) -> None:
         raise InputError(f"Can't write {path}: {folder} is not a writable folder. Choose another path with -o.")
 
 
-def _is_input(path: Path, model: Path, weight_files: Sequence[str]) -> bool:
+def _is_input(path: Path, model: Path) -> bool:
     """Whether writing `path` would replace a file of the model, or add one that would be read as such."""
     if path.resolve().is_relative_to(locations.hub_cache().resolve()):
         return True
     if not model.is_dir():
         return False
     folder = locations.Folder(model)
-    patterns = (
-        *locations.SMALL_FILES,
-        *locations.WEIGHT_FILES,
-        "*.index.json",
-        "*-of-*",
-        *weight_files,
-    )
+    patterns = [*locations.SMALL_FILES, *locations.WEIGHT_FILES, *locations.ADAPTER_FILES, *OTHER_MODEL_FILES]
+    with suppress(InputError):
+        patterns += folder.weight_files()
     if path.parent.resolve() == model.resolve() and locations.matching([path.name], patterns):
         return True
     return path.exists() and any(path.samefile(model / name) for name in locations.matching(folder.names, patterns))
@@ -56,5 +65,4 @@ def _not_a_file(folder: Path) -> InputError:
 
 
 def ready_option(path: Path) -> str:
-    others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return f"-o {shlex.quote(str(next(p for p in itertools.chain([path], others) if not p.exists())))}"
+    return f"-o {shlex.quote(str(free_name(path)))}"

@@ -11,10 +11,11 @@ from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError
 from woqtool.formats.contents import Contents
 from woqtool.formats.table import assess_all
-from woqtool.methods.text import calibration_file, is_file_name
-from woqtool.models import location as locations
-from woqtool.pipeline.output import checkpoint_path, ready_option
-from woqtool.pipeline.settings import SELF, QuantizeSettings
+from woqtool.methods.text import calibration_file
+from woqtool.models.locate import locate
+from woqtool.models.location import CONFIG
+from woqtool.pipeline.output import checkpoint_path, ready_option, require_not_input
+from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice
 
 
@@ -35,16 +36,18 @@ def quantize_model(
     options: RuntimeOptions,
     *,
     revision: str | None = None,
+    adapter: str | Path | None = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> QuantizeResult:
     runtime = options.resolve()
-    folder = Path(model).expanduser()
-    weight_files = locations.Folder(folder).weight_files() if folder.is_dir() else ()
-    path = checkpoint_path(output, folder, force or dry_run, weight_files)
+    folders = [Path(name).expanduser() for name in (model, adapter) if name is not None]
+    path = checkpoint_path(output, folders, force or dry_run)
     _check_text(settings, path)
-    location = locations.locate(model, revision)
+    location = locate(model, revision, adapter)
     location.weight_files()
+    if location.has_adapter:  # which may have named its base only now
+        require_not_input(path, [location.path(CONFIG).parent])
 
     from woqtool.models.source import SourceModel
     from woqtool.pipeline.make import make_checkpoint
@@ -54,7 +57,7 @@ def quantize_model(
     source = SourceModel(location)
     plan = make_plan(source, settings)
     if not dry_run:
-        plan = make_checkpoint(source, plan, settings, path, runtime)
+        plan = make_checkpoint(source, plan, settings, path, runtime, force)
     elif settings.target_bits is not None:
         notice("--target-bits measures the layers in the real run. This plan has the widest single width that fits.")
     seconds = time.perf_counter() - started
@@ -76,7 +79,7 @@ def _check_text(settings: QuantizeSettings, output: Path) -> None:
         option = f"--{unused[0].replace('_', '-')}"
         way_out = "tuned" if unused[0] == "tune_by" else "gptq"
         raise InputError(f"--method {settings.method} doesn't use {option}. Add --method {way_out}, or leave it out.")
-    if settings.calibration != SELF and is_file_name(settings.calibration):
+    if settings.has_text_file:
         text = calibration_file(settings.calibration)
         if output.exists() and output.samefile(text):
             raise InputError(f"{output} is the calibration text. Use {ready_option(Path(DEFAULT_PATH))}")

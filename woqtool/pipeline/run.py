@@ -31,11 +31,16 @@ def require_room(source: SourceModel, plan: Manifest, output: Path) -> None:
 
 
 def write_checkpoint(
-    source: SourceModel, plan: Manifest, output: Path, runtime: Runtime, solved: Solved | None = None
+    source: SourceModel,
+    plan: Manifest,
+    output: Path,
+    runtime: Runtime,
+    force: bool = True,
+    solved: Solved | None = None,
 ) -> None:
     """Layers that are not among `solved` are rounded plainly."""
     require_room(source, plan, output)
-    with atomic_write(output) as file:  # opened before the download, so that a bad path fails at once
+    with atomic_write(output, force) as file:  # opened before the download, so that a bad path fails at once
         _write(source, plan, file, runtime, solved or {}, "Writing" if solved else "Quantizing")
 
 
@@ -53,7 +58,6 @@ def _write(
     checksums: dict[str, str] = {}
     writer = CheckpointWriter(file, plan)
     source.download()
-    source.check_ties()
     with progress(description, source.nbytes) as advance:
 
         def chunks(name: str) -> Iterator[NDArray[Any]]:
@@ -88,5 +92,6 @@ def _write(
             else:
                 put(name, sites[0], [np.concatenate(list(chunks(name))).T] if sites[0].transposed else chunks(name))
     fingerprint = source.fingerprint(checksums)
+    source.location.require_unchanged()
     writer.finish(fingerprint)
     return fingerprint

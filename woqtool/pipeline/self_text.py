@@ -10,12 +10,13 @@ from woqtool.cache import Cache, small_file_digests
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.writer import Manifest
 from woqtool.engine.hardware import available_memory
-from woqtool.engine.interface import Engine, Tokens, added_prefix
+from woqtool.engine.interface import Engine, added_prefix
 from woqtool.engine.runtime import Runtime, RuntimeOptions
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import MachineError
 from woqtool.files import require_disk
-from woqtool.methods.text import render_chat
+from woqtool.methods.records import Conversation
+from woqtool.methods.text import render_undated
 from woqtool.models.assets import Assets
 from woqtool.models.engines import load_checkpoint_engine
 from woqtool.models.source import SourceModel
@@ -76,7 +77,9 @@ def _openings(assets: Assets, length: int) -> list[list[int]]:
     openings = [(added_prefix(tokenizer)[: length - 1] if tokenizer else []) or [start]]
     if tokenizer and tokenizer.chat_template:
         try:
-            text, marker, _ = render_chat(tokenizer, [{"role": "user", "content": MARKER}]).partition(MARKER)
+            text, marker, _ = render_undated(tokenizer, Conversation([{"role": "user", "content": MARKER}])).partition(
+                MARKER
+            )
         except Exception:
             text = marker = ""
         turn = tokenizer.encode(text, add_special_tokens=False)
@@ -110,7 +113,7 @@ def _sample(
     openings, size, drawn = _openings(assets, length), _batch_size(assets, length), Sampling(1.0).to_transformers()
     with progress("Writing calibration text", settings.samples * length) as advance:
 
-        def count(_: Tokens) -> bool:
+        def count(*_: object) -> bool:
             advance(1)
             return False
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from woqtool.errors import InputError, require_choice, require_count
 from woqtool.methods.table import METHODS
+from woqtool.methods.text import is_file_name
 from woqtool.pipeline.destinations import DESTINATIONS
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import (
@@ -88,6 +89,10 @@ class QuantizeSettings:
     @property
     def needs_text(self) -> bool:
         return METHODS[self.method].module is not None or self.target_bits is not None
+
+    @property
+    def has_text_file(self) -> bool:
+        return self.needs_text and self.calibration != SELF and is_file_name(self.calibration)
 
     def unused(self) -> list[str]:
         """The options that were set, and that this method doesn't read."""

@@ -1,0 +1,50 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import tiny
+from woqtool.errors import MachineError
+from woqtool.models.blocks import Whole
+from woqtool.models.locate import locate
+from woqtool.models.source import SourceModel
+from woqtool.pipeline import calibrate
+from woqtool.pipeline.needs import Needs
+from woqtool.pipeline.plan import make_plan
+from woqtool.pipeline.settings import QuantizeSettings
+
+GPTQ = ("--method", "gptq", "--samples", 32, "--seq-len", 32)
+
+
+def test_another_models_unfinished_work_is_not_free_disk(woq, llama, monkeypatch):
+    (other := Path(".cache/entries", "0" * 32 + ".unfinished")).mkdir(parents=True)
+    (other / "work").write_bytes(bytes(20_000_000))
+    usage = shutil.disk_usage(".")._replace(free=1_000_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    woq("quantize", llama, *GPTQ).fails(3, "Calibration needs")
+
+
+def test_a_gpus_need_is_held_against_the_gpu_and_leaves_the_hosts_memory(llama, monkeypatch):
+    source, gpu = SourceModel(locate(llama)), "cuda"
+    needs = Needs(source, make_plan(source, QuantizeSettings()), 32, 128)
+    monkeypatch.setattr(calibrate, "available_memory", lambda: needs.whole_model)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needs.whole_model, 0))
+    assert calibrate._require_memory(needs, False, "cpu", "it") == 0
+    assert calibrate._require_memory(needs, False, gpu, "it") > needs.whole_model / 3
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needs.block - 1, 0))
+    with pytest.raises(MachineError, match="on cuda"):
+        calibrate._require_memory(needs, True, gpu, "it")
+
+
+def test_a_model_that_is_one_block_gets_the_smaller_budget(woq, llama, monkeypatch):
+    budgets, workspace = [], calibrate.Workspace
+    Path("a.txt").write_text(" ".join(tiny.sentences(3)))
+    monkeypatch.setattr(calibrate, "available_memory", lambda: 10**8)
+    monkeypatch.setattr(
+        calibrate, "Workspace", lambda folder, memory: budgets.append(memory) or workspace(folder, memory)
+    )
+    woq("quantize", llama, *GPTQ, "--calibration", "a.txt")
+    monkeypatch.setattr("woqtool.methods.network.find_blocks", lambda model, _, probes: Whole(model, probes))
+    woq("quantize", llama, *GPTQ, "--calibration", "a.txt", "--force")
+    assert budgets[1] < budgets[0]

@@ -1,0 +1,89 @@
+"""A model's chat templates: finding them among its files, and writing a conversation in one."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import PurePosixPath
+from typing import Any, NoReturn
+
+from woqtool.engine.interface import Tokenizer
+from woqtool.errors import InputError
+from woqtool.text import parse_json
+
+Message = Mapping[str, Any]
+
+# A tokenizer's place comes before those of a processor.
+JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+
+
+def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
+    """By name. The one for an ordinary conversation is `default`."""
+    names = {name: PurePosixPath(name).stem for name in sorted(files) if name.startswith("additional_chat_templates/")}
+    names |= {"chat_template.jinja": "default"} if "chat_template.jinja" in files else {}
+    if names:
+        return {name: files[file].decode("utf-8-sig").replace("\r\n", "\n") for file, name in names.items()}
+    for file in (file for file in JSON_HOMES if file in files):
+        found = parse_json(files[file], file).get("chat_template")
+        if not found:
+            continue
+        try:
+            entries = [(entry["name"], entry["template"]) for entry in found] if isinstance(found, list) else found
+            return {"default": found} if isinstance(found, str) else dict(entries)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"The chat_template in {file} is neither text nor a list of named ones.") from error
+    return {}
+
+
+def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> str:
+    """`options` are those of transformers' `apply_chat_template`, and the template's variables.
+
+    A tokenizer's template takes each content as text, and a processor's as a list of parts. Given the other, it fails
+    or silently drops the words. So text is tried first, and parts if that loses it.
+    """
+    as_text = [{**message, "content": _text_of(message.get("content"))} for message in messages]
+    as_parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in as_text]
+    words = next((message["content"].strip() for message in reversed(as_text) if message.get("role") == "user"), "")
+    try:
+        text = tokenizer.apply_chat_template(as_text, tokenize=False, **options)
+    except Exception as refusal:
+        try:
+            text = tokenizer.apply_chat_template(as_parts, tokenize=False, **options)
+        except Exception:
+            raise refusal from None
+        if "'type': 'text'" in text:
+            raise
+    if words in text:
+        return text
+    try:
+        other = tokenizer.apply_chat_template(as_parts, tokenize=False, **options)
+    except Exception:
+        return text
+    return other if words in other and "'type': 'text'" not in other else text
+
+
+def run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """In Jinja's sandbox, with the helpers that transformers gives templates."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
+    # The `generation` tag only marks the assistant's words, for training.
+    source = re.sub(
+        r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})", lambda m: m[1] + ("endif" if m[2] else "if true"), template
+    )
+    return environment.from_string(source).render({"messages": messages, "tools": None, "documents": None, **variables})
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, list):
+        if other := next((part for part in content if not isinstance(part, Mapping) or "text" not in part), None):
+            raise ValueError(f"woq takes only text, and a message has {str(other)[:60]}")
+        return "".join(part["text"] or "" for part in content)
+    return "" if content is None else str(content)

@@ -1,0 +1,73 @@
+"""Which keys of a config change nothing, by asking transformers.
+
+Published configs carry keys that transformers never reads, and others at the value that has no effect. The native
+engine refuses any key that it doesn't know. So the model is built and run on the meta device, with and without such a
+key, and the key is idle if torch is asked for the same operations both times.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from woqtool.engine.families import KeyPath, unknown_keys
+
+TOKENS = 3
+MOST_TRIALS = 8
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        described = tree_map_only(torch.Tensor, _describe, (args, kwargs))
+        self.operations.append(f"{func} {described}")
+        return func(*args, **kwargs or {})
+
+
+def without_idle_keys(config: dict[str, Any], config_class: Any, model_class: Any) -> dict[str, Any]:
+    """`config` has every default written out."""
+    if not (unknown := unknown_keys(config)):
+        return config
+    original = _operations(config, config_class, model_class)
+
+    def changes_nothing(paths: Sequence[KeyPath]) -> bool:
+        return _operations(_without(config, paths), config_class, model_class) == original
+
+    if original is not None and changes_nothing(unknown):
+        return _without(config, unknown)
+    # One key that matters is enough to need the torch engine. Those before it go, so that the notice names it.
+    idle = 0
+    while idle + 1 < min(len(unknown), MOST_TRIALS) and changes_nothing(unknown[: idle + 1]):
+        idle += 1
+    return _without(config, unknown[:idle])
+
+
+def _describe(tensor: torch.Tensor) -> object:
+    return (tensor.shape, tensor.dtype) if tensor.is_meta else tensor.tolist()
+
+
+def _without(config: dict[str, Any], paths: Sequence[KeyPath]) -> dict[str, Any]:
+    config = copy.deepcopy(config)
+    for *owners, key in paths:
+        del (config[owners[0]] if owners else config)[key]
+    return config
+
+
+def _operations(config: dict[str, Any], config_class: Any, model_class: Any) -> list[str] | None:
+    """None if the model needs real values to run."""
+    try:
+        with torch.no_grad(), _Recorder() as recorder:
+            with torch.device("meta"):
+                settings = config_class.from_dict(copy.deepcopy(config))
+                model = model_class._from_config(settings, attn_implementation="eager").eval()
+            ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
+            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    except Exception:
+        return None
+    return recorder.operations
