@@ -16,7 +16,8 @@ void store(const T* key, const T* value, Index size, Index lane, std::byte* key_
 
 }  // namespace
 
-KvCache::KvCache(const CacheFormat& format, Index capacity) : format_(format), capacity_(capacity), scales_(format.layers * format.heads) {
+KvCache::KvCache(const CacheFormat& format, Index capacity)
+    : format_(format), capacity_(capacity), scales_(format.layers * format.heads) {
   data_.reserve(format.layers * format.heads * format.head_bytes(capacity));
 }
 
