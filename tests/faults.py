@@ -6,9 +6,9 @@ import numpy as np
 
 from tests import oracles
 from woqtool import cache
-from woqtool.engine.matrix import Matrix
-from woqtool.pipeline import run
+from woqtool.pipeline import write
 from woqtool.quant.floats import BF16
+from woqtool.runtime.matrix import Matrix
 
 
 def zeros_off_by_one(weight):
@@ -49,22 +49,22 @@ def new_build(monkeypatch):
 
 def break_quantizer(monkeypatch, fault, layer=None):
     """`fault` changes a quantized weight, or is "transposed"."""
-    healthy = run.round_to_nearest
+    healthy = write.round_to_nearest
 
     def faulty(name, rows, *rest):
         if layer not in (None, name.removesuffix(".weight")):
             return healthy(name, rows, *rest)
         return healthy(name, rows.T, *rest) if fault == "transposed" else fault(healthy(name, rows, *rest))
 
-    monkeypatch.setattr(run, "round_to_nearest", faulty)
+    monkeypatch.setattr(write, "round_to_nearest", faulty)
     new_build(monkeypatch)
 
 
 def break_kernel(monkeypatch, fault, when=lambda isa, compute: True):
     healthy = Matrix.__init__
 
-    def faulty(self, weight, isa, compute, executor):
-        healthy(self, fault(weight) if when(isa, compute) else weight, isa, compute, executor)
+    def faulty(self, weight, isa, compute, team):
+        healthy(self, fault(weight) if when(isa, compute) else weight, isa, compute, team)
 
     monkeypatch.setattr(Matrix, "__init__", faulty)
     new_build(monkeypatch)

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from woqtool import _native
-from woqtool.engine import doctor, hardware
 from woqtool.gate.recipe import Recipe
+from woqtool.runtime import doctor, hardware
 
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "examples/kubernetes/chart"

@@ -47,7 +47,7 @@ def test_gguf_is_named_wherever_it_is_given(woq, llama, packed):
         (lambda m, p: woqtool.quantize(tiny.build("llama")), "model of quantize must be"),
         (lambda m, p: woqtool.quantize(m, groupsize=32), "group_size"),
         (lambda m, p: woqtool.quantize(m, "a", 4), "keyword"),
-        (lambda m, p: woqtool.quantize(m, skip=None), "skip"),
+        (lambda m, p: woqtool.quantize(m, skip=[3]), "skip"),
         (lambda m, p: woqtool.evaluate(p, task="fidelity"), "tasks"),
         (lambda m, p: woqtool.evaluate(woqtool.load(p), "fidelity"), "model of evaluate"),
         (lambda m, p: woqtool.export(p, "out"), "format"),

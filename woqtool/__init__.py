@@ -6,20 +6,12 @@ from typing import TYPE_CHECKING, Any
 from woqtool.errors import InputError, MachineError, WoqError
 
 if TYPE_CHECKING:
-    from woqtool.api import (
-        Evaluation,
-        ExportResult,
-        Generation,
-        Generator,
-        QuantizeResult,
-        RunReport,
-        evaluate,
-        export,
-        import_checkpoint,
-        load,
-        quantize,
-        run_recipe,
-    )
+    from woqtool.api import evaluate, export, import_checkpoint, load, quantize, run_recipe
+    from woqtool.evaluation.evaluate import Evaluation
+    from woqtool.gate.report import RunReport
+    from woqtool.generation import Generation, Generator
+    from woqtool.pipeline.export import ExportResult
+    from woqtool.pipeline.quantize import QuantizeResult
 
 __all__ = [
     "Evaluation",
@@ -41,6 +33,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """They are imported when they are first used, so that `import woqtool` is quick."""
     if name in __all__:
-        return getattr(import_module("woqtool.api"), name)
+        module = "generation" if name in ("Generation", "Generator") else "api"
+        return getattr(import_module(f"woqtool.{module}"), name)
     raise AttributeError(f"module 'woqtool' has no attribute {name!r}")

@@ -6,86 +6,40 @@ from typing import Any
 
 from woqtool.calls import public
 from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.evaluate import Evaluation, evaluate_model
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.gate.report import RunReport
-from woqtool.generation import Generation, Generator
+from woqtool.option import as_tuple, select, take, with_keywords
 from woqtool.pipeline.export import ExportResult, export_checkpoint
 from woqtool.pipeline.importing import import_model
 from woqtool.pipeline.quantize import QuantizeResult, quantize_model
 from woqtool.pipeline.settings import QuantizeSettings
-
-__all__ = [
-    "Evaluation",
-    "ExportResult",
-    "Generation",
-    "Generator",
-    "QuantizeResult",
-    "RunReport",
-    "evaluate",
-    "export",
-    "import_checkpoint",
-    "load",
-    "quantize",
-    "run_recipe",
-]
+from woqtool.runtime.options import RuntimeOptions
 
 
 @public
+@with_keywords(select(QuantizeSettings), select(RuntimeOptions, "isa", "threads"))
 def quantize(
     model: str | Path,
     output: str | Path = DEFAULT_PATH,
     *,
-    bits: int = 4,
-    scheme: str | None = None,
-    group_size: int | str | None = None,
-    scale_dtype: str | None = None,
-    sym_range: str | None = None,
     head_bits: int | str | None = "auto",
-    skip: str | Sequence[str] = (),
-    method: str = "rtn",
-    calibration: str | Path = "self",
-    samples: int = 128,
-    seq_len: int = 512,
-    seed: int = 0,
-    target_bits: float | None = None,
-    solver_device: str = "cpu",
-    tune_by: str = "auto",
-    for_: str | None = None,
     revision: str | None = None,
     adapter: str | Path | None = None,
     force: bool = False,
     dry_run: bool = False,
-    isa: str | None = None,
-    threads: int | None = None,
+    **options: Any,
 ) -> QuantizeResult:
     """Quantizes a Hub model or a folder, and writes one checkpoint file.
 
     Options that are left at None take the command line's defaults, or those of `for_`. A `head_bits` of None is "none".
     """
-    given = {
-        "bits": bits,
-        "scheme": scheme,
-        "group_size": group_size,
-        "scale_dtype": scale_dtype,
-        "sym_range": sym_range,
-        "head_bits": "none" if head_bits is None else None if head_bits == "auto" else head_bits,
-        "skip": _several(skip),
-        "method": method,
-        "calibration": str(calibration.expanduser().absolute()) if isinstance(calibration, Path) else calibration,
-        "samples": samples,
-        "seq_len": seq_len,
-        "seed": seed,
-        "target_bits": target_bits,
-        "solver_device": solver_device,
-        "tune_by": tune_by,
-        "for": for_,
-    }
-    settings = QuantizeSettings.of(given)
-    options = RuntimeOptions(isa=isa, threads=threads)
+    runtime = RuntimeOptions(**take(options, RuntimeOptions))
+    if head_bits != "auto":
+        options["head_bits"] = "none" if head_bits is None else head_bits
+    settings = QuantizeSettings.of(options)
     return quantize_model(
-        model, output, settings, options, revision=revision, adapter=adapter, force=force, dry_run=dry_run
+        model, output, settings, runtime, revision=revision, adapter=adapter, force=force, dry_run=dry_run
     )
 
 
@@ -117,19 +71,14 @@ def import_checkpoint(
 
 
 @public
-def load(
-    path: str | Path = DEFAULT_PATH,
-    *,
-    compute: str = "auto",
-    isa: str | None = None,
-    threads: int | None = None,
-) -> Any:
+@with_keywords(select(RuntimeOptions, "compute", "isa", "threads"))
+def load(path: str | Path = DEFAULT_PATH, **options: Any) -> Any:
     """A transformers model whose linears run on woq's kernels, for inference on the CPU.
 
     `threads` is for those kernels; torch keeps its own setting. The tokenizer is `model.tokenizer`, if the
     checkpoint has one.
     """
-    runtime = RuntimeOptions(compute=compute, isa=isa, threads=threads).resolve()
+    runtime = RuntimeOptions(**options).resolve()
     checkpoint = Checkpoint(path)
 
     from woqtool.models.assets import Assets
@@ -142,37 +91,28 @@ def load(
 
 
 @public
+@with_keywords(select(EvalSettings), select(RuntimeOptions))
 def evaluate(
     model: str | Path = DEFAULT_PATH,
     tasks: str | Sequence[str] = (),
     *,
     data: str | Path | Mapping[str, str | Path] | None = None,
-    limit: int | None = None,
-    batch_size: int | None = None,
     baseline: str | Path | None = None,
     source: str | Path | None = None,
     adapter: str | Path | None = None,
-    chat: bool = False,
-    num_fewshot: int | None = None,
     include_path: str | Path | None = None,
     allow_code: bool = False,
-    compute: str = "auto",
-    isa: str | None = None,
-    threads: int | None = None,
-    engine: str = "auto",
-    device: str = "cpu",
-    context: int | None = None,
+    **options: Any,
 ) -> Evaluation:
     """Scores a checkpoint or a float model. `data` is a file for the one task, or a file for each by name."""
-    names = _several(tasks)
+    names = as_tuple(tasks)
     if isinstance(data, Mapping):
         files = {task: Path(file).expanduser() for task, file in data.items()}
     else:
         files = assign_data([] if data is None else [str(data)], names)
     folder = None if include_path is None else Path(include_path)
-    settings = EvalSettings(names, files, limit, batch_size, chat, num_fewshot, folder, allow_code)
-    options = RuntimeOptions(compute, isa, threads, engine, device, context)
-    return evaluate_model(model, settings, options, baseline=baseline, source=source, adapter=adapter)
+    settings = EvalSettings(names, files, include_path=folder, allow_code=allow_code, **take(options, EvalSettings))
+    return evaluate_model(model, settings, RuntimeOptions(**options), baseline=baseline, source=source, adapter=adapter)
 
 
 @public
@@ -197,7 +137,3 @@ def run_recipe(
     if out is not None:
         folder.write(report, Path(out).expanduser())
     return report
-
-
-def _several(values: str | Sequence[str]) -> tuple[str, ...]:
-    return (values,) if isinstance(values, str) else tuple(dict.fromkeys(values))

@@ -15,16 +15,17 @@ from typing import Any
 import filelock
 import platformdirs
 import xxhash
+from numpy.typing import NDArray
 
 import woqtool
-from woqtool import _native
+from woqtool import _native, checksummed
 from woqtool.errors import InputError
-from woqtool.files import remove, size_of, write_text
+from woqtool.files import remove, size_of
 from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
 LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
-ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|npy|safetensors|work)")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|work)")
 # Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
 UNFINISHED = ".unfinished"
 UNFINISHED_SECONDS = 30 * 86400
@@ -92,17 +93,22 @@ class Cache:
         finally:
             lock.release()
 
-    def value(self, key: object, make: Callable[[], Any], still_valid: Callable[[Any], bool] = lambda _: True) -> Any:
+    def value(self, key: object, make: Callable[[], Any]) -> Any:
         """A JSON value, made if it is absent or damaged."""
         with self.entry(key, ".json") as path:
-            with suppress(FileNotFoundError, ValueError):
-                checksum, _, text = path.read_text(encoding="utf-8").partition("\n")
-                if checksum == xxhash.xxh3_64_hexdigest(text.encode()) and still_valid(value := json.loads(text)):
-                    return value
-            text = json.dumps(make())
-            self.require_unchanged()
-            write_text(path, f"{xxhash.xxh3_64_hexdigest(text.encode())}\n{text}")
-            return json.loads(text)
+            if (data := checksummed.read(path)) is None:
+                data = json.dumps(make()).encode()
+                self.require_unchanged()
+                checksummed.write(path, data)
+            return json.loads(data)
+
+    def array(self, key: object, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        with self.entry(key, ".array") as path:
+            if (arrays := checksummed.read_arrays(path)) is None:
+                arrays = {"values": make()}
+                self.require_unchanged()
+                checksummed.write_arrays(path, arrays)
+            return arrays["values"]
 
     @contextmanager
     def pinned(self, key: object, suffix: str) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 BAD_PATH = (
     errno.ENOENT,
@@ -47,20 +47,13 @@ class Lacking(MachineError):
     """The hardware that was asked for isn't there. Broken kernels are no lack, and a gate never skips them."""
 
 
+class Unsupported(Exception):
+    """Names a feature of a model that the native engine, or a format, lacks. Its catcher knows the way out."""
+
+
 def nearest(name: str, candidates: Iterable[str], count: int = 3) -> str:
     """The candidates most like a mistyped name, for a message."""
     return ", ".join(difflib.get_close_matches(name, list(candidates), n=count, cutoff=0))
-
-
-def require_choice(option: str, value: object, choices: Collection[object]) -> None:
-    if not any(value == choice and type(value) is type(choice) for choice in choices):
-        raise InputError(f"{option} must be one of {', '.join(map(str, choices))}, not {value!r}.")
-
-
-def require_count(option: str, value: object, least: int = 1, most: int = 2**31 - 1) -> None:
-    """Accepts None, which stands for the default."""
-    if value is not None and not (type(value) is int and least <= value <= most):
-        raise InputError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}.")
 
 
 def first_line(error: BaseException) -> str:

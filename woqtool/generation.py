@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,17 @@ from typing import Any
 from woqtool.calls import public, require_keywords
 from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
 from woqtool.engine.chat import render_chat
-from woqtool.engine.interface import Tokens, leading_tokens
-from woqtool.engine.runtime import RuntimeOptions
-from woqtool.engine.sampling import Sampling
+from woqtool.engine.interface import Decoding, Tokens, leading_tokens
+from woqtool.engine.sampling import GenerationOptions, Sampling
 from woqtool.engine.text_stream import TextStream
-from woqtool.errors import InputError, first_line, require_count
+from woqtool.errors import InputError, first_line
 from woqtool.models.engines import load_checkpoint_engine
+from woqtool.option import as_tuple, options_of, select, with_keywords
 from woqtool.progress import notice
+from woqtool.runtime.options import RuntimeOptions
 
 MAX_PROMPT_CHARACTERS = 10_000_000
 LONG_PROMPT_CHARACTERS = 100_000  # beyond this, no more of one is tokenized than can fit
-DEFAULT_NEW_TOKENS = 128
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -42,21 +42,11 @@ class Generator:
     """A loaded checkpoint. The keywords are `woq generate`'s options."""
 
     @public
-    def __init__(
-        self,
-        path: str | Path = DEFAULT_PATH,
-        *,
-        compute: str = "auto",
-        isa: str | None = None,
-        threads: int | None = None,
-        engine: str = "auto",
-        device: str = "cpu",
-        context: int | None = None,
-    ) -> None:
-        self._engine = load_checkpoint_engine(
-            Checkpoint(path), RuntimeOptions(compute, isa, threads, engine, device, context)
-        )
-        self._context = context or self._engine.max_context
+    @with_keywords(select(RuntimeOptions))
+    def __init__(self, path: str | Path = DEFAULT_PATH, **options: Any) -> None:
+        chosen = RuntimeOptions(**options)
+        self._engine = load_checkpoint_engine(Checkpoint(path), chosen)
+        self._context = chosen.context or self._engine.max_context
 
     @property
     def has_chat_template(self) -> bool:
@@ -65,7 +55,7 @@ class Generator:
     @public
     def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
         """`on_text` gets the text as it comes. The other keywords are those of `generate_batch`."""
-        request = Request.of(options)
+        request = _checked(options)
         tokens = self._encode(prompt, request)
         return self._generate([tokens], self._room(len(tokens), request.max_new_tokens), on_text, request)[0]
 
@@ -73,7 +63,7 @@ class Generator:
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
         """A prompt is a text, or a list of chat messages. Takes chat, system, max_new_tokens, stop, temperature,
         top_k, top_p and seed."""
-        request = Request.of(options)
+        request = _checked(options)
         encoded = [self._encode(prompt, request) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         rooms = [self._room(len(tokens), request.max_new_tokens) for tokens in encoded]
         batches = {  # one, unless some prompts nearly fill the context
@@ -85,9 +75,9 @@ class Generator:
         return [next(batches[room]) for room in rooms]
 
     def _generate(
-        self, encoded: list[list[int]], most: int, on_text: Callable[[str], object] | None, request: "Request"
+        self, encoded: list[list[int]], most: int, on_text: Callable[[str], object] | None, request: GenerationOptions
     ) -> list[Generation]:
-        engine, stops = self._engine, request.stop_strings
+        engine, stops = self._engine, as_tuple(request.stop or ())
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
         streams, times = [TextStream(engine.tokenizer, prompt, stops) for prompt in encoded], []
 
@@ -100,7 +90,8 @@ class Generator:
             return streams[index].stopped
 
         started = time.perf_counter()
-        outputs = engine.generate(encoded, most, done, request.sampling().to_transformers(), seed)
+        sampling = Sampling(request.temperature, request.top_k, request.top_p).to_transformers()
+        outputs = engine.generate(encoded, Decoding(most, done, sampling, seed))
         for stream in streams:
             if (text := stream.finish()) and on_text:
                 on_text(text)
@@ -127,10 +118,9 @@ class Generator:
             for prompt, tokens, stream in zip(encoded, outputs, streams, strict=True)
         ]
 
-    def _encode(self, prompt: Prompt, request: "Request") -> list[int]:
+    def _encode(self, prompt: Prompt, request: GenerationOptions) -> list[int]:
         tokenizer, is_chat = self._engine.tokenizer, request.chat or not isinstance(prompt, str)
-        if request.system is not None and not is_chat:
-            raise InputError("--system is part of a chat. Add --chat.")
+        request.require_chat_for_system(is_chat)
         text = self._in_template(prompt, request.system) if is_chat else str(prompt)
         if len(text) > MAX_PROMPT_CHARACTERS:
             raise InputError(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
@@ -177,39 +167,9 @@ class Generator:
         return min(room, wanted)
 
 
-@dataclass(frozen=True)
-class Request:
-    chat: bool = False
-    system: str | None = None
-    max_new_tokens: int = DEFAULT_NEW_TOKENS
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Request":
-        require_keywords("generate", options, cls.__annotations__)
-        return cls(**options)
-
-    def __post_init__(self) -> None:
-        require_count("--max-new-tokens", self.max_new_tokens or 0, most=2**23)
-        require_count("--seed", self.seed, least=0, most=2**63 - 1)
-        self.sampling()
-        if not isinstance(self.system, str | None):
-            raise InputError(f"--system must be a text, not {self.system!r}.")
-        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise InputError(f"--stop must be a text that isn't empty, or a list of such, not {self.stop!r}.")
-
-    @property
-    def stop_strings(self) -> Sequence[str]:
-        if self.stop is None:
-            return ()
-        return [self.stop] if isinstance(self.stop, str) or not isinstance(self.stop, Collection) else self.stop
-
-    def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_k, self.top_p)
+def _checked(options: Mapping[str, Any]) -> GenerationOptions:
+    require_keywords("generate", options, options_of(GenerationOptions))
+    return GenerationOptions(**options)
 
 
 def _is_message(value: object) -> bool:

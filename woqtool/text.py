@@ -52,6 +52,10 @@ def figure(value: float | None, sign: str = "") -> str:
     return f"{value:{sign},.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def some_of(names: list[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
@@ -84,7 +88,7 @@ def describe_runtime(runtime: Mapping[str, Any]) -> str:
     head = f" ({runtime['head_compute']} in the head)" if runtime["head_compute"] != compute else ""
     if "device_name" in runtime:
         return f"{runtime['engine']} engine on {runtime['device']} ({runtime['device_name']}), {compute} compute{head}"
-    threads = f"{runtime['threads']} thread{'s' * (runtime['threads'] != 1)}"
+    threads = counted(runtime["threads"], "thread")
     return (
         f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"
     )

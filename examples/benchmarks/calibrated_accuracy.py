@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from woqtool.cache import Cache
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.batching import logit_chunks
 from woqtool.evaluation.data import read_text
 from woqtool.evaluation.fidelity import make_windows
@@ -20,7 +19,8 @@ from woqtool.evaluation.harness import prepare_tasks
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.subject import Subject
+from woqtool.evaluation.targets import open_target
+from woqtool.runtime.options import RuntimeOptions
 
 TASK = "lambada_openai"
 
@@ -33,7 +33,7 @@ wiki = read_text(Path(os.environ["WOQ_DATA_DIR"], "wiki.test.raw"))
 
 
 def score(model: str) -> dict[str, Any]:
-    engine, logs = Subject(model).load(RuntimeOptions(compute="fp32")), []
+    engine, logs = open_target(model).load(RuntimeOptions(compute="fp32")), []
     for window in make_windows(wiki, engine.tokenizer, 512, 32):
         hidden, targets = engine.hidden([window[:-1]], [511]), np.array(window[1:])
         for rows in logit_chunks(511, engine.vocabulary):

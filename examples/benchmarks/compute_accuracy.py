@@ -9,10 +9,10 @@ import transformers
 
 import woqtool
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.runtime import RuntimeOptions
-from woqtool.evaluation.fidelity import score_fidelity
+from woqtool.evaluation import builtin, divergence
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.models.engines import load_checkpoint_engine
+from woqtool.runtime.options import RuntimeOptions
 
 PROMPT = "The history of the telescope begins"
 
@@ -25,7 +25,8 @@ path = arguments.checkpoint
 checkpoint = Checkpoint(path)
 
 default, exact = (load_checkpoint_engine(checkpoint, RuntimeOptions(compute)) for compute in ("auto", "fp32"))
-scores = score_fidelity(default, exact, arguments.text.read_text("utf-8"), EvalSettings(("fidelity",), limit=8), None)
+text, settings = arguments.text.read_text("utf-8"), EvalSettings(("fidelity",), limit=8)
+scores = divergence.summarize([builtin.compare("fidelity", text, default, divergence.Reference(exact), settings, None)])
 print(f"KL from fp32 compute: {scores.metrics['kl'].value:.4f}")
 
 for compute in ("auto", "fp32"):

@@ -14,8 +14,8 @@ import transformers
 
 import woqtool
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.models.engines import load_checkpoint_engine
+from woqtool.runtime.options import RuntimeOptions
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 WINDOW, WINDOWS = 256, 4

@@ -23,9 +23,9 @@ using Clock = std::chrono::steady_clock;
 constexpr Index kN = 5632;
 constexpr Index kK = 2048;
 
-class TwoThreads : public Executor {
+class TwoThreads : public ThreadTeam {
  public:
-  TwoThreads(bool openmp, bool slowed) : Executor(2), openmp_(openmp), slowed_(slowed) {}
+  TwoThreads(bool openmp, bool slowed) : ThreadTeam(2), openmp_(openmp), slowed_(slowed) {}
 
   void for_each(Index count, Task task) const override {
     const auto caller = std::this_thread::get_id();
@@ -36,7 +36,7 @@ class TwoThreads : public Executor {
       for (const auto until = started + 2 * (Clock::now() - started); Clock::now() < until;) {
       }
     };
-    if (!openmp_) return Executor::for_each(count, timed);
+    if (!openmp_) return ThreadTeam::for_each(count, timed);
 #pragma omp parallel for schedule(static) num_threads(2) if (count > 1)
     for (Index item = 0; item < count; ++item) timed(item);
   }
@@ -45,10 +45,10 @@ class TwoThreads : public Executor {
   bool openmp_, slowed_;
 };
 
-double seconds(const Executor& executor, const std::vector<PackedMatrix>& weights, Index m) {
+double seconds(const ThreadTeam& team, const std::vector<PackedMatrix>& weights, Index m) {
   const auto isas = all_isas();
   const Isa& best = *std::find_if(isas.rbegin(), isas.rend(), [](const Isa& isa) { return isa.usable(); });
-  const Matmul matmul{best.gemm(Compute::kInt8), executor};
+  const Matmul matmul{best.gemm(Compute::kInt8), team};
   std::vector<float> x(m * kK, 0.5F);
   std::vector<float> out(m * kN);
   std::this_thread::sleep_for(std::chrono::milliseconds(30));  // until the other side's threads stop spinning
@@ -70,7 +70,7 @@ int main() {
   std::vector<PackedMatrix> weights;
   for (int copy = 0; copy < 48; ++copy) {
     weights.emplace_back(StoredWeight{kN, kK, 4, 128, FloatType::kBf16, codes.data(), scales.data(), zeros.data()},
-                         Executor(1));
+                         ThreadTeam(1));
   }
   for (const bool slowed : {true, false}) {
     for (const Index m : {512, 1}) {

@@ -21,8 +21,8 @@ std::vector<float> copy_of(const Vector& values) {
 // A decoder that checks its arguments, and takes one caller at a time.
 class GuardedDecoder {
  public:
-  GuardedDecoder(const CpuModel& model, std::string_view isa, const Executor& executor, std::string_view cache_dtype)
-      : decoder_((check_model(model), model), CpuOps(usable_isa(isa).row_ops(), executor.threads())),
+  GuardedDecoder(const CpuModel& model, std::string_view isa, const ThreadTeam& team, std::string_view cache_dtype)
+      : decoder_((check_model(model), model), CpuOps(usable_isa(isa).row_ops(), team.threads())),
         format_{std::ssize(model.layers), model.shape.kv_heads, model.shape.head_size, float_type(cache_dtype)} {
     require(format_.head_size <= kMaxHeadSize, "a head is too large");
     require(format_.type != FloatType::kBf16, "the cache is fp16 or fp32");
@@ -86,14 +86,14 @@ void bind_weights(nb::module_& module) {
   nb::class_<DenseMatrix>(module, "DenseMatrix")
       .def(
           "__init__",
-          [](DenseMatrix* self, const FloatBytes& values, std::string_view dtype, const Executor& executor) {
+          [](DenseMatrix* self, const FloatBytes& values, std::string_view dtype, const ThreadTeam& team) {
             const FloatType type = float_type(dtype);
             require(values.size() > 0 && extent(values, 1) % size_of(type) == 0, "values must hold whole floats");
             const nb::gil_scoped_release unlocked;
             new (self) DenseMatrix(reinterpret_cast<const std::byte*>(values.data()), extent(values, 0),
-                                   extent(values, 1) / size_of(type), type, executor);
+                                   extent(values, 1) / size_of(type), type, team);
           },
-          "values"_a.noconvert(), "dtype"_a, "executor"_a);
+          "values"_a.noconvert(), "dtype"_a, "team"_a);
 
   // A Linear is whole once built, since a decoder checks its shape only once.
   using Part = std::tuple<std::shared_ptr<PackedMatrix>, std::shared_ptr<DenseMatrix>, Vector>;
@@ -131,10 +131,9 @@ void bind_decoder(nb::module_& module) {
   bind_weights(module);
   bind_model<CpuOps>(module);
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
-  nb::class_<KvCache>(module, "KvCache").def_prop_ro("length", &KvCache::length);
   nb::class_<GuardedDecoder>(module, "Decoder")
-      .def(nb::init<const CpuModel&, std::string_view, const Executor&, std::string_view>(), "model"_a, "isa"_a,
-           "executor"_a, "cache_dtype"_a)
+      .def(nb::init<const CpuModel&, std::string_view, const ThreadTeam&, std::string_view>(), "model"_a, "isa"_a,
+           "team"_a, "cache_dtype"_a)
       .def_prop_ro("head_shape", &GuardedDecoder::head_shape)
       .def("cache_bytes", &GuardedDecoder::cache_bytes, "capacity"_a)
       .def("new_cache", &GuardedDecoder::new_cache, "capacity"_a, "start"_a.none() = nb::none())

@@ -2,7 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/executor.h"
+#include "base/thread_team.h"
 #include "bindings/arguments.h"
 #include "cpu/dispatch.h"
 #include "ops/limits.h"
@@ -22,12 +22,12 @@ void bind_machine(nb::module_& module) {
       .def_prop_ro("usable", &Isa::usable);
   module.def("all_isas", [] { return std::vector<Isa>(all_isas().begin(), all_isas().end()); });
 
-  nb::class_<Executor>(module, "Executor")
+  nb::class_<ThreadTeam>(module, "ThreadTeam")
       .def(
           "__init__",
-          [](Executor* self, int threads, bool borrow_openmp) {
+          [](ThreadTeam* self, int threads, bool borrow_openmp) {
             require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to MAX_THREADS");
-            new (self) Executor{threads, borrow_openmp};
+            new (self) ThreadTeam{threads, borrow_openmp};
           },
           "threads"_a, "borrow_openmp"_a = false);
   module.def("openmp_available", openmp_available);
@@ -36,17 +36,17 @@ void bind_machine(nb::module_& module) {
 
   module.def(
       "arithmetic_limit",
-      [](std::string_view isa, std::string_view compute, const Executor& executor) {
-        return arithmetic_limit(usable_isa(isa).gemm(compute_type(compute)), executor);
+      [](std::string_view isa, std::string_view compute, const ThreadTeam& team) {
+        return arithmetic_limit(usable_isa(isa).gemm(compute_type(compute)), team);
       },
-      "isa"_a, "compute"_a, "executor"_a, unlocked);
+      "isa"_a, "compute"_a, "team"_a, unlocked);
   module.def(
       "bandwidth_limit",
-      [](Index bytes, const Executor& executor) {
+      [](Index bytes, const ThreadTeam& team) {
         require(bytes >= Index{1} << 22, "bytes must be at least 4 MiB");
-        return bandwidth_limit(bytes, executor);
+        return bandwidth_limit(bytes, team);
       },
-      "bytes"_a, "executor"_a, unlocked);
+      "bytes"_a, "team"_a, unlocked);
 }
 
 }  // namespace woq::bindings

@@ -57,6 +57,17 @@ Index accept_requests(const Model<Ops>& model, const PythonRequests<typename Ops
 template <class Ops>
 void bind_model(nb::module_& module) {
   using namespace nb::literals;
+  using Cache = typename Ops::Cache;
+  nb::class_<Cache>(module, "KvCache")
+      .def_prop_ro("length", &Cache::length)
+      .def_prop_ro("capacity", &Cache::capacity)
+      .def(
+          "truncate",
+          [](Cache& cache, Index length) {
+            require(length >= 0 && length <= cache.length(), "a cache can only be cut to what it holds");
+            cache.set_length(length);
+          },
+          "length"_a);
   using L = typename Model<Ops>::Linear;
   using N = typename Model<Ops>::Norm;
   nb::class_<typename Model<Ops>::Layer>(module, "Layer")

@@ -12,21 +12,21 @@ namespace woq::bindings {
 namespace {
 
 void construct(Operand* self, const nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>& values,
-               std::string_view isa, const Executor& executor) {
+               std::string_view isa, const ThreadTeam& team) {
   const Strided strided = {values.data(), extent(values, 0), extent(values, 1), values.stride(0), values.stride(1)};
   require(strided.lanes > 0 && strided.depth > 0, "an operand can't be empty");
   const ProductKernel* kernel = usable_isa(isa).product();
   require(kernel != nullptr, "this ISA has no product");
   const nb::gil_scoped_release unlocked;
-  new (self) Operand(strided, *kernel, executor);
+  new (self) Operand(strided, *kernel, team);
 }
 
 void multiply(const Operand& self, const Operand& other, const Array<float, 2>& out, bool accumulate, bool lower,
-              const Executor& executor) {
+              const ThreadTeam& team) {
   require(self.depth() == other.depth(), "the operands differ in depth");
   require_shape(out, {self.lanes(), other.lanes()}, "out");
   const nb::gil_scoped_release unlocked;
-  self.multiply(other, out.data(), accumulate, lower, executor);
+  self.multiply(other, out.data(), accumulate, lower, team);
 }
 
 void search(const Array<const float, 2>& weights, const Array<const float, 2>& hessian,
@@ -34,7 +34,7 @@ void search(const Array<const float, 2>& weights, const Array<const float, 2>& h
             const Array<const float, 1>& pivots, int bits, Index group_size, std::string_view grid,
             std::string_view scale_dtype, int trials, int sweeps, const Array<uint8_t, 2>& codes,
             const Array<float, 2>& scales, const Array<uint8_t, 2>& zeros, std::string_view isa_name,
-            const Executor& executor) {
+            const ThreadTeam& team) {
   const Index n = extent(weights, 0);
   const Index k = extent(weights, 1);
   require_scheme(n, k, bits, group_size);
@@ -70,7 +70,7 @@ void search(const Array<const float, 2>& weights, const Array<const float, 2>& h
                          .zeros = zeros.data()};
   const Isa& isa = usable_isa(isa_name);
   const nb::gil_scoped_release unlocked;
-  executor.for_each(ceil_div(n, kPanel), [&](Index panel) {
+  team.for_each(ceil_div(n, kPanel), [&](Index panel) {
     thread_local Buffer scratch;
     isa.search()(job, panel * kPanel, isa.row_ops(), scratch.reserve<float>(search_scratch(k, groups)));
   });
@@ -82,13 +82,13 @@ void bind_solve(nb::module_& module) {
   using namespace nb::literals;
   module.def("has_product", [](std::string_view isa) { return usable_isa(isa).product() != nullptr; }, "isa"_a);
   nb::class_<Operand>(module, "Operand")
-      .def("__init__", construct, "values"_a.noconvert(), "isa"_a, "executor"_a)
+      .def("__init__", construct, "values"_a.noconvert(), "isa"_a, "team"_a)
       .def("__len__", &Operand::lanes)
-      .def("multiply", multiply, "other"_a, "out"_a.noconvert(), "accumulate"_a, "lower"_a, "executor"_a);
+      .def("multiply", multiply, "other"_a, "out"_a.noconvert(), "accumulate"_a, "lower"_a, "team"_a);
   module.def("search", search, "weights"_a.noconvert(), "hessian"_a.noconvert(), "order"_a.noconvert(),
              "feedback"_a.noconvert(), "pivots"_a.noconvert(), "bits"_a, "group_size"_a, "grid"_a, "scale_dtype"_a,
              "trials"_a, "sweeps"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), "isa"_a,
-             "executor"_a);
+             "team"_a);
 }
 
 }  // namespace woq::bindings

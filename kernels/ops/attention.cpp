@@ -149,14 +149,14 @@ class Attention {
 };
 
 // One token of one sequence: every chunk of every head is an item.
-void attend_split(const Attention& attention, Index blocks, const Executor& executor) {
+void attend_split(const Attention& attention, Index blocks, const ThreadTeam& team) {
   thread_local Buffer partials;
   const Block any = attention.block(0, blocks);
   const Index first = attention.first_chunk(any);
   const Index chunks = Attention::end_chunk(any) - first;
   const Index floats = attention.partial_floats(1);
   auto* data = partials.reserve<float>(blocks * ceil_div(any.segment->cache->capacity(), kChunk) * floats);
-  executor.for_each(blocks * chunks, [&](Index item) {
+  team.for_each(blocks * chunks, [&](Index item) {
     attention.attend_chunk(attention.block(item / chunks, blocks), first + item % chunks,
                            attention.partial_at(data + item * floats));
   });
@@ -171,13 +171,13 @@ void attend_split(const Attention& attention, Index blocks, const Executor& exec
 
 }  // namespace
 
-void attend(const AttentionJob& job, const RowOps& ops, const Executor& executor) {
+void attend(const AttentionJob& job, const RowOps& ops, const ThreadTeam& team) {
   const Attention attention(job, ops);
   const Index blocks = attention.blocks();
-  if (job.segments.size() == 1 && job.segments[0].rows == 1 && blocks < kSplitBelow * executor.threads()) {
-    attend_split(attention, blocks, executor);
+  if (job.segments.size() == 1 && job.segments[0].rows == 1 && blocks < kSplitBelow * team.threads()) {
+    attend_split(attention, blocks, team);
   } else {
-    executor.for_each(blocks, [&](Index index) { attention.attend_block(attention.block(index, blocks)); });
+    team.for_each(blocks, [&](Index index) { attention.attend_block(attention.block(index, blocks)); });
   }
 }
 

@@ -4,7 +4,7 @@
 // order. So the result is the same whether a token came alone or in a prefill, and whichever threads ran it.
 #pragma once
 
-#include "base/executor.h"
+#include "base/thread_team.h"
 #include "decoder/model.h"
 #include "ops/kv_cache.h"
 
@@ -19,6 +19,6 @@ struct AttentionJob {
   float* out;                                  // [rows, query_width]
 };
 
-void attend(const AttentionJob& job, const RowOps& ops, const Executor& executor);
+void attend(const AttentionJob& job, const RowOps& ops, const ThreadTeam& team);
 
 }  // namespace woq

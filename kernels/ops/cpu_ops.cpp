@@ -9,7 +9,7 @@ namespace woq {
 
 void CpuOps::for_each_row(Index rows, FunctionRef<void(Index)> body) const {
   constexpr Index kRowsPerItem = 8;
-  executor_.for_each(ceil_div(rows, kRowsPerItem), [&](Index item) {
+  team_.for_each(ceil_div(rows, kRowsPerItem), [&](Index item) {
     for (Index row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row) body(row);
   });
 }
@@ -31,7 +31,7 @@ void CpuOps::norm(const Norm& norm, const float* x, Index rows, float* out) cons
 }
 
 void CpuOps::linear(const Linear& linear, const float* x, Index rows, float* out, bool accumulate) const {
-  linear.apply(x, rows, out, accumulate, *ops_, executor_);
+  linear.apply(x, rows, out, accumulate, *ops_, team_);
 }
 
 void CpuOps::activate(Activation kind, bool gated, const float* x, Index rows, Index width, float* out) const {
@@ -82,7 +82,7 @@ void CpuOps::attend(const Model<CpuOps>& model, Index layer, std::span<const Seg
   const auto& weights = model.layers[layer];
   const Index size = shape.head_size;
   const Index group = shape.heads / shape.kv_heads;
-  executor_.for_each(std::ssize(segments) * shape.kv_heads, [&](Index item) {
+  team_.for_each(std::ssize(segments) * shape.kv_heads, [&](Index item) {
     const Segment<KvCache>& segment = segments[item / shape.kv_heads];
     const Index head = item % shape.kv_heads;
     for (Index token = 0; token < segment.rows; ++token) {
@@ -96,7 +96,7 @@ void CpuOps::attend(const Model<CpuOps>& model, Index layer, std::span<const Seg
       segment.cache->write(layer, head, segment.first_position + token, key, key + shape.kv_heads * size, *ops_);
     }
   });
-  woq::attend({shape, layer, weights.window, segments, qkv, out}, *ops_, executor_);
+  woq::attend({shape, layer, weights.window, segments, qkv, out}, *ops_, team_);
 }
 
 }  // namespace woq

@@ -21,7 +21,7 @@ class CpuOps {
     [[nodiscard]] Normalization view() const { return {weight.data(), bias.data(), epsilon, centred}; }
   };
 
-  CpuOps(const RowOps& ops, int threads) : ops_(&ops), executor_(threads) {}
+  CpuOps(const RowOps& ops, int threads) : ops_(&ops), team_(threads) {}
 
   // Memory that lasts as long as this object.
   float* workspace(Index floats) { return workspaces_.emplace_back().reserve<float>(floats); }
@@ -48,7 +48,7 @@ class CpuOps {
   void prepare_head(float* head, Index size, const Norm* norm, Index row, float scale) const;
 
   const RowOps* ops_;
-  Executor executor_;
+  ThreadTeam team_;
   std::vector<Buffer> workspaces_;
   std::vector<float> rotations_;  // [rows][cosines, then sines]; empty without RoPE
 };

@@ -34,11 +34,11 @@ uint64_t read_lines(const uint64_t* words, Index count, Index streams, Index ahe
 
 }  // namespace
 
-double arithmetic_limit(const GemmKernel& kernel, const Executor& executor) {
+double arithmetic_limit(const GemmKernel& kernel, const ThreadTeam& team) {
   if (kernel.peak == nullptr) return 0;
   return best_rate(12, [&] {
     std::atomic<int64_t> operations = 0;
-    executor.for_each(Index{64} * executor.threads(), [&](Index) {
+    team.for_each(Index{64} * team.threads(), [&](Index) {
       alignas(64) std::byte data[4096] = {};
       operations += kernel.peak(10000, data);
     });
@@ -46,13 +46,13 @@ double arithmetic_limit(const GemmKernel& kernel, const Executor& executor) {
   });
 }
 
-double bandwidth_limit(Index bytes, const Executor& executor) {
+double bandwidth_limit(Index bytes, const ThreadTeam& team) {
   constexpr Index kItemWords = Index{1} << 17;
   constexpr Index kFarthest = 512;
   const Index items = bytes / 8 / kItemWords;
   Buffer buffer;
   auto* words = buffer.reserve<uint64_t>(items * kItemWords + kFarthest);
-  executor.for_each(items, [&](Index item) {
+  team.for_each(items, [&](Index item) {
     for (Index i = item * kItemWords; i < (item + 1) * kItemWords; ++i) words[i] = (i + 1) * 0x9e3779b97f4a7c15U;
   });
   double best = 0;
@@ -60,7 +60,7 @@ double bandwidth_limit(Index bytes, const Executor& executor) {
   for (const Index streams : {1, 2, 4}) {
     for (const Index ahead : {kFarthest / 4, kFarthest}) {
       best = std::max(best, best_rate(3, [&] {
-                        executor.for_each(items, [&](Index item) {
+                        team.for_each(items, [&](Index item) {
                           sink += read_lines(words + item * kItemWords, kItemWords, streams, ahead);
                         });
                         return static_cast<double>(items * kItemWords * 8);

@@ -9,11 +9,11 @@ namespace woq {
 namespace {
 
 void multiply_dense(const DenseMatrix& weight, const float* x, Index m, const float* bias, const RowOps& ops,
-                    const Executor& executor, Epilogue epilogue) {
+                    const ThreadTeam& team, Epilogue epilogue) {
   constexpr Index kRows = 48;
   constexpr Index kColumns = 4 * kPanel;
   const Index column_items = ceil_div(weight.n(), kColumns);
-  executor.for_each(ceil_div(m, kRows) * column_items, [&](Index item) {
+  team.for_each(ceil_div(m, kRows) * column_items, [&](Index item) {
     alignas(64) float sums[kRows * kColumns];
     const Index row = item / column_items * kRows;
     const Index column = item % column_items * kColumns;
@@ -61,7 +61,7 @@ void Linear::append(Part part, Index n, Index k) {
 }
 
 void Linear::apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops,
-                   const Executor& executor) const {
+                   const ThreadTeam& team) const {
   for (const Part& part : parts_) {
     const auto deliver = [&](const OutputBlock& block) {
       for (Index row = 0; row < block.rows; ++row) {
@@ -76,9 +76,9 @@ void Linear::apply(const float* x, Index rows, float* out, bool accumulate, cons
     };
     const float* bias = part.bias.empty() ? nullptr : part.bias.data();
     if (part.packed) {
-      Matmul{*part.kernel, executor}(x, rows, inputs_, *part.packed, bias, deliver);
+      Matmul{*part.kernel, team}(x, rows, inputs_, *part.packed, bias, deliver);
     } else {
-      multiply_dense(*part.dense, x, rows, bias, ops, executor, deliver);
+      multiply_dense(*part.dense, x, rows, bias, ops, team, deliver);
     }
   }
 }

@@ -21,8 +21,7 @@ class Linear {
   [[nodiscard]] Index outputs() const { return outputs_; }
 
   // out[rows, outputs] is set to the product, or has it added.
-  void apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops,
-             const Executor& executor) const;
+  void apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops, const ThreadTeam& team) const;
 
   void read_row(Index row, float* out) const;
 

@@ -26,9 +26,9 @@ class Pass {
         tile_rows_(direct_ ? kernel_.direct_rows : kernel_.tile_rows),
         block_rows_(round_up(ceil_div(m, ceil_div(m, kBlockRows)), tile_rows_)),
         row_bytes_(layout_.steps * kernel_.block_bytes) {
-    const bool wide = layout_.panels >= 2 * kItemPanels * matmul.executor.threads();
+    const bool wide = layout_.panels >= 2 * kItemPanels * matmul.team.threads();
     const Index unit = direct_ ? (wide ? kItemPanels : 2) : std::lcm(Index{2}, kernel_.tile_panels);
-    const Index wanted = layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.executor.threads());
+    const Index wanted = layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.team.threads());
     item_panels_ = std::max(unit, std::min(wanted, kItemPanels) / unit * unit);
     column_items_ = ceil_div(layout_.panels, item_panels_);
     thread_local Buffer activations;
@@ -108,8 +108,8 @@ void Matmul::operator()(const float* x, Index m, Index stride, const PackedMatri
                         Epilogue epilogue) const {
   for (Index first = 0; first < m; first += kPassRows) {
     const Pass pass(*this, weight, std::min(kPassRows, m - first));
-    executor.for_each(pass.tiles(), [&](Index tile) { pass.prepare(tile, x + first * stride, stride); });
-    executor.for_each(pass.items(), [&](Index item) {
+    team.for_each(pass.tiles(), [&](Index tile) { pass.prepare(tile, x + first * stride, stride); });
+    team.for_each(pass.items(), [&](Index item) {
       OutputBlock block = pass.compute(item, bias);
       block.first_row += first;
       epilogue(block);

@@ -2,7 +2,7 @@
 // them.
 #pragma once
 
-#include "base/executor.h"
+#include "base/thread_team.h"
 #include "cpu/kernel.h"
 #include "pack/packed_matrix.h"
 
@@ -21,7 +21,7 @@ using Epilogue = FunctionRef<void(const OutputBlock&)>;
 
 struct Matmul {
   const GemmKernel& kernel;
-  const Executor& executor;
+  const ThreadTeam& team;
 
   // x has m rows that are `stride` floats apart. `bias` is [n], or null.
   void operator()(const float* x, Index m, Index stride, const PackedMatrix& weight, const float* bias,

@@ -14,11 +14,11 @@ void fill_panel(const std::byte* rows, Index count, Index k, std::byte* panel) {
 
 }  // namespace
 
-DenseMatrix::DenseMatrix(const std::byte* values, Index n, Index k, FloatType type, const Executor& executor)
+DenseMatrix::DenseMatrix(const std::byte* values, Index n, Index k, FloatType type, const ThreadTeam& team)
     : n_(n), k_(k), type_(type) {
   std::byte* data = data_.reserve(ceil_div(n, kPanel) * panel_bytes());
   const auto fill = type == FloatType::kFp32 ? fill_panel<uint32_t> : fill_panel<uint16_t>;
-  executor.for_each(ceil_div(n, kPanel), [&](Index index) {
+  team.for_each(ceil_div(n, kPanel), [&](Index index) {
     fill(values + index * panel_bytes(), n - index * kPanel, k, data + index * panel_bytes());
   });
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "base/executor.h"
+#include "base/thread_team.h"
 #include "pack/layout.h"
 
 namespace woq {
@@ -9,7 +9,7 @@ namespace woq {
 // An [n, k] weight that was left as floats, in its own type, as [panels][k][16 outputs].
 class DenseMatrix {
  public:
-  DenseMatrix(const std::byte* values, Index n, Index k, FloatType type, const Executor& executor);
+  DenseMatrix(const std::byte* values, Index n, Index k, FloatType type, const ThreadTeam& team);
 
   [[nodiscard]] Index n() const { return n_; }
   [[nodiscard]] Index k() const { return k_; }

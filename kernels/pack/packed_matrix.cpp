@@ -87,9 +87,9 @@ void fill_row(const StoredWeight& weight, const Layout layout, Index row, std::b
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(const StoredWeight& weight, const Executor& executor) : layout_(plan_layout(weight)) {
+PackedMatrix::PackedMatrix(const StoredWeight& weight, const ThreadTeam& team) : layout_(plan_layout(weight)) {
   std::byte* data = data_.reserve(bytes());
-  executor.for_each(layout_.panels, [&](Index index) {
+  team.for_each(layout_.panels, [&](Index index) {
     std::byte* to = data + index * layout_.panel_bytes;
     const Index end = smaller(layout_.n, (index + 1) * kPanel);
     if (end % kPanel != 0) std::memset(to, 0, static_cast<size_t>(layout_.panel_bytes));

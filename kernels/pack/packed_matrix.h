@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "base/executor.h"
+#include "base/thread_team.h"
 #include "pack/layout.h"
 
 namespace woq {
@@ -20,7 +20,7 @@ struct StoredWeight {
 // A weight in the kernels' layout, at the size that it has in the file. It never changes once it is built.
 class PackedMatrix {
  public:
-  PackedMatrix(const StoredWeight& weight, const Executor& executor);
+  PackedMatrix(const StoredWeight& weight, const ThreadTeam& team);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const std::byte* panel(Index index) const { return data_.data() + index * layout_.panel_bytes; }

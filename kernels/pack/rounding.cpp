@@ -3,14 +3,14 @@
 #include <atomic>
 
 #include "base/buffer.h"
-#include "base/executor.h"
+#include "base/thread_team.h"
 
 namespace woq {
 
-RoundStatus round_to_nearest(const RoundJob& job, RoundRow round_row, const Executor& executor) {
+RoundStatus round_to_nearest(const RoundJob& job, RoundRow round_row, const ThreadTeam& team) {
   constexpr Index kRowsPerItem = 16;
   std::atomic<RoundStatus> worst{RoundStatus::kOk};
-  executor.for_each(ceil_div(job.n, kRowsPerItem), [&](Index item) {
+  team.for_each(ceil_div(job.n, kRowsPerItem), [&](Index item) {
     thread_local Buffer floats;
     thread_local Buffer codes;
     const Index padded = round_up(job.k, 32);

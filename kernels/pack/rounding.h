@@ -4,7 +4,7 @@
 
 namespace woq {
 
-class Executor;
+class ThreadTeam;
 
 enum class Grid : uint8_t { kAsym, kSymFull, kSymRestricted };
 
@@ -27,6 +27,6 @@ struct RoundJob {
 // Rounds one row. `floats` and `codes` are scratch, each with room for k rounded up to 32.
 using RoundRow = RoundStatus (*)(const RoundJob& job, Index row, float* floats, uint8_t* codes);
 
-RoundStatus round_to_nearest(const RoundJob& job, RoundRow round_row, const Executor& executor);
+RoundStatus round_to_nearest(const RoundJob& job, RoundRow round_row, const ThreadTeam& team);
 
 }  // namespace woq

@@ -4,7 +4,7 @@
 
 namespace woq {
 
-Operand::Operand(const Strided& values, const ProductKernel& kernel, const Executor& executor)
+Operand::Operand(const Strided& values, const ProductKernel& kernel, const ThreadTeam& team)
     : kernel_(&kernel),
       lanes_(values.lanes),
       depth_(values.depth),
@@ -14,7 +14,7 @@ Operand::Operand(const Strided& values, const ProductKernel& kernel, const Execu
   const auto bytes = static_cast<size_t>(panels * slices_ * piece_bytes(slice_depth_));
   data_.reset(static_cast<std::byte*>(::operator new(bytes, std::align_val_t{64})));
   const bool across = values.lane_stride == 1;  // consecutive items then read consecutive memory
-  executor.for_each(panels * slices_, [&](Index item) {
+  team.for_each(panels * slices_, [&](Index item) {
     const Index panel = across ? item % panels : item / slices_;
     const Index slice = across ? item / panels : item % slices_;
     Strided part = values;
@@ -25,10 +25,10 @@ Operand::Operand(const Strided& values, const ProductKernel& kernel, const Execu
   });
 }
 
-void Operand::multiply(const Operand& other, float* out, bool accumulate, bool lower, const Executor& executor) const {
+void Operand::multiply(const Operand& other, float* out, bool accumulate, bool lower, const ThreadTeam& team) const {
   constexpr Index kSide = 4 * kPanel;
   const Index across = ceil_div(other.lanes_, kSide);
-  executor.for_each(ceil_div(lanes_, kSide) * across, [&](Index item) {
+  team.for_each(ceil_div(lanes_, kSide) * across, [&](Index item) {
     const Index top = item / across * kSide;
     const Index left = item % across * kSide;
     if (lower && left > top) return;

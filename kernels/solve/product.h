@@ -4,7 +4,7 @@
 #include <memory>
 #include <new>
 
-#include "base/executor.h"
+#include "base/thread_team.h"
 #include "solve/solver_kernels.h"
 
 namespace woq {
@@ -12,14 +12,14 @@ namespace woq {
 // One side of a product, as pieces: [panels][slices].
 class Operand {
  public:
-  Operand(const Strided& values, const ProductKernel& kernel, const Executor& executor);
+  Operand(const Strided& values, const ProductKernel& kernel, const ThreadTeam& team);
 
   [[nodiscard]] Index lanes() const { return lanes_; }
   [[nodiscard]] Index depth() const { return depth_; }
 
   // out[lanes, other.lanes] is set to this * other^T, or has it added. With `lower`, for a symmetric result, what
   // lies above the diagonal may be left out.
-  void multiply(const Operand& other, float* out, bool accumulate, bool lower, const Executor& executor) const;
+  void multiply(const Operand& other, float* out, bool accumulate, bool lower, const ThreadTeam& team) const;
 
  private:
   [[nodiscard]] Index depth_of(Index slice) const { return smaller(slice_depth_, depth_ - slice * slice_depth_); }

@@ -173,7 +173,6 @@ void bind_device_decoder(nb::module_& module) {
           },
           "device"_a, "values"_a.noconvert(), "epsilon"_a, "centred"_a);
   bind_model<DeviceOps>(module);
-  nb::class_<KvCache>(module, "KvCache").def_prop_ro("length", &KvCache::length);
   nb::class_<DeviceDecoder>(module, "Decoder")
       .def(
           "__init__",

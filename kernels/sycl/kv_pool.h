@@ -19,7 +19,6 @@ struct KvLayer {
     if (type == FloatType::kFp32) return reinterpret_cast<const float*>(from)[index];
     return from_fp16(reinterpret_cast<const uint16_t*>(from)[index]);
   }
-  // Saturates, so that one large value can't turn a whole cache into NaN.
   void write(std::byte* to, Index index, float value) const {
     if (type == FloatType::kFp32) {
       reinterpret_cast<float*>(to)[index] = value;

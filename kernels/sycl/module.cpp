@@ -16,7 +16,7 @@ using device::kLanes;
 using device::Linear;
 
 // woqtool/engine/sycl.py refuses a module that was built for another.
-constexpr int kInterface = 1;
+constexpr int kInterface = 2;
 
 nb::list describe_devices() {
   namespace info = sycl::info::device;

@@ -1,8 +1,13 @@
 """What the benchmarks report, never how fast anything is."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
-from woqtool.bench import limits
+from woqtool.bench import limits, model
+from woqtool.engine.native.cpu import NativeEngine
+from woqtool.models.torch_engine import TorchEngine
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +22,6 @@ def test_gemm_times_every_combination_beside_peers_that_compute_the_same(woq):
     single = report["results"][1]
     assert single["speedup_over"].keys() == {"onnxruntime", "torch_int4", "torch_bf16", "torch_fp32"}
     assert single["bytes_per_s"] / single["ops_per_s"] == pytest.approx((4 + 20 / 128) / 8 / 2)
-    assert single["share_of_bandwidth"] == single["bytes_per_s"] / report["limits"]["bytes_per_s"]
     assert "int3 asym g128" in woq(*arguments, "--no-peers", "--isa", "scalar").out
 
 
@@ -26,12 +30,28 @@ def test_bad_options_are_refused(woq, option):
     woq("bench", "gemm", *option).fails(2, option[0])
 
 
-@pytest.mark.parametrize("engine", ["native", "torch"])
-def test_model_reports_the_promised_keys(woq, packed, engine):
-    arguments = ("bench", "model", packed, "--prompt-tokens", 20, "--new-tokens", 3, "--repeats", 1, "--engine", engine)
+@pytest.mark.parametrize("engine", [NativeEngine, TorchEngine])
+def test_model_reports_the_rates_of_a_known_clock(woq, packed, engine, monkeypatch):
+    """Reading the prompt takes 4 s, and each later token 0.5 s."""
+    now, generate = [0.0], engine.generate
+
+    def slowly(self, prompts, decoding):
+        def done(place, tokens):
+            now[0] += 4 if len(tokens) == 1 else 0.5
+            return decoding.done(place, tokens)
+
+        return generate(self, prompts, replace(decoding, done=done))
+
+    monkeypatch.setattr(engine, "generate", slowly)
+    monkeypatch.setattr(model, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    name = "native" if engine is NativeEngine else "torch"
+    arguments = ("bench", "model", packed, "--prompt-tokens", 20, "--new-tokens", 3, "--repeats", 1, "--engine", name)
     report = woq(*arguments, "--json").json
-    assert report["runtime"]["engine"] == engine
-    assert report["prefill_tokens_per_s"] == 20 / report["seconds_to_first_token"]
-    assert min(report[key] for key in ("decode_tokens_per_s", "peak_memory_bytes", "decode_share_of_bandwidth")) > 0
+    assert report["runtime"]["engine"] == name
+    assert [report[key] for key in ("seconds_to_first_token", "prefill_tokens_per_s", "decode_tokens_per_s")] == [
+        4,
+        5,
+        2,
+    ]
     assert "Peak memory" in woq(*arguments).out
-    woq("bench", "model", packed, "--engine", engine).fails(2, "576", "128")
+    woq("bench", "model", packed, "--engine", name).fails(2, "576", "128")

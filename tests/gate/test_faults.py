@@ -13,8 +13,8 @@ import yaml
 import woqtool
 from tests import faults, oracles, tiny
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.hardware import usable_isas
-from woqtool.engine.runtime import COMPUTES
+from woqtool.runtime.hardware import usable_isas
+from woqtool.runtime.options import COMPUTES
 
 REAL_MODEL = os.environ.get("WOQ_TEST_MODEL")
 GROUP_SIZE = 512 if REAL_MODEL else 64  # leaves a short group in all but the MLP's second layer

@@ -10,7 +10,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from woqtool.errors import InputError
-from woqtool.gate import schema
 from woqtool.gate.recipe import Recipe
 
 ROOT = Path(__file__).parent.parent.parent
@@ -122,9 +121,9 @@ def test_any_recipe_is_read_or_refused(tmp_path, data, replacement):
         assert re.search(r"r\.yaml:\d+: ", str(error))
 
 
-def test_the_shipped_schema_is_current_and_catches_a_typo():
-    shipped = (ROOT / "recipes/recipe.schema.json").read_text()
-    assert json.loads(shipped) == json.loads(schema.json_schema()), "write it again: python -m woqtool.gate.schema"
+def test_the_schema_that_init_writes_catches_a_typo(woq, tmp_path):
+    woq("init")
+    shipped = (tmp_path / "recipe.schema.json").read_text()
     with pytest.raises(jsonschema.ValidationError, match="max_dorp"):
         jsonschema.validate(yaml.safe_load(VALID.replace("max_drop", "max_dorp")), json.loads(shipped))
 

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
 from tests import faults
-from woqtool.engine import hardware
+from woqtool.runtime import hardware
 
 NAME = '<img src=x onerror="document.title=1"> | *a* [b](c) `d` [/red] www.e.org & ]]>'
 LAYER = "model.layers.1.mlp.down_proj"

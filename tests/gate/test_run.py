@@ -12,23 +12,21 @@ import yaml
 import woqtool
 from tests import faults, oracles, tiny
 from woqtool import cache
-from woqtool.engine import hardware
-from woqtool.evaluation import fidelity
+from woqtool.evaluation import builtin
 from woqtool.evaluation.scores import Metric, Samples
 from woqtool.gate.checks import decide
 from woqtool.gate.lock import Lock, read_lock
 from woqtool.gate.recipe import Rule
-from woqtool.gate.workbench import Workbench
+from woqtool.gate.results import Results
 from woqtool.models.torch_engine import TorchEngine
+from woqtool.runtime import hardware
 
 
 @pytest.fixture
 def work(monkeypatch):
     """The tasks that get scored, as opposed to found in the cache."""
-    done, score = [], Workbench._score_task
-    monkeypatch.setattr(
-        Workbench, "_score_task", lambda self, task, *rest: done.append(task) or score(self, task, *rest)
-    )
+    done, score = [], Results._score_task
+    monkeypatch.setattr(Results, "_score_task", lambda self, task, *rest: done.append(task) or score(self, task, *rest))
     return done
 
 
@@ -200,14 +198,14 @@ def test_an_unchanged_run_imports_no_torch(woq, recipe, passages):
 
 def test_an_interrupted_run_goes_on_where_it_stopped(woq, recipe, monkeypatch, work, tmp_path):
     assert woq("run", recipe(matrix={"bits": [8]})).code == 0
-    path, score = recipe(matrix={"bits": [2, 3, 4]}), fidelity.window_divergences
+    path, score = recipe(matrix={"bits": [2, 3, 4]}), builtin.measure
 
     def interrupted(*arguments):
         if len(work) == 4:
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(fidelity, "window_divergences", interrupted)
+    monkeypatch.setattr(builtin, "measure", interrupted)
     assert woq("run", path).code == 130
     assert not (tmp_path / "woq-report/report.json").exists()  # the earlier run's
     work.clear()

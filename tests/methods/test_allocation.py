@@ -9,8 +9,8 @@ import woqtool
 from tests import tiny
 from woqtool.checkpoint.format import Layer
 from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.methods.allocation import allocate
-from woqtool.methods.widths import at_width
+from woqtool.methods.mixed_bits.allocation import allocate
+from woqtool.methods.mixed_bits.widths import at_width
 from woqtool.quant.scheme import BITS, Scheme
 
 

@@ -5,9 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from woqtool.methods import network
+from woqtool.calibration import network
+from woqtool.checkpoint.reader import Checkpoint
 from woqtool.pipeline import calibrate as pipeline
 
+FIRST = "model.layers.0.self_attn.q_proj"
 ELSEWHERE, HOST = torch.device("meta"), torch.device("cpu")
 
 
@@ -53,7 +55,8 @@ class Pretence(TorchDispatchMode):
 @pytest.mark.parametrize("options", [{"bits": 4, "target_bits": 3.7}, {"tune_by": "block"}])
 def test_the_solver_moves_to_the_device(llama, calibrate, divergence, monkeypatch, options):
     options = options | {"method": "tuned", "samples": 6, "seq_len": 32}
-    expected = divergence(llama, calibrate(llama, **options))
+    on_cpu = calibrate(llama, **options)
+    expected, first = divergence(llama, on_cpu), Checkpoint(on_cpu).weight(FIRST)
     mode = Pretence()
     monkeypatch.setattr(pipeline, "solver_device", lambda _: ELSEWHERE)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**10, 10**10))
@@ -65,7 +68,9 @@ def test_the_solver_moves_to_the_device(llama, calibrate, divergence, monkeypatc
     finally:
         mode.__exit__(None, None, None)
     assert Pretence.products > 100
-    assert divergence(llama, path) == pytest.approx(expected, rel=0.25)
+    # The CPU's own kernels sum in another order. A few ties fall otherwise, and later layers make up for those.
+    assert (Checkpoint(path).weight(FIRST).codes() == first.codes()).mean() > 0.9
+    assert divergence(llama, path) == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["cuda", "xpu"])

@@ -8,8 +8,8 @@ import torch
 import woqtool
 from tests import oracles, tiny
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.methods import tuned
-from woqtool.methods.learner import Learner
+from woqtool.methods.tuned import solve as tuned
+from woqtool.methods.tuned.learner import Learner
 from woqtool.pipeline import calibrate as pipeline
 
 
@@ -50,7 +50,7 @@ def test_every_grid_improves_and_passes_diagnosis(woq, llama, calibrate, diverge
 
 def test_later_layers_make_up_for_earlier_ones(llama, calibrate, divergence, monkeypatch):
     corrected = divergence(llama, calibrate(llama, samples=64))
-    monkeypatch.setattr("woqtool.methods.block_solver.CORRECTION", 0)
+    monkeypatch.setattr("woqtool.methods.gptq.block_solver.CORRECTION", 0)
     assert corrected < 0.95 * divergence(llama, calibrate(llama, samples=64))
 
 
@@ -58,7 +58,9 @@ def test_later_layers_make_up_for_earlier_ones(llama, calibrate, divergence, mon
 def test_tuning_improves_on_its_start_and_a_harmful_round_is_dropped(
     llama, calibrate, divergence, monkeypatch, tune_by
 ):
-    monkeypatch.setattr("woqtool.methods.block_solver.CORRECTION", -0.5)  # leaves a random model something to learn
+    monkeypatch.setattr(
+        "woqtool.methods.gptq.block_solver.CORRECTION", -0.5
+    )  # leaves a random model something to learn
     start = calibrate(llama, "start", bits=2, samples=64)
     assert divergence(llama, calibrate(llama, bits=2, samples=64, method="tuned", tune_by=tune_by)) < divergence(
         llama, start
@@ -96,9 +98,9 @@ def test_a_learner_has_autograds_gradients_and_repairs_wrong_codes(packed):
 
 
 def test_a_model_too_large_for_whole_steps_is_tuned_by_block(woq, llama, text, monkeypatch):
-    needs = pipeline.Needs.__init__
+    needs = pipeline.MemoryEstimate.__init__
     monkeypatch.setattr(
-        pipeline.Needs, "__init__", lambda self, *a: needs(self, *a) or setattr(self, "whole_model", 10**15)
+        pipeline.MemoryEstimate, "__init__", lambda self, *a: needs(self, *a) or setattr(self, "whole_model", 10**15)
     )
     command = ("quantize", llama, "--method", "tuned", "--calibration", text, "--samples", 4, "--seq-len", 32)
     woq(*command, "--tune-by", "model").fails(3, "whole-model step", "--tune-by block")

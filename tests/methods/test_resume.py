@@ -7,9 +7,10 @@ import pytest
 
 from tests import tiny
 from woqtool.cache import Cache
-from woqtool.methods import gptq, tuned
-from woqtool.methods.block_solver import BlockSolver
-from woqtool.methods.workspace import Workspace
+from woqtool.calibration.workspace import Workspace
+from woqtool.methods.gptq import solve as gptq
+from woqtool.methods.gptq.block_solver import BlockSolver
+from woqtool.methods.tuned import solve as tuned
 from woqtool.pipeline import calibrate as pipeline
 
 SMALL = {"samples": 6, "seq_len": 32}
@@ -63,7 +64,7 @@ def test_a_stopped_run_goes_on_and_writes_the_same_bytes(
 
 @pytest.mark.parametrize(
     ("entry", "blocks_left"),
-    [("streams 3", 1), ("solved model.layers.1.mlp.up_proj", 3), ("sensitivity model.layers.3.mlp.down_proj", 1)],
+    [("streams 3 0", 1), ("solved model.layers.1.mlp.up_proj", 3), ("sensitivity model.layers.3.mlp.down_proj", 1)],
 )
 def test_damaged_work_is_done_again_from_the_last_good_block(
     deep, calibrate, monkeypatch, tmp_path, entry, blocks_left

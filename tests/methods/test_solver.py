@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import oracles
-from woqtool.engine.hardware import usable_isas
-from woqtool.engine.runtime import RuntimeOptions
-from woqtool.methods.products import Gram, Products
-from woqtool.methods.solver import Moment, Solver
+from woqtool.calibration.products import Gram, Products
+from woqtool.methods.gptq.grid import UniformGrid
+from woqtool.methods.gptq.solver import Moment, Solver
 from woqtool.quant.floats import to_float32
 from woqtool.quant.scheme import Scheme
+from woqtool.runtime.hardware import usable_isas
+from woqtool.runtime.options import RuntimeOptions
 
 
 def products(isa=None, threads=2):
@@ -61,7 +62,7 @@ def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
             *oracles.round_to_nearest(weights.numpy(), bits, group_size, grid, scale_dtype), group_size
         )
         for isa in usable_isas():
-            weight = Solver(inputs, grid, products(isa)).solve(weights, scheme)
+            weight = Solver(inputs).solve(weights, UniformGrid(scheme, grid, products(isa)))
             assert cost(weight.dequantize(), weights, x) < 0.5 * cost(plain, weights, x)
             assert weight.zero_points().max() < 2**bits
             if grid == "restricted":
@@ -70,8 +71,11 @@ def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
 
 def test_rows_make_up_for_each_other_where_the_output_says_how():
     weights, x, gradients = torch.randn(256, 64), correlated(2000, 64, 1), correlated(2000, 256, 2)
-    solver, scheme = Solver(Moment.of_inputs(x.T @ x, len(x)), "full", products()), Scheme(3, 32, False, "bf16")
-    apart, together = (solver.solve(weights, scheme, g).dequantize() for g in (None, gradients.T @ gradients))
+    solver, grid = (
+        Solver(Moment.of_inputs(x.T @ x, len(x))),
+        UniformGrid(Scheme(3, 32, False, "bf16"), "full", products()),
+    )
+    apart, together = (solver.solve(weights, grid, g).dequantize() for g in (None, gradients.T @ gradients))
     assert cost(together, weights, x, gradients) < 0.85 * cost(apart, weights, x, gradients)
 
 
@@ -84,7 +88,7 @@ def test_degenerate_groups_and_inputs(symmetric, scale_dtype):
     x = correlated(3, 64, 0)
     x[:, 5], x[:, 6] = 0, x[:, 7]
     inputs = Moment.of_inputs(x.T @ x, len(x))
-    weight = Solver(inputs, "full", products()).solve(weights, Scheme(4, 32, symmetric, scale_dtype))
+    weight = Solver(inputs).solve(weights, UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products()))
     scales = to_float32(weight.scales)
     assert inputs.extra_damping and np.isfinite(scales).all() and (scales != 0).all()
     errors = np.abs(weight.dequantize() - weights.numpy()).max(axis=1)

@@ -12,8 +12,8 @@ import transformers
 import woqtool
 from tests import oracles, tiny
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.models.engines import load_checkpoint_engine
+from woqtool.runtime.options import RuntimeOptions
 
 TOKENS = list(range(5, 105))
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 10000.0}

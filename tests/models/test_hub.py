@@ -115,7 +115,7 @@ def test_a_lack_of_disk_is_said_before_the_download(woq, hub, monkeypatch, free,
 
 
 def test_a_lack_of_memory_is_said_before_the_download(woq, hub, monkeypatch):
-    monkeypatch.setattr("woqtool.engine.hardware.available_memory", lambda: 1000)
+    monkeypatch.setattr("woqtool.runtime.hardware.available_memory", lambda: 1000)
     woq("quantize", "org/model").fails(3, "of memory")
     assert hub.sent["model.safetensors"] < len(hub.files["model.safetensors"]) / 4
 

@@ -7,13 +7,13 @@ import transformers
 import woqtool
 from tests import oracles, tiny
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.hardware import usable_isas
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.models.loading import load_float
 from woqtool.models.locate import locate
 from woqtool.models.modules import QuantLinear
 from woqtool.models.source import SourceModel
 from woqtool.models.torch_engine import TorchEngine
+from woqtool.runtime.hardware import usable_isas
+from woqtool.runtime.options import RuntimeOptions
 
 IDS = torch.randint(1, tiny.VOCABULARY, (2, 19), generator=torch.Generator().manual_seed(0))
 

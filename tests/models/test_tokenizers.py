@@ -14,7 +14,7 @@ import transformers
 
 import woqtool
 from tests import oracles, tiny
-from tests.formats.test_gguf import llama_cpp
+from tests.formats.gguf.test_writer import llama_cpp
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.evaluation.fidelity import default_text

@@ -47,9 +47,9 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation) {
     auto result = std::make_shared<Linear>();
     const StoredWeight stored = {
         n / 2, k, 4, k, FloatType::kFp32, codes.data(), reinterpret_cast<const std::byte*>(scales.data()), nullptr};
-    result->append(std::make_shared<PackedMatrix>(stored, Executor(1)), isa.gemm(Compute::kFp32), floats(n / 2, 0));
+    result->append(std::make_shared<PackedMatrix>(stored, ThreadTeam(1)), isa.gemm(Compute::kFp32), floats(n / 2, 0));
     for (Index i = 0; i < n * k / 2; ++i) write_float(codes.data(), i, type, normal(random));
-    result->append(std::make_shared<DenseMatrix>(codes.data(), n / 2, k, type, Executor(1)), {});
+    result->append(std::make_shared<DenseMatrix>(codes.data(), n / 2, k, type, ThreadTeam(1)), {});
     return result;
   };
   Model<CpuOps> model = {kShape,

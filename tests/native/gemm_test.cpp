@@ -82,7 +82,7 @@ void check_case(const Case& c, std::mt19937& random) {
   const Operands o = make_operands(c, random);
   const PackedMatrix weight(
       {n, k, c.bits, group_size, c.scale_type, o.packed.data(), o.scales.data(), c.asym ? o.zeros.data() : nullptr},
-      Executor(2));
+      ThreadTeam(2));
   std::vector<double> expected(m * n);
   std::vector<double> tolerance(m * n);
   for (Index i = 0; i < m * n; ++i) {
@@ -97,13 +97,13 @@ void check_case(const Case& c, std::mt19937& random) {
     for (int compute = 0; isa.usable() && compute < kComputeTypes; ++compute) {
       const GemmKernel& kernel = isa.gemm(static_cast<Compute>(compute));
       std::vector<float> out(m * n);
-      Matmul{kernel, Executor(3)}(o.x.data(), m, weight, o.bias.data(), out.data());
+      Matmul{kernel, ThreadTeam(3)}(o.x.data(), m, weight, o.bias.data(), out.data());
       for (Index i = 0; i < m * n; ++i) {
         CHECK(std::abs(out[i] - expected[i]) <= tolerance[i], "%s, compute %d, int%d, %td x %td x %td: %g, not %g",
               std::string(isa.name).c_str(), compute, c.bits, m, n, k, out[i], expected[i]);
       }
       std::vector<float> alone(n);
-      Matmul{kernel, Executor(1)}(&o.x[(m - 1) * k], 1, weight, o.bias.data(), alone.data());
+      Matmul{kernel, ThreadTeam(1)}(&o.x[(m - 1) * k], 1, weight, o.bias.data(), alone.data());
       CHECK(std::equal(alone.begin(), alone.end(), out.end() - n), "%s, compute %d: a row depends on its batch",
             std::string(isa.name).c_str(), compute);
     }

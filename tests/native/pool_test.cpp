@@ -3,8 +3,8 @@
 #include <thread>
 #include <vector>
 
-#include "base/executor.h"
 #include "base/thread_pool.h"
+#include "base/thread_team.h"
 #include "check.h"
 
 namespace woq {
@@ -13,7 +13,7 @@ namespace {
 // Plain ints on purpose: ThreadSanitizer then checks that a loop's writes are visible when it returns.
 void check_each_item_runs_once(int threads, Index count) {
   std::vector<int> runs(count);
-  Executor{threads}.for_each(count, [&](Index item) { ++runs[item]; });
+  ThreadTeam{threads}.for_each(count, [&](Index item) { ++runs[item]; });
   CHECK(std::ranges::count(runs, 1) == count, "%d threads, %td items", threads, count);
 }
 
@@ -34,7 +34,7 @@ void check_several_callers() {
 void check_exceptions_reach_the_caller() {
   bool caught = false;
   try {
-    Executor{4}.for_each(100, [](Index item) {
+    ThreadTeam{4}.for_each(100, [](Index item) {
       if (item % 30 == 29) throw std::runtime_error("item");
     });
   } catch (const std::runtime_error&) {

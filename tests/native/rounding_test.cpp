@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "base/executor.h"
+#include "base/thread_team.h"
 #include "check.h"
 #include "cpu/dispatch.h"
 #include "pack/bit_stream.h"
@@ -19,7 +19,7 @@ std::vector<std::byte> rounded(RoundJob job, const Isa& isa, int threads) {
   job.packed = bytes.data();
   job.scales = bytes.data() + packed_bytes;
   job.zeros = reinterpret_cast<uint8_t*>(bytes.data() + packed_bytes + groups * 4);
-  CHECK(round_to_nearest(job, isa.round_row(), Executor(threads)) == RoundStatus::kOk, "finite weights were refused");
+  CHECK(round_to_nearest(job, isa.round_row(), ThreadTeam(threads)) == RoundStatus::kOk, "finite weights were refused");
   return bytes;
 }
 

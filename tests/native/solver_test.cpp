@@ -22,10 +22,10 @@ std::vector<float> normal_values(Index count, std::mt19937& random) {
 void check_product(const Isa& isa, Index m, Index n, Index k, std::mt19937& random) {
   const std::vector<float> a = normal_values(m * k, random);
   const std::vector<float> b = normal_values(k * n, random);  // transposed
-  const Executor executor(2);
+  const ThreadTeam team(2);
   std::vector<float> out(m * n, 1);
-  Operand({a.data(), m, k, k, 1}, *isa.product(), executor)
-      .multiply(Operand({b.data(), n, k, 1, n}, *isa.product(), executor), out.data(), true, false, executor);
+  Operand({a.data(), m, k, k, 1}, *isa.product(), team)
+      .multiply(Operand({b.data(), n, k, 1, n}, *isa.product(), team), out.data(), true, false, team);
   for (Index i = 0; i < m * n; ++i) {
     double expected = 1;
     for (Index j = 0; j < k; ++j) expected += double{a[i / n * k + j]} * b[j * n + i % n];

@@ -9,8 +9,8 @@ import pytest
 import woqtool
 from tests import tiny
 from woqtool.checkpoint.writer import CheckpointWriter
-from woqtool.evaluation import fidelity
-from woqtool.methods.block_solver import BlockSolver
+from woqtool.gate import results
+from woqtool.methods.gptq.block_solver import BlockSolver
 
 GPTQ = ("--method", "gptq", "--samples", 2, "--seq-len", 16)
 
@@ -70,9 +70,9 @@ def test_a_change_during_a_gate_is_an_error_and_no_score_is_cached(woq, model, m
         "model: model\nvariants: [{checkpoint: shipped.safetensors}]\neval: {tasks: fidelity, data: a.txt}\n"
         "gates: [{metric: fidelity.kl, max: 9}]"
     )
-    during(monkeypatch, fidelity, "summarize", lambda: overwrite_end(Path(name)))
+    during(monkeypatch, results, "summarize", lambda: overwrite_end(Path(name)))
     woq("run", "r.yaml").fails(2, Path(name).name, "changed while")
-    assert not any('"scores"' in path.read_text() for path in Path(".cache/entries").glob("*.json"))
+    assert not any(b'"scores"' in path.read_bytes() for path in Path(".cache/entries").glob("*.json"))
 
 
 @pytest.mark.parametrize("options", [(), GPTQ])

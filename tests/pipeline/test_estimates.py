@@ -10,7 +10,7 @@ from woqtool.models.blocks import Whole
 from woqtool.models.locate import locate
 from woqtool.models.source import SourceModel
 from woqtool.pipeline import calibrate
-from woqtool.pipeline.needs import Needs
+from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
 
@@ -27,14 +27,14 @@ def test_another_models_unfinished_work_is_not_free_disk(woq, llama, monkeypatch
 
 def test_a_gpus_need_is_held_against_the_gpu_and_leaves_the_hosts_memory(llama, monkeypatch):
     source, gpu = SourceModel(locate(llama)), "cuda"
-    needs = Needs(source, make_plan(source, QuantizeSettings()), 32, 128)
-    monkeypatch.setattr(calibrate, "available_memory", lambda: needs.whole_model)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needs.whole_model, 0))
-    assert calibrate._require_memory(needs, False, "cpu", "it") == 0
-    assert calibrate._require_memory(needs, False, gpu, "it") > needs.whole_model / 3
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needs.block - 1, 0))
+    estimate = MemoryEstimate(source, make_plan(source, QuantizeSettings()), 32, 128)
+    monkeypatch.setattr(calibrate, "available_memory", lambda: estimate.whole_model)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (estimate.whole_model, 0))
+    assert calibrate._require_memory(estimate, False, "cpu", "it") == 0
+    assert calibrate._require_memory(estimate, False, gpu, "it") > estimate.whole_model / 3
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (estimate.block - 1, 0))
     with pytest.raises(MachineError, match="on cuda"):
-        calibrate._require_memory(needs, True, gpu, "it")
+        calibrate._require_memory(estimate, True, gpu, "it")
 
 
 def test_a_model_that_is_one_block_gets_the_smaller_budget(woq, llama, monkeypatch):
@@ -45,6 +45,6 @@ def test_a_model_that_is_one_block_gets_the_smaller_budget(woq, llama, monkeypat
         calibrate, "Workspace", lambda folder, memory: budgets.append(memory) or workspace(folder, memory)
     )
     woq("quantize", llama, *GPTQ, "--calibration", "a.txt")
-    monkeypatch.setattr("woqtool.methods.network.find_blocks", lambda model, _, probes: Whole(model, probes))
+    monkeypatch.setattr("woqtool.calibration.network.find_blocks", lambda model, _, probes: Whole(model, probes))
     woq("quantize", llama, *GPTQ, "--calibration", "a.txt", "--force")
     assert budgets[1] < budgets[0]

@@ -11,7 +11,7 @@ import woqtool
 from tests import oracles, tiny
 from woqtool.checkpoint import container
 from woqtool.checkpoint.writer import CheckpointWriter
-from woqtool.engine.hardware import usable_isas
+from woqtool.runtime.hardware import usable_isas
 
 
 def test_the_bytes_depend_on_neither_isa_nor_threads_nor_chunks(llama, monkeypatch):

@@ -7,19 +7,19 @@ from hypothesis import strategies as st
 
 from tests import oracles
 from woqtool import _native
-from woqtool.engine.hardware import usable_isas
 from woqtool.errors import InputError
 from woqtool.quant import packing
 from woqtool.quant.floats import FLOAT_TYPES, to_float32
 from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.scheme import BITS, Scheme, resolve_group_size
+from woqtool.runtime.hardware import usable_isas
 
 GRIDS = ("asym", "full", "restricted")
 
 
 def rounded(weights, bits=4, group_size=32, grid="asym", scale_dtype="bf16", isa=None, threads=1):
     scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
-    return round_to_nearest("the.layer", weights, scheme, grid, isa or usable_isas()[-1], _native.Executor(threads))
+    return round_to_nearest("the.layer", weights, scheme, grid, isa or usable_isas()[-1], _native.ThreadTeam(threads))
 
 
 @pytest.mark.parametrize(

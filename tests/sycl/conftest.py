@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from woqtool.engine import sycl
 from woqtool.errors import MachineError
+from woqtool.runtime import sycl
 
 REQUIRED = os.environ.get("WOQ_TEST_DEVICE")  # when it is set, nothing here may skip
 

@@ -7,9 +7,10 @@ import torch
 
 import woqtool
 from tests import faults, oracles, tiny
-from tests.engine.test_native_engine import LENGTH, MODELS, TOKENS, in_pieces, native, save
-from woqtool.engine import device_matrix, sycl
+from tests.engine.native.test_cpu import LENGTH, MODELS, TOKENS, in_pieces, native, save
+from woqtool.engine.interface import Decoding
 from woqtool.engine.sampling import Sampling
+from woqtool.runtime import device_matrix, sycl
 
 GREEDY = Sampling().to_transformers()
 
@@ -74,7 +75,7 @@ def test_generation_writes_the_cpus_tokens(device, models):
     engines = [native(path, device=where, compute="fp32") for where in ("cpu", device)]
     for sampling in (GREEDY, Sampling(0.8, 20).to_transformers()):
         expected, actual = (
-            engine.generate(prompts, 6, lambda new: new[-1] % 7 == 0, sampling, 3) for engine in engines
+            engine.generate(prompts, Decoding(6, lambda _, new: new[-1] % 7 == 0, sampling, 3)) for engine in engines
         )
         assert actual == expected
 
@@ -82,7 +83,7 @@ def test_generation_writes_the_cpus_tokens(device, models):
 @pytest.mark.parametrize("name", ["llama", "opt, as 350m"])
 def test_a_greedy_token_is_one_wait_a_few_bytes_and_no_allocation(device, models, name):
     engine, counts = native(models(name)[0], device=device), []
-    engine.generate([TOKENS[:20]], 12, lambda *_: counts.append(engine.device.handle.counts()), GREEDY, 0)
+    engine.generate([TOKENS[:20]], Decoding(12, lambda *_: counts.append(engine.device.handle.counts())))
     for before, after in zip(counts, counts[1:], strict=False):  # noqa: RUF007
         assert (after.waits - before.waits, after.allocations - before.allocations) == (1, 0)
         assert 0 < after.copied_bytes - before.copied_bytes <= 20

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from tests import oracles
-from woqtool.engine import device_matrix, sycl
-from woqtool.engine.device_matrix import DeviceMatrix
-from woqtool.engine.matrix import rounded_activations
 from woqtool.errors import MachineError
 from woqtool.quant.floats import from_float32, to_float32
 from woqtool.quant.scheme import BITS, Scheme
 from woqtool.quant.weight import from_codes
+from woqtool.runtime import device_matrix, sycl
+from woqtool.runtime.device_matrix import DeviceMatrix
+from woqtool.runtime.matrix import rounded_activations
 
 SHAPES = [(1, 1, 32), (33, 100, 64), (70, 1000, 96), (129, 257, 257), (64, 128, 32)]  # n, k, group size
 ROWS = (1, 5, 7, 150)

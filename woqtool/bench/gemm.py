@@ -13,12 +13,12 @@ import torch
 from woqtool.bench import limits, peers
 from woqtool.bench.peers import Contender
 from woqtool.checkpoint.format import Layer
-from woqtool.engine import hardware
-from woqtool.engine.runtime import Runtime, RuntimeOptions
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice, progress
 from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.runtime import hardware
+from woqtool.runtime.options import Runtime, RuntimeOptions
 
 STREAMED_ROWS = 16  # up to here, memory can be the limit, so the weights must not stay in the cache
 SETTLE_SECONDS = 0.01  # for the last contender's threads to stop spinning
@@ -26,7 +26,7 @@ SLOW_SECONDS = 1.5  # a contender whose run takes longer is run once
 
 
 @dataclass(frozen=True)
-class Plan:
+class Cases:
     shapes: Sequence[tuple[int, int]]  # k, n
     rows: Sequence[int]
     settings: Sequence[QuantizeSettings]
@@ -35,22 +35,22 @@ class Plan:
     with_peers: bool
 
 
-def run(plan: Plan) -> dict[str, Any]:
-    runtimes = [options.resolve() for options in plan.options]
+def run(cases: Cases) -> dict[str, Any]:
+    runtimes = [options.resolve() for options in cases.options]
     first = runtimes[0]
     torch.set_num_threads(first.threads)
-    if plan.with_peers and not peers.has_onnx_runtime():
+    if cases.with_peers and not peers.has_onnx_runtime():
         notice("ONNX Runtime is left out. To time it too: pip install onnx onnxruntime")
     results = []
-    with progress("Timing", len(plan.shapes) * len(plan.rows) * len(plan.settings)) as advance:
+    with progress("Timing", len(cases.shapes) * len(cases.rows) * len(cases.settings)) as advance:
         machine = limits.arithmetic(first) | {"bytes": limits.bandwidth(first)}
-        for (k, n), streamed in itertools.product(plan.shapes, (True, False)):
-            if rows := [m for m in plan.rows if (m <= STREAMED_ROWS) == streamed]:
+        for (k, n), streamed in itertools.product(cases.shapes, (True, False)):
+            if rows := [m for m in cases.rows if (m <= STREAMED_ROWS) == streamed]:
                 total_bytes = limits.uncached_bytes() if streamed else 0
                 # Without peers there is memory for all the settings to alternate with each other.
-                for together in [[one] for one in plan.settings] if plan.with_peers else [plan.settings]:
+                for together in [[one] for one in cases.settings] if cases.with_peers else [cases.settings]:
                     weights = [_random_weight(k, n, settings, first) for settings in together]
-                    for result in _time_weights(weights, rows, runtimes, total_bytes, plan):
+                    for result in _time_weights(weights, rows, runtimes, total_bytes, cases):
                         results.append(result)
                         advance(1 / len(runtimes))
         # Clocks and neighbours drift, and a limit is the best that was seen.
@@ -65,7 +65,7 @@ def run(plan: Plan) -> dict[str, Any]:
         "cpu": hardware.cpu_name(),
         "runtime": {"isa": first.isa, "threads": first.threads},
         "limits": {"bytes_per_s": best.pop("bytes"), "ops_per_s": best},
-        "results": sorted(results, key=lambda result: (plan.shapes.index((result["k"], result["n"])), result["m"])),
+        "results": sorted(results, key=lambda result: (cases.shapes.index((result["k"], result["n"])), result["m"])),
     }
 
 
@@ -73,7 +73,7 @@ def _random_weight(k: int, n: int, settings: QuantizeSettings, runtime: Runtime)
     scheme = settings.scheme_for("linear", k)
     assert scheme is not None
     values = np.random.default_rng(0).standard_normal((n, k), np.float32)
-    return round_to_nearest("", values, scheme, "full", runtime.isa, runtime.executor())
+    return round_to_nearest("", values, scheme, "full", runtime.isa, runtime.team())
 
 
 def _file_bytes(weight: QuantizedWeight) -> int:
@@ -81,15 +81,15 @@ def _file_bytes(weight: QuantizedWeight) -> int:
 
 
 def _time_weights(
-    weights: list[QuantizedWeight], rows: list[int], runtimes: list[Runtime], total_bytes: int, plan: Plan
+    weights: list[QuantizedWeight], rows: list[int], runtimes: list[Runtime], total_bytes: int, cases: Cases
 ) -> Iterator[dict[str, Any]]:
-    cases = {f"woq {index}": case for index, case in enumerate(itertools.product(weights, runtimes))}
-    ours = {name: _ours(w, runtime, max(1, total_bytes // _file_bytes(w))) for name, (w, runtime) in cases.items()}
-    others = _peers(weights[0], total_bytes, runtimes[0].threads) if plan.with_peers else {}
+    pairs = {f"woq {index}": case for index, case in enumerate(itertools.product(weights, runtimes))}
+    ours = {name: _ours(w, runtime, max(1, total_bytes // _file_bytes(w))) for name, (w, runtime) in pairs.items()}
+    others = _peers(weights[0], total_bytes, runtimes[0].threads) if cases.with_peers else {}
     for m in rows:
         x = np.random.default_rng(m).standard_normal((m, weights[0].k), np.float32)
-        seconds = _alternate(ours | others, x, plan.repeats, same_weight=len(weights) == 1)
-        for name, (weight, runtime) in cases.items():
+        seconds = _alternate(ours | others, x, cases.repeats, same_weight=len(weights) == 1)
+        for name, (weight, runtime) in pairs.items():
             typical = statistics.median(seconds[name])
             yield {
                 "m": m,

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from woqtool import _native
-from woqtool.engine import hardware
-from woqtool.engine.matrix import COMPUTE_TYPES
-from woqtool.engine.runtime import Runtime
+from woqtool.runtime import hardware
+from woqtool.runtime.matrix import COMPUTE_TYPES
+from woqtool.runtime.options import Runtime
 
 
 def uncached_bytes() -> int:
@@ -19,9 +19,9 @@ def uncached_bytes() -> int:
 
 def bandwidth(runtime: Runtime) -> float:
     """Bytes a second."""
-    return _native.bandwidth_limit(uncached_bytes(), runtime.executor())
+    return _native.bandwidth_limit(uncached_bytes(), runtime.team())
 
 
 def arithmetic(runtime: Runtime) -> dict[str, float | None]:
     """Operations a second, by compute type. Without bf16 instructions, bf16's limit is fp32's."""
-    return {name: _native.arithmetic_limit(runtime.isa, name, runtime.executor()) or None for name in COMPUTE_TYPES}
+    return {name: _native.arithmetic_limit(runtime.isa, name, runtime.team()) or None for name in COMPUTE_TYPES}

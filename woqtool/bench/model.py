@@ -13,19 +13,19 @@ import psutil
 from woqtool.bench import limits
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.engine import hardware, sycl
-from woqtool.engine.interface import Engine
-from woqtool.engine.native_engine import NativeEngine
-from woqtool.engine.runtime import RuntimeOptions
-from woqtool.engine.sampling import Sampling
-from woqtool.errors import InputError, require_count
+from woqtool.engine.interface import Decoding, Engine
+from woqtool.engine.native.cpu import NativeEngine
+from woqtool.errors import InputError
 from woqtool.models.engines import load_checkpoint_engine
+from woqtool.option import require, whole
 from woqtool.progress import progress
+from woqtool.runtime import hardware, sycl
+from woqtool.runtime.options import RuntimeOptions
 
 
 def run(path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_tokens: int, repeats: int) -> dict[str, Any]:
     for option, value in (("--prompt-tokens", prompt_tokens), ("--new-tokens", new_tokens), ("--repeats", repeats)):
-        require_count(option, value, most=2**22)
+        require(option, value, whole(most=2**22))
     started = time.perf_counter()
     checkpoint = Checkpoint(path)
     engine = load_checkpoint_engine(checkpoint, options)
@@ -77,7 +77,7 @@ def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, fl
         times.append(time.perf_counter())
         return False
 
-    engine.generate([prompt], new_tokens + 1, never_done, Sampling().to_transformers(), 0)
+    engine.generate([prompt], Decoding(new_tokens + 1, never_done))
     return times[1] - times[0], times[-1] - times[1]
 
 

@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,16 +107,23 @@ def require_within(extents: Mapping[str, Extent], file_bytes: int, label: str) -
             )
 
 
-def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Extent], dict[str, Any]]:
-    """The tensors and the metadata. Every tensor is known to lie inside the file."""
-    file_bytes = file.seek(0, 2)
+def read_start(file: IO[bytes], label: str) -> tuple[bytes, int]:
+    """A weight file's first bytes, and its size. Refuses what is often mistaken for one."""
+    size = file.seek(0, 2)
     file.seek(0)
     start = file.read(9)
-    length = int.from_bytes(start[:8], "little")
+    file.seek(0)
     if start.startswith(b"version h"):
         raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if start.startswith(b"GGUF"):
         raise gguf_refusal(label)
+    return start, size
+
+
+def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Extent], dict[str, Any]]:
+    """The tensors and the metadata. Every tensor is known to lie inside the file."""
+    start, file_bytes = read_start(file, label)
+    length = int.from_bytes(start[:8], "little")
     if start[8:] != b"{":
         raise InputError(f"{label} is not a safetensors file. Check the path, or fetch the file again.")
     if length > MAX_HEADER_BYTES:
@@ -145,9 +152,9 @@ def _parse_entry(name: str, entry: object, data_start: int, label: str) -> Exten
     match entry:
         case {"dtype": str(dtype)} if dtype not in DTYPES:
             raise InputError(f"{name} in {label} has the type {dtype}, which woq can't read. Use a float model.")
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= MAX_DIMENSIONS and all(map(is_count, (*shape, begin, end))):
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
+            all(map(is_count, (*shape, begin, end))) and len(shape) <= MAX_DIMENSIONS
+        ):
             spec = TensorSpec(DTYPES[dtype], tuple(shape))
             if spec.nbytes == end - begin and max(shape, default=0) < 2**40:
                 return Extent(spec, data_start + begin)
@@ -178,6 +185,25 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+class TensorWriter:
+    """Takes the tensors in any order, and the rows of each in order."""
+
+    def __init__(self, file: BinaryIO, specs: Mapping[str, TensorSpec], data_start: int) -> None:
+        self._file = file
+        self._positions = {name: data_start + offset for name, offset in lay_out(specs).items()}
+        self._ends = {name: self._positions[name] + spec.nbytes for name, spec in specs.items()}
+
+    def append(self, name: str, data: memoryview) -> None:
+        self._file.seek(self._positions[name])
+        self._positions[name] += self._file.write(data)
+
+    def finish(self, header: bytes) -> None:
+        if self._positions != self._ends:
+            raise AssertionError("what was written does not match the header")
+        self._file.seek(0)
+        self._file.write(header)
 
 
 def as_bytes(array: NDArray[Any]) -> memoryview:

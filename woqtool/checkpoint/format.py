@@ -23,6 +23,8 @@ FILES = "woq.files."
 RESOLVED = "woq.resolved."
 PACKED, SCALE, ZERO_POINT, SHAPE = ".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_shape"
 INPUT_ORDER = ".weight_input_order"
+EXPERTS = ".experts."  # in the name of each of a block's experts
+IMPORTED = "imported"  # the method of a layer that another program quantized
 ROUTERS = ("gate", "router", "shared_expert_gate")  # beside a block's `experts`. They stay as floats
 
 MAX_FILE_BYTES = 256_000_000  # of one embedded file; the largest tokenizers are about 35 MB

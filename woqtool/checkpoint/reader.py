@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,11 @@ class Checkpoint:
         described = [(name, str(extent.spec), self.checksums[name]) for name, extent in sorted(self.extents.items())]
         return xxhash.xxh3_128_hexdigest(repr((described, sorted(map(repr, self.layers.values())))).encode())
 
+    def as_judged(self, layer: fmt.Layer) -> fmt.Layer:
+        """A method that the file's settings don't name is another program's."""
+        is_own = layer.method in ("rtn", self.settings.get("method"))
+        return layer if is_own else replace(layer, method=fmt.IMPORTED)
+
     def read(self, name: str) -> NDArray[Any]:
         with self._file.open("rb") as file:
             array = self.extents[name].read(file)
@@ -129,6 +135,9 @@ class Checkpoint:
         if damaged:
             self._watch.require_unchanged()
         return damaged
+
+    def require_unchanged(self) -> None:
+        self._watch.require_unchanged()
 
     def verify(self) -> None:
         if damaged := self.damaged_tensors():

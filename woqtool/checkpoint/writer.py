@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.container import TensorSpec, as_bytes, encode_header, lay_out
+from woqtool.checkpoint.container import TensorSpec, TensorWriter, as_bytes, encode_header
 from woqtool.quant.weight import QuantizedWeight
 
 FINGERPRINT_DIGITS = 32
@@ -59,15 +59,12 @@ class Manifest:
 
 
 class CheckpointWriter:
-    """Takes the tensors in any order, and the rows of each in order. The header goes in last."""
+    """A TensorWriter that sums what it writes. The header goes in last."""
 
     def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
-        self._file = file
         self._manifest = manifest
         specs = manifest.tensors()
-        self._data_start = len(manifest.header())
-        self._positions = lay_out(specs)
-        self._ends = {name: self._positions[name] + spec.nbytes for name, spec in specs.items()}
+        self._tensors = TensorWriter(file, specs, len(manifest.header()))
         self._hashes = {name: xxhash.xxh3_64() for name in specs}
         for name, data in manifest.blobs.items():
             self.append(name, np.frombuffer(data, np.uint8))
@@ -75,11 +72,8 @@ class CheckpointWriter:
             self.append(layer.name + fmt.SHAPE, np.array([layer.n, layer.k], np.int64))
 
     def append(self, name: str, rows: NDArray[Any]) -> None:
-        data = as_bytes(rows)
-        self._file.seek(self._data_start + self._positions[name])
-        self._file.write(data)
+        self._tensors.append(name, data := as_bytes(rows))
         self._hashes[name].update(data)
-        self._positions[name] += len(data)
 
     def append_weight(self, name: str, rows: QuantizedWeight) -> None:
         """Every call for a layer but its last must bring a multiple of 32 rows."""
@@ -88,8 +82,5 @@ class CheckpointWriter:
 
     def finish(self, fingerprint: str | None) -> None:
         """Without a fingerprint, the file gets one of zeros: its float model is unknown."""
-        header = self._manifest.header({name: h.hexdigest() for name, h in self._hashes.items()}, fingerprint)
-        if self._positions != self._ends or len(header) != self._data_start:
-            raise AssertionError("what was written does not match the manifest")
-        self._file.seek(0)
-        self._file.write(header)
+        checksums = {name: checksum.hexdigest() for name, checksum in self._hashes.items()}
+        self._tensors.finish(self._manifest.header(checksums, fingerprint))

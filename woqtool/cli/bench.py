@@ -7,9 +7,10 @@ import typer
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
 from woqtool.cli.output import print_facts, print_json, print_table, say
-from woqtool.engine.runtime import RuntimeOptions
-from woqtool.errors import InputError, require_count
+from woqtool.errors import InputError
+from woqtool.option import require, whole
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.runtime.options import RuntimeOptions
 from woqtool.text import describe_runtime, human_bytes
 
 # K and N of the attention projection and of the MLP's two.
@@ -25,11 +26,11 @@ app = typer.Typer(help="Time the kernels, or a whole model.", no_args_is_help=Fa
 
 
 def _several(metavar: str, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{description} Separate several with commas.", callback=options.word)
+    return typer.Option(metavar=metavar, help=f"{description} Separate several with commas.")
 
 
 def _values(text: str) -> list[Any]:
-    return list(dict.fromkeys(options.number_or_word(part.strip()) for part in text.split(",")))
+    return list(dict.fromkeys(whole().read(part) for part in text.split(",")))
 
 
 def _shapes(name: object) -> list[tuple[int, int]]:
@@ -45,6 +46,7 @@ def _shapes(name: object) -> list[tuple[int, int]]:
 
 
 @app.command()
+@options.with_flags(options.KERNELS)
 def gemm(
     shape: Annotated[str, _several("135m|1b|7b|KxN", "A model's layer shapes, or one shape.")] = "135m,1b,7b",
     rows: Annotated[str, _several("M", "Rows of activations.")] = "1,4,16,64,512",
@@ -55,48 +57,39 @@ def gemm(
     device: Annotated[str, _several("cpu|sycl|sycl:N", "Where the product runs.")] = "cpu",
     repeats: Annotated[int, typer.Option(metavar="N", help="Rounds, of which the median counts.")] = 5,
     peers: Annotated[bool, typer.Option(help="Time torch and ONNX Runtime too.")] = True,
-    isa: options.Isa = None,
-    threads: options.Threads = None,
     json: options.Json = False,
     debug: options.Debug = False,
+    **given: Any,
 ) -> None:
     """Time the products against this machine's limits, torch and ONNX Runtime."""
-    require_count("--repeats", repeats)
+    require("--repeats", repeats, whole())
     for m in _values(rows):
-        require_count("--rows", m, most=LONGEST_SIDE)
+        require("--rows", m, whole(most=LONGEST_SIDE))
     shapes = list(dict.fromkeys(side for name in _values(shape) for side in _shapes(name)))
     settings = [QuantizeSettings(*chosen) for chosen in itertools.product(*map(_values, (bits, scheme, group_size)))]
-    runtimes = [
-        RuntimeOptions(name, isa, threads, device=where) for name in _values(compute) for where in _values(device)
-    ]
+    runtimes = [RuntimeOptions(name, device=where, **given) for name in _values(compute) for where in _values(device)]
 
-    from woqtool.bench.gemm import Plan, run
+    from woqtool.bench.gemm import Cases, run
 
-    report = run(Plan(shapes, _values(rows), settings, runtimes, repeats, peers))
+    report = run(Cases(shapes, _values(rows), settings, runtimes, repeats, peers))
     print_json(report) if json else _print_gemm(report)
 
 
 @app.command()
+@options.with_flags(options.RUNTIME)
 def model(
-    path: Annotated[str, typer.Argument(metavar="[CKPT]", help="A checkpoint.")] = DEFAULT_PATH,
+    path: options.CheckpointPath = DEFAULT_PATH,
     prompt_tokens: Annotated[int, typer.Option(metavar="N", help="The length of the prefill.")] = 512,
     new_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to decode after it.")] = 64,
     repeats: Annotated[int, typer.Option(metavar="N", help="Rounds, of which the median counts.")] = 3,
-    compute: options.Compute = "auto",
-    isa: options.Isa = None,
-    threads: options.Threads = None,
-    engine: options.Engine = "auto",
-    device: options.Device = "cpu",
-    context: options.Context = None,
     json: options.Json = False,
     debug: options.Debug = False,
+    **given: Any,
 ) -> None:
     """Time prefill and decode, and measure the peak memory."""
     from woqtool.bench.model import run
 
-    found = run(
-        path, RuntimeOptions(compute, isa, threads, engine, device, context), prompt_tokens, new_tokens, repeats
-    )
+    found = run(path, RuntimeOptions(**given), prompt_tokens, new_tokens, repeats)
     if json:
         print_json(found)
         return
@@ -150,7 +143,7 @@ def _print_gemm(report: dict[str, Any]) -> None:
             (
                 f"{r['k']}x{r['n']}",
                 f"int{r['bits']} {r['scheme']} g{r['group_size']}",
-                r["compute"] + f" on {r['device']}" * (r["device"] != "cpu"),
+                r["compute"] if r["device"] == "cpu" else f"{r['compute']} on {r['device']}",
                 r["m"],
                 f"{r['ops_per_s'] / 1e9:,.0f}",
                 _share(r["share_of_arithmetic"]),

@@ -4,7 +4,7 @@ import typer
 
 from woqtool.cli import options
 from woqtool.cli.output import print_facts, print_json, say
-from woqtool.engine.doctor import examine
+from woqtool.runtime.doctor import examine
 from woqtool.text import human_bytes
 
 
@@ -35,10 +35,8 @@ def doctor(json: options.Json = False, debug: options.Debug = False) -> None:
                 "Self-test": "; ".join(results) or "only the scalar kernels run here, and they are the reference",
             }
         )
-        say(
-            "\n# Kubernetes nodes like this one, by node-feature-discovery's labels\nnodeSelector:"
-            + " {}" * (not found["node_labels"])
-        )
+        say("\n# Kubernetes nodes like this one, by node-feature-discovery's labels")
+        say("nodeSelector:" if found["node_labels"] else "nodeSelector: {}")
         for label, value in found["node_labels"].items():
             say(f'  {label}: "{value}"')
     raise typer.Exit(0 if found["passed"] else 1)

@@ -1,17 +1,20 @@
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
 from woqtool.cli.output import print_json, print_table, say
+from woqtool.evaluation.settings import EvalSettings, assign_data
+from woqtool.option import select
 from woqtool.text import describe_runtime, figure
 
 if TYPE_CHECKING:
     from woqtool.evaluation.evaluate import Evaluation
 
 
+@options.with_flags(select(EvalSettings), options.RUNTIME)
 def evaluate(
     model: Annotated[
         str, typer.Argument(metavar="[CKPT]", help="A checkpoint, or a float model's id or folder.")
@@ -23,54 +26,33 @@ def evaluate(
         list[str] | None,
         typer.Option(metavar="[TASK=]FILE", help="A task's data, in place of the Hub's. Repeatable."),
     ] = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Score the first N passages of each task.")] = None,
-    batch_size: Annotated[
-        int | None, typer.Option(metavar="N", help="Sequences at once. By default, set by their length.")
-    ] = None,
     baseline: Annotated[
         str | None, typer.Option(metavar="MODEL_OR_CKPT", help="Score this too, and show the difference.")
     ] = None,
     source: options.Source = None,
     adapter: options.Adapter = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Put prompts in the model's chat template.")] = False,
-    num_fewshot: Annotated[int | None, typer.Option(metavar="N", help="Examples before each question.")] = None,
     include_path: Annotated[
         str | None, typer.Option(metavar="DIR", help="Your own lm-eval tasks. Their code runs.")
     ] = None,
     allow_code: options.AllowCode = False,
-    compute: options.Compute = "auto",
-    isa: options.Isa = None,
-    threads: options.Threads = None,
-    engine: options.Engine = "auto",
-    device: options.Device = "cpu",
-    context: options.Context = None,
     json: options.Json = False,
     debug: options.Debug = False,
+    **given: Any,
 ) -> None:
     """Score a checkpoint on woq's kernels, or a float model."""
     from woqtool import api
-    from woqtool.evaluation.settings import assign_data
 
     tasks = tuple(dict.fromkeys(name.strip() for names in task or () for name in names.split(",") if name.strip()))
     result = api.evaluate(
         model,
         tasks,
         data=assign_data(data or [], tasks) if tasks else None,
-        limit=limit,
-        batch_size=batch_size,
         baseline=baseline,
         source=source,
         adapter=adapter,
-        chat=chat,
-        num_fewshot=num_fewshot,
         include_path=include_path,
         allow_code=allow_code,
-        compute=compute,
-        isa=isa,
-        threads=threads,
-        engine=engine,
-        device=device,
-        context=context,
+        **given,
     )
     if json:
         print_json(asdict(result) | {"difference": result.difference})

@@ -5,22 +5,22 @@ import typer
 
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
-from woqtool.cli.options import choice
 from woqtool.cli.output import print_json, say, say_next
+from woqtool.formats.table import FORMATS
+from woqtool.option import one_of
+from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.text import human_bytes
-
-FORMATS = ("compressed-tensors", "gguf", "gptq", "awq", "dense")
 
 
 def export(
-    format: Annotated[str, choice(FORMATS, "gguf is a file, and the rest are folders.")],
-    output: Annotated[str, typer.Option("-o", "--output", metavar="PATH", help="The file or folder to write.")],
-    path: Annotated[str, typer.Argument(metavar="[CKPT]", help="A checkpoint.")] = DEFAULT_PATH,
-    dtype: Annotated[str, choice(("fp32", "bf16", "fp16"), "For layers that become floats. fp32 is exact.")] = "fp32",
+    format: Annotated[str, options.flag(one_of(FORMATS), "gguf is a file, and the rest are folders.")],
+    output: options.Output,
+    path: options.CheckpointPath = DEFAULT_PATH,
+    dtype: Annotated[str, options.flag(one_of(FLOAT_TYPES), "For layers that become floats.")] = "fp32",
     report: Annotated[
         str | None, typer.Option(metavar="PATH", help="A gate's report, for the model card. By default woq-report's.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    force: options.Force = False,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:

@@ -5,15 +5,17 @@ import typer
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import contents, options
 from woqtool.cli.output import print_facts, print_json, say, say_next
+from woqtool.formats.gptq import CONVENTIONS
+from woqtool.option import one_of
 
 
 def import_(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A quantized model's Hub id, or its folder.")],
-    output: Annotated[str, typer.Option("-o", "--output", metavar="PATH", help="The file to write.")] = DEFAULT_PATH,
-    force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
-    revision: Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
+    output: options.Output = DEFAULT_PATH,
+    force: options.Force = False,
+    revision: options.Revision = None,
     gptq_format: Annotated[
-        str | None, options.choice(("gptq", "gptq_v2"), "The zero points' convention, if the file declares it wrongly.")
+        str | None, options.flag(one_of(CONVENTIONS), "The zero points' convention, if the file declares it wrongly.")
     ] = None,
     json: options.Json = False,
     debug: options.Debug = False,

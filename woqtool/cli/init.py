@@ -19,7 +19,7 @@ def init(
         str,
         typer.Argument(metavar="[NAME]", help="smoke, asym-gap-gpt2, asym-gap-opt, widths, cross-isa or cross-device."),
     ] = "smoke",
-    force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it exists.")] = False,
+    force: options.Force = False,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
@@ -33,7 +33,9 @@ def init(
         raise InputError(f"{target} exists. Pass --force to replace it.")
     write_text(target, recipe.read_text(encoding="utf-8"))
     if force or not Path(SCHEMA).exists():
-        write_text(Path(SCHEMA), (RECIPES / SCHEMA).read_text(encoding="utf-8"))
+        from woqtool.gate.schema import json_schema
+
+        write_text(Path(SCHEMA), json_schema())
     if json:
         print_json({"path": str(target), "schema": SCHEMA})
     else:

@@ -12,7 +12,7 @@ from woqtool.text import some_of
 
 
 def inspect(
-    path: Annotated[str, typer.Argument(metavar="CKPT", help="A checkpoint.")] = DEFAULT_PATH,
+    path: options.CheckpointPath = DEFAULT_PATH,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer, not each kind of layer.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Read the whole file and check its checksums.")] = False,
     json: options.Json = False,

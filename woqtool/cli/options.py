@@ -1,54 +1,45 @@
-"""Options that several commands share. Their values are checked where they are used, for Python callers too."""
+"""The command line's side of options. Their values are checked where they are used, for Python callers too."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
-from woqtool.engine.runtime import COMPUTES, DEVICES, ENGINES, ISAS
+from woqtool.option import Function, Option, Values, extend_signature, select
+from woqtool.runtime.options import RuntimeOptions
 
-RUNTIME = "Runtime"
-
-
-def word(value: str | None) -> str | None:
-    return None if value is None else value.strip().lower()
-
-
-def choice(values: Iterable[object], description: str, panel: str | None = None) -> typer.models.OptionInfo:
-    return typer.Option(metavar="|".join(map(str, values)), help=description, callback=word, rich_help_panel=panel)
-
-
-def number_or_word(value: str) -> int | str:
-    return int(value) if value.isdecimal() and len(value) < 20 else value
-
+RUNTIME = select(RuntimeOptions)
+KERNELS = select(RuntimeOptions, "isa", "threads")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")]
+CheckpointPath = Annotated[str, typer.Argument(metavar="[CKPT]", help="A checkpoint.")]
+Output = Annotated[str, typer.Option("-o", "--output", metavar="PATH", help="Where to write.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+Revision = Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")]
 Source = Annotated[
-    str | None,
-    typer.Option(metavar="MODEL", help="The float model. By default, the one that the checkpoint names."),
+    str | None, typer.Option(metavar="MODEL", help="The float model. By default, the one that the checkpoint names.")
 ]
 Adapter = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter, such as a LoRA, to merge into the float model.")
 ]
 AllowCode = Annotated[bool, typer.Option("--allow-code", help="Let tasks run code of their own, or the model's.")]
-Compute = Annotated[str, choice(COMPUTES, "The arithmetic. auto is int8 wherever that is safe.", RUNTIME)]
-Isa = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help=f"The highest instruction set to use: {', '.join(ISAS)}. Also WOQ_ISA.",
-        callback=word,
-        rich_help_panel=RUNTIME,
-    ),
-]
-Threads = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="By default, one for each core. Also WOQ_THREADS.", rich_help_panel=RUNTIME),
-]
-Engine = Annotated[str, choice(ENGINES, "What runs the model. auto is native where it knows the model.", RUNTIME)]
-Device = Annotated[str, choice(DEVICES, "Where the model runs.", RUNTIME)]
-Context = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="The most tokens that the model sees at once.", rich_help_panel=RUNTIME),
-]
+
+
+def flag(values: Values, description: str, *names: str, panel: str | None = None) -> typer.models.OptionInfo:
+    read = None if values.typed_as is not str else lambda value: values.read(value)
+    return typer.Option(*names, metavar=values.metavar or None, help=description, callback=read, rich_help_panel=panel)
+
+
+def with_flags(*groups: Sequence[Option]) -> Callable[[Function], Function]:
+    """For a command that takes `**options`."""
+
+    def parameter(one: Option) -> inspect.Parameter:
+        repeats = one.values.typed_as == list[str]
+        description = one.help + (f" By default, {one.default}." if one.has_presets else "")
+        info = flag(one.values, description + (" Repeatable." if repeats else ""), one.flag, panel=one.panel)
+        default, annotation = None if repeats else one.if_not_given, Annotated[one.values.typed_as | None, info]
+        return inspect.Parameter(one.field, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+    return lambda command: extend_signature(command, [parameter(one) for group in groups for one in group])

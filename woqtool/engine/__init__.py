@@ -1,1 +1,1 @@
-"""Running packed weights without torch: the hardware, the runtime options and the kernels."""
+"""What runs a model without torch: the Engine protocol, the tokenizer, sampling and the scheduler."""

@@ -1,11 +1,13 @@
 """What evaluation needs of a model, whichever engine runs it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.engine.sampling import Sampling
 from woqtool.errors import InputError
 
 Tokens = Sequence[int]
@@ -24,6 +26,19 @@ class Tokenizer(Protocol):
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str: ...
     def apply_chat_template(self, conversation: Any, *, tokenize: bool, **options: Any) -> str: ...
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    # Asked after each token, with the prompt's place and its new tokens. Nothing else ends a sequence early.
+    done: Callable[[int, Tokens], bool]
+    sampling: Mapping[str, Any] = field(default_factory=lambda: Sampling().to_transformers())  # as in transformers
+    seed: int = 0
+
+    def random(self, place: int) -> np.random.Generator:
+        """A prompt's own, so that its tokens don't depend on the rest of the batch."""
+        return np.random.default_rng([self.seed, place])
 
 
 class Engine(Protocol):
@@ -50,16 +65,8 @@ class Engine(Protocol):
     ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
         """For each i: the log-probability of tokens[i] after hidden[rows[i]], and the likeliest token there."""
 
-    def generate(
-        self,
-        prompts: Sequence[Tokens],
-        max_new_tokens: int,
-        done: Callable[[int, Tokens], bool],
-        sampling: Mapping[str, Any],
-        seed: int,
-    ) -> list[list[int]]:
-        """The new tokens of each prompt. After each one `done` is asked, with the prompt's place and its new tokens,
-        and nothing else ends them early. `sampling` has the keywords of transformers' `generate`."""
+    def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
+        """The new tokens of each prompt."""
 
 
 def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from woqtool.engine.families import ROPE_KEYS, Unsupported
+from woqtool.engine.config_keys import ROPE_KEYS
+from woqtool.errors import Unsupported
 
 ORIGINAL = "original_max_position_embeddings"
 

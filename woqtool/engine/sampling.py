@@ -1,14 +1,14 @@
 """Chooses the next token, as transformers' logits processors do and in their order."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.errors import InputError, require_count
+from woqtool.errors import InputError
+from woqtool.option import FLAG, check_options, option, real, text, texts, whole
 from woqtool.progress import notice_once
 
 SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")
@@ -40,13 +40,6 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
 
-    def __post_init__(self) -> None:
-        require_count("--top-k", self.top_k, least=0)
-        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < float("inf"):
-            raise InputError(f"--temperature must be 0 or more, not {self.temperature!r}.")
-        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
-            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p!r}.")
-
     @classmethod
     def from_transformers(cls, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Sampling":
         """From the keywords of transformers' `generate`, and a model's generation config."""
@@ -58,6 +51,10 @@ class Sampling:
         if not settings.get("do_sample"):
             return cls(repetition_penalty=penalty)
         return cls(given.get("temperature", 1.0), max(given.get("top_k", 50), 0), given.get("top_p", 1.0), penalty)
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.temperature and self.repetition_penalty == 1
 
     def to_transformers(self) -> dict[str, Any]:
         """Every setting is spelled out, so that no generation config changes it."""
@@ -92,6 +89,27 @@ class Sampling:
             tokens, weights = tokens[kept], weights[kept]
         running = np.cumsum(weights)
         return int(tokens[np.searchsorted(running, random.random() * running[-1], side="right")])
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    chat: bool = option(False, FLAG, "Put the prompt in the model's chat template.")
+    system: str | None = option(None, text("TEXT"), "A system message, with --chat.")
+    max_new_tokens: int = option(128, whole(most=2**23), "Stop after this many.")
+    stop: str | Sequence[str] | None = option(None, texts("TEXT"), "Stop before this text.")
+    temperature: float = option(0.0, real(0, metavar="T"), "0 always takes the likeliest token.")
+    top_k: int | None = option(None, whole(least=0), "Sample from the N likeliest tokens.")
+    top_p: float = option(1.0, real(0, 1, "P"), "Sample from the likeliest tokens that add up to P.")
+    seed: int | None = option(None, whole(0, 2**63 - 1), "By default a new one, which is printed.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.top_p == 0:
+            raise InputError("--top-p must be above 0.")
+
+    def require_chat_for_system(self, is_chat: bool) -> None:
+        if self.system is not None and not is_chat:
+            raise InputError("--system is part of a chat. Add --chat.")
 
 
 def _draw(logits: NDArray[np.float32], best: int, temperature: float, share: float) -> int:

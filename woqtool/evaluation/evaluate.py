@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from woqtool.engine.interface import added_prefix
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.errors import InputError
-from woqtool.evaluation.fidelity import fidelity_text, score_fidelity
+from woqtool.evaluation.builtin import compare, read_data
+from woqtool.evaluation.divergence import Reference, summarize
 from woqtool.evaluation.scores import TaskScores
-from woqtool.evaluation.settings import FIDELITY, EvalSettings
-from woqtool.evaluation.subject import Subject
-from woqtool.models.engines import load_float_engine
+from woqtool.evaluation.settings import EvalSettings
+from woqtool.evaluation.targets import Target, open_target
 from woqtool.progress import notice
+from woqtool.runtime.options import RuntimeOptions
 
 
 @dataclass(frozen=True)
@@ -51,34 +51,35 @@ def evaluate_model(
     adapter: str | Path | None = None,
 ) -> Evaluation:
     options.resolve()
-    subject = Subject(model, adapter)
-    other = None if baseline is None else Subject(baseline)
-    if subject.checkpoint is None and options.device != "cpu":
+    target = open_target(model, adapter)
+    other = None if baseline is None else open_target(baseline)
+    if target.checkpoint is None and options.device != "cpu":
         raise InputError(f"{model} is a float model, which torch runs on the CPU. Leave out --device, or quantize it.")
-    if subject.checkpoint is None and (
+    if target.checkpoint is None and (
         options.compute not in ("auto", "fp32") or options.isa not in (None, "auto") or options.engine == "native"
     ):
         notice(f"{model} is a float model, which torch runs in fp32: --compute, --isa and --engine don't apply to it.")
-    text = fidelity_text(settings) if FIDELITY in settings.tasks else None
+    builtin = {name: read_data(name, settings) for name in settings.builtin_tasks}
     tasks = []
-    if settings.tasks != (FIDELITY,):
+    if settings.harness_tasks:
         from woqtool.evaluation.harness import prepare_tasks
 
         tasks = prepare_tasks(settings)
-    float_model = subject.source(source) if text or source is not None or adapter is not None else None
-    reference = load_float_engine(float_model, options, batches_only=True) if text and float_model else None
+    float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
+    reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
 
-    def score(which: Subject) -> Evaluation:
+    def score(which: Target, label: str | Path) -> Evaluation:
         engine = which.load(options)
         adds_bos = bool(added_prefix(engine.tokenizer))
         scores: dict[str, TaskScores] = {}
         for task in tasks:
             scores |= task.score(engine, options.context)
-        if text and reference:
-            scores[FIDELITY] = score_fidelity(engine, reference, text, settings, options.context)
+        for name, data in builtin.items():
+            assert reference is not None
+            scores[name] = summarize([compare(name, data, engine, reference, settings, options.context)])
         results = {name: task.flat() for name, task in scores.items()}
         passages = {name: task.passages for name, task in scores.items()}
-        return Evaluation(which.label, results, passages, engine.runtime, adds_bos)
+        return Evaluation(str(label), results, passages, engine.runtime, adds_bos)
 
-    result = score(subject)
-    return result if other is None else replace(result, baseline=score(other))
+    result = score(target, model)
+    return result if other is None else replace(result, baseline=score(other, str(baseline)))

@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import datasets
 import huggingface_hub as hub
@@ -24,12 +23,13 @@ from lm_eval.api.model import LM
 
 from woqtool.engine.interface import Engine
 from woqtool.errors import InputError, MachineError, WoqError, first_line
-from woqtool.evaluation.adapter import EngineLM
 from woqtool.evaluation.data import find_data, read_passages, read_records
+from woqtool.evaluation.harness_model import HarnessModel
 from woqtool.evaluation.scores import Metric, Samples, TaskScores
-from woqtool.evaluation.settings import FIDELITY, EvalSettings, unused_data
+from woqtool.evaluation.settings import EvalSettings, unused_data
 from woqtool.evaluation.task_index import Tasks
 from woqtool.models.hub import dataset_info
+from woqtool.overrides import overridden
 from woqtool.progress import notice
 
 BOOTSTRAP_ROUNDS = 1000  # for the errors that have no formula; lm-eval's 100,000 take half a minute
@@ -91,7 +91,7 @@ class HarnessTask:
         settings = self._settings
         if settings.chat and not engine.tokenizer.chat_template:
             raise InputError(f"{engine.label} has no chat template. Leave out --chat.")
-        return self.score_with(EngineLM(engine, self.name, context, settings.batch_size))
+        return self.score_with(HarnessModel(engine, self.name, context, settings.batch_size))
 
     def score_with(self, model: LM) -> dict[str, TaskScores]:
         settings = self._settings
@@ -127,14 +127,14 @@ class HarnessTask:
 
 def prepare_tasks(settings: EvalSettings) -> list[HarnessTask]:
     tasks = find_tasks(settings)
-    return [HarnessTask(name, tasks, settings) for name in settings.tasks if name != FIDELITY]
+    return [HarnessTask(name, tasks, settings) for name in settings.harness_tasks]
 
 
 def find_tasks(settings: EvalSettings) -> Tasks:
-    names = [name for name in settings.tasks if name != FIDELITY]
+    names = settings.harness_tasks
     tasks = Tasks(names, settings.include_path)
     leaves = {leaf for name in names for leaf in tasks.leaves(name)}
-    for name in settings.data.keys() - leaves - ({FIDELITY} & set(settings.tasks)):
+    for name in settings.data.keys() - leaves - set(settings.builtin_tasks):
         if name in names:
             example = next(tasks.leaves(name))
             raise InputError(f"{name} is a group of tasks. Give each its own file, as in --data {example}=FILE")
@@ -178,10 +178,7 @@ def _why_unreachable(path: str | None) -> str | None:
 
 @contextlib.contextmanager
 def _offline() -> Iterator[None]:
-    with (
-        mock.patch.object(hub_constants, "HF_HUB_OFFLINE", True),
-        mock.patch.object(datasets.config, "HF_HUB_OFFLINE", True),
-    ):
+    with overridden(hub_constants, "HF_HUB_OFFLINE", True), overridden(datasets.config, "HF_HUB_OFFLINE", True):
         yield
 
 
@@ -196,7 +193,7 @@ def _labels_checked(task: str) -> Iterator[None]:
                 f"A label in the data of {task} is none of its choices. Labels are numbers from 0, as on the Hub."
             )
 
-    with mock.patch.object(logger, "warning", warn):
+    with overridden(logger, "warning", warn):
         yield
 
 
@@ -210,11 +207,8 @@ def _quiet() -> Iterator[None]:
     def start_disabled(self: Any, *args: Any, **kwargs: Any) -> None:
         start(self, *args, **kwargs | {"disable": True})
 
-    with (
-        contextlib.redirect_stdout(io.StringIO()),
-        mock.patch.object(tqdm, "__init__", start_disabled),
-        mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
-    ):
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # a variable of lm-eval's alone
+    with contextlib.redirect_stdout(io.StringIO()), overridden(tqdm, "__init__", start_disabled):
         yield
 
 

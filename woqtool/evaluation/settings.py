@@ -4,40 +4,45 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from woqtool.errors import InputError, require_count
-
-FIDELITY = "fidelity"
+from woqtool.errors import InputError
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.option import FLAG, check_options, option, whole
 
 
 @dataclass(frozen=True)
 class EvalSettings:
     tasks: tuple[str, ...]
     data: Mapping[str, Path] = field(default_factory=dict)  # by task
-    limit: int | None = None
-    batch_size: int | None = None
-    chat: bool = False
-    num_fewshot: int | None = None
+    limit: int | None = option(None, whole(), "Score the first N passages of each task.")
+    batch_size: int | None = option(None, whole(), "Sequences at once. By default, set by their length.")
+    chat: bool = option(False, FLAG, "Put prompts in the model's chat template.")
+    num_fewshot: int | None = option(None, whole(least=0), "Examples before each question.")
     include_path: Path | None = None
     allow_code: bool = False
 
     def __post_init__(self) -> None:
         if not self.tasks:
             raise InputError("Name a task with --task: lambada_openai, fidelity, or any other of lm-eval's.")
-        require_count("--limit", self.limit)
-        require_count("--batch-size", self.batch_size)
-        require_count("--num-fewshot", self.num_fewshot, least=0)
+        check_options(self)
         if self.include_path is not None and not self.include_path.is_dir():
             raise InputError(f"--include-path {self.include_path} is not a folder. Give the folder of your task files.")
         for task, path in self.data.items():
             if not path.is_file():
                 raise InputError(f"The data file for {task}, {path}, does not exist. Check --data.")
-        if self.tasks == (FIDELITY,):
+        if not self.harness_tasks:
             if self.chat or self.num_fewshot:
-                raise InputError(
-                    "--chat and --num-fewshot don't apply to fidelity, which reads plain text. Leave them out."
-                )
-            if others := self.data.keys() - {FIDELITY}:
+                raise InputError(f"--chat and --num-fewshot don't apply to {self.tasks[0]}. Leave them out.")
+            if others := self.data.keys() - set(self.tasks):
                 raise unused_data(min(others))
+
+    @property
+    def builtin_tasks(self) -> list[str]:
+        return [name for name in self.tasks if name in BUILTIN_TASKS]
+
+    @property
+    def harness_tasks(self) -> list[str]:
+        """Those of lm-eval."""
+        return [name for name in self.tasks if name not in BUILTIN_TASKS]
 
 
 def unused_data(task: str) -> InputError:

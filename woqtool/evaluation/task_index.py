@@ -10,9 +10,9 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from woqtool.errors import InputError, nearest
-from woqtool.evaluation.settings import FIDELITY
+from woqtool.evaluation.builtin import BUILTIN_TASKS
 
-Config = dict[str, Any]
+TaskConfig = dict[str, Any]
 
 
 class Tasks:
@@ -29,7 +29,7 @@ class Tasks:
         for name in names:
             if name not in self._index:
                 raise InputError(
-                    f"There is no task {name!r}. The nearest are {nearest(name, [*self._index, FIDELITY])}."
+                    f"There is no task {name!r}. The nearest are {nearest(name, [*self._index, *BUILTIN_TASKS])}."
                 )
 
     def leaves(self, name: str) -> Iterator[str]:
@@ -41,7 +41,7 @@ class Tasks:
         for member in sorted(entry.tags) if entry.kind is Kind.TAG else entry.cfg.get("task", ()):
             yield from self._member_leaves(member)
 
-    def _member_leaves(self, member: str | Config) -> Iterator[str]:
+    def _member_leaves(self, member: str | TaskConfig) -> Iterator[str]:
         if isinstance(member, str):
             yield from self.leaves(member)
         elif isinstance(member.get("task"), list):
@@ -52,7 +52,7 @@ class Tasks:
         else:
             raise InputError(f"A group has a member that is neither a task nor a group: {member}. Choose another.")
 
-    def config(self, leaf: str) -> Config:
+    def config(self, leaf: str) -> TaskConfig:
         """Without importing the task's own code. Empty for a task that a group defines in place."""
         return self._index[leaf].cfg or {} if leaf in self._index else {}
 
@@ -82,7 +82,7 @@ class Tasks:
                 names |= {m["group"]: None for m in members if isinstance(m, dict) and "group" in m}
         return names
 
-    def override(self, leaf: str, changes: Config) -> None:
+    def override(self, leaf: str, changes: TaskConfig) -> None:
         entry = self._index.get(leaf)
         if entry is None or entry.kind is Kind.PY_TASK:
             raise InputError(f"{leaf} loads its data in its own way, so it can't take a file. Use the Hub's data.")
@@ -94,7 +94,7 @@ class Tasks:
         return self._manager.load([name])
 
 
-def _metric_names(config: Config) -> list[str] | None:
+def _metric_names(config: TaskConfig) -> list[str] | None:
     metrics = [entry.get("metric") for entry in config.get("metric_list") or ()]
     if not metrics or "class" in config or any(not isinstance(m, str) or "." in m for m in metrics):
         return None

@@ -10,7 +10,7 @@ from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import Layer
 from woqtool.formats import vllm
 from woqtool.formats.contents import CONV1D_TYPES, Contents, Fit
-from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, regrouped
+from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, plain_fit, regrouped
 from woqtool.quant.floats import contiguous
 from woqtool.quant.packing import pack, unpack
 from woqtool.quant.scheme import GROUP_UNIT
@@ -24,9 +24,7 @@ SHUFFLE = np.array([0, 2, 4, 6, 1, 3, 5, 7])  # the output that each nibble of a
 def assess(contents: Contents) -> Fit:
     writer = Writer(contents)
     linears = writer.packed
-    fit = Fit(sum(spec.nbytes for x in linears for spec in writer.specs(x).values()) + contents.float_bytes(linears))
-    if not linears:
-        fit.problems.append("No linear is quantized. Use --format dense.")
+    fit = plain_fit(contents, writer)
     if contents.model_type in CONV1D_TYPES:
         fit.refuse(linears, "Its loaders don't pack a Conv1D", "Use --format gguf or gptq.")
     if contents.model_type in SCALED_ACTIVATIONS:
@@ -35,7 +33,6 @@ def assess(contents: Contents) -> Fit:
     ragged = [layer for layer in linears if layer.k % GROUP_UNIT or layer.n % 8]
     fit.refuse(ragged, "It needs inputs in multiples of 32, and outputs of 8", "Use --format compressed-tensors.")
     fit.refuse([layer for layer in linears if layer.permuted], "It has no act-order groups", "Use --format gptq.")
-    fit.refuse_fused_experts(contents)
     fit.note_experts(contents)
     fit.need_fp16_scales(linears)
     note_regrouping(fit, linears, writer.group)

@@ -16,7 +16,7 @@ from woqtool.checkpoint.container import TensorSpec
 from woqtool.errors import InputError
 from woqtool.formats import vllm
 from woqtool.formats.contents import CONV1D_TYPES, Contents, Fit, is_expert
-from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, regrouped, with_group
+from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, plain_fit, regrouped, with_group
 from woqtool.quant.floats import contiguous, to_float32
 from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.weight import QuantizedWeight
@@ -29,9 +29,7 @@ SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape"
 
 def assess(contents: Contents) -> Fit:
     linears, size, writer = contents.linears, common_group(contents.linears), Writer(contents)
-    fit = Fit(sum(spec.nbytes for x in linears for spec in writer.specs(x).values()) + contents.float_bytes(linears))
-    if not linears:
-        fit.problems.append("No linear is quantized. Use --format dense.")
+    fit = plain_fit(contents, writer)
     if contents.model_type in CONV1D_TYPES:
         fit.refuse(linears, "transformers would load random weights into a Conv1D", "Use --format gguf or gptq.")
     fit.refuse([x for x in linears if x.permuted], "It has no act-order groups", "Use --format gptq.")
@@ -40,7 +38,6 @@ def assess(contents: Contents) -> Fit:
     fit.refuse(asymmetric, "transformers can't load asymmetric experts", "Quantize with --scheme sym.")
     if len({layer.scheme.bits for layer in experts}) > 1:
         fit.refuse(experts, "transformers takes one width for all experts", "Quantize with --bits, not --target-bits.")
-    fit.refuse_fused_experts(contents)
     if contents.model_type in UNLOADABLE:
         fit.notes.append("transformers 5.27 fails to load this family when it is packed. --format dense loads.")
     fit.loads_in(["transformers"], vllm.refusal(linears, VLLM_ASYMMETRIC_WIDTHS))
@@ -72,7 +69,7 @@ class Writer:
     def config(self, layers: Sequence[fmt.Layer], unpacked: Sequence[str]) -> dict[str, Any]:
         targets = defaultdict(list)
         for layer in layers:  # transformers finds the experts' scheme by a pattern that names them
-            target = f"re:.*{re.escape('.experts.')}.*" if is_expert(layer) else layer.name
+            target = f"re:.*{re.escape(fmt.EXPERTS)}.*" if is_expert(layer) else layer.name
             targets[layer.scheme.bits, layer.scheme.symmetric].append(target)
         groups = {
             f"group_{index}": {
@@ -104,7 +101,8 @@ class Reader:
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
         groups = list(config["config_groups"].values())
         extras = [key for key in ("kv_cache_scheme", "transform_config") if config.get(key)]
-        extras += ["sparsity_config"] * ((config.get("sparsity_config") or {}).get("format", "dense") != "dense")
+        if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+            extras.append("sparsity_config")
         extras += [key for group in groups for key in ("input_activations", "output_activations") if group.get(key)]
         if extras:
             raise InputError(f"{label} has {extras[0]}, and woq quantizes only weights. Give a weight-only checkpoint.")

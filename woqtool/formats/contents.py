@@ -9,6 +9,7 @@ from typing import Any
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.format import EXPERTS
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.writer import Manifest
 from woqtool.engine.tokenizer import RESOLVED_TOKENIZER, EmbeddedTokenizer, has_rebuilt_tokenizer
@@ -38,7 +39,8 @@ class Contents:
     @classmethod
     def planned(cls, plan: Manifest) -> "Contents":
         floats = {name: spec for name, spec in plan.floats.items() if name not in plan.ignored}
-        return cls(plan.layers, floats, lambda name: parse_json(plan.blobs.get(fmt.RESOLVED + name, b"{}"), name))
+        resolved = functools.cache(lambda name: parse_json(plan.blobs.get(fmt.RESOLVED + name, b"{}"), name))
+        return cls(plan.layers, floats, resolved)
 
     @property
     def model_type(self) -> str:
@@ -57,7 +59,7 @@ class Contents:
         """The blocks' matrices that were left as floats, routers apart."""
         stacks = {_stack_of(layer.name) for layer in self.block_linears}
         matrices = [name for name, spec in self.floats.items() if len(spec.shape) == 2 and name.endswith(".weight")]
-        experts = [name for name, spec in self.floats.items() if len(spec.shape) == 3 and ".experts." in name]
+        experts = [name for name, spec in self.floats.items() if len(spec.shape) == 3 and EXPERTS in name]
         names = [name.removesuffix(".weight") for name in (*matrices, *experts)]
         return [name for name in names if _stack_of(name) in stacks and name.split(".")[-1] not in fmt.ROUTERS]
 
@@ -69,7 +71,7 @@ class Contents:
 
 
 def is_expert(layer: fmt.Layer) -> bool:
-    return ".experts." in layer.name
+    return EXPERTS in layer.name
 
 
 def _stack_of(name: str) -> str | None:
@@ -99,11 +101,6 @@ class Fit:
     def note_float_ends(self, contents: Contents) -> None:
         if len(contents.linears) < len(contents.layers):
             self.notes.append("The head and the embedding become floats.")
-
-    def refuse_fused_experts(self, contents: Contents) -> None:
-        if contents.model_type in FUSED_EXPERT_TYPES:
-            experts = [layer for layer in contents.layers if is_expert(layer)]
-            self.refuse(experts, "It can't pack experts that are stored as one tensor", "Use --format dense.")
 
     def note_experts(self, contents: Contents) -> None:
         if any(map(is_expert, contents.layers)):

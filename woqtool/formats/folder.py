@@ -20,7 +20,7 @@ from woqtool.formats.packing import Packing
 from woqtool.formats.shards import Bundle, write_shards
 from woqtool.models.assets import Assets
 from woqtool.models.loading import require_fit
-from woqtool.models.location import CONFIG
+from woqtool.models.model_files import CONFIG
 from woqtool.models.renaming import DiskNames
 from woqtool.models.structure import Site, Structure
 from woqtool.quant.floats import FLOAT_TYPES, from_float32

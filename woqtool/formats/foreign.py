@@ -12,7 +12,7 @@ from woqtool.checkpoint.container import TensorSpec
 from woqtool.errors import InputError, first_line
 from woqtool.formats import awq, compressed_tensors, gptq
 from woqtool.formats.packing import Incoming
-from woqtool.models import location as locations
+from woqtool.models import model_files
 from woqtool.models.fp8 import has_fp8
 from woqtool.models.renaming import ConvertedTensor
 from woqtool.models.source import SourceModel
@@ -40,7 +40,7 @@ class PackedModule:
 
 
 class ForeignModel(SourceModel):
-    def __init__(self, location: locations.Location, convention: str | None) -> None:
+    def __init__(self, location: model_files.ModelFiles, convention: str | None) -> None:
         """`convention` overrides what a GPTQ file declares."""
         if location.has_adapter:
             raise InputError(
@@ -79,9 +79,9 @@ class ForeignModel(SourceModel):
 
     def _weight_file_names(self) -> list[str]:
         for pattern in () if self.location.has_weights else OLD_WEIGHT_FILES:
-            if names := locations.matching(self.location.names, [pattern]):
+            if names := model_files.matching(self.location.names, [pattern]):
                 return names
-        return self.location.weight_files()
+        return self.location.weight_files
 
     def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
         declared = self._declared or _old_declaration(self.location)
@@ -136,7 +136,7 @@ def _incoming(module: PackedModule, n: int, k: int) -> Incoming:
     return Incoming(module.name, n, k, specs, lambda suffix: module.parts[suffix].read())
 
 
-def _old_declaration(location: locations.Location) -> dict[str, Any]:
+def _old_declaration(location: model_files.ModelFiles) -> dict[str, Any]:
     for name, method in OLD_CONFIGS.items():
         if name in location.names:
             return {"quant_method": method} | parse_json(location.read(name), f"{name} of {location.label}")
@@ -170,6 +170,6 @@ def _choose_reader(declared: Mapping[str, Any], label: str, convention: str | No
     if kind == "compressed-tensors":
         return kind, compressed_tensors.Reader(declared, label)
     raise InputError(
-        f"{label} is quantized as {method} {kind * (kind != method)}".rstrip()
-        + ". woq imports weight-only integers in compressed-tensors, GPTQ and AWQ's GEMM layout."
+        f"{label} is quantized as {method if kind in (method, '') else f'{method} {kind}'}. "
+        "woq imports weight-only integers in compressed-tensors, GPTQ and AWQ's GEMM layout."
     )

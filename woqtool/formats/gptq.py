@@ -12,7 +12,7 @@ from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import Layer
 from woqtool.formats import vllm
 from woqtool.formats.contents import Contents, Fit
-from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, regrouped
+from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, plain_fit, regrouped
 from woqtool.quant.floats import contiguous
 from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.scheme import GROUP_UNIT
@@ -25,8 +25,8 @@ WORDS, HALVES = np.dtype(np.int32), np.dtype(np.float16)
 def assess(contents: Contents) -> Fit:
     writer = Writer(contents)
     linears = writer.packed
-    fit = Fit(sum(spec.nbytes for x in linears for spec in writer.specs(x).values()) + contents.float_bytes(linears))
-    if skipped := contents.skipped or (["any linear"] if not linears else []):
+    fit = plain_fit(contents, writer)
+    if skipped := contents.skipped:
         fit.problems.append(
             f"Its loaders expect every linear of a block packed, and not {skipped[0]}. Leave out --skip."
         )
@@ -36,7 +36,6 @@ def assess(contents: Contents) -> Fit:
     fit.refuse(ragged, "It needs sides that are multiples of 32", "Use --format compressed-tensors.")
     if any(layer.n % GROUP_UNIT for layer in linears):
         fit.notes.append("Some layers' outputs are no multiple of 32, which older loaders refuse.")
-    fit.refuse_fused_experts(contents)
     fit.note_experts(contents)
     fit.need_fp16_scales(linears)
     note_regrouping(fit, linears, common_group(linears))

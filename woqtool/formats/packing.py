@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import Layer
 from woqtool.errors import InputError
-from woqtool.formats.contents import Fit
+from woqtool.formats.contents import FUSED_EXPERT_TYPES, Contents, Fit, is_expert
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.packing import pack, unpack
 from woqtool.quant.scheme import BITS, GROUP_UNIT, Scheme
@@ -29,6 +29,18 @@ class Packing(Protocol):
     def encode(self, weight: QuantizedWeight) -> Arrays: ...
     def config(self, layers: Sequence[Layer], unpacked: Sequence[str]) -> dict[str, Any]:
         """The config's `quantization_config`. `unpacked` names the linears that are floats."""
+
+
+def plain_fit(contents: Contents, packing: Packing) -> Fit:
+    """Its size, and what holds for every such format."""
+    packed = sum(spec.nbytes for layer in packing.packed for spec in packing.specs(layer).values())
+    fit = Fit(packed + contents.float_bytes(packing.packed))
+    if not packing.packed:
+        fit.problems.append("No linear is quantized. Use --format dense.")
+    if contents.model_type in FUSED_EXPERT_TYPES:
+        experts = [layer for layer in contents.layers if is_expert(layer)]
+        fit.refuse(experts, "It can't pack experts that are stored as one tensor", "Use --format dense.")
+    return fit
 
 
 def common_group(layers: Sequence[Layer]) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec, as_bytes, encode_header, lay_out
+from woqtool.checkpoint.container import TensorSpec, TensorWriter, as_bytes, encode_header
 from woqtool.progress import progress
 from woqtool.text import to_json
 
@@ -48,13 +48,11 @@ def write_shards(bundles: Sequence[Bundle], folder: Path) -> None:
 
 def _write_shard(bundles: Sequence[Bundle], path: Path, advance: Callable[[float], None]) -> None:
     specs = {name: spec for bundle in bundles for name, spec in bundle.specs.items()}
-    starts, written = lay_out(specs), dict.fromkeys(specs, 0)
+    header = encode_header(specs, {"format": "pt"})
     with path.open("wb") as file:
-        data_start = file.write(encode_header(specs, {"format": "pt"}))
+        writer = TensorWriter(file, specs, len(header))
         for bundle in bundles:
             for name, rows in bundle.pieces():
-                file.seek(data_start + starts[name] + written[name])
-                written[name] += file.write(as_bytes(rows))
+                writer.append(name, as_bytes(rows))
             advance(bundle.nbytes)
-    if written != {name: spec.nbytes for name, spec in specs.items()}:
-        raise AssertionError("what was written does not match the header")
+        writer.finish(header)

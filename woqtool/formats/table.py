@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from woqtool.formats import awq, compressed_tensors, dense, gguf_fit, gptq
+from woqtool.formats import awq, compressed_tensors, dense, gptq
 from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.gguf import fit as gguf_fit
 from woqtool.formats.packing import Packing
 
 # Those that are a folder for transformers. GGUF is one file.

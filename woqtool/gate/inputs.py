@@ -1,4 +1,4 @@
-"""A run's float models and tasks, each known by its content.
+"""A run's tasks and calibration text, each known by its content.
 
 When nothing has changed, the cache identifies them without importing torch or lm-eval.
 """
@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from woqtool.cache import Cache, file_digest, folder_digest, small_file_digests
-from woqtool.evaluation import fidelity
+from woqtool.cache import Cache, file_digest, folder_digest
+from woqtool.calibration.text import is_file_name
+from woqtool.evaluation.builtin import read_data
 from woqtool.evaluation.data import find_data
-from woqtool.evaluation.settings import FIDELITY, EvalSettings
+from woqtool.evaluation.divergence import METRICS
+from woqtool.evaluation.settings import EvalSettings
 from woqtool.files import Watch
-from woqtool.methods.text import is_file_name
-from woqtool.models import location as locations
 from woqtool.models.hub import dataset_commit
 from woqtool.pipeline.settings import SELF
 
 if TYPE_CHECKING:
     from woqtool.evaluation.harness import HarnessTask
     from woqtool.evaluation.task_index import Tasks
-    from woqtool.models.source import SourceModel
 
 LM_EVAL = threading.Lock()  # it keeps state in its tasks, and in the process
 
@@ -36,27 +35,6 @@ def calibration_digest(calibration: str) -> str | None:
     return dataset_commit(calibration.partition(":")[0])
 
 
-class FloatModel:
-    def __init__(self, location: locations.Location, cache: Cache) -> None:
-        self.location = location
-        self._cache = cache
-
-    @cached_property
-    def source(self) -> "SourceModel":
-        from woqtool.models.source import SourceModel
-
-        return SourceModel(self.location)
-
-    @cached_property
-    def small_files(self) -> dict[str, str]:
-        return small_file_digests(self.location.small_files())
-
-    @cached_property
-    def fingerprint(self) -> str:
-        key = ["fingerprint", self.location.state, self.small_files]
-        return self._cache.value(key, lambda: self.source.fingerprint())
-
-
 class TaskSet:
     def __init__(self, settings: EvalSettings, cache: Cache, watch: Watch) -> None:
         self.settings = settings
@@ -66,6 +44,7 @@ class TaskSet:
                 watch.add(path)
         self._cache = cache
         self._loaded: dict[str, HarnessTask] = {}
+        self._data: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         self._included = settings.include_path and folder_digest(settings.include_path)
 
@@ -86,23 +65,24 @@ class TaskSet:
                     "metrics": index.metric_names(name),
                     "leaves": {leaf: index.hub_dataset(leaf) for leaf in index.leaves(name)},
                 }
-                for name in self.settings.tasks
-                if name != FIDELITY
+                for name in self.settings.harness_tasks
             }
 
-        if self.settings.tasks == (FIDELITY,):
+        if not self.settings.harness_tasks:
             return {}
         return self._cache.value(["tasks", self.settings.tasks, sorted(self.settings.data), self._included], look_up)
 
     def metric_names(self) -> dict[str, list[str] | None]:
         names = {task: metrics for facts in self._facts.values() for task, metrics in facts["metrics"].items()}
-        return names | ({FIDELITY: list(fidelity.METRICS)} if FIDELITY in self.settings.tasks else {})
+        return names | {name: list(METRICS) for name in self.settings.builtin_tasks}
 
-    @cached_property
-    def text(self) -> str:
-        if path := find_data(FIDELITY, self.settings.data):
-            self._watch.add(path)
-        return fidelity.fidelity_text(self.settings)
+    def data(self, name: str) -> Any:
+        """Of a built-in task."""
+        if name not in self._data:
+            if path := find_data(name, self.settings.data):
+                self._watch.add(path)
+            self._data[name] = read_data(name, self.settings)
+        return self._data[name]
 
     def harness(self, name: str) -> "HarnessTask":
         from woqtool.evaluation.harness import HarnessTask
@@ -116,8 +96,11 @@ class TaskSet:
         """Of a task's data and how much of it is used. It is the same on any machine, so locks record it."""
         if name not in self._digests:
             settings = self.settings
-            parts = [self.text if name == FIDELITY else self._records_digest(name), settings.limit]
-            self._digests[name] = xxhash.xxh3_64_hexdigest(repr([*parts, settings.chat and name != FIDELITY]).encode())
+            if name in settings.builtin_tasks:
+                parts = [self.data(name), settings.limit, False]
+            else:
+                parts = [self._records_digest(name), settings.limit, settings.chat]
+            self._digests[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
         return self._digests[name]
 
     def key(self, name: str) -> list[object]:

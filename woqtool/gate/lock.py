@@ -12,8 +12,8 @@ from woqtool.evaluation.paired import t_quantile
 from woqtool.evaluation.scores import Metric, TaskScores, exp
 from woqtool.files import write_text
 from woqtool.gate.checks import Check
-from woqtool.gate.document import Document, Dumper
 from woqtool.gate.schema import Number, Strict, validate
+from woqtool.gate.yaml_file import Dumper, YamlFile
 from woqtool.text import figure
 
 HEADER = "# Scores accepted by `woq run --update-lock`. Commit this file: a later run fails if one leaves its range.\n"
@@ -24,7 +24,7 @@ ABSOLUTE_FLOOR = 2e-6
 FLIPS_FLOOR = 2.5  # answers or tokens that are all but tied
 
 
-class Entry(Strict):
+class LockedScore(Strict):
     value: Number
     low: Number
     high: Number
@@ -34,7 +34,7 @@ class Lock(Strict):
     version: Literal[1]
     source: str | None
     data: dict[str, str]
-    variants: dict[str, dict[str, Entry]]
+    variants: dict[str, dict[str, LockedScore]]
 
     def write(self, path: Path) -> None:
         text = yaml.dump(
@@ -70,18 +70,18 @@ class Lock(Strict):
 
 def read_lock(path: Path) -> Lock:
     try:
-        return validate(Document(path), Lock)
+        return validate(YamlFile(path), Lock)
     except InputError as error:
         raise InputError(f"{error} Or write the lock afresh, with --update-lock.") from None
 
 
-def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> dict[str, Entry]:
+def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> dict[str, LockedScore]:
     """`exact` has the same variant's scores under fp32 compute. A quantile is too noisy to lock."""
     entries = {}
     for name, metric in metrics.items():
         if metric.tail is None:
             low, high = _allowed_range(metric, exact[name])
-            entries[name] = Entry(
+            entries[name] = LockedScore(
                 **{k: float(f"{v:.6g}") for k, v in {"value": metric.value, "low": low, "high": high}.items()}
             )
     return entries

@@ -1,21 +1,24 @@
 """A recipe, checked whole and expanded into variants and the rules that apply to each."""
 
+import functools
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.runtime import RuntimeOptions
+from woqtool.calibration.text import calibration_file, is_file_name
 from woqtool.errors import InputError, nearest
-from woqtool.evaluation.settings import FIDELITY, EvalSettings, assign_data
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.settings import EvalSettings, assign_data
+from woqtool.evaluation.targets import CheckpointTarget
 from woqtool.gate import schema
-from woqtool.gate.document import Document, Key
-from woqtool.methods.text import calibration_file, is_file_name
+from woqtool.gate.yaml_file import Key, YamlFile
+from woqtool.option import take
 from woqtool.pipeline.settings import SELF, QuantizeSettings
+from woqtool.runtime.options import RuntimeOptions
 
 MAX_VARIANTS = 256
 MAX_GATES = 256
@@ -28,9 +31,15 @@ RUNTIME_DEFAULTS = {"compute": "auto", "isa": "auto", "threads": None, "engine":
 @dataclass(frozen=True)
 class Variant:
     name: str
-    weights: QuantizeSettings | Path  # how to quantize, or a checkpoint to take as it is
+    quantize: QuantizeSettings | None  # how to make its checkpoint,
+    given: CheckpointTarget | None  # or else one to take as it is
     options: RuntimeOptions
     settings: dict[str, Any]  # what selectors see, defaults included
+
+    @property
+    def weights(self) -> Hashable:
+        """Equal for variants that share a checkpoint."""
+        return self.quantize or self.given
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,8 @@ class Recipe:
     def __init__(self, path: Path, allow_code: bool = False) -> None:
         self.path = path
         self.lock_path = path.with_suffix(".lock")
-        self.document = Document(path)
-        parsed: Any = schema.validate(self.document, schema.Recipe)
+        self.document = YamlFile(path)
+        parsed: Any = schema.validate(self.document, schema.RecipeSyntax)
         self.allow_skip = bool(parsed.allow_skip)
         self.revision: str | None = parsed.quantize and parsed.quantize.revision
         self.context: int | None = parsed.eval.context
@@ -67,6 +76,7 @@ class Recipe:
         given = parsed.quantize.given() if parsed.quantize else {}
         self.quantize_options = RuntimeOptions(isa=given.get("isa"), threads=given.get("threads"))
         shared |= {key: value for key, value in given.items() if key in schema.QUANTIZE_OPTIONS}
+        self._checkpoint = functools.cache(CheckpointTarget)
         self.variants = self._expand(parsed, shared)
         if len(parsed.gates or ()) > MAX_GATES:
             raise self.document.error(("gates",), f"the limit is {MAX_GATES} gates.")
@@ -74,12 +84,8 @@ class Recipe:
             rule for index, gate in enumerate(parsed.gates or ()) for rule in self._rules(gate, ("gates", index))
         ]
 
-    def input_files(self) -> list[Path]:
-        """Its checkpoints and calibration files."""
-        weights = [variant.weights for variant in self.variants]
-        texts = [Path(w.calibration) for w in weights if isinstance(w, QuantizeSettings) and w.has_text_file]
-        baseline = [Path(self.baseline)] if self.baseline and Path(self.baseline).is_file() else []
-        return [*(path for path in weights if isinstance(path, Path)), *texts, *baseline]
+    def calibration_files(self) -> list[Path]:
+        return [Path(v.quantize.calibration) for v in self.variants if v.quantize and v.quantize.has_text_file]
 
     def require_metrics(self, available: Mapping[str, list[str] | None]) -> None:
         """`available` has the metrics of each task, or None where only running it can tell."""
@@ -102,7 +108,7 @@ class Recipe:
         return str(self._path(text).absolute()) if is_path or text.endswith(".safetensors") else text
 
     def _calibration(self, text: str) -> str:
-        if text.strip().lower() == SELF:
+        if text == SELF:
             return SELF
         is_file = is_file_name(text) or self._path(text).exists()
         return str(calibration_file(str(self._path(text).absolute()))) if is_file else text
@@ -119,12 +125,9 @@ class Recipe:
             return EvalSettings(
                 tasks,
                 assign_data([data] if isinstance(data, str) else data, tasks, self.path.parent),
-                section.limit,
-                section.batch_size,
-                bool(section.chat),
-                section.num_fewshot,
-                section.include_path and self._path(section.include_path),
-                allow_code,
+                include_path=section.include_path and self._path(section.include_path),
+                allow_code=allow_code,
+                **take(section.given(), EvalSettings),
             )
         except InputError as error:
             raise self.document.error(("eval", "data") if "--data" in str(error) else ("eval",), str(error)) from None
@@ -155,16 +158,15 @@ class Recipe:
         name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in own.items())
         chosen = shared | own
         runtime = {option: chosen[option] for option in schema.RUNTIME_OPTIONS if option in chosen}
-        weights: QuantizeSettings | Path
+        quantize = given = None
         if "checkpoint" in own:
             if clash := next((option for option in own if option in schema.QUANTIZE_OPTIONS), None):
                 raise self.document.error((*key, clash), "a checkpoint is evaluated as it is. Leave this out.")
-            weights = self._path(own["checkpoint"])
             try:
-                recorded = Checkpoint(weights).settings
+                given = self._checkpoint(self._path(own["checkpoint"]))
             except InputError as error:
                 raise self.document.error((*key, "checkpoint"), str(error)) from None
-            settings = {option: recorded.get(option) for option in schema.QUANTIZE_OPTIONS}
+            settings = {option: given.checkpoint.settings.get(option) for option in schema.QUANTIZE_OPTIONS}
         else:
             if self.model is None:
                 raise self.document.error(("model",), "this key is required, unless every variant has a checkpoint.")
@@ -172,15 +174,14 @@ class Recipe:
             if "target_bits" in own and "bits" not in own:
                 wanted.pop("bits", None)
             try:
-                weights = QuantizeSettings.of(wanted)
-                settings = weights.options() | ({"bits": None} if weights.target_bits else {})
-                weights = replace(weights, calibration=self._calibration(weights.calibration))
+                quantize = QuantizeSettings.of(wanted)
+                settings = quantize.options() | ({"bits": None} if quantize.target_bits else {})
+                quantize = replace(quantize, calibration=self._calibration(quantize.calibration))
             except InputError as error:
                 raise self.document.error(key if own else ("quantize",), str(error)) from None
         name = name or "default"
-        return Variant(
-            name, weights, replace(self.options, **runtime), settings | RUNTIME_DEFAULTS | runtime | {"name": name}
-        )
+        settings |= RUNTIME_DEFAULTS | runtime | {"name": name}
+        return Variant(name, quantize, given, replace(self.options, **runtime), settings)
 
     def _select(self, selector: Any, key: Key) -> list[Variant]:
         selected = self.variants
@@ -202,7 +203,8 @@ class Recipe:
             raise self.document.error(key, f"a gate needs one of {', '.join(RULE_KINDS)}.")
         if "margin" in given and "no_worse_than" not in given:
             raise self.document.error((*key, "margin"), "this applies to no_worse_than only. Leave it out.")
-        if "max_ratio" in given and gate.metric.startswith(f"{FIDELITY}.kl") and self.baseline is None:
+        is_divergence = gate.metric.startswith(tuple(f"{task}.kl" for task in BUILTIN_TASKS))
+        if "max_ratio" in given and is_divergence and self.baseline is None:
             raise self.document.error((*key, "max_ratio"), "the float model's KL is 0, so there is no ratio. Use max.")
         if gate.metric.rpartition(".")[2].partition(",")[0] in SHARES:
             for kind in (kind for kind in ("max_drop", "min", "max") if given.get(kind, 0) > 1):

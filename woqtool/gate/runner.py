@@ -16,24 +16,25 @@ import xxhash
 from woqtool.cache import Cache, build_id
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError, Lacking, MachineError, WoqError, explain
-from woqtool.evaluation.fidelity import reference_fidelity
+from woqtool.evaluation.divergence import reference_scores
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric
-from woqtool.evaluation.settings import FIDELITY
-from woqtool.evaluation.subject import Subject
+from woqtool.evaluation.targets import CheckpointTarget, FloatTarget, Target, open_target
 from woqtool.files import Watch
 from woqtool.gate.checks import Check, decide, undecided
-from woqtool.gate.crew import Crew, LocalCrew, side_by_side
-from woqtool.gate.inputs import FloatModel, TaskSet
-from woqtool.gate.lock import Entry, Lock, lock_entries, read_lock
+from woqtool.gate.executors.interface import Executor, side_by_side
+from woqtool.gate.executors.local import LocalExecutor
+from woqtool.gate.inputs import TaskSet
+from woqtool.gate.lock import Lock, LockedScore, lock_entries, read_lock
 from woqtool.gate.recipe import Recipe, Rule, Variant
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.gate.workbench import Scores, Workbench
+from woqtool.gate.results import Results, Scores
 from woqtool.models.locate import locate, locate_source
-from woqtool.models.location import Location
+from woqtool.models.model_files import ModelFiles
+from woqtool.option import flag_of
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice, status
-from woqtool.text import some_of
+from woqtool.text import counted, some_of
 
 
 class Run:
@@ -42,10 +43,10 @@ class Run:
     def __init__(self, path: Path, update_lock: bool = False, allow_code: bool = False) -> None:
         self.recipe = recipe = Recipe(path, allow_code)
         self._update_lock = update_lock
-        self._watch = Watch(recipe.input_files())
-        self._locations: list[Location] = []
+        self._watch = Watch(recipe.calibration_files())
+        self._targets: list[Target] = [variant.given for variant in recipe.variants if variant.given]
         self._cache = Cache(self._require_unchanged)
-        self._crew: Crew = LocalCrew(self._cache)
+        self._executor: Executor = LocalExecutor(self._cache)
         self._tasks = TaskSet(recipe.eval, self._cache, self._watch)
         try:
             available = self._tasks.metric_names()
@@ -63,16 +64,16 @@ class Run:
     def on_cluster(self, address: str | None) -> Iterator[None]:
         """Without an address the work stays here."""
         if address is not None:
-            from woqtool.gate.cluster import Cluster
+            from woqtool.gate.executors.ray import RayExecutor
 
-            self._crew = Cluster(address)
-        with closing(self._crew), redirect_stdout(sys.stderr) if address else nullcontext():  # Ray prints its news
+            self._executor = RayExecutor(address)
+        with closing(self._executor), redirect_stdout(sys.stderr) if address else nullcontext():  # Ray prints its news
             yield
 
     def missing(self) -> list[str]:
         """What this machine, or the cluster, lacks for the run. It downloads no weights."""
         probes: list[Callable[[], object]] = [self._probe_model]
-        probes += [partial(Subject, self.recipe.baseline)] if self.recipe.baseline else []
+        probes += [partial(open_target, self.recipe.baseline)] if self.recipe.baseline else []
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
         probes += [partial(self._require_runnable, variant) for variant in self.recipe.variants]
         problems = []
@@ -98,27 +99,28 @@ class Run:
         for variant in recipe.variants:
             if obstacle := self._obstacle(variant):
                 notice(f"{variant.name} can't run: {obstacle}")
-        bench = Workbench(recipe, self._tasks, model, self._cache, self._crew)
+        results = Results(recipe, self._tasks, model, self._cache, self._executor)
 
         def measure(numbered: tuple[int, Variant]) -> VariantReport:
             status(f"Variant {numbered[0]} of {len(recipe.variants)}: {numbered[1].name}")
-            report = self._measure(bench, numbered[1], model is not None)
+            report = self._measure(results, numbered[1], model is not None)
             self._cache.trim()
             return report
 
         try:
-            baseline = self._score_baseline(bench, model)
-            measured = side_by_side(measure, enumerate(recipe.variants, 1), self._crew.width)
+            baseline = self._score_baseline(results, model)
+            measured = side_by_side(measure, enumerate(recipe.variants, 1), self._executor.width)
             reports = {report.name: report for report in measured}
             some = next(iter(self._scores.values()), {})
-            if FIDELITY in some and FIDELITY not in baseline:
-                baseline[FIDELITY] = reference_fidelity(some[FIDELITY])
+            baseline |= {
+                t: reference_scores(some[t]) for t in recipe.eval.builtin_tasks if t in some and t not in baseline
+            }
             for variant in recipe.variants:
                 if variant.name in self._scores:
-                    self._judge(bench, variant, reports, baseline)
+                    self._judge(results, variant, reports, baseline)
             report = RunReport(
                 recipe.path.name,
-                next(iter(model.location.identity.values())) if model else None,
+                next(iter(model.files.identity.values())) if model else None,
                 build_id(),
                 {"name": self._baseline_name, "results": {task: scores.flat() for task, scores in baseline.items()}},
                 {task: scores.passages for task, scores in some.items()},
@@ -126,19 +128,19 @@ class Run:
             )
             self._require_unchanged()
             if self._update_lock:
-                self._write_lock(bench, report, fingerprint, data)
+                self._write_lock(results, report, fingerprint, data)
             return report
         finally:
             self._cache.trim()
 
     def _require_unchanged(self) -> None:
         self._watch.require_unchanged()
-        for location in self._locations:
-            location.require_unchanged()
+        for target in self._targets:
+            target.require_unchanged()
 
-    def _watched(self, location: Location) -> FloatModel:
-        self._locations.append(location)
-        return FloatModel(location, self._cache)
+    def _watched(self, files: ModelFiles) -> FloatTarget:
+        self._targets.append(model := FloatTarget(files))
+        return model
 
     @property
     def _baseline_name(self) -> str:
@@ -153,9 +155,9 @@ class Run:
         return [variant.name for variant in self.recipe.variants if self._obstacle(variant) is None]
 
     def _require_runnable(self, variant: Variant) -> None:
-        self._crew.team(variant.options, variant.weights)
-        if isinstance(variant.weights, QuantizeSettings):
-            self._crew.team(self.recipe.quantize_options, variant.weights, variant.weights.solver_device)
+        self._executor.group(variant.options, variant.weights)
+        if variant.quantize:
+            self._executor.group(self.recipe.quantize_options, variant.quantize, variant.quantize.solver_device)
 
     def _obstacle(self, variant: Variant) -> Lacking | None:
         with suppress(WoqError):  # any other error is the variant's own, and is met again when it runs
@@ -166,9 +168,9 @@ class Run:
         return None
 
     def _checkpoints(self) -> list[Checkpoint]:
-        return [Checkpoint(variant.weights) for variant in self.recipe.variants if isinstance(variant.weights, Path)]
+        return [variant.given.checkpoint for variant in self.recipe.variants if variant.given]
 
-    def _float_model(self) -> FloatModel | None:
+    def _float_model(self) -> FloatTarget | None:
         """Checkpoints that are only held to fixed thresholds, to each other or to a lock need none."""
         recipe = self.recipe
         if recipe.model is not None:
@@ -177,49 +179,51 @@ class Run:
         try:
             return self._watched(locate_source(self._checkpoints()[0], None, recipe.adapter))
         except WoqError as error:
-            if relative or FIDELITY in recipe.eval.tasks:
+            if relative or recipe.eval.builtin_tasks:
                 raise
             notice(f"There will be no comparison with the float model, and no diagnosis: {error}")
             return None
 
     def _probe_model(self) -> None:
         if model := self._float_model():
-            model.location.all_files()
+            model.files.all_files()
 
-    def _source_fingerprint(self, model: FloatModel | None) -> str | None:
+    def _source_fingerprint(self, model: FloatTarget | None) -> str | None:
         if model is None:
             return str(self._checkpoints()[0].source.get("fingerprint"))
         for checkpoint in self._checkpoints():
-            checkpoint.require_source(model.fingerprint, model.location.label)
-        return model.fingerprint
+            checkpoint.require_source(model.fingerprint(self._cache), model.files.label)
+        return model.fingerprint(self._cache)
 
-    def _score_baseline(self, bench: Workbench, model: FloatModel | None) -> Scores:
+    def _score_baseline(self, results: Results, model: FloatTarget | None) -> Scores:
         name = self.recipe.baseline
         if name is None:
-            return bench.score_float(model) if model else {}
-        if Path(name).is_file() or name.endswith(".safetensors"):
-            return bench.score(Variant(name, Path(name), self.recipe.options, {}))[0]
-        return bench.score_float(self._watched(locate(name)))
+            return results.score_float(model) if model else {}
+        self._targets.append(target := open_target(name))
+        if isinstance(target, FloatTarget):
+            return results.score_float(target)
+        assert isinstance(target, CheckpointTarget)
+        return results.score(Variant(name, None, target, self.recipe.options, {}))[0]
 
-    def _measure(self, bench: Workbench, variant: Variant, has_source: bool) -> VariantReport:
+    def _measure(self, results: Results, variant: Variant, has_source: bool) -> VariantReport:
         report = VariantReport(variant.name, variant.settings, self._command(variant))
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
             report.status, report.reason = "skipped", str(obstacle)
             return report
         try:
             self._require_runnable(variant)
-            facts = bench.facts(variant)
+            facts = results.facts(variant)
             report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
             report.checkpoint = facts["digest"]
-            scores, report.runtime, report.nodes = bench.score(variant)
+            scores, report.runtime, report.nodes = results.score(variant)
             report.results = {task: task_scores.flat() for task, task_scores in scores.items()}
-            report.layer_errors = bench.error_profile(variant) if has_source else {}
+            report.layer_errors = results.error_profile(variant) if has_source else {}
             self._scores[variant.name] = scores
         except Exception as error:  # the other variants go on
             _record_error(report, error)
         return report
 
-    def _judge(self, bench: Workbench, variant: Variant, reports: dict[str, VariantReport], baseline: Scores) -> None:
+    def _judge(self, results: Results, variant: Variant, reports: dict[str, VariantReport], baseline: Scores) -> None:
         report, scores = reports[variant.name], self._scores[variant.name]
         metrics, others = _by_name(scores), _by_name(baseline)
         report.comparisons = {name: compare(metric, others[name]) for name, metric in metrics.items() if name in others}
@@ -240,7 +244,7 @@ class Run:
                 report.checks.append(Check(name, "finite", metric.value, None, False, "a number"))
         if not all(check.passed for check in report.checks):
             report.status, report.exit_code = "failed", 1
-            self._diagnose(bench, variant, report)
+            self._diagnose(results, variant, report)
 
     def _decide(self, rule: Rule, metrics: dict[str, Metric], baseline: dict[str, Metric]) -> Check:
         if rule.metric not in metrics:
@@ -249,29 +253,27 @@ class Run:
         passages = self._scores[rule.variant][rule.metric.rpartition(".")[0]].passages
         return decide(rule, metrics[rule.metric], others.get(rule.metric), rule.peer or self._baseline_name, passages)
 
-    def _diagnose(self, bench: Workbench, variant: Variant, report: VariantReport) -> None:
+    def _diagnose(self, results: Results, variant: Variant, report: VariantReport) -> None:
         try:
-            diagnosis = bench.diagnose(variant)
+            diagnosis = results.diagnose(variant)
         except Exception as error:
             report.diagnosis = f"The diagnosis could not run: {explain(error)}"
             return
         report.findings, report.ranking = diagnosis["findings"], diagnosis["ranking"]
         stages = Counter(finding["stage"] for finding in report.findings)
-        faults = " and ".join(
-            f"at the {stage} stage in {count} layer{'s' * (count != 1)}" for stage, count in stages.items()
-        )
+        faults = " and ".join(f"at the {stage} stage in {counted(count, 'layer')}" for stage, count in stages.items())
         report.diagnosis = (
             f"The diagnosis found faults {faults}."
             if stages
             else ("The diagnosis found no fault in the weights or the kernels: the loss comes from these settings.")
         )
 
-    def _write_lock(self, bench: Workbench, report: RunReport, fingerprint: str | None, data: dict[str, str]) -> None:
+    def _write_lock(self, results: Results, report: RunReport, fingerprint: str | None, data: dict[str, str]) -> None:
         path = self.recipe.lock_path
-        entries: dict[str, dict[str, Entry]] = {}
+        entries: dict[str, dict[str, LockedScore]] = {}
         for variant, result in zip(self.recipe.variants, report.variants, strict=True):
             if variant.name in self._scores and not any(other.exit_code for other in report.variants):
-                entries[variant.name] = self._entries(bench, variant, result)
+                entries[variant.name] = self._entries(results, variant, result)
         if any(other.exit_code for other in report.variants) or not entries:
             notice(f"{path} was not written, since the run did not pass.")
             return
@@ -282,9 +284,9 @@ class Run:
         Lock(version=1, source=fingerprint, data=data, variants=variants).write(path)
         report.lock_written = True
 
-    def _entries(self, bench: Workbench, variant: Variant, report: VariantReport) -> dict[str, Entry]:
+    def _entries(self, results: Results, variant: Variant, report: VariantReport) -> dict[str, LockedScore]:
         """A fault must not be locked in: it would be taken for noise, and widen its own range."""
-        self._diagnose(bench, variant, report)
+        self._diagnose(results, variant, report)
         if report.findings:
             report.status, report.exit_code = "failed", 1
             report.checks.append(
@@ -294,7 +296,7 @@ class Run:
         if report.ranking:  # it ran and found nothing, which needs no mention
             report.diagnosis, report.ranking = None, []
         try:
-            exact = bench.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
+            exact = results.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
             entries = lock_entries(_by_name(self._scores[variant.name]), _by_name(exact))
         except Exception as error:
             _record_error(report, error)
@@ -303,7 +305,7 @@ class Run:
             notice(f"The lock holds {some_of(loose)} of {variant.name} only loosely. More passages would tighten it.")
         return entries
 
-    def _kept_entries(self, fingerprint: str | None, data: dict[str, str]) -> dict[str, dict[str, Entry]]:
+    def _kept_entries(self, fingerprint: str | None, data: dict[str, str]) -> dict[str, dict[str, LockedScore]]:
         """A variant that this machine skips keeps what another machine locked."""
         try:
             old = read_lock(self.recipe.lock_path)
@@ -315,17 +317,17 @@ class Run:
         }
 
     def _command(self, variant: Variant) -> str | None:
-        if isinstance(variant.weights, Path):
+        if variant.quantize is None:
             return None
-        defaults = QuantizeSettings.of({"for": variant.weights.destination}).options() | {"for": None}
+        defaults = QuantizeSettings.of({"for": variant.quantize.for_}).options() | {"for": None}
         words = ["woq", "quantize", str(self.recipe.model_as_written)]
         chosen: dict[str, Any] = {option: variant.settings[option] for option in defaults}
         for option, value in (
             chosen | {"revision": self.recipe.revision, "adapter": self.recipe.adapter_as_written}
         ).items():
-            if value not in (defaults.get(option), None) and option not in variant.weights.unused():
+            if value not in (defaults.get(option), None) and option not in variant.quantize.unused():
                 for item in value if isinstance(value, list) else [value]:
-                    words += [f"--{option.replace('_', '-')}", str(item)]
+                    words += [flag_of(option), str(item)]
         return shlex.join(words)
 
 

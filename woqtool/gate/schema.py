@@ -1,54 +1,33 @@
-"""The syntax of a recipe. `python -m woqtool.gate.schema` prints it as JSON Schema."""
+"""The syntax of a recipe, for checking one and as JSON Schema."""
 
 import json
-from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, create_model
 
-from woqtool.engine.runtime import COMPUTES, ENGINES, ISAS, RuntimeOptions
-from woqtool.engine.sycl import DEVICE_NAME
 from woqtool.errors import nearest
-from woqtool.gate.document import Document
-from woqtool.methods.table import METHODS
-from woqtool.pipeline.destinations import DESTINATIONS
-from woqtool.pipeline.settings import SOLVER_DEVICES, TUNE_BY, QuantizeSettings
-from woqtool.quant.floats import FLOAT_TYPES
-from woqtool.quant.scheme import BITS, SCHEMES, SYM_RANGES
+from woqtool.evaluation.settings import EvalSettings
+from woqtool.gate.yaml_file import YamlFile
+from woqtool.option import Values, one_of, options_of
+from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.runtime.options import RuntimeOptions
 
-T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _one_of(values: Collection[object]) -> Any:
+def _field(values: Values) -> Any:
     def check(value: Any) -> Any:
-        value = _word(value)
-        if not any(value == choice and type(value) is type(choice) for choice in values):
-            names = list(map(str, values))
-            raise ValueError(
-                f"{value!r} is not one of {', '.join(names)}. The nearest is {nearest(str(value), names, 1)}"
-            )
-        return value
+        value = values.read(value)
+        if not values.holds(value) or "\0" in str(value):
+            hint = f". The nearest is {nearest(str(value), map(str, values.words), 1)}" if values.words else ""
+            raise ValueError(f"{str(value)[:60]!r} is not {values.description}{hint}")
+        return [value] if isinstance(value, str) and values.typed_as == list[str] else value
 
-    return Annotated[Any, BeforeValidator(check), WithJsonSchema({"enum": list(values)})]
+    return Annotated[Any, BeforeValidator(check), WithJsonSchema(values.json_schema)]
 
 
-def _group_size(value: Any) -> Any:
-    try:
-        return QuantizeSettings(group_size=_word(value)).group_size
-    except Exception as error:
-        raise ValueError(str(error).removeprefix("--group-size ").rstrip(".")) from error
-
-
-def _device(value: Any) -> Any:
-    try:
-        return RuntimeOptions(device=_word(value)).device
-    except Exception as error:
-        raise ValueError(str(error).removeprefix("--device ").rstrip(".")) from error
+def _fields(owner: Any) -> dict[str, Any]:
+    return {key: _field(one.values) for key, one in options_of(owner).items()}
 
 
 def _several(item: Any) -> Any:
@@ -58,36 +37,10 @@ def _several(item: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
-GROUP_SIZES = {"anyOf": [{"enum": ["auto", "channel"]}, {"type": "integer", "minimum": 32, "multipleOf": 32}]}
-DEVICE_NAMES = {"type": "string", "pattern": f"^({DEVICE_NAME.pattern})$", "examples": ["cpu", "sycl"]}
 
-QUANTIZE_OPTIONS: dict[str, Any] = {
-    "bits": _one_of(BITS),
-    "scheme": _one_of(SCHEMES),
-    "group_size": Annotated[Any, BeforeValidator(_group_size), WithJsonSchema(GROUP_SIZES)],
-    "scale_dtype": _one_of(FLOAT_TYPES),
-    "sym_range": _one_of(SYM_RANGES),
-    "head_bits": _one_of((*BITS, "none")),
-    "skip": Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v, Text | list[Text])],
-    "method": _one_of(METHODS),
-    "calibration": Text,
-    "samples": Count,
-    "seq_len": Annotated[Count, Field(ge=2)],
-    "seed": Annotated[int, Field(ge=0, lt=2**63)],
-    "target_bits": Annotated[Number, Field(ge=2, le=16)],
-    "solver_device": _one_of(SOLVER_DEVICES),
-    "tune_by": _one_of(TUNE_BY),
-    "for": _one_of(DESTINATIONS),
-}
-RUNTIME_OPTIONS: dict[str, Any] = {
-    "compute": _one_of(COMPUTES),
-    "isa": _one_of(ISAS),
-    "threads": Annotated[int, Field(ge=1, le=1024)],
-    "engine": _one_of(ENGINES),
-    "device": Annotated[Any, BeforeValidator(_device), WithJsonSchema(DEVICE_NAMES)],
-}
+QUANTIZE_OPTIONS = _fields(QuantizeSettings)
+RUNTIME_OPTIONS = {key: kind for key, kind in _fields(RuntimeOptions).items() if key != "context"}  # all share that
 AXES = QUANTIZE_OPTIONS | RUNTIME_OPTIONS
 
 
@@ -108,29 +61,20 @@ def _optional(name: str, fields: dict[str, Any], **required: Any) -> Any:
 
 
 Selector = _optional("Selector", {key: _several(kind) for key, kind in (AXES | {"name": Text}).items()})
-Quantize = _optional(
+QuantizeSyntax = _optional(
     "Quantize",
     QUANTIZE_OPTIONS | {key: RUNTIME_OPTIONS[key] for key in ("isa", "threads")} | {"revision": Text, "adapter": Text},
 )
-Matrix = _optional("Matrix", {key: _several(kind) for key, kind in AXES.items()})
-Variant = _optional("Variant", AXES | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text})
-Eval = _optional(
+MatrixSyntax = _optional("Matrix", {key: _several(kind) for key, kind in AXES.items()})
+VariantSyntax = _optional("Variant", AXES | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text})
+EvalSyntax = _optional(
     "Eval",
-    RUNTIME_OPTIONS
-    | {
-        "data": Text | list[Text] | dict[str, Text],
-        "limit": Count,
-        "batch_size": Count,
-        "baseline": Text,
-        "source": Text,
-        "chat": bool,
-        "num_fewshot": Annotated[int, Field(ge=0, le=1000)],
-        "include_path": Text,
-        "context": Annotated[Count, Field(ge=2)],
-    },
+    _fields(RuntimeOptions)
+    | _fields(EvalSettings)
+    | {"data": Text | list[Text] | dict[str, Text], "baseline": Text, "source": Text, "include_path": Text},
     tasks=_several(Text),
 )
-Gate = _optional(
+GateSyntax = _optional(
     "Gate",
     {
         "max": Number,
@@ -143,24 +87,30 @@ Gate = _optional(
     },
     metric=Text,
 )
-Recipe = _optional(
+RecipeSyntax = _optional(
     "Recipe",
     {
-        "version": _one_of((1,)),
+        "version": _field(one_of((1,))),
         "model": Text,
-        "quantize": Quantize,
-        "matrix": Matrix,
-        "variants": list[Variant],  # type: ignore[valid-type]
-        "gates": list[Gate],  # type: ignore[valid-type]
+        "quantize": QuantizeSyntax,
+        "matrix": MatrixSyntax,
+        "variants": list[VariantSyntax],  # type: ignore[valid-type]
+        "gates": list[GateSyntax],  # type: ignore[valid-type]
         "allow_skip": bool,
     },
-    eval=Eval,
+    eval=EvalSyntax,
 )
-SECTIONS = {"quantize": Quantize, "matrix": Matrix, "variants": Variant, "eval": Eval, "gates": Gate}
+SECTIONS = {
+    "quantize": QuantizeSyntax,
+    "matrix": MatrixSyntax,
+    "variants": VariantSyntax,
+    "eval": EvalSyntax,
+    "gates": GateSyntax,
+}
 SECTIONS |= {"where": Selector, "no_worse_than": Selector}
 
 
-def validate(document: Document, model: type[Model]) -> Model:
+def validate(document: YamlFile, model: type[Model]) -> Model:
     """Raises for the first fault. An unknown key comes first, since it often explains a missing one."""
     try:
         return model.model_validate(document.value)
@@ -183,8 +133,7 @@ def validate(document: Document, model: type[Model]) -> Model:
 
 
 def json_schema() -> str:
-    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | Recipe.model_json_schema()) + "\n"
-
-
-if __name__ == "__main__":
-    print(json_schema(), end="")
+    return (
+        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | RecipeSyntax.model_json_schema())
+        + "\n"
+    )

@@ -1,1 +1,1 @@
-"""Methods that choose codes with the help of text, and what they share."""
+"""The ways of choosing codes."""

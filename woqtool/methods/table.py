@@ -12,6 +12,6 @@ class Method:
 
 METHODS = {
     "rtn": Method("rounds each weight to the nearest code"),
-    "gptq": Method("solves each layer on calibration text", "woqtool.methods.gptq"),
-    "tuned": Method("goes on to learn from the float model", "woqtool.methods.tuned", learns=True),
+    "gptq": Method("solves each layer on calibration text", "woqtool.methods.gptq.solve"),
+    "tuned": Method("goes on to learn from the float model", "woqtool.methods.tuned.solve", learns=True),
 }

@@ -26,14 +26,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from woqtool.checkpoint.container import Extent, TensorSpec, as_bytes
-from woqtool.engine.hardware import require_memory
 from woqtool.errors import InputError, WoqError, first_line
 from woqtool.models.assets import Assets
-from woqtool.models.location import Location
+from woqtool.models.model_files import ModelFiles
 from woqtool.models.stored import LazyTensor, WeightFiles
 from woqtool.models.structure import Structure, build_skeleton
 from woqtool.models.tensors import to_numpy, to_torch
 from woqtool.progress import notice, progress
+from woqtool.runtime.hardware import require_memory
 
 NOTHING = torch.tensor(torch.nan)  # all that is behind a placeholder
 FP32 = np.dtype(np.float32)
@@ -44,7 +44,7 @@ PROVENANCE = ("base_model_name_or_path", "revision", "peft_version", "auto_mappi
 class Adapter:
     """Making one checks all that can be checked without the base model's weights."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: ModelFiles) -> None:
         self._location = location
         self._settings = settings = location.adapter_config()
         self._file_name = location.adapter_weight_file()

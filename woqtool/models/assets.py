@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
@@ -21,8 +20,9 @@ from woqtool.engine import rope
 from woqtool.engine.chat import chat_templates
 from woqtool.errors import InputError, WoqError, first_line
 from woqtool.models.idle_keys import without_idle_keys
-from woqtool.models.location import CONFIG, VOCABULARY_FILES, matching
+from woqtool.models.model_files import CONFIG, VOCABULARY_FILES, matching
 from woqtool.models.tokenizer import load_tokenizer
+from woqtool.overrides import overridden
 from woqtool.progress import notice
 from woqtool.text import parse_json, to_json
 
@@ -61,9 +61,7 @@ class Assets:
         with self._unpacked(CONFIG) as folder:
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.config.name_or_path = ""
-        if (
-            self.config.model_type == "rwkv"
-        ):  # it would rescale weights in place, against an overflow that fp32 can't have
+        if self.config.model_type == "rwkv":  # it would rescale weights in place, which fp32 has no need of
             self.config.rescale_every = 0
         self.text_config = self.config.get_text_config()
         self.model_class = self._choose_class()
@@ -104,13 +102,15 @@ class Assets:
         with self._unpacked("generation_config.json") as folder:
             return transformers.GenerationConfig.from_pretrained(folder)
 
-    def resolved(self) -> dict[str, bytes]:
-        """The config with its defaults filled in and the tokenizer as one file, for readers without transformers."""
+    def embedded(self) -> dict[str, bytes]:
+        """A checkpoint's files, by tensor name. For readers without transformers they include the config with its
+        defaults filled in, and the tokenizer as one file."""
         config = json.loads(self.config.to_json_string(use_diff=False))
         config = without_idle_keys(config, type(self.config), self.model_class)
-        files = {CONFIG: f"{json.dumps(config, indent=2, sort_keys=True)}\n".encode()}
+        files = {fmt.FILES + name: data for name, data in self.files.items()}
+        files[fmt.RESOLVED + CONFIG] = f"{json.dumps(config, indent=2, sort_keys=True)}\n".encode()
         if self.has_tokenizer and (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
-            files["tokenizer.json"] = backend.to_str().encode()
+            files[fmt.RESOLVED + "tokenizer.json"] = backend.to_str().encode()
         return files
 
     @property
@@ -195,7 +195,5 @@ class Assets:
                 raise self._remote_code()
             notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
         # Importing GPT-Neo makes transformers look for a flash-attention kernel on the Hub, and load it.
-        with mock.patch.object(
-            import_utils, "is_flash_attn_kernel_fallback_available", lambda *_, **__: False, create=True
-        ):
+        with overridden(import_utils, "is_flash_attn_kernel_fallback_available", lambda *_, **__: False):
             return getattr(transformers, name)

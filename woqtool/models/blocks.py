@@ -1,17 +1,17 @@
 """Runs a transformers model one decoder block at a time, on windows of one length."""
 
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from woqtool.errors import InputError
+from woqtool.overrides import overridden
 
 
 class _Reached(Exception):
@@ -43,12 +43,10 @@ def main_output(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-@contextmanager
-def answering(module: nn.Module, value: Tensor, extras: int | None) -> Iterator[None]:
+def answering(module: nn.Module, value: Tensor, extras: int | None) -> AbstractContextManager[None]:
     """The module returns `value` without running: alone, or in a tuple with that many more."""
     output = value if extras is None else (value, *[None] * extras)
-    with mock.patch.object(module, "forward", lambda *_, **__: output):
-        yield
+    return overridden(module, "forward", lambda *_, **__: output)
 
 
 def extra_outputs(output: Any) -> int | None:

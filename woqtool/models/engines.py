@@ -3,28 +3,27 @@
 from typing import TYPE_CHECKING
 
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.blueprint import Blueprint, read_blueprint
-from woqtool.engine.device_engine import DeviceEngine
-from woqtool.engine.families import Unsupported
 from woqtool.engine.interface import Engine
-from woqtool.engine.native_engine import NativeEngine
-from woqtool.engine.runtime import Runtime, RuntimeOptions
+from woqtool.engine.native.config import DecoderConfig, read_decoder_config
+from woqtool.engine.native.cpu import NativeEngine
+from woqtool.engine.native.sycl import DeviceEngine
 from woqtool.engine.tokenizer import RESOLVED_TOKENIZER
-from woqtool.errors import InputError
+from woqtool.errors import InputError, Unsupported
 from woqtool.progress import notice
+from woqtool.runtime.options import Runtime, RuntimeOptions
 
 if TYPE_CHECKING:
     from woqtool.models.source import SourceModel
 
 
-def native_blueprint(checkpoint: Checkpoint, options: RuntimeOptions) -> Blueprint | None:
+def native_config(checkpoint: Checkpoint, options: RuntimeOptions) -> DecoderConfig | None:
     """None if the torch engine is to run this checkpoint."""
     if options.engine == "torch":
         return None
     try:
         if RESOLVED_TOKENIZER not in checkpoint.extents and "tokenizer_config.json" in checkpoint.file_names():
             raise Unsupported("a tokenizer that only transformers can run")
-        return read_blueprint(checkpoint)
+        return read_decoder_config(checkpoint)
     except Unsupported as feature:
         if options.engine == "native":
             raise InputError(f"The native engine doesn't know {feature}. Use --engine torch.") from None
@@ -33,16 +32,16 @@ def native_blueprint(checkpoint: Checkpoint, options: RuntimeOptions) -> Bluepri
         return None
 
 
-def open_native(checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, context: int | None) -> NativeEngine:
+def open_native(checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, context: int | None) -> NativeEngine:
     if runtime.device == "cpu":
-        return NativeEngine(checkpoint, blueprint, runtime)
-    return DeviceEngine(checkpoint, blueprint, runtime, context)
+        return NativeEngine(checkpoint, config, runtime)
+    return DeviceEngine(checkpoint, config, runtime, context)
 
 
 def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> Engine:
-    if blueprint := native_blueprint(checkpoint, options):
-        _require_context(options, blueprint.context, str(checkpoint.path))
-        return open_native(checkpoint, blueprint, options.resolve(), options.context)
+    if config := native_config(checkpoint, options):
+        _require_context(options, config.context, str(checkpoint.path))
+        return open_native(checkpoint, config, options.resolve(), options.context)
     from woqtool.models.torch_engine import TorchEngine
 
     engine = TorchEngine.of_checkpoint(checkpoint, options.resolve())

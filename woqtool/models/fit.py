@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.blueprint import matrix_shapes, read_blueprint
-from woqtool.engine.families import Unsupported
-from woqtool.models.location import CONFIG
+from woqtool.engine.native.config import read_decoder_config
+from woqtool.errors import Unsupported
+from woqtool.models.model_files import CONFIG
 
 
 def verify_fit(checkpoint: Checkpoint) -> None:
@@ -27,12 +27,12 @@ def verify_fit(checkpoint: Checkpoint) -> None:
 
 
 def _plainly_fits(checkpoint: Checkpoint) -> bool:
-    blueprint = read_blueprint(checkpoint)
+    config = read_decoder_config(checkpoint)
     published, resolved = (checkpoint.json_file(prefix + CONFIG) for prefix in (fmt.FILES, fmt.RESOLVED))
     sizes = [key for key, value in published.items() if isinstance(value, int) or key == "model_type"]
-    shapes = {name.removesuffix(".weight"): spec.shape for name, spec in checkpoint.floats.items()}
-    shapes |= {name: (layer.n, layer.k) for name, layer in checkpoint.layers.items()}
-    expected = matrix_shapes(blueprint, resolved.get("vocab_size", 0))
-    return all(resolved.get(key, published[key]) == published[key] for key in sizes) and all(
-        shapes[name] == shape for name, shape in expected.items()
+    expected, sides = config.shapes(), {spec.name: (spec.n, spec.k) for spec in config.linears()}
+    return (
+        all(resolved.get(key, published[key]) == published[key] for key in sizes)
+        and all(spec.shape == expected[name] for name, spec in checkpoint.used_floats.items())
+        and all((layer.n, layer.k) == sides.get(name) for name, layer in checkpoint.layers.items())
     )

@@ -13,7 +13,7 @@ from huggingface_hub import utils as hub_utils
 
 from woqtool.errors import InputError, MachineError, first_line
 from woqtool.files import require_disk
-from woqtool.models.location import ADAPTER_CONFIG, CONFIG, Folder, Location, hub_cache
+from woqtool.models.model_files import ADAPTER_CONFIG, CONFIG, Folder, ModelFiles, hub_cache
 from woqtool.progress import notice
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class CachedRepository(Folder):
         return MachineError(f"The weights of {self.label} are not cached. Go online, or give a local folder.")
 
 
-class Repository(Location):
+class Repository(ModelFiles):
     def __init__(self, repository: str, commit: str, names: Collection[str]) -> None:
         super().__init__(repository)
         self.commit = commit
@@ -154,7 +154,7 @@ def _hub_errors(repository: str) -> Iterator[None]:
         ) from error
 
 
-def locate_on_hub(repository: str, revision: str | None) -> Location:
+def locate_on_hub(repository: str, revision: str | None) -> ModelFiles:
     cached = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in (CONFIG, ADAPTER_CONFIG))
     snapshot = next((Path(path).parent for path in cached if isinstance(path, str)), None)
     try:

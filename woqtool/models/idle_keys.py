@@ -13,7 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from woqtool.engine.families import KeyPath, unknown_keys
+from woqtool.engine.config_keys import KeyPath, unknown_keys
+from woqtool.engine.native.families import FAMILIES
 
 TOKENS = 3
 MOST_TRIALS = 8
@@ -32,7 +33,8 @@ class _Recorder(TorchDispatchMode):
 
 def without_idle_keys(config: dict[str, Any], config_class: Any, model_class: Any) -> dict[str, Any]:
     """`config` has every default written out."""
-    if not (unknown := unknown_keys(config)):
+    family = FAMILIES.get(config["model_type"])
+    if family is None or not (unknown := unknown_keys(config, family.known_keys)):
         return config
     original = _operations(config, config_class, model_class)
 

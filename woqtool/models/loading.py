@@ -12,17 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine import sycl
-from woqtool.engine.device_matrix import packed_bytes
-from woqtool.engine.hardware import require_memory
-from woqtool.engine.runtime import Runtime
 from woqtool.errors import DamagedFileError
 from woqtool.models.assets import Assets
 from woqtool.models.modules import (
     DiskMatrix,
     ExpertStack,
     KernelMatrix,
-    Matrix,
+    LazyMatrix,
     QuantLinear,
     WeightView,
     refuse_to_save,
@@ -31,6 +27,10 @@ from woqtool.models.source import SourceModel
 from woqtool.models.structure import Site, Structure, build_skeleton
 from woqtool.models.tensors import to_torch
 from woqtool.progress import progress
+from woqtool.runtime import sycl
+from woqtool.runtime.device_matrix import packed_bytes
+from woqtool.runtime.hardware import require_memory
+from woqtool.runtime.options import Runtime
 
 
 def fp32_bytes(specs: Collection[TensorSpec]) -> int:
@@ -68,7 +68,7 @@ def load_float(source: SourceModel, streamed: bool) -> Any:
     return load_with(source, (lambda site: DiskMatrix(site, source)) if streamed else None)
 
 
-def load_with(source: SourceModel, make_matrix: Callable[[Site], Matrix] | None) -> Any:
+def load_with(source: SourceModel, make_matrix: Callable[[Site], LazyMatrix] | None) -> Any:
     """With the source's small tensors, and with the caller's matrices if it has any."""
     matrices = {name: make_matrix(site) for name, site in source.structure.sites.items()} if make_matrix else {}
     replaced = {matrix.site.weight for matrix in matrices.values()}
@@ -81,7 +81,7 @@ def load_with(source: SourceModel, make_matrix: Callable[[Site], Matrix] | None)
 def _assemble(
     structure: Structure,
     site_names: Collection[str],
-    make_matrix: Callable[[Site], Matrix],
+    make_matrix: Callable[[Site], LazyMatrix],
     floats: Collection[str],
     read: Callable[[str], NDArray[Any]],
 ) -> Any:

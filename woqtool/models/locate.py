@@ -12,13 +12,13 @@ from woqtool.advice import gguf_refusal
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError, WoqError
 from woqtool.models.hub import locate_on_hub
-from woqtool.models.location import ADAPTER_CONFIG, CONFIG, Adapted, Folder, Location
+from woqtool.models.model_files import ADAPTER_CONFIG, CONFIG, Adapted, Folder, ModelFiles
 from woqtool.progress import notice
 
 LLAMA_CPP_REFERENCE = re.compile(r"(hf\.co/)?[\w.-]+/[\w.-]+:\w+|.*\.gguf", re.IGNORECASE)
 
 
-def locate(model: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> Location:
+def locate(model: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> ModelFiles:
     """`model` may itself be an adapter, whose config then names its base."""
     location = _find(model, revision)
     if adapter is not None:
@@ -26,7 +26,7 @@ def locate(model: str | Path, revision: str | None = None, adapter: str | Path |
     return _with_own_base(location) if _is_bare_adapter(location) else location
 
 
-def locate_source(checkpoint: Checkpoint, source: str | Path | None, adapter: str | Path | None = None) -> Location:
+def locate_source(checkpoint: Checkpoint, source: str | Path | None, adapter: str | Path | None = None) -> ModelFiles:
     """The model that a checkpoint was made from. Whatever isn't given is looked for under its recorded name."""
     if source is None and "imported" in checkpoint.source:
         raise InputError(
@@ -50,7 +50,7 @@ def locate_source(checkpoint: Checkpoint, source: str | Path | None, adapter: st
     return base
 
 
-def _find(model: str | Path, revision: str | None = None) -> Location:
+def _find(model: str | Path, revision: str | None = None) -> ModelFiles:
     path = Path(model).expanduser()
     if str(model) and path.is_dir():
         if revision is not None:
@@ -67,12 +67,12 @@ def _find(model: str | Path, revision: str | None = None) -> Location:
     return locate_on_hub(str(model), revision)
 
 
-def _find_at_commit(model: str | Path, recorded: list[Mapping[str, Any]]) -> Location:
+def _find_at_commit(model: str | Path, recorded: list[Mapping[str, Any]]) -> ModelFiles:
     commits = [str(named.get("commit")) for named in recorded if named.get("hub_id") == str(model)]
     return _find(model, commits[0] if commits and not Path(model).is_dir() else None)
 
 
-def _find_recorded(named: Mapping[str, Any], checkpoint: Checkpoint, marker: str) -> Location | None:
+def _find_recorded(named: Mapping[str, Any], checkpoint: Checkpoint, marker: str) -> ModelFiles | None:
     """A folder is looked for here and beside the checkpoint, and must have the file `marker`."""
     if "hub_id" in named:
         return locate_on_hub(str(named["hub_id"]), str(named.get("commit")))
@@ -89,11 +89,11 @@ def _not_found(checkpoint: Checkpoint, kind: str, named: Mapping[str, Any], opti
     )
 
 
-def _is_bare_adapter(location: Location) -> bool:
+def _is_bare_adapter(location: ModelFiles) -> bool:
     return location.has_adapter and not location.has_weights
 
 
-def _with_adapter(base: Location, adapter: Location) -> Location:
+def _with_adapter(base: ModelFiles, adapter: ModelFiles) -> ModelFiles:
     adapter.adapter_config()
     adapter.adapter_weight_file()
     if not base.has_adapter:
@@ -108,7 +108,7 @@ def _with_adapter(base: Location, adapter: Location) -> Location:
     )
 
 
-def _with_own_base(adapter: Location) -> Location:
+def _with_own_base(adapter: ModelFiles) -> ModelFiles:
     config = adapter.adapter_config()
     name, way_out = config.get("base_model_name_or_path"), f"Give the base model, and --adapter {adapter.label}."
     if not name or not isinstance(name, str):

@@ -10,13 +10,13 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from woqtool.checkpoint.container import TensorSpec, row_runs
-from woqtool.engine.runtime import Runtime
 from woqtool.errors import InputError
 from woqtool.models.source import SourceModel
 from woqtool.models.structure import Site
 from woqtool.models.tensors import to_numpy, to_torch
 from woqtool.progress import notice
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.runtime.options import Runtime
 
 
 def refuse_to_save(*_: Any, **__: Any) -> NoReturn:
@@ -26,7 +26,7 @@ def refuse_to_save(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-class Matrix(Protocol):
+class LazyMatrix(Protocol):
     """An [n, k] weight. Everything in and out is fp32."""
 
     site: Site
@@ -102,11 +102,11 @@ class WeightView(torch.Tensor):
     answers all that. Code that computes with the weight directly gets a dense copy for the moment.
     """
 
-    matrix: Matrix
+    matrix: LazyMatrix
     announced = False
 
     @staticmethod
-    def __new__(cls: Any, matrix: Matrix) -> "WeightView":
+    def __new__(cls: Any, matrix: LazyMatrix) -> "WeightView":
         site = matrix.site
         shape = (site.k, site.n) if site.transposed else (site.n, site.k)
         view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=matrix.device)
@@ -186,6 +186,6 @@ class _Expert:
         return out if bias is None else out + bias
 
 
-def linear(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+def linear(x: torch.Tensor, matrix: LazyMatrix, bias: torch.Tensor | None) -> torch.Tensor:
     out = matrix.multiply(x.reshape(-1, x.shape[-1]).float(), None if bias is None else bias.float())
     return out.view(*x.shape[:-1], matrix.site.n).to(x.dtype)

@@ -4,7 +4,6 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,7 @@ from woqtool.errors import InputError
 from woqtool.models.assets import Assets, with_config
 from woqtool.models.bitsandbytes import decode_bitsandbytes
 from woqtool.models.fp8 import decode_fp8, has_fp8
-from woqtool.models.locate import locate_source
-from woqtool.models.location import CONFIG, VOCABULARY_FILES, Location, matching
+from woqtool.models.model_files import CONFIG, VOCABULARY_FILES, ModelFiles, matching
 from woqtool.models.renaming import ConvertedTensor, rename_as_loaded
 from woqtool.models.stored import LazyTensor, WeightFiles
 from woqtool.models.structure import Site, Structure
@@ -36,13 +34,13 @@ class SourceModel:
     """Opening one reads its small files and the headers of the rest. Weights are downloaded at first use, or at once
     if there is an adapter to merge."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: ModelFiles) -> None:
         self.location = location
         self.label = location.label
         self._latest_expert: tuple[Site, NDArray[Any]] | None = None
         self._base: tuple[dict[str, LazyTensor], str] | None = None  # under an adapter: its tensors, and a digest
         self._unchecked_copies: dict[str, LazyTensor] = {}
-        files = location.small_files()
+        files = dict(location.small_files)
         config = parse_json(files[CONFIG], f"{CONFIG} of {self.label}")
         self._declared = take_declaration(config)
         if self._declared:
@@ -123,7 +121,7 @@ class SourceModel:
     def _weight_file_names(self) -> list[str]:
         if self._declared and not self.location.has_weights:
             raise quantized_refusal(self.label, self._declared)
-        return self.location.weight_files()
+        return self.location.weight_files
 
     def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
         """The tensors that the float model would have on disk."""
@@ -248,13 +246,6 @@ class SourceModel:
                     f"{name} of {self.label} is {list(self.specs[name].shape)}, and its config calls for "
                     f"{list(shape)}. Check that config.json belongs to these weights."
                 )
-
-
-def open_source_of(checkpoint: Checkpoint, source: str | Path | None, adapter: str | Path | None) -> SourceModel:
-    """The float model that a checkpoint was made from: the one given, or else the one that it names."""
-    model = SourceModel(locate_source(checkpoint, source, adapter))
-    require_source(checkpoint, model)
-    return model
 
 
 def require_source(checkpoint: Checkpoint, model: SourceModel) -> None:

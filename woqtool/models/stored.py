@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from woqtool.checkpoint.container import Extent, TensorSpec, read_header
-from woqtool.models.location import Location
+from woqtool.models.model_files import ModelFiles
 from woqtool.models.torch_file import read_torch_file
 
 
@@ -23,7 +23,7 @@ class LazyTensor(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    location: Location
+    location: ModelFiles
     file_name: str
     extent: Extent
 
@@ -48,7 +48,7 @@ class StoredTensor:
 
 
 class WeightFiles:
-    def __init__(self, location: Location, file_names: list[str]) -> None:
+    def __init__(self, location: ModelFiles, file_names: list[str]) -> None:
         self._location = location
         self.sizes: dict[str, int] = {}
         self.tensors: dict[str, StoredTensor] = {}  # by their names on disk

@@ -1,7 +1,7 @@
 """The engine for any causal language model: transformers runs it, with our kernels in its linears."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 from transformers import GenerationConfig
 
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.hardware import available_memory
-from woqtool.engine.interface import Tokenizer, Tokens, require_known, score_logits, stop_tokens
-from woqtool.engine.runtime import Runtime
+from woqtool.engine.interface import Decoding, Tokenizer, Tokens, require_known, score_logits, stop_tokens
 from woqtool.engine.sampling import Sampling, is_plain, not_finite, sampling_defaults
 from woqtool.errors import InputError
 from woqtool.models.assets import Assets
 from woqtool.models.loading import fp32_bytes, load_checkpoint, load_float
 from woqtool.models.source import SourceModel
 from woqtool.models.tensors import to_numpy
+from woqtool.overrides import overridden
 from woqtool.progress import notice
+from woqtool.runtime.hardware import available_memory
+from woqtool.runtime.options import Runtime
 from woqtool.text import human_bytes
 
 # A reference that only reads large batches loses little by streaming, so it streams long before it must.
@@ -106,14 +107,7 @@ class TorchEngine:
         return score_logits(self.logits(hidden), rows, tokens)
 
     @torch.no_grad()
-    def generate(
-        self,
-        prompts: Sequence[Tokens],
-        max_new_tokens: int,
-        done: Callable[[int, Tokens], bool],
-        sampling: Mapping[str, Any],
-        seed: int,
-    ) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
         width = max(map(len, prompts))
         pad = (self._assets.has_tokenizer and self.tokenizer.eos_token_id) or 0
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
@@ -124,16 +118,16 @@ class TorchEngine:
 
         def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
             for row, new in enumerate(so_far[:, width:].tolist()):
-                if row not in lengths and done(row, new):
+                if row not in lengths and decoding.done(row, new):
                     lengths[row] = len(new)
             return torch.tensor([row in lengths for row in range(len(so_far))])
 
-        if is_plain(sampling):  # then the tokens are the native engine's, seed for seed
-            sampler = Sampling.from_transformers(sampling, defaults)
-            randoms = [np.random.default_rng([seed, index]) for index in range(len(prompts))]
+        if is_plain(decoding.sampling):  # then the tokens are the native engine's, seed for seed
+            sampler = Sampling.from_transformers(decoding.sampling, defaults)
+            randoms = [decoding.random(index) for index in range(len(prompts))]
             options: dict[str, Any] = {"do_sample": False}
         else:
-            sampler, options = None, defaults | dict(sampling)
+            sampler, options = None, defaults | dict(decoding.sampling)
 
         def choose(so_far: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             if sampler is None:
@@ -147,11 +141,11 @@ class TorchEngine:
             return chosen
 
         with torch.random.fork_rng(devices=[]):  # the caller's own random numbers stay as they are
-            torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(decoding.seed)
             out = self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
-                max_new_tokens=max_new_tokens,
+                max_new_tokens=decoding.max_new_tokens,
                 logits_processor=[choose],
                 stopping_criteria=[finished],
                 pad_token_id=pad,
@@ -175,15 +169,8 @@ class TorchEngine:
                 self._one_token()
         return outputs
 
-    @contextmanager
-    def _decoder_skipped(self) -> Iterator[None]:
+    def _decoder_skipped(self) -> AbstractContextManager[None]:
         """The decoder's answer for the one token never changes, so it is computed once."""
         if len(self._decoder_output) != 1:
-            yield
-            return
-        decoder = self.model.get_decoder()
-        decoder.forward = lambda *_, **__: self._decoder_output[0]
-        try:
-            yield
-        finally:
-            del decoder.forward
+            return nullcontext()
+        return overridden(self.model.get_decoder(), "forward", lambda *_, **__: self._decoder_output[0])

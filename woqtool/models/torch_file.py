@@ -10,7 +10,7 @@ import struct
 import zipfile
 from typing import IO, Any, NamedTuple
 
-from woqtool.checkpoint.container import DTYPES, Extent, TensorSpec, is_count, require_within
+from woqtool.checkpoint.container import DTYPES, Extent, TensorSpec, is_count, read_start, require_within
 from woqtool.errors import DamagedFileError, InputError, first_line
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -68,12 +68,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_torch_file(file: IO[bytes], label: str) -> dict[str, Extent]:
-    file_bytes = file.seek(0, 2)
-    file.seek(0)
-    start = file.read(9)
-    file.seek(0)
-    if start.startswith(b"version h"):
-        raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    start, file_bytes = read_start(file, label)
     try:
         state, starts = _read_zip(file, label) if start.startswith(b"PK") else _read_legacy(file, label)
         if others := [name for name, view in state.items() if not (isinstance(view, _View) and isinstance(name, str))]:

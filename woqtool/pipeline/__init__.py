@@ -1,1 +1,1 @@
-"""From a float model to a checkpoint: settings, plan and run."""
+"""`quantize`, `export` and `import`, from their settings to their files."""

@@ -13,25 +13,26 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.cache import UNFINISHED, Cache
+from woqtool.calibration import text
+from woqtool.calibration.job import Job
+from woqtool.calibration.network import Network
+from woqtool.calibration.products import Products, solver_device
+from woqtool.calibration.text import calibration_file
+from woqtool.calibration.workspace import Workspace
 from woqtool.checkpoint.writer import Manifest
-from woqtool.engine.hardware import available_memory, require_memory
 from woqtool.engine.interface import require_known
-from woqtool.engine.runtime import Runtime
 from woqtool.errors import MachineError, first_line
 from woqtool.files import Watch, remove, require_disk, size_of
-from woqtool.methods import allocation, text
-from woqtool.methods.job import Job
-from woqtool.methods.network import Network
-from woqtool.methods.products import Products, solver_device
+from woqtool.methods.mixed_bits import allocation
 from woqtool.methods.table import METHODS
-from woqtool.methods.text import calibration_file
-from woqtool.methods.workspace import Workspace
 from woqtool.models.source import SourceModel
-from woqtool.pipeline.needs import Needs
-from woqtool.pipeline.run import rehearse, require_room, write_checkpoint
+from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.self_text import sample_text
 from woqtool.pipeline.settings import SELF, QuantizeSettings
+from woqtool.pipeline.write import rehearse, require_room, write_checkpoint
 from woqtool.progress import notice, status
+from woqtool.runtime.hardware import available_memory, require_memory
+from woqtool.runtime.options import Runtime
 from woqtool.text import human_bytes
 
 ACTIVATION_MEMORY_SHARE = 0.5  # of what the work itself leaves
@@ -46,26 +47,26 @@ def write_calibrated(
     length = _window_length(source, settings)
     text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
     windows = None if settings.calibration == SELF else _read_windows(source, settings, length)
-    needs = Needs(source, plan, *((settings.samples, length) if windows is None else windows.shape))
+    estimate = MemoryEstimate(source, plan, *((settings.samples, length) if windows is None else windows.shape))
     require_room(source, plan, output)
-    by_block = _tunes_by_block(settings, needs)
-    spare = _require_memory(needs, by_block, settings.solver_device, source.label)
+    by_block = _tunes_by_block(settings, estimate)
+    spare = _require_memory(estimate, by_block, settings.solver_device, source.label)
     # Which of the unfinished work is an earlier attempt's, only the fingerprint will tell.
-    _require_disk(needs, spare, cache, already=cache.unfinished_bytes())
+    _require_disk(estimate, spare, cache, already=cache.unfinished_bytes())
 
     fingerprint = rehearse(source, plan, runtime)
     key = ["calibration", fingerprint, plan.settings, None if windows is None else _record(windows)]
     with cache.entry(key, UNFINISHED) as folder:
-        _require_disk(needs, spare, cache, already=size_of(folder))
+        _require_disk(estimate, spare, cache, already=size_of(folder))
         if windows is None:
             windows = sample_text(source, fingerprint, settings, length, runtime, cache)
         record = _record(windows)
         with torch.no_grad(), _interruptions_explained(settings):
             network = Network(source, Products(runtime, device), windows.shape[1])
             if len(network.blocks.prefixes) == 1:
-                needs = Needs(source, plan, len(windows), windows.shape[1], apart=False)
-                spare = _require_memory(needs, True, settings.solver_device, source.label)
-                _require_disk(needs, spare, cache, already=size_of(folder))
+                estimate = MemoryEstimate(source, plan, len(windows), windows.shape[1], apart=False)
+                spare = _require_memory(estimate, True, settings.solver_device, source.label)
+                _require_disk(estimate, spare, cache, already=size_of(folder))
             workspace = Workspace(folder / record["calibration_digest"], spare)
             by_block = _keep_course(workspace, by_block)
             record |= {"tune_by": "block" if by_block else "model"} if METHODS[settings.method].learns else {}
@@ -107,30 +108,30 @@ def _free_memory(device: str) -> int:
     return available_memory() if device == "cpu" else getattr(torch, device).mem_get_info(device)[0]
 
 
-def _require_memory(needs: Needs, by_block: bool, device: str, label: str) -> int:
+def _require_memory(estimate: MemoryEstimate, by_block: bool, device: str, label: str) -> int:
     """Returns how much of the host's memory is left for activations."""
-    purpose, on_host = f"Solving a block of {label}", needs.search
+    purpose, on_host = f"Solving a block of {label}", estimate.search
     if device == "cpu":
-        on_host = needs.block if by_block else needs.whole_model
-    elif needs.block > (free := _free_memory(device)):
+        on_host = estimate.block if by_block else estimate.whole_model
+    elif estimate.block > (free := _free_memory(device)):
         raise MachineError(
-            f"{purpose} needs {human_bytes(needs.block)} on {device}, which has {human_bytes(free)} free. "
+            f"{purpose} needs {human_bytes(estimate.block)} on {device}, which has {human_bytes(free)} free. "
             "Lower --seq-len, or use --solver-device cpu."
         )
-    require_memory(min(on_host, needs.block), purpose, "Close other programs, or use --method rtn.")
+    require_memory(min(on_host, estimate.block), purpose, "Close other programs, or use --method rtn.")
     return max(0, int(ACTIVATION_MEMORY_SHARE * (available_memory() - on_host)))
 
 
-def _require_disk(needs: Needs, spare_memory: int, cache: Cache, already: int) -> None:
+def _require_disk(estimate: MemoryEstimate, spare_memory: int, cache: Cache, already: int) -> None:
     way_out = "move the cache with WOQ_CACHE_DIR, or lower --samples"
-    require_disk(cache.folder, needs.disk(spare_memory) - already, "Calibration", way_out)
+    require_disk(cache.folder, estimate.disk(spare_memory) - already, "Calibration", way_out)
 
 
 def _keep_course(workspace: Workspace, by_block: bool) -> bool:
     """A later attempt may find more memory or less, and must write the same bytes."""
-    if not workspace.has("tuning"):
-        workspace.save("tuning", [np.array(by_block)])
-    earlier = bool(next(workspace.load("tuning")))
+    if not workspace.has("by block"):
+        workspace.save_value("by block", by_block)
+    earlier = workspace.load_value("by block")
     if by_block and not earlier:
         raise MachineError(
             "An earlier attempt began to tune the whole model, and there is no longer the memory for that. "
@@ -156,14 +157,14 @@ def _read_windows(source: SourceModel, settings: QuantizeSettings, length: int) 
     return windows
 
 
-def _tunes_by_block(settings: QuantizeSettings, needs: Needs) -> bool:
+def _tunes_by_block(settings: QuantizeSettings, estimate: MemoryEstimate) -> bool:
     if not METHODS[settings.method].learns or settings.tune_by == "block":
         return True
     name = settings.solver_device
     room = _free_memory(name)
-    if needs.whole_model <= room:
+    if estimate.whole_model <= room:
         return False
-    shortage = f"A whole-model step needs {human_bytes(needs.whole_model)}, and {name} has {human_bytes(room)} free"
+    shortage = f"A whole-model step needs {human_bytes(estimate.whole_model)}, and {name} has {human_bytes(room)} free"
     if settings.tune_by == "model":
         raise MachineError(f"{shortage}. Use --tune-by block.")
     notice(f"{shortage}, so the model is tuned by block.")
@@ -173,7 +174,6 @@ def _tunes_by_block(settings: QuantizeSettings, needs: Needs) -> bool:
 def _with_widths(job: Job, target_bits: float, method: str) -> Job:
     if not job.workspace.has("costs"):
         costs = allocation.measure_costs(job, calibrated=METHODS[method].module is not None)
-        job.workspace.save("costs", [np.array(list(costs), np.str_), np.array(list(costs.values()))])
-    names, values = (array.tolist() for array in job.workspace.load("costs"))
-    layers = allocation.allocate(list(job.layers.values()), dict(zip(names, values, strict=True)), target_bits)
+        job.workspace.save_value("costs", costs)
+    layers = allocation.allocate(list(job.layers.values()), job.workspace.load_value("costs"), target_bits)
     return replace(job, layers={layer.name: layer for layer in layers})

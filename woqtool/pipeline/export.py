@@ -11,13 +11,14 @@ import numpy as np
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.errors import InputError, require_choice
+from woqtool.errors import InputError
 from woqtool.files import atomic_path, file_state, require_disk
 from woqtool.formats.card import MARK, model_card
 from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.table import FOLDERS, FORMATS
-from woqtool.models import location as locations
+from woqtool.models import model_files
 from woqtool.models.fit import verify_fit
+from woqtool.option import one_of, require
 from woqtool.pipeline.output import ready_option, require_writable
 from woqtool.progress import notice
 from woqtool.quant.floats import FLOAT_TYPES, to_float32
@@ -45,8 +46,8 @@ class ExportResult:
 def export_checkpoint(
     path: str | Path, output: str | Path, format_name: str, dtype: str, report: str | Path | None, force: bool
 ) -> ExportResult:
-    require_choice("--format", format_name, FORMATS)
-    require_choice("--dtype", dtype, FLOAT_TYPES)
+    require("--format", format_name, one_of(FORMATS))
+    require("--dtype", dtype, one_of(FLOAT_TYPES))
     is_folder = format_name in FOLDERS
     if not is_folder and (dtype != "fp32" or report is not None):
         raise InputError("--dtype and --report are for the formats that are folders. Leave them out.")
@@ -84,7 +85,7 @@ def export_checkpoint(
             folder.write(partial)
             (partial / "README.md").write_text(model_card(checkpoint, format_name, notes, gate), encoding="utf-8")
         else:
-            from woqtool.formats.gguf_file import write_gguf
+            from woqtool.formats.gguf.writer import write_gguf
 
             write_gguf(checkpoint, partial, checkpoint.source_name)
     size = sum(file.stat().st_size for file in (target.rglob("*") if is_folder else [target]) if file.is_file())
@@ -100,7 +101,7 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
     other = ready_option(Path("export" if is_folder else "model.gguf"))
     if checkpoint.resolve().is_relative_to(target.resolve()) or (target.exists() and target.samefile(checkpoint)):
         raise InputError(f"{target} is the checkpoint, or holds it. Use {other}")
-    if target.resolve().is_relative_to(locations.hub_cache().resolve()):
+    if target.resolve().is_relative_to(model_files.hub_cache().resolve()):
         raise InputError(f"{target} is in the Hub's cache. Use {other}")
     if Path.cwd().is_relative_to(target.resolve()) or os.path.ismount(target.resolve()):
         raise InputError(
@@ -121,7 +122,7 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
     if names:
         card = target / "README.md"
         ours = card.is_file() and MARK.encode() in card.read_bytes()
-        small = locations.matching([name for name in names if "/" not in name], locations.SMALL_FILES)
+        small = model_files.matching([name for name in names if "/" not in name], model_files.SMALL_FILES)
         if not ours or not all(name in small or EXPORTED_FILES.fullmatch(name) for name in names):
             raise InputError(f"{target} holds files that woq didn't export, and is never replaced. Use {other}")
     require_writable(target, force or (is_folder and not names))

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.summary import summarize
 from woqtool.checkpoint.writer import CheckpointWriter, Manifest
-from woqtool.errors import InputError, require_choice
+from woqtool.errors import InputError
 from woqtool.files import atomic_write, require_disk
 from woqtool.formats.gptq import CONVENTIONS
 from woqtool.models.locate import locate
+from woqtool.option import one_of, require
 from woqtool.pipeline.output import checkpoint_path
 from woqtool.pipeline.quantize import QuantizeResult
 from woqtool.progress import notice, progress
@@ -20,13 +21,11 @@ from woqtool.quant.floats import FLOAT_NAMES, to_float32
 if TYPE_CHECKING:
     from woqtool.formats.foreign import ForeignModel
 
-METHOD = "imported"
-
 
 def import_model(
     model: str | Path, output: str | Path, revision: str | None, gptq_format: str | None, force: bool
 ) -> QuantizeResult:
-    require_choice("--gptq-format", gptq_format or CONVENTIONS[0], CONVENTIONS)
+    require("--gptq-format", gptq_format or CONVENTIONS[0], one_of(CONVENTIONS))
     path = checkpoint_path(output, [Path(model).expanduser()], force)
     location = locate(model, revision)
 
@@ -68,7 +67,7 @@ def _plan(foreign: "ForeignModel") -> Manifest:
         for site in sites:
             weight = foreign.weight(site)
             layers.append(
-                fmt.Layer(site.name, site.n, site.k, weight.scheme, METHOD, site.role, weight.order is not None)
+                fmt.Layer(site.name, site.n, site.k, weight.scheme, fmt.IMPORTED, site.role, weight.order is not None)
             )
             if weight.zeros is not None and weight.zeros.min() == weight.zeros.max():
                 off_centre[int(weight.zeros.max()) - 2 ** (weight.scheme.bits - 1)] += 1
@@ -85,11 +84,10 @@ def _plan(foreign: "ForeignModel") -> Manifest:
     for name in [name for name in foreign.ignored if name.endswith(".scales")]:  # AutoAWQ's, after an activation
         if floats.pop(name).dtype not in FLOAT_NAMES or (to_float32(foreign.read(name)) != 1).any():
             raise InputError(f"{foreign.label} scales activations by {name}, which woq can't do. Use the float model.")
-    blobs = {fmt.FILES + name: data for name, data in foreign.assets.files.items()}
-    blobs |= {fmt.RESOLVED + name: data for name, data in foreign.assets.resolved().items()}
-    origin, *commit = foreign.location.identity.values()
-    source = {"imported": origin, "class": foreign.assets.model_class.__name__} | (
-        {"commit": commit[0]} if commit else {}
-    )
+    named = foreign.location.identity
+    source = {"imported": named.get("hub_id") or named["folder"], "class": foreign.assets.model_class.__name__}
+    source |= {"commit": named["commit"]} if "commit" in named else {}
     ignored = [name for name in foreign.ignored if name in floats]
-    return Manifest(layers, floats, ignored, blobs, source, {"method": METHOD, "format": foreign.format})
+    return Manifest(
+        layers, floats, ignored, foreign.assets.embedded(), source, {"method": fmt.IMPORTED, "format": foreign.format}
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.errors import InputError
 from woqtool.files import existing_ancestor, free_name
-from woqtool.models import location as locations
+from woqtool.models import model_files
 from woqtool.progress import notice
 
 OTHER_MODEL_FILES = ("*.index.json", "*-of-*", "gptq_model*", "quant*_config.json")
@@ -47,17 +47,17 @@ def require_writable(path: Path, may_replace: bool) -> None:
 
 def _is_input(path: Path, model: Path) -> bool:
     """Whether writing `path` would replace a file of the model, or add one that would be read as such."""
-    if path.resolve().is_relative_to(locations.hub_cache().resolve()):
+    if path.resolve().is_relative_to(model_files.hub_cache().resolve()):
         return True
     if not model.is_dir():
         return False
-    folder = locations.Folder(model)
-    patterns = [*locations.SMALL_FILES, *locations.WEIGHT_FILES, *locations.ADAPTER_FILES, *OTHER_MODEL_FILES]
+    folder = model_files.Folder(model)
+    patterns = [*model_files.SMALL_FILES, *model_files.WEIGHT_FILES, *model_files.ADAPTER_FILES, *OTHER_MODEL_FILES]
     with suppress(InputError):
-        patterns += folder.weight_files()
-    if path.parent.resolve() == model.resolve() and locations.matching([path.name], patterns):
+        patterns += folder.weight_files
+    if path.parent.resolve() == model.resolve() and model_files.matching([path.name], patterns):
         return True
-    return path.exists() and any(path.samefile(model / name) for name in locations.matching(folder.names, patterns))
+    return path.exists() and any(path.samefile(model / name) for name in model_files.matching(folder.names, patterns))
 
 
 def _not_a_file(folder: Path) -> InputError:

@@ -7,10 +7,10 @@ from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.writer import Manifest
 from woqtool.errors import InputError, nearest
 from woqtool.formats.contents import Contents
-from woqtool.methods.widths import widest_within
+from woqtool.methods.mixed_bits.widths import widest_within
 from woqtool.models.source import SourceModel
 from woqtool.models.structure import Structure
-from woqtool.pipeline.destinations import require_exportable
+from woqtool.pipeline.presets import require_exportable
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice_once
 
@@ -39,18 +39,16 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
         raise InputError(f"{source.label} has a tensor named {clashes[0]}, a name that woq needs. Remove it.")
     if not assets.has_tokenizer:
         notice_once(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
-    blobs = {fmt.FILES + name: data for name, data in assets.files.items()}
-    blobs |= {fmt.RESOLVED + name: data for name, data in assets.resolved().items()}
     plan = Manifest(
         layers=layers,
         floats={name: spec for name, spec in source.specs.items() if name not in quantized},
         ignored=source.ignored,
-        blobs=blobs,
+        blobs=assets.embedded(),
         source=source.location.identity | {"class": assets.model_class.__name__},
         settings=settings.metadata(),
     )
-    if settings.destination:
-        require_exportable(settings.destination, Contents.planned(plan), settings.target_bits is not None)
+    if settings.for_:
+        require_exportable(settings.for_, Contents.planned(plan), settings.target_bits is not None)
     return plan
 
 

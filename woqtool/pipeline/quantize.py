@@ -3,20 +3,25 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from woqtool.calibration.text import calibration_file
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.checkpoint.summary import summarize
-from woqtool.engine.runtime import RuntimeOptions
+from woqtool.checkpoint.writer import Manifest
 from woqtool.errors import InputError
 from woqtool.formats.contents import Contents
 from woqtool.formats.table import assess_all
-from woqtool.methods.text import calibration_file
 from woqtool.models.locate import locate
-from woqtool.models.location import CONFIG
+from woqtool.models.model_files import CONFIG
+from woqtool.option import flag_of
 from woqtool.pipeline.output import checkpoint_path, ready_option, require_not_input
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice
+from woqtool.runtime.options import Runtime, RuntimeOptions
+
+if TYPE_CHECKING:
+    from woqtool.models.source import SourceModel
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,11 @@ def quantize_model(
     path = checkpoint_path(output, folders, force or dry_run)
     _check_text(settings, path)
     location = locate(model, revision, adapter)
-    location.weight_files()
+    location.all_files()  # so that a missing one is told before the slow imports
     if location.has_adapter:  # which may have named its base only now
         require_not_input(path, [location.path(CONFIG).parent])
 
     from woqtool.models.source import SourceModel
-    from woqtool.pipeline.make import make_checkpoint
     from woqtool.pipeline.plan import make_plan
 
     started = time.perf_counter()
@@ -74,9 +78,22 @@ def quantize_model(
     return QuantizeResult(path, plan.file_bytes, source.nbytes, details["bits_per_weight"], seconds, details)
 
 
+def make_checkpoint(
+    source: "SourceModel", plan: Manifest, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
+) -> Manifest:
+    """Returns the plan as it was carried out."""
+    from woqtool.pipeline.calibrate import write_calibrated
+    from woqtool.pipeline.write import write_checkpoint
+
+    if settings.needs_text:
+        return write_calibrated(source, plan, settings, output, runtime, force)
+    write_checkpoint(source, plan, output, runtime, force)
+    return plan
+
+
 def _check_text(settings: QuantizeSettings, output: Path) -> None:
     if unused := settings.unused():
-        option = f"--{unused[0].replace('_', '-')}"
+        option = flag_of(unused[0])
         way_out = "tuned" if unused[0] == "tune_by" else "gptq"
         raise InputError(f"--method {settings.method} doesn't use {option}. Add --method {way_out}, or leave it out.")
     if settings.has_text_file:

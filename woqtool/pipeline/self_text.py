@@ -7,23 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.cache import Cache, small_file_digests
+from woqtool.calibration.records import Conversation
+from woqtool.calibration.text import render_undated
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.writer import Manifest
-from woqtool.engine.hardware import available_memory
-from woqtool.engine.interface import Engine, added_prefix
-from woqtool.engine.runtime import Runtime, RuntimeOptions
+from woqtool.engine.interface import Decoding, Engine, added_prefix
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import MachineError
 from woqtool.files import require_disk
-from woqtool.methods.records import Conversation
-from woqtool.methods.text import render_undated
 from woqtool.models.assets import Assets
 from woqtool.models.engines import load_checkpoint_engine
 from woqtool.models.source import SourceModel
 from woqtool.pipeline.plan import make_plan
-from woqtool.pipeline.run import write_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.pipeline.write import write_checkpoint
 from woqtool.progress import notice, progress
+from woqtool.runtime.hardware import available_memory
+from woqtool.runtime.options import Runtime, RuntimeOptions
 from woqtool.text import human_bytes
 
 COPY_WIDTHS = (8, 4, 3)  # a plainly rounded int2 copy writes no language at all
@@ -122,7 +122,9 @@ def _sample(
             for start in range(0, len(places), size):
                 batch = places[start : start + size]
                 seed = int(np.random.SeedSequence([settings.seed, batch[0]]).generate_state(1)[0])
-                write = partial(engine.generate, [opening] * len(batch), length - len(opening), count, drawn, seed)
+                write = partial(
+                    engine.generate, [opening] * len(batch), Decoding(length - len(opening), count, drawn, seed)
+                )
                 for place, tokens in zip(batch, cached(batch[0], write), strict=True):
                     windows[place] = opening + tokens
     return windows

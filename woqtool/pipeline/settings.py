@@ -1,14 +1,28 @@
 """The options of `woq quantize` that decide a checkpoint's bytes."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from woqtool.errors import InputError, require_choice, require_count
+from woqtool.calibration.text import is_file_name
+from woqtool.errors import InputError
 from woqtool.methods.table import METHODS
-from woqtool.methods.text import is_file_name
-from woqtool.pipeline.destinations import DESTINATIONS
+from woqtool.option import (
+    Values,
+    as_tuple,
+    check_options,
+    one_of,
+    option,
+    options_of,
+    real,
+    require,
+    text,
+    texts,
+    whole,
+)
+from woqtool.pipeline.presets import PRESETS
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import (
     BITS,
@@ -20,71 +34,63 @@ from woqtool.quant.scheme import (
 )
 
 SELF = "self"
-SOLVER_DEVICES = ("cpu", "cuda", "xpu")
-TUNE_BY = ("auto", "model", "block")
 MAX_CALIBRATION_TOKENS = 2**24
-# What only calibration reads. A plainly rounded checkpoint records none of them.
-TEXT_OPTIONS = ("calibration", "samples", "seq_len", "seed", "target_bits", "solver_device", "tune_by")
+CALIBRATION = "Calibration"  # the options that only calibration reads. A plainly rounded checkpoint records none
 HEAD_GROUP_SIZE = 32
 MAX_GROUP_SIZE = 2**20
+GROUP_SIZES = Values(
+    f"auto, channel, or a multiple of {GROUP_UNIT} up to {MAX_GROUP_SIZE:,}",
+    lambda size: size in ("auto", "channel") or (whole(most=MAX_GROUP_SIZE).holds(size) and size % GROUP_UNIT == 0),
+    "auto|N|channel",
+    {"anyOf": [{"enum": ["auto", "channel"]}, {"type": "integer", "minimum": GROUP_UNIT, "multipleOf": GROUP_UNIT}]},
+    words=("auto", "channel"),
+)
+grid_option = partial(option, has_presets=True)
+text_option = partial(option, panel=CALIBRATION)
 
 
 @dataclass(frozen=True)
 class QuantizeSettings:
-    bits: int = 4
-    scheme: str = "asym"
-    group_size: int | str = "auto"
-    scale_dtype: str = "bf16"
-    sym_range: str = "full"
-    head_bits: int | str = 8
-    skip: tuple[str, ...] = ()
-    method: str = "rtn"
-    calibration: str = SELF
-    samples: int = 128
-    seq_len: int = 512
-    seed: int = 0
-    target_bits: float | None = None
-    solver_device: str = "cpu"
-    tune_by: str = "auto"
-    destination: str | None = None  # --for
+    bits: int = option(4, one_of(BITS), "Bits for each weight of the block linears.")
+    scheme: str = grid_option("asym", one_of(SCHEMES), "With a zero point for each group, or without.")
+    group_size: int | str = grid_option("auto", GROUP_SIZES, "Inputs that share a scale: a multiple of 32.")
+    scale_dtype: str = grid_option("bf16", one_of(FLOAT_TYPES), "The scales' type.")
+    sym_range: str = grid_option("full", one_of(SYM_RANGES), "Whether sym uses its most negative code.")
+    head_bits: int | str = grid_option(8, one_of((*BITS, "none")), "Bits for the output head and the embedding.")
+    skip: tuple[str, ...] = option((), texts("GLOB"), "Leave these layers as floats.", annotation=str | Sequence[str])
+    method: str = option("rtn", one_of(METHODS), "; ".join(f"{n} {m.summary}" for n, m in METHODS.items()) + ".")
+    calibration: str = text_option(
+        SELF, text("self|FILE|HUB_DATASET"), "The text. With self, the model writes it.", annotation=str | Path
+    )
+    samples: int = text_option(128, whole(), "Windows of text.")
+    seq_len: int = text_option(512, whole(2, 2**17), "Tokens in each window.")
+    seed: int = text_option(0, whole(0, 2**63 - 1), "For the model's own text, and the order of tuning.")
+    target_bits: float | None = text_option(
+        None, real(2, 16), "Choose each layer's width, for at most X bits a weight."
+    )
+    solver_device: str = text_option("cpu", one_of(("cpu", "cuda", "xpu")), "Where calibration runs.")
+    tune_by: str = text_option("auto", one_of(("auto", "model", "block")), "What a step of tuned spans.")
+    for_: str | None = option(None, one_of(PRESETS), "Take defaults that are exact and fast there; refuse a conflict.")
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "QuantizeSettings":
-        """From the options that were given, by their names in a recipe. `for` has defaults of its own."""
-        options = {name: value for name, value in given.items() if value is not None}
-        if (destination := options.pop("for", None)) is not None:
-            require_choice("--for", destination, DESTINATIONS)
-            options = DESTINATIONS[destination].defaults | options
-        return cls(skip=tuple(options.pop("skip", ())), destination=destination, **options)
+        """From the options that were given, by their keys or their fields. `for` has defaults of its own."""
+        chosen = {name.replace("for_", "for"): value for name, value in given.items() if value is not None}
+        if (preset := chosen.pop("for", None)) is not None:
+            require("--for", preset, one_of(PRESETS))
+            chosen = PRESETS[preset].defaults | chosen
+        if isinstance(source := chosen.get("calibration"), Path):
+            chosen["calibration"] = str(source.expanduser().absolute())
+        elif isinstance(source, str) and source.strip().lower() == SELF:
+            chosen["calibration"] = SELF
+        return cls(skip=as_tuple(chosen.pop("skip", ())), for_=preset, **chosen)
 
     def __post_init__(self) -> None:
-        require_choice("--bits", self.bits, BITS)
-        require_choice("--scheme", self.scheme, SCHEMES)
-        require_choice("--scale-dtype", self.scale_dtype, FLOAT_TYPES)
-        require_choice("--sym-range", self.sym_range, SYM_RANGES)
-        require_choice("--head-bits", self.head_bits, (*BITS, "none"))
-        require_choice("--method", self.method, METHODS)
-        size = self.group_size
-        if size not in ("auto", "channel") and not (
-            type(size) is int and 0 < size <= MAX_GROUP_SIZE and size % GROUP_UNIT == 0
-        ):
-            raise InputError(
-                f"--group-size must be auto, channel, or a multiple of {GROUP_UNIT} up to {MAX_GROUP_SIZE:,}, "
-                f"not {size!r}."
-            )
-
-        require_choice("--solver-device", self.solver_device, SOLVER_DEVICES)
-        require_choice("--tune-by", self.tune_by, TUNE_BY)
-        require_count("--samples", self.samples)
-        require_count("--seq-len", self.seq_len, least=2, most=2**17)
-        require_count("--seed", self.seed, least=0, most=2**63 - 1)
+        check_options(self)
         if self.samples * self.seq_len > MAX_CALIBRATION_TOKENS:
             raise InputError(f"--samples times --seq-len is over the limit of {MAX_CALIBRATION_TOKENS:,}. Lower one.")
-        if self.target_bits is not None:
-            if type(self.target_bits) not in (int, float) or not 2 <= self.target_bits <= 16:
-                raise InputError(f"--target-bits must be a number from 2 to 16, not {self.target_bits!r}.")
-            if self.bits != QuantizeSettings.bits:
-                raise InputError("--target-bits chooses each layer's width itself. Leave out --bits.")
+        if self.target_bits is not None and self.bits != QuantizeSettings.bits:
+            raise InputError("--target-bits chooses each layer's width itself. Leave out --bits.")
 
     @property
     def needs_text(self) -> bool:
@@ -96,8 +102,7 @@ class QuantizeSettings:
 
     def unused(self) -> list[str]:
         """The options that were set, and that this method doesn't read."""
-        read = set(TEXT_OPTIONS) - (set() if METHODS[self.method].learns else {"tune_by"}) if self.needs_text else set()
-        return [name for name in TEXT_OPTIONS if name not in read and getattr(self, name) != getattr(type(self), name)]
+        return [name for name in self._unread() if getattr(self, name) != getattr(QuantizeSettings, name)]
 
     def scheme_for(self, role: str, k: int) -> Scheme | None:
         """None where the weight stays as floats."""
@@ -110,18 +115,18 @@ class QuantizeSettings:
         return Scheme(int(self.head_bits), HEAD_GROUP_SIZE, symmetric or self.head_bits == 8, self.scale_dtype)
 
     def options(self) -> dict[str, Any]:
-        options = asdict(self) | {"skip": list(self.skip)}
-        options["for"] = options.pop("destination")
-        return options
+        """By key."""
+        return {key: getattr(self, one.field) for key, one in options_of(self).items()} | {"skip": list(self.skip)}
 
     def metadata(self) -> dict[str, Any]:
         """For the checkpoint, which holds no local path."""
-        options = {name: value for name, value in self.options().items() if (name, value) != ("for", None)}
-        if not self.needs_text:
-            return {name: value for name, value in options.items() if name not in TEXT_OPTIONS}
-        if not METHODS[self.method].learns:
-            del options["tune_by"]
+        left_out = [*self._unread(), *([] if self.for_ else ["for"])]
+        recorded = {key: value for key, value in self.options().items() if key not in left_out}
         if self.target_bits is not None:
-            options |= {"bits": None, "target_bits": float(self.target_bits)}
-        path = Path(self.calibration).expanduser()
-        return options | ({"calibration": path.name} if self.calibration != SELF and path.exists() else {})
+            recorded |= {"bits": None, "target_bits": float(self.target_bits)}
+        return recorded | ({"calibration": Path(self.calibration).name} if self.has_text_file else {})
+
+    def _unread(self) -> list[str]:
+        if self.needs_text:
+            return [] if METHODS[self.method].learns else ["tune_by"]
+        return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]

@@ -14,9 +14,9 @@ from woqtool.quant.weight import QuantizedWeight
 
 
 def round_to_nearest(
-    name: str, weights: NDArray[Any], scheme: Scheme, sym_range: str, isa: str, executor: _native.Executor
+    name: str, weights: NDArray[Any], scheme: Scheme, sym_range: str, isa: str, team: _native.ThreadTeam
 ) -> QuantizedWeight:
-    """Quantizes [n, k] floats. The bytes depend on neither the ISA nor the executor. `name` is for errors."""
+    """Quantizes [n, k] floats. The bytes depend on neither the ISA nor the threads. `name` is for errors."""
     weights = contiguous(weights if weights.dtype in FLOAT_NAMES else to_float32(weights))
     n, k = weights.shape
     packed = np.empty((n, packed_words(k, scheme.bits)), np.int32)
@@ -33,7 +33,7 @@ def round_to_nearest(
         scales.view(np.uint8),
         zeros,
         isa,
-        executor,
+        team,
     )
     if status is _native.RoundStatus.WEIGHT_NOT_FINITE:
         raise not_finite(name)

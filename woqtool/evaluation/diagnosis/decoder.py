@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.blueprint import Blueprint
-from woqtool.engine.native_engine import NativeEngine
-from woqtool.engine.runtime import Runtime
+from woqtool.engine.native.config import DecoderConfig
+from woqtool.engine.native.cpu import NativeEngine
 from woqtool.models.assets import Assets
 from woqtool.models.engines import open_native
 from woqtool.models.loading import load_checkpoint
+from woqtool.runtime.options import Runtime
 
 Floats = NDArray[np.float32]
 
@@ -30,12 +30,11 @@ TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute is fp32
 
 
 def decoder_faults(
-    checkpoint: Checkpoint, blueprint: Blueprint, runtime: Runtime, tokens: list[int]
+    checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, tokens: list[int]
 ) -> list[tuple[str, str]]:
     """Modules and messages."""
-    steps, hidden = _trace(open_native(checkpoint, blueprint, runtime, len(tokens)), tokens)
+    steps, hidden = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens)
     model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
-    family = blueprint.family
     errors: dict[tuple[str, str], float] = {}
 
     def compare(name: str, what: str, actual: Floats, expected: torch.Tensor, before: Floats | float = 0) -> None:
@@ -53,17 +52,17 @@ def decoder_faults(
         return torch.from_numpy(actual).view(output.shape)
 
     with ExitStack() as hooks, torch.no_grad():
-        first = partial(force, blueprint.outer(family.embedding), "embedding and positions", steps[0])
-        hooks.enter_context(model.get_submodule(blueprint.inner(0)).register_forward_pre_hook(first))
-        for layer in range(len(blueprint.windows)):
-            before, attended, after = steps[2 * layer : 2 * layer + 3]
-            block, projection = blueprint.inner(layer), blueprint.inner(layer, family.attention_out)
+        first = partial(force, config.embedding.name, "embedding and positions", steps[0])
+        hooks.enter_context(model.get_submodule(config.layers[0].name).register_forward_pre_hook(first))
+        for index, layer in enumerate(config.layers):
+            before, attended, after = steps[2 * index : 2 * index + 3]
+            block, projection = layer.name, layer.mixer.out.name
             attention = partial(force, projection.rpartition(".")[0], "attention, with its norms and RoPE,", attended)
             hooks.enter_context(model.get_submodule(projection).register_forward_pre_hook(attention))
             hooks.enter_context(
                 model.get_submodule(block).register_forward_hook(partial(after_layer, block, after, before))
             )
-        last = partial(force, blueprint.outer(family.final_norm), "final norm", hidden)
+        last = partial(force, (config.final_norm or config.embedding).name, "final norm", hidden)
         hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(last))
         model(input_ids=torch.tensor([tokens]), use_cache=False)
     return [

@@ -9,20 +9,21 @@ import torch
 from numpy.typing import NDArray
 
 from woqtool.checkpoint.container import TensorSpec, as_bytes, row_runs
+from woqtool.checkpoint.format import IMPORTED
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.runtime import RuntimeOptions
 from woqtool.evaluation.diagnosis import decoder
 from woqtool.evaluation.diagnosis.kernels import KernelCheck
 from woqtool.evaluation.diagnosis.patterns import ZEROS_OFF_BY_ONE
 from woqtool.evaluation.diagnosis.probe import LossEstimate, Use, probe
-from woqtool.evaluation.diagnosis.weights import OWN_METHODS, WeightCheck, sampled_error
+from woqtool.evaluation.diagnosis.weights import WeightCheck, sampled_error
 from woqtool.evaluation.fidelity import default_text, make_windows
-from woqtool.models.engines import native_blueprint
+from woqtool.models.engines import native_config
 from woqtool.models.loading import require_fit
 from woqtool.models.source import SourceModel
 from woqtool.models.structure import Site
 from woqtool.progress import progress
 from woqtool.quant.floats import contiguous, to_float32
+from woqtool.runtime.options import RuntimeOptions
 
 PROFILE_ROWS = 64
 
@@ -57,7 +58,7 @@ def diagnose(checkpoint: Checkpoint, source: SourceModel, options: RuntimeOption
     require_fit(checkpoint, source.structure)
     findings = _changed_floats(checkpoint, source)
     healthy = []
-    layers = checkpoint.layers.values()
+    layers = list(map(checkpoint.as_judged, checkpoint.layers.values()))
     with progress("Diagnosing", sum(layer.n * layer.k for layer in layers)) as advance, np.errstate(all="ignore"):
         uses, tokens = probe(source)
         for layer in layers:
@@ -80,18 +81,18 @@ def diagnose(checkpoint: Checkpoint, source: SourceModel, options: RuntimeOption
                     findings.append(Finding(layer.name, stage, verdict[0], verdict[1].name if verdict[1] else None))
             if not any(verdicts.values()):
                 healthy.append((layer.name, weights.relative_error, loss.total / tokens))
-    blueprint = native_blueprint(checkpoint, options)
-    if blueprint and not findings:  # a faulty layer feeds the rest values that no tolerance was made for
-        text = make_windows(default_text(), source.assets.tokenizer, min(decoder.TOKENS, blueprint.context), 1)[0]
+    config = native_config(checkpoint, options)
+    if config and not findings:  # a faulty layer feeds the rest values that no tolerance was made for
+        text = make_windows(default_text(), source.assets.tokenizer, min(decoder.TOKENS, config.context), 1)[0]
         with np.errstate(all="ignore"):
-            faults = decoder.decoder_faults(checkpoint, blueprint, runtime, text)
+            faults = decoder.decoder_faults(checkpoint, config, runtime, text)
         findings += [Finding(name, "kernel", message) for name, message in faults]
     total = sum(kl for _, _, kl in healthy) or 1
     ranking = [HealthyLayer(name, error, kl, kl / total) for name, error, kl in healthy]
     return Diagnosis(
         _with_cause(findings, checkpoint),
         sorted(ranking, key=lambda layer: -layer.kl),
-        {"engine": "native" if blueprint else "torch"} | runtime.facts(),
+        {"engine": "native" if config else "torch"} | runtime.facts(),
     )
 
 
@@ -103,7 +104,7 @@ def error_profile(checkpoint: Checkpoint, source: SourceModel) -> dict[str, floa
             name: sampled_error(
                 checkpoint.weight(name),
                 source.matrix(source.structure.sites[name], slice(0, PROFILE_ROWS)),
-                layer.method,
+                checkpoint.as_judged(layer).method,
             )
             for name, layer in checkpoint.layers.items()
         }
@@ -139,7 +140,7 @@ def _activations(uses: list[Use], k: int) -> NDArray[np.float32]:
 
 def _changed_floats(checkpoint: Checkpoint, source: SourceModel) -> list[Finding]:
     """Our methods copy norms and biases. Others may fold scales into them."""
-    if any(layer.method not in OWN_METHODS for layer in checkpoint.layers.values()):
+    if any(checkpoint.as_judged(layer).method == IMPORTED for layer in checkpoint.layers.values()):
         return []
     return [
         Finding(name.removesuffix(".weight"), "weights", f"{name} is stored as floats, yet differs from the source's.")

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from woqtool.engine import matrix as kernels
-from woqtool.engine.device_matrix import DeviceMatrix
-from woqtool.engine.hardware import usable_isas
-from woqtool.engine.runtime import Runtime
 from woqtool.evaluation.diagnosis import patterns
 from woqtool.evaluation.diagnosis.patterns import Pattern
 from woqtool.evaluation.diagnosis.weights import SAMPLE_ROWS, energy
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.runtime import matrix as kernels
+from woqtool.runtime.device_matrix import DeviceMatrix
+from woqtool.runtime.hardware import usable_isas
+from woqtool.runtime.options import Runtime
 
 Floats = NDArray[np.float32]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.format import Layer
+from woqtool.checkpoint.format import IMPORTED, Layer
 from woqtool.evaluation.diagnosis import patterns
 from woqtool.evaluation.diagnosis.patterns import Pattern
 from woqtool.quant.floats import to_float32
@@ -17,7 +17,6 @@ from woqtool.quant.weight import QuantizedWeight
 Floats = NDArray[np.float32]
 
 SAMPLE_ROWS = 256
-OWN_METHODS = ("rtn", "gptq", "tuned")  # they rescale no channel, and change no norm or bias
 # A calibrated method may add this much to a few times rounding's error, as a share of the weight's energy.
 # Values unrelated to the source are off by 1 or more. gptq moves SmolLM2's by up to 0.09 at int4, and 0.67 at int2.
 CALIBRATION_ALLOWANCE = 0.3
@@ -103,7 +102,7 @@ class WeightCheck:
         pattern = self._find_pattern(weight, read)
         if not self._plain and pattern is None:
             allowed = CALIBRATION_FACTOR * self._rounding + CALIBRATION_ALLOWANCE * self._size
-            if self._error <= min(allowed, (0.97 if layer.method in OWN_METHODS else 0.9) * self._size):
+            if self._error <= min(allowed, (0.9 if layer.method == IMPORTED else 0.97) * self._size):
                 return None
         expected = math.sqrt(self._rounding / (self._size or 1))
         message = (
@@ -115,7 +114,7 @@ class WeightCheck:
         return message + (f": {pattern.description}." if pattern else "."), pattern
 
     def _residual(self, source: Floats, stored: Floats) -> Floats:
-        if self._layer.method in OWN_METHODS:
+        if self._layer.method != IMPORTED:  # our own methods rescale no channel
             return stored - source
         # What the source doesn't explain of the stored values, at the source's size. Dividing by the gains instead
         # would blow up the channels that a method has shrunk because no input reaches them.

@@ -1,0 +1,42 @@
+"""What a method is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from woqtool.calibration.network import Network
+from woqtool.calibration.workspace import Workspace
+from woqtool.checkpoint.format import Layer
+from woqtool.quant.weight import QuantizedWeight
+
+# A reader for each layer that was solved. The others get plain rounding.
+Solution = Mapping[str, Callable[[], QuantizedWeight]]
+
+HOLD_OUT_EVERY = 16  # one window in so many
+MOST_HELD_OUT = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    network: Network
+    layers: Mapping[str, Layer]  # all that the checkpoint will quantize
+    windows: Tensor  # [count, length] token ids
+    workspace: Workspace
+    sym_range: str
+    seed: int
+    by_block: bool  # for a method that learns
+
+    @property
+    def held_out(self) -> list[int]:
+        """The windows that nothing is fitted to, spread evenly. A lone window is not spared."""
+        total = len(self.windows)
+        count = min(max(total // HOLD_OUT_EVERY, 1), MOST_HELD_OUT, total - 1)
+        return [(index + 1) * total // count - 1 for index in range(count)]
+
+    @property
+    def training(self) -> list[int]:
+        return sorted(set(range(len(self.windows))) - set(self.held_out))
+
+    def ids(self, window: int) -> Tensor:
+        return self.windows[window : window + 1].to(self.network.device)

@@ -1,0 +1,127 @@
+"""The model as a method sees it: blocks that run on the source's weights, or on any others, and can be watched."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from woqtool.calibration.products import Dense, Products, Rows
+from woqtool.checkpoint.format import Layer
+from woqtool.models.blocks import Whole, find_blocks
+from woqtool.models.loading import load_with
+from woqtool.models.source import SourceModel
+from woqtool.models.structure import Site
+from woqtool.models.tensors import to_torch
+from woqtool.progress import notice
+from woqtool.quant.rounding import round_to_nearest
+from woqtool.quant.weight import QuantizedWeight
+
+LOGIT_ELEMENTS = 1 << 22  # at a time: they stay in the cache, and off the system's allocator
+
+# Called in place of a linear, with its name, its [tokens, k] input and its bias. `Network.apply` does the work.
+Watcher = Callable[[str, Tensor, Tensor | None], Tensor]
+
+
+class Weight(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+    def rows(self, which: Rows) -> Tensor: ...
+
+
+class Network:
+    def __init__(self, source: SourceModel, products: Products, length: int) -> None:
+        self.source = source
+        self.products = products
+        self.device = products.device
+        self.sites = source.structure.sites
+        self._floats: dict[str, Dense] = {}
+        self._weights: Mapping[str, Weight] = {}
+        self._watcher: Watcher | None = None
+        self._keep = False
+        self.model = load_with(source, partial(_Slot, self)).to(self.device)
+        linears = [name for name, site in self.sites.items() if site.role == "linear"]
+        vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        probes = torch.from_numpy(np.random.default_rng(0).integers(min(vocabulary, 100), size=(2, length)))
+        self.blocks = find_blocks(self.model, linears, probes.to(self.device))
+        self.linears = [[name for name in linears if name.startswith(prefix)] for prefix in self.blocks.prefixes]
+        self._floats.clear()
+        self._keep = not isinstance(self.blocks, Whole)
+        if not self._keep:
+            notice(f"The blocks of {source.label} can't be run apart, so each layer needs a pass of its own: slow.")
+
+    @contextmanager
+    def using(self, weights: Mapping[str, Weight], watcher: Watcher | None = None) -> Iterator[None]:
+        """Layers that are not among `weights` have the source's."""
+        previous = self._weights, self._watcher
+        self._weights, self._watcher = weights, watcher
+        try:
+            yield
+        finally:
+            self._weights, self._watcher = previous
+
+    def weight(self, name: str) -> Weight:
+        if name in self._weights:
+            return self._weights[name]
+        if name not in self._floats:
+            self._floats[name] = self._dense(name, lambda rows: to_torch(self._source_rows(name, rows)).float())
+        return self._floats[name]
+
+    def apply(self, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+        out = self.weight(name)(x) if len(x) else x.new_zeros(0, self.sites[name].n)
+        return out if bias is None else out + bias
+
+    def release(self) -> None:
+        """Drops the source's weights, which are otherwise kept from their first use."""
+        self._floats.clear()
+
+    def original(self, name: str) -> Tensor:
+        return to_torch(self._source_rows(name, slice(None))).float().to(self.device).contiguous()
+
+    def stored(self, name: str, weight: QuantizedWeight) -> Dense:
+        return self._dense(name, lambda rows: to_torch(weight.rows(rows).dequantize()))
+
+    def rounded(self, layer: Layer, sym_range: str) -> Dense:
+        return self._dense(layer.name, lambda rows: to_torch(self.round(layer, sym_range, rows).dequantize()))
+
+    def round(self, layer: Layer, sym_range: str, rows: Rows = slice(None)) -> QuantizedWeight:
+        values, products = self._source_rows(layer.name, rows), self.products
+        return round_to_nearest(layer.name, values, layer.scheme, sym_range, products.isa, products.team)
+
+    def token_runs(self, hidden: Tensor) -> list[slice]:
+        """As many tokens as should have their logits at once."""
+        step = max(64, LOGIT_ELEMENTS // self.model.get_output_embeddings().weight.shape[0] // 64 * 64)
+        return [slice(start, start + step) for start in range(0, hidden.shape[1], step)]
+
+    def _dense(self, name: str, read: Callable[[Rows], Tensor]) -> Dense:
+        site = self.sites[name]
+        return Dense(site.n, site.k, read, self.products, self._keep)
+
+    def _source_rows(self, name: str, rows: Rows) -> NDArray[Any]:
+        site = self.sites[name]
+        if isinstance(rows, slice):
+            return self.source.matrix(site, rows)
+        if site.role == "linear":
+            return self.source.matrix(site)[rows]
+        return np.concatenate([self.source.matrix(site, slice(row, row + 1)) for row in rows.tolist()])
+
+
+class _Slot:
+    """Where a module's weight was."""
+
+    def __init__(self, network: Network, site: Site) -> None:
+        self.site = site
+        self.device = network.device
+        self._network = network
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        network = self._network
+        watcher = network._watcher if self.site.role == "linear" and len(x) else None
+        return (watcher or network.apply)(self.site.name, x, bias)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        unique, positions = np.unique(indices.cpu().numpy(), return_inverse=True)
+        return self._network.weight(self.site.name).rows(unique)[torch.from_numpy(positions).to(self.device)]

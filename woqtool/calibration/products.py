@@ -1,0 +1,120 @@
+"""The solver's device, and its large products there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from woqtool import _native
+from woqtool.errors import Lacking
+from woqtool.runtime.options import Runtime
+
+Prepared = Tensor | _native.Operand
+Rows = slice | NDArray[np.intp]
+
+RUN_ELEMENTS = 1 << 26  # a larger weight, such as a head, is expanded to floats a part at a time
+
+
+def solver_device(name: str) -> torch.device:
+    if name != "cpu" and not getattr(torch, name).is_available():
+        raise Lacking(
+            f"torch {torch.__version__} finds no {name} device. Install a build of torch for {name.upper()} "
+            "and its driver, or use --solver-device cpu."
+        )
+    return torch.device(name)
+
+
+class Products:
+    """On x86 these are ours, in 16 bits. Elsewhere they are torch's, in fp32."""
+
+    def __init__(self, runtime: Runtime, device: torch.device) -> None:
+        self.device = device
+        self.isa = runtime.isa
+        self.team = runtime.team(beside_torch=True)
+        self._native = device.type == "cpu" and _native.has_product(runtime.isa)
+
+    def prepare(self, values: Prepared) -> Prepared:
+        """For a matrix that is used more than once."""
+        if not self._native or not isinstance(values, Tensor):
+            return values
+        return _native.Operand(values.detach().numpy(), self.isa, self.team)
+
+    def multiply(self, a: Prepared, b: Prepared, into: Tensor | None = None, lower: bool = False) -> Tensor:
+        """a @ b.T, added to `into` if that is given. With `lower`, only the lower triangle is sure to be right."""
+        left: Any = self.prepare(a)
+        right: Any = left if b is a else self.prepare(b)
+        if not self._native:
+            return left @ right.T if into is None else into.addmm_(left, right.T)
+        out = torch.empty(len(left), len(right)) if into is None else into
+        left.multiply(right, out.numpy(), into is not None, lower, self.team)
+        return out
+
+
+class Gram:
+    """The sum of x^T x over batches of rows."""
+
+    def __init__(self, width: int, products: Products) -> None:
+        self._products = products
+        self._lower = torch.zeros(width, width, device=products.device)
+        self.rows = 0
+
+    def add(self, x: Tensor) -> Prepared:
+        """Returns x.T, prepared."""
+        columns = self._products.prepare(x.detach().T)
+        self._products.multiply(columns, columns, self._lower, lower=True)
+        self.rows += len(x)
+        return columns
+
+    def total(self) -> Tensor:
+        return self._lower.tril() + self._lower.tril(-1).T
+
+
+class Dense:
+    """A fixed [n, k] weight that gradients pass through. `read` gives its rows on the CPU."""
+
+    def __init__(self, n: int, k: int, read: Callable[[Rows], Tensor], products: Products, keep: bool) -> None:
+        self._read = read
+        self._products = products
+        self._keep = keep
+        step = max(1, RUN_ELEMENTS // k)
+        self._runs = [slice(start, min(start + step, n)) for start in range(0, n, step)]
+        self._prepared: dict[tuple[int, bool], Prepared] = {}
+
+    def rows(self, which: Rows) -> Tensor:
+        return self._read(which).to(self._products.device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _DenseProduct.apply(x, self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = self._products.prepare(x)
+        parts = [self._products.multiply(inputs, self._operand(run, False)) for run in self._runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def backward(self, gradient: Tensor) -> Tensor | None:
+        total = None
+        for run in self._runs:
+            total = self._products.multiply(gradient[:, run], self._operand(run, True), total)
+        return total
+
+    def _operand(self, run: slice, transposed: bool) -> Prepared:
+        if (operand := self._prepared.get((run.start, transposed))) is None:
+            values = self.rows(run)
+            operand = self._products.prepare(values.T if transposed else values)
+            if self._keep:
+                self._prepared[run.start, transposed] = operand
+        return operand
+
+
+class _DenseProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Dense) -> Tensor:
+        context.weight = weight
+        return weight.forward(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return context.weight.backward(gradients[0]), None

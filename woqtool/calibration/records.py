@@ -1,0 +1,98 @@
+"""The record shapes of fine-tuning data sets, as text or as a conversation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from woqtool.engine.chat import Message
+
+TEXT_FIELDS = ("text", "content")
+CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+QUESTION_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
+CONTEXT_FIELDS = ("input", "context")  # beside an instruction, as in Alpaca and Dolly
+ANSWER_FIELDS = ("output", "response", "completion", "chosen", "answer", "solution", "targets")
+SYSTEM_FIELDS = ("system", "system_prompt")
+ROLES = {
+    "human": "user",
+    "prompter": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
+SHAPES = "a text, messages with a role and content each, ShareGPT's conversations, or a prompt with its completion"
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] = field(default_factory=list)
+    is_pair: bool = False  # a question and its answer, which also make sense as plain text
+
+
+def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
+    """None if it has no known shape. A table gives every record all its columns, so an empty field isn't there."""
+    named = {key.strip().lower(): value for key, value in record.items()}
+    fields = {key: value for key, value in named.items() if value not in (None, "", [])}
+    system: list[Message] = [{"role": "system", "content": text} for text in _values(fields, SYSTEM_FIELDS)[:1]]
+    tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
+    if turns := _values(fields, CHAT_FIELDS):
+        messages = _messages(turns[0], "user")
+        return Conversation(_with_system(system, messages), tools) if messages else None
+    if isinstance(fields.get("text"), str):
+        return fields["text"]
+    asked, answers = next((name for name in QUESTION_FIELDS if name in fields), None), _values(fields, ANSWER_FIELDS)
+    if answers and (asked or isinstance(answers[0], list)):
+        question = fields.get(str(asked), [])
+        if isinstance(question, str):
+            context = _values(fields, tuple(name for name in CONTEXT_FIELDS if name != asked))
+            question = "\n\n".join(map(str, [question, *context]))
+        start, end = _messages(question, "user") or [], _messages(answers[0], "assistant")
+        if not end:
+            return None
+        start = start if end[0]["role"] == "assistant" else []  # a preference set's `chosen` repeats the prompt
+        is_pair = isinstance(question, str) and not isinstance(answers[0], list)
+        return Conversation(_with_system(system, [*_history(fields), *start, *end]), tools, is_pair)
+    if texts := [text for text in _values(fields, (*TEXT_FIELDS, "chosen")) if isinstance(text, str)]:
+        return texts[0]
+    known = (*TEXT_FIELDS, *CHAT_FIELDS, *ANSWER_FIELDS)
+    return "" if any(name in named and name not in fields for name in known) else None
+
+
+def _values(fields: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
+    return [fields[name] for name in names if name in fields]
+
+
+def _with_system(system: list[Message], messages: list[Message]) -> list[Message]:
+    return messages if messages[0]["role"] == "system" else [*system, *messages]
+
+
+def _history(fields: Mapping[str, Any]) -> list[Message]:
+    """Alpaca's earlier turns are pairs of texts."""
+    pairs = fields["history"] if isinstance(fields.get("history"), list) else []
+    pairs = [pair for pair in pairs if isinstance(pair, list) and len(pair) == 2]
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _messages(turns: Any, role: str) -> list[Message] | None:
+    """A lone text is one message in that role."""
+    if isinstance(turns, str | int | float):
+        return [{"role": role, "content": str(turns)}]
+    messages: list[Message] = []
+    for turn in turns if isinstance(turns, list) else [turns]:
+        if not isinstance(turn, Mapping):
+            return None
+        message = {key: value for key, value in turn.items() if value is not None and key not in ("from", "value")}
+        speaker = turn.get("role") or turn.get("from")
+        content = turn.get("content") or turn.get("value") or turn.get("text") or ""
+        if not isinstance(speaker, str) or not (turn.keys() & {"content", "value", "text", "tool_calls"}):
+            return None
+        messages.append(message | {"role": ROLES.get(speaker.lower(), speaker.lower()), "content": content})
+    return messages

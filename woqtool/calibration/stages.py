@@ -1,0 +1,101 @@
+"""Finds how a block uses its linears, by watching it run once. No model is known by name."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from woqtool.calibration.network import Network
+from woqtool.checkpoint.format import EXPERTS
+from woqtool.models.blocks import extra_outputs, main_output
+
+
+@dataclass
+class Stage:
+    """Linears that read one input, such as Q, K and V."""
+
+    names: list[str]
+    bias: Tensor | None  # the first one's
+    gain: float = 0  # if not 0, the block adds this times the output to the residual stream
+    # A module, such as the attention, whose output is this stage's. It need not run again once that is known.
+    owner: nn.Module | None = None
+    owner_extras: int | None = None
+
+
+@dataclass
+class Anatomy:
+    stages: list[Stage] = field(default_factory=list)  # in order
+    irregular: list[str] = field(default_factory=list)  # linears that don't see each token exactly once
+
+    @property
+    def additive(self) -> bool:
+        """Whether the block's output is its input plus the outputs of the stages that have a gain."""
+        return any(stage.gain for stage in self.stages)
+
+
+def dissect(network: Network, index: int, hidden: Tensor) -> Anatomy:
+    names, prefix = network.linears[index], network.blocks.prefixes[index]
+    calls: list[tuple[str, Tensor | None, bool, int]] = []  # a name, a bias, whether the input is new, and its rows
+    outputs: dict[str, Tensor] = {}
+    parents: dict[str, Any] = {}
+    latest = hidden
+
+    def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+        nonlocal latest
+        calls.append((name, bias, not calls or latest.shape != x.shape or not torch.equal(latest, x), len(x)))
+        latest, out = x, network.apply(name, x, bias)
+        if hidden.ndim == 3 and out.shape == hidden.shape[1:]:
+            outputs[name] = out.clone()
+        return out
+
+    def note_parent(name: str, _: Any, __: Any, output: Any) -> None:
+        parents[name] = (main_output(output), extra_outputs(output))
+
+    with ExitStack() as hooks, network.using({}, watch):
+        for parent in {name.rpartition(".")[0] for name in names} - {prefix.rstrip(".")} if prefix else ():
+            module = network.model.get_submodule(parent)
+            hooks.enter_context(module.register_forward_hook(partial(note_parent, parent)))
+        result = network.blocks.run(index, hidden)
+
+    counts = Counter(name for name, *_ in calls)
+    regular = {name for name, _, _, rows in calls if counts[name] == 1 and rows == hidden.shape[1]}
+    regular = {name for name in names if name in regular and EXPERTS not in name}
+    anatomy = Anatomy(irregular=[name for name in names if name not in regular])
+    continues = False
+    for name, bias, new_input, _ in calls:
+        if name in regular and continues and not new_input:
+            anatomy.stages[-1].names.append(name)
+        elif name in regular:
+            anatomy.stages.append(Stage([name], bias))
+        continues = name in regular
+    if not anatomy.irregular:
+        _find_gains(anatomy.stages, outputs, hidden, result)
+    for position, stage in enumerate(anatomy.stages):
+        parent = stage.names[0].rpartition(".")[0]
+        later = [name for other in anatomy.stages[position + 1 :] for name in other.names]
+        value, extras = parents.get(parent, (None, None))
+        alone = stage.gain and not any(name.startswith(f"{parent}.") for name in later)
+        if alone and isinstance(value, Tensor) and torch.equal(value, outputs[stage.names[0]][None]):
+            stage.owner, stage.owner_extras = network.model.get_submodule(parent), extras
+    return anatomy
+
+
+def _find_gains(stages: list[Stage], outputs: dict[str, Tensor], before: Tensor, after: Tensor) -> None:
+    """By least squares. A block that normalizes a sum or an output gets none."""
+    candidates = [stage for stage in stages if len(stage.names) == 1 and stage.names[0] in outputs]
+    if not candidates or before.shape != after.shape:
+        return
+    sizes = after[0].cpu().double().norm(dim=1, keepdim=True) + 1e-30
+    parts = [after[0] - before[0], *(outputs[stage.names[0]] for stage in candidates)]
+    change, *columns = ((part.cpu().double() / sizes).flatten() for part in parts)
+    terms = torch.stack(columns, dim=1)
+    if not (terms.isfinite().all() and change.isfinite().all()):
+        return
+    gains = (torch.linalg.pinv(terms.T @ terms) @ (terms.T @ change)).round(decimals=4)
+    if (terms @ gains - change).norm() < 1e-3 * change.norm():
+        for stage, gain in zip(candidates, gains.tolist(), strict=True):
+            stage.gain = gain if abs(gain) > 1e-2 else 0

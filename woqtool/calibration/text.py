@@ -1,0 +1,126 @@
+"""Calibration text from a file or a Hub data set, as windows of token ids."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.calibration.records import SHAPES, Conversation, read_record
+from woqtool.engine.chat import render_chat
+from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
+from woqtool.errors import InputError, first_line
+from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
+from woqtool.models.hub import stream_dataset
+from woqtool.progress import notice, notice_once
+from woqtool.text import counted
+
+FILE_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".md", ".gz")
+MOST_EMPTY_RECORDS = 100_000  # in a row: a Hub data set may never end
+
+Document = str | Conversation
+
+
+def is_file_name(calibration: str) -> bool:
+    """Anything else is a data set on the Hub: OWNER/NAME, or OWNER/NAME:SUBSET."""
+    path = Path(calibration)
+    named_so = path.suffix.lower() in FILE_SUFFIXES or calibration.startswith((".", "~")) or len(path.parts) != 2
+    return named_so or path.is_absolute() or path.exists()
+
+
+def calibration_file(calibration: str) -> Path:
+    path = Path(calibration).expanduser()
+    if not path.is_file():
+        state = "is not a file" if path.exists() else "does not exist"
+        raise InputError(f"{calibration} {state}. --calibration takes self, a file, or a Hub data set as OWNER/NAME.")
+    return path
+
+
+def open_documents(calibration: str) -> Iterable[Document]:
+    if not is_file_name(calibration):
+        return _documents(stream_dataset(calibration), calibration)
+    path = calibration_file(calibration)
+    if path.suffix.lower() in (".gz", ".zst", ".zip"):
+        raise InputError(f"{calibration} is compressed. Unpack it first; its first megabyte or so is enough.")
+    if path.suffix.lower() in RECORD_SUFFIXES:
+        return _documents(read_records(path, ""), calibration)
+    return [read_plain(path)]
+
+
+def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Document]:
+    empty = 0
+    for number, record in enumerate(records, 1):
+        document = read_record(record)
+        if document is None:
+            raise InputError(f"Record {number} of {label} is not {SHAPES}. Its fields are: {', '.join(record)}.")
+        document = "" if isinstance(document, str) and not document.strip() else document
+        empty = 0 if document else empty + 1
+        if document:
+            yield document
+        elif empty > MOST_EMPTY_RECORDS:
+            return
+
+
+def render_undated(tokenizer: Tokenizer, conversation: Conversation) -> str:
+    """On a fixed date, for templates that tell it: the same settings must give the same checkpoint."""
+    tools = conversation.tools or None
+    return render_chat(tokenizer, conversation.messages, tools=tools, strftime_now=date(2025, 1, 1).strftime)
+
+
+def cut_windows(
+    documents: Iterable[Document], tokenizer: Tokenizer, samples: int, length: int, label: str
+) -> NDArray[np.int64]:
+    """The first windows of the documents, with EOS between texts. Each starts with BOS if the tokenizer adds one."""
+    prefix = added_prefix(tokenizer)
+    step = max(length - len(prefix), 1)
+    wanted = samples * step
+    tokens: list[int] = []
+    for document in documents:
+        text, is_chat = _as_text(tokenizer, document, label)
+        if not is_chat and tokens and tokenizer.eos_token_id is not None:
+            tokens.append(tokenizer.eos_token_id)
+        added = leading_tokens(text, tokenizer, wanted + len(prefix) + 1 - len(tokens)) if text.strip() else []
+        tokens += added
+        if is_chat and prefix and tokens[: len(prefix)] == prefix:  # the template's own BOS
+            del tokens[: len(prefix)]
+        if len(tokens) > wanted:
+            used = len(tokenizer.decode(added)) / max(len(text), 1)
+            is_most_of_the_file = isinstance(documents, list) and used > 0.5
+            if 2 * len(added) > wanted and not is_most_of_the_file:
+                _note_one_document(label, len(added) / len(tokens), used)
+            break
+    if len(tokens) < 2:
+        raise InputError(f"{label} holds no text to calibrate on. Give a file with some, or use --calibration self.")
+    if len(tokens) < wanted:
+        samples = -(-len(tokens) // step)
+        step = len(tokens) // samples  # shorter windows, so that next to nothing is left out
+        notice(
+            f"{label} has {len(tokens):,} tokens, where --samples and --seq-len ask for {wanted:,}. They make "
+            f"{counted(samples, 'window')} of {step}; more text would give a better checkpoint."
+        )
+    return np.array([prefix + tokens[index * step : (index + 1) * step] for index in range(samples)], np.int64)
+
+
+def _note_one_document(label: str, share_of_text: float, share_of_document: float) -> None:
+    notice(
+        f"One document of {label} supplies {min(share_of_text, 1):.0%} of the calibration windows, from its first "
+        f"{min(max(share_of_document, 0.01), 1):.0%}, and nothing after that is read. If the rest is unlike it, "
+        "cut the text into shorter records and shuffle them."
+    )
+
+
+def _as_text(tokenizer: Tokenizer, document: Document, label: str) -> tuple[str, bool]:
+    """And whether the chat template wrote it."""
+    if isinstance(document, str):
+        return document, False
+    if not tokenizer.chat_template:
+        if not document.is_pair:
+            raise InputError(f"{label} holds chat messages, and the model has no chat template. Give it plain text.")
+        notice_once(f"The model has no chat template, so the prompts and answers of {label} are joined as plain text.")
+        return "\n\n".join(str(message["content"]) for message in document.messages), False
+    try:
+        return render_undated(tokenizer, document), True
+    except Exception as error:
+        raise InputError(f"The model's chat template refuses messages in {label}: {first_line(error)}.") from error

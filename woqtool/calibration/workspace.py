@@ -1,0 +1,120 @@
+"""A long run's folder: finished work, which a later run goes on from, and activations that memory can't hold."""
+
+import json
+import tempfile
+import weakref
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from woqtool import checksummed
+from woqtool.checkpoint.container import as_bytes
+from woqtool.checkpoint.format import Layer
+from woqtool.errors import MachineError
+from woqtool.progress import notice_once
+from woqtool.quant.floats import FLOAT_TYPES
+from woqtool.quant.weight import QuantizedWeight
+
+T = TypeVar("T")
+
+
+class Workspace:
+    def __init__(self, folder: Path, memory: int) -> None:
+        """`memory` is how many bytes of activations may stay in memory. No result depends on it."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self._memory = memory
+        self._stores: weakref.WeakSet[Store] = weakref.WeakSet()
+
+    def save(self, name: str, **arrays: NDArray[Any]) -> None:
+        checksummed.write_arrays(self._path(name), arrays)
+
+    def save_value(self, name: str, value: Any) -> None:
+        checksummed.write(self._path(name), json.dumps(value).encode())
+
+    def save_weight(self, name: str, weight: QuantizedWeight) -> None:
+        self.save(name, packed=weight.packed, scales=weight.scales.view(np.uint8), zeros=weight.zero_points())
+
+    def has(self, name: str) -> bool:
+        """Whether it is there, and sound."""
+        sound = checksummed.read(self._path(name)) is not None
+        if not sound and self._path(name).exists():
+            notice_once("Some of the saved work is damaged, so that part is done again.")
+        return sound
+
+    def load(self, name: str) -> dict[str, NDArray[Any]]:
+        return self._found(checksummed.read_arrays(self._path(name)))
+
+    def load_value(self, name: str) -> Any:
+        return json.loads(self._found(checksummed.read(self._path(name))))
+
+    def load_weight(self, name: str, layer: Layer) -> QuantizedWeight:
+        saved, scheme = self.load(name), layer.scheme
+        scales = saved["scales"].view(FLOAT_TYPES[scheme.scale_dtype])
+        return QuantizedWeight(scheme, layer.k, saved["packed"], scales, None if scheme.symmetric else saved["zeros"])
+
+    def remove(self, name: str) -> None:
+        self._path(name).unlink(missing_ok=True)
+
+    def store(self, on_disk: bool = False) -> "Store":
+        self._stores.add(store := Store(self, on_disk))
+        return store
+
+    def has_room(self, size: int) -> bool:
+        if sum(store.resident_bytes for store in self._stores) + size <= self._memory:
+            return True
+        notice_once(f"The activations don't fit in memory, so some go to disk, in {self.folder}.")
+        return False
+
+    def _found(self, saved: T | None) -> T:
+        if saved is None:
+            raise MachineError(f"Saved work in {self.folder} was lost or damaged. Run the same command again.")
+        return saved
+
+    def _path(self, name: str) -> Path:
+        return self.folder / xxhash.xxh3_128_hexdigest(name.encode())
+
+
+class Store:
+    """Tensors by key: in memory while there is room, and then in a file that vanishes with the process."""
+
+    def __init__(self, workspace: Workspace, on_disk: bool) -> None:
+        self._workspace = workspace
+        self._on_disk = on_disk
+        self._resident: dict[object, Tensor] = {}
+        self._spilled: dict[object, tuple[int, np.dtype[Any], tuple[int, ...]]] = {}
+        self._file: IO[bytes] | None = None
+        self.resident_bytes = 0
+
+    def __setitem__(self, key: object, value: Tensor) -> None:
+        value = value.detach().cpu().contiguous()
+        if (old := self._resident.pop(key, None)) is not None:
+            self.resident_bytes -= old.nbytes
+        if key not in self._spilled and not self._on_disk and self._workspace.has_room(value.nbytes):
+            self._resident[key] = value
+            self.resident_bytes += value.nbytes
+            return
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=self._workspace.folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        array, place = value.numpy(), self._spilled.get(key)
+        reusable = place is not None and place[1:] == (array.dtype, array.shape)
+        offset = self._file.seek(place[0]) if place and reusable else self._file.seek(0, 2)
+        self._file.write(as_bytes(array))
+        self._spilled[key] = (offset, array.dtype, array.shape)
+
+    def get(self, key: object, device: torch.device) -> Tensor:
+        """Not to be changed in place."""
+        if key in self._resident:
+            return self._resident[key].to(device)
+        offset, dtype, shape = self._spilled[key]
+        file: Any = self._file
+        value = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype)  # aligned, as resident ones are
+        file.seek(offset)
+        file.readinto(as_bytes(value.numpy()))
+        return value.to(device)

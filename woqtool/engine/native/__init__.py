@@ -1,0 +1,1 @@
+"""The engine whose forward pass is C++: its families, their configs and its two back ends."""

@@ -1,0 +1,49 @@
+"""What a model will take on a SYCL device, to the byte, before anything is read or uploaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from woqtool.checkpoint.container import TensorSpec
+from woqtool.checkpoint.format import Layer
+from woqtool.engine.native.config import DecoderConfig, LinearSpec
+from woqtool.quant.floats import FLOAT_NAMES, FLOAT_TYPES
+from woqtool.runtime.device_matrix import dense_bytes, packed_bytes
+from woqtool.runtime.options import Runtime
+
+CHUNK_ROWS = 256  # of kernels/decoder/decoder.h
+HEAD_ROWS = 64  # of kernels/sycl/bind_decoder.cpp
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    weights: int
+    workspace: int
+    position_bytes: int  # of the KV cache, over all layers
+
+    def total(self, context: int) -> int:
+        return self.weights + self.workspace + context * self.position_bytes
+
+
+def plan_memory(
+    config: DecoderConfig, layers: Mapping[str, Layer], floats: Mapping[str, TensorSpec], runtime: Runtime
+) -> MemoryPlan:
+    def weight_bytes(spec: LinearSpec) -> int:
+        bias = 4 * spec.n if spec.has_bias else 0
+        if spec.name in layers:
+            return bias + packed_bytes(spec.n, spec.k, layers[spec.name].scheme)
+        dtype = floats[f"{spec.name}.weight"].dtype
+        return bias + dense_bytes(spec.n, spec.k, dtype.itemsize if dtype in FLOAT_NAMES else 4)
+
+    width, vocabulary, outer = config.width, config.embedding.n, config.embedding.k
+    mixer, inner = config.layers[0].mixer, config.layers[0].feed_forward.down.k
+    queries, features = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
+    branch, rope = max(queries, inner), len(mixer.rope[0])
+    activations = width + max(width, outer) + max(queries + 2 * features, 2 * inner) + branch
+    rounded = 0 if runtime.compute == "fp32" else max(width, branch, outer)
+    indices = 3  # tokens, positions and cache slots
+    workspace = CHUNK_ROWS * (activations + rounded + 2 * rope + indices) + rope + HEAD_ROWS * (outer + vocabulary + 2)
+    return MemoryPlan(
+        sum(map(weight_bytes, config.linears())) + 8 * sum(norm.width for norm in config.norms()),
+        4 * workspace,
+        2 * len(config.layers) * features * FLOAT_TYPES[runtime.kv_cache].itemsize,
+    )

@@ -1,0 +1,42 @@
+"""woq's own tasks. A new one is a row here, and a module with a `read` and a `passages` like fidelity's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from woqtool.engine.interface import Engine, Tokenizer
+from woqtool.evaluation import fidelity
+from woqtool.evaluation.data import find_data
+from woqtool.evaluation.divergence import Divergences, Passage, Reference, measure
+
+if TYPE_CHECKING:
+    from woqtool.evaluation.settings import EvalSettings
+
+
+@dataclass(frozen=True)
+class BuiltinTask:
+    read: Callable[[Path | None, int | None], Any]  # from the user's file, if there is one, and the limit: plain values
+    passages: Callable[[Any, Reference, Tokenizer, int | None, int | None], list[Passage]]
+
+
+BUILTIN_TASKS = {"fidelity": BuiltinTask(fidelity.read, fidelity.passages)}
+
+
+def read_data(task: str, settings: "EvalSettings") -> Any:
+    return BUILTIN_TASKS[task].read(find_data(task, settings.data), settings.limit)
+
+
+def compare(
+    task: str,
+    data: Any,
+    engine: Engine,
+    reference: Reference,
+    settings: "EvalSettings",
+    context: int | None,
+    shard: tuple[int, int] = (0, 1),
+) -> Divergences:
+    """On the i-th of n parts of the passages."""
+    passages = BUILTIN_TASKS[task].passages(data, reference, engine.tokenizer, settings.limit, context)
+    start, stop = (len(passages) * index // shard[1] for index in (shard[0], shard[0] + 1))
+    return measure(task, passages[start:stop], engine, reference, settings.batch_size)

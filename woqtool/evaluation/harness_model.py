@@ -1,0 +1,167 @@
+"""An engine as lm-eval sees it. Tokenization and windows follow lm-eval's own transformers back end."""
+
+import json
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from woqtool.engine.chat import render_chat
+from woqtool.engine.interface import Decoding, Engine, Tokenizer, Tokens
+from woqtool.errors import InputError, first_line
+from woqtool.evaluation.batching import by_length, logit_chunks
+from woqtool.progress import notice, progress
+
+ROLLING_CONTEXT = 2048
+DEFAULT_NEW_TOKENS = 256
+GENERATION_BATCH_TOKENS = 8192
+UNLIMITED = 2**31
+
+
+def render_prompt(tokenizer: Tokenizer, task: str, history: list[dict[str, str]], new_turn: bool) -> str:
+    try:
+        return render_chat(tokenizer, history, add_generation_prompt=new_turn, continue_final_message=not new_turn)
+    except Exception as error:
+        raise InputError(f"The chat template refuses {task}: {first_line(error)}. Leave out --chat.") from error
+
+
+class HarnessModel(TemplateLM):
+    def __init__(self, engine: Engine, task: str, context: int | None, batch_size: int | None) -> None:
+        super().__init__()
+        self.engine = engine
+        self.tokenizer = engine.tokenizer
+        self._task = task
+        self._batch_size = batch_size
+        self._context = context or engine.max_context or UNLIMITED
+        self._rolling_context = context or min(ROLLING_CONTEXT, self._context)
+        prefix = self.tokenizer.bos_token_id
+        self._prefix = self.tokenizer.eos_token_id if prefix is None else prefix
+        self._prefix_text = None if self._prefix is None else self.tokenizer.decode([self._prefix])
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        if self._prefix is None:
+            raise InputError(f"{self._task} needs a token to start from, and the tokenizer has neither BOS nor EOS.")
+        return self._prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.engine.label
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:  # a chat template may have written the BOS already
+            add_special_tokens = not (self._prefix_text and string.startswith(self._prefix_text))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return render_prompt(self.tokenizer, self._task, chat_history, add_generation_prompt)
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm=True)
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
+        self._note_truncated(sum(len(a) + len(b) - 1 > self._context for a, b in pairs))
+        return self._score(pairs, self._context)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self._rolling_context, 1):
+                owners.append(index)
+                windows.append(make_disjoint_window(window))
+        totals = [0.0] * len(requests)
+        for owner, (total, _) in zip(owners, self._score(windows, self._rolling_context), strict=True):
+            totals[owner] += total
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+        alike = defaultdict(list)
+        for index, request in enumerate(requests):
+            alike[json.dumps(request.args[1], sort_keys=True)].append(index)
+        texts = [""] * len(requests)
+        with progress(self._task, len(requests)) as advance:
+            for indices in alike.values():
+                sampling = dict(normalize_gen_kwargs(requests[indices[0]].args[1], DEFAULT_NEW_TOKENS))
+                stops, most = [stop for stop in sampling.pop("until") if stop], sampling.pop("max_gen_toks")
+                if not sampling["do_sample"]:
+                    sampling.pop("temperature", None)
+                prompts = self._prompts([requests[index].args[0] for index in indices], most)
+                lengths = [len(prompt) + most for prompt in prompts]
+                for batch in by_length(lengths, self._batch_size, GENERATION_BATCH_TOKENS):
+                    decoding = Decoding(most, partial(self._done, stops), sampling, random.getrandbits(63))
+                    outputs = self.engine.generate([prompts[i] for i in batch], decoding)
+                    for i, tokens in zip(batch, outputs, strict=True):
+                        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+                        texts[indices[i]] = postprocess_generated_text(text, stops, None)
+                    advance(len(batch))
+        return texts
+
+    def _prompts(self, texts: list[str], new_tokens: int) -> list[list[int]]:
+        room = self._context - new_tokens
+        if room < 1:
+            raise InputError(
+                f"{self._task} generates {new_tokens} tokens, and the context is {self._context}. Use a larger one."
+            )
+        prompts = [self.tok_encode(text) or [self.prefix_token_id] for text in texts]
+        self._note_truncated(sum(len(prompt) > room for prompt in prompts))
+        return [prompt[-room:] for prompt in prompts]
+
+    def _done(self, stops: list[str], _: int, tokens: Tokens) -> bool:
+        # A token is at least a byte, so a stop string that has just ended lies within this many.
+        tail = self.tokenizer.decode(tokens[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
+        return tokens[-1] in self.engine.stop_tokens or any(stop in tail for stop in stops)
+
+    def _note_truncated(self, count: int) -> None:
+        if count:
+            notice(
+                f"{count} requests of {self._task} exceed the context of {self._context} tokens and lose their start."
+            )
+
+    def _score(self, pairs: Sequence[tuple[list[int], list[int]]], context: int) -> list[tuple[float, bool]]:
+        """Each continuation's log-probability, and whether greedy decoding would write it."""
+        sharing = defaultdict(list)  # one-token choices of one question have the same input
+        for index, (start, continuation) in enumerate(pairs):
+            if len(continuation) > context:
+                raise InputError(
+                    f"{self._task} has an answer of {len(continuation)} tokens. Use a context larger than {context}."
+                )
+            if continuation:
+                sharing[tuple((start + continuation)[-context - 1 : -1]), len(continuation)].append(index)
+        questions = defaultdict(list)  # choices stay in one batch, where an engine may compute their context once
+        for tokens, scored in sharing:
+            shared = tokens[: len(tokens) - scored + 1]
+            questions[shared if len(shared) > 1 else tokens].append((tokens, scored))
+        inputs = list(questions.values())
+        totals, greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
+        lengths = [sum(len(tokens) for tokens, _ in choices) for choices in inputs]
+        with progress(self._task, sum(lengths)) as advance:
+            for batch in by_length(lengths, self._batch_size):
+                keys = [key for i in batch for key in inputs[i]]
+                hidden = self.engine.hidden([tokens for tokens, _ in keys], [scored for _, scored in keys])
+                rows = [(sharing[key], position) for key in keys for position in range(key[1])]
+                for chunk in logit_chunks(len(rows), self.engine.vocabulary):
+                    asked = [
+                        (row, index, pairs[index][1][position])
+                        for row, (indices, position) in enumerate(rows[chunk])
+                        for index in indices
+                    ]
+                    places, owners, targets = np.array(asked).T
+                    log_probabilities, best = self.engine.score(hidden[chunk], places, targets)
+                    np.add.at(totals, owners, log_probabilities)
+                    np.logical_and.at(greedy, owners, best == targets)
+                advance(sum(lengths[i] for i in batch))
+        return list(zip(totals.tolist(), greedy.tolist(), strict=True))

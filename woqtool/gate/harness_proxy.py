@@ -1,0 +1,59 @@
+"""Runs an lm-eval task here, on answers from workers. So any task can be sharded, and nodes need none of its data."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lm_eval.api.model import LM
+
+from woqtool.engine.interface import Tokenizer
+from woqtool.evaluation.harness import HarnessTask
+from woqtool.evaluation.harness_model import render_prompt
+from woqtool.evaluation.scores import TaskScores
+from woqtool.gate.inputs import LM_EVAL
+
+Ask = Callable[[str, list[Any]], list[Any]]  # a kind of request and each one's arguments, to the answers
+
+
+class _Unanswered(Exception):
+    pass
+
+
+class _Proxy(LM):
+    tokenizer_name = "woq"
+
+    def __init__(self, task: str, ask: Ask, tokenizer: Any, waits: bool) -> None:
+        super().__init__()
+        self._task, self._ask, self._tokenizer, self._waits = task, ask, tokenizer, waits
+        self.answers: dict[str, list[Any]] = {}
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return render_prompt(self._tokenizer, self._task, chat_history, add_generation_prompt)
+
+    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+        return self._answer("loglikelihood", requests)
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[Any]:
+        return self._answer("loglikelihood_rolling", requests)
+
+    def generate_until(self, requests: list[Any]) -> list[Any]:
+        return self._answer("generate_until", requests)
+
+    def _answer(self, kind: str, requests: list[Any]) -> list[Any]:
+        asked = [request.args for request in requests]
+        if self._waits:
+            return self._ask(kind, asked)
+        if kind not in self.answers:
+            raise _Unanswered(kind, asked)
+        return self.answers[kind]
+
+
+def score_task(task: HarnessTask, ask: Ask, tokenizer: Tokenizer | None, alone: bool) -> dict[str, TaskScores]:
+    """Unless it is `alone`, a variant leaves lm-eval to others while it waits, and starts again with the answers."""
+    proxy = _Proxy(task.name, ask, tokenizer, waits=alone)
+    while True:
+        try:
+            with LM_EVAL:
+                return task.score_with(proxy)
+        except _Unanswered as wanted:
+            kind, asked = wanted.args
+        proxy.answers[kind] = ask(kind, asked)

@@ -1,0 +1,210 @@
+"""A run's checkpoints, scores and diagnoses: each asked of the executor once, and kept in the cache."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from woqtool.cache import Cache
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.checkpoint.summary import bits_per_weight
+from woqtool.errors import ChangedError, InputError
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.divergence import summarize
+from woqtool.evaluation.fidelity import WINDOW_TOKENS
+from woqtool.evaluation.scores import TaskScores
+from woqtool.evaluation.targets import CheckpointTarget, FloatTarget, Target
+from woqtool.gate.executors.interface import Executor, GroupLost, WorkerGroup, side_by_side
+from woqtool.gate.executors.worker import Worker
+from woqtool.gate.inputs import TaskSet, calibration_digest
+from woqtool.gate.recipe import Recipe, Variant
+from woqtool.option import Function
+from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.runtime.options import RuntimeOptions
+
+SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, and all that a lost worker wastes
+
+Scores = dict[str, TaskScores]
+Opener = Callable[[], AbstractContextManager[Target]]
+
+
+def _on_any_group(method: Function) -> Function:
+    """If its group is lost it starts again, until the executor has none to give."""
+
+    @functools.wraps(method)
+    def persistent(*arguments: Any) -> Any:
+        while True:
+            try:
+                return method(*arguments)
+            except GroupLost:
+                continue
+
+    return persistent  # type: ignore[return-value]
+
+
+class Results:
+    def __init__(
+        self, recipe: Recipe, tasks: TaskSet, model: FloatTarget | None, cache: Cache, executor: Executor
+    ) -> None:
+        self._recipe = recipe
+        self._tasks = tasks
+        self._model = model
+        self._cache = cache
+        self._executor = executor
+        self._facts: dict[object, dict[str, Any]] = {}
+        self._made: dict[Path, CheckpointTarget] = {}
+        self._verify = functools.cache(Checkpoint.verify)  # scores are cached by its header's checksums
+        self._maker = functools.cache(
+            lambda settings: executor.group(recipe.quantize_options, settings, settings.solver_device)
+        )
+        self._text_digest = functools.cache(calibration_digest)
+
+    @_on_any_group
+    def facts(self, variant: Variant) -> dict[str, Any]:
+        """The checkpoint's digest, size and bits per weight."""
+
+        def read() -> dict[str, Any]:
+            with self._open(variant) as target:
+                checkpoint = target.checkpoint
+            bits = bits_per_weight(checkpoint.layers.values())
+            return {"digest": checkpoint.digest, "file_bytes": checkpoint.file_bytes, "bits_per_weight": bits}
+
+        if variant.weights not in self._facts:
+            facts = self._cache.value(self._key(variant.quantize), read) if variant.quantize else read()
+            self._facts[variant.weights] = facts
+        return self._facts[variant.weights]
+
+    @_on_any_group
+    def score(self, variant: Variant) -> tuple[Scores, dict[str, Any], list[str]]:
+        """The scores by task, the runtime that made them, and its nodes."""
+        group = self._executor.group(variant.options, variant.weights)
+        tasks = self._tasks.settings.tasks
+        return self._score(tasks, group, self._run_key(variant, group), lambda: self._open(variant), variant.options)
+
+    @_on_any_group
+    def score_float(self, model: FloatTarget) -> Scores:
+        """The source itself is not scored on the built-in tasks, which measure the distance from it."""
+        is_source = self._model and model.fingerprint(self._cache) == self._model.fingerprint(self._cache)
+        tasks = self._tasks.settings.harness_tasks if is_source else self._tasks.settings.tasks
+        options = RuntimeOptions(threads=self._recipe.options.threads, context=self._recipe.context)
+        group = self._executor.group(options, model)
+        key = [model.identity(self._cache), group.signature["build"]]
+        return self._score(tasks, group, key, lambda: nullcontext(model), options)[0]
+
+    def error_profile(self, variant: Variant) -> dict[str, float]:
+        return self._examine(variant, Worker.profile)
+
+    def diagnose(self, variant: Variant) -> dict[str, Any]:
+        return self._examine(variant, Worker.diagnose, variant.options)
+
+    @_on_any_group
+    def _examine(self, variant: Variant, method: Callable[..., Any], *arguments: Any) -> Any:
+        """`method` takes the checkpoint and its float model."""
+        model, group = self._float_model, self._executor.group(variant.options, variant.weights)
+
+        def run() -> Any:
+            with self._open(variant) as target:
+                return group.call(method, target, model, *arguments)
+
+        return self._cache.value([method.__name__, self._run_key(variant, group), model.identity(self._cache)], run)
+
+    @property
+    def _float_model(self) -> FloatTarget:
+        if self._model is None:
+            raise InputError("This needs the float model. Name it in the recipe, with `model`.")
+        return self._model
+
+    def _key(self, settings: QuantizeSettings) -> list[object]:
+        """Every ISA should write the same bytes. That is for a gate to check, and not for its cache to assume."""
+        model = self._float_model.identity(self._cache)
+        text = self._text_digest(settings.calibration) if settings.needs_text else None
+        return ["checkpoint", model, text, settings.metadata(), self._maker(settings).signature]
+
+    def _run_key(self, variant: Variant, group: WorkerGroup) -> list[object]:
+        return [self.facts(variant)["digest"], group.signature, variant.options.engine]
+
+    @contextmanager
+    def _open(self, variant: Variant) -> Iterator[CheckpointTarget]:
+        """Its checkpoint: the one given, or one in the cache, which stays there meanwhile."""
+        if variant.quantize is None:
+            assert variant.given is not None
+            self._verify(variant.given.checkpoint)
+            yield variant.given
+            return
+        key = self._key(variant.quantize)
+        with self._cache.pinned(key, ".safetensors") as path:
+            with self._cache.entry(key, ".safetensors"):
+                if path not in self._made or not path.exists():
+                    try:
+                        Checkpoint(path).verify()
+                    except InputError:  # not made yet, or damaged since
+                        self._make(variant.quantize, path)
+                    self._made[path] = CheckpointTarget(path)
+            yield self._made[path]
+
+    def _make(self, settings: QuantizeSettings, path: Path) -> None:
+        text = Path(settings.calibration) if settings.has_text_file else None
+        arguments = (self._float_model, settings, text, self._recipe.quantize_options)
+        try:
+            self._maker(settings).produce(Worker.make, path, *arguments)
+            self._cache.require_unchanged()
+        except GroupLost:
+            self._maker.cache_clear()
+            raise
+        except ChangedError:
+            path.unlink(missing_ok=True)
+            raise
+
+    def _score(
+        self, tasks: Sequence[str], group: WorkerGroup, key: object, opener: Opener, options: RuntimeOptions
+    ) -> tuple[Scores, dict[str, Any], list[str]]:
+        scores: Scores = {}
+        runtime: dict[str, Any] = {}
+        nodes: set[str] = set()
+        for task in tasks:
+            against = self._float_model.identity(self._cache) if task in BUILTIN_TASKS else None
+            full_key = ["scores", key, self._tasks.key(task), self._recipe.context, against]
+            entry = self._cache.value(full_key, functools.partial(self._score_task, task, group, opener, options))
+            scores |= {name: TaskScores.from_dict(data) for name, data in entry["scores"].items()}
+            runtime = entry["runtime"]
+            nodes.update(entry["nodes"])
+        return scores, runtime, sorted(nodes)
+
+    def _score_task(self, task: str, group: WorkerGroup, opener: Opener, options: RuntimeOptions) -> dict[str, Any]:
+        with opener() as target:
+            runtime = group.call(Worker.describe, target, options)
+            scores = (self._builtin if task in BUILTIN_TASKS else self._harness)(task, group, target, options)
+        return {"runtime": runtime, "nodes": sorted(group.used), "scores": {n: s.to_dict() for n, s in scores.items()}}
+
+    def _harness(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
+        from woqtool.gate.harness_proxy import score_task
+
+        settings = self._tasks.settings
+
+        def ask(kind: str, asked: list[Any]) -> list[Any]:
+            count = min(_shards(group, sum(len(str(arguments)) for arguments in asked)), len(asked))
+            parts = [asked[len(asked) * i // count : len(asked) * (i + 1) // count] for i in range(count)]
+            answer = functools.partial(group.call, Worker.answer, target, options, task, settings.batch_size, kind)
+            return list(itertools.chain.from_iterable(side_by_side(answer, parts, min(count, group.size))))
+
+        tokenizer = target.tokenizer() if settings.chat else None  # prompts are written here, which takes no engine
+        if tokenizer and not tokenizer.chat_template:
+            raise InputError("The model has no chat template. Leave out `chat`.")
+        return score_task(self._tasks.harness(task), ask, tokenizer, alone=self._executor.width == 1)
+
+    def _builtin(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
+        model, data = self._float_model, self._tasks.data(task)
+        settings = replace(self._tasks.settings, data={}, include_path=None)
+        characters = len(str(data))
+        most = 4 * (options.context or WINDOW_TOKENS) * (settings.limit or characters)  # roughly
+        count = _shards(group, min(characters, most))
+        arguments = (target, options, model, model.identity(self._cache), task, data, settings)
+        compare = functools.partial(group.call, Worker.compare, *arguments)
+        return {task: summarize(side_by_side(compare, [(i, count) for i in range(count)], min(count, group.size)))}
+
+
+def _shards(group: WorkerGroup, characters: int) -> int:
+    return 1 if group.size == 1 else -(-characters // SHARD_CHARACTERS)

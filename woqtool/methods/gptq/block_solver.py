@@ -1,0 +1,221 @@
+"""Solves one block, stage by stage, so that its output stays close to the float model's.
+
+Two streams of activations pass through: the float model's, and that of the model as quantized so far. Each stage first
+moves its weights towards those that would turn the second into the first, and is then rounded.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from woqtool.calibration.job import Job
+from woqtool.calibration.network import Weight
+from woqtool.calibration.products import Gram
+from woqtool.calibration.stages import Stage, dissect
+from woqtool.calibration.workspace import Store
+from woqtool.errors import InputError
+from woqtool.methods.gptq.grid import UniformGrid
+from woqtool.methods.gptq.solver import Moment, Solver, usable
+from woqtool.models.blocks import answering
+from woqtool.quant.weight import QuantizedWeight
+
+# These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
+CORRECTION = 0.85  # of the way to the weights that best make up for earlier error
+CORRECTION_DAMPING = 0.25
+# Every later token attends to a window's first. In the residual stream its great length already gives it weight; in a
+# normalized input it needs this.
+FIRST_TOKEN_GAIN = 5.0
+
+
+@dataclass
+class Streams:
+    """A block's input for each window."""
+
+    exact: Store
+    quantized: Store
+
+
+class _StageReached(Exception):
+    pass
+
+
+def sensitivity_entry(name: str) -> str:
+    return f"sensitivity {name}"
+
+
+class BlockSolver:
+    def __init__(self, job: Job, index: int, streams: Streams, fixed: Mapping[str, Weight]) -> None:
+        """`fixed` has the quantized weights from outside the blocks."""
+        self._job, self._network, self._index, self._streams = job, job.network, index, streams
+        self._device = job.network.device
+        self._windows = range(len(job.windows))
+        self._training = set(job.training)
+        self._anatomy = dissect(job.network, index, streams.exact.get(0, self._device))
+        self._stages = [stage for stage in self._anatomy.stages if stage.gain or self._wanted(stage.names)]
+        self._weights: dict[str, Weight] = dict(fixed)
+        self._written: list[tuple[Stage, Store]] = []  # the outputs of the stages that add to the residual stream
+        self.solved: dict[str, QuantizedWeight] = {}
+        self.unreached: list[str] = []  # rounded plainly
+        self.damped: list[str] = []
+
+    def solve(self, known: Mapping[str, QuantizedWeight] | None = None) -> None:
+        """Moves the exact stream on to the block's output. With `known` weights, nothing is solved again."""
+        targets = self._run_exact()
+        self._network.release()
+        for name, weight in (known or {}).items():
+            self._accept(name, weight)
+        for stage in self._stages:
+            self._solve_stage(stage, targets.pop(stage.names[0]), known is None)
+        if known is None and (names := self._wanted(self._anatomy.irregular)):
+            self._solve_irregular(names)
+
+    def advance(self, replaced: Mapping[str, QuantizedWeight] | None = None) -> float:
+        """Moves the quantized stream on, with these weights if any. Returns its relative error on held-out text."""
+        for name, weight in (replaced or {}).items():
+            self._accept(name, weight)
+        stream = self._streams.quantized
+        for window in self._windows:
+            if self._anatomy.additive and replaced is None:
+                stream[window] = self._residual(window)
+            else:
+                with self._network.using(self._weights):
+                    stream[window] = self._network.blocks.run(self._index, stream.get(window, self._device))
+        self._network.release()
+        errors = [
+            relative_squares(stream.get(window, self._device), self._streams.exact.get(window, self._device))
+            for window in self._job.held_out or self._windows
+        ]
+        return float(torch.stack(errors).mean().sqrt())
+
+    def _wanted(self, names: list[str]) -> list[str]:
+        return [name for name in names if name in self._job.layers]
+
+    def _accept(self, name: str, weight: QuantizedWeight) -> None:
+        self.solved[name] = weight
+        self._weights[name] = self._network.stored(name, weight)
+
+    def _run_exact(self) -> dict[str, Store]:
+        """For each stage, the float model's input to it; or the residual stream after it, if it adds to that."""
+        stages = {stage.names[0]: stage for stage in self._stages}
+        targets = {name: self._job.workspace.store() for name in stages}
+
+        residual: Tensor
+
+        def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+            nonlocal residual
+            out = self._network.apply(name, x, bias)
+            if stage := stages.get(name):
+                if stage.gain:
+                    residual = residual.add(out, alpha=stage.gain)
+                targets[name][window] = residual[0] if stage.gain else x.clone()
+            return out
+
+        with self._network.using({}, watch):
+            for window in self._windows:
+                residual = self._streams.exact.get(window, self._device)
+                self._streams.exact[window] = self._network.blocks.run(self._index, residual)
+        return targets
+
+    def _residual(self, window: int) -> Tensor:
+        """The quantized residual stream, after the stages that are done."""
+        residual = self._streams.quantized.get(window, self._device)
+        for stage, outputs in self._written:
+            residual = residual.add(outputs.get(window, self._device), alpha=stage.gain)
+        return residual
+
+    def _input_of(self, stage: Stage, window: int) -> Tensor:
+        reached = []
+
+        def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+            if name == stage.names[0]:
+                reached.append(x)
+                raise _StageReached
+            return self._network.apply(name, x, bias)
+
+        with ExitStack() as shortcuts, self._network.using(self._weights, watch), suppress(_StageReached):
+            for done, outputs in self._written:
+                if done.owner is not None:
+                    value = outputs.get(window, self._device)[None].clone()
+                    shortcuts.enter_context(answering(done.owner, value, done.owner_extras))
+            self._network.blocks.run(self._index, self._streams.quantized.get(window, self._device))
+        return reached[0]
+
+    def _solve_stage(self, stage: Stage, targets: Store, unsolved: bool) -> None:
+        network, products = self._network, self._network.products
+        names = self._wanted(stage.names) if unsolved else []
+        inputs = self._job.workspace.store()
+        gram, cross = Gram(network.sites[stage.names[0]].k, products), None
+        for window in self._windows:
+            fitted = bool(names) and window in self._training
+            if not fitted and not stage.gain:
+                continue
+            x = self._input_of(stage, window)
+            if stage.gain:
+                inputs[window] = x
+            if not fitted:
+                continue
+            target = targets.get(window, self._device)
+            if stage.gain:
+                target = (target - self._residual(window)[0]).div_(stage.gain)
+                target = target if stage.bias is None else target.sub_(stage.bias)
+            else:
+                x, target = x.clone(), target - x
+                x[0] *= FIRST_TOKEN_GAIN
+                target[0] *= FIRST_TOKEN_GAIN
+            cross = products.multiply(target.T, gram.add(x), cross)
+        if names:
+            self._solve(names, gram, cross, outputs_given=bool(stage.gain))
+        if stage.gain:
+            outputs = self._job.workspace.store()
+            with network.using(self._weights):
+                for window in self._windows:
+                    outputs[window] = network.apply(stage.names[0], inputs.get(window, self._device), stage.bias)
+            self._written.append((stage, outputs))
+
+    def _solve_irregular(self, names: list[str]) -> None:
+        """Experts, and the like. The two streams send them different tokens, so there is nothing to correct to."""
+        network = self._network
+        grams = {name: Gram(network.sites[name].k, network.products) for name in names}
+
+        def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+            if name in grams:
+                grams[name].add(x)
+            return network.apply(name, x, bias)
+
+        with network.using(self._weights, watch):
+            for window in self._job.training:
+                network.blocks.run(self._index, self._streams.quantized.get(window, self._device))
+        for name in names:
+            self._solve([name], grams.pop(name), None, outputs_given=False)
+
+    def _solve(self, names: list[str], gram: Gram, cross: Tensor | None, outputs_given: bool) -> None:
+        """`cross` is T^T X, where T is the wanted outputs if `outputs_given`, and otherwise what X lacks."""
+        job, network, total = self._job, self._network, gram.total()
+        if not total.isfinite().all() or (cross is not None and not cross.isfinite().all()):
+            raise InputError(f"The inputs of {names[0]} overflow on the calibration text. Check the source model.")
+        if not usable(total):
+            self.unreached += names
+            for name in names:
+                self._accept(name, network.round(job.layers[name], job.sym_range))
+            return
+        inputs = Moment.of_inputs(total, gram.rows)
+        ridge = None if cross is None else Moment.of_inputs(total, gram.rows, CORRECTION_DAMPING)
+        self.damped += names if inputs.extra_damping else []
+        solver = Solver(inputs)
+        for name in names:
+            weights = network.original(name)
+            if cross is not None and ridge is not None:
+                pull = cross - weights @ total if outputs_given else weights @ cross
+                weights = weights + CORRECTION * ridge.divide(pull)
+            moment = job.workspace.load(sensitivity_entry(name)).get("total")
+            outputs = None if moment is None else torch.tensor(moment, device=self._device)
+            grid = UniformGrid(job.layers[name].scheme, job.sym_range, network.products)
+            self._accept(name, solver.solve(weights, grid, outputs))
+
+
+def relative_squares(hidden: Tensor, exact: Tensor) -> Tensor:
+    """Each token's squared error over its squared length, averaged."""
+    return ((hidden - exact).square().sum(-1) / (exact.square().sum(-1) + 1e-30)).mean()

@@ -1,0 +1,60 @@
+"""The values that a weight may take. The solver says which errors matter, and a grid finds the codes."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool import _native
+from woqtool.calibration.products import Products
+from woqtool.quant.scheme import Scheme
+from woqtool.quant.weight import QuantizedWeight, from_codes
+
+Stored = TypeVar("Stored", covariant=True)
+Codes = tuple[NDArray[Any], ...]  # a grid's own arrays, each with a row for each of the weight's
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """How one column's error is made up for by the columns that are rounded after it."""
+
+    hessian: NDArray[np.float32]  # [k, k]
+    order: NDArray[np.int32]  # of rounding
+    shares: NDArray[np.float32]  # [k, k] in that order: of each earlier error, for each column
+    pivots: NDArray[np.float32]  # what is left of each column's error then
+
+
+class Grid(Protocol[Stored]):
+    def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
+        """Proposes scales, as they will be stored, and rounds on them."""
+
+    def decode(self, codes: Codes) -> NDArray[np.float32]: ...
+    def store(self, codes: Codes) -> Stored: ...
+
+
+@dataclass(frozen=True)
+class UniformGrid:
+    """woq's own format. Its search runs in native code, on the CPU."""
+
+    scheme: Scheme
+    sym_range: str
+    products: Products
+    # Chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
+    trials: int = 4  # sets of scales, of which each row keeps its best
+    sweeps: int = 2  # of refitting the scales and moving single codes
+
+    def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
+        scheme, (n, k) = self.scheme, weights.shape
+        groups = (n, scheme.groups(k))
+        codes = np.empty((n, k), np.uint8), np.empty(groups, np.float32), np.empty(groups, np.uint8)
+        moment = (feedback.hessian, feedback.order, feedback.shares, feedback.pivots)
+        grid = (scheme.bits, scheme.group_size, self.sym_range if scheme.symmetric else "asym", scheme.scale_dtype)
+        _native.search(weights, *moment, *grid, self.trials, self.sweeps, *codes, self.products.isa, self.products.team)
+        return codes
+
+    def decode(self, codes: Codes) -> NDArray[np.float32]:
+        return self.store(codes).dequantize()
+
+    def store(self, codes: Codes) -> QuantizedWeight:
+        return from_codes(self.scheme, *codes)

@@ -1,0 +1,86 @@
+"""Quantizes one weight, given how much its errors matter.
+
+An error E costs tr(G E H E^T). H is the second moment of the layer's inputs, as in GPTQ. G is that of the gradient at
+its outputs, and lets later rows make up for earlier ones, as in YAQA (Tseng et al., 2025).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from woqtool.methods.gptq.grid import Feedback, Grid, Stored
+from woqtool.models.tensors import to_numpy
+
+# These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
+INPUT_DAMPING = 0.07
+OUTPUT_DAMPING = 1.0
+FLOOR = 0.003
+ROW_STAGES = 18  # the rows of one stage are solved side by side, and can't make up for each other
+
+
+class Moment:
+    """A second moment, damped, and factored with its largest diagonal entries first."""
+
+    def __init__(self, total: Tensor, damping: float, floor: float) -> None:
+        """A share of each diagonal entry is added to it, and a share of a typical one. That is the median, since a few
+        channels can be a million times the rest."""
+        diagonal = total.diagonal().cpu()
+        self.unit = max(float(diagonal[diagonal > 0].median()), 1e-12 * float(diagonal.max()))
+        self.extra_damping = False
+        while True:
+            self.matrix = total / self.unit
+            self.matrix.diagonal().mul_(1 + damping).add_(floor)
+            self.order = self.matrix.diagonal().argsort(descending=True, stable=True)
+            backwards = self.order.flip(0)
+            lower, failed = torch.linalg.cholesky_ex(self.matrix[backwards][:, backwards])
+            if not failed:
+                break
+            damping, floor, self.extra_damping = 10 * damping, 10 * floor, True
+        self.upper = lower.flip(0, 1)  # in that order, the matrix is upper @ upper.T
+
+    @classmethod
+    def of_inputs(cls, total: Tensor, tokens: int, damping: float = INPUT_DAMPING) -> "Moment":
+        """The fewer the tokens, the more of the correlations are chance."""
+        chance = len(total) / tokens
+        starved = chance > 1  # then the diagonal is no more to be trusted
+        moment = cls(total, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance))
+        moment.extra_damping |= starved
+        return moment
+
+    def divide(self, values: Tensor) -> Tensor:
+        """values @ inverse(the damped total)."""
+        half = torch.linalg.solve_triangular(self.upper.T, values[:, self.order] / self.unit, upper=False, left=False)
+        return torch.linalg.solve_triangular(self.upper, half, upper=True, left=False)[:, self.order.argsort()]
+
+
+def usable(total: Tensor | None) -> bool:
+    return total is not None and float(total.diagonal().mean()) > 1e-30 and bool(total.isfinite().all())
+
+
+class Solver:
+    """For the weights that share one input."""
+
+    def __init__(self, inputs: Moment) -> None:
+        diagonal = inputs.upper.diagonal()
+        parts = (inputs.matrix, inputs.order.int(), (inputs.upper / diagonal).T, diagonal.square())
+        self._feedback = Feedback(*(to_numpy(part.cpu()) for part in parts))
+
+    def solve(self, weights: Tensor, grid: Grid[Stored], outputs: Tensor | None = None) -> Stored:
+        n = len(weights)
+        if outputs is None or not usable(outputs):
+            return grid.store(grid.search(to_numpy(weights.cpu()), self._feedback))
+        moment = Moment(outputs, OUTPUT_DAMPING, FLOOR)
+        ordered, errors, stages = weights[moment.order], torch.empty_like(weights), []
+        step = -(-n // (32 * ROW_STAGES)) * 32
+        for start in range(0, n, step):
+            rows = slice(start, start + step)
+            targets = ordered[rows]
+            if start:
+                shares = torch.linalg.solve_triangular(
+                    moment.upper[rows, rows].T, moment.upper[:start, rows].T, upper=False
+                )
+                targets = targets + shares @ errors[:start]
+            stages.append(found := grid.search(to_numpy(targets.cpu()), self._feedback))
+            errors[rows] = ordered[rows] - torch.from_numpy(grid.decode(found)).to(weights.device)
+        places = moment.order.argsort().cpu().numpy()
+        return grid.store(tuple(np.concatenate(part)[places] for part in zip(*stages, strict=True)))

@@ -1,0 +1,130 @@
+"""`--method tuned`: gptq, and then one pass of learning from the float model, in rounds.
+
+A round learns scales, and then moves the codes that its gradients speak against. Each of the two results is kept only
+if it is the best so far on held-out text.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+import torch
+
+from woqtool.calibration.job import Job, Solution
+from woqtool.calibration.network import Weight
+from woqtool.methods.gptq.block_solver import Streams
+from woqtool.methods.gptq.solve import BlockWeights, rounded_ends, solve_blocks
+from woqtool.methods.tuned.learner import Learner
+from woqtool.methods.tuned.objectives import BlockDistance, ModelDivergence, Objective
+from woqtool.progress import notice, progress, status
+
+ROUND_WINDOWS = 64
+PROBES = 2
+# Adam's rate for the logarithm of a scale, times the number of codes. Chosen on held-out calibration text, at int3.
+GROUP_RATE = 0.0032
+ROW_RATE = 0.0024
+WARM_UP_STEPS = 3
+
+
+def solve(job: Job) -> Solution:
+    if not job.held_out:
+        notice("With one window of text none can be held out, so the weights stay as gptq solves them.")
+    by_block = job.by_block and bool(job.held_out)
+    solution, streams = solve_blocks(job, partial(_tune_block, job) if by_block else None)
+    return solution if by_block or not job.held_out else _tune_model(job, solution, streams)
+
+
+def _tune_block(job: Job, index: int, weights: BlockWeights, streams: Streams) -> BlockWeights:
+    tuning = Tuning(job, BlockDistance(job, index, streams, rounded_ends(job)), weights)
+    for number in range(len(tuning.rounds) if weights else 0):
+        tuning.learn(number, lambda _: None)
+    return tuning.best
+
+
+def _tune_model(job: Job, start: Solution, streams: Streams) -> Solution:
+    workspace, total = job.workspace, len(_rounds(job))
+
+    def entry(done: int, name: str) -> str:
+        return f"tuned {done} {name}"
+
+    def readers(done: int) -> Solution:
+        if not done:
+            return start
+        return {name: partial(workspace.load_weight, entry(done, name), job.layers[name]) for name in start}
+
+    finished = next((n for n in range(total, 0, -1) if all(workspace.has(entry(n, name)) for name in start)), 0)
+    if not start or finished == total:
+        return readers(finished)
+    if finished:
+        status(f"Going on from an earlier run, which finished {finished} of {total} rounds of tuning.")
+    plain = {name: job.network.rounded(layer, job.sym_range) for name, layer in job.layers.items() if name not in start}
+    with progress("Tuning", sum(map(len, _rounds(job)[finished:]))) as advance:
+        tuning = Tuning(job, ModelDivergence(job, streams, plain), {n: read() for n, read in readers(finished).items()})
+        for number in range(finished, total):
+            before = tuning.least
+            moved = tuning.learn(number, advance)
+            for name, weight in tuning.best.items():
+                workspace.save_weight(entry(number + 1, name), weight)
+            for name in start:
+                workspace.remove(entry(number, name))
+            status(
+                f"Round {number + 1} of {total}: held-out KL from {before:.4g} to {tuning.least:.4g}, "
+                f"with {moved:,} codes moved"
+            )
+    return readers(total)
+
+
+def _rounds(job: Job) -> list[list[int]]:
+    shuffled = np.random.default_rng(job.seed).permutation(job.training)
+    return [part.tolist() for part in np.array_split(shuffled, -(-len(shuffled) // ROUND_WINDOWS))]
+
+
+class Tuning:
+    """A round starts from nothing but the best weights, so a run can go on from those alone."""
+
+    def __init__(self, job: Job, objective: Objective, start: BlockWeights) -> None:
+        self._job, self._objective = job, objective
+        self.rounds = _rounds(job)
+        self.best = start
+        self.least = self._held_out_loss(self._learners())
+
+    def learn(self, number: int, advance: Callable[[float], None]) -> int:
+        """Returns how many codes the round has moved for good."""
+        windows, learners = self.rounds[number], self._learners()
+        rates = [
+            {"params": [gains], "rate": rate / 2**learner.scheme.bits}
+            for learner in learners.values()
+            for gains, rate in ((learner.group_gains, GROUP_RATE), (learner.row_gains, ROW_RATE))
+        ]
+        optimizer = torch.optim.Adam(rates, betas=(0.9, 0.99), eps=1e-12)
+        done, total = sum(map(len, self.rounds[:number])), sum(map(len, self.rounds))
+        for step, window in enumerate(windows):
+            for group in optimizer.param_groups:
+                group["lr"] = group["rate"] * min(1, (step + 1) / WARM_UP_STEPS) * (1 - (done + step) / total)
+            with torch.enable_grad():
+                self._objective.loss(learners, window)
+            optimizer.step()
+            optimizer.zero_grad()
+            advance(1)
+        self._consider(learners)
+
+        for learner in learners.values():
+            learner.probing = True
+        for window in windows[:PROBES]:
+            with torch.enable_grad():
+                self._objective.probe(learners, window, np.random.default_rng([self._job.seed, window]))
+        moved = sum(learner.move_codes(len(windows), len(windows[:PROBES])) for learner in learners.values())
+        return moved if moved and self._consider(learners) else 0
+
+    def _learners(self) -> dict[str, Learner]:
+        job = self._job
+        return {name: Learner(weight, job.sym_range, job.network.products) for name, weight in self.best.items()}
+
+    def _held_out_loss(self, weights: Mapping[str, Weight]) -> float:
+        return float(np.mean([self._objective.loss(weights, window) for window in self._job.held_out]))
+
+    def _consider(self, learners: Mapping[str, Learner]) -> bool:
+        loss = self._held_out_loss(learners)
+        if better := loss < self.least:
+            self.least, self.best = loss, {name: learner.weight() for name, learner in learners.items()}
+        return better

@@ -1,0 +1,42 @@
+"""Rough sizes of a calibrated run, in bytes, from the plan alone. The factors are counts of fp32 copies."""
+
+import re
+from collections import defaultdict
+
+from woqtool.calibration.sensitivity import SWEPT_TOKENS
+from woqtool.checkpoint.writer import Manifest
+from woqtool.methods.gptq.solve import has_output_moment
+from woqtool.models.source import SourceModel
+
+
+class MemoryEstimate:
+    def __init__(self, source: SourceModel, plan: Manifest, windows: int, length: int, apart: bool = True) -> None:
+        """`apart` is whether the blocks can be run one at a time."""
+        sites = source.structure.sites.values()
+        linears = [site for site in sites if site.role == "linear"]
+        blocks = defaultdict(list)
+        for site in linears:
+            blocks[tuple(re.findall(r"\.\d+\.", site.name)[:1])].append(site)
+        head, hidden = source.structure.head.weight.shape
+        widest = max((site.k for site in linears), default=hidden)
+        weights, widths = (
+            [sum(map(size, block)) for block in blocks.values()] or [0]
+            for size in (lambda site: site.n * site.k, lambda site: site.k + 2 * site.n)
+        )
+        self._stream = 4 * windows * length * hidden
+        self._widest_stream = 4 * windows * length * widest
+        if not apart:  # the float model's input to every layer, and every layer's moments, are kept at once
+            self._widest_stream = 2 * windows * length * sum(site.k for site in linears)
+        self._saved = 2 * plan.file_bytes + 4 * sum(site.n**2 for site in linears if has_output_moment(site))
+        self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
+        # What stays on the host when the rest is on a GPU: one weight and its moments, for the search for codes.
+        self.search: int = 4 * (3 * max((site.n * site.k for site in linears), default=0) + 2 * widest**2)
+        self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
+        if not apart:
+            self.block += 4 * (length * sum(widths) + sum(site.n**2 for site in linears if has_output_moment(site)))
+        self.whole_model: int = self.block + 8 * sum(weights) + 4 * length * sum(widths)
+
+    def disk(self, memory: int) -> int:
+        """With that much memory for activations."""
+        spilled = max(0, 8 * self._stream + self._widest_stream - memory)
+        return self._saved + max(self._swept, 4 * self._stream + spilled)

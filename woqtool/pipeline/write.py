@@ -1,0 +1,93 @@
+"""Writes a plan's file, a few megabytes at a time."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from woqtool.calibration.job import Solution
+from woqtool.checkpoint.container import CHUNK_ELEMENTS, as_bytes
+from woqtool.checkpoint.writer import CheckpointWriter, Manifest
+from woqtool.files import atomic_write, require_disk
+from woqtool.models.source import SourceModel
+from woqtool.models.structure import Site
+from woqtool.progress import progress
+from woqtool.quant.floats import FLOAT_NAMES, to_float32
+from woqtool.quant.rounding import not_finite, round_to_nearest
+from woqtool.runtime.hardware import require_memory
+from woqtool.runtime.options import Runtime
+
+
+def require_room(source: SourceModel, plan: Manifest, output: Path) -> None:
+    require_disk(output, plan.file_bytes, f"Writing {output}", "choose another disk with -o")
+    largest = max([CHUNK_ELEMENTS, *(site.n * site.k for site in source.structure.sites.values() if site.read_whole)])
+    require_memory(16 * largest, f"Quantizing {source.label}", "Close other programs.")
+
+
+def write_checkpoint(
+    source: SourceModel,
+    plan: Manifest,
+    output: Path,
+    runtime: Runtime,
+    force: bool = True,
+    solved: Solution | None = None,
+) -> None:
+    """Layers that are not among `solved` are rounded plainly."""
+    require_room(source, plan, output)
+    with atomic_write(output, force) as file:  # opened before the download, so that a bad path fails at once
+        _write(source, plan, file, runtime, solved or {}, "Writing" if solved else "Quantizing")
+
+
+def rehearse(source: SourceModel, plan: Manifest, runtime: Runtime) -> str:
+    """Finds any fault of the source before the long work does. Returns the source's fingerprint."""
+    with Path(os.devnull).open("wb") as nowhere:
+        return _write(source, plan, nowhere, runtime, {}, f"Checking {source.label}")
+
+
+def _write(
+    source: SourceModel, plan: Manifest, file: BinaryIO, runtime: Runtime, solved: Solution, description: str
+) -> str:
+    layers = {layer.name: layer for layer in plan.layers}
+    team = runtime.team()
+    checksums: dict[str, str] = {}
+    writer = CheckpointWriter(file, plan)
+    source.download()
+    with progress(description, source.nbytes) as advance:
+
+        def chunks(name: str) -> Iterator[NDArray[Any]]:
+            checksum = xxhash.xxh3_64()
+            for chunk in source.chunks(name):
+                checksum.update(as_bytes(chunk))
+                yield chunk
+                advance(chunk.nbytes)
+            checksums[name] = checksum.hexdigest()
+
+        def put(name: str, site: Site, runs: Iterable[NDArray[Any]]) -> None:
+            for rows in runs:  # a solved layer's are read too, for the fingerprint
+                if site.name not in solved:
+                    scheme, sym_range = layers[site.name].scheme, plan.settings["sym_range"]
+                    writer.append_weight(site.name, round_to_nearest(name, rows, scheme, sym_range, runtime.isa, team))
+            if site.name in solved:
+                writer.append_weight(site.name, solved[site.name]())
+
+        for name in source.specs:
+            sites = source.structure.sites_of(name)
+            if name in plan.floats:
+                for rows in chunks(name):
+                    is_weight = name in source.structure.parameters and rows.dtype in FLOAT_NAMES
+                    if is_weight and not np.isfinite(to_float32(rows)).all():
+                        raise not_finite(name)
+                    writer.append(name, rows)
+            elif sites[0].expert is not None:
+                for expert, site in zip(chunks(name), sites, strict=True):
+                    put(site.name, site, expert)
+            else:
+                put(name, sites[0], [np.concatenate(list(chunks(name))).T] if sites[0].transposed else chunks(name))
+    fingerprint = source.fingerprint(checksums)
+    source.location.require_unchanged()
+    writer.finish(fingerprint)
+    return fingerprint

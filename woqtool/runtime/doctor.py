@@ -1,0 +1,65 @@
+"""`woq doctor`: what this machine has, and what woq will make of it."""
+
+from collections import Counter
+from importlib import metadata
+from typing import Any
+
+from woqtool.errors import MachineError
+from woqtool.runtime import hardware, selftest, sycl, topology
+from woqtool.runtime.options import RuntimeOptions
+
+LABEL = "feature.node.kubernetes.io/cpu-cpuid."
+UNLABELLED = ("F16C",)  # node-feature-discovery leaves it out by default
+
+
+def examine() -> dict[str, Any]:
+    usable = hardware.usable_isas()
+    failures = {isa: selftest.disagreement(isa) for isa in usable if isa != "scalar"}
+    machine = topology.this_machine()
+    runtime = RuntimeOptions().resolve()
+    features = dict.fromkeys(feature for isa in usable for feature in hardware.features_of(isa))
+    devices, obstacle = _sycl_devices()
+    failures |= {device["device"]: selftest.device_disagreement(device["device"]) for device in devices}
+    return {
+        "version": metadata.version("woqtool"),
+        "cpu": hardware.cpu_name(),
+        "isas": usable,
+        "unbuilt_isas": hardware.unbuilt_isas(),
+        "cores": dict(Counter(core.kind for core in machine.cores)),
+        "logical_cpus": sum(len(core.cpus) for core in machine.cores),
+        "numa_nodes": len({core.node for core in machine.cores}),
+        "cpu_quota": machine.quota,
+        "available_memory": hardware.available_memory(),
+        "auto": runtime.facts(),
+        "reasons": {
+            "isa": "the best that this CPU runs and that passes the self-test"
+            if runtime.isa == _best(usable, failures)
+            else "set by WOQ_ISA",
+            "compute": "the fastest on every CPU; the head stays in fp32, where outliers would spoil int8",
+            "threads": _why_threads(runtime.threads, machine),
+        },
+        "devices": [{"device": "cpu", "name": hardware.cpu_name()}, *devices],
+        "sycl": obstacle or "available",
+        "self_test": {isa: failure or "passed" for isa, failure in failures.items()},
+        "passed": not any(failures.values()),
+        "node_labels": {LABEL + feature: "true" for feature in features if feature not in UNLABELLED},
+    }
+
+
+def _sycl_devices() -> tuple[list[dict[str, Any]], str | None]:
+    try:
+        return sycl.list_devices(), None
+    except MachineError as error:
+        return [], str(error)
+
+
+def _best(usable: list[str], failures: dict[str, str | None]) -> str:
+    return next(isa for isa in reversed(usable) if not failures.get(isa))
+
+
+def _why_threads(threads: int, machine: topology.Topology) -> str:
+    if threads != machine.default_threads:
+        return "set by WOQ_THREADS"
+    if threads < topology.Topology(machine.cores, None).default_threads:
+        return f"the container's quota is {machine.quota:g} CPUs"
+    return "one for each core in the affinity mask, low-power cores apart"

@@ -1,0 +1,92 @@
+"""Checks an ISA's or a device's kernels against the scalar ones. An ISA takes about a tenth of a second."""
+
+import functools
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool import _native
+from woqtool.errors import MachineError
+from woqtool.quant.floats import FLOAT_TYPES
+from woqtool.quant.rounding import round_to_nearest
+from woqtool.quant.scheme import BITS, Scheme
+from woqtool.runtime import sycl
+from woqtool.runtime.device_matrix import DeviceMatrix
+from woqtool.runtime.matrix import COMPUTE_TYPES, Matrix
+
+N, K = 53, 600  # ragged, and deeper than a slab
+ROWS = (1, 7, 39)  # both paths, with whole and partial tiles
+TOLERANCE = 1e-4  # of the largest output: far above the order of sums, and far below any wrong term
+CACHE_TOLERANCE = 5e-3  # a last bit of fp32 can round a cached fp16 the other way
+
+
+@functools.cache
+def disagreement(isa: str) -> str | None:
+    """What an ISA gets wrong, or None."""
+    team = _native.ThreadTeam(1)
+    random = np.random.default_rng(0)
+    source, x = random.standard_normal((N, K), np.float32), random.standard_normal((max(ROWS), K), np.float32)
+    cases = zip(itertools.product(BITS, (False, True)), itertools.cycle(FLOAT_TYPES), itertools.cycle((32, 128, 96)))
+    for (bits, symmetric), scale_dtype, group_size in cases:
+        scheme = Scheme(bits, group_size, symmetric, scale_dtype)
+        weight, own = (round_to_nearest("", source, scheme, "full", name, team) for name in ("scalar", isa))
+        if not np.array_equal(weight.dequantize(), own.dequantize()):
+            return f"rounding to int{bits} {scheme.name}"
+        for compute in COMPUTE_TYPES:
+            expected = Matrix(weight, "scalar", compute, team).multiply(x)
+            matrix = Matrix(weight, isa, compute, team)
+            for rows in ROWS:
+                if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():
+                    return f"int{bits} {scheme.name} in {compute} compute, at M = {rows}"
+    if _native.has_product(isa):
+        out, expected = np.empty((len(x), N), np.float32), x @ source.T
+        left, right = (_native.Operand(side, isa, team) for side in (x, np.asfortranarray(source)))
+        left.multiply(right, out, False, False, team)
+        if not np.abs(out - expected).max() <= CACHE_TOLERANCE * np.abs(expected).max():
+            return "calibration's 16-bit product"
+    for dtype, activation in zip(itertools.cycle(FLOAT_TYPES), _native.Activation):
+        expected, actual = (_decoded(name, dtype, activation) for name in ("scalar", isa))
+        if not np.abs(actual - expected).max() <= CACHE_TOLERANCE * np.abs(expected).max():
+            return f"a decoder layer with {dtype} weights and {activation.name}"
+    return None
+
+
+def device_disagreement(name: str) -> str | None:
+    """What a SYCL device gets wrong in its products, or None. `woq diagnose --device` checks the rest."""
+    team, random = _native.ThreadTeam(1), np.random.default_rng(0)
+    source, x = random.standard_normal((N, K), np.float32), random.standard_normal((max(ROWS), K), np.float32)
+    try:
+        for bits, symmetric, scale_dtype in zip(BITS, itertools.cycle((False, True)), itertools.cycle(FLOAT_TYPES)):
+            weight = round_to_nearest("", source, Scheme(bits, 96, symmetric, scale_dtype), "full", "scalar", team)
+            matrix, expected = DeviceMatrix(weight, sycl.open_device(name), "fp32"), x @ weight.dequantize().T
+            for rows in ROWS:
+                if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():
+                    return f"int{bits} {weight.scheme.name}, at M = {rows}"
+    except MachineError as error:
+        return str(error)
+    return None
+
+
+def _decoded(isa: str, dtype: str, activation: _native.Activation) -> NDArray[np.float32]:
+    """One small layer of float weights: attention's products, softmax, norms and an activation."""
+    random, team, width, tokens = np.random.default_rng(1), _native.ThreadTeam(1), 48, 140
+
+    def linear(outputs: int) -> _native.Linear:
+        values = 0.2 * random.standard_normal((outputs, width), np.float32)
+        stored = values.view(np.uint16)[:, 1::2] if dtype == "bf16" else values.astype(FLOAT_TYPES[dtype])
+        dense = _native.DenseMatrix(np.ascontiguousarray(stored).view(np.uint8), dtype, team)
+        return _native.Linear([(None, dense, None)], isa, "fp32")
+
+    weight, bias = random.standard_normal((2, width), np.float32)
+    norm, table = _native.Norm(weight, bias, 1e-5, True), linear(tokens)
+    layer = _native.Layer(
+        norm, linear(2 * width), None, None, 0.2, 0, linear(width), norm, linear(2 * width), linear(width)
+    )
+    shape = _native.Shape(width, heads=2, kv_heads=1, head_size=width // 2, mlp_width=width)
+    model = _native.Model(shape, True, activation, True, [], 1, table, None, None, None, 0, [layer], None, table)
+    decoder = _native.Decoder(model, isa, team, "fp32" if dtype == "fp32" else "fp16")
+    cache, hidden = decoder.new_cache(tokens), np.empty((tokens, width), np.float32)
+    decoder.forward([(cache, range(tokens - 1), tokens - 1)], hidden[:-1])
+    decoder.forward([(cache, [0], 1)], hidden[-1:])
+    return hidden

@@ -1,0 +1,112 @@
+"""The cores that this process may use: their kinds, siblings and NUMA nodes."""
+
+import functools
+import itertools
+import math
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from woqtool import _native
+from woqtool.runtime.hardware import cpu_quota, read_setting
+
+KINDS = ("performance", "efficiency", "low-power")
+# Arm rates each core out of 1024. Middle cores are nearly as fast as the prime one, and little ones under half.
+LITTLE_CAPACITY = 0.6
+
+
+@dataclass(frozen=True)
+class Core:
+    cpus: tuple[int, ...]  # its SMT siblings, as far as we may use them
+    kind: str
+    node: int
+
+
+@dataclass(frozen=True)
+class Topology:
+    cores: tuple[Core, ...]  # the best first
+    quota: float | None  # in CPUs
+
+    @property
+    def default_threads(self) -> int:
+        """One for each core. A sibling adds little to kernels that fill a core, and a low-power core, which is
+        outside the last-level cache, slows the rest."""
+        useful = sum(core.kind != "low-power" for core in self.cores) or len(self.cores)
+        return max(1, min(useful, math.floor(self.quota or useful), _native.MAX_THREADS))
+
+    def homes(self) -> list[list[int]]:
+        """For each of the pool's helpers, the CPUs of one kind on one node. Empty where all cores are alike."""
+        groups: dict[tuple[str, int], list[int]] = {}
+        for core in self.cores:
+            groups.setdefault((core.kind, core.node), []).extend(core.cpus)
+        if len(groups) < 2:
+            return []
+        # The calling thread takes the best core. Siblings come after every core has a thread.
+        seats = [*self.cores[1:], *(core for core in self.cores for _ in core.cpus[1:])]
+        return [sorted(groups[core.kind, core.node]) for core in seats]
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """As in 0-3,8."""
+    ranges = (part.split("-") for part in read_setting(path).split(",") if part)
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def read_topology(root: Path, allowed: set[int]) -> Topology:
+    devices = root / "sys/devices"
+    folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in sorted(allowed)}
+    siblings = {cpu: _cpu_list(folder / "topology/thread_siblings_list") for cpu, folder in folders.items()}
+    if not all(siblings.values()):  # no sysfs: all that is known is how many cores there are
+        count = min(len(allowed), psutil.cpu_count(logical=False) or len(allowed))
+        return Topology(tuple(Core((cpu,), KINDS[0], 0) for cpu in sorted(allowed)[:count]), cpu_quota(root))
+
+    atoms = _cpu_list(devices / "cpu_atom/cpus") | _cpu_list(devices / "cpu_lowpower/cpus")
+    capacities = {
+        int(p.parent.name[3:]): int(read_setting(p)) for p in devices.glob("system/cpu/cpu[0-9]*/cpu_capacity")
+    }
+    any_l3 = any(devices.glob("system/cpu/cpu[0-9]*/cache/index3"))
+    nodes = {
+        cpu: int(p.parent.name[4:]) for p in devices.glob("system/node/node[0-9]*/cpulist") for cpu in _cpu_list(p)
+    }
+
+    def kind(cpu: int) -> str:
+        if cpu in atoms:
+            return "low-power" if any_l3 and not (folders[cpu] / "cache/index3").exists() else "efficiency"
+        little = not atoms and cpu in capacities and capacities[cpu] < LITTLE_CAPACITY * max(capacities.values())
+        return "efficiency" if little else "performance"
+
+    cores = {Core(tuple(sorted(siblings[cpu] & allowed)), kind(cpu), nodes.get(cpu, 0)) for cpu in allowed}
+    return Topology(
+        tuple(sorted(cores, key=lambda core: (KINDS.index(core.kind), core.node, core.cpus))), cpu_quota(root)
+    )
+
+
+def read_macos_topology(sysctl: str) -> Topology | None:
+    """From the output of `sysctl hw`, whose levels run from the fastest. Its CPU numbers pin nothing."""
+    values = dict(re.findall(r"^hw\.(perflevel\d+\.\w+): (.*)$", sysctl, re.MULTILINE))
+    cores: list[Core] = []
+    for level in itertools.takewhile(lambda level: f"perflevel{level}.physicalcpu" in values, itertools.count()):
+        name = values.get(f"perflevel{level}.name", "efficiency" if level else "").lower()
+        kind = "efficiency" if name == "efficiency" else "performance"
+        first = len(cores)
+        cores += [Core((first + index,), kind, 0) for index in range(int(values[f"perflevel{level}.physicalcpu"]))]
+    return Topology(tuple(cores), None) if cores else None
+
+
+def this_machine() -> Topology:
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return _cached_topology(frozenset(allowed))
+
+
+@functools.cache
+def _cached_topology(allowed: frozenset[int]) -> Topology:
+    if sys.platform == "darwin":
+        report = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True, check=False).stdout
+        if topology := read_macos_topology(report):
+            return topology
+    return read_topology(Path("/"), set(allowed))
