@@ -152,6 +152,16 @@ RECORDS = [
     ({"prompt": QUESTION, "chosen": TURNS, "rejected": TURNS[:1]}, EXCHANGE),
     ({"prompt": QUESTION, "chosen": ANSWER, "rejected": "No"}, EXCHANGE),
     ({"content": QUESTION, "path": "a.py"}, QUESTION),
+    ({"text": QUESTION, "conversation": 17, "chat": True}, QUESTION),
+    ({"messages": json.dumps(TURNS)}, EXCHANGE),
+    ({"messages": repr(TURNS)}, EXCHANGE),
+    ({"conversations": TURNS[:1], "chosen": {"from": "gpt", "value": ANSWER}}, EXCHANGE),
+    ({"conversations": [QUESTION, ANSWER]}, EXCHANGE),
+    ({"conversations": {"from": ["human", "gpt"], "value": [QUESTION, ANSWER]}}, EXCHANGE),
+    ({"conversation": [{"input": QUESTION, "output": ANSWER}]}, EXCHANGE),
+    ({"system": "Be brief", "user": QUESTION, "assistant": ANSWER}, SYSTEM + EXCHANGE),
+    ({"question": QUESTION, "answers": {"text": [ANSWER, "No"], "answer_start": [0, 9]}}, EXCHANGE),
+    ({"prompt": TURNS[:1]}, f"<user>{QUESTION}\n"),
 ]
 
 

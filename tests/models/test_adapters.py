@@ -242,3 +242,17 @@ def test_what_cannot_be_merged_is_refused_with_the_reason(woq, llama, tmp_path):
     shutil.copy(adapter / "adapter_config.json", shutil.copytree(llama, "half"))
     woq("quantize", "half").fails(2, "adapter_model.safetensors")
     assert not (tmp_path / "packed.safetensors").exists()
+
+
+def test_an_adapter_of_a_multimodal_models_text_part():
+    text = tiny.COMMON | tiny.GROUPED | {"head_dim": 32, "layer_types": ["full_attention"] * 2}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 96}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    tiny.save(transformers.Qwen3_5ForConditionalGeneration(config), "base")
+    assert_computes_the_same(fine_tune("base", lora()), locate("adapter"), "base")
+
+
+def test_a_template_in_the_adapters_settings_wins_over_the_bases_file(llama):
+    fine_tune(llama, lora())
+    tiny.edit_json(Path(shutil.copy(llama / "tokenizer_config.json", "adapter")), chat_template="TUNED")
+    assert SourceModel(locate("adapter")).assets.tokenizer.chat_template == "TUNED"

@@ -30,6 +30,7 @@ def logits(path, tokens=TOKENS, **options):
         ("gpt2", {"n_special": 0, "predict_special_tokens": True, "torchscript": False}),
         ("llama", {"partial_rotary_factor": 1.0, "our_team": {"run": 7}, "rope_interleaved": True, "is_causal": True}),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 1.0, "rope_theta": 1e4, "finetuned": True}}),
+        ("llama", {"quantization": {"planned": "int4"}, "auto_map": {"AutoModelForTokenClassification": "a.B"}}),
         ("mistral", {"attention_bias": True, "pad_to_multiple_of": 8}),
         ("qwen2", {"use_flash_attn": True, "max_length": 9, "seq_length": 4096}),
     ],
@@ -47,6 +48,7 @@ def test_a_key_that_changes_nothing_changes_nothing(tmp_path, family, keys):
     ("keys", "named"),
     [
         ({"a_note": 1, "is_causal": False}, "is_causal"),
+        ({"sliding_window": 8}, "sliding_window"),  # which only Llama's cache reads
         ({"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 1.0}}, "mscale"),
     ],
 )

@@ -1,16 +1,31 @@
 """The record shapes of fine-tuning data sets, as text or as a conversation."""
 
+import ast
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 from woqtool.engine.chat import Message
 
 TEXT_FIELDS = ("text", "content")
-CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-QUESTION_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
+CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "data")
+QUESTION_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human")
 CONTEXT_FIELDS = ("input", "context")  # beside an instruction, as in Alpaca and Dolly
-ANSWER_FIELDS = ("output", "response", "completion", "chosen", "answer", "solution", "targets")
+ANSWER_FIELDS = (
+    "output",
+    "response",
+    "completion",
+    "chosen",
+    "answer",
+    "solution",
+    "target",
+    "targets",
+    "assistant",
+    "answers",
+)
 SYSTEM_FIELDS = ("system", "system_prompt")
 ROLES = {
     "human": "user",
@@ -39,9 +54,11 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
     fields = {key: value for key, value in named.items() if value not in (None, "", [])}
     system: list[Message] = [{"role": "system", "content": text} for text in _values(fields, SYSTEM_FIELDS)[:1]]
     tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
-    if turns := _values(fields, CHAT_FIELDS):
-        messages = _messages(turns[0], "user")
-        return Conversation(_with_system(system, messages), tools) if messages else None
+    chats = [_turns(value) for value in _values(fields, CHAT_FIELDS)]
+    if messages := next(filter(None, chats), None):
+        if messages[-1]["role"] == "user" and "chosen" in fields:  # a preference set's answer stands apart
+            messages += _messages(fields["chosen"], "assistant") or []
+        return Conversation(_with_system(system, messages), tools)
     if isinstance(fields.get("text"), str):
         return fields["text"]
     asked, answers = next((name for name in QUESTION_FIELDS if name in fields), None), _values(fields, ANSWER_FIELDS)
@@ -50,7 +67,7 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
         if isinstance(question, str):
             context = _values(fields, tuple(name for name in CONTEXT_FIELDS if name != asked))
             question = "\n\n".join(map(str, [question, *context]))
-        start, end = _messages(question, "user") or [], _messages(answers[0], "assistant")
+        start, end = _messages(question, "user") or [], _messages(_first(answers[0]), "assistant")
         if not end:
             return None
         start = start if end[0]["role"] == "assistant" else []  # a preference set's `chosen` repeats the prompt
@@ -58,6 +75,9 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
         return Conversation(_with_system(system, [*_history(fields), *start, *end]), tools, is_pair)
     if texts := [text for text in _values(fields, (*TEXT_FIELDS, "chosen")) if isinstance(text, str)]:
         return texts[0]
+    if asked and not any(name in named for name in ANSWER_FIELDS):  # prompts alone, as for reinforcement learning
+        prompt = _messages(fields[asked], "user")
+        return Conversation(_with_system(system, prompt), tools, isinstance(fields[asked], str)) if prompt else None
     known = (*TEXT_FIELDS, *CHAT_FIELDS, *ANSWER_FIELDS)
     return "" if any(name in named and name not in fields for name in known) else None
 
@@ -79,6 +99,29 @@ def _history(fields: Mapping[str, Any]) -> list[Message]:
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
+
+
+def _first(answers: Any) -> Any:
+    """Of several right answers, as SQuAD lists them."""
+    answers = answers["text"] if isinstance(answers, Mapping) and isinstance(answers.get("text"), list) else answers
+    return answers[0] if isinstance(answers, list) and answers and isinstance(answers[0], str) else answers
+
+
+def _turns(value: Any) -> list[Message] | None:
+    """None unless it is a conversation: a field of such a name may as well hold an id or a flag."""
+    if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell, as JSON or as pandas writes it
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return _turns(parse(value))
+    if isinstance(value, Mapping) and all(isinstance(column, list) for column in value.values()):
+        value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
+    if not isinstance(value, list):
+        return None
+    if all(isinstance(turn, Mapping) and {"input", "output"} <= turn.keys() for turn in value):  # XTuner's
+        value = [turn[side] for turn in value for side in ("input", "output")]
+    if all(isinstance(turn, str) for turn in value):
+        return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), value)]
+    return _messages(value, "user")
 
 
 def _messages(turns: Any, role: str) -> list[Message] | None:

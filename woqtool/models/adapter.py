@@ -37,6 +37,7 @@ from woqtool.runtime.hardware import require_memory
 
 NOTHING = torch.tensor(torch.nan)  # all that is behind a placeholder
 FP32 = np.dtype(np.float32)
+TEXT_MODULE = r"^model\.(?=layers\.|embed_tokens\.|norm\.)"
 # Keys of an adapter's config that say where it came from, and not what it does.
 PROVENANCE = ("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode")
 
@@ -49,7 +50,15 @@ class Adapter:
         self._settings = settings = location.adapter_config()
         self._file_name = location.adapter_weight_file()
         if settings.get("task_type") not in (None, "CAUSAL_LM"):
-            raise InputError(f"The adapter of {location.label} is for {settings['task_type']}. Give a CAUSAL_LM one.")
+            raise InputError(
+                f"The adapter of {location.label} is for {settings['task_type']}. Give a CAUSAL_LM one, or if it is "
+                "only mislabelled, correct task_type in its adapter_config.json."
+            )
+        if str(settings.get("init_lora_weights")).startswith("pissa_niter"):
+            notice(
+                f"The adapter of {location.label} started from a randomized SVD, which can't be repeated exactly. For "
+                "the very model that was trained, save it with PEFT's path_initial_model_for_weight_conversion."
+            )
         if settings.get("megatron_config"):  # PEFT would import whichever module the config names
             raise self._unmergeable("it has a megatron_config")
         if settings.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
@@ -115,10 +124,14 @@ class Adapter:
 
     def _wrap(self, model: "_HollowModel") -> None:
         folder, config = self._location.path(self._file_name).parent, copy.deepcopy(self._config)
+        # AutoModelForCausalLM gives some multimodal models' text part alone, whose names lack a level.
+        has_level = any(name.startswith("model.language_model.") for name in model.names)
+        lacks_level = has_level and not any("language_model." in key for key in self._files.tensors)
+        renaming: dict[str, Any] = {"key_mapping": {TEXT_MODULE: "model.language_model."}} if lacks_level else {}
         with self.explained(), model.serving_peft(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # some kinds start from a randomized decomposition of the base
             peft.PeftModel.from_pretrained(
-                model.root, folder, config=config, torch_device="cpu", strict_adapter_check="error"
+                model.root, folder, config=config, torch_device="cpu", strict_adapter_check="error", **renaming
             )
 
     @contextmanager

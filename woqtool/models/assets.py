@@ -21,7 +21,7 @@ from woqtool.engine.chat import chat_templates
 from woqtool.errors import InputError, WoqError, first_line
 from woqtool.models.idle_keys import without_idle_keys
 from woqtool.models.model_files import CONFIG, VOCABULARY_FILES, matching
-from woqtool.models.tokenizer import load_tokenizer
+from woqtool.models.tokenizer import VARIED_TEXT, load_tokenizer
 from woqtool.overrides import overridden
 from woqtool.progress import notice
 from woqtool.text import parse_json, to_json
@@ -30,6 +30,7 @@ MAX_CONFIG_BYTES = 10_000_000
 MAX_CONFIG_DEPTH = 16
 MAX_LAYERS = 1024
 SEES_AHEAD = ("cpmant", "xlnet")  # transformers lists them as causal, yet a position attends to later ones
+OTHER_HEADS = ("Classification", "QuestionAnswering")
 LAYER_COUNT_KEYS = (
     "num_hidden_layers",
     "n_layer",
@@ -87,7 +88,15 @@ class Assets:
         files = {"tokenizer.json": tokenizer.backend_tokenizer.to_str(), "tokenizer_config.json": to_json(settings)}
         for name, template in chat_templates(self.files).items():
             files["chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"] = template
-        return {name: text.encode() for name, text in files.items() if fmt.FILE_NAME.fullmatch(name)}
+        written = {name: text.encode() for name, text in files.items() if fmt.FILE_NAME.fullmatch(name)}
+        with self._unpacked("the tokenizer", written) as folder:  # for some model types it insists on its own class
+            stock = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        if stock.encode(VARIED_TEXT) != tokenizer.encode(VARIED_TEXT):
+            notice(
+                f"AutoTokenizer makes a {type(stock).__name__} of this export, which splits text otherwise than the "
+                "published tokenizer.json. Load it with PreTrainedTokenizerFast."
+            )
+        return written
 
     @cached_property
     def _tokenizer(self) -> tuple[Any, bool]:
@@ -120,10 +129,10 @@ class Assets:
         return stated and rope.context(getattr(self.text_config, "rope_parameters", None), stated)
 
     @contextmanager
-    def _unpacked(self, what: str) -> Iterator[str]:
+    def _unpacked(self, what: str, more: Mapping[str, bytes] | None = None) -> Iterator[str]:
         """transformers reads only from folders, and stumbles over a byte order mark."""
         with tempfile.TemporaryDirectory(prefix="woq-") as folder:
-            for name, data in {**self.files, CONFIG: json.dumps(self._raw).encode()}.items():
+            for name, data in {**self.files, **(more or {}), CONFIG: json.dumps(self._raw).encode()}.items():
                 path = Path(folder, name)
                 path.parent.mkdir(exist_ok=True)
                 path.write_bytes(data.removeprefix(codecs.BOM_UTF8))
@@ -187,7 +196,10 @@ class Assets:
                 f"{self.label} is a {saved_as}, not a causal language model. "
                 "Give a decoder-only model, such as GPT-2 or Llama."
             )
-        if auto_map := self._raw.get("auto_map"):
+        auto_map = self._raw.get("auto_map")
+        if isinstance(auto_map, dict):  # code for other heads, such as a classifier's, is never needed
+            auto_map = {key: path for key, path in auto_map.items() if not key.endswith(OTHER_HEADS)}
+        if auto_map:
             # Models that transformers has adopted often still point to their old copy of the same class.
             if not isinstance(auto_map, dict) or not any(
                 str(path).lower().endswith(f".{name.lower()}") for path in auto_map.values()

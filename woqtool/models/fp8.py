@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from woqtool.advice import quantized_refusal
 from woqtool.checkpoint.container import DTYPES, TensorSpec
 from woqtool.errors import InputError
 from woqtool.models.stored import LazyTensor
@@ -82,6 +83,8 @@ def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], la
     for key, codes in stored.items():
         if codes.spec.dtype not in TYPES:
             continue
+        if key.endswith(("scale", "_qdata", "._data")):  # NVFP4's scales, or torchao's and quanto's own tensor types
+            raise quantized_refusal(label, {})
         names = [*(key + suffix for suffix in SCALE_SUFFIXES), key.removesuffix("weight") + "scale"]
         scales = next((tensors.pop(name) for name in names if name in tensors), None)
         if scales is None and declared:

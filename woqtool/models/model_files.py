@@ -18,13 +18,13 @@ from woqtool.text import parse_json, some_of
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
+    *TEMPLATE_FILES,
 )
 SMALL_FILES = (*TOKENIZER_FILES, CONFIG, GENERATION_CONFIG, "*processor_config.json")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; either may be an index of shards
@@ -143,6 +143,8 @@ class ModelFiles(ABC):
 
     def _no_adapter(self, name: str) -> InputError:
         way_out = self._adapters_within() or "An adapter is the folder that PEFT's save_pretrained writes."
+        if self.has_weights:
+            way_out = f"If its own weights are the whole model, remove {matching(self.names, ADAPTER_FILES)[0]}."
         return InputError(f"{self.label} has no {name}. {way_out}")
 
     def _adapters_within(self) -> str | None:
@@ -186,6 +188,8 @@ class Adapted(ModelFiles):
         self._base, self._adapter = base, adapter
         own = matching(adapter.names, (*ADAPTER_FILES, *TOKENIZER_FILES, GENERATION_CONFIG))
         replaced = matching(base.names, TOKENIZER_FILES) if matching(own, VOCABULARY_FILES) else []
+        if "tokenizer_config.json" in own and _holds_template(adapter):
+            replaced += matching(base.names, TEMPLATE_FILES)  # which would come before it
         self._owners = {name: base for name in base.names if name not in replaced} | dict.fromkeys(own, adapter)
         self.names = self._owners.keys()
 
@@ -212,3 +216,8 @@ class Adapted(ModelFiles):
     @property
     def state(self) -> object:
         return [self._base.state, self._adapter.state]
+
+
+def _holds_template(files: ModelFiles) -> bool:
+    name = "tokenizer_config.json"
+    return bool(parse_json(files.read(name), f"{name} of {files.label}").get("chat_template"))

@@ -135,7 +135,10 @@ class SourceModel:
             )
             return decode_bitsandbytes(stored, self.label)
         if self._declared:
-            raise quantized_refusal(self.label, self._declared)
+            is_plain = all(tensor.spec.dtype in FLOAT_NAMES and "scale" not in key for key, tensor in stored.items())
+            if not is_plain or self._declared.get("transform_config"):
+                raise quantized_refusal(self.label, self._declared)
+            notice_once(f"The config of {self.label} says that it is quantized, yet its weights are plain floats.")
         return stored
 
     def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
