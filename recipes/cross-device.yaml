@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
 # Holds a SYCL device to the CPU's scores, at every width. It needs `make sycl`.
+version: 2
 model: distilbert/distilgpt2
 matrix:
   device: [cpu, sycl]

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
 # What each width costs. The report plots size against quality; the gates hold each width to the one below it.
+version: 2
 model: HuggingFaceTB/SmolLM2-135M
 matrix:
   bits: [2, 3, 4, 8]

@@ -47,8 +47,10 @@ def flags(command, name="woq"):
     yield f"{name} requires {sum(parameter.required for parameter in command.params)}"
     for parameter in command.params:
         if parameter not in arguments:
-            takes = "" if parameter.is_flag else " VALUE..." if parameter.multiple else " VALUE"
-            yield from (f"{name} {flag}{takes}" for flag in (*parameter.opts, *parameter.secondary_opts))
+            for flag in (*parameter.opts, *parameter.secondary_opts):
+                yield f"{name} {flag}" if parameter.is_flag else f"{name} {flag} VALUE"
+                if parameter.multiple:
+                    yield f"{name} {flag} VALUE..."
     for child, subcommand in getattr(command, "commands", {}).items():
         yield from flags(subcommand, f"{name} {child}")
 

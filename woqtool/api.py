@@ -101,6 +101,7 @@ def evaluate(
     source: str | Path | None = None,
     adapter: str | Path | None = None,
     include_path: str | Path | None = None,
+    log_samples: str | Path | None = None,
     allow_code: bool = False,
     **options: Any,
 ) -> Evaluation:
@@ -112,7 +113,9 @@ def evaluate(
         files = assign_data([] if data is None else [str(data)], names)
     folder = None if include_path is None else Path(include_path)
     settings = EvalSettings(names, files, include_path=folder, allow_code=allow_code, **take(options, EvalSettings))
-    return evaluate_model(model, settings, RuntimeOptions(**options), baseline=baseline, source=source, adapter=adapter)
+    log = None if log_samples is None else Path(log_samples).expanduser()
+    runtime = RuntimeOptions(**options)
+    return evaluate_model(model, settings, runtime, baseline=baseline, source=source, adapter=adapter, log=log)
 
 
 @public

@@ -24,9 +24,12 @@ class Values:
     json_schema: dict[str, Any]
     typed_as: Any = str  # on the command line
     words: Collection[object] = ()  # if it has any, text is read without regard to case, and digits as a number
+    parse: Callable[[Any], Any] | None = None  # in place of that
 
     def read(self, value: Any) -> Any:
         """From what a person has typed."""
+        if self.parse:
+            return self.parse(value)
         if not isinstance(value, str) or not (self.words or self.typed_as is int):
             return value
         word = value.strip().lower()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from woqtool.text import human_seconds, printable
+from woqtool.text import for_terminal, human_seconds
 
 LOG_INTERVAL_SECONDS = 15
 
@@ -28,14 +28,14 @@ def notice_once(message: str) -> None:
 
 
 def status(message: str) -> None:
-    stderr.print(printable(message), style="dim")
+    stderr.print(for_terminal(message), style="dim")
 
 
 @contextmanager
 def progress(description: str, total: float, logged: bool = True) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with each amount of work done. A log gets a line now and then, not a bar,
     and none unless `logged`."""
-    description = printable(description)
+    description = for_terminal(description)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -10,6 +10,7 @@ from woqtool.errors import InputError, first_line
 
 # All of C0 and C1 but the line break, what XML forbids, and the marks that reorder a line.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+CI_COMMAND = re.compile(r"(?<![\w:]):(?=:[a-zA-Z-]+(::| ))|#(?=#(vso|teamcity)?\[)")
 # Markup, and what GitHub turns into a link, an emoji or a mention.
 ACTIVE_IN_MARKDOWN = re.compile(
     r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )"
@@ -19,6 +20,11 @@ ACTIVE_IN_MARKDOWN = re.compile(
 def printable(text: str) -> str:
     """Shows control characters, where a terminal would obey them."""
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def for_terminal(text: str) -> str:
+    """Also a CI server would obey some text in its log."""
+    return CI_COMMAND.sub(lambda match: f"\\x{ord(match[0]):02x}", printable(text))
 
 
 def markdown_text(text: str) -> str:
@@ -37,6 +43,14 @@ def human_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.{2 if size >= 1e9 else 1}f} {unit}"
     return f"{count:.0f} B"
+
+
+def parse_bytes(text: str) -> float | None:
+    """Such as 4.5GB or 100 MiB."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)", text.strip().lower())
+    if not found:
+        return None
+    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
 
 
 def human_seconds(seconds: float) -> str:
@@ -70,9 +84,9 @@ def parse_json(data: bytes, label: str) -> dict[str, Any]:
     return value
 
 
-def to_json(value: Any) -> str:
+def to_json(value: Any, indent: int | None = 2) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
-    return json.dumps(_finite(value), indent=2, allow_nan=False)
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
 def _finite(value: Any) -> Any:

@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/compiler.h"
+
 namespace woq {
 
 using Index = std::ptrdiff_t;
@@ -47,6 +49,17 @@ constexpr uint32_t kInfinityBits = 0x7f800000U;
 
 // Ties to even, for |value| < 2^22. Unlike nearbyint, it vectorizes on every ISA.
 static inline float round_even(float value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
+
+// e^x for x <= 88, within 2e-7. Exactly 0 below -87, so that a masked score has no weight. libm's would
+// differ in its last bit from one system to another.
+static WOQ_INLINE float exponential(float x) {
+  const float shifted = larger(x, -87.0F) * 1.44269504F + 0x1.8p23F;  // its low bits now hold round(x / ln 2)
+  const float n = shifted - 0x1.8p23F;
+  const float r = (larger(x, -87.0F) - n * 0.693359375F) + n * 2.12194440e-4F;  // ln 2 in two parts
+  const float series =
+      1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
+  return x < -87.0F ? 0.0F : series * float_of((bits_of(shifted) + 127U) << 23);
+}
 
 static inline float from_bf16(uint16_t half) { return float_of(uint32_t{half} << 16); }
 

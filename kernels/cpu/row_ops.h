@@ -10,16 +10,6 @@
 
 namespace woq {
 
-// e^x for x <= 88, within 2e-7. Exactly 0 below -87, so that a masked score has no weight.
-static WOQ_INLINE float exponential(float x) {
-  const float shifted = larger(x, -87.0F) * 1.44269504F + 0x1.8p23F;  // its low bits now hold round(x / ln 2)
-  const float n = shifted - 0x1.8p23F;
-  const float r = (larger(x, -87.0F) - n * 0.693359375F) + n * 2.12194440e-4F;  // ln 2 in two parts
-  const float series =
-      1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
-  return x < -87.0F ? 0.0F : series * float_of((bits_of(shifted) + 127U) << 23);
-}
-
 static WOQ_INLINE float sigmoid(float x) { return 1 / (1 + exponential(smaller(-x, 88.0F))); }
 
 // The normal distribution's cumulative function, from Abramowitz and Stegun's 7.1.26.

@@ -1,5 +1,5 @@
 // Plain loops, for any CPU. They follow the formulas of gemm_fp32.h and gemm_int8.h with none of their
-// tiling, which makes this the reference that other ISAs are checked against. Multiply-adds round twice here.
+// tiling, which makes this the reference that other ISAs are checked against, bit for bit.
 #include "cpu/gemm_fp32.h"
 #include "cpu/gemm_int8.h"
 #include "cpu/row_ops.h"
@@ -10,6 +10,30 @@ namespace woq {
 namespace {
 
 constexpr Index kRows = 32;  // that share one unpacking
+
+// a * b + c, rounded once. Without the instruction, libm's fmaf is a slow call. So the exact product is summed in a
+// double that is rounded to odd, which the rounding to float can't spoil (Boldo and Melquiond, 2008).
+WOQ_INLINE float fused(float a, float b, float c) {
+#ifdef FP_FAST_FMAF
+  return fmaf(a, b, c);
+#else
+  const double product = double{a} * b;
+  const double sum = product + c;
+  const double from_c = sum - product;
+  const double lost = (product - (sum - from_c)) + (c - from_c);
+  const double outwards = lost * sum;  // NaN if the sum isn't finite
+  const double last_bit = 0x1p-1074;
+  const double too_large = outwards < 0 ? last_bit : 0;  // as doubles, these vectorize on SSE2
+  const double too_small = outwards > 0 ? last_bit : 0;
+  const uint64_t truncated = read_as<uint64_t>(&sum) - read_as<uint64_t>(&too_large);
+  const uint64_t odd = truncated | read_as<uint64_t>(&too_large) | read_as<uint64_t>(&too_small);
+  return static_cast<float>(read_as<double>(&odd));
+#endif
+}
+
+WOQ_INLINE void add_product(const float* __restrict column, float input, float* __restrict sums) {
+  WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) sums[lane] = fused(column[lane], input, sums[lane]);
+}
 
 // One step of one panel, unpacked.
 struct Step {
@@ -45,11 +69,7 @@ void multiply_fp32(const Slab& slab, Tile tile, Sums sums) {
       }
       for (Index row = 0; row < tile.rows; ++row, x += kStep) {
         float* out = sums.data + row * sums.stride + panel * kPanel;
-        for (Index lane = 0; lane < kPanel; ++lane) {
-          float sum = out[lane];
-          for (Index i = 0; i < kStep; ++i) sum += weights[i][lane] * x[i];
-          out[lane] = sum;
-        }
+        for (Index i = 0; i < kStep; ++i) add_product(weights[i], x[i], out);
       }
     }
   }
@@ -71,10 +91,15 @@ void multiply_int8(const Slab& slab, Tile tile, Sums sums) {
       const bool first = index % span_steps == 0;
       const bool last = (index + 1) % span_steps == 0 || index + 1 == slab.steps;
       for (Index row = 0; row < tile.rows; ++row, ++block) {
+        float dots[kPanel];
+        float* out = sums.data + row * sums.stride + panel * kPanel;
         for (Index lane = 0; lane < kPanel; ++lane) {
           if (first) span[row][lane] = step.zeros[lane] * block->zero_term;
-          span[row][lane] += static_cast<float>(dot(step.codes[lane], block->values)) * block->scale;
-          if (last) sums.data[row * sums.stride + panel * kPanel + lane] += span[row][lane] * step.scales[lane];
+          dots[lane] = static_cast<float>(dot(step.codes[lane], block->values));
+        }
+        add_product(dots, block->scale, span[row]);
+        for (Index lane = 0; last && lane < kPanel; ++lane) {
+          out[lane] = fused(span[row][lane], step.scales[lane], out[lane]);
         }
       }
     }
@@ -89,8 +114,7 @@ void multiply_dense(const DenseProduct& job) {
       float column[kPanel];
       widen(job.panels + panel * job.panel_bytes + i * job.input_bytes, job.type, kPanel, column);
       for (Index row = 0; row < job.rows; ++row) {
-        const float input = job.x[row * job.x_stride + i];
-        for (Index lane = 0; lane < kPanel; ++lane) out[row * job.out_stride + lane] += column[lane] * input;
+        add_product(column, job.x[row * job.x_stride + i], out + row * job.out_stride);
       }
     }
   }

@@ -103,8 +103,8 @@ class Attention {
         continue;
       }
       const float peak = std::max(into.peak(row), next.peak(row));
-      const float old_weight = std::exp(into.peak(row) - peak);
-      const float new_weight = std::exp(next.peak(row) - peak);
+      const float old_weight = exponential(into.peak(row) - peak);
+      const float new_weight = exponential(next.peak(row) - peak);
       for (Index i = 0; i < size_; ++i)
         into.row(row)[i] = into.row(row)[i] * old_weight + next.row(row)[i] * new_weight;
       into.peak(row) = peak;

@@ -52,9 +52,10 @@ void CpuOps::set_rotations(std::span<const float> frequencies, float gain, std::
   rotations_.resize(positions.size() * 2 * frequencies.size());
   for_each_row(half == 0 ? 0 : std::ssize(positions), [&](Index row) {
     for (Index i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(positions[row]) * frequencies[i];  // in fp32, as models are trained
-      rotations_[2 * row * half + i] = gain * std::cos(angle);
-      rotations_[(2 * row + 1) * half + i] = gain * std::sin(angle);
+      // The product is fp32, as in training. Libraries differ in a double's last bit, which the narrowing hides.
+      const double angle = static_cast<float>(positions[row]) * frequencies[i];
+      rotations_[2 * row * half + i] = gain * static_cast<float>(std::cos(angle));
+      rotations_[(2 * row + 1) * half + i] = gain * static_cast<float>(std::sin(angle));
     }
   });
 }

@@ -37,7 +37,7 @@ def test_the_terminal(failed):
 
 def test_junit(failed):
     report = junitparser.JUnitXml.fromfile("woq-report/report.xml")
-    assert (report.tests, report.failures, report.errors, report.skipped) == (4, 1, 0, 1)
+    assert (report.tests, report.failures, report.errors, report.skipped) == (5, 2, 0, 1)
     suite = next(iter(report))
     assert suite.name == NAME
     assert LAYER in next(iter(suite)).result[0].text
@@ -65,9 +65,19 @@ def test_html_in_a_browser(failed, tmp_path):
         assert (requests, errors) == ([address], [])
         assert page.locator("img, script").count() == 0
         assert page.get_by_role("cell", name=NAME).first.inner_text() == NAME
+        assert page.locator("h1").inner_text() == "Don't ship" and LAYER in page.locator("header").inner_text()
         assert page.locator("#verdict").inner_text().startswith("FAILED")
         assert page.locator("#quality circle").count() == 4
         dots = page.locator("#layers circle").all()
         assert len(dots) == 32
         assert min(dots, key=lambda dot: dot.bounding_box()["y"]).text_content().startswith(LAYER)
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_name_is_no_command_to_a_ci_server_and_junit_names_are_distinct(woq, recipe):
+    variants = [{"name": "a\n::error::b ::warning file=c::d ##[error]e"}]
+    result = woq("run", recipe(variants=variants, gates=[{"metric": "fidelity.kl", "max": bound} for bound in (5, 6)]))
+    for command in ("::error", "::warning", "##["):
+        assert command not in result.out + result.err
+    (suite,) = junitparser.JUnitXml.fromfile("woq-report/report.xml")
+    assert len({case.name for case in suite}) == 2

@@ -28,16 +28,21 @@ constexpr Shape kShape = {.width = 40, .heads = 6, .kv_heads = 2, .head_size = 2
 constexpr Index kVocabulary = 50;
 constexpr Index kTokens = 300;  // more than a chunk of rows, and than two chunks of keys
 
-Model<CpuOps> make_model(const Isa& isa, Activation activation) {
+// Of all the logits below. Every compiler, system and CPU must give this: a change to it moves users' exact locks.
+constexpr uint64_t kDigest = 0xb7d42b0d68fc626dU;
+
+Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute) {
   std::mt19937 random(3);
-  std::normal_distribution<float> normal(0, 0.2F);
+  // The standard fixes the generator's numbers, and not its distributions'.
+  const auto noise = [&] { return static_cast<float>(static_cast<int>(random() % 65536) - 32768) * 1e-5F; };
   const auto floats = [&](Index count, float mean) {
     std::vector<float> values(count);
-    for (float& value : values) value = mean + normal(random);
+    for (float& value : values) value = mean + noise();
     return values;
   };
   const auto norm = [&](Index width) {
-    return std::make_shared<CpuOps::Norm>(floats(width, 1), floats(width, 0), 1e-5F, width == 40);
+    std::vector<float> weight = floats(width, 1);  // drawn first, whatever the compiler's order of arguments
+    return std::make_shared<CpuOps::Norm>(std::move(weight), floats(width, 0), 1e-5F, width == 40);
   };
   // Half of it packed, and half left as floats.
   const auto linear = [&](Index n, Index k, FloatType type) {
@@ -47,8 +52,8 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation) {
     auto result = std::make_shared<Linear>();
     const StoredWeight stored = {
         n / 2, k, 4, k, FloatType::kFp32, codes.data(), reinterpret_cast<const std::byte*>(scales.data()), nullptr};
-    result->append(std::make_shared<PackedMatrix>(stored, ThreadTeam(1)), isa.gemm(Compute::kFp32), floats(n / 2, 0));
-    for (Index i = 0; i < n * k / 2; ++i) write_float(codes.data(), i, type, normal(random));
+    result->append(std::make_shared<PackedMatrix>(stored, ThreadTeam(1)), isa.gemm(compute), floats(n / 2, 0));
+    for (Index i = 0; i < n * k / 2; ++i) write_float(codes.data(), i, type, noise());
     result->append(std::make_shared<DenseMatrix>(codes.data(), n / 2, k, type, ThreadTeam(1)), {});
     return result;
   };
@@ -76,8 +81,10 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation) {
 }
 
 // The first `prefill` tokens at once, then one at a time.
-std::vector<float> run(const Isa& isa, Activation activation, FloatType cache_type, int threads, Index prefill) {
-  Decoder<CpuOps> decoder(make_model(isa, activation), CpuOps(isa.row_ops(), threads));
+std::vector<float> run(const Isa& isa, Activation activation, int threads, Index prefill) {
+  const bool exact = activation == Activation::kGelu || activation == Activation::kRelu;
+  const FloatType cache_type = exact ? FloatType::kFp32 : FloatType::kFp16;
+  Decoder<CpuOps> decoder(make_model(isa, activation, exact ? Compute::kFp32 : Compute::kInt8), CpuOps(isa.row_ops(), threads));
   KvCache cache({2, kShape.kv_heads, kShape.head_size, cache_type}, kTokens);
   std::vector<int32_t> tokens(kTokens);
   for (Index i = 0; i < kTokens; ++i) tokens[i] = static_cast<int32_t>(i * i % kVocabulary);
@@ -98,19 +105,17 @@ std::vector<float> run(const Isa& isa, Activation activation, FloatType cache_ty
 
 int main() {
   using namespace woq;
+  uint64_t digest = 0;
   for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu, Activation::kRelu}) {
-    const FloatType cache_type = activation == Activation::kSilu ? FloatType::kFp16 : FloatType::kFp32;
-    const std::vector<float> expected = run(usable_isa("scalar"), activation, FloatType::kFp32, 1, kTokens);
+    const std::vector<float> expected = run(usable_isa("scalar"), activation, 1, kTokens);
+    for (const float logit : expected) digest = (digest ^ bits_of(logit)) * 0x100000001b3U;
     for (const Isa& isa : all_isas()) {
       if (!isa.usable()) continue;
       const std::string name(isa.name);
-      const std::vector<float> whole = run(isa, activation, cache_type, 3, kTokens);
-      for (size_t i = 0; i < whole.size(); ++i) {
-        CHECK(std::abs(whole[i] - expected[i]) < (cache_type == FloatType::kFp16 ? 2e-2 : 1e-4), "%s: %g, not %g",
-              name.c_str(), whole[i], expected[i]);
-      }
-      CHECK(run(isa, activation, cache_type, activation == Activation::kGelu ? 2 : 1, 100) == whole,
+      CHECK(run(isa, activation, 3, kTokens) == expected, "%s: its bits differ from scalar's", name.c_str());
+      CHECK(run(isa, activation, activation == Activation::kGelu ? 2 : 1, 100) == expected,
             "%s: decoding differs from prefill", name.c_str());
     }
   }
+  CHECK(digest == kDigest, "the logits' digest is %#llx", static_cast<unsigned long long>(digest));
 }

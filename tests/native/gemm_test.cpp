@@ -93,6 +93,7 @@ void check_case(const Case& c, std::mt19937& random) {
     }
     tolerance[i] = static_cast<double>(k + 8) * 0x1p-24 * size;
   }
+  std::vector<float> of_scalar[kComputeTypes];
   for (const Isa& isa : all_isas()) {
     for (int compute = 0; isa.usable() && compute < kComputeTypes; ++compute) {
       const GemmKernel& kernel = isa.gemm(static_cast<Compute>(compute));
@@ -102,6 +103,9 @@ void check_case(const Case& c, std::mt19937& random) {
         CHECK(std::abs(out[i] - expected[i]) <= tolerance[i], "%s, compute %d, int%d, %td x %td x %td: %g, not %g",
               std::string(isa.name).c_str(), compute, c.bits, m, n, k, out[i], expected[i]);
       }
+      if (isa.name == "scalar") of_scalar[compute] = out;  // it comes first
+      CHECK(static_cast<Compute>(compute) == Compute::kBf16 || out == of_scalar[compute], "%s, compute %d: not scalar's bits",
+            std::string(isa.name).c_str(), compute);
       std::vector<float> alone(n);
       Matmul{kernel, ThreadTeam(1)}(&o.x[(m - 1) * k], 1, weight, o.bias.data(), alone.data());
       CHECK(std::equal(alone.begin(), alone.end(), out.end() - n), "%s, compute %d: a row depends on its batch",

@@ -1,18 +1,17 @@
 """Calibration text from a file or a Hub data set, as windows of token ids."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.calibration.records import SHAPES, Conversation, read_record
-from woqtool.engine.chat import render_chat
+from woqtool.engine.chat import FIXED_DATE, render_chat
 from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
+from woqtool.evaluation.records import SHAPES, Conversation, read_record
 from woqtool.models.hub import stream_dataset
 from woqtool.progress import notice, notice_once
 from woqtool.text import counted
@@ -61,12 +60,6 @@ def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Doc
             yield document
         elif empty > MOST_EMPTY_RECORDS:
             return
-
-
-def render_undated(tokenizer: Tokenizer, conversation: Conversation) -> str:
-    """On a fixed date, for templates that tell it: the same settings must give the same checkpoint."""
-    tools = conversation.tools or None
-    return render_chat(tokenizer, conversation.messages, tools=tools, strftime_now=date(2025, 1, 1).strftime)
 
 
 def cut_windows(
@@ -121,6 +114,6 @@ def _as_text(tokenizer: Tokenizer, document: Document, label: str) -> tuple[str,
         notice_once(f"The model has no chat template, so the prompts and answers of {label} are joined as plain text.")
         return "\n\n".join(str(message["content"]) for message in document.messages), False
     try:
-        return render_undated(tokenizer, document), True
+        return render_chat(tokenizer, document.messages, tools=document.tools or None, **FIXED_DATE), True
     except Exception as error:
         raise InputError(f"The model's chat template refuses messages in {label}: {first_line(error)}.") from error

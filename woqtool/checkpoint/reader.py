@@ -44,6 +44,7 @@ class Checkpoint:
         self.settings: dict[str, Any] = metadata["settings"]
         self.checksums: dict[str, str] = metadata["checksums"]
         self.ignored: list[str] = metadata.get("ignored", [])
+        self.solved: dict[str, Any] = metadata.get("solved", {})
         if unmatched := self.extents.keys() ^ self.checksums.keys():
             raise self._damaged(f"{min(unmatched)} has no checksum, or is missing")
 
@@ -73,7 +74,16 @@ class Checkpoint:
     def digest(self) -> str:
         """Of all that decides what the model computes, as far as the header knows."""
         described = [(name, str(extent.spec), self.checksums[name]) for name, extent in sorted(self.extents.items())]
-        return xxhash.xxh3_128_hexdigest(repr((described, sorted(map(repr, self.layers.values())))).encode())
+        parts: list[object] = [described, sorted(map(repr, self.layers.values()))]
+        if self.ignored:
+            parts.append(sorted(self.ignored))
+        return xxhash.xxh3_128_hexdigest(repr(tuple(parts)).encode())
+
+    @property
+    def identity(self) -> str:
+        """For the cache: the digest, and what else decides how the file is read and judged."""
+        parts = [self.digest, self.settings, self.solved, "imported" in self.source, self.has_header_checksum]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     def as_judged(self, layer: fmt.Layer) -> fmt.Layer:
         """A method that the file's settings don't name is another program's."""
@@ -174,7 +184,7 @@ class Checkpoint:
             case {"format_version": 1 | 2, "layers": {}, "source": {}, "settings": {}, "checksums": {}}:
                 ignored, maps = (
                     metadata.get("ignored", []),
-                    [metadata.get(key, {}) for key in ("shapes", "roles")],
+                    [metadata.get(key, {}) for key in ("shapes", "roles", "solved")],
                 )
                 names = isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)
                 if (

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,6 +26,7 @@ class Manifest:
     blobs: Mapping[str, bytes]  # embedded files, by tensor name
     source: Mapping[str, Any]  # without the fingerprint
     settings: Mapping[str, Any]
+    solved: Mapping[str, Any] = field(default_factory=dict)  # by layer, once a method has run
 
     @property
     def format_version(self) -> int:
@@ -49,6 +50,8 @@ class Manifest:
             "settings": self.settings,
             "checksums": checksums or dict.fromkeys(tensors, "0" * 16),
         }
+        if self.solved:
+            metadata["solved"] = self.solved
         metadata[fmt.HEADER_CHECKSUM] = fmt.header_checksum(tensors, metadata)
         text = json.dumps(metadata, sort_keys=True, separators=(",", ":"))
         return encode_header(tensors, {fmt.METADATA_KEY: text})

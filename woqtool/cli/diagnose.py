@@ -21,7 +21,7 @@ def diagnose(
     debug: options.Debug = False,
     **given: Any,
 ) -> None:
-    """Name the layers whose stored weights or kernels are wrong, and rank the rest by their loss."""
+    """Name the layers, kernels and embedded files that are wrong, and rank the other layers by their loss."""
     chosen = RuntimeOptions(**given)
     chosen.resolve()
 
@@ -42,7 +42,11 @@ def diagnose(
             if table.rows:
                 show(table)
                 say()
-        faulty = len({finding["layer"] for finding in findings})
-        verdict = f"Faults in {counted(faulty, 'layer')}" if faulty else f"No fault in {len(checkpoint.layers)} layers"
+        layers = {finding["layer"] for finding in findings if finding["stage"] in ("weights", "kernel")}
+        files = {finding["layer"] for finding in findings} - layers
+        faulty = " and ".join(
+            counted(len(names), noun) for noun, names in (("layer", layers), ("file", files)) if names
+        )
+        verdict = f"Faults in {faulty}" if faulty else f"No fault in {len(checkpoint.layers)} layers, or in its files"
         say(f"{verdict} ({describe_runtime(result['runtime'])}).", "bold red" if faulty else "green")
     raise typer.Exit(1 if findings else 0)

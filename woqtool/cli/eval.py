@@ -6,7 +6,9 @@ import typer
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
 from woqtool.cli.output import print_json, print_table, say
-from woqtool.evaluation.settings import EvalSettings, assign_data
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.kl_scale import describe_kl
+from woqtool.evaluation.settings import LIMITS, EvalSettings, assign_data
 from woqtool.option import select
 from woqtool.text import describe_runtime, figure
 
@@ -20,7 +22,8 @@ def evaluate(
         str, typer.Argument(metavar="[CKPT]", help="A checkpoint, or a float model's id or folder.")
     ] = DEFAULT_PATH,
     task: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="fidelity, or a task of lm-eval. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="fidelity, chat_fidelity, or a task of lm-eval. Repeatable."),
     ] = None,
     data: Annotated[
         list[str] | None,
@@ -33,6 +36,9 @@ def evaluate(
     adapter: options.Adapter = None,
     include_path: Annotated[
         str | None, typer.Option(metavar="DIR", help="Your own lm-eval tasks. Their code runs.")
+    ] = None,
+    log_samples: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write each passage and its scores, as JSON Lines.")
     ] = None,
     allow_code: options.AllowCode = False,
     json: options.Json = False,
@@ -52,7 +58,8 @@ def evaluate(
         adapter=adapter,
         include_path=include_path,
         allow_code=allow_code,
-        **given,
+        log_samples=log_samples,
+        **given | {"limit": LIMITS.read(given["limit"])},
     )
     if json:
         print_json(asdict(result) | {"difference": result.difference})
@@ -72,10 +79,18 @@ def _print_scores(result: "Evaluation") -> None:
                 f"{result.passages[task]:,}",
                 *(_with_error(side.results[task], name) for side in sides),
             ]
-            rows.append(row if difference is None else [*row, figure(difference[task].get(name), "+")])
-    scores = ("Value",) if difference is None else ("Model", "Baseline", "Difference")
+            if difference is not None:
+                interval = (result.intervals or {})[task].get(name)
+                row += [
+                    figure(difference[task].get(name), "+"),
+                    "{:+.3g} to {:+.3g}".format(*interval) if interval else "",
+                ]
+            rows.append(row)
+    scores = ("Value",) if difference is None else ("Model", "Baseline", "Difference", "95% interval")
     print_table(("Task", "Metric", "Passages", *scores), rows, text_columns=2)
     say()
+    for task in (task for task in result.results if task in BUILTIN_TASKS):
+        say(describe_kl(task, result.results[task]))
     for side in sides:
         say(f"{side.model}: {describe_runtime(side.runtime)}, {'with' if side.adds_bos else 'no'} BOS")
 

@@ -19,7 +19,7 @@ from woqtool.cli import run as run_command
 from woqtool.cli.output import print_json, say
 from woqtool.errors import InputError, WoqError, explain
 from woqtool.progress import logger, stderr
-from woqtool.text import printable
+from woqtool.text import for_terminal
 
 INTERRUPTED = 130
 
@@ -58,7 +58,7 @@ def root(
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(printable(record.getMessage()), style="yellow")
+        stderr.print(for_terminal(record.getMessage()), style="yellow")
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -73,7 +73,7 @@ def run(arguments: Sequence[str]) -> int:
         if "--debug" in arguments:
             traceback.print_exc()
         explained = _explain(error)
-        stderr.print(printable(f"Error: {explained}"), style="red")
+        stderr.print(for_terminal(f"Error: {explained}"), style="red")
         if "--json" in arguments:
             print_json({"error": str(explained), "exit_code": explained.exit_code})
         return explained.exit_code

@@ -10,7 +10,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from woqtool.text import printable, to_json
+from woqtool.text import for_terminal, to_json
 
 PIPED_WIDTH = 100  # a CI log's window, or an issue's
 
@@ -24,13 +24,17 @@ def console() -> Console:
 
 def say(text: str = "", style: str = "") -> None:
     out = console()
-    lines = (line for paragraph in printable(text).split("\n") for line in _wrapped(paragraph, out.width))
+    lines = (line for paragraph in for_terminal(text).split("\n") for line in _wrapped(paragraph, out.width))
     out.print(Text("\n".join(lines), style), soft_wrap=True)
 
 
 def say_next(*command: str) -> None:
+    say_command(shlex.join(command))
+
+
+def say_command(line: str) -> None:
     """On one line, to be copied."""
-    console().print(Text(printable(f"Next: {shlex.join(command)}")), soft_wrap=True)
+    console().print(Text(for_terminal(f"Next: {line}")), soft_wrap=True)
 
 
 def _wrapped(text: str, width: int) -> list[str]:
@@ -43,7 +47,7 @@ def print_json(value: Mapping[str, Any]) -> None:
 
 
 def _cell(value: object) -> Text:
-    return value if isinstance(value, Text) else Text(printable(str(value)))
+    return value if isinstance(value, Text) else Text(for_terminal(str(value)))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
@@ -76,5 +80,5 @@ def _widths(wanted: list[int], least: list[int], total: int) -> list[int]:
 def print_facts(facts: Mapping[str, object]) -> None:
     out, indent = console(), max(map(len, facts)) + 2
     for name, value in facts.items():
-        lines = _wrapped(printable(str(value)), max(out.width - indent, 20))
+        lines = _wrapped(for_terminal(str(value)), max(out.width - indent, 20))
         out.print(Text.assemble((f"{name:{indent}}", "bold"), f"\n{'':{indent}}".join(lines)), soft_wrap=True)

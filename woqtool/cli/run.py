@@ -5,13 +5,13 @@ import typer
 from rich.text import Text
 
 from woqtool.cli import options
-from woqtool.cli.output import print_json, print_table, say
+from woqtool.cli.output import print_json, print_table, say, say_command
 
 if TYPE_CHECKING:
     from woqtool.gate.report import RunReport
     from woqtool.gate.reports.tables import Table
 
-STYLES = {"passed": "green", "failed": "bold red", "error": "bold red", "skipped": "yellow"}
+STYLES = {"passed": "green", "failed": "bold red", "error": "bold red", "undecided": "bold yellow", "skipped": "yellow"}
 
 
 def run(
@@ -71,10 +71,17 @@ def show(table: "Table") -> None:
 def _print_report(report: "RunReport") -> None:
     from woqtool.gate.reports import tables
 
+    assert report.summary is not None
+    say(f"{report.summary.decision}.", STYLES[report.outcome])
+    for reason in report.summary.why:
+        say(reason)
+    if report.summary.next:
+        say_command(report.summary.next)
+    say()
     for variant in report.variants:
-        say(f"{variant.name}: {variant.status}", STYLES[variant.status])
-        for part in tables.details(variant):
+        say(f"{variant.name}: {variant.verdict}", STYLES[variant.verdict])
+        for part in tables.details(variant, report.baseline["name"], examples=variant.verdict != "passed"):
             say(part) if isinstance(part, str) else show(part)
         say()
     show(tables.overview(report))
-    say(f"\n{report.verdict}", STYLES["passed" if report.passed else "failed"])
+    say(f"\n{report.verdict}", STYLES[report.outcome])

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from pathlib import PurePosixPath
 from typing import Any, NoReturn
 
@@ -13,6 +13,8 @@ from woqtool.text import parse_json
 
 Message = Mapping[str, Any]
 
+# A variable for templates that tell the date: the same settings must give the same checkpoint and score on any day.
+FIXED_DATE = {"strftime_now": date(2025, 1, 1).strftime}
 # A tokenizer's place comes before those of a processor.
 JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 

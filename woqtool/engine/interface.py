@@ -69,6 +69,10 @@ class Engine(Protocol):
         """The new tokens of each prompt."""
 
 
+def greedy_tokens(engine: Engine, prompts: Sequence[Tokens], most_tokens: int) -> list[list[int]]:
+    return engine.generate(prompts, Decoding(most_tokens, lambda _, tokens: tokens[-1] in engine.stop_tokens))
+
+
 def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     """In place, and a row at a time so that each stays in the cache."""
     with np.errstate(invalid="ignore"):
@@ -114,3 +118,9 @@ def leading_tokens(text: str, tokenizer: Tokenizer, count: int) -> list[int]:
         if characters >= len(text) or len(tokens) > count + 100:
             return tokens[:count]
         characters *= 2
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """With one BOS, also where a chat template has written it already."""
+    prefix, tokens = added_prefix(tokenizer), tokenizer.encode(text, add_special_tokens=False)
+    return tokens if prefix and set(prefix) <= set(tokens[: len(prefix) + 1]) else tokenizer.encode(text)

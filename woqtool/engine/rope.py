@@ -25,9 +25,9 @@ def frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[list[float], f
     kind = rope.get("rope_type")
     if kind not in ROPE_KEYS:
         raise Unsupported(f"RoPE scaling of the type {kind}")
-    plain = (1 / np.float32(rope["rope_theta"]) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)).astype(
-        np.float32
-    )
+    # Rounded to fp32 where transformers rounds. The power is taken in fp64, as NumPy's fp32 one differs by CPU.
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    plain = 1 / np.array([math.pow(rope["rope_theta"], exponent) for exponent in exponents], np.float32)
     if kind == "default":
         return plain.tolist(), 1.0
     # How far each frequency is slowed: from 0, as trained, to 1, by the whole factor.

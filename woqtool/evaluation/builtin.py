@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from woqtool.engine.interface import Engine, Tokenizer
-from woqtool.evaluation import fidelity
+from woqtool.evaluation import chat_fidelity, fidelity
 from woqtool.evaluation.data import find_data
 from woqtool.evaluation.divergence import Divergences, Passage, Reference, measure
 
@@ -17,14 +17,17 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class BuiltinTask:
     read: Callable[[Path | None, int | None], Any]  # from the user's file, if there is one, and the limit: plain values
-    passages: Callable[[Any, Reference, Tokenizer, int | None, int | None], list[Passage]]
+    passages: Callable[[Any, Reference, Tokenizer, "EvalSettings", int | None], list[Passage]]
 
 
-BUILTIN_TASKS = {"fidelity": BuiltinTask(fidelity.read, fidelity.passages)}
+BUILTIN_TASKS = {
+    "fidelity": BuiltinTask(fidelity.read, fidelity.passages),
+    "chat_fidelity": BuiltinTask(chat_fidelity.read, chat_fidelity.passages),
+}
 
 
 def read_data(task: str, settings: "EvalSettings") -> Any:
-    return BUILTIN_TASKS[task].read(find_data(task, settings.data), settings.limit)
+    return BUILTIN_TASKS[task].read(find_data(task, settings.data), settings.limit_of(task))
 
 
 def compare(
@@ -37,6 +40,6 @@ def compare(
     shard: tuple[int, int] = (0, 1),
 ) -> Divergences:
     """On the i-th of n parts of the passages."""
-    passages = BUILTIN_TASKS[task].passages(data, reference, engine.tokenizer, settings.limit, context)
+    passages = BUILTIN_TASKS[task].passages(data, reference, engine.tokenizer, settings, context)
     start, stop = (len(passages) * index // shard[1] for index in (shard[0], shard[0] + 1))
     return measure(task, passages[start:stop], engine, reference, settings.batch_size)

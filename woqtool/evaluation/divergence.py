@@ -1,22 +1,28 @@
 """How far a model's next-token distribution is from the float model's. Every built-in task measures this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.cache import Cache
-from woqtool.engine.interface import Engine, to_log_probabilities
+from woqtool.engine.interface import Engine, greedy_tokens, to_log_probabilities
 from woqtool.errors import InputError
 from woqtool.evaluation.batching import by_length, logit_chunks
-from woqtool.evaluation.scores import Metric, Samples, Tail, TaskScores
+from woqtool.evaluation.scores import Metric, Record, Samples, Tail, TaskScores
 from woqtool.progress import progress
 
 METRICS = ("kl", "kl_p99", "top1")
 
-# Each token's KL, whether its likeliest successor agrees, and each passage's count of tokens.
-Divergences = tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]
+
+@dataclass(frozen=True)
+class Divergences:
+    kl: NDArray[np.float64]  # of each token
+    agree: NDArray[np.float64]  # whether each token's likeliest successor is the float model's
+    lengths: NDArray[np.float64]  # each passage's count of tokens
+    records: list[Record]
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Passage:
     tokens: list[int]
     reference_tokens: list[int]
     scored: int  # how many of the last positions of each are compared
+    record: Record = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -34,12 +41,21 @@ class Reference:
     engine: Engine
     cache: Cache | None = None
     identity: object = None
+    _answers: dict[str, list[list[int]]] = field(default_factory=dict)
 
     def hidden(self, sequences: Sequence[list[int]], scored: Sequence[int]) -> NDArray[np.float32]:
         if self.cache is None:
             return self.engine.hidden(sequences, scored)
         key = ["hidden", self.identity, sequences, scored]
         return self.cache.array(key, lambda: self.engine.hidden(sequences, scored))
+
+    def answers(self, prompts: Sequence[list[int]], most_tokens: int) -> list[list[int]]:
+        write = partial(greedy_tokens, self.engine, prompts, most_tokens)
+        if self.cache is not None:
+            return self.cache.value(["answers", self.identity, prompts, most_tokens], write)
+        if (key := repr((prompts, most_tokens))) not in self._answers:  # a baseline is scored on the same ones
+            self._answers[key] = write()
+        return self._answers[key]
 
 
 def divergences(
@@ -77,18 +93,20 @@ def measure(
                 found = divergences(engine.logits(actual[rows]), reference.engine.logits(expected[rows]))
                 kl[places[rows]], agree[places[rows]] = found
                 advance(rows.stop - rows.start)
-    return kl, agree, counts.astype(np.float64)
+    return Divergences(kl, agree, counts.astype(np.float64), [passage.record for passage in passages])
 
 
 def summarize(shards: Sequence[Divergences]) -> TaskScores:
-    kl, agree, lengths = (np.concatenate(column) for column in zip(*shards, strict=True))
+    kl = np.concatenate([shard.kl for shard in shards])
+    agree = np.concatenate([shard.agree for shard in shards])
+    lengths = np.concatenate([shard.lengths for shard in shards])
     starts = (np.cumsum(lengths) - lengths).astype(int)
     metrics = {
         "kl": Metric.of(Samples(np.add.reduceat(kl, starts), lengths), higher_is_better=False),
         "kl_p99": Metric(float(np.quantile(kl, 0.99)), None, higher_is_better=False, tail=Tail.of(kl, lengths, 0.01)),
         "top1": Metric.of(Samples(np.add.reduceat(agree, starts), lengths), higher_is_better=True),
     }
-    return TaskScores(len(lengths), metrics)
+    return TaskScores(len(lengths), metrics, [record for shard in shards for record in shard.records])
 
 
 def reference_scores(like: TaskScores) -> TaskScores:
@@ -96,4 +114,4 @@ def reference_scores(like: TaskScores) -> TaskScores:
     samples = like.metrics["kl"].samples
     assert samples is not None
     tokens = int(samples.weights.sum())
-    return summarize([(np.zeros(tokens), np.ones(tokens), samples.weights)])
+    return summarize([Divergences(np.zeros(tokens), np.ones(tokens), samples.weights, [])])

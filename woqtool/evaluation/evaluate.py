@@ -8,6 +8,7 @@ from woqtool.engine.interface import added_prefix
 from woqtool.errors import InputError
 from woqtool.evaluation.builtin import compare, read_data
 from woqtool.evaluation.divergence import Reference, summarize
+from woqtool.evaluation.sample_log import require_log_path, write_log
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets import Target, open_target
@@ -23,6 +24,7 @@ class Evaluation:
     runtime: dict[str, Any]
     adds_bos: bool
     baseline: "Evaluation | None" = None
+    intervals: dict[str, dict[str, list[float]]] | None = None  # paired, at 95%, for each difference that has one
 
     @property
     def difference(self) -> dict[str, dict[str, float]] | None:
@@ -49,7 +51,10 @@ def evaluate_model(
     baseline: str | Path | None = None,
     source: str | Path | None = None,
     adapter: str | Path | None = None,
+    log: Path | None = None,
 ) -> Evaluation:
+    if log:
+        require_log_path(log)
     options.resolve()
     target = open_target(model, adapter)
     other = None if baseline is None else open_target(baseline)
@@ -68,7 +73,7 @@ def evaluate_model(
     float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
     reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
 
-    def score(which: Target, label: str | Path) -> Evaluation:
+    def score(which: Target, label: str | Path) -> tuple[Evaluation, dict[str, TaskScores]]:
         engine = which.load(options)
         adds_bos = bool(added_prefix(engine.tokenizer))
         scores: dict[str, TaskScores] = {}
@@ -79,7 +84,25 @@ def evaluate_model(
             scores[name] = summarize([compare(name, data, engine, reference, settings, options.context)])
         results = {name: task.flat() for name, task in scores.items()}
         passages = {name: task.passages for name, task in scores.items()}
-        return Evaluation(str(label), results, passages, engine.runtime, adds_bos)
+        return Evaluation(str(label), results, passages, engine.runtime, adds_bos), scores
 
-    result = score(target, model)
-    return result if other is None else replace(result, baseline=score(other, str(baseline)))
+    result, scores = score(target, model)
+    baseline_scores: dict[str, TaskScores] = {}
+    if other is not None:
+        baseline_result, baseline_scores = score(other, str(baseline))
+        result = replace(result, baseline=baseline_result, intervals=_intervals(scores, baseline_scores))
+    if log:
+        write_log(log, scores, baseline_scores)
+    return result
+
+
+def _intervals(scores: dict[str, TaskScores], baseline: dict[str, TaskScores]) -> dict[str, dict[str, list[float]]]:
+    from woqtool.evaluation import paired  # which imports SciPy
+
+    intervals: dict[str, dict[str, list[float]]] = {task: {} for task in scores}
+    for task, task_scores in scores.items():
+        for name, metric in task_scores.metrics.items():
+            other = baseline[task].metrics.get(name)
+            if other and (interval := paired.compare(metric, other).interval):
+                intervals[task][name] = list(interval)
+    return intervals

@@ -2,11 +2,16 @@
 
 from importlib import resources
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
 from woqtool.errors import InputError
 from woqtool.evaluation.data import read_text
 from woqtool.evaluation.divergence import Passage, Reference
+from woqtool.evaluation.scores import RECORD_CHARACTERS
+
+if TYPE_CHECKING:
+    from woqtool.evaluation.settings import EvalSettings
 
 WINDOW_TOKENS = 256
 MAX_TOKENS = 2_000_000
@@ -50,8 +55,12 @@ def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) 
     return [prefix + tokens[start : start + step] for start in range(0, len(tokens), step)]
 
 
-def passages(text: str, reference: Reference, _: Tokenizer, limit: int | None, context: int | None) -> list[Passage]:
+def passages(
+    text: str, reference: Reference, _: Tokenizer, settings: "EvalSettings", context: int | None
+) -> list[Passage]:
+    tokenizer = reference.engine.tokenizer
     size = context or min(WINDOW_TOKENS, reference.engine.max_context or WINDOW_TOKENS)
     return [
-        Passage(window, window, len(window)) for window in make_windows(text, reference.engine.tokenizer, size, limit)
+        Passage(window, window, len(window), {"prompt": tokenizer.decode(window)[-RECORD_CHARACTERS:]})
+        for window in make_windows(text, tokenizer, size, settings.limit_of("fidelity"))
     ]

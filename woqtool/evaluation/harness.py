@@ -19,13 +19,12 @@ import numpy as np
 import xxhash
 from huggingface_hub import constants as hub_constants
 from lm_eval import evaluator
-from lm_eval.api.model import LM
 
 from woqtool.engine.interface import Engine
 from woqtool.errors import InputError, MachineError, WoqError, first_line
 from woqtool.evaluation.data import find_data, read_passages, read_records
-from woqtool.evaluation.harness_model import HarnessModel
-from woqtool.evaluation.scores import Metric, Samples, TaskScores
+from woqtool.evaluation.harness_model import HarnessModel, Prompter
+from woqtool.evaluation.scores import RECORD_CHARACTERS, Metric, Record, Samples, TaskScores
 from woqtool.evaluation.settings import EvalSettings, unused_data
 from woqtool.evaluation.task_index import Tasks
 from woqtool.models.hub import dataset_info
@@ -42,6 +41,7 @@ class HarnessTask:
     def __init__(self, name: str, tasks: Tasks, settings: EvalSettings) -> None:
         self.name = name
         self._settings = settings
+        self.limit = settings.limit_of(name)
         leaves = list(tasks.leaves(name))
         if not settings.allow_code and any(tasks.config(leaf).get("unsafe_code") for leaf in leaves):
             raise InputError(f"{name} runs code that the model writes. Pass --allow-code if this machine may do that.")
@@ -69,6 +69,9 @@ class HarnessTask:
             raise self._misfit(error) from error
         if unreachable:
             notice(f"The Hub can't be reached, so the cached data of {name} is used.")
+        generates = any(task.OUTPUT_TYPE == "generate_until" for task in self._loaded["tasks"].values())
+        self.repeats = any((task.get_config("repeats") or 1) > 1 for task in self._loaded["tasks"].values())
+        self.template_variables = settings.template_variables(generates)
         for task in self._loaded["tasks"].values():
             fixed = task.get_config("num_fewshot")
             if settings.num_fewshot and fixed == 0:
@@ -83,7 +86,7 @@ class HarnessTask:
         total = xxhash.xxh3_64()
         for name, task in sorted(self._loaded["tasks"].items()):
             shots = task.get_config("num_fewshot")
-            records = [*itertools.islice(task.eval_docs, self._settings.limit), *(task.fewshot_docs() if shots else ())]
+            records = [*itertools.islice(task.eval_docs, self.limit), *(task.fewshot_docs() if shots else ())]
             total.update(json.dumps([name, shots, records], sort_keys=True, default=str).encode())
         return total.hexdigest()
 
@@ -91,10 +94,11 @@ class HarnessTask:
         settings = self._settings
         if settings.chat and not engine.tokenizer.chat_template:
             raise InputError(f"{engine.label} has no chat template. Leave out --chat.")
-        return self.score_with(HarnessModel(engine, self.name, context, settings.batch_size))
+        return self.score_with(HarnessModel(engine, self.name, context, settings), self.limit)
 
-    def score_with(self, model: LM) -> dict[str, TaskScores]:
+    def score_with(self, model: Prompter, limit: int | None) -> dict[str, TaskScores]:
         settings = self._settings
+        model.template_variables = self.template_variables
         random.seed(0)
         np.random.seed(SEED)
         for task in self._loaded["tasks"].values():
@@ -104,7 +108,7 @@ class HarnessTask:
                 output = evaluator.evaluate(
                     model,
                     self._loaded,
-                    limit=settings.limit,
+                    limit=limit,
                     bootstrap_iters=BOOTSTRAP_ROUNDS,
                     apply_chat_template=settings.chat,
                     fewshot_as_multiturn=settings.chat,
@@ -227,7 +231,22 @@ def _task_scores(name: str, output: dict[str, Any]) -> TaskScores:
             stderr = samples.stderr if samples else None
         higher_is_better = output["higher_is_better"].get(name, {}).get(metric) is not False
         metrics[metric if answer_filter == "none" else key] = Metric(float(value), stderr, higher_is_better, samples)
-    return TaskScores(reported.get("sample_len", 0), metrics)
+    own = output["samples"].get(name, [])  # a group has none: its tasks have
+    records = [_record(sample) for sample in own if sample["filter"] == own[0]["filter"]]
+    return TaskScores(reported.get("sample_len", 0), metrics, records)
+
+
+def _record(sample: dict[str, Any]) -> Record:
+    requests, responses = sample["arguments"], sample["filtered_resps"]
+    record: Record = {"prompt": str(requests[0][0])[-RECORD_CHARACTERS:]}
+    target = sample["target"]
+    if len(requests) > 1 and all(isinstance(response, tuple | list) for response in responses):  # a choice
+        choices = [str(request[1]) for request in requests]
+        record["answer"] = choices[int(np.argmax([response[0] for response in responses]))]
+        target = choices[target] if isinstance(target, int) and target < len(choices) else target
+    elif isinstance(responses[0], str):
+        record["answer"] = responses[0]
+    return record if len(requests[0]) == 1 else record | {"target": str(target)[:RECORD_CHARACTERS]}
 
 
 def _logged_samples(name: str, output: dict[str, Any]) -> list[dict[str, Any]]:

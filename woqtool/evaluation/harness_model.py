@@ -8,36 +8,50 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from woqtool.engine.chat import render_chat
-from woqtool.engine.interface import Decoding, Engine, Tokenizer, Tokens
+from woqtool.engine.interface import Decoding, Engine, Tokens, encode_prompt
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.batching import by_length, logit_chunks
-from woqtool.progress import notice, progress
+from woqtool.evaluation.settings import EvalSettings
+from woqtool.progress import notice, notice_once, progress
 
 ROLLING_CONTEXT = 2048
 DEFAULT_NEW_TOKENS = 256
 GENERATION_BATCH_TOKENS = 8192
+THINKING_TOKENS = 4096  # under --thinking on, beside the task's own
+THOUGHT = ("<think>", "</think>")
 UNLIMITED = 2**31
 
 
-def render_prompt(tokenizer: Tokenizer, task: str, history: list[dict[str, str]], new_turn: bool) -> str:
-    try:
-        return render_chat(tokenizer, history, add_generation_prompt=new_turn, continue_final_message=not new_turn)
-    except Exception as error:
-        raise InputError(f"The chat template refuses {task}: {first_line(error)}. Leave out --chat.") from error
+class Prompter(LM):
+    """Writes a task's prompts in a chat template, which takes no engine."""
 
-
-class HarnessModel(TemplateLM):
-    def __init__(self, engine: Engine, task: str, context: int | None, batch_size: int | None) -> None:
+    def __init__(self, tokenizer: Any, task: str) -> None:
         super().__init__()
+        self.tokenizer, self._task = tokenizer, task
+        self.template_variables: dict[str, Any] = {}
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        turn = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        try:
+            return render_chat(self.tokenizer, chat_history, **turn, **self.template_variables)
+        except Exception as error:
+            raise InputError(
+                f"The chat template refuses {self._task}: {first_line(error)}. Leave out --chat."
+            ) from error
+
+
+class HarnessModel(Prompter, TemplateLM):
+    def __init__(self, engine: Engine, task: str, context: int | None, settings: EvalSettings) -> None:
+        super().__init__(engine.tokenizer, task)
         self.engine = engine
-        self.tokenizer = engine.tokenizer
-        self._task = task
-        self._batch_size = batch_size
+        self._batch_size = settings.batch_size
+        self._is_chat = settings.chat
+        self._thinking_tokens = THINKING_TOKENS if settings.thinking == "on" else 0
         self._context = context or engine.max_context or UNLIMITED
         self._rolling_context = context or min(ROLLING_CONTEXT, self._context)
         prefix = self.tokenizer.bos_token_id
@@ -59,12 +73,11 @@ class HarnessModel(TemplateLM):
         return self.engine.label
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:  # a chat template may have written the BOS already
+        if add_special_tokens is None and self._is_chat:
+            return encode_prompt(self.tokenizer, string)
+        if add_special_tokens is None:  # the text may hold the BOS already
             add_special_tokens = not (self._prefix_text and string.startswith(self._prefix_text))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
-
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return render_prompt(self.tokenizer, self._task, chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm=True)
@@ -99,14 +112,18 @@ class HarnessModel(TemplateLM):
                 stops, most = [stop for stop in sampling.pop("until") if stop], sampling.pop("max_gen_toks")
                 if not sampling["do_sample"]:
                     sampling.pop("temperature", None)
-                prompts = self._prompts([requests[index].args[0] for index in indices], most)
+                asked = [requests[index].args[0] for index in indices]
+                prompts = self._prompts(asked, most)
+                most = min(most + self._thinking_tokens, self._context - max(map(len, prompts)))
                 lengths = [len(prompt) + most for prompt in prompts]
                 for batch in by_length(lengths, self._batch_size, GENERATION_BATCH_TOKENS):
-                    decoding = Decoding(most, partial(self._done, stops), sampling, random.getrandbits(63))
+                    opened = [THOUGHT[0] if asked[i].rstrip().endswith(THOUGHT[0]) else "" for i in batch]
+                    decoding = Decoding(most, partial(self._done, stops, opened), sampling, random.getrandbits(63))
                     outputs = self.engine.generate([prompts[i] for i in batch], decoding)
-                    for i, tokens in zip(batch, outputs, strict=True):
-                        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
-                        texts[indices[i]] = postprocess_generated_text(text, stops, None)
+                    for i, start, tokens in zip(batch, opened, outputs, strict=True):
+                        if (text := self._answer(start, tokens)) is None:
+                            notice_once(f"Some answers of {self._task} end while thinking. Try --thinking off.")
+                        texts[indices[i]] = postprocess_generated_text(text or "", stops, None)
                     advance(len(batch))
         return texts
 
@@ -120,10 +137,26 @@ class HarnessModel(TemplateLM):
         self._note_truncated(sum(len(prompt) > room for prompt in prompts))
         return [prompt[-room:] for prompt in prompts]
 
-    def _done(self, stops: list[str], _: int, tokens: Tokens) -> bool:
+    def _done(self, stops: list[str], opened: list[str], place: int, tokens: Tokens) -> bool:
         # A token is at least a byte, so a stop string that has just ended lies within this many.
         tail = self.tokenizer.decode(tokens[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
-        return tokens[-1] in self.engine.stop_tokens or any(stop in tail for stop in stops)
+        if tokens[-1] in self.engine.stop_tokens:
+            return True
+        if not any(stop in tail for stop in stops):
+            return False
+        if THOUGHT[0] not in opened[place] + self.tokenizer.decode(tokens):
+            return True
+        return any(stop in (self._answer(opened[place], tokens) or "") for stop in stops)
+
+    def _answer(self, opened: str, tokens: Tokens) -> str | None:
+        """What follows any thinking, or None during it. The template may have `opened` the thought."""
+        whole = opened + self.tokenizer.decode(tokens)
+        if not whole.lstrip().startswith(THOUGHT[0]):
+            return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        if THOUGHT[1] not in whole:
+            return None
+        answer = self.tokenizer.encode(whole.partition(THOUGHT[1])[2], add_special_tokens=False)
+        return self.tokenizer.decode(answer, skip_special_tokens=True).lstrip()
 
     def _note_truncated(self, count: int) -> None:
         if count:

@@ -8,6 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# A passage for people to read: its `prompt`, and where the task has them its `target` and the model's `answer`.
+Record = dict[str, Any]
+RECORD_CHARACTERS = 2000  # of a prompt's end
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -29,6 +33,12 @@ class Samples:
     def is_binary(self) -> bool:
         """Whether each passage is one answer, right or wrong."""
         return not self.exponential and bool((self.weights == 1).all() and np.isin(self.totals, (0, 1)).all())
+
+    def of_each(self) -> list[float]:
+        """The metric of each passage alone."""
+        with np.errstate(all="ignore"):
+            ratios = self.totals / self.weights
+            return (np.exp(ratios) if self.exponential else ratios).tolist()
 
     def influences(self) -> NDArray[np.float64]:
         """Each passage's pull on the ratio. Their mean's variance is the ratio's, to first order."""
@@ -81,12 +91,25 @@ class Metric:
 class TaskScores:
     passages: int
     metrics: dict[str, Metric] = field(default_factory=dict)
+    records: list[Record] = field(default_factory=list)  # of each passage
 
     def flat(self) -> dict[str, float | None]:
         values: dict[str, float | None] = {}
         for name, metric in self.metrics.items():
             values |= {name: metric.value, f"{name}_stderr": metric.stderr}
         return values
+
+    def log(self) -> list[Record]:
+        """Each passage's record, with its own scores."""
+        columns = {
+            name: metric.samples.of_each()
+            for name, metric in self.metrics.items()
+            if metric.samples and len(metric.samples.totals) == len(self.records)
+        }
+        return [
+            {"passage": index, **record, **{name: values[index] for name, values in columns.items()}}
+            for index, record in enumerate(self.records)
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(json.dumps(asdict(self), default=np.ndarray.tolist))
@@ -102,9 +125,16 @@ class TaskScores:
             name: Metric(**m | {"samples": revive(Samples, m["samples"]), "tail": revive(Tail, m["tail"])})
             for name, m in data["metrics"].items()
         }
-        return cls(data["passages"], metrics)
+        return cls(data["passages"], metrics, data["records"])
 
 
 def exp(value: float) -> float:
     """A broken model's perplexity may overflow."""
     return math.inf if value > 709 else math.exp(value)
+
+
+Scores = dict[str, TaskScores]  # by task
+
+
+def by_name(scores: Scores) -> dict[str, Metric]:
+    return {f"{task}.{name}": metric for task, found in scores.items() for name, metric in found.metrics.items()}

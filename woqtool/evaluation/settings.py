@@ -1,21 +1,58 @@
 """The options of `woq eval` that decide what is scored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from woqtool.engine.chat import FIXED_DATE
 from woqtool.errors import InputError
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.option import FLAG, check_options, option, whole
+from woqtool.option import FLAG, Values, check_options, one_of, option, whole
+
+COUNT = whole()
+EVERY_TASK = "*"
+
+
+def _read_limits(value: Any) -> Any:
+    """From `[TASK=]N` arguments."""
+    if isinstance(value, str):
+        value = [value]
+    if not isinstance(value, list):
+        return value
+    parts = [str(argument).rpartition("=") for argument in value]
+    limits = {task.strip() or EVERY_TASK: COUNT.read(count) for task, _, count in parts}
+    return limits[EVERY_TASK] if limits.keys() == {EVERY_TASK} else limits or None
+
+
+def _read_switch(value: Any) -> Any:
+    """YAML reads on and off as true and false."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+LIMITS = Values(
+    f"{COUNT.description}, or one for each task",
+    lambda value: all(map(COUNT.holds, value.values())) if isinstance(value, Mapping) else COUNT.holds(value),
+    "[TASK=]N",
+    {"anyOf": [COUNT.json_schema, {"type": "object", "additionalProperties": COUNT.json_schema}]},
+    list[str],
+    parse=_read_limits,
+)
+ON_OFF = replace(one_of(("on", "off")), parse=_read_switch)
 
 
 @dataclass(frozen=True)
 class EvalSettings:
     tasks: tuple[str, ...]
     data: Mapping[str, Path] = field(default_factory=dict)  # by task
-    limit: int | None = option(None, whole(), "Score the first N passages of each task.")
+    limit: int | Mapping[str, int] | None = option(None, LIMITS, "Score the first N passages of a task, or of each.")
     batch_size: int | None = option(None, whole(), "Sequences at once. By default, set by their length.")
     chat: bool = option(False, FLAG, "Put prompts in the model's chat template.")
+    thinking: str | None = option(
+        None, ON_OFF, "For a chat template with that switch. Off by default where a task generates."
+    )
     num_fewshot: int | None = option(None, whole(least=0), "Examples before each question.")
     include_path: Path | None = None
     allow_code: bool = False
@@ -24,6 +61,10 @@ class EvalSettings:
         if not self.tasks:
             raise InputError("Name a task with --task: lambada_openai, fidelity, or any other of lm-eval's.")
         check_options(self)
+        if isinstance(self.limit, Mapping) and (others := self.limit.keys() - {*self.tasks, EVERY_TASK}):
+            raise InputError(f"--limit names {min(others)}, which is not among the tasks: {', '.join(self.tasks)}.")
+        if self.thinking and not self.chat and "chat_fidelity" not in self.tasks:
+            raise InputError("--thinking is a switch of the chat template. Add --chat, or leave it out.")
         if self.include_path is not None and not self.include_path.is_dir():
             raise InputError(f"--include-path {self.include_path} is not a folder. Give the folder of your task files.")
         for task, path in self.data.items():
@@ -34,6 +75,14 @@ class EvalSettings:
                 raise InputError(f"--chat and --num-fewshot don't apply to {self.tasks[0]}. Leave them out.")
             if others := self.data.keys() - set(self.tasks):
                 raise unused_data(min(others))
+
+    def limit_of(self, task: str) -> int | None:
+        return self.limit.get(task, self.limit.get(EVERY_TASK)) if isinstance(self.limit, Mapping) else self.limit
+
+    def template_variables(self, generates: bool = False) -> dict[str, Any]:
+        """A task that generates gives few tokens, which thinking would use up."""
+        thinking = self.thinking or ("off" if generates else None)
+        return FIXED_DATE | ({"enable_thinking": thinking == "on"} if thinking else {})
 
     @property
     def builtin_tasks(self) -> list[str]:

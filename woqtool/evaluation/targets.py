@@ -59,7 +59,7 @@ class CheckpointTarget:
         self.path, self.label = path, str(path)
 
     def identity(self, cache: Cache) -> str:
-        return self.checkpoint.digest
+        return self.checkpoint.identity
 
     def load(self, options: RuntimeOptions) -> Engine:
         return load_checkpoint_engine(self.checkpoint, options)

@@ -1,12 +1,15 @@
 """Decides one rule for one variant. Values and limits are always in the metric's own units."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from woqtool.evaluation.paired import Comparison, compare
+from woqtool.evaluation.paired import CONFIDENCE, Comparison, compare
 from woqtool.evaluation.scores import Metric
-from woqtool.gate.recipe import Rule
+from woqtool.gate.recipe import DEFAULT_MARGIN, Rule
 from woqtool.text import figure
+
+PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
+LARGE_LOSS = 3  # times the margin. A pass rules that out
 
 
 @dataclass(frozen=True)
@@ -15,60 +18,94 @@ class Check:
     rule: str  # a gate's key, or "lock"
     value: float | None
     limit: float | None
-    passed: bool
+    passed: bool  # in a recipe of version 1, also where it is undecided and lets the run pass
     requirement: str  # in words
     against: str | None = None  # what `comparison` is with
     comparison: Comparison | None = None
     note: str | None = None
+    verdict: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.verdict:
+            object.__setattr__(self, "verdict", PASSED if self.passed else FAILED)
 
 
-def undecided(rule: Rule, reason: str, value: float | None = None) -> Check:
+@dataclass(frozen=True)
+class Sample:
+    passages: int
+    confidence: float = CONFIDENCE  # higher at a look that more passages may follow
+
+
+def unmeasurable(rule: Rule, reason: str, value: float | None = None) -> Check:
     return Check(rule.metric, rule.kind, value, None, False, rule.kind, note=reason)
 
 
-def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, passages: int) -> Check:
+def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sample: Sample, version: int = 2) -> Check:
     """`other` is the peer's metric, or the baseline's. Only `max` and `min` can do without it."""
-    comparison = compare(metric, other) if other else None
-    at_most = rule.kind == "max" or (rule.kind != "min" and not metric.higher_is_better)
-    worse = 1 if at_most else -1  # the sign of a loss
-    note = None
-    if rule.kind in ("max", "min"):
-        threshold, reason = rule.amount, ""
-    elif other is None:
-        return undecided(rule, f"{against} has no such score to compare with.", metric.value)
-    elif rule.kind == "max_drop":
-        threshold = other.value + worse * rule.amount
-        reason = f" (within {rule.amount:g} of {against})"
-    elif rule.kind == "max_ratio":
-        threshold = other.value * rule.amount**worse
-        reason = f" (within {rule.amount:g} times of {against})"
+    if not rule.is_paired:
+        return _decide_bound(rule, metric, other, against)
+    if other is None:
+        return unmeasurable(rule, f"{against} has no such score to compare with.", metric.value)
+    worse = -1 if metric.higher_is_better else 1  # the sign of a loss
+    threshold, reason = _threshold(rule, other.value, worse, against)
+    margin, loss = worse * (threshold - other.value), worse * (metric.value - other.value)
+    large = margin + (LARGE_LOSS - 1) * abs(margin) or LARGE_LOSS * DEFAULT_MARGIN * abs(other.value)
+    comparison = compare(metric, other, sample.confidence)
+    limit, note = threshold, None
+    if not math.isfinite(loss):
+        verdict, note = FAILED, f"The score is {metric.value}, and that of {against} {other.value}."
+    elif comparison.interval:
+        least, most = sorted(worse * end for end in comparison.interval)
+        if rule.kind == "no_worse_than":  # it fails only if even the least loss is past the margin
+            limit += worse * (loss - least)
+        past_limit = worse * (metric.value - limit) > 0
+        if least > margin or (past_limit and version == 1):
+            verdict = FAILED
+        elif most <= large and not past_limit:
+            verdict = PASSED
+        else:
+            verdict, note = UNDECIDED, _too_small(least, most, margin, large, sample.passages)
+    elif metric.samples or metric.tail:
+        verdict = UNDECIDED if loss <= margin else FAILED
+        note = "The sample is too small: one passage gives no interval."
     else:
-        threshold = other.value + worse * rule.amount * abs(other.value)
-        reason = f" (no worse than {against} by over {100 * rule.amount:g}%, at 95% confidence)"
+        verdict = PASSED if loss <= margin else FAILED
+        if sample.passages:
+            note = "No paired interval can be had for this metric, so the measured values decide."
+    tolerated = verdict == UNDECIDED and version == 1 and loss <= max(margin, abs(other.value) / 2)
+    requirement = f"{'at most' if worse > 0 else 'at least'} {figure(limit)} ({reason})"
+    passed = verdict == PASSED or tolerated
+    return Check(rule.metric, rule.kind, metric.value, limit, passed, requirement, against, comparison, note, verdict)
 
-    limit = threshold
-    if other and comparison and comparison.interval:
-        low, high = comparison.interval
-        kind_end = other.value + (low if at_most else high)
-        if rule.kind == "no_worse_than":  # it fails only if even that is past the threshold
-            limit += metric.value - kind_end
-        if worse * (kind_end - threshold) <= 0:  # otherwise the sample was enough to show the loss
-            note = _too_small((high - low) / 2, abs(threshold - other.value), passages)
-    elif other and math.isfinite(metric.value):
-        note = "No paired interval can be had for this metric and sample, so the measured values decide."
-    passed = math.isfinite(metric.value) and math.isfinite(limit) and worse * (metric.value - limit) <= 0
+
+def _decide_bound(rule: Rule, metric: Metric, other: Metric | None, against: str) -> Check:
+    def holds(value: float) -> bool:
+        return math.isfinite(value) and (value <= rule.amount if rule.kind == "max" else value >= rule.amount)
+
+    note = None
     if not math.isfinite(metric.value):
         note = f"The score is {metric.value}."
-    requirement = f"{'at most' if at_most else 'at least'} {figure(limit)}{reason}"
-    return Check(
-        rule.metric, rule.kind, metric.value, limit, passed, requirement, against if other else None, comparison, note
+    elif other and not holds(metric.value) and not holds(other.value):
+        note = f"This bound is missed by {against} too, at {figure(other.value)}: quantizing is not the cause."
+    requirement = f"{'at most' if rule.kind == 'max' else 'at least'} {figure(rule.amount)}"
+    check = Check(rule.metric, rule.kind, metric.value, rule.amount, holds(metric.value), requirement, note=note)
+    return replace(check, against=against, comparison=compare(metric, other)) if other else check
+
+
+def _threshold(rule: Rule, other: float, worse: int, against: str) -> tuple[float, str]:
+    if rule.kind == "max_drop":
+        return other + worse * rule.amount, f"within {rule.amount:g} of {against}"
+    if rule.kind == "max_ratio":
+        return other * rule.amount**worse, f"within {rule.amount:g} times of {against}"
+    reason = f"no worse than {against} by over {100 * rule.amount:g}%, at 95% confidence"
+    return other + worse * rule.amount * abs(other), reason
+
+
+def _too_small(least: float, most: float, margin: float, large: float, passages: int) -> str:
+    note = (
+        f"The sample is too small: after {passages:,} passages the loss may be from {least:.2g} to {most:.2g}, and "
+        f"this gate allows {margin:.2g}."
     )
-
-
-def _too_small(half_width: float, allowed_loss: float, passages: int) -> str | None:
-    if half_width <= allowed_loss:
-        return None
-    note = f"The sample is too small: {passages:,} passages resolve ±{half_width:.2g}, "
-    note += f"and this gate is for losses over {allowed_loss:.2g}."
-    needed = passages * (half_width / allowed_loss) ** 2 if allowed_loss > half_width / 1e4 else None
-    return note + (f" That takes about {float(f'{needed:.2g}'):,.0f}." if needed else "")
+    # An interval that is narrower than the way from the margin to a large loss can't hold both.
+    factor = (most - least) / (large - margin) if large > margin else math.inf
+    return note + (f" About {float(f'{passages * factor**2:.2g}'):,.0f} would decide it." if 1 < factor < 1e4 else "")

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from lm_eval.api.model import LM
-
 from woqtool.engine.interface import Tokenizer
 from woqtool.evaluation.harness import HarnessTask
-from woqtool.evaluation.harness_model import render_prompt
+from woqtool.evaluation.harness_model import Prompter
 from woqtool.evaluation.scores import TaskScores
 from woqtool.gate.inputs import LM_EVAL
 
@@ -18,16 +16,13 @@ class _Unanswered(Exception):
     pass
 
 
-class _Proxy(LM):
+class _Proxy(Prompter):
     tokenizer_name = "woq"
 
     def __init__(self, task: str, ask: Ask, tokenizer: Any, waits: bool) -> None:
-        super().__init__()
-        self._task, self._ask, self._tokenizer, self._waits = task, ask, tokenizer, waits
+        super().__init__(tokenizer, task)
+        self._ask, self._waits = ask, waits
         self.answers: dict[str, list[Any]] = {}
-
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return render_prompt(self._tokenizer, self._task, chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
         return self._answer("loglikelihood", requests)
@@ -47,13 +42,15 @@ class _Proxy(LM):
         return self.answers[kind]
 
 
-def score_task(task: HarnessTask, ask: Ask, tokenizer: Tokenizer | None, alone: bool) -> dict[str, TaskScores]:
+def score_task(
+    task: HarnessTask, limit: int | None, ask: Ask, tokenizer: Tokenizer | None, alone: bool
+) -> dict[str, TaskScores]:
     """Unless it is `alone`, a variant leaves lm-eval to others while it waits, and starts again with the answers."""
     proxy = _Proxy(task.name, ask, tokenizer, waits=alone)
     while True:
         try:
             with LM_EVAL:
-                return task.score_with(proxy)
+                return task.score_with(proxy, limit)
         except _Unanswered as wanted:
             kind, asked = wanted.args
         proxy.answers[kind] = ask(kind, asked)

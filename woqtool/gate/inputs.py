@@ -76,6 +76,11 @@ class TaskSet:
         names = {task: metrics for facts in self._facts.values() for task, metrics in facts["metrics"].items()}
         return names | {name: list(METRICS) for name in self.settings.builtin_tasks}
 
+    def owners(self) -> dict[str, str]:
+        """The recipe's task for each name that is known to be scored."""
+        members = {name: task for task, facts in self._facts.items() for name in (*facts["metrics"], *facts["leaves"])}
+        return members | {task: task for task in self.settings.tasks}
+
     def data(self, name: str) -> Any:
         """Of a built-in task."""
         if name not in self._data:
@@ -97,22 +102,23 @@ class TaskSet:
         if name not in self._digests:
             settings = self.settings
             if name in settings.builtin_tasks:
-                parts = [self.data(name), settings.limit, False]
+                parts = [self.data(name), settings.limit_of(name), False]
             else:
-                parts = [self._records_digest(name), settings.limit, settings.chat]
+                parts = [self._records_digest(name), settings.limit_of(name), settings.chat]
+            parts += [settings.thinking] if settings.thinking else []
             self._digests[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
         return self._digests[name]
 
     def key(self, name: str) -> list[object]:
         """All that decides a score, the model apart."""
-        return [name, self.digest(name), self.settings.batch_size, self._included]
+        return [name, self.digest(name), self.settings.batch_size, self.settings.thinking, self._included]
 
     def _records_digest(self, name: str) -> str:
         settings = self.settings
         origins = [self._origin(leaf, path) for leaf, path in self._facts[name]["leaves"].items()]
         if self._included or None in origins:
             return self.harness(name).digest()
-        key = ["data", name, origins, settings.limit, settings.num_fewshot, settings.allow_code]
+        key = ["data", name, origins, settings.limit_of(name), settings.num_fewshot, settings.allow_code]
         return self._cache.value(key, lambda: self.harness(name).digest())
 
     def _origin(self, leaf: str, dataset: str | None) -> str | None:

@@ -1,4 +1,5 @@
-"""The lock: scores that were once accepted, and how far each may move before it counts as drift."""
+"""The lock: scores that were once accepted, how far each may move before it matters, and digests that tell whether
+anything has changed at all."""
 
 import math
 from collections.abc import Mapping
@@ -6,12 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 import yaml
+from pydantic import Field
 
 from woqtool.errors import InputError
 from woqtool.evaluation.paired import t_quantile
 from woqtool.evaluation.scores import Metric, TaskScores, exp
 from woqtool.files import write_text
 from woqtool.gate.checks import Check
+from woqtool.gate.recipe import SHARES
 from woqtool.gate.schema import Number, Strict, validate
 from woqtool.gate.yaml_file import Dumper, YamlFile
 from woqtool.text import figure
@@ -30,11 +33,17 @@ class LockedScore(Strict):
     high: Number
 
 
+class Digests(Strict):
+    checkpoint: str
+    logits: str | None  # None where they depend on the machine: in bf16 compute, on the torch engine or on SYCL
+
+
 class Lock(Strict):
-    version: Literal[1]
+    version: Literal[1, 2]
     source: str | None
     data: dict[str, str]
     variants: dict[str, dict[str, LockedScore]]
+    exact: dict[str, Digests] = Field(default_factory=dict)  # by variant. Version 1 has none
 
     def write(self, path: Path) -> None:
         text = yaml.dump(
@@ -48,6 +57,15 @@ class Lock(Strict):
         problems += [f"a run without the variant {name}" for name in variants if name not in self.variants]
         if problems:
             raise InputError(f"{path} was made for {problems[0]}. If that is meant, run again with --update-lock.")
+
+    def changes(self, variant: str, found: Digests) -> list[str] | None:
+        """None if it can't tell."""
+        locked = self.exact.get(variant)
+        if locked and locked.checkpoint != found.checkpoint:
+            return ["checkpoint"]
+        if not locked or not locked.logits or not found.logits:
+            return None
+        return [] if locked.logits == found.logits else ["logits"]
 
     def unlocked(self, variant: str, metrics: Mapping[str, Metric]) -> list[str]:
         """Scores that the lock should hold, and doesn't."""
@@ -64,11 +82,22 @@ class Lock(Strict):
                 value = metrics[name].value if name in metrics else math.nan
                 limit = entry.low if value < entry.value else entry.high
                 requirement = f"from {figure(entry.low)} to {figure(entry.high)} (locked at {figure(entry.value)})"
-                checks.append(Check(name, "lock", value, limit, entry.low <= value <= entry.high, requirement))
+                holds = entry.low <= value <= entry.high
+                improved = (
+                    not holds and math.isfinite(value) and (value > entry.value) == metrics[name].higher_is_better
+                )
+                note = (
+                    "It is better than the locked score. A lock fails on any change that matters." if improved else None
+                )
+                checks.append(Check(name, "lock", value, limit, holds, requirement, note=note))
         return checks
 
 
 def read_lock(path: Path) -> Lock:
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{path} is a link to {path.readlink()}, which does not exist. Restore that, or remove the link."
+        )
     try:
         return validate(YamlFile(path), Lock)
     except InputError as error:
@@ -81,6 +110,10 @@ def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> 
     for name, metric in metrics.items():
         if metric.tail is None:
             low, high = _allowed_range(metric, exact[name])
+            if name.rpartition(".")[2].partition(",")[0] in SHARES:
+                low, high = max(low, 0), min(high, 1)
+            elif name.endswith(".kl"):
+                low = max(low, 0)
             entries[name] = LockedScore(
                 **{k: float(f"{v:.6g}") for k, v in {"value": metric.value, "low": low, "high": high}.items()}
             )
@@ -88,9 +121,9 @@ def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> 
 
 
 def _allowed_range(metric: Metric, exact: Metric) -> tuple[float, float]:
-    """ISAs differ in the last bit of a sum. Under rounded activations that grows, layer by layer, until two ISAs are
-    two independent draws of the rounding noise. The distance from fp32 compute is one such draw, so it gives the
-    size of that noise for this very model and text.
+    """A change in the last bit of a sum grows under rounded activations, layer by layer, until the two results are
+    independent draws of the rounding noise. The distance from fp32 compute is one such draw, so it gives the size of
+    that noise for this very model and text.
     """
     a, b = metric.samples, exact.samples
     if a is None or b is None:

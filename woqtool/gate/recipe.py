@@ -4,26 +4,33 @@ import functools
 import itertools
 import math
 import os
+import re
+import shlex
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from woqtool.calibration.text import calibration_file, is_file_name
+from woqtool.checkpoint.format import IMPORTED
 from woqtool.errors import InputError, nearest
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.evaluation.targets import CheckpointTarget
 from woqtool.gate import schema
 from woqtool.gate.yaml_file import Key, YamlFile
-from woqtool.option import take
+from woqtool.option import flag_of, take
+from woqtool.pipeline.presets import PRESETS
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
 
 MAX_VARIANTS = 256
 MAX_GATES = 256
+FILE_BYTES = "file_bytes"  # the one metric of no task
 DEFAULT_MARGIN = 0.02
 SHARES = ("acc", "acc_norm", "exact_match", "top1")
+FINDING_ID = re.compile(r"(config|tokenizer|template)-[0-9a-f]{10}")
 RULE_KINDS = ("max", "min", "max_drop", "max_ratio", "no_worse_than")
 RUNTIME_DEFAULTS = {"compute": "auto", "isa": "auto", "threads": None, "engine": "auto", "device": "cpu"}
 
@@ -53,6 +60,14 @@ class Rule:
     peer: str | None
     key: Key
 
+    @property
+    def task(self) -> str:
+        return self.metric.rpartition(".")[0]
+
+    @property
+    def is_paired(self) -> bool:
+        return self.kind not in ("max", "min")
+
 
 class Recipe:
     def __init__(self, path: Path, allow_code: bool = False) -> None:
@@ -60,6 +75,11 @@ class Recipe:
         self.lock_path = path.with_suffix(".lock")
         self.document = YamlFile(path)
         parsed: Any = schema.validate(self.document, schema.RecipeSyntax)
+        self.version: int = parsed.version or 1
+        self.undecided: str | None = parsed.undecided or ("fail" if self.version > 1 else None)  # None as in version 1
+        self.accepted: list[str] = parsed.accept or []
+        for index in (index for index, name in enumerate(self.accepted) if not FINDING_ID.fullmatch(name)):
+            raise self.document.error(("accept", index), "this is no finding's id. Copy that from a run's report.")
         self.allow_skip = bool(parsed.allow_skip)
         self.revision: str | None = parsed.quantize and parsed.quantize.revision
         self.context: int | None = parsed.eval.context
@@ -84,14 +104,32 @@ class Recipe:
             rule for index, gate in enumerate(parsed.gates or ()) for rule in self._rules(gate, ("gates", index))
         ]
 
+    @property
+    def baseline_name(self) -> str:
+        return Path(self.baseline).name if self.baseline else "the float model"
+
+    def command(self, settings: Mapping[str, Any], source: str | None = None) -> str:
+        """One that quantizes with a variant's settings. `source` serves if the recipe names no model."""
+        preset = {"for": settings["for"]} if settings["for"] in PRESETS else {}
+        defaults = QuantizeSettings.of(preset).options() | {"for": None}
+        chosen = {option: settings[option] for option in defaults if settings[option] not in (None, IMPORTED)}
+        with suppress(InputError):  # a checkpoint's own record may be of another version
+            chosen = {key: value for key, value in chosen.items() if key not in QuantizeSettings.of(chosen).unused()}
+        words = ["woq", "quantize", str(self.model_as_written or source)]
+        for option, value in (chosen | {"revision": self.revision, "adapter": self.adapter_as_written}).items():
+            if value not in (defaults.get(option), None):
+                for item in value if isinstance(value, list) else [value]:
+                    words += [flag_of(option), str(item)]
+        return shlex.join(words)
+
     def calibration_files(self) -> list[Path]:
         return [Path(v.quantize.calibration) for v in self.variants if v.quantize and v.quantize.has_text_file]
 
     def require_metrics(self, available: Mapping[str, list[str] | None]) -> None:
         """`available` has the metrics of each task, or None where only running it can tell."""
-        known = [f"{task}.{metric}" for task, metrics in available.items() for metric in metrics or ()]
+        known = [f"{task}.{metric}" for task, metrics in available.items() for metric in metrics or ()] + [FILE_BYTES]
         for rule in self.rules:
-            if rule.metric not in known and available.get(rule.metric.rpartition(".")[0], ()) is not None:
+            if rule.metric not in known and available.get(rule.task, ()) is not None:
                 raise self.document.error(
                     (*rule.key, "metric"),
                     f"{rule.metric} won't be computed. The nearest metric is {nearest(rule.metric, known, 1)}.",
@@ -203,6 +241,8 @@ class Recipe:
             raise self.document.error(key, f"a gate needs one of {', '.join(RULE_KINDS)}.")
         if "margin" in given and "no_worse_than" not in given:
             raise self.document.error((*key, "margin"), "this applies to no_worse_than only. Leave it out.")
+        if gate.metric == FILE_BYTES and (wrong := {"max_drop", "max_ratio"} & given.keys()):
+            raise self.document.error((*key, min(wrong)), f"{FILE_BYTES} takes max, min or no_worse_than.")
         is_divergence = gate.metric.startswith(tuple(f"{task}.kl" for task in BUILTIN_TASKS))
         if "max_ratio" in given and is_divergence and self.baseline is None:
             raise self.document.error((*key, "max_ratio"), "the float model's KL is 0, so there is no ratio. Use max.")

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from woqtool.errors import explain
+
 if TYPE_CHECKING:  # the public API imports this file, and those are slow to import
     from woqtool.evaluation.paired import Comparison
     from woqtool.gate.checks import Check
@@ -13,7 +15,7 @@ class VariantReport:
     name: str
     settings: dict[str, Any]
     command: str | None  # makes this variant's checkpoint again
-    status: str = "passed"  # or failed, skipped, error
+    status: str = "passed"  # or failed, undecided, skipped, error
     reason: str | None = None  # why it was skipped, or the error
     exit_code: int = 0
     checkpoint: str | None = None  # a digest of its tensors
@@ -28,10 +30,32 @@ class VariantReport:
     findings: list[dict[str, Any]] = field(default_factory=list)
     ranking: list[dict[str, Any]] = field(default_factory=list)
     diagnosis: str | None = None  # the findings in a sentence
+    audited: bool = False  # it takes the float model
+    accepted: list[dict[str, Any]] = field(default_factory=list)  # findings that the recipe accepts
+    changed: list[str] | None = None  # since an exact lock: "checkpoint", "logits"
+    moved: list[dict[str, Any]] = field(default_factory=list)  # the passages that lost most against the baseline
+    answers: list[dict[str, Any]] = field(default_factory=list)  # some that differ from the baseline's
 
     @property
     def passed(self) -> bool:
         return self.status == "passed"
+
+    @property
+    def verdict(self) -> str:
+        """Its status, except that a recipe of version 1 lets an undecided variant have the status `passed`."""
+        is_open = not self.audited or any(check.verdict == "undecided" for check in self.checks)
+        return "undecided" if self.passed and is_open else self.status
+
+    def record_error(self, error: Exception) -> None:
+        explained = explain(error)
+        self.status, self.reason, self.exit_code = "error", str(explained), explained.exit_code
+
+
+@dataclass(frozen=True)
+class Summary:
+    decision: str  # Ship, Don't ship or Can't tell
+    why: list[str]
+    next: str | None  # a command to try
 
 
 @dataclass
@@ -43,6 +67,7 @@ class RunReport:
     passages: dict[str, int]
     variants: list[VariantReport]
     lock_written: bool = False
+    summary: Summary | None = None
 
     @property
     def exit_code(self) -> int:
@@ -55,17 +80,25 @@ class RunReport:
 
     @property
     def passed(self) -> bool:
-        return self.exit_code == 0
+        return self.exit_code == 0 and all(variant.status != "undecided" for variant in self.variants)
+
+    @property
+    def outcome(self) -> str:
+        verdicts = {variant.verdict for variant in self.variants}
+        if "undecided" in verdicts and not verdicts & {"failed", "error"}:
+            return "undecided"
+        return "passed" if self.passed else "failed"
 
     @property
     def verdict(self) -> str:
-        statuses = [variant.status for variant in self.variants]
-        words = {"passed": "passed", "failed": "failed", "error": "could not run", "skipped": "skipped"}
+        statuses = [variant.verdict for variant in self.variants]
+        words = {status: status for status in ("passed", "failed", "undecided", "skipped")} | {"error": "could not run"}
         counts = ", ".join(f"{statuses.count(status)} {word}" for status, word in words.items() if status in statuses)
         if self.exit_code == 3 and "error" not in statuses:
             counts += "; no check ran"
-        return f"{'PASSED' if self.passed else 'FAILED'}: {counts}"
+        return f"{self.outcome.upper()}: {counts}"
 
     def to_dict(self) -> dict[str, Any]:
-        variants = [{"name": variant.name, "passed": variant.passed} | asdict(variant) for variant in self.variants]
-        return {"passed": self.passed, "exit_code": self.exit_code} | asdict(self) | {"variants": variants}
+        variants = [{"name": v.name, "passed": v.passed, "verdict": v.verdict} | asdict(v) for v in self.variants]
+        head = {"passed": self.passed, "verdict": self.outcome, "exit_code": self.exit_code}
+        return head | asdict(self) | {"variants": variants}

@@ -8,26 +8,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from woqtool.cache import Cache
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
 from woqtool.errors import ChangedError, InputError
+from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.divergence import summarize
 from woqtool.evaluation.fidelity import WINDOW_TOKENS
-from woqtool.evaluation.scores import TaskScores
+from woqtool.evaluation.scores import Record, Scores, TaskScores
+from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets import CheckpointTarget, FloatTarget, Target
 from woqtool.gate.executors.interface import Executor, GroupLost, WorkerGroup, side_by_side
 from woqtool.gate.executors.worker import Worker
 from woqtool.gate.inputs import TaskSet, calibration_digest
+from woqtool.gate.lock import Digests
 from woqtool.gate.recipe import Recipe, Variant
+from woqtool.gate.sampling import Looks
 from woqtool.option import Function
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
 
 SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, and all that a lost worker wastes
 
-Scores = dict[str, TaskScores]
 Opener = Callable[[], AbstractContextManager[Target]]
 
 
@@ -49,6 +54,8 @@ class Results:
     def __init__(
         self, recipe: Recipe, tasks: TaskSet, model: FloatTarget | None, cache: Cache, executor: Executor
     ) -> None:
+        self.looks = Looks(())
+        self._answered: dict[str, Any] = {}  # lm-eval's requests, which a later look asks again
         self._recipe = recipe
         self._tasks = tasks
         self._model = model
@@ -70,7 +77,12 @@ class Results:
             with self._open(variant) as target:
                 checkpoint = target.checkpoint
             bits = bits_per_weight(checkpoint.layers.values())
-            return {"digest": checkpoint.digest, "file_bytes": checkpoint.file_bytes, "bits_per_weight": bits}
+            return {
+                "digest": checkpoint.digest,
+                "identity": checkpoint.identity,
+                "file_bytes": checkpoint.file_bytes,
+                "bits_per_weight": bits,
+            }
 
         if variant.weights not in self._facts:
             facts = self._cache.value(self._key(variant.quantize), read) if variant.quantize else read()
@@ -89,10 +101,41 @@ class Results:
         """The source itself is not scored on the built-in tasks, which measure the distance from it."""
         is_source = self._model and model.fingerprint(self._cache) == self._model.fingerprint(self._cache)
         tasks = self._tasks.settings.harness_tasks if is_source else self._tasks.settings.tasks
-        options = RuntimeOptions(threads=self._recipe.options.threads, context=self._recipe.context)
-        group = self._executor.group(options, model)
+        group = self._executor.group(self._float_options, model)
         key = [model.identity(self._cache), group.signature["build"]]
-        return self._score(tasks, group, key, lambda: nullcontext(model), options)[0]
+        return self._score(tasks, group, key, lambda: nullcontext(model), self._float_options)[0]
+
+    @_on_any_group
+    def answers(self, side: Variant | FloatTarget, task: str, records: dict[int, Record]) -> list[str]:
+        is_chat = task == chat_fidelity.TASK
+        asked = [self._tasks.data(task)[place] if is_chat else record["prompt"] for place, record in records.items()]
+        settings, opener = self._portable_settings(task), functools.partial(self._open_any, side)
+        if isinstance(side, Variant):
+            options, group = side.options, self._executor.group(side.options, side.weights)
+            key = self._run_key(side, group)
+        else:
+            options, group = self._float_options, self._executor.group(self._float_options, side)
+            key = [side.identity(self._cache)]
+
+        def write() -> list[str]:
+            with opener() as target:
+                return group.call(Worker.write_answers, target, options, asked, settings)
+
+        return self._cache.value(["answers", key, asked, settings.thinking, options.context], write)
+
+    @_on_any_group
+    def digests(self, variant: Variant) -> Digests:
+        group = self._executor.group(variant.options, variant.weights)
+
+        def run() -> str | None:
+            with self._open(variant) as target:
+                return group.call(Worker.logits_digest, target, variant.options)
+
+        logits = self._cache.value(["logits", self._run_key(variant, group)], run)
+        return Digests(checkpoint=self.facts(variant)["digest"], logits=logits)
+
+    def audit(self, variant: Variant) -> list[dict[str, Any]]:
+        return self._examine(variant, Worker.audit, variant.options)
 
     def error_profile(self, variant: Variant) -> dict[str, float]:
         return self._examine(variant, Worker.profile)
@@ -112,6 +155,18 @@ class Results:
         return self._cache.value([method.__name__, self._run_key(variant, group), model.identity(self._cache)], run)
 
     @property
+    def _float_options(self) -> RuntimeOptions:
+        return RuntimeOptions(threads=self._recipe.options.threads, context=self._recipe.context)
+
+    def _open_any(self, side: Variant | FloatTarget) -> AbstractContextManager[Target]:
+        return self._open(side) if isinstance(side, Variant) else nullcontext(side)
+
+    def _portable_settings(self, task: str) -> EvalSettings:
+        """Without this machine's paths, and with the task's limit at this look."""
+        settings = self._tasks.settings
+        return replace(settings, data={}, include_path=None, limit=self.looks.limits.get(task, settings.limit_of(task)))
+
+    @property
     def _float_model(self) -> FloatTarget:
         if self._model is None:
             raise InputError("This needs the float model. Name it in the recipe, with `model`.")
@@ -124,7 +179,7 @@ class Results:
         return ["checkpoint", model, text, settings.metadata(), self._maker(settings).signature]
 
     def _run_key(self, variant: Variant, group: WorkerGroup) -> list[object]:
-        return [self.facts(variant)["digest"], group.signature, variant.options.engine]
+        return [self.facts(variant)["identity"], group.signature, variant.options.engine]
 
     @contextmanager
     def _open(self, variant: Variant) -> Iterator[CheckpointTarget]:
@@ -166,7 +221,14 @@ class Results:
         nodes: set[str] = set()
         for task in tasks:
             against = self._float_model.identity(self._cache) if task in BUILTIN_TASKS else None
-            full_key = ["scores", key, self._tasks.key(task), self._recipe.context, against]
+            full_key = [
+                "scores",
+                key,
+                self._tasks.key(task),
+                self.looks.limits.get(task),
+                self._recipe.context,
+                against,
+            ]
             entry = self._cache.value(full_key, functools.partial(self._score_task, task, group, opener, options))
             scores |= {name: TaskScores.from_dict(data) for name, data in entry["scores"].items()}
             runtime = entry["runtime"]
@@ -182,24 +244,35 @@ class Results:
     def _harness(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
         from woqtool.gate.harness_proxy import score_task
 
-        settings = self._tasks.settings
+        settings = self._portable_settings(task)
 
         def ask(kind: str, asked: list[Any]) -> list[Any]:
             count = min(_shards(group, sum(len(str(arguments)) for arguments in asked)), len(asked))
             parts = [asked[len(asked) * i // count : len(asked) * (i + 1) // count] for i in range(count)]
-            answer = functools.partial(group.call, Worker.answer, target, options, task, settings.batch_size, kind)
+            answer = functools.partial(group.call, Worker.answer, target, options, task, settings, kind)
             return list(itertools.chain.from_iterable(side_by_side(answer, parts, min(count, group.size))))
 
+        def ask_new(kind: str, asked: list[Any]) -> list[Any]:
+            keys = [xxhash.xxh3_128_hexdigest(repr([scorer, kind, arguments]).encode()) for arguments in asked]
+            new = [index for index, key in enumerate(keys) if key not in self._answered]
+            answers = ask(kind, [asked[index] for index in new]) if new else []
+            self._answered |= {keys[index]: answer for index, answer in zip(new, answers, strict=True)}
+            return [self._answered[key] for key in keys]
+
+        scorer = repr([target.identity(self._cache), group.signature, options, task])
         tokenizer = target.tokenizer() if settings.chat else None  # prompts are written here, which takes no engine
         if tokenizer and not tokenizer.chat_template:
             raise InputError("The model has no chat template. Leave out `chat`.")
-        return score_task(self._tasks.harness(task), ask, tokenizer, alone=self._executor.width == 1)
+        harness = self._tasks.harness(task)
+        # A task that samples asks the same question several times.
+        asker = ask_new if self.looks.may_grow(task) and not harness.repeats else ask
+        return score_task(harness, settings.limit_of(task), asker, tokenizer, alone=self._executor.width == 1)
 
     def _builtin(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
         model, data = self._float_model, self._tasks.data(task)
-        settings = replace(self._tasks.settings, data={}, include_path=None)
+        settings = self._portable_settings(task)
         characters = len(str(data))
-        most = 4 * (options.context or WINDOW_TOKENS) * (settings.limit or characters)  # roughly
+        most = 4 * (options.context or WINDOW_TOKENS) * (settings.limit_of(task) or characters)  # roughly
         count = _shards(group, min(characters, most))
         arguments = (target, options, model, model.identity(self._cache), task, data, settings)
         compare = functools.partial(group.call, Worker.compare, *arguments)

@@ -1,12 +1,10 @@
 """`woq run`: everything that can be checked first, then the work, then the verdicts."""
 
-import math
-import shlex
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, redirect_stdout, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,24 +13,27 @@ import xxhash
 
 from woqtool.cache import Cache, build_id
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.errors import InputError, Lacking, MachineError, WoqError, explain
+from woqtool.errors import InputError, Lacking, WoqError, explain
 from woqtool.evaluation.divergence import reference_scores
-from woqtool.evaluation.paired import compare
-from woqtool.evaluation.scores import Metric
+from woqtool.evaluation.scores import Scores
 from woqtool.evaluation.targets import CheckpointTarget, FloatTarget, Target, open_target
 from woqtool.files import Watch
-from woqtool.gate.checks import Check, decide, undecided
+from woqtool.gate.checks import FAILED, UNDECIDED
+from woqtool.gate.examples import changed_answers, moved_passages
 from woqtool.gate.executors.interface import Executor, side_by_side
 from woqtool.gate.executors.local import LocalExecutor
 from woqtool.gate.inputs import TaskSet
-from woqtool.gate.lock import Lock, LockedScore, lock_entries, read_lock
-from woqtool.gate.recipe import Recipe, Rule, Variant
+from woqtool.gate.judge import Judge
+from woqtool.gate.lock import read_lock
+from woqtool.gate.lock_update import write_lock
+from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.gate.results import Results, Scores
+from woqtool.gate.reports.tables import describe_change
+from woqtool.gate.results import Results
+from woqtool.gate.sampling import Looks
+from woqtool.gate.summary import summarize
 from woqtool.models.locate import locate, locate_source
 from woqtool.models.model_files import ModelFiles
-from woqtool.option import flag_of
-from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice, status
 from woqtool.text import counted, some_of
 
@@ -53,12 +54,11 @@ class Run:
         except InputError as error:
             raise recipe.document.error(("eval", "tasks"), str(error)) from None
         recipe.require_metrics(available)
-        self._lock = read_lock(recipe.lock_path) if recipe.lock_path.exists() and not update_lock else None
+        self._lock = read_lock(recipe.lock_path) if os.path.lexists(recipe.lock_path) and not update_lock else None
         if not recipe.rules and not self._lock and not update_lock:
             raise InputError(
                 f"{path} has neither gates nor a lock, so it can't fail. Add gates, or run with --update-lock."
             )
-        self._scores: dict[str, Scores] = {}
 
     @contextmanager
     def on_cluster(self, address: str | None) -> Iterator[None]:
@@ -100,38 +100,77 @@ class Run:
             if obstacle := self._obstacle(variant):
                 notice(f"{variant.name} can't run: {obstacle}")
         results = Results(recipe, self._tasks, model, self._cache, self._executor)
-
-        def measure(numbered: tuple[int, Variant]) -> VariantReport:
-            status(f"Variant {numbered[0]} of {len(recipe.variants)}: {numbered[1].name}")
-            report = self._measure(results, numbered[1], model is not None)
-            self._cache.trim()
-            return report
-
+        results.looks = Looks(self._open_ended_tasks())
         try:
-            baseline = self._score_baseline(results, model)
-            measured = side_by_side(measure, enumerate(recipe.variants, 1), self._executor.width)
-            reports = {report.name: report for report in measured}
-            some = next(iter(self._scores.values()), {})
-            baseline |= {
-                t: reference_scores(some[t]) for t in recipe.eval.builtin_tasks if t in some and t not in baseline
-            }
+            reference = self._baseline_target(model)
+            judge = self._measure_all(results, reference, model is not None)
+            while self._take_more(judge):
+                judge = self._measure_all(results, reference, model is not None)
             for variant in recipe.variants:
-                if variant.name in self._scores:
-                    self._judge(results, variant, reports, baseline)
+                self._explain(results, variant, judge, reference)
+            reports = list(judge.reports.values())
+            used = {finding["id"] for report in reports for finding in report.accepted}
+            if unused := [name for name in recipe.accepted if name not in used]:
+                notice(f"The recipe accepts {some_of(unused)}, which the audit no longer finds.")
             report = RunReport(
                 recipe.path.name,
                 next(iter(model.files.identity.values())) if model else None,
                 build_id(),
-                {"name": self._baseline_name, "results": {task: scores.flat() for task, scores in baseline.items()}},
-                {task: scores.passages for task, scores in some.items()},
-                list(reports.values()),
+                {"name": recipe.baseline_name, "results": {task: s.flat() for task, s in judge.baseline.items()}},
+                {task: scores.passages for task, scores in next(iter(judge.scores.values()), {}).items()},
+                reports,
             )
             self._require_unchanged()
             if self._update_lock:
-                self._write_lock(results, report, fingerprint, data)
+                write_lock(recipe, results, report, judge.scores, fingerprint, data)
+            report.summary = summarize(recipe, reports, report.lock_written)
+            if report.outcome == UNDECIDED and not report.exit_code:
+                notice("Warning: this run is undecided, which is no pass. Only the recipe lets it exit 0.")
             return report
         finally:
             self._cache.trim()
+
+    def _open_ended_tasks(self) -> list[str]:
+        """Those that may stop once their checks are decided. A fixed bound or a lock is for all the data."""
+        recipe, owners = self.recipe, self._tasks.owners()
+        if recipe.version == 1 or self._lock or self._update_lock:
+            return []
+        paired = {owners.get(rule.task) for rule in recipe.rules if rule.is_paired}
+        bounded = {owners.get(rule.task) for rule in recipe.rules if not rule.is_paired}
+        return [task for task in recipe.eval.tasks if task in paired - bounded and recipe.eval.limit_of(task) is None]
+
+    def _measure_all(self, results: Results, reference: Variant | FloatTarget | None, has_source: bool) -> Judge:
+        recipe = self.recipe
+        scores: dict[str, Scores] = {}
+
+        def measure(numbered: tuple[int, Variant]) -> VariantReport:
+            status(f"Variant {numbered[0]} of {len(recipe.variants)}: {numbered[1].name}")
+            report = self._measure(results, numbered[1], has_source, scores)
+            self._cache.trim()
+            return report
+
+        if isinstance(reference, Variant):
+            baseline = results.score(reference)[0]
+        else:
+            baseline = results.score_float(reference) if reference else {}
+        reports = side_by_side(measure, enumerate(recipe.variants, 1), self._executor.width)
+        some = next(iter(scores.values()), {})
+        for task in (task for task in recipe.eval.builtin_tasks if task in some):
+            baseline.setdefault(task, reference_scores(some[task]))
+        by_variant = {report.name: report for report in reports}
+        judge = Judge(recipe, self._lock, results.looks, by_variant, scores, baseline, self._tasks.owners())
+        for report in reports:
+            judge.judge(report)
+        return judge
+
+    def _take_more(self, judge: Judge) -> bool:
+        """Of each task that has an undecided check, in a variant that has not failed anyway."""
+        checks = [check for report in judge.reports.values() if report.verdict == UNDECIDED for check in report.checks]
+        tasks = {judge.owners.get(check.metric.rpartition(".")[0]) for check in checks if check.verdict == UNDECIDED}
+        grown = [task for task in sorted(filter(None, tasks)) if judge.looks.take_more(task, judge.passages(task))]
+        if grown:
+            status(f"Undecided so far, so more passages of {some_of(grown)} are taken.")
+        return bool(grown)
 
     def _require_unchanged(self) -> None:
         self._watch.require_unchanged()
@@ -141,10 +180,6 @@ class Run:
     def _watched(self, files: ModelFiles) -> FloatTarget:
         self._targets.append(model := FloatTarget(files))
         return model
-
-    @property
-    def _baseline_name(self) -> str:
-        return Path(self.recipe.baseline).name if self.recipe.baseline else "the float model"
 
     def _data(self) -> dict[str, str]:
         """Loads each task's data, or finds that it hasn't changed."""
@@ -181,7 +216,7 @@ class Run:
         except WoqError as error:
             if relative or recipe.eval.builtin_tasks:
                 raise
-            notice(f"There will be no comparison with the float model, and no diagnosis: {error}")
+            notice(f"There will be no comparison with the float model, and no audit: {error}")
             return None
 
     def _probe_model(self) -> None:
@@ -195,18 +230,21 @@ class Run:
             checkpoint.require_source(model.fingerprint(self._cache), model.files.label)
         return model.fingerprint(self._cache)
 
-    def _score_baseline(self, results: Results, model: FloatTarget | None) -> Scores:
+    def _baseline_target(self, model: FloatTarget | None) -> Variant | FloatTarget | None:
         name = self.recipe.baseline
         if name is None:
-            return results.score_float(model) if model else {}
+            return model
         self._targets.append(target := open_target(name))
         if isinstance(target, FloatTarget):
-            return results.score_float(target)
+            return target
         assert isinstance(target, CheckpointTarget)
-        return results.score(Variant(name, None, target, self.recipe.options, {}))[0]
+        return Variant(name, None, target, self.recipe.options, {})
 
-    def _measure(self, results: Results, variant: Variant, has_source: bool) -> VariantReport:
-        report = VariantReport(variant.name, variant.settings, self._command(variant))
+    def _measure(
+        self, results: Results, variant: Variant, has_source: bool, scores: dict[str, Scores]
+    ) -> VariantReport:
+        command = self.recipe.command(variant.settings) if variant.quantize else None
+        report = VariantReport(variant.name, variant.settings, command)
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
             report.status, report.reason = "skipped", str(obstacle)
             return report
@@ -215,132 +253,60 @@ class Run:
             facts = results.facts(variant)
             report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
             report.checkpoint = facts["digest"]
-            scores, report.runtime, report.nodes = results.score(variant)
-            report.results = {task: task_scores.flat() for task, task_scores in scores.items()}
-            report.layer_errors = results.error_profile(variant) if has_source else {}
-            self._scores[variant.name] = scores
+            if has_source:
+                self._record_findings(report, results.audit(variant))
+                report.layer_errors = results.error_profile(variant)
+            if self._lock and self._lock.exact:
+                report.changed = self._lock.changes(variant.name, results.digests(variant))
+                if change := describe_change(report):
+                    status(change)
+            found, report.runtime, report.nodes = results.score(variant)
+            report.results = {task: task_scores.flat() for task, task_scores in found.items()}
+            scores[variant.name] = found
         except Exception as error:  # the other variants go on
-            _record_error(report, error)
+            report.record_error(error)
         return report
 
-    def _judge(self, results: Results, variant: Variant, reports: dict[str, VariantReport], baseline: Scores) -> None:
-        report, scores = reports[variant.name], self._scores[variant.name]
-        metrics, others = _by_name(scores), _by_name(baseline)
-        report.comparisons = {name: compare(metric, others[name]) for name, metric in metrics.items() if name in others}
-        rules = [rule for rule in self.recipe.rules if rule.variant == variant.name]
-        for rule in rules:
-            if rule.peer is None or rule.peer in self._scores:
-                report.checks.append(self._decide(rule, metrics, others))
-            elif not any(other.key == rule.key and other.peer in self._scores for other in rules):
-                _record_error(report, MachineError(f"It can't be compared with {rule.peer}, which did not run."))
-                report.exit_code = reports[rule.peer].exit_code or report.exit_code
-        if self._lock:
-            report.checks += self._lock.checks(variant.name, metrics, scores)
-            if unlocked := self._lock.unlocked(variant.name, metrics):
-                _record_error(report, InputError(f"The lock lacks {some_of(unlocked)}. Run again with --update-lock."))
-        checked = {check.metric for check in report.checks}
-        for name, metric in metrics.items():
-            if name not in checked and not math.isfinite(metric.value):
-                report.checks.append(Check(name, "finite", metric.value, None, False, "a number"))
-        if not all(check.passed for check in report.checks):
-            report.status, report.exit_code = "failed", 1
-            self._diagnose(results, variant, report)
-
-    def _decide(self, rule: Rule, metrics: dict[str, Metric], baseline: dict[str, Metric]) -> Check:
-        if rule.metric not in metrics:
-            return undecided(rule, f"The task reported no such metric. It has {some_of(list(metrics), 8)}.")
-        others = baseline if rule.peer is None else _by_name(self._scores[rule.peer])
-        passages = self._scores[rule.variant][rule.metric.rpartition(".")[0]].passages
-        return decide(rule, metrics[rule.metric], others.get(rule.metric), rule.peer or self._baseline_name, passages)
-
-    def _diagnose(self, results: Results, variant: Variant, report: VariantReport) -> None:
-        try:
-            diagnosis = results.diagnose(variant)
-        except Exception as error:
-            report.diagnosis = f"The diagnosis could not run: {explain(error)}"
-            return
-        report.findings, report.ranking = diagnosis["findings"], diagnosis["ranking"]
+    def _record_findings(self, report: VariantReport, findings: list[dict[str, Any]]) -> None:
+        report.audited = True
+        report.accepted = [finding for finding in findings if finding["id"] in self.recipe.accepted]
+        report.findings = [finding for finding in findings if finding not in report.accepted]
         stages = Counter(finding["stage"] for finding in report.findings)
-        faults = " and ".join(f"at the {stage} stage in {counted(count, 'layer')}" for stage, count in stages.items())
-        report.diagnosis = (
-            f"The diagnosis found faults {faults}."
-            if stages
-            else ("The diagnosis found no fault in the weights or the kernels: the loss comes from these settings.")
-        )
+        faults = " and ".join(f"{counted(count, 'fault')} at the {stage} stage" for stage, count in stages.items())
+        report.diagnosis = f"The audit found {faults}." if faults else None
 
-    def _write_lock(self, results: Results, report: RunReport, fingerprint: str | None, data: dict[str, str]) -> None:
-        path = self.recipe.lock_path
-        entries: dict[str, dict[str, LockedScore]] = {}
-        for variant, result in zip(self.recipe.variants, report.variants, strict=True):
-            if variant.name in self._scores and not any(other.exit_code for other in report.variants):
-                entries[variant.name] = self._entries(results, variant, result)
-        if any(other.exit_code for other in report.variants) or not entries:
-            notice(f"{path} was not written, since the run did not pass.")
+    def _explain(
+        self, results: Results, variant: Variant, judge: Judge, reference: Variant | FloatTarget | None
+    ) -> None:
+        """Adds what helps a reader. A diagnosis repeats the audit on real activations, so it may find more."""
+        report, scores = judge.reports[variant.name], judge.scores.get(variant.name)
+        if scores is None or reference is None:
             return
-        # A range allows for any ISA, so it serves a variant that was skipped for its ISA alone.
-        twins = {_without_isa(v): entries[v.name] for v in self.recipe.variants if v.name in entries}
-        borrowed = {v.name: twins[_without_isa(v)] for v in self.recipe.variants if _without_isa(v) in twins}
-        variants = self._kept_entries(fingerprint, data) | borrowed | entries
-        Lock(version=1, source=fingerprint, data=data, variants=variants).write(path)
-        report.lock_written = True
-
-    def _entries(self, results: Results, variant: Variant, report: VariantReport) -> dict[str, LockedScore]:
-        """A fault must not be locked in: it would be taken for noise, and widen its own range."""
-        self._diagnose(results, variant, report)
-        if report.findings:
-            report.status, report.exit_code = "failed", 1
-            report.checks.append(
-                Check("diagnosis", "lock", len(report.findings), 0, False, "no findings, to be locked")
-            )
-            return {}
-        if report.ranking:  # it ran and found nothing, which needs no mention
-            report.diagnosis, report.ranking = None, []
         try:
-            exact = results.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
-            entries = lock_entries(_by_name(self._scores[variant.name]), _by_name(exact))
+            report.moved = moved_passages(scores, judge.baseline)
+            if report.audited and any(
+                check.verdict == FAILED and check.metric != FILE_BYTES for check in report.checks
+            ):
+                diagnosis = results.diagnose(variant)
+                self._record_findings(report, diagnosis["findings"] + _others(report.findings, diagnosis["findings"]))
+                report.ranking = diagnosis["ranking"]
+                report.diagnosis = report.diagnosis or _without_fault(report)
+            sides = (partial(results.answers, side) for side in (variant, reference))
+            report.answers = changed_answers(scores, judge.baseline, *sides)
         except Exception as error:
-            _record_error(report, error)
-            return {}
-        if loose := [name for name, entry in entries.items() if entry.high - entry.low > abs(entry.value)]:
-            notice(f"The lock holds {some_of(loose)} of {variant.name} only loosely. More passages would tighten it.")
-        return entries
-
-    def _kept_entries(self, fingerprint: str | None, data: dict[str, str]) -> dict[str, dict[str, LockedScore]]:
-        """A variant that this machine skips keeps what another machine locked."""
-        try:
-            old = read_lock(self.recipe.lock_path)
-            old.require_match(self.recipe.lock_path, fingerprint, data, [])
-        except InputError:
-            return {}
-        return {
-            variant.name: old.variants[variant.name] for variant in self.recipe.variants if variant.name in old.variants
-        }
-
-    def _command(self, variant: Variant) -> str | None:
-        if variant.quantize is None:
-            return None
-        defaults = QuantizeSettings.of({"for": variant.quantize.for_}).options() | {"for": None}
-        words = ["woq", "quantize", str(self.recipe.model_as_written)]
-        chosen: dict[str, Any] = {option: variant.settings[option] for option in defaults}
-        for option, value in (
-            chosen | {"revision": self.recipe.revision, "adapter": self.recipe.adapter_as_written}
-        ).items():
-            if value not in (defaults.get(option), None) and option not in variant.quantize.unused():
-                for item in value if isinstance(value, list) else [value]:
-                    words += [flag_of(option), str(item)]
-        return shlex.join(words)
+            report.diagnosis = f"{report.diagnosis or ''} Some details are missing: {explain(error)}".lstrip()
 
 
-def _without_isa(variant: Variant) -> object:
-    return variant.weights, replace(variant.options, isa=None)
+def _others(findings: list[dict[str, Any]], known: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    places = {(finding["layer"], finding["stage"]) for finding in known}
+    return [finding for finding in findings if (finding["layer"], finding["stage"]) not in places]
 
 
-def _record_error(report: VariantReport, error: Exception) -> None:
-    explained = explain(error)
-    report.status, report.reason, report.exit_code = "error", str(explained), explained.exit_code
-
-
-def _by_name(scores: Scores) -> dict[str, Metric]:
-    return {
-        f"{task}.{name}": metric for task, task_scores in scores.items() for name, metric in task_scores.metrics.items()
-    }
+def _without_fault(report: VariantReport) -> str:
+    """A check whose note tells its cause needs no other."""
+    failed = [check for check in report.checks if check.verdict == FAILED]
+    if any(check.rule != "lock" and not check.note for check in failed):
+        return (
+            "The diagnosis found no fault in the weights, the kernels or the files: the loss comes from these settings."
+        )
+    return "The diagnosis found no fault in the weights, the kernels or the files."

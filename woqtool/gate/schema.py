@@ -11,6 +11,7 @@ from woqtool.gate.yaml_file import YamlFile
 from woqtool.option import Values, one_of, options_of
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.text import parse_bytes
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -36,8 +37,14 @@ def _several(item: Any) -> Any:
     return Annotated[list[item], Field(min_length=1), as_list]
 
 
+def _size_or_number(value: Any) -> Any:
+    size = parse_bytes(value) if isinstance(value, str) else None
+    return value if size is None else size
+
+
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Number = Annotated[float, Field(allow_inf_nan=False)]
+Bound = Annotated[Number, BeforeValidator(_size_or_number, float | str)]
 
 QUANTIZE_OPTIONS = _fields(QuantizeSettings)
 RUNTIME_OPTIONS = {key: kind for key, kind in _fields(RuntimeOptions).items() if key != "context"}  # all share that
@@ -77,8 +84,8 @@ EvalSyntax = _optional(
 GateSyntax = _optional(
     "Gate",
     {
-        "max": Number,
-        "min": Number,
+        "max": Bound,
+        "min": Bound,
         "max_drop": Annotated[Number, Field(ge=0)],
         "max_ratio": Annotated[Number, Field(gt=0)],
         "no_worse_than": Selector,
@@ -90,7 +97,9 @@ GateSyntax = _optional(
 RecipeSyntax = _optional(
     "Recipe",
     {
-        "version": _field(one_of((1,))),
+        "version": _field(one_of((1, 2))),
+        "undecided": _field(one_of(("fail", "warn"))),
+        "accept": _several(Text),
         "model": Text,
         "quantize": QuantizeSyntax,
         "matrix": MatrixSyntax,

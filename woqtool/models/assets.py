@@ -89,14 +89,17 @@ class Assets:
         for name, template in chat_templates(self.files).items():
             files["chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"] = template
         written = {name: text.encode() for name, text in files.items() if fmt.FILE_NAME.fullmatch(name)}
-        with self._unpacked("the tokenizer", written) as folder:  # for some model types it insists on its own class
-            stock = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        stock = self.stock_tokenizer(written)  # for some model types it insists on its own class
         if stock.encode(VARIED_TEXT) != tokenizer.encode(VARIED_TEXT):
             notice(
                 f"AutoTokenizer makes a {type(stock).__name__} of this export, which splits text otherwise than the "
                 "published tokenizer.json. Load it with PreTrainedTokenizerFast."
             )
         return written
+
+    def stock_tokenizer(self, more_files: Mapping[str, bytes] | None = None) -> Any:
+        with self._unpacked("the tokenizer", more_files) as folder:
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
     @cached_property
     def _tokenizer(self) -> tuple[Any, bool]:
@@ -111,13 +114,19 @@ class Assets:
         with self._unpacked("generation_config.json") as folder:
             return transformers.GenerationConfig.from_pretrained(folder)
 
+    @cached_property
+    def config_with_defaults(self) -> dict[str, Any]:
+        return json.loads(self.config.to_json_string(use_diff=False))
+
+    @cached_property
+    def resolved_config(self) -> dict[str, Any]:
+        return without_idle_keys(self.config_with_defaults, type(self.config), self.model_class)
+
     def embedded(self) -> dict[str, bytes]:
         """A checkpoint's files, by tensor name. For readers without transformers they include the config with its
         defaults filled in, and the tokenizer as one file."""
-        config = json.loads(self.config.to_json_string(use_diff=False))
-        config = without_idle_keys(config, type(self.config), self.model_class)
         files = {fmt.FILES + name: data for name, data in self.files.items()}
-        files[fmt.RESOLVED + CONFIG] = f"{json.dumps(config, indent=2, sort_keys=True)}\n".encode()
+        files[fmt.RESOLVED + CONFIG] = f"{json.dumps(self.resolved_config, indent=2, sort_keys=True)}\n".encode()
         if self.has_tokenizer and (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
             files[fmt.RESOLVED + "tokenizer.json"] = backend.to_str().encode()
         return files

@@ -69,8 +69,7 @@ def _operations(config: dict[str, Any], config_class: Any, model_class: Any) -> 
                 settings = config_class.from_dict(copy.deepcopy(config))
                 model = model_class._from_config(settings, attn_implementation="eager").eval()
             ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
-            cache = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=True).past_key_values
-            model(input_ids=ids[:, :1], past_key_values=cache)  # some keys, such as a window, only the cache reads
+            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=True)  # only it reads some windows
     except Exception:
         return None
     return recorder.operations

@@ -1,8 +1,10 @@
 """A model's files, wherever they are. They are found once and then pinned: one that changes later is an error."""
 
 import fnmatch
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -11,7 +13,7 @@ from huggingface_hub import constants as hub_constants
 
 from woqtool.advice import gguf_refusal
 from woqtool.checkpoint import format as fmt
-from woqtool.errors import InputError
+from woqtool.errors import InputError, WoqError
 from woqtool.files import Watch
 from woqtool.text import parse_json, some_of
 
@@ -28,6 +30,7 @@ TOKENIZER_FILES = (
 )
 SMALL_FILES = (*TOKENIZER_FILES, CONFIG, GENERATION_CONFIG, "*processor_config.json")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; either may be an index of shards
+CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHT_FILES)
@@ -90,6 +93,19 @@ class ModelFiles(ABC):
                 else InputError(f"{self.label} has no {CONFIG}. Give a model saved by transformers' save_pretrained.")
             )
         return {name: self.read(name) for name in matching(self.names, SMALL_FILES) if fmt.FILE_NAME.fullmatch(name)}
+
+    def licence(self) -> dict[str, str]:
+        """As the model's card states it, for the card of an export. Empty if it states none."""
+        with suppress(OSError, WoqError):
+            if CARD in self.names:
+                with self.open_card() as file:
+                    front = file.read(100_000).decode("utf-8-sig", "replace").partition("\n---")[0]
+                found = re.search(r"^license:\s*[\"']?([\w.+-]+)", front, re.MULTILINE)
+                return {"license": found[1]} if found and front.startswith("---") else {}
+        return {}
+
+    def open_card(self) -> IO[bytes]:
+        return self.path(CARD).open("rb")
 
     def adapter_config(self) -> dict[str, Any]:
         if ADAPTER_CONFIG not in self.names:
@@ -169,6 +185,9 @@ class Folder(ModelFiles):
         self._watch.add(self.folder / name)
         return self.folder / name
 
+    def open_card(self) -> IO[bytes]:
+        return (self.folder / CARD).open("rb")  # unwatched: it is no part of the model
+
     @property
     def state(self) -> object:
         names = self.weight_files if self.has_weights else []
@@ -195,6 +214,9 @@ class Adapted(ModelFiles):
 
     def path(self, name: str) -> Path:
         return self._owners[name].path(name)
+
+    def open_card(self) -> IO[bytes]:
+        return self._base.open_card()
 
     def is_local(self, name: str) -> bool:
         return self._owners[name].is_local(name)

@@ -19,6 +19,7 @@ from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
 from woqtool.calibration.text import calibration_file
 from woqtool.calibration.workspace import Workspace
+from woqtool.checkpoint.solved import solved_record
 from woqtool.checkpoint.writer import Manifest
 from woqtool.engine.interface import require_known
 from woqtool.errors import MachineError, first_line
@@ -31,6 +32,7 @@ from woqtool.pipeline.self_text import sample_text
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.pipeline.write import rehearse, require_room, write_checkpoint
 from woqtool.progress import notice, status
+from woqtool.quant.floats import to_float32
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime
 from woqtool.text import human_bytes
@@ -78,7 +80,11 @@ def write_calibrated(
             module = METHODS[settings.method].module
             solution = importlib.import_module(module).solve(job) if module else {}
         final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in job.layers.values()]
-        plan = replace(plan, layers=final, settings={**plan.settings, **record})
+        solved = {
+            name: solved_record(read().dequantize(), to_float32(source.matrix(source.structure.sites[name])))
+            for name, read in solution.items()
+        }
+        plan = replace(plan, layers=final, settings={**plan.settings, **record}, solved=solved)
         text_file.require_unchanged()
         write_checkpoint(source, plan, output, runtime, force, solution)
         remove(folder)

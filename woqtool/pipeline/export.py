@@ -49,8 +49,8 @@ def export_checkpoint(
     require("--format", format_name, one_of(FORMATS))
     require("--dtype", dtype, one_of(FLOAT_TYPES))
     is_folder = format_name in FOLDERS
-    if not is_folder and (dtype != "fp32" or report is not None):
-        raise InputError("--dtype and --report are for the formats that are folders. Leave them out.")
+    if not is_folder and dtype != "fp32":
+        raise InputError("--dtype is for the formats that are folders. Leave it out.")
     checkpoint, target = Checkpoint(path), Path(output).expanduser()
     _check_output(target, checkpoint.path, is_folder, force)
     before = _states(target)
@@ -59,7 +59,7 @@ def export_checkpoint(
     fit = FORMATS[format_name](contents)
     if fit.problems:
         raise InputError(f"{path} can't be exported as {format_name}. {' '.join(fit.problems[:2])}")
-    gate = _gate_results(checkpoint, report) if is_folder else None
+    gate = _gate_results(checkpoint, report, is_folder)
     packing = FOLDERS[format_name](contents) if is_folder else None
     moved = _scale_rounding(checkpoint, fit)
     narrowed = dtype != "fp32" and len(packing.packed if packing else ()) < len(contents.layers)
@@ -72,6 +72,10 @@ def export_checkpoint(
     if narrowed:
         most = "0.4%" if dtype == "bf16" else "0.05%"
         notes.append(f"Layers that become floats are rounded to {dtype}, by up to {most}. In fp32 they are exact.")
+    if gate and gate["verdict"] != "passed":
+        notes.append(
+            f"Warning: this checkpoint did not pass the gate {gate['recipe']}: {gate['verdict']}. See its report."
+        )
     for note in notes:
         notice(note)
     require_disk(target, fit.bytes, f"Writing {target}", "choose another disk with -o")
@@ -144,7 +148,7 @@ def _scale_rounding(checkpoint: Checkpoint, fit: Fit) -> float:
     return worst
 
 
-def _gate_results(checkpoint: Checkpoint, report: str | Path | None) -> dict[str, Any] | None:
+def _gate_results(checkpoint: Checkpoint, report: str | Path | None, has_card: bool) -> dict[str, Any] | None:
     """The variant of a report that scored these very weights. If several did, the worst."""
     path = DEFAULT_REPORT if report is None else Path(report).expanduser()
     path = path / DEFAULT_REPORT.name if path.is_dir() else path
@@ -154,13 +158,17 @@ def _gate_results(checkpoint: Checkpoint, report: str | Path | None) -> dict[str
         raise InputError(f"{path} is over the limit of {MAX_REPORT_BYTES:,} bytes. Give a report of `woq run`.")
     found = parse_json(path.read_bytes(), str(path))
     try:
-        scored = [v for v in found["variants"] if v.get("checkpoint") == checkpoint.digest and v["results"]]
-        extras = {"recipe": found["recipe"], "baseline": found["baseline"]["results"]}
+        scored = [v for v in found["variants"] if v.get("checkpoint") == checkpoint.digest]
+        extras = {"recipe": found["recipe"], "baseline": found["baseline"]["results"], "passages": found["passages"]}
+        scored = [{"verdict": variant["status"]} | variant for variant in scored]  # older reports have only that
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a report of `woq run`. Give its report.json with --report.") from error
     if scored:
-        return min(scored, key=lambda variant: variant["passed"]) | extras
+        return (
+            min(scored, key=lambda variant: (variant["verdict"] == "passed", variant["verdict"] != "failed")) | extras
+        )
     if report is not None:
         raise InputError(f"No variant in {path} is {checkpoint.path}. Run a recipe with it as a `checkpoint`.")
-    notice(f"No variant in {path} is {checkpoint.path}, so the model card has no gate results.")
+    if has_card:
+        notice(f"No variant in {path} is {checkpoint.path}, so the model card has no gate results.")
     return None

@@ -44,7 +44,7 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
         floats={name: spec for name, spec in source.specs.items() if name not in quantized},
         ignored=source.ignored,
         blobs=assets.embedded(),
-        source=source.location.identity | {"class": assets.model_class.__name__},
+        source=source.location.identity | source.location.licence() | {"class": assets.model_class.__name__},
         settings=settings.metadata(),
     )
     if settings.for_:

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.cache import Cache, small_file_digests
-from woqtool.calibration.records import Conversation
-from woqtool.calibration.text import render_undated
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.writer import Manifest
+from woqtool.engine.chat import FIXED_DATE, render_chat
 from woqtool.engine.interface import Decoding, Engine, added_prefix
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import MachineError
@@ -77,9 +76,8 @@ def _openings(assets: Assets, length: int) -> list[list[int]]:
     openings = [(added_prefix(tokenizer)[: length - 1] if tokenizer else []) or [start]]
     if tokenizer and tokenizer.chat_template:
         try:
-            text, marker, _ = render_undated(tokenizer, Conversation([{"role": "user", "content": MARKER}])).partition(
-                MARKER
-            )
+            turn = render_chat(tokenizer, [{"role": "user", "content": MARKER}], **FIXED_DATE)
+            text, marker, _ = turn.partition(MARKER)
         except Exception:
             text = marker = ""
         turn = tokenizer.encode(text, add_special_tokens=False)

@@ -33,7 +33,7 @@ def decoder_faults(
     checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, tokens: list[int]
 ) -> list[tuple[str, str]]:
     """Modules and messages."""
-    steps, hidden = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens)
+    steps, hidden, logits = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens)
     model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
     errors: dict[tuple[str, str], float] = {}
 
@@ -64,7 +64,8 @@ def decoder_faults(
             )
         last = partial(force, (config.final_norm or config.embedding).name, "final norm", hidden)
         hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(last))
-        model(input_ids=torch.tensor([tokens]), use_cache=False)
+        expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -len(logits) :]
+        compare((config.head or config.embedding).name, "logits", logits, expected)
     return [
         (
             name,
@@ -75,8 +76,8 @@ def decoder_faults(
     ]
 
 
-def _trace(engine: NativeEngine, tokens: list[int]) -> tuple[list[Floats], Floats]:
-    """What the decoder's trace sees, as [tokens, width] each, and the head's input."""
+def _trace(engine: NativeEngine, tokens: list[int]) -> tuple[list[Floats], Floats, Floats]:
+    """What the decoder's trace sees, as [tokens, width] each, the head's input, and the last tokens' logits."""
     cache = engine.decoder.new_cache(len(tokens))
     calls = []
     for part in (tokens[:-DECODED], *([token] for token in tokens[-DECODED:])):
@@ -84,4 +85,4 @@ def _trace(engine: NativeEngine, tokens: list[int]) -> tuple[list[Floats], Float
         seen = engine.decoder.forward([(cache, part, len(part))], hidden, traced=True)
         calls.append([*(values.reshape(len(part), -1) for values in seen), hidden])
     *steps, hidden = (np.concatenate(step) for step in zip(*calls, strict=True))
-    return steps, hidden
+    return steps, hidden, engine.logits(hidden[-2 * DECODED :])

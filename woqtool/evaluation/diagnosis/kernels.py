@@ -1,5 +1,6 @@
 """The `kernel` stage: does a kernel compute what a float product of the stored values does?"""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from woqtool.evaluation.diagnosis import patterns
 from woqtool.evaluation.diagnosis.patterns import Pattern
 from woqtool.evaluation.diagnosis.weights import SAMPLE_ROWS, energy
+from woqtool.quant.floats import to_float32
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import matrix as kernels
 from woqtool.runtime.device_matrix import DeviceMatrix
@@ -25,6 +27,12 @@ TOLERANCE = 2e-5
 
 def product(x: Floats, values: Floats) -> Floats:
     return (torch.from_numpy(np.ascontiguousarray(x)) @ torch.from_numpy(values).T).numpy()
+
+
+@functools.lru_cache(4)
+def noise(k: int) -> Floats:
+    """In place of real activations, and heavy-tailed as those are."""
+    return np.random.default_rng(0).standard_t(3, (sum(BATCHES), k)).astype(np.float32)
 
 
 class KernelCheck:
@@ -89,8 +97,8 @@ class KernelCheck:
     def _judge(self, actual: Floats, stored: Floats, rows: slice, compute: str) -> tuple[Floats, NDArray[np.bool_]]:
         """The expected output, and where the actual one misses it. Rounded activations are no fault."""
         expected = product(kernels.rounded_activations(self._x, compute), stored)
-        part = self._weight.rows(rows)
+        scheme, scales = self._weight.scheme, to_float32(self._weight.scales[rows])
         # Kernels sum raw codes and take the zero point off afterwards, so their rounding scales with both.
-        reach = np.linalg.norm(part.per_input(part.scales), axis=1) * 2**part.scheme.bits
+        reach = np.linalg.norm(scales, axis=1) * math.sqrt(min(scheme.group_size, self._weight.k)) * 2**scheme.bits
         tolerance = TOLERANCE * np.outer(np.linalg.norm(self._x, axis=1), reach)
         return expected, ~(np.abs(actual - expected) <= tolerance) & np.isfinite(expected)

@@ -12,7 +12,9 @@ from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.models.loading import fp32_bytes, load_float
 from woqtool.models.source import SourceModel
 from woqtool.models.torch_engine import RESIDENT_REFERENCE_BYTES
+from woqtool.progress import progress
 
+LOGITS_PER_PASS = 1 << 24
 WINDOW_TOKENS = 64
 WINDOWS = 8  # half as many for a large model, whose activations are all held at once
 
@@ -25,6 +27,9 @@ class Use:
     output_norm: float
     gradient: torch.Tensor | None = None  # [tokens, n]; for an embedding, [tokens, k]
 
+    def keep(self, gradient: torch.Tensor) -> None:
+        self.gradient = gradient.reshape(-1, gradient.shape[-1]).bfloat16()  # the head's is as large as the logits
+
 
 def probe_windows(source: SourceModel, count: int) -> list[list[int]]:
     """Of one length, and from all over the default text."""
@@ -33,8 +38,8 @@ def probe_windows(source: SourceModel, count: int) -> list[list[int]]:
     return windows[:: max(1, len(windows) // count)][:count]
 
 
-def probe(source: SourceModel) -> tuple[dict[str, list[Use]], int]:
-    """Each site's uses, and the number of tokens.
+def probe(source: SourceModel) -> tuple[dict[str, list[Use]], list[list[int]]]:
+    """Each site's uses, and the text.
 
     The gradient is that of the log-probability of tokens drawn from the model itself. Its square is the Fisher
     information, so a change d in a layer's output costs a KL of about (gradient . d)^2 / 2.
@@ -43,7 +48,7 @@ def probe(source: SourceModel) -> tuple[dict[str, list[Use]], int]:
     model = load_float(
         source, streamed=large or any(site.expert is not None for site in source.structure.sites.values())
     )
-    ids = torch.tensor(probe_windows(source, WINDOWS // 2 if large else WINDOWS))
+    windows = probe_windows(source, WINDOWS // 2 if large else WINDOWS)
     uses: dict[str, list[Use]] = {name: [] for name in source.structure.sites}
 
     def record(name: str, _: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
@@ -51,17 +56,21 @@ def probe(source: SourceModel) -> tuple[dict[str, list[Use]], int]:
         use = Use(x.reshape(-1, x.shape[-1]) if x.is_floating_point() else x.reshape(-1), float(output.detach().norm()))
         uses[name].append(use)
         output = output if output.requires_grad else output.detach().requires_grad_()
-        output.register_hook(lambda gradient: setattr(use, "gradient", gradient.reshape(-1, gradient.shape[-1])))
+        output.register_hook(use.keep)
         return output.clone()  # the model may go on to change it in place
 
     for site in source.structure.sites.values():
         for name in (site.name, *site.tied):
             model.get_submodule(name).register_forward_hook(partial(record, site.name))
-    with torch.enable_grad():
-        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.flatten(0, 1)
-        drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=torch.Generator().manual_seed(0))
-        torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
-    return uses, ids.numel()
+    random, vocabulary = torch.Generator().manual_seed(0), model.get_output_embeddings().weight.shape[0]
+    at_once = max(1, LOGITS_PER_PASS // (vocabulary * len(windows[0])))
+    with torch.enable_grad(), progress("Probing", len(windows)) as advance:
+        for ids in torch.tensor(windows).split(at_once):
+            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.flatten(0, 1)
+            drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=random)
+            torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
+            advance(len(ids))
+    return uses, windows
 
 
 class LossEstimate:
@@ -76,7 +85,7 @@ class LossEstimate:
         change = torch.from_numpy(np.ascontiguousarray(error))
         for index, ((use, gradient), effect) in enumerate(zip(self._uses, self._effects, strict=True)):
             if use.inputs.is_floating_point():
-                effect += ((gradient[:, rows] @ change) * use.inputs).sum(1)
+                effect += ((gradient[:, rows].float() @ change) * use.inputs).sum(1)
             else:
                 here = (use.inputs >= rows.start) & (use.inputs < rows.stop)
                 local = use.inputs[here] - rows.start

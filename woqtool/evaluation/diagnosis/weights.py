@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.checkpoint.format import IMPORTED, Layer
+from woqtool.checkpoint.solved import ValueDigest
 from woqtool.evaluation.diagnosis import patterns
 from woqtool.evaluation.diagnosis.patterns import Pattern
 from woqtool.quant.floats import to_float32
@@ -17,6 +18,7 @@ from woqtool.quant.weight import QuantizedWeight
 Floats = NDArray[np.float32]
 
 SAMPLE_ROWS = 256
+SCREENED_ROWS = 32  # trying every pattern on more would take most of an audit's time
 # A calibrated method may add this much to a few times rounding's error, as a share of the weight's energy.
 # Values unrelated to the source are off by 1 or more. gptq moves SmolLM2's by up to 0.09 at int4, and 0.67 at int2.
 CALIBRATION_ALLOWANCE = 0.3
@@ -71,7 +73,12 @@ def channel_gains(source: Floats, stored: Floats) -> Floats:
 class WeightCheck:
     """Takes a layer in runs of rows, then gives its verdict."""
 
-    def __init__(self, layer: Layer, sym_range: str) -> None:
+    def __init__(self, layer: Layer, sym_range: str, solved: Any = None, rescaled: bool = True) -> None:
+        """`solved` is the checkpoint's record of it. `rescaled` says if an imported layer's channels may have been."""
+        self._solved = solved if isinstance(solved, dict) else None
+        self._digest = ValueDigest()
+        self._rescaled = rescaled and layer.method == IMPORTED  # our own methods rescale no channel
+        self._unlike_rounding = 0
         self._layer = layer
         self._sym_range = sym_range
         self._plain = layer.method == "rtn"
@@ -83,12 +90,21 @@ class WeightCheck:
         error = self._residual(source, stored)
         scheme = self._layer.scheme
         step, bound = rounding_bound(source, scheme, self._sym_range)
-        worst = np.maximum.reduceat(np.abs(error), np.arange(0, source.shape[1], scheme.group_size), axis=1)
-        self._strays += int((~(worst <= bound)).sum())
+        if self._plain:
+            worst = np.maximum.reduceat(np.abs(error), np.arange(0, source.shape[1], scheme.group_size), axis=1)
+            self._strays += int((~(worst <= bound)).sum())
+        if self._solved:
+            self._digest.add(stored)
         self._size += energy(source)
         self._error += energy(error)
         self._rounding += energy(step) * source.shape[1] / step.shape[1] / 12
         return error
+
+    def compare(self, stored: QuantizedWeight, rounded: QuantizedWeight) -> None:
+        """With the same rows, rounded afresh. The bound trusts no code, and this misses no change however small."""
+        parts = [(weight.packed, weight.scales.view(np.uint8), weight.zero_points()) for weight in (stored, rounded)]
+        if not all(map(np.array_equal, *parts)):
+            self._unlike_rounding += int((stored.dequantize() != rounded.dequantize()).sum())
 
     @property
     def relative_error(self) -> float:
@@ -98,8 +114,16 @@ class WeightCheck:
         """A message and the pattern, or None for a healthy layer. `read` gives rows of the source."""
         layer = self._layer
         if self._plain and not self._strays:
-            return None
-        pattern = self._find_pattern(weight, read)
+            changed = f"{self._unlike_rounding:,} of its values are not those that rounding the source gives."
+            return (changed, None) if self._unlike_rounding else None
+        as_solved = self._solved is not None and self._solved.get("values") == str(self._digest)
+        is_changed = self._plain or (self._solved is not None and not as_solved)
+        is_suspect = is_changed or self._find_pattern(weight, read, SCREENED_ROWS)
+        pattern = self._find_pattern(weight, read, SAMPLE_ROWS) if is_suspect else None
+        ending = f": {pattern.description}." if pattern else "."
+        if self._solved and not as_solved:
+            errors = f"{self.relative_error:.4f} of the source's size, and was {self._solved.get('error')}"
+            return f"Its values are not those that {layer.method} solved. Their error is {errors}{ending}", pattern
         if not self._plain and pattern is None:
             allowed = CALIBRATION_FACTOR * self._rounding + CALIBRATION_ALLOWANCE * self._size
             if self._error <= min(allowed, (0.9 if layer.method == IMPORTED else 0.97) * self._size):
@@ -111,10 +135,10 @@ class WeightCheck:
         )
         if self._plain:
             message += f"; {self._strays:,} of {layer.n * layer.scheme.groups(layer.k):,} groups are out of its reach"
-        return message + (f": {pattern.description}." if pattern else "."), pattern
+        return message + ending, pattern
 
     def _residual(self, source: Floats, stored: Floats) -> Floats:
-        if self._layer.method != IMPORTED:  # our own methods rescale no channel
+        if not self._rescaled:
             return stored - source
         # What the source doesn't explain of the stored values, at the source's size. Dividing by the gains instead
         # would blow up the channels that a method has shrunk because no input reaches them.
@@ -122,8 +146,8 @@ class WeightCheck:
         unexplained = stored - source * channel_gains(source, stored)
         return unexplained * np.float32(math.sqrt(energy(source) / size)) if size else -source
 
-    def _find_pattern(self, weight: QuantizedWeight, read: Callable[[slice], Floats]) -> Pattern | None:
-        rows = slice(0, SAMPLE_ROWS)
+    def _find_pattern(self, weight: QuantizedWeight, read: Callable[[slice], Floats], count: int) -> Pattern | None:
+        rows = slice(0, count)
         sample, source = weight.rows(rows), read(rows)
         stored = sample.dequantize()
 

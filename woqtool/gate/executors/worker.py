@@ -6,9 +6,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import xxhash
+
 from woqtool.cache import Cache, build_id, file_digest
-from woqtool.engine.interface import Engine, added_prefix
+from woqtool.engine.interface import Engine, added_prefix, encode_prompt, greedy_tokens
 from woqtool.errors import MachineError
+from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import compare
 from woqtool.evaluation.divergence import Divergences, Reference
 from woqtool.evaluation.settings import EvalSettings
@@ -17,6 +20,9 @@ from woqtool.pipeline.quantize import make_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime import sycl
 from woqtool.runtime.options import RuntimeOptions
+
+DIGEST_TOKENS = 160  # more than one of attention's chunks of keys
+WORD_TOKENS = 6
 
 
 class Worker:
@@ -58,12 +64,12 @@ class Worker:
         return engine.runtime | {"adds_bos": bool(added_prefix(engine.tokenizer))}
 
     def answer(
-        self, target: Target, options: RuntimeOptions, task: str, batch_size: int | None, kind: str, asked: list[Any]
+        self, target: Target, options: RuntimeOptions, task: str, settings: EvalSettings, kind: str, asked: list[Any]
     ) -> list[Any]:
         """lm-eval's requests of one kind, as their arguments."""
         from woqtool.evaluation.harness_model import HarnessModel
 
-        model = HarnessModel(self._engine(target, options), task, options.context, batch_size)
+        model = HarnessModel(self._engine(target, options), task, options.context, settings)
         return getattr(model, kind)([SimpleNamespace(args=arguments) for arguments in asked])
 
     def compare(
@@ -83,6 +89,37 @@ class Worker:
         return compare(
             task, data, engine, Reference(reference, self._cache, identity), settings, options.context, shard
         )
+
+    def write_answers(
+        self, target: Target, options: RuntimeOptions, asked: list[Any], settings: EvalSettings
+    ) -> list[str]:
+        """Greedy ones, to show: a turn of a chat, or the word that follows a text."""
+        engine = self._engine(target, options)
+        tokenizer, context = engine.tokenizer, options.context or engine.max_context or chat_fidelity.CONTEXT
+        is_chat = isinstance(asked[0], dict)
+        if is_chat:
+            prompts = [chat_fidelity.prompt_tokens(tokenizer, turn, settings.template_variables()) for turn in asked]
+        else:
+            prompts = [encode_prompt(tokenizer, text) or [tokenizer.eos_token_id or 0] for text in asked]
+        most = min(chat_fidelity.ANSWER_TOKENS if is_chat else WORD_TOKENS, context // 2)
+        answers = greedy_tokens(engine, [prompt[most - context :] for prompt in prompts], most)
+        texts = [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers]
+        return texts if is_chat else [" ".join(text.split()[:1]) for text in texts]
+
+    def logits_digest(self, target: Target, options: RuntimeOptions) -> str | None:
+        """On fixed tokens. None unless every CPU gives the same bits."""
+        engine = self._engine(target, options)
+        if (engine.runtime["engine"], options.device) != ("native", "cpu") or options.compute == "bf16":
+            return None
+        count = min(DIGEST_TOKENS, engine.max_context or DIGEST_TOKENS)
+        tokens = [place * 7919 % engine.vocabulary for place in range(count)]
+        return xxhash.xxh3_64_hexdigest(engine.logits(engine.hidden([tokens], [min(count, 4)])).tobytes())
+
+    def audit(self, target: CheckpointTarget, model: FloatTarget, options: RuntimeOptions) -> list[dict[str, Any]]:
+        from woqtool.evaluation.diagnosis.audit import audit
+
+        self._loaded = None
+        return [asdict(finding) for finding in audit(target.checkpoint, model.model, options)]
 
     def profile(self, target: CheckpointTarget, model: FloatTarget) -> dict[str, float]:
         from woqtool.evaluation.diagnosis.diagnose import error_profile

@@ -1,5 +1,6 @@
 """A suite for each variant and a case for each check, as CI servers show them."""
 
+from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
@@ -19,21 +20,31 @@ def render(report: RunReport) -> str:
 def _suite(variant: VariantReport) -> Element:
     name = printable(variant.name)
     suite = Element("testsuite", name=name)
+    seen: Counter[str] = Counter()
+
+    def add_case(title: str, outcome: str | None, message: str, lines: list[str | None]) -> None:
+        seen[title] += 1
+        title += f" ({seen[title]})" if seen[title] > 1 else ""
+        case = SubElement(suite, "testcase", classname=name, name=printable(title))
+        body = SubElement(case, outcome, message=printable(message)) if outcome else SubElement(case, "system-out")
+        body.text = printable("\n".join(filter(None, [message, *lines])))
+
+    findings = [f"{f['layer']} ({f['stage']}): {f['message']}" for f in variant.findings]
+    if_undecided = "failure" if variant.exit_code == 1 else "skipped"
     for check in variant.checks:
         rule = f"{check.rule} {check.against}" if check.rule == "no_worse_than" else check.rule
-        case = SubElement(suite, "testcase", classname=name, name=printable(f"{check.metric} {rule}"))
         message = f"{check.metric} is {figure(check.value)} and must be {check.requirement}"
-        lines = [message, describe(check.comparison), check.note]
-        if not check.passed:
-            lines += [variant.diagnosis, *(f"{f['layer']} ({f['stage']}): {f['message']}" for f in variant.findings)]
-        attributes = {} if check.passed else {"message": printable(message)}
-        SubElement(case, "system-out" if check.passed else "failure", attributes).text = printable(
-            "\n".join(filter(None, lines))
-        )
-    if variant.status in ("skipped", "error") or not variant.checks:
-        case = SubElement(suite, "testcase", classname=name, name="runs")
-        if not variant.passed:
-            SubElement(case, variant.status, message=printable(variant.reason or ""))
+        outcome = {"passed": None, "failed": "failure", "undecided": if_undecided}[check.verdict]
+        lines = [describe(check.comparison), check.note, *([variant.diagnosis, *findings] if outcome else [])]
+        add_case(f"{check.metric} {rule}", outcome, f"{check.verdict.capitalize()}: {message}", lines)
+    if findings:
+        add_case("audit", "failure", variant.diagnosis or "", [*findings])
+    if variant.status in ("skipped", "error"):
+        add_case("runs", variant.status, variant.reason or "", [])
+    elif not variant.audited:
+        add_case("audit", if_undecided, "Undecided: the audit needs the float model.", [])
+    elif not seen:
+        add_case("runs", None, "", [])
     _count(suite)
     return suite
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.paired import Comparison
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.text import figure, human_bytes, some_of
@@ -39,7 +41,7 @@ def metric_values(results: dict[str, dict[str, float | None]]) -> dict[str, floa
 
 def headline_metrics(report: RunReport) -> list[str]:
     """Those that are checked, or failing that, all."""
-    checked = [check.metric for variant in report.variants for check in variant.checks]
+    checked = [check.metric for variant in report.variants for check in variant.checks if "." in check.metric]
     return list(dict.fromkeys(checked or [name for v in report.variants for name in metric_values(v.results)]))[:5]
 
 
@@ -57,16 +59,30 @@ def overview(report: RunReport) -> Table:
     )
     for variant in report.variants:
         size = human_bytes(variant.file_bytes) if variant.file_bytes else ""
-        rows.append((variant.name, variant.status, size, figure(variant.bits_per_weight), *scores(variant.results)))
+        rows.append((variant.name, variant.verdict, size, figure(variant.bits_per_weight), *scores(variant.results)))
     return Table(("Variant", "Result", "Size", "Bits", *metrics), rows, 2)
 
 
 def checks(variant: VariantReport) -> Table:
     rows: list[tuple[str, ...]] = [
-        ("passed" if c.passed else "failed", c.metric, figure(c.value), c.requirement, describe(c.comparison))
-        for c in variant.checks
+        (c.verdict, c.metric, figure(c.value), c.requirement, describe(c.comparison)) for c in variant.checks
     ]
     return Table(("Result", "Metric", "Value", "Must be", "Difference [95% interval]"), rows, 5)
+
+
+def describe_change(variant: VariantReport) -> str | None:
+    """Whether anything has changed since the lock, and once that is known, whether it matters."""
+    if variant.changed is None:
+        return None
+    if not variant.changed:
+        return "Nothing has changed since the lock: the checkpoint and its logits are the same, bit for bit."
+    what = (
+        "The checkpoint has" if "checkpoint" in variant.changed else "The checkpoint is the same, but its logits have"
+    )
+    held = [check.passed for check in variant.checks if check.rule == "lock"]
+    if not held:
+        return f"{what} changed since the lock."
+    return f"{what} changed since the lock, {'too little to matter' if all(held) else 'and its scores with it'}."
 
 
 def notes(variant: VariantReport) -> list[str]:
@@ -74,6 +90,9 @@ def notes(variant: VariantReport) -> list[str]:
         variant.reason,
         *(check.note and f"{check.metric}: {check.note}" for check in variant.checks),
         variant.diagnosis,
+        *(f"Accepted by the recipe, in {finding['layer']}: {finding['message']}" for finding in variant.accepted),
+        describe_change(variant),
+        *(describe_kl(task, scores) for task, scores in variant.results.items() if task in BUILTIN_TASKS),
         f"Ran on {', '.join(variant.nodes)}." if variant.nodes else None,
     ]
     return list(dict.fromkeys(filter(None, found)))
@@ -103,7 +122,24 @@ def ranking(layers: list[dict[str, Any]], most: int = COSTLIEST_LAYERS) -> Table
     return Table(("Costliest healthy layers", "Share of the loss", "Estimated KL", "Weight error"), rows, 1)
 
 
-def details(variant: VariantReport) -> list[Table | str]:
+def answers(variant: VariantReport, baseline: str) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (example["prompt"], example["baseline"] or "(nothing)", example["answer"] or "(nothing)")
+        for example in variant.answers
+    ]
+    return Table(("Prompts whose answers changed", f"Answer of {baseline}", "Quantized"), rows, 3)
+
+
+def moved(variant: VariantReport, baseline: str) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (one["prompt"], f"{one['task']}.{one['metric']}", figure(one["baseline"]), figure(one["value"]))
+        for one in variant.moved
+    ]
+    return Table(("Passages that moved most", "Metric", baseline[0].upper() + baseline[1:], "Quantized"), rows, 2)
+
+
+def details(variant: VariantReport, baseline: str, examples: bool = True) -> list[Table | str]:
     """All that is said about a variant, in order."""
     parts: list[Table | str] = [checks(variant), *notes(variant), findings(variant.findings), ranking(variant.ranking)]
+    parts += [answers(variant, baseline), moved(variant, baseline)] if examples else []
     return [part for part in parts if isinstance(part, str) or part.rows]

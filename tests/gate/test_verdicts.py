@@ -1,0 +1,147 @@
+"""Passed, failed or undecided, and how often each is wrong."""
+
+import json
+from pathlib import Path
+
+import junitparser
+import numpy as np
+import pytest
+
+from tests import tiny
+from woqtool.evaluation.scores import Metric, Samples
+from woqtool.gate import sampling
+from woqtool.gate.checks import Sample, decide
+from woqtool.gate.recipe import Rule
+
+MARGIN = 0.05
+RUNS = 600
+
+
+def metric(values, higher_is_better=False, exponential=False):
+    return Metric.of(Samples(np.array(values, float), np.ones(len(values)), exponential), higher_is_better)
+
+
+def check(kind, amount, ours, theirs, version=2, confidence=0.95):
+    sample = Sample(len(ours.samples.totals), confidence)
+    return decide(Rule("a", "task.metric", kind, amount, None, ()), ours, theirs, "b", sample, version)
+
+
+@pytest.mark.parametrize(
+    ("kind", "amount", "values", "higher_is_better", "verdict"),
+    [
+        ("max", 2.1, (2, 2.2), False, "passed"),
+        ("max", 2.05, (0, 4.2), False, "failed"),  # the measured value decides, however wide the interval
+        ("min", 2.2, (2, 2.2), True, "failed"),
+        ("max_drop", 0.5, (1.5, 1.6), True, "passed"),
+        ("max_drop", 0.4, (1.5, 1.501), True, "failed"),
+        ("max_drop", 0.4, (1.5, 1.6), True, "undecided"),
+        ("max_drop", 0.4, (2.5, 2.501), False, "failed"),  # a drop is a loss, whichever way that is
+        ("max_ratio", 1.2, (2.3, 2.4), False, "passed"),
+        ("max_ratio", 1.1, (2.3, 2.301), False, "failed"),
+        ("max_ratio", 1.1, (1.7, 1.701), True, "failed"),
+        ("no_worse_than", 0, (2, 2), False, "passed"),
+        ("no_worse_than", 0.02, (2.03, 2.03), False, "passed"),
+        ("no_worse_than", 0.02, (2.1, 2.101), False, "failed"),
+        ("no_worse_than", 0.02, (1.9, 1.901), True, "failed"),
+        ("no_worse_than", 0.02, (1.9, 2.9), False, "undecided"),
+        *(
+            (kind, 1e9 * sign, (np.nan, 1), False, "failed")
+            for kind, sign in [("max", 1), ("min", -1), ("max_ratio", 1), ("no_worse_than", 1)]
+        ),
+    ],
+)
+def test_each_kind_of_gate(kind, amount, values, higher_is_better, verdict):
+    found = check(kind, amount, metric(values, higher_is_better), metric((2, 2), higher_is_better))
+    assert (found.verdict, found.passed) == (verdict, verdict == "passed")
+
+
+def test_version_1_lets_an_undecided_check_pass_unless_half_the_score_is_lost():
+    theirs = metric([1, 1, 1] + [0] * 7, True)
+    found = [check("no_worse_than", 0.02, metric([1] * n + [0] * (10 - n), True), theirs, 1) for n in (2, 0)]
+    assert [(one.verdict, one.passed) for one in found] == [("undecided", True), ("undecided", False)]
+    assert check("max_drop", 0.4, metric((1.5, 1.6), True), metric((2, 2), True), 1).verdict == "failed"
+
+
+def answers(random, count, loss):
+    """Right 40% of the time, and 6% of answers flip by chance."""
+    cells = random.choice(4, count, p=[0.37 - 0.4 * loss, 0.03 + 0.4 * loss, 0.03, 0.57])
+    return np.isin(cells, (0, 2)), np.isin(cells, (0, 1)), {"higher_is_better": True}
+
+
+def log_losses(random, count, loss):
+    theirs = random.exponential(3, count)
+    return theirs + np.log1p(loss) + 0.5 * random.standard_t(4, count), theirs, {"exponential": True}
+
+
+def divergences(random, count, loss):
+    """Skewed, as a passage's KL is."""
+    passages = random.lognormal(-2, 0.6, count)
+    ours, theirs = passages * random.lognormal(0, 0.25, (2, count))
+    return ours * (1 + loss), theirs, {}
+
+
+def verdict_of_a_run(task, draw, random, count, loss, fixed):
+    ours, theirs, form = draw(random, count, loss)
+    looks = sampling.Looks([] if fixed else [task])
+    while True:
+        seen = min(looks.limits.get(task, count), count)
+        sides = (metric(side[:seen], **form) for side in (ours, theirs))
+        verdict = check("no_worse_than", MARGIN, *sides, confidence=looks.confidence(task, seen)).verdict
+        if verdict != "undecided" or not looks.take_more(task, seen):
+            return verdict
+
+
+@pytest.mark.parametrize(("task", "draw"), [("a", answers), ("a", log_losses), ("fidelity", divergences)])
+@pytest.mark.parametrize(("count", "fixed"), [(10, True), (100, True), (600, False), (5000, False)])
+def test_both_error_rates_hold_however_often_it_looks(task, draw, count, fixed):
+    """The soundest that may not fail has a loss of the margin itself. `pytest -s` prints the rates."""
+    random, rates = np.random.default_rng(count), {}
+    for loss, wrong in ((MARGIN, "failed"), (3 * MARGIN, "passed"), (0, "undecided")):
+        verdicts = [verdict_of_a_run(task, draw, random, count, loss, fixed) for _ in range(RUNS)]
+        rates[wrong] = verdicts.count(wrong) / RUNS
+    print(draw.__name__, count, rates)
+    assert rates["failed"] <= 0.05 and rates["passed"] <= 0.05
+    assert count < 5000 or rates["undecided"] < 0.01
+
+
+@pytest.fixture
+def unsure(recipe):
+    """Two passages can't tell these apart."""
+    gates = [{"metric": "fidelity.top1", "no_worse_than": {"scheme": "asym"}}]
+    sections = {"matrix": {"scheme": ["sym", "asym"]}, "gates": gates}
+    return lambda limit=2, **more: recipe(
+        eval={"tasks": "fidelity", "context": 16} | ({"limit": limit} if limit else {}), **sections | more
+    )
+
+
+@pytest.mark.parametrize(("policy", "code"), [({}, 0), ({"version": 2}, 1), ({"version": 2, "undecided": "warn"}, 0)])
+def test_undecided_is_never_shown_as_a_pass(woq, unsure, policy, code):
+    result = woq("run", unsure(**policy))
+    assert result.code == code and ("undecided" in result.err) == (not code)
+    assert result.out.startswith("Can't tell") and "scheme=sym: undecided" in result.out and "UNDECIDED" in result.out
+    report = json.loads(Path("woq-report/report.json").read_text())
+    assert (report["verdict"], report["passed"]) == ("undecided", not policy)
+    assert [check["verdict"] for check in report["variants"][0]["checks"]] == ["undecided"]
+    junit = junitparser.JUnitXml.fromfile("woq-report/report.xml")
+    assert (junit.failures, junit.skipped) == (code, 1 - code)
+    assert "✅" not in Path("woq-report/report.md").read_text().partition("\n")[0]
+
+
+def test_a_run_takes_passages_until_it_can_decide(woq, unsure, recipe, monkeypatch):
+    monkeypatch.setattr(sampling, "FIRST_BUILTIN_LOOK", 2)
+    gates = [{"metric": "fidelity.kl", "no_worse_than": {"scheme": "asym"}, "margin": 0.1}]
+    result = woq("run", unsure(None, version=2, gates=gates), "--json")
+    assert result.json["variants"][0]["checks"][0]["verdict"] != "undecided"
+    assert result.json["passages"]["fidelity"] in (4, 8, 16, 32, 64)
+    with_bound = woq("run", unsure(None, version=2, gates=[*gates, {"metric": "fidelity.kl", "max": 5}]), "--json")
+    assert with_bound.json["passages"]["fidelity"] > 500
+
+
+def test_a_task_of_lm_eval_grows_to_its_end_and_scores_as_at_once(woq, recipe, passages, monkeypatch):
+    monkeypatch.setattr(sampling, "FIRST_LOOK", 3)
+    sections = {"eval": {"tasks": "lambada_openai", "data": str(passages)}}
+    sections["gates"] = [{"metric": "lambada_openai.acc", "max_drop": 0.001}]
+    grown, whole = (woq("run", recipe(version=version, **sections), "--json") for version in (2, 1))
+    assert grown.err.count("more passages") >= 3 and grown.code == 1
+    assert grown.json["passages"] == {"lambada_openai": len(tiny.sentences(24))}
+    assert grown.json["variants"][0]["results"] == whole.json["variants"][0]["results"]

@@ -1,0 +1,110 @@
+"""The task `chat_fidelity`: divergence from the float model on the assistant's turns. Each turn is a passage.
+
+Each side writes and tokenizes the conversation so far with its own files, so a wrong template shows as a loss. The
+turn itself is the float model's tokens on both sides, since positions must match.
+"""
+
+from collections.abc import Iterator
+from importlib import resources
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from woqtool.engine.chat import Message, render_chat
+from woqtool.engine.interface import Engine, Tokenizer
+from woqtool.errors import InputError, first_line
+from woqtool.evaluation.data import read_records
+from woqtool.evaluation.divergence import Passage, Reference
+from woqtool.evaluation.records import Conversation, read_record
+from woqtool.evaluation.scores import RECORD_CHARACTERS
+from woqtool.progress import progress
+
+if TYPE_CHECKING:
+    from woqtool.evaluation.settings import EvalSettings
+
+TASK = "chat_fidelity"
+ANSWER_TOKENS = 64  # that the float model writes
+ANSWERS_AT_ONCE = 32
+CONTEXT = 2048  # unless one is given
+MAX_TURNS = 20_000
+
+Turn = dict[str, Any]  # the `messages` so far, the `tools`, and the assistant's `reply` unless the model is to write it
+
+
+def read(path: Path | None, limit: int | None) -> list[Turn]:
+    """The prompts that ship with woq are model-written."""
+    with resources.as_file(resources.files(__package__).joinpath("chat_prompts.jsonl")) as default:
+        turns = list(islice(_turns(path or default), min(limit or MAX_TURNS + 1, MAX_TURNS + 1)))
+    if not 0 < len(turns) <= MAX_TURNS:
+        raise InputError(f"{TASK} takes from 1 to {MAX_TURNS:,} turns. Give other data, or a lower --limit.")
+    return turns
+
+
+def _turns(path: Path) -> Iterator[Turn]:
+    for number, record in enumerate(read_records(path, TASK), 1):
+        found = read_record(record)
+        if isinstance(found, str):
+            found = Conversation([{"role": "user", "content": found}] if found.strip() else [])
+        if found is None:
+            raise InputError(
+                f"Record {number} of {path} is no prompt or conversation. Its fields are: {', '.join(record)}."
+            )
+        messages, tools = found.messages, found.tools or None
+        for place, message in enumerate(messages):
+            if place and message["role"] == "assistant":
+                yield {"messages": messages[:place], "tools": tools, "reply": message}
+        if messages and messages[-1]["role"] != "assistant":
+            yield {"messages": messages, "tools": tools, "reply": None}
+
+
+def passages(
+    turns: list[Turn], reference: Reference, tokenizer: Tokenizer, settings: "EvalSettings", context: int | None
+) -> list[Passage]:
+    engine, turns = reference.engine, turns[: settings.limit_of(TASK)]
+    context = context or min(CONTEXT, engine.max_context or CONTEXT)
+    variables, most = settings.template_variables(), min(ANSWER_TOKENS, context // 2)
+    prompts = [prompt_tokens(engine.tokenizer, turn, variables) for turn in turns]
+    open_ended = [prompt[most - context :] for prompt, turn in zip(prompts, turns, strict=True) if not turn["reply"]]
+    written: list[list[int]] = []
+    with progress("The float model's answers", len(open_ended)) as advance:
+        for start in range(0, len(open_ended), ANSWERS_AT_ONCE):
+            written += reference.answers(batch := open_ended[start : start + ANSWERS_AT_ONCE], most)
+            advance(len(batch))
+    made, answers = [], iter(written)
+    for turn, prompt in zip(turns, prompts, strict=True):
+        answer = _reply_tokens(engine, turn, variables) if turn["reply"] else next(answers)
+        answer = answer[: max(context - len(prompt), context // 2)]
+        record = {
+            "prompt": str(turn["messages"][-1]["content"])[-RECORD_CHARACTERS:],
+            "target": engine.tokenizer.decode(answer, skip_special_tokens=True),
+        }
+        own = prompt_tokens(tokenizer, turn, variables)
+        made.append(Passage((own + answer[:-1])[-context:], (prompt + answer[:-1])[-context:], len(answer), record))
+    return made
+
+
+def prompt_tokens(tokenizer: Tokenizer, turn: Turn, variables: dict[str, Any]) -> list[int]:
+    """As a chat server makes them: any BOS is the template's to write."""
+    text = _render(tokenizer, turn["messages"], tools=turn["tools"], add_generation_prompt=True, **variables)
+    if not (tokens := tokenizer.encode(text, add_special_tokens=False)):
+        raise InputError(f"The chat template writes nothing for a conversation of {TASK}. Correct the template.")
+    return tokens
+
+
+def _reply_tokens(engine: Engine, turn: Turn, variables: dict[str, Any]) -> list[int]:
+    """As the template writes it, up to its stop token."""
+    tokenizer, options = engine.tokenizer, {"tools": turn["tools"], **variables}
+    before = _render(tokenizer, turn["messages"], add_generation_prompt=True, **options)
+    after = _render(tokenizer, [*turn["messages"], turn["reply"]], **options)
+    text = after.removeprefix(before) if after.startswith(before) else str(turn["reply"]["content"])
+    tokens = tokenizer.encode(text, add_special_tokens=False) or [min(engine.stop_tokens, default=0)]
+    return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in engine.stop_tokens), None)]
+
+
+def _render(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> str:
+    if not tokenizer.chat_template:
+        raise InputError(f"{TASK} needs a chat template, and the model has none. Use the task fidelity.")
+    try:
+        return render_chat(tokenizer, messages, **options)
+    except Exception as error:
+        raise InputError(f"The chat template refuses a conversation of {TASK}: {first_line(error)}.") from error

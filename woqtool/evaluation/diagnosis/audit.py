@@ -1,0 +1,165 @@
+"""Holds a checkpoint to its source, at every stage. It needs no threshold, and no score."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from woqtool.checkpoint.container import TensorSpec, as_bytes, row_runs
+from woqtool.checkpoint.format import IMPORTED, Layer
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.evaluation.diagnosis import decoder
+from woqtool.evaluation.diagnosis.files import FileAudit
+from woqtool.evaluation.diagnosis.finding import Finding
+from woqtool.evaluation.diagnosis.kernels import KernelCheck, noise
+from woqtool.evaluation.diagnosis.patterns import ZEROS_OFF_BY_ONE
+from woqtool.evaluation.diagnosis.weights import WeightCheck, energy
+from woqtool.evaluation.fidelity import default_text, make_windows
+from woqtool.models.engines import native_config
+from woqtool.models.loading import require_fit
+from woqtool.models.source import SourceModel
+from woqtool.models.structure import Site
+from woqtool.progress import progress
+from woqtool.quant.floats import contiguous, to_float32
+from woqtool.quant.rounding import round_to_nearest
+from woqtool.runtime.options import Runtime, RuntimeOptions
+
+Floats = NDArray[np.float32]
+
+LAYER_OVERHEAD = 300_000  # what checking any layer costs, in weights: for the progress bar, and roughly measured
+CAST_TOLERANCE = 0.02  # of a float tensor's size. Another quantizer may have narrowed it to bf16
+RESCALED_SHARE = 0.25  # of the norms and biases. AWQ and SmoothQuant change more than that, in every block
+
+
+class Observer(Protocol):
+    """What a diagnosis adds to the audit."""
+
+    def inputs(self, layer: Layer) -> Floats | None:
+        """Real activations to try its kernel on."""
+
+    def add(self, layer: Layer, rows: slice, source: Floats, error: Floats) -> None: ...
+    def finish(self, layer: Layer, relative_error: float, healthy: bool) -> None: ...
+
+
+def audit(
+    checkpoint: Checkpoint, source: SourceModel, options: RuntimeOptions, observer: Observer | None = None
+) -> list[Finding]:
+    runtime = options.resolve()
+    torch.set_num_threads(runtime.threads)
+    require_fit(checkpoint, source.structure)
+    files = FileAudit(checkpoint, source.assets)
+    in_files = files.findings()
+    with np.errstate(all="ignore"):
+        findings = _changed_floats(checkpoint, source)
+        vectors = sum(len(spec.shape) == 1 for spec in checkpoint.used_floats.values())
+        rescaled = _is_imported(checkpoint) and len(findings) > max(1, RESCALED_SHARE * vectors)
+        findings = ([] if rescaled else findings) + _wrong_settings(checkpoint, source)
+        layers = list(map(checkpoint.as_judged, checkpoint.layers.values()))
+        with progress("Auditing", sum(layer.n * layer.k + LAYER_OVERHEAD for layer in layers)) as advance:
+            for layer in layers:
+                findings += _layer_findings(checkpoint, source, layer, runtime, rescaled, observer)
+                advance(layer.n * layer.k + LAYER_OVERHEAD)
+        # A faulty layer feeds the rest values that no tolerance was made for.
+        sound = not findings and files.configs_agree and all(finding.id for finding in in_files)
+        if sound and (config := native_config(checkpoint, options)):
+            text = make_windows(default_text(), source.assets.tokenizer, min(decoder.TOKENS, config.context), 1)[0]
+            faults = decoder.decoder_faults(checkpoint, config, runtime, text)
+            findings += [Finding(name, "kernel", message) for name, message in faults]
+    return in_files + _with_cause(findings, checkpoint)
+
+
+def _layer_findings(
+    checkpoint: Checkpoint,
+    source: SourceModel,
+    layer: Layer,
+    runtime: Runtime,
+    rescaled: bool,
+    observer: Observer | None,
+) -> list[Finding]:
+    permuted = checkpoint.weight(layer.name)  # both stages go by the stored columns
+    weight, order = replace(permuted, order=None), permuted.order
+    read = partial(_source_rows, source, source.structure.sites[layer.name], order)
+    sym_range = str(checkpoint.settings.get("sym_range", "full"))
+    weights = WeightCheck(layer, sym_range, checkpoint.solved.get(layer.name), rescaled)
+    # The last bits of an adapter's merge may depend on the CPU.
+    repeatable = layer.method == "rtn" and not source.location.has_adapter
+    real = observer.inputs(layer) if observer else None
+    kernel = KernelCheck(weight, noise(layer.k) if real is None else _columns(real, order), runtime, layer.role)
+    for rows in row_runs(TensorSpec(np.dtype(np.float32), (layer.n, layer.k))):
+        part, original = weight.rows(rows), read(rows)
+        stored = part.dequantize()
+        error = weights.add(original, stored)
+        if repeatable:
+            team = runtime.team(beside_torch=True)
+            weights.compare(part, round_to_nearest(layer.name, original, layer.scheme, sym_range, runtime.isa, team))
+        if observer:
+            observer.add(layer, rows, original, _columns(error, None if order is None else order.argsort()))
+        kernel.add(rows, stored)
+    verdicts = {"weights": weights.verdict(weight, read), "kernel": kernel.verdict()}
+    if observer:
+        observer.finish(layer, weights.relative_error, not any(verdicts.values()))
+    found = [(stage, *verdict) for stage, verdict in verdicts.items() if verdict]
+    return [Finding(layer.name, stage, message, pattern.name if pattern else None) for stage, message, pattern in found]
+
+
+def _columns(values: Floats, order: NDArray[Any] | None) -> Floats:
+    return values if order is None else np.ascontiguousarray(values[:, order])
+
+
+def _source_rows(source: SourceModel, site: Site, order: NDArray[Any] | None, rows: slice) -> Floats:
+    return _columns(to_float32(contiguous(source.matrix(site, rows))), order)
+
+
+def _is_imported(checkpoint: Checkpoint) -> bool:
+    return any(checkpoint.as_judged(layer).method == IMPORTED for layer in checkpoint.layers.values())
+
+
+def _with_cause(findings: list[Finding], checkpoint: Checkpoint) -> list[Finding]:
+    """GPTQ's two versions differ by one in every zero point, and files often declare the wrong one."""
+    read_as = checkpoint.settings.get("format")
+    other = {"gptq": "gptq_v2", "gptq_v2": "gptq"}.get(str(read_as))
+    shifted = [f for f in findings if (f.stage, f.pattern) == ("weights", ZEROS_OFF_BY_ONE.name)]
+    if other is None or 2 * len(shifted) < len(checkpoint.layers):
+        return findings
+    cause = (
+        f" The GPTQ file has the wrong zero-point convention: it was read as {read_as}, and is {other}. "
+        f"Import it again with --gptq-format {other}."
+    )
+    return [replace(f, message=f.message + cause) if f in shifted else f for f in findings]
+
+
+def _changed_floats(checkpoint: Checkpoint, source: SourceModel) -> list[Finding]:
+    """Our methods copy norms and biases."""
+    inexact = _is_imported(checkpoint) or source.location.has_adapter
+    tolerance = CAST_TOLERANCE if _is_imported(checkpoint) else 1e-5
+
+    def changed(name: str) -> bool:
+        stored, original = checkpoint.read(name), source.read(name)
+        if stored.dtype == original.dtype and np.array_equal(as_bytes(stored), as_bytes(original)):
+            return False
+        if not inexact or stored.shape != original.shape:
+            return True
+        return not energy(to_float32(stored) - to_float32(original)) <= tolerance**2 * energy(to_float32(original))
+
+    return [
+        Finding(name.removesuffix(".weight"), "weights", f"{name} is stored as floats, yet differs from the source's.")
+        for name in checkpoint.floats
+        if name in source.specs and changed(name)
+    ]
+
+
+def _wrong_settings(checkpoint: Checkpoint, source: SourceModel) -> list[Finding]:
+    """What the header says of a layer, where its values can't show that to be wrong."""
+    findings = []
+    for name, layer in checkpoint.layers.items():
+        role, is_own = source.structure.sites[name].role, checkpoint.as_judged(layer).method != IMPORTED
+        if is_own and layer.role != role:
+            findings.append(Finding(name, "weights", f"Its role is given as {layer.role}, and is {role}."))
+        elif is_own and layer.permuted:
+            findings.append(Finding(name, "weights", f"Its inputs are reordered, which {layer.method} never does."))
+        elif is_own and checkpoint.solved and layer.method != "rtn" and name not in checkpoint.solved:
+            findings.append(Finding(name, "weights", "The record of how it was solved is missing."))
+    return findings

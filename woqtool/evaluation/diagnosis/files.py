@@ -1,0 +1,252 @@
+"""The `config`, `tokenizer` and `template` stages: do a checkpoint's embedded files say what the source's do?
+
+The native engine reads the resolved files, and the torch engine and exports the published ones, so both are compared.
+Another quantizer saves its files afresh, so of an imported checkpoint only their meaning counts.
+"""
+
+import codecs
+import json
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import xxhash
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.chat import FIXED_DATE, JSON_HOMES, chat_templates, render_chat
+from woqtool.engine.config_keys import INERT, JUDGED_IDLE
+from woqtool.engine.interface import Tokenizer, stop_tokens
+from woqtool.engine.native.families import FAMILIES
+from woqtool.engine.tokenizer import PIPELINE, PUBLISHED, RESOLVED_TOKENIZER, EmbeddedTokenizer, has_rebuilt_tokenizer
+from woqtool.errors import InputError, first_line
+from woqtool.evaluation.diagnosis.finding import Finding
+from woqtool.models.assets import Assets
+from woqtool.models.model_files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, matching
+from woqtool.models.tokenizer import VARIED_TEXT
+from woqtool.text import parse_json, some_of
+
+TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
+CONVERSATION = [
+    {"role": "user", "content": "Hi."},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "Why?"},
+]
+SHOWN_CHARACTERS = 60
+
+Values = Mapping[str, Any]
+
+
+class FileAudit:
+    def __init__(self, checkpoint: Checkpoint, source: Assets) -> None:
+        self._checkpoint, self._source = checkpoint, source
+        self._files = checkpoint.files()
+        self._is_imported = "imported" in checkpoint.source
+        self._resolved = checkpoint.files(fmt.RESOLVED)
+        self.configs_agree = False  # the two embedded ones, so that one engine can be the other's oracle
+
+    def findings(self) -> list[Finding]:
+        checks: list[tuple[str, str, Callable[[], Iterator[Finding]]]] = [
+            ("config", CONFIG, self._configs),
+            ("config", GENERATION_CONFIG, self._generation),
+        ]
+        if self._source.has_tokenizer:
+            checks += [
+                ("tokenizer", PUBLISHED, self._tokenizer_files),
+                ("tokenizer", PUBLISHED, self._tokenizers),
+                ("tokenizer", RESOLVED_TOKENIZER, self._rebuilt_tokenizer),
+                ("template", self._template_home, self._templates),
+                ("config", GENERATION_CONFIG, self._stop_tokens),
+            ]
+        found: dict[tuple[str, str | None], Finding] = {}
+        for stage, name, check in checks:
+            try:
+                found |= {(finding.stage, finding.id): finding for finding in check()}
+            except InputError as error:
+                if not any(finding.id is None for finding in found.values()):  # the rest follow from the first
+                    found[stage, None] = Finding(name, stage, first_line(error) + ".", "unreadable")
+        return list(found.values())
+
+    @cached_property
+    def _assets(self) -> Assets:
+        """As transformers reads the embedded files."""
+        return self._source if self._files == self._source.files else Assets(self._files, str(self._checkpoint.path))
+
+    @cached_property
+    def _shipped_tokenizers(self) -> list[Any]:
+        native = [EmbeddedTokenizer(self._checkpoint)] if RESOLVED_TOKENIZER in self._checkpoint.extents else []
+        return [*native, self._assets.tokenizer]
+
+    @property
+    def _has_same_transformers(self) -> bool:
+        key = "transformers_version"
+        return self._json(self._resolved, CONFIG).get(key) == self._source.resolved_config.get(key)
+
+    @property
+    def _template_home(self) -> str:
+        return next(iter(matching(self._files, (*TEMPLATE_FILES, *JSON_HOMES))), "chat_template.jinja")
+
+    def _configs(self) -> Iterator[Finding]:
+        harmless = (INERT | JUDGED_IDLE) - {"model_type", "vocab_size"}
+        if not self._is_imported:
+            harmless -= TOKEN_KEYS | {"tie_word_embeddings"}
+        expected, published = self._source.resolved_config, self._assets.resolved_config
+        changes = _changes(expected, published, harmless)
+        if self._is_imported and expected["model_type"] not in FAMILIES:  # its idle keys haven't been taken out
+            changes = {key: pair for key, pair in changes.items() if None not in pair}
+        yield from _report(CONFIG, "config", changes)
+        resolved = self._json(self._resolved, CONFIG) or published
+        same_version = self._has_same_transformers
+        stated = self._json(self._files, CONFIG)
+        # A key that only the resolved config has is idle, or else sends the model to the torch engine.
+        keys = [key for key in published if key in resolved or key in stated or same_version]
+        whole = self._assets.config_with_defaults  # older files keep idle keys, also within RoPE's parameters
+        keys = [key for key in keys if resolved.get(key) != whole[key]]
+        apart = _changes({key: published[key] for key in keys}, {key: resolved.get(key) for key in keys}, harmless)
+        self.configs_agree = not apart
+        yield from _report(fmt.RESOLVED + CONFIG, "config", apart, f"the embedded {CONFIG}")
+
+    def _generation(self) -> Iterator[Finding]:
+        """Stop tokens are compared apart."""
+        harmless = INERT | ({"do_sample", "max_length"} if self._is_imported else set())
+        expected, found = (self._json(files, GENERATION_CONFIG) for files in (self._source.files, self._files))
+        yield from _report(GENERATION_CONFIG, "config", _changes(expected, found, harmless))
+
+    def _stop_tokens(self) -> Iterator[Finding]:
+        def of(assets: Assets, tokenizer: Tokenizer) -> list[int]:
+            settings = self._json(assets.files, GENERATION_CONFIG) or assets.resolved_config
+            return sorted(stop_tokens(settings.get("eos_token_id"), tokenizer), key=str)
+
+        expected, found = of(self._source, self._source.tokenizer), of(self._assets, self._assets.tokenizer)
+        if found != expected:
+            message = f"The model stops at the tokens {found}, and the source at {expected}."
+            yield Finding(GENERATION_CONFIG, "config", message, "stop_tokens", _id("config", found))
+
+    def _tokenizer_files(self) -> Iterator[Finding]:
+        """Exports carry them all, also those that woq's engines don't read."""
+        names = {*matching(self._files, TOKENIZER_FILES)} - {*matching(self._files, TEMPLATE_FILES)}
+        for name in () if self._is_imported else sorted(names & self._source.files.keys()):
+            both = (self._source.files, self._files)
+            expected, found = (files[name].removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") for files in both)
+            if found.strip() == expected.strip():
+                continue
+            if name.endswith(".json"):
+                published, embedded = (self._json(files, name) for files in both)
+                changes = _changes(published, embedded, {"chat_template"})
+                yield from _report(name, "tokenizer", changes)
+            else:
+                yield Finding(name, "tokenizer", "It differs from the source's.", id=_id("tokenizer", found))
+
+    def _tokenizers(self) -> Iterator[Finding]:
+        expected = _describe(self._source.tokenizer, not self._is_imported)
+        for tokenizer in self._shipped_tokenizers:
+            if tokenizer is not self._source.tokenizer:
+                found = _describe(tokenizer, not self._is_imported)
+                changes = _changes({key: expected.get(key) for key in found}, found)
+                yield from _report(PUBLISHED, "tokenizer", changes)
+
+    def _rebuilt_tokenizer(self) -> Iterator[Finding]:
+        """woq reads past parts of an older file's resolved tokenizer, and other readers don't. Each part must be the
+        published one, or what this transformers rebuilds, if it is the one that wrote the file."""
+        if not has_rebuilt_tokenizer(self._checkpoint) or self._is_imported or not self._has_same_transformers:
+            return
+        found = self._json(self._resolved, PUBLISHED)
+        published = _parts(self._source.tokenizer)
+        parts = [part for part in PIPELINE if found.get(part) != published[part]]
+        rebuilt = _parts(self._source.stock_tokenizer()) if parts else {}
+        changes = _changes({part: rebuilt[part] for part in parts}, {part: found.get(part) for part in parts})
+        yield from _report(RESOLVED_TOKENIZER, "tokenizer", changes)
+
+    def _templates(self) -> Iterator[Finding]:
+        expected, found = chat_templates(self._source.files), chat_templates(self._files)
+        wanted = _rendered(self._source.tokenizer)
+        texts = [_rendered(tokenizer) for tokenizer in self._shipped_tokenizers]
+        written = next((text for text in texts if text != wanted), wanted)
+        if found == expected and written == wanted:
+            return
+        if not found:
+            message = "The source has a chat template, and the checkpoint has none."
+        elif written != wanted:
+            message = f"The chat template writes {_difference(wanted, written, 'the source')}."
+        else:
+            message = f"The chat template has {_difference(expected, found, 'the source')}."
+        yield Finding(self._template_home, "template", message, id=_id("template", [found, texts]))
+
+    def _json(self, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+        return parse_json(files.get(name, b"{}"), name)
+
+
+def _describe(tokenizer: Any, with_pipeline: bool) -> dict[str, Any]:
+    backend = (
+        tokenizer.backend if isinstance(tokenizer, EmbeddedTokenizer) else getattr(tokenizer, "backend_tokenizer", None)
+    )
+    try:
+        tokens = tokenizer.encode(VARIED_TEXT)
+        facts = {
+            "the ids of a sample text": tokens,
+            "that text decoded": tokenizer.decode(tokens, skip_special_tokens=True),
+            "BOS": tokenizer.bos_token_id,
+            "EOS": tokenizer.eos_token_id,
+        }
+    except Exception as error:
+        raise InputError(f"The tokenizer fails on a sample text: {first_line(error)}") from error
+    if backend is None:
+        return facts | {"vocabulary": tokenizer.get_vocab()}
+    parts = json.loads(backend.to_str())
+    facts |= {"vocabulary": backend.get_vocab(), "merges": parts["model"].get("merges")}
+    facts["special tokens"] = sorted(token["content"] for token in parts["added_tokens"] if token["special"])
+    if with_pipeline:
+        facts |= {key: parts[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model", "decoder")}
+    return facts
+
+
+def _parts(tokenizer: Any) -> dict[str, Any]:
+    return json.loads(tokenizer.backend_tokenizer.to_str())
+
+
+def _rendered(tokenizer: Tokenizer) -> str:
+    if not tokenizer.chat_template:
+        return ""
+    try:
+        return render_chat(tokenizer, CONVERSATION, add_generation_prompt=True, **FIXED_DATE)
+    except Exception:  # a template is code, and may fail in any way
+        return "(an error)"
+
+
+def _changes(expected: Values, found: Values, harmless: Collection[str] = ()) -> dict[str, tuple[Any, Any]]:
+    """What was expected and found, for each key where they differ. A nested config's keys are joined by dots."""
+    changes: dict[str, tuple[Any, Any]] = {}
+    for key in dict.fromkeys([*expected, *found]):
+        pair = expected.get(key), found.get(key)
+        if key in harmless or key.startswith("_") or pair[0] == pair[1]:
+            continue
+        if key.endswith("_config") and all(isinstance(value, dict) for value in pair):
+            changes |= {f"{key}.{inner}": both for inner, both in _changes(expected[key], found[key], harmless).items()}
+        else:
+            changes[key] = pair
+    return changes
+
+
+def _report(name: str, stage: str, changes: Mapping[str, tuple[Any, Any]], other: str = "the source") -> list[Finding]:
+    if not changes:
+        return []
+    first, *rest = changes
+    message = f"For {first} it has {_difference(*changes[first], other)}."
+    message += f" It also differs in {some_of(rest)}." if rest else ""
+    return [Finding(name, stage, message, id=_id(stage, {key: found for key, (_, found) in changes.items()}))]
+
+
+def _difference(expected: Any, found: Any, other: str) -> str:
+    """Both, from a little before where they part."""
+    texts = [json.dumps(value, ensure_ascii=False, sort_keys=True) for value in (found, expected)]
+    alike = sum(1 for _ in takewhile(bool, map(operator.eq, *texts)))
+    start = max(alike - SHOWN_CHARACTERS // 3, 0)
+    end = start + SHOWN_CHARACTERS
+    ours, theirs = (f"{'…' if start else ''}{text[start:end]}{'…' if text[end:] else ''}" for text in texts)
+    return f"{ours}, against {theirs} in {other}"
+
+
+def _id(stage: str, content: object) -> str:
+    return f"{stage}-{xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, default=repr).encode())[:10]}"

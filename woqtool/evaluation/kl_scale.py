@@ -1,0 +1,24 @@
+"""What a KL means, in words. docs/measurements.md has the measurements that the steps come from."""
+
+import math
+from collections.abc import Mapping
+
+# The most KL of each step, on plain text. Larger models lose less at the same width.
+SCALE = (
+    (0.01, "negligible, as at 8 bits"),
+    (0.15, "small, as in a small model calibrated at 4 bits"),
+    (0.45, "noticeable, as in a small model rounded to 4 bits or calibrated at 3"),
+    (2.0, "severe, as in a small model rounded to 3 bits or calibrated at 2"),
+    (math.inf, "ruinous, as in a small model rounded to 2 bits"),
+)
+
+
+def describe_kl(task: str, scores: Mapping[str, float | None]) -> str:
+    kl, top1 = scores["kl"], scores["top1"]
+    if kl is None or top1 is None or not math.isfinite(kl):
+        return f"On {task} the model's output is not a number."
+    words = next(words for most, words in SCALE if kl <= most)
+    return (
+        f"On {task} a KL of {kl:.2g} is {words}. It picks another next token than the float model "
+        f"{1 - top1:.0%} of the time."
+    )

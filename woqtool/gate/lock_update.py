@@ -1,0 +1,67 @@
+"""`--update-lock`. A fault must not be locked in: it would be taken for noise, and widen its own range."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from woqtool.errors import InputError
+from woqtool.evaluation.scores import Scores, by_name
+from woqtool.gate.lock import Digests, Lock, LockedScore, lock_entries, read_lock
+from woqtool.gate.recipe import Recipe, Variant
+from woqtool.gate.report import RunReport
+from woqtool.gate.results import Results
+from woqtool.progress import notice
+from woqtool.text import some_of
+
+
+def write_lock(
+    recipe: Recipe,
+    results: Results,
+    report: RunReport,
+    scores: Mapping[str, Scores],
+    source: str | None,
+    data: dict[str, str],
+) -> None:
+    made: dict[str, tuple[dict[str, LockedScore], Digests]] = {}
+    for variant, result in zip(recipe.variants, report.variants, strict=True):
+        if variant.name in scores and not any(other.exit_code for other in report.variants):
+            try:
+                made[variant.name] = _entries(results, variant, scores[variant.name]), results.digests(variant)
+            except Exception as error:
+                result.record_error(error)
+    if any(other.exit_code for other in report.variants) or not made:
+        notice(f"{recipe.lock_path} was not written, since the run did not pass.")
+        return
+    lock = _kept(recipe, source, data)
+    # Every ISA gives the same results, so a variant that was skipped for its ISA alone gets its twin's.
+    twins = {_without_isa(variant): made[variant.name] for variant in recipe.variants if variant.name in made}
+    for variant in recipe.variants:
+        if entry := made.get(variant.name) or twins.get(_without_isa(variant)):
+            lock.variants[variant.name], lock.exact[variant.name] = entry
+    lock.write(recipe.lock_path)
+    report.lock_written = True
+
+
+def _entries(results: Results, variant: Variant, scores: Scores) -> dict[str, LockedScore]:
+    in_fp32 = results.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
+    entries = lock_entries(by_name(scores), by_name(in_fp32))
+    if loose := [name for name, entry in entries.items() if entry.high - entry.low > abs(entry.value)]:
+        notice(f"The lock holds {some_of(loose)} of {variant.name} only loosely. More passages would tighten it.")
+    return entries
+
+
+def _kept(recipe: Recipe, source: str | None, data: dict[str, str]) -> Lock:
+    """A variant that this machine skips keeps what another machine locked."""
+    lock = Lock(version=2, source=source, data=data, variants={})
+    try:
+        old = read_lock(recipe.lock_path)
+        old.require_match(recipe.lock_path, source, data, [])
+    except InputError:
+        return lock
+    names = [variant.name for variant in recipe.variants]
+    lock.variants = {name: old.variants[name] for name in names if name in old.variants}
+    lock.exact = {name: old.exact[name] for name in names if name in old.exact}
+    return lock
+
+
+def _without_isa(variant: Variant) -> object:
+    return variant.weights, replace(variant.options, isa=None)

@@ -1,0 +1,92 @@
+"""A report's first lines: whether to ship, why, and what to try next."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
+from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
+from woqtool.gate.report import Summary, VariantReport
+from woqtool.text import counted, figure, some_of
+
+MOST_REASONS = 3
+STAGES = {
+    "weights": "stored weights are wrong",
+    "kernel": "results from woq's kernels are wrong",
+    "config": "config differs from the source's",
+    "tokenizer": "tokenizer differs from the source's",
+    "template": "chat template differs from the source's",
+}
+WIDER = {2: 3, 3: 4, 4: 8}
+
+
+def summarize(recipe: Recipe, reports: list[VariantReport], lock_written: bool) -> Summary:
+    variants = {variant.name: variant for variant in recipe.variants}
+    rerun = shlex.join(["woq", "run", str(recipe.path)])
+    failed, passed = ([report for report in reports if report.verdict == verdict] for verdict in (FAILED, PASSED))
+    unsure = [report for report in reports if report.verdict in (UNDECIDED, "error")]
+    if troubled := failed or unsure:
+        explain = _why_failed if failed else _why_unsure
+        reasons = [explain(recipe, variants[report.name], report, rerun) for report in troubled[:MOST_REASONS]]
+        why = [f"{report.name}: {reason}" for report, (reason, _) in zip(troubled, reasons, strict=False)]
+        if rest := [report.name for report in (*failed, *unsure)][len(reasons) :]:
+            why.append(f"Not passed either: {some_of(rest)}.")
+        why += [f"Passed: {some_of([report.name for report in passed])}."] if passed else []
+        return Summary("Don't ship" if failed else "Can't tell", why, reasons[0][1])
+    checks = sum(len(report.checks) for report in passed)
+    if not checks and not lock_written:
+        return Summary("Can't tell", ["No check ran: every variant that has one was skipped."], f"{rerun} --check")
+    smallest = min(passed, key=lambda report: report.file_bytes or 0)
+    why = [f"The audit found no fault in {some_of([report.name for report in passed])}."]
+    why += [f"{counted(checks, 'check')} of the recipe passed."] if checks else []
+    if skipped := [report.name for report in reports if report.verdict == "skipped"]:
+        why.append(f"Skipped, so not checked: {some_of(skipped)}.")
+    given = variants[smallest.name].given
+    return Summary("Ship", why, shlex.join(["woq", "inspect", given.label]) if given else smallest.command)
+
+
+def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str | None]:
+    if report.findings:
+        return _why_faulty(recipe, variant, report.findings)
+    check = next(check for check in report.checks if check.verdict == FAILED)
+    reason = f"{check.metric} is {figure(check.value)}, and must be {check.requirement}. {check.note or ''}".rstrip()
+    if check.rule == "lock":
+        return f"{reason} If the change is meant, lock the new scores.", f"{rerun} --update-lock"
+    if check.metric == FILE_BYTES or check.limit is None or check.note:
+        return f"{reason} Change the recipe.", rerun
+    return f"{reason} More bits, or calibration, would lose less.", _more_accurate(recipe, variant)
+
+
+def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]) -> tuple[str, str | None]:
+    stage = findings[0]["stage"]
+    places = list(dict.fromkeys(finding["layer"] for finding in findings if finding["stage"] == stage))
+    reason = f"its {STAGES[stage]}, in {some_of(places, 2)}. {findings[0]['message']}"
+    if all(finding["id"] for finding in findings):
+        ids = ", ".join(dict.fromkeys(finding["id"] for finding in findings))
+        reason += f" If that is meant, add `accept: [{ids}]` to the recipe."
+    if stage == "kernel":
+        return reason, "woq doctor"
+    if variant.given is None:
+        return reason, f"{recipe.command(variant.settings)} && woq diagnose"
+    return reason, recipe.command(variant.settings, variant.given.checkpoint.source_name) + " -o again.safetensors"
+
+
+def _more_accurate(recipe: Recipe, variant: Variant) -> str:
+    settings: Mapping[str, Any] = variant.settings
+    if settings["method"] == "rtn":
+        settings = {**settings, "method": "gptq"}
+    elif settings["bits"] in WIDER:
+        settings = {**settings, "bits": WIDER[settings["bits"]]}
+    elif settings["target_bits"]:
+        settings = {**settings, "target_bits": min(settings["target_bits"] + 0.5, 8)}
+    return recipe.command(settings, variant.given.checkpoint.source_name if variant.given else None)
+
+
+def _why_unsure(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str]:
+    if report.verdict == "error":
+        return f"it could not run. {report.reason}", f"{rerun} --check"
+    if not report.audited:
+        return "it was not audited, for lack of its float model. Name that in the recipe, with `model`.", rerun
+    check = next(check for check in report.checks if check.verdict == UNDECIDED)
+    way_out = "Raise `limit` or leave it out" if recipe.eval.limit else "Give the task more data, or widen the margin"
+    return f"{check.metric} is undecided. {check.note} {way_out}.", rerun
