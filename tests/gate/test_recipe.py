@@ -56,7 +56,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("lambada_openai.acc", "lambada_openai.accuracy", ["r.yaml:10: gates[0].metric", "lambada_openai.acc."]),
         ("[lambada_openai, fidelity]", "[lambada_openai]", ["r.yaml:11:", "fidelity.kl won't be computed"]),
         ("no_worse_than: {scheme: sym}", "max_ratio: 2", ["KL is 0"]),
-        ("model: org/model", "version: 2", ["r.yaml:1: version"]),
+        ("model: org/model", "version: 3", ["r.yaml:1: version"]),
         ("model: org/model", "", ["model", "required"]),
         ("  tasks:", "  include_path: .\n  tasks:", ["r.yaml:8:", "--allow-code"]),
         ("  tasks:", "  data: {fidelity: absent.txt}\n  tasks:", ["r.yaml:8: eval.data", "absent.txt"]),

@@ -128,11 +128,11 @@ def test_undecided_is_never_shown_as_a_pass(woq, unsure, policy, code):
 
 
 def test_a_run_takes_passages_until_it_can_decide(woq, unsure, recipe, monkeypatch):
-    monkeypatch.setattr(sampling, "FIRST_BUILTIN_LOOK", 2)
+    monkeypatch.setattr(sampling, "FIRST_BUILTIN_LOOK", 4)
     gates = [{"metric": "fidelity.kl", "no_worse_than": {"scheme": "asym"}, "margin": 0.1}]
     result = woq("run", unsure(None, version=2, gates=gates), "--json")
     assert result.json["variants"][0]["checks"][0]["verdict"] != "undecided"
-    assert result.json["passages"]["fidelity"] in (4, 8, 16, 32, 64)
+    assert result.json["passages"]["fidelity"] in (8, 16, 32, 64, 128)
     with_bound = woq("run", unsure(None, version=2, gates=[*gates, {"metric": "fidelity.kl", "max": 5}]), "--json")
     assert with_bound.json["passages"]["fidelity"] > 500
 

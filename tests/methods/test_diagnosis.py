@@ -55,6 +55,19 @@ def test_a_channel_shrunk_to_almost_nothing_is_no_fault_and_a_lost_layer_is(meth
     assert errors[0] < 0.5 and min(errors[1:]) > 0.95
 
 
+def test_a_layer_that_calibration_moved_by_its_whole_size_is_no_fault_and_a_doubled_or_unrelated_one_is():
+    source, noise = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+    source[3, :32] *= 30  # an outlier, as real layers have
+    noise *= source.std()
+    scheme = Scheme(8, 32, True, "fp16")
+    for values, is_sound in ((source + noise, True), (2 * source, False), (noise, False), (0.2 * source, False)):
+        weight = from_codes(scheme, *oracles.round_to_nearest(values, 8, 32, "full", "fp32"))
+        check = WeightCheck(Layer("", 64, 64, scheme, "gptq", "linear"), "full")
+        check.add(source, weight.dequantize())
+        with np.errstate(all="ignore"):
+            assert (check.verdict(weight, source.__getitem__) is None) == is_sound
+
+
 def test_a_changed_norm_and_a_kernel_fault_in_a_calibrated_checkpoint(woq, llama, calibrate, tmp_path, monkeypatch):
     tensors, metadata = oracles.read(calibrate(llama))
     tensors["model.norm.weight"][3] += 1

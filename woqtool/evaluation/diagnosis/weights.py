@@ -23,6 +23,8 @@ SCREENED_ROWS = 32  # trying every pattern on more would take most of an audit's
 # Values unrelated to the source are off by 1 or more. gptq moves SmolLM2's by up to 0.09 at int4, and 0.67 at int2.
 CALIBRATION_ALLOWANCE = 0.3
 CALIBRATION_FACTOR = 4
+LEAST_COSINE = 0.5
+MOST_GAIN = 1.6  # in a layer's size. Rounding to 2 bits changes that by up to a quarter
 # A pattern is named if undoing it leaves less than this share of the squared error.
 REPAIRED = 0.7
 
@@ -74,15 +76,15 @@ class WeightCheck:
     """Takes a layer in runs of rows, then gives its verdict."""
 
     def __init__(self, layer: Layer, sym_range: str, solved: Any = None, rescaled: bool = True) -> None:
-        """`solved` is the checkpoint's record of it. `rescaled` says if an imported layer's channels may have been."""
+        """`solved` is the checkpoint's record of it. `rescaled`: if scales were folded into the model's norms."""
         self._solved = solved if isinstance(solved, dict) else None
         self._digest = ValueDigest()
-        self._rescaled = rescaled and layer.method == IMPORTED  # our own methods rescale no channel
+        self._rescaled = rescaled
         self._unlike_rounding = 0
         self._layer = layer
         self._sym_range = sym_range
         self._plain = layer.method == "rtn"
-        self._size = self._error = self._rounding = 0.0
+        self._size = self._stored_size = self._error = self._rounding = 0.0
         self._strays = 0
 
     def add(self, source: Floats, stored: Floats) -> Floats:
@@ -96,6 +98,7 @@ class WeightCheck:
         if self._solved:
             self._digest.add(stored)
         self._size += energy(source)
+        self._stored_size += 0 if self._plain else energy(stored)
         self._error += energy(error)
         self._rounding += energy(step) * source.shape[1] / step.shape[1] / 12
         return error
@@ -124,10 +127,11 @@ class WeightCheck:
         if self._solved and not as_solved:
             errors = f"{self.relative_error:.4f} of the source's size, and was {self._solved.get('error')}"
             return f"Its values are not those that {layer.method} solved. Their error is {errors}{ending}", pattern
-        if not self._plain and pattern is None:
-            allowed = CALIBRATION_FACTOR * self._rounding + CALIBRATION_ALLOWANCE * self._size
-            if self._error <= min(allowed, (0.9 if layer.method == IMPORTED else 0.97) * self._size):
-                return None
+        gain = math.sqrt(self._stored_size / self._size) if self._size else 1
+        if layer.method == IMPORTED and not self._rescaled and not 1 / MOST_GAIN < gain < MOST_GAIN:
+            return f"Its values are {gain:.2g} times the source's size, and no norm makes up for that{ending}", pattern
+        if not self._plain and pattern is None and self._could_be_calibrated():
+            return None
         expected = math.sqrt(self._rounding / (self._size or 1))
         message = (
             f"The stored values are {self.relative_error:.1%} from the source, and int{layer.scheme.bits} "
@@ -137,8 +141,20 @@ class WeightCheck:
             message += f"; {self._strays:,} of {layer.n * layer.scheme.groups(layer.k):,} groups are out of its reach"
         return message + ending, pattern
 
+    def _could_be_calibrated(self) -> bool:
+        allowed = CALIBRATION_FACTOR * self._rounding + CALIBRATION_ALLOWANCE * self._size
+        if self._error <= min(allowed, 0.9 * self._size):
+            return True
+        if self._layer.method == IMPORTED:
+            return False
+        # At 2 bits and on little text, making up for earlier layers can move one by its whole size. But the source is
+        # still in it, at about its own size.
+        overlap = (self._size + self._stored_size - self._error) / 2
+        is_related = overlap > LEAST_COSINE * math.sqrt(self._size * self._stored_size)
+        return is_related and self._size / MOST_GAIN < overlap < self._size * MOST_GAIN
+
     def _residual(self, source: Floats, stored: Floats) -> Floats:
-        if not self._rescaled:
+        if self._layer.method != IMPORTED:  # our own methods rescale no channel
             return stored - source
         # What the source doesn't explain of the stored values, at the source's size. Dividing by the gains instead
         # would blow up the channels that a method has shrunk because no input reaches them.
@@ -152,11 +168,14 @@ class WeightCheck:
         stored = sample.dequantize()
 
         def misfit(values: Floats, target: Floats = source) -> float:
-            if self._plain:
+            if self._layer.method != IMPORTED:
                 return energy(values - target) / (energy(target) or 1)
             return energy(values - target * channel_gains(target, values)) / (energy(values) or 1e-30)
 
         fits = [(misfit(values), pattern) for pattern, values in patterns.readings(sample)]
+        if energy(source) / 16 < energy(stored) < energy(source) * 16:
+            # Misread scales would be far off. And that reading lets one group dwarf the rest, which any gains then fit.
+            fits = [fit for fit in fits if fit[1] != patterns.SCALES_MISREAD]
         if weight.n == weight.k:
             fits.append((misfit(stored, np.ascontiguousarray(read(slice(None)).T[rows])), patterns.TRANSPOSED))
         best, pattern = min(fits, key=lambda fit: math.inf if math.isnan(fit[0]) else fit[0])
@@ -165,7 +184,8 @@ class WeightCheck:
         # Where a method has moved weights by many steps, one more barely shows in the error. It shows in its mean.
         steps = (stored - source * channel_gains(source, stored)) / sample.per_input(sample.scales)
         drift = abs(float(steps.mean()))
-        biased = 0.6 < drift < 1.4 and drift > 10 * float(steps.std()) / math.sqrt(steps.size)
+        standard_errors = 10 * math.sqrt(count / SAMPLE_ROWS)  # a screening asks for less
+        biased = 0.6 < drift < 1.4 and drift > standard_errors * float(steps.std()) / math.sqrt(steps.size)
         return patterns.ZEROS_OFF_BY_ONE if biased else None
 
 
