@@ -77,7 +77,7 @@ def remembered(path, work, *arguments):
 
 
 def main(root, models):
-    sound, faulty = defaultdict(list), defaultdict(list)
+    sound, faulty, kls = defaultdict(list), defaultdict(list), defaultdict(list)
     for model in models:
         (folder := root / model.rpartition("/")[2]).mkdir(parents=True, exist_ok=True)
         (text := folder / "text.txt").write_text(default_text()[4000:], encoding="utf-8")
@@ -85,6 +85,8 @@ def main(root, models):
         for number, settings in enumerate(sound_settings(text, 4, 256)):
             paths.append(path := folder / f"{number}.safetensors")
             sound[settings["method"]].append(remembered(path.with_suffix(".json"), check_sound, model, path, settings))
+            if "head_bits" not in settings:  # a narrow head would swamp the rest
+                kls[settings["method"] == "rtn", settings["bits"]].append(sound[settings["method"]][-1]["scores"]["kl"])
         kinds = itertools.cycle(fault_generator.kinds(paths[0]))
         for number, kind in zip(range(FAULTS_OF_EACH_MODEL), kinds, strict=False):
             random = np.random.default_rng([number, len(model)])
@@ -98,7 +100,12 @@ def main(root, models):
     rows = [(stage, str(len(r)), count(r, "caught"), count(r, "located")) for stage, r in faulty.items()]
     print(markdown_table(("Stage of the fault", "Injected", "Failed the gate", "Located"), rows, 1), end="\n\n")
     rows = [(method, str(len(r)), count(r, "passed"), count(r, "findings")) for method, r in sound.items()]
-    print(markdown_table(("Method", "Sound checkpoints", "Passed", "With a finding"), rows, 1))
+    print(markdown_table(("Method", "Sound checkpoints", "Passed", "With a finding"), rows, 1), end="\n\n")
+    rows = [
+        (name, *(f"{min(kls[is_rtn, bits]):.2g} to {max(kls[is_rtn, bits]):.2g}" for bits in (8, 4, 3, 2)))
+        for name, is_rtn in (("rounded", True), ("calibrated", False))
+    ]
+    print(markdown_table(("KL", "8 bits", "4 bits", "3 bits", "2 bits"), rows, 1))
 
 
 if __name__ == "__main__":

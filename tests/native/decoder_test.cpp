@@ -84,7 +84,8 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute)
 std::vector<float> run(const Isa& isa, Activation activation, int threads, Index prefill) {
   const bool exact = activation == Activation::kGelu || activation == Activation::kRelu;
   const FloatType cache_type = exact ? FloatType::kFp32 : FloatType::kFp16;
-  Decoder<CpuOps> decoder(make_model(isa, activation, exact ? Compute::kFp32 : Compute::kInt8), CpuOps(isa.row_ops(), threads));
+  Decoder<CpuOps> decoder(make_model(isa, activation, exact ? Compute::kFp32 : Compute::kInt8),
+                          CpuOps(isa.row_ops(), threads));
   KvCache cache({2, kShape.kv_heads, kShape.head_size, cache_type}, kTokens);
   std::vector<int32_t> tokens(kTokens);
   for (Index i = 0; i < kTokens; ++i) tokens[i] = static_cast<int32_t>(i * i % kVocabulary);

@@ -104,8 +104,8 @@ void check_case(const Case& c, std::mt19937& random) {
               std::string(isa.name).c_str(), compute, c.bits, m, n, k, out[i], expected[i]);
       }
       if (isa.name == "scalar") of_scalar[compute] = out;  // it comes first
-      CHECK(static_cast<Compute>(compute) == Compute::kBf16 || out == of_scalar[compute], "%s, compute %d: not scalar's bits",
-            std::string(isa.name).c_str(), compute);
+      CHECK(static_cast<Compute>(compute) == Compute::kBf16 || out == of_scalar[compute],
+            "%s, compute %d: not scalar's bits", std::string(isa.name).c_str(), compute);
       std::vector<float> alone(n);
       Matmul{kernel, ThreadTeam(1)}(&o.x[(m - 1) * k], 1, weight, o.bias.data(), alone.data());
       CHECK(std::equal(alone.begin(), alone.end(), out.end() - n), "%s, compute %d: a row depends on its batch",

@@ -64,7 +64,7 @@ def _of_each(scores: TaskScores, name: str) -> list[float]:
 
 def _example(task: str, place: int, scores: TaskScores) -> dict[str, Any]:
     prompt = " ".join(scores.records[place]["prompt"].split())
-    shown = prompt if len(prompt) <= SHOWN_CHARACTERS else f"…{prompt[-SHOWN_CHARACTERS:]}"
+    shown = prompt if len(prompt) <= SHOWN_CHARACTERS else f"…{prompt[-SHOWN_CHARACTERS:].split(' ', 1)[-1]}"
     return {"task": task, "passage": place, "prompt": shown}
 
 

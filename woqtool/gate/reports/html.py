@@ -98,9 +98,9 @@ def render(report: RunReport) -> str:
     by_layer = [
         style
         | {
-            "points": [
+            "points": sorted(
                 (position[name], 100 * error, name) for name, error in variant.layer_errors.items() if _drawable(error)
-            ]
+            )
         }
         for variant, style in zip(report.variants, styles, strict=True)
     ]
