@@ -1,5 +1,6 @@
 """Faults for the gate to catch, injected from outside: the product has no switch for them."""
 
+import secrets
 from dataclasses import replace
 
 import numpy as np
@@ -43,7 +44,7 @@ def short_group_dropped(weight):
 
 def new_build(monkeypatch):
     """A real change to the code would change the build's id."""
-    build = cache.build_id() + "'"
+    build = secrets.token_hex(8)
     monkeypatch.setattr(cache, "build_id", lambda: build)
 
 

@@ -72,7 +72,7 @@ def test_a_lost_file_is_found(woq, recipe, llama, tmp_path):
         del tensors[name]
         oracles.write(Path("lost.safetensors"), tensors, metadata)
         result = woq("run", recipe(model="model", variants=[{"checkpoint": "lost.safetensors"}]), "--json")
-        assert (result.code, [f["stage"] for f in result.json["variants"][0]["findings"]]) == (1, [stage])
+        assert (result.code, {f["stage"] for f in result.json["variants"][0]["findings"]}) == (1, {stage})
 
 
 def test_the_audit_is_cached_by_all_that_decides_it(woq, recipe, packed, monkeypatch):
@@ -111,6 +111,52 @@ def test_an_imported_checkpoint_that_rescales_nothing_may_not_rescale_one_tensor
         "findings"
     ]
     assert [finding["layer"] for finding in findings] == [name.rpartition(".")[0]]
+
+
+def findings_after(woq, path, source, change):
+    tensors, metadata = oracles.read(path)
+    change(tensors, metadata)
+    result = woq("diagnose", oracles.write(Path("bad"), tensors, metadata), "--source", source, "--json")
+    return {finding["layer"] for finding in result.json["findings"]}
+
+
+def test_scales_folded_into_norms_are_no_fault_unless_a_linear_fails_to_undo_them(woq, llama):
+    model = tiny.build("llama").requires_grad_(False)
+    for block in model.model.layers:
+        gains = (0.5 * torch.randn(96)).exp()
+        block.post_attention_layernorm.weight /= gains
+        block.mlp.gate_proj.weight *= gains
+        block.mlp.up_proj.weight *= gains
+    woqtool.export(
+        woqtool.quantize(tiny.save(model, "folded"), group_size=32).path, "exported", format="compressed-tensors"
+    )
+    path = woqtool.import_checkpoint("exported", "imported.safetensors").path
+    norms = {f"model.layers.{index}.post_attention_layernorm" for index in range(2)}
+    assert findings_after(woq, path, llama, lambda *_: None) == set()
+    assert findings_after(woq, path, llama, lambda tensors, _: tensors[f"{min(norms)}.weight"].add_(1)) == {min(norms)}
+    assert findings_after(woq, path, llama, lambda tensors, _: [tensors[f"{n}.weight"].zero_() for n in norms]) >= norms
+    assert findings_after(woq, path, llama, lambda tensors, _: tensors[f"{LAYER}.weight_scale"][:8].neg_()) == {LAYER}
+
+
+@pytest.mark.parametrize("method", ["gptq", "imported"])
+def test_a_layers_label_does_not_loosen_its_audit(woq, llama, packed, method):
+    assert findings_after(woq, packed, llama, lambda _, header: header["layers"][LAYER].update(method=method)) == {
+        LAYER
+    }
+
+
+def test_a_row_of_zeros_is_no_kernels_fault_and_a_lost_record_is_found(woq):
+    model = tiny.build("llama").requires_grad_(False)
+    model.model.layers[0].mlp.up_proj.weight[5] = 0
+    path = woqtool.quantize(tiny.save(model, "model"), method="tuned", scheme="sym", samples=4, seq_len=32).path
+    assert findings_after(woq, path, "model", lambda *_: None) == set()
+    assert findings_after(woq, path, "model", lambda _, header: header["solved"].update({LAYER: {}})) == {LAYER}
+
+
+def test_the_advice_names_a_variant_that_a_gate_holds(woq, recipe):
+    gates = [{"metric": "fidelity.kl", "max": 5, "where": {"bits": 8}}]
+    summary = woq("run", recipe(matrix={"bits": [2, 8]}, gates=gates), "--json").json["summary"]
+    assert summary["next"].endswith("--bits 8") and "No gate holds the accuracy of bits=2." in summary["why"]
 
 
 def test_the_ranking_adds_up_to_the_checkpoints_kl(woq, llama):

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +86,17 @@ class Checkpoint:
         parts = [self.digest, self.settings, self.solved, "imported" in self.source, self.has_header_checksum]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
-    def as_judged(self, layer: fmt.Layer) -> fmt.Layer:
-        """A method that the file's settings don't name is another program's."""
-        is_own = layer.method in ("rtn", self.settings.get("method"))
-        return layer if is_own else replace(layer, method=fmt.IMPORTED)
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another program quantized it: it was imported, or its settings name no linear's method."""
+        methods = {layer.method for layer in self.layers.values() if layer.role == "linear"}
+        return "imported" in self.source or (bool(methods) and not methods & {"rtn", self.settings.get("method")})
+
+    @cached_property
+    def judged_layers(self) -> list[fmt.Layer]:
+        """With one name for every other program's method."""
+        layers = list(self.layers.values())
+        return [replace(layer, method=fmt.IMPORTED) for layer in layers] if self.is_foreign else layers
 
     def read(self, name: str) -> NDArray[Any]:
         with self._file.open("rb") as file:

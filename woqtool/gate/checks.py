@@ -66,12 +66,13 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sampl
         else:
             verdict, note = UNDECIDED, _too_small(least, most, margin, large, sample.passages)
     elif metric.samples or metric.tail:
-        verdict = UNDECIDED if loss <= margin else FAILED
+        verdict = FAILED if loss > margin and version == 1 else UNDECIDED
         note = "The sample is too small: one passage gives no interval."
     else:
         verdict = PASSED if loss <= margin else FAILED
         if sample.passages:
             note = "No paired interval can be had for this metric, so the measured values decide."
+    reason += ", at 95% confidence" if rule.kind == "no_worse_than" and comparison.interval else ""
     tolerated = verdict == UNDECIDED and version == 1 and loss <= max(margin, abs(other.value) / 2)
     requirement = f"{'at most' if worse > 0 else 'at least'} {figure(limit)} ({reason})"
     passed = verdict == PASSED or tolerated
@@ -97,14 +98,14 @@ def _threshold(rule: Rule, other: float, worse: int, against: str) -> tuple[floa
         return other + worse * rule.amount, f"within {rule.amount:g} of {against}"
     if rule.kind == "max_ratio":
         return other * rule.amount**worse, f"within {rule.amount:g} times of {against}"
-    reason = f"no worse than {against} by over {100 * rule.amount:g}%, at 95% confidence"
+    reason = f"no worse than {against} by over {100 * rule.amount:g}%"
     return other + worse * rule.amount * abs(other), reason
 
 
 def _too_small(least: float, most: float, margin: float, large: float, passages: int) -> str:
     note = (
         f"The sample is too small: after {passages:,} passages the loss may be from {least:.2g} to {most:.2g}, and "
-        f"this gate allows {margin:.2g}."
+        f"this gate allows {margin or 0:.2g}."
     )
     # An interval that is narrower than the way from the margin to a large loss can't hold both.
     factor = (most - least) / (large - margin) if large > margin else math.inf

@@ -72,6 +72,7 @@ class Rule:
 class Recipe:
     def __init__(self, path: Path, allow_code: bool = False) -> None:
         self.path = path
+        self._allow_code = allow_code
         self.lock_path = path.with_suffix(".lock")
         self.document = YamlFile(path)
         parsed: Any = schema.validate(self.document, schema.RecipeSyntax)
@@ -108,8 +109,12 @@ class Recipe:
     def baseline_name(self) -> str:
         return Path(self.baseline).name if self.baseline else "the float model"
 
+    @property
+    def rerun(self) -> str:
+        return shlex.join(["woq", "run", str(self.path), *(["--allow-code"] if self._allow_code else [])])
+
     def command(self, settings: Mapping[str, Any], source: str | None = None) -> str:
-        """One that quantizes with a variant's settings. `source` serves if the recipe names no model."""
+        """One that quantizes with a variant's settings, in the recipe's folder. `source` is for lack of a model."""
         preset = {"for": settings["for"]} if settings["for"] in PRESETS else {}
         defaults = QuantizeSettings.of(preset).options() | {"for": None}
         chosen = {option: settings[option] for option in defaults if settings[option] not in (None, IMPORTED)}

@@ -31,6 +31,7 @@ class VariantReport:
     ranking: list[dict[str, Any]] = field(default_factory=list)
     diagnosis: str | None = None  # the findings in a sentence
     audited: bool = False  # it takes the float model
+    unrecorded_layers: int = 0  # calibrated or imported, and without a record for the audit to go by
     accepted: list[dict[str, Any]] = field(default_factory=list)  # findings that the recipe accepts
     changed: list[str] | None = None  # since an exact lock: "checkpoint", "logits"
     moved: list[dict[str, Any]] = field(default_factory=list)  # the passages that lost most against the baseline

@@ -81,6 +81,9 @@ class Results:
                 "digest": checkpoint.digest,
                 "identity": checkpoint.identity,
                 "file_bytes": checkpoint.file_bytes,
+                "unrecorded": sum(
+                    x.method != "rtn" and x.name not in checkpoint.solved for x in checkpoint.judged_layers
+                ),
                 "bits_per_weight": bits,
             }
 

@@ -252,7 +252,7 @@ class Run:
             self._require_runnable(variant)
             facts = results.facts(variant)
             report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
-            report.checkpoint = facts["digest"]
+            report.checkpoint, report.unrecorded_layers = facts["digest"], facts["unrecorded"]
             if has_source:
                 self._record_findings(report, results.audit(variant))
                 report.layer_errors = results.error_profile(variant)

@@ -2,8 +2,10 @@
 
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from woqtool.checkpoint.format import IMPORTED
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import Summary, VariantReport
@@ -22,7 +24,7 @@ WIDER = {2: 3, 3: 4, 4: 8}
 
 def summarize(recipe: Recipe, reports: list[VariantReport], lock_written: bool) -> Summary:
     variants = {variant.name: variant for variant in recipe.variants}
-    rerun = shlex.join(["woq", "run", str(recipe.path)])
+    rerun = recipe.rerun
     failed, passed = ([report for report in reports if report.verdict == verdict] for verdict in (FAILED, PASSED))
     unsure = [report for report in reports if report.verdict in (UNDECIDED, "error")]
     if troubled := failed or unsure:
@@ -36,13 +38,21 @@ def summarize(recipe: Recipe, reports: list[VariantReport], lock_written: bool) 
     checks = sum(len(report.checks) for report in passed)
     if not checks and not lock_written:
         return Summary("Can't tell", ["No check ran: every variant that has one was skipped."], f"{rerun} --check")
-    smallest = min(passed, key=lambda report: report.file_bytes or 0)
+    scored = [report for report in passed if any(check.metric != FILE_BYTES for check in report.checks)]
+    smallest = min(scored or passed, key=lambda report: report.file_bytes or 0)
     why = [f"The audit found no fault in {some_of([report.name for report in passed])}."]
     why += [f"{counted(checks, 'check')} of the recipe passed."] if checks else []
+    if unscored := [report.name for report in passed if report not in scored and not lock_written]:
+        why.append(f"No gate holds the accuracy of {some_of(unscored)}.")
+    if loose := [report.name for report in passed if report.unrecorded_layers]:
+        why.append(
+            f"In {some_of(loose)} it can see only large faults, since nothing records how the weights were solved."
+        )
     if skipped := [report.name for report in reports if report.verdict == "skipped"]:
         why.append(f"Skipped, so not checked: {some_of(skipped)}.")
     given = variants[smallest.name].given
-    return Summary("Ship", why, shlex.join(["woq", "inspect", given.label]) if given else smallest.command)
+    command = shlex.join(["woq", "inspect", given.label]) if given else _quantize(recipe, variants[smallest.name])
+    return Summary("Ship", why, command)
 
 
 def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str | None]:
@@ -52,9 +62,10 @@ def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport, rerun: 
     reason = f"{check.metric} is {figure(check.value)}, and must be {check.requirement}. {check.note or ''}".rstrip()
     if check.rule == "lock":
         return f"{reason} If the change is meant, lock the new scores.", f"{rerun} --update-lock"
-    if check.metric == FILE_BYTES or check.limit is None or check.note:
+    changes = _more_accurate(variant.settings)
+    if check.metric == FILE_BYTES or check.limit is None or check.note or not changes:
         return f"{reason} Change the recipe.", rerun
-    return f"{reason} More bits, or calibration, would lose less.", _more_accurate(recipe, variant)
+    return f"{reason} More bits, or calibration, would lose less.", _quantize(recipe, variant, **changes)
 
 
 def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]) -> tuple[str, str | None]:
@@ -66,20 +77,26 @@ def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]
         reason += f" If that is meant, add `accept: [{ids}]` to the recipe."
     if stage == "kernel":
         return reason, "woq doctor"
-    if variant.given is None:
-        return reason, f"{recipe.command(variant.settings)} && woq diagnose"
-    return reason, recipe.command(variant.settings, variant.given.checkpoint.source_name) + " -o again.safetensors"
+    return reason, _quantize(recipe, variant) + (" -o again.safetensors" if variant.given else " && woq diagnose")
 
 
-def _more_accurate(recipe: Recipe, variant: Variant) -> str:
-    settings: Mapping[str, Any] = variant.settings
-    if settings["method"] == "rtn":
-        settings = {**settings, "method": "gptq"}
-    elif settings["bits"] in WIDER:
-        settings = {**settings, "bits": WIDER[settings["bits"]]}
-    elif settings["target_bits"]:
-        settings = {**settings, "target_bits": min(settings["target_bits"] + 0.5, 8)}
-    return recipe.command(settings, variant.given.checkpoint.source_name if variant.given else None)
+def _quantize(recipe: Recipe, variant: Variant, **changes: Any) -> str:
+    command = recipe.command(
+        variant.settings | changes, variant.given.checkpoint.source_name if variant.given else None
+    )
+    folder = recipe.path.parent  # which its paths are relative to
+    return command if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && {command}"
+
+
+def _more_accurate(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The next setting to try, if any is left."""
+    if settings["method"] in ("rtn", IMPORTED, None):
+        return {"method": "gptq"}
+    if settings["target_bits"] and settings["target_bits"] < 8:
+        return {"target_bits": min(settings["target_bits"] + 0.5, 8)}
+    if settings["bits"] in WIDER:
+        return {"bits": WIDER[settings["bits"]]}
+    return {} if settings["head_bits"] == "none" else {"head_bits": "none"}
 
 
 def _why_unsure(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str]:

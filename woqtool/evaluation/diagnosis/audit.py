@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec, as_bytes, row_runs
-from woqtool.checkpoint.format import IMPORTED, Layer
+from woqtool.checkpoint.container import TensorSpec, row_runs
+from woqtool.checkpoint.format import Layer
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.evaluation.diagnosis import decoder
 from woqtool.evaluation.diagnosis.files import FileAudit
 from woqtool.evaluation.diagnosis.finding import Finding
+from woqtool.evaluation.diagnosis.floats import float_findings
 from woqtool.evaluation.diagnosis.kernels import KernelCheck, noise
 from woqtool.evaluation.diagnosis.patterns import ZEROS_OFF_BY_ONE
-from woqtool.evaluation.diagnosis.weights import WeightCheck, energy
+from woqtool.evaluation.diagnosis.weights import WeightCheck
 from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.models.engines import native_config
 from woqtool.models.loading import require_fit
@@ -30,8 +31,6 @@ from woqtool.runtime.options import Runtime, RuntimeOptions
 Floats = NDArray[np.float32]
 
 LAYER_OVERHEAD = 300_000  # what checking any layer costs, in weights: for the progress bar, and roughly measured
-CAST_TOLERANCE = 0.02  # of a float tensor's size. Another quantizer may have narrowed it to bf16
-RESCALED_SHARE = 0.25  # of the norms and biases. AWQ and SmoothQuant change more than that, in every block
 
 
 class Observer(Protocol):
@@ -53,11 +52,9 @@ def audit(
     files = FileAudit(checkpoint, source.assets)
     in_files = files.findings()
     with np.errstate(all="ignore"):
-        findings = _changed_floats(checkpoint, source)
-        vectors = sum(len(spec.shape) == 1 for spec in checkpoint.used_floats.values())
-        rescaled = _is_imported(checkpoint) and len(findings) > max(1, RESCALED_SHARE * vectors)
-        findings = ([] if rescaled else findings) + _wrong_settings(checkpoint, source)
-        layers = list(map(checkpoint.as_judged, checkpoint.layers.values()))
+        findings, rescaled = float_findings(checkpoint, source)
+        findings += _wrong_settings(checkpoint, source)
+        layers = checkpoint.judged_layers
         with progress("Auditing", sum(layer.n * layer.k + LAYER_OVERHEAD for layer in layers)) as advance:
             for layer in layers:
                 findings += _layer_findings(checkpoint, source, layer, runtime, rescaled, observer)
@@ -113,10 +110,6 @@ def _source_rows(source: SourceModel, site: Site, order: NDArray[Any] | None, ro
     return _columns(to_float32(contiguous(source.matrix(site, rows))), order)
 
 
-def _is_imported(checkpoint: Checkpoint) -> bool:
-    return any(checkpoint.as_judged(layer).method == IMPORTED for layer in checkpoint.layers.values())
-
-
 def _with_cause(findings: list[Finding], checkpoint: Checkpoint) -> list[Finding]:
     """GPTQ's two versions differ by one in every zero point, and files often declare the wrong one."""
     read_as = checkpoint.settings.get("format")
@@ -131,35 +124,20 @@ def _with_cause(findings: list[Finding], checkpoint: Checkpoint) -> list[Finding
     return [replace(f, message=f.message + cause) if f in shifted else f for f in findings]
 
 
-def _changed_floats(checkpoint: Checkpoint, source: SourceModel) -> list[Finding]:
-    """Our methods copy norms and biases."""
-    inexact = _is_imported(checkpoint) or source.location.has_adapter
-    tolerance = CAST_TOLERANCE if _is_imported(checkpoint) else 1e-5
-
-    def changed(name: str) -> bool:
-        stored, original = checkpoint.read(name), source.read(name)
-        if stored.dtype == original.dtype and np.array_equal(as_bytes(stored), as_bytes(original)):
-            return False
-        if not inexact or stored.shape != original.shape:
-            return True
-        return not energy(to_float32(stored) - to_float32(original)) <= tolerance**2 * energy(to_float32(original))
-
-    return [
-        Finding(name.removesuffix(".weight"), "weights", f"{name} is stored as floats, yet differs from the source's.")
-        for name in checkpoint.floats
-        if name in source.specs and changed(name)
-    ]
-
-
 def _wrong_settings(checkpoint: Checkpoint, source: SourceModel) -> list[Finding]:
-    """What the header says of a layer, where its values can't show that to be wrong."""
+    """What the header says of one of our own layers, where its values can't show that to be wrong."""
     findings = []
-    for name, layer in checkpoint.layers.items():
-        role, is_own = source.structure.sites[name].role, checkpoint.as_judged(layer).method != IMPORTED
-        if is_own and layer.role != role:
-            findings.append(Finding(name, "weights", f"Its role is given as {layer.role}, and is {role}."))
-        elif is_own and layer.permuted:
-            findings.append(Finding(name, "weights", f"Its inputs are reordered, which {layer.method} never does."))
-        elif is_own and checkpoint.solved and layer.method != "rtn" and name not in checkpoint.solved:
-            findings.append(Finding(name, "weights", "The record of how it was solved is missing."))
+    for name, layer in () if checkpoint.is_foreign else checkpoint.layers.items():
+        role, record = source.structure.sites[name].role, checkpoint.solved.get(name)
+        if layer.role != role:
+            message = f"Its role is given as {layer.role}, and is {role}."
+        elif layer.method not in ("rtn", checkpoint.settings.get("method")):
+            message = f"Its method is given as {layer.method}, and the file's is {checkpoint.settings.get('method')}."
+        elif layer.permuted:
+            message = f"Its inputs are reordered, which {layer.method} never does."
+        elif checkpoint.solved and layer.method != "rtn" and not (isinstance(record, dict) and record):
+            message = "The record of how it was solved is missing."
+        else:
+            continue
+        findings.append(Finding(name, "weights", message))
     return findings

@@ -89,10 +89,10 @@ def error_profile(checkpoint: Checkpoint, source: SourceModel) -> dict[str, floa
     require_fit(checkpoint, source.structure)
     with np.errstate(all="ignore"):
         return {
-            name: sampled_error(
-                checkpoint.weight(name),
-                source.matrix(source.structure.sites[name], slice(0, PROFILE_ROWS)),
-                checkpoint.as_judged(layer).method,
+            layer.name: sampled_error(
+                checkpoint.weight(layer.name),
+                source.matrix(source.structure.sites[layer.name], slice(0, PROFILE_ROWS)),
+                layer.method,
             )
-            for name, layer in checkpoint.layers.items()
+            for layer in checkpoint.judged_layers
         }

@@ -91,11 +91,13 @@ class FileAudit:
     def _configs(self) -> Iterator[Finding]:
         harmless = (INERT | JUDGED_IDLE) - {"model_type", "vocab_size"}
         if not self._is_imported:
-            harmless -= TOKEN_KEYS | {"tie_word_embeddings"}
+            harmless -= TOKEN_KEYS | {"tie_word_embeddings", "architectures"}  # exports carry them
         expected, published = self._source.resolved_config, self._assets.resolved_config
         changes = _changes(expected, published, harmless)
         if self._is_imported and expected["model_type"] not in FAMILIES:  # its idle keys haven't been taken out
-            changes = {key: pair for key, pair in changes.items() if None not in pair}
+            classes = type(self._source.config), type(self._source.text_config)
+            declared = {key for key in changes if any(hasattr(owner, key.rpartition(".")[2]) for owner in classes)}
+            changes = {key: pair for key, pair in changes.items() if key in declared or None not in pair}
         yield from _report(CONFIG, "config", changes)
         resolved = self._json(self._resolved, CONFIG) or published
         same_version = self._has_same_transformers
@@ -109,17 +111,18 @@ class FileAudit:
         yield from _report(fmt.RESOLVED + CONFIG, "config", apart, f"the embedded {CONFIG}")
 
     def _generation(self) -> Iterator[Finding]:
-        """Stop tokens are compared apart."""
-        harmless = INERT | ({"do_sample", "max_length"} if self._is_imported else set())
+        harmless = INERT | {"do_sample", "max_length"} if self._is_imported else INERT - {"eos_token_id"}
         expected, found = (self._json(files, GENERATION_CONFIG) for files in (self._source.files, self._files))
         yield from _report(GENERATION_CONFIG, "config", _changes(expected, found, harmless))
 
     def _stop_tokens(self) -> Iterator[Finding]:
-        def of(assets: Assets, tokenizer: Tokenizer) -> list[int]:
-            settings = self._json(assets.files, GENERATION_CONFIG) or assets.resolved_config
-            return sorted(stop_tokens(settings.get("eos_token_id"), tokenizer), key=str)
+        def of(assets: Assets, config: Values) -> list[int]:
+            settings = self._json(assets.files, GENERATION_CONFIG) or config
+            return sorted(stop_tokens(settings.get("eos_token_id"), assets.tokenizer), key=str)
 
-        expected, found = of(self._source, self._source.tokenizer), of(self._assets, self._assets.tokenizer)
+        expected = of(self._source, self._source.resolved_config)
+        configs = filter(None, [self._assets.resolved_config, self._json(self._resolved, CONFIG)])
+        found = next((tokens for config in configs if (tokens := of(self._assets, config)) != expected), expected)
         if found != expected:
             message = f"The model stops at the tokens {found}, and the source at {expected}."
             yield Finding(GENERATION_CONFIG, "config", message, "stop_tokens", _id("config", found))
@@ -197,8 +200,9 @@ def _describe(tokenizer: Any, with_pipeline: bool) -> dict[str, Any]:
     parts = json.loads(backend.to_str())
     facts |= {"vocabulary": backend.get_vocab(), "merges": parts["model"].get("merges")}
     facts["special tokens"] = sorted(token["content"] for token in parts["added_tokens"] if token["special"])
+    facts["normalizer"] = parts["normalizer"]
     if with_pipeline:
-        facts |= {key: parts[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model", "decoder")}
+        facts |= {key: parts[key] for key in ("added_tokens", "pre_tokenizer", "model", "decoder")}
     return facts
 
 

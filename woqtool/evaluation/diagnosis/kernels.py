@@ -23,6 +23,7 @@ Floats = NDArray[np.float32]
 BATCHES = (1, 6, 41)  # rows: decoding, a small batch, and the large-M path with a ragged tile
 # Of |x| * |weights|. fp32 sums of even 10^5 terms stay well below this, and any lost term is far above it.
 TOLERANCE = 2e-5
+UNDERFLOW = 1e-30  # a row of zeros may have the smallest scale, where fp32 keeps no precision
 
 
 def product(x: Floats, values: Floats) -> Floats:
@@ -97,8 +98,8 @@ class KernelCheck:
     def _judge(self, actual: Floats, stored: Floats, rows: slice, compute: str) -> tuple[Floats, NDArray[np.bool_]]:
         """The expected output, and where the actual one misses it. Rounded activations are no fault."""
         expected = product(kernels.rounded_activations(self._x, compute), stored)
-        scheme, scales = self._weight.scheme, to_float32(self._weight.scales[rows])
+        scheme, scales = self._weight.scheme, to_float32(self._weight.scales[rows]).astype(np.float64)
         # Kernels sum raw codes and take the zero point off afterwards, so their rounding scales with both.
         reach = np.linalg.norm(scales, axis=1) * math.sqrt(min(scheme.group_size, self._weight.k)) * 2**scheme.bits
-        tolerance = TOLERANCE * np.outer(np.linalg.norm(self._x, axis=1), reach)
+        tolerance = TOLERANCE * np.outer(np.linalg.norm(self._x, axis=1), reach) + UNDERFLOW
         return expected, ~(np.abs(actual - expected) <= tolerance) & np.isfinite(expected)

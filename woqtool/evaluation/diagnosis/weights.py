@@ -24,7 +24,8 @@ SCREENED_ROWS = 32  # trying every pattern on more would take most of an audit's
 CALIBRATION_ALLOWANCE = 0.3
 CALIBRATION_FACTOR = 4
 LEAST_COSINE = 0.5
-MOST_GAIN = 1.6  # in a layer's size. Rounding to 2 bits changes that by up to a quarter
+MOST_GAIN = 1.6  # of the source within one of our own layers
+IMPORTED_GAIN = 1.4  # in a layer's size. Rounding to 2 bits changes that by up to a quarter
 # A pattern is named if undoing it leaves less than this share of the squared error.
 REPAIRED = 0.7
 
@@ -77,10 +78,10 @@ class WeightCheck:
 
     def __init__(self, layer: Layer, sym_range: str, solved: Any = None, rescaled: bool = True) -> None:
         """`solved` is the checkpoint's record of it. `rescaled`: if scales were folded into the model's norms."""
-        self._solved = solved if isinstance(solved, dict) else None
+        self._solved = solved if solved and isinstance(solved, dict) and layer.method != "rtn" else None
         self._digest = ValueDigest()
         self._rescaled = rescaled
-        self._unlike_rounding = 0
+        self._unlike_rounding = self._lost_rows = 0
         self._layer = layer
         self._sym_range = sym_range
         self._plain = layer.method == "rtn"
@@ -95,8 +96,11 @@ class WeightCheck:
         if self._plain:
             worst = np.maximum.reduceat(np.abs(error), np.arange(0, source.shape[1], scheme.group_size), axis=1)
             self._strays += int((~(worst <= bound)).sum())
-        if self._solved:
+        elif self._solved:
             self._digest.add(stored)
+        elif self._layer.method == IMPORTED or scheme.bits > 2:  # no method turns a sizeable row against its source
+            sizes, overlaps = (np.einsum("nk,nk->n", source, values) for values in (source, stored))
+            self._lost_rows += int(((overlaps <= 0) & (sizes > sizes.mean() / 4)).sum())
         self._size += energy(source)
         self._stored_size += 0 if self._plain else energy(stored)
         self._error += energy(error)
@@ -128,8 +132,10 @@ class WeightCheck:
             errors = f"{self.relative_error:.4f} of the source's size, and was {self._solved.get('error')}"
             return f"Its values are not those that {layer.method} solved. Their error is {errors}{ending}", pattern
         gain = math.sqrt(self._stored_size / self._size) if self._size else 1
-        if layer.method == IMPORTED and not self._rescaled and not 1 / MOST_GAIN < gain < MOST_GAIN:
+        if layer.method == IMPORTED and not self._rescaled and not 1 / IMPORTED_GAIN < gain < IMPORTED_GAIN:
             return f"Its values are {gain:.2g} times the source's size, and no norm makes up for that{ending}", pattern
+        if self._lost_rows:
+            return f"{self._lost_rows:,} of its rows have nothing of the source's left in them{ending}", pattern
         if not self._plain and pattern is None and self._could_be_calibrated():
             return None
         expected = math.sqrt(self._rounding / (self._size or 1))
