@@ -32,6 +32,25 @@ WOQ_INLINE float fused(float a, float b, float c) {
 }
 
 WOQ_INLINE void add_product(const float* __restrict column, float input, float* __restrict sums) {
+#ifndef FP_FAST_FMAF
+  // Rounding to double and then to float errs only where the double lies halfway between two floats, which is rare.
+  constexpr uint32_t kBelowFloat = (1U << 29) - 1;
+  constexpr uint32_t kSmallestNormal = 0x38100000;  // a double's high half. Below it, halfway is at other bits
+  float rounded[kPanel];
+  uint32_t doubtful = 0;
+  WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) {
+    const double sum = double{column[lane]} * input + sums[lane];
+    const auto bits = read_as<uint64_t>(&sum);
+    const uint32_t magnitude = static_cast<uint32_t>(bits >> 32) & ~kSignBit;
+    doubtful |= static_cast<uint32_t>((static_cast<uint32_t>(bits) & kBelowFloat) == 1U << 28);
+    doubtful |= static_cast<uint32_t>(magnitude - 1 < kSmallestNormal);
+    rounded[lane] = static_cast<float>(sum);
+  }
+  if (doubtful == 0) {
+    std::memcpy(sums, rounded, sizeof rounded);
+    return;
+  }
+#endif
   WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) sums[lane] = fused(column[lane], input, sums[lane]);
 }
 
