@@ -119,7 +119,7 @@ def _turns(value: Any) -> list[Message] | None:
         return None
     if all(isinstance(turn, Mapping) and {"input", "output"} <= turn.keys() for turn in value):  # XTuner's
         value = [turn[side] for turn in value for side in ("input", "output")]
-    if all(isinstance(turn, str) for turn in value):
+    if len(value) > 1 and all(isinstance(turn, str) for turn in value):
         return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), value)]
     return _messages(value, "user")
 

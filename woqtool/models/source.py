@@ -136,7 +136,9 @@ class SourceModel:
             return decode_bitsandbytes(stored, self.label)
         if self._declared:
             is_plain = all(tensor.spec.dtype in FLOAT_NAMES and "scale" not in key for key, tensor in stored.items())
-            if not is_plain or self._declared.get("transform_config"):
+            # FP8 models are often widened with their config left as it was.
+            is_leftover = self._declared.get("quant_method", "fp8") == "fp8" and "bits" not in self._declared
+            if not is_plain or not is_leftover:
                 raise quantized_refusal(self.label, self._declared)
             notice_once(f"The config of {self.label} says that it is quantized, yet its weights are plain floats.")
         return stored
