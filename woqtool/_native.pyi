@@ -82,6 +82,21 @@ def search(
     isa: str,
     team: ThreadTeam,
 ) -> None: ...
+def search_blocks(
+    weights: NDArray[np.float32],
+    feedback: tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]] | None,
+    allowed: Sequence[int],
+    multiple_range: tuple[int, int],
+    has_floor: bool,
+    breadth: int,
+    levels: NDArray[np.int8],
+    multiples: NDArray[np.int8],
+    floor_multiples: NDArray[np.int8],
+    steps: NDArray[np.float32],
+    floor_steps: NDArray[np.float32],
+    isa: str,
+    team: ThreadTeam,
+) -> None: ...
 
 class PackedMatrix:
     def __init__(

@@ -1,5 +1,9 @@
 // Calibration: float products, and the search for codes.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <vector>
 
@@ -29,6 +33,15 @@ void multiply(const Operand& self, const Operand& other, const Array<float, 2>& 
   self.multiply(other, out.data(), accumulate, lower, team);
 }
 
+void require_permutation(const Array<const int32_t, 1>& order) {
+  const Index k = extent(order, 0);
+  std::vector<bool> seen(k);
+  for (Index i = 0; i < k; ++i) {
+    require(order(i) >= 0 && order(i) < k && !seen[order(i)], "order must be a permutation");
+    seen[order(i)] = true;
+  }
+}
+
 void search(const Array<const float, 2>& weights, const Array<const float, 2>& hessian,
             const Array<const int32_t, 1>& order, const Array<const float, 2>& feedback,
             const Array<const float, 1>& pivots, int bits, Index group_size, std::string_view grid,
@@ -47,11 +60,7 @@ void search(const Array<const float, 2>& weights, const Array<const float, 2>& h
   require_shape(codes, {n, k}, "codes");
   require_shape(scales, {n, groups}, "scales");
   require_shape(zeros, {n, groups}, "zeros");
-  std::vector<bool> seen(k);
-  for (Index i = 0; i < k; ++i) {
-    require(order(i) >= 0 && order(i) < k && !seen[order(i)], "order must be a permutation");
-    seen[order(i)] = true;
-  }
+  require_permutation(order);
   const SearchJob job = {.weights = weights.data(),
                          .n = n,
                          .k = k,
@@ -76,6 +85,62 @@ void search(const Array<const float, 2>& weights, const Array<const float, 2>& h
   });
 }
 
+using Feedback = std::tuple<Array<const int32_t, 1>, Array<const float, 2>, Array<const float, 1>>;
+
+void search_blocks(const Array<const float, 2>& weights, const std::optional<Feedback>& feedback,
+                   const std::vector<int8_t>& allowed, std::pair<int8_t, int8_t> multiple_range, bool has_floor,
+                   int breadth, const Array<int8_t, 2>& levels, const Array<int8_t, 2>& multiples,
+                   const Array<int8_t, 2>& floor_multiples, const Array<float, 2>& steps,
+                   const Array<float, 2>& floor_steps, std::string_view isa_name, const ThreadTeam& team) {
+  const Index n = extent(weights, 0);
+  const Index k = extent(weights, 1);
+  const Index groups = extent(multiples, 1);
+  const Index blocks = extent(steps, 1);
+  require(blocks > 0 && groups > 0 && groups % blocks == 0 && k % groups == 0, "groups and blocks must divide a row");
+  require(k > 0 && k / groups <= kLargestGroup, "a group must have from 1 to 32 weights");
+  require(breadth > 1 && breadth <= 64, "breadth must be from 2 to 64");
+  require(allowed.size() > 1, "there must be two levels");
+  const bool even = allowed.back() - allowed.front() + 1 == std::ssize(allowed);
+  require(even || std::ssize(allowed) == kTableSize, "uneven levels must be 16");
+  require_shape(levels, {n, k}, "levels");
+  require_shape(multiples, {n, groups}, "multiples");
+  require_shape(floor_multiples, {n, groups}, "floor_multiples");
+  require_shape(steps, {n, blocks}, "steps");
+  require_shape(floor_steps, {n, blocks}, "floor_steps");
+  BlockSearchJob job = {
+      .weights = weights.data(),
+      .n = n,
+      .k = k,
+      .order = nullptr,
+      .feedback = nullptr,
+      .pivots = nullptr,
+      .grid = {k / blocks, k / groups, allowed.front(), allowed.back(), even ? nullptr : allowed.data(),
+               multiple_range.first, multiple_range.second, has_floor},
+      .breadth = breadth,
+      .levels = levels.data(),
+      .multiples = multiples.data(),
+      .floor_multiples = floor_multiples.data(),
+      .steps = steps.data(),
+      .floor_steps = floor_steps.data()};
+  if (feedback) {
+    const auto& [order, shares, pivots] = *feedback;
+    require_shape(order, {k}, "order");
+    require_shape(shares, {k, k}, "feedback");
+    require_shape(pivots, {k}, "pivots");
+    require_permutation(order);
+    const Index size = job.grid.group_size;
+    for (Index i = 0; i < k; ++i)
+      require(order(i) / size == order(i - i % size) / size, "order must keep groups whole");
+    job.order = order.data(), job.feedback = shares.data(), job.pivots = pivots.data();
+  }
+  const Isa& isa = usable_isa(isa_name);
+  const nb::gil_scoped_release unlocked;
+  team.for_each(ceil_div(n, kPanel), [&](Index panel) {
+    thread_local Buffer scratch;
+    isa.search_blocks()(job, panel * kPanel, isa.row_ops(), scratch.reserve<float>(block_search_scratch(k, blocks)));
+  });
+}
+
 }  // namespace
 
 void bind_solve(nb::module_& module) {
@@ -89,6 +154,9 @@ void bind_solve(nb::module_& module) {
              "feedback"_a.noconvert(), "pivots"_a.noconvert(), "bits"_a, "group_size"_a, "grid"_a, "scale_dtype"_a,
              "trials"_a, "sweeps"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), "isa"_a,
              "team"_a);
+  module.def("search_blocks", search_blocks, "weights"_a.noconvert(), "feedback"_a.none(), "allowed"_a,
+             "multiple_range"_a, "has_floor"_a, "breadth"_a, "levels"_a.noconvert(), "multiples"_a.noconvert(),
+             "floor_multiples"_a.noconvert(), "steps"_a.noconvert(), "floor_steps"_a.noconvert(), "isa"_a, "team"_a);
 }
 
 }  // namespace woq::bindings

@@ -5,6 +5,7 @@
 #include "cpu/row_ops.h"
 #include "cpu/vec_avx2.h"
 #include "pack/round_row.h"
+#include "solve/block_search.h"
 #include "solve/search_panel.h"
 
 namespace woq {
@@ -80,7 +81,7 @@ using Int8 = Int8Gemm<Avx2, DotStep<Avx2, Dot>, 4, 1, 32>;
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel,   &Fp32::kBf16Kernel,
-                                     &kRowOps,  search_panel,   &Product::kKernel};
+extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel,
+                                     &kRowOps,  search_blocks,  search_panel,   &Product::kKernel};
 
 }  // namespace woq

@@ -4,6 +4,7 @@
 #include "cpu/row_ops.h"
 #include "cpu/vec_avx512.h"
 #include "pack/round_row.h"
+#include "solve/block_search.h"
 
 namespace woq {
 namespace {
@@ -52,6 +53,7 @@ using Int8 = Int8Gemm<Avx512, DotStep<Avx512, Dot>, 4, 2, 16>;
 
 }  // namespace
 
-extern const Kernels kAvx512Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel, &kRowOps};
+extern const Kernels kAvx512Kernels = {round_row,          &Fp32::kKernel, &Int8::kKernel,
+                                       &Fp32::kBf16Kernel, &kRowOps,       search_blocks};
 
 }  // namespace woq

@@ -48,6 +48,8 @@ RoundRow Isa::round_row() const { return inherited(*this, &Kernels::round_row); 
 
 const RowOps& Isa::row_ops() const { return *inherited(*this, &Kernels::row_ops); }
 
+SearchBlocks Isa::search_blocks() const { return inherited(*this, &Kernels::search_blocks); }
+
 SearchPanel Isa::search() const { return inherited(*this, &Kernels::search); }
 
 const ProductKernel* Isa::product() const { return inherited(*this, &Kernels::product); }

@@ -20,6 +20,7 @@ struct Isa {
   [[nodiscard]] RoundRow round_row() const;
   [[nodiscard]] const RowOps& row_ops() const;
   [[nodiscard]] const GemmKernel& gemm(Compute compute) const;
+  [[nodiscard]] SearchBlocks search_blocks() const;
   [[nodiscard]] SearchPanel search() const;
   [[nodiscard]] const ProductKernel* product() const;  // null where integers are no faster than floats
 };

@@ -92,9 +92,11 @@ struct RowOps {
 
 struct ProductKernel;
 struct SearchJob;
+struct BlockSearchJob;
 
-// Solves the 16 rows from `first_row`. See solve/solver_kernels.h.
+// Each solves the 16 rows from `first_row`. See solve/solver_kernels.h.
 using SearchPanel = void (*)(const SearchJob& job, Index first_row, const RowOps& ops, float* scratch);
+using SearchBlocks = void (*)(const BlockSearchJob& job, Index first_row, const RowOps& ops, float* scratch);
 
 // One ISA's kernels. A null entry means that a lower ISA's serves.
 struct Kernels {
@@ -103,6 +105,7 @@ struct Kernels {
   const GemmKernel* int8 = nullptr;
   const GemmKernel* bf16 = nullptr;
   const RowOps* row_ops = nullptr;
+  SearchBlocks search_blocks = nullptr;
   SearchPanel search = nullptr;
   const ProductKernel* product = nullptr;
 };

@@ -4,6 +4,7 @@
 #include "cpu/gemm_int8.h"
 #include "cpu/row_ops.h"
 #include "pack/round_row.h"
+#include "solve/block_search.h"
 #include "solve/search_panel.h"
 
 namespace woq {
@@ -174,6 +175,6 @@ constexpr RowOps kRowOps = row_ops(multiply_dense);
 
 }  // namespace
 
-extern const Kernels kScalarKernels = {round_row, &kFp32, &kInt8, &kBf16, &kRowOps, search_panel};
+extern const Kernels kScalarKernels = {round_row, &kFp32, &kInt8, &kBf16, &kRowOps, search_blocks, search_panel};
 
 }  // namespace woq

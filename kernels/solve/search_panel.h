@@ -1,20 +1,10 @@
-// The solver's inner loops, for 16 rows at once: one in each lane.
-//
-// Plain loops, which each ISA file compiles and the compiler vectorizes. Codes are held as code - zero.
+// The search for codes on woq's own grids, for 16 rows at once. Codes are held as code - zero.
 #pragma once
 
-#include "pack/round_row.h"
-#include "solve/solver_kernels.h"
+#include "solve/lanes.h"
 
 namespace woq {
 namespace {
-
-using Lanes = float[kPanel];
-
-template <class Body>
-WOQ_INLINE void each_lane(const Body& body) {
-  WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) body(lane);
-}
 
 class PanelSearch {
  public:
@@ -70,25 +60,10 @@ class PanelSearch {
     return round_even(smaller(larger(steps, bottom_ - zero), top_ - zero));
   }
 
-  // Never zero, and never infinite.
-  [[nodiscard]] float storable(float scale) const {
-    const float largest = job_.scale_type == FloatType::kFp16 ? 65504.0F : 0x1p126F;
-    return stored_scale(smaller(larger(scale, -largest), largest), job_.scale_type);
-  }
+  [[nodiscard]] float storable(float scale) const { return storable_scale(scale, job_.scale_type); }
 
-  // out[rows] = matrix[rows, depth] * columns[depth], where the matrix's rows are k apart.
   void product(const float* matrix, Index rows, Index depth, const Lanes* columns, Lanes* out) const {
-    ops_.dense({.x = matrix,
-                .x_stride = k_,
-                .rows = rows,
-                .k = depth,
-                .panels = reinterpret_cast<const std::byte*>(columns),
-                .type = FloatType::kFp32,
-                .panel_count = 1,
-                .panel_bytes = 0,
-                .input_bytes = sizeof(Lanes),
-                .out = *out,
-                .out_stride = kPanel});
+    multiply_lanes(ops_, {matrix, rows, depth, k_, 1}, columns, out);
   }
 
   // Tries shrunken copies of plain rounding's grid, each with its two nearest zero points, or with both signs.
@@ -234,9 +209,6 @@ class PanelSearch {
       }
     }
   }
-
-  // Unlike a cast, this is defined for NaN.
-  static uint8_t low_byte(float whole) { return static_cast<uint8_t>(bits_of(whole + 0x1.8p23F)); }
 
   const SearchJob job_;
   const RowOps& ops_;

@@ -48,4 +48,34 @@ struct SearchJob {
 
 static constexpr Index search_scratch(Index k, Index groups) { return (7 * k + 4 * groups) * kPanel; }
 
+constexpr Index kLargestGroup = 32;
+constexpr Index kTableSize = 16;
+
+// One of GGUF's grids. A value is step * multiple * level - floor_step * floor_multiple, where a block has the two
+// steps as fp16, and each of its groups has the two multiples as integers. In a block of one group those are 1.
+struct BlockGrid {
+  Index block_size, group_size;
+  int lowest, highest;  // level
+  const int8_t* table;  // the levels, rising, if they are not evenly spaced
+  int least_multiple, most_multiple;
+  bool has_floor;
+};
+
+// As SearchJob, on such a grid. `order` has the columns of each group together. If it is null, so are the two arrays
+// after it, and each weight takes its nearest level.
+struct BlockSearchJob {
+  const float* weights;  // [n, k]
+  Index n, k;
+  const int32_t* order;
+  const float* feedback;
+  const float* pivots;
+  BlockGrid grid;
+  int breadth;                          // a group tries its square in grids
+  int8_t* levels;                       // [n, k]
+  int8_t *multiples, *floor_multiples;  // [n, groups]
+  float *steps, *floor_steps;           // [n, blocks]: values that fp16 holds exactly
+};
+
+static constexpr Index block_search_scratch(Index k, Index blocks) { return (2 * k + 2 * blocks) * kPanel; }
+
 }  // namespace woq

@@ -59,6 +59,43 @@ void check_search(const Isa& isa, Grid grid, std::mt19937& random) {
   }
 }
 
+// The same for a grid of GGUF's: Q5_K's.
+void check_block_search(const Isa& isa, bool feedback, std::mt19937& random) {
+  constexpr Index kRows = 5;
+  constexpr Index kColumns = 512;
+  const std::vector<float> weights = normal_values(kRows * kColumns, random);
+  std::vector<float> identity(kColumns * kColumns);
+  for (Index i = 0; i < kColumns; ++i) identity[i * (kColumns + 1)] = 1;
+  const std::vector<float> pivots(kColumns, 1);
+  std::vector<int32_t> order(kColumns);
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::vector<int8_t> levels(weights.size());
+  std::vector<int8_t> multiples(weights.size() / 32);
+  std::vector<int8_t> floor_multiples(multiples.size());
+  std::vector<float> steps(weights.size() / 256);
+  std::vector<float> floor_steps(steps.size());
+  std::vector<float> scratch(block_search_scratch(kColumns, kColumns / 256));
+  const BlockSearchJob job = {weights.data(),
+                              kRows,
+                              kColumns,
+                              feedback ? order.data() : nullptr,
+                              identity.data(),
+                              pivots.data(),
+                              {256, 32, 0, 31, nullptr, 0, 63, true},
+                              4,
+                              levels.data(),
+                              multiples.data(),
+                              floor_multiples.data(),
+                              steps.data(),
+                              floor_steps.data()};
+  isa.search_blocks()(job, 0, isa.row_ops(), scratch.data());
+  for (Index i = 0; i < kRows * kColumns; ++i) {
+    const float value = steps[i / 256] * static_cast<float>(multiples[i / 32] * levels[i]) -
+                        floor_steps[i / 256] * static_cast<float>(floor_multiples[i / 32]);
+    CHECK(std::abs(value - weights[i]) < 0.25F, "%s", std::string(isa.name).c_str());
+  }
+}
+
 }  // namespace
 }  // namespace woq
 
@@ -68,6 +105,7 @@ int main() {
   for (const Isa& isa : all_isas()) {
     if (!isa.usable()) continue;
     for (const Grid grid : {Grid::kAsym, Grid::kSymFull, Grid::kSymRestricted}) check_search(isa, grid, random);
+    for (const bool feedback : {false, true}) check_block_search(isa, feedback, random);
     if (isa.product() == nullptr) continue;
     for (const Index k : {1, 31, 256, 530}) check_product(isa, 19, 67, k, random);
   }

@@ -1,0 +1,250 @@
+// The search for levels on GGUF's grids, for 16 rows at once.
+//
+// Groups are solved one after another. Each is rounded with error feedback on many grids that its block can store, and
+// keeps the best. How near 32 weights fall to a grid's levels is largely luck, so the best of many is far better than
+// the one that their range suggests.
+#pragma once
+
+#include "solve/lanes.h"
+
+namespace woq {
+namespace {
+
+class BlockSearch {
+ public:
+  BlockSearch(const BlockSearchJob& job, Index first_row, const RowOps& ops, float* scratch)
+      : job_(job),
+        grid_(job.grid),
+        ops_(ops),
+        first_row_(first_row),
+        rows_(smaller(kPanel, job.n - first_row)),
+        size_(grid_.group_size),
+        blocks_(job.k / grid_.block_size),
+        nested_(grid_.block_size > size_),
+        weights_(reinterpret_cast<Lanes*>(scratch)),
+        errors_(weights_ + job.k),
+        steps_(errors_ + job.k),
+        floor_steps_(steps_ + blocks_) {}
+
+  void solve() {
+    for (Index place = 0; place < job_.k; ++place) {
+      const float* column = job_.weights + first_row_ * job_.k + column_at(place);
+      each_lane([&](Index lane) { weights_[place][lane] = column[smaller(lane, rows_ - 1) * job_.k]; });
+    }
+    if (nested_) choose_steps();
+    for (Index start = 0; start < job_.k; start += size_) {
+      const bool feedback = job_.order != nullptr;
+      aim(start, feedback);
+      const Choice best = search(job_.breadth, nested_ ? column_at(start) / grid_.block_size : kFree, feedback);
+      Lanes loss = {};
+      round_group(best, feedback, loss);
+      keep(start, best);
+    }
+  }
+
+ private:
+  // A value is scale * level - floor.
+  struct Choice {
+    Lanes scale, floor;
+  };
+
+  static constexpr Index kFree = -1;  // in place of a block whose steps a grid must be multiples of
+  static constexpr int kStepBreadth = 4;
+
+  [[nodiscard]] Index column_at(Index place) const { return job_.order == nullptr ? place : job_.order[place]; }
+
+  // So that the block's largest multiples give the largest scale and floor that its groups would choose alone.
+  void choose_steps() {
+    std::memset(steps_, 0, 2 * blocks_ * sizeof(Lanes));
+    for (Index start = 0; start < job_.k; start += size_) {
+      aim(start, false);
+      const Choice free = search(kStepBreadth, kFree, false);
+      const Index block = column_at(start) / grid_.block_size;
+      each_lane([&](Index lane) {
+        steps_[block][lane] = larger(steps_[block][lane], larger(free.scale[lane], -free.scale[lane]));
+        floor_steps_[block][lane] = larger(floor_steps_[block][lane], free.floor[lane]);
+      });
+    }
+    const auto most = static_cast<float>(grid_.most_multiple);
+    for (Index i = 0; i < 2 * blocks_; ++i) {
+      each_lane([&](Index lane) { steps_[i][lane] = storable_scale(steps_[i][lane] / most, FloatType::kFp16); });
+    }
+  }
+
+  // With feedback, the targets are the values that would make up for all earlier groups' errors.
+  void aim(Index start, bool feedback) {
+    for (Index i = 0; i < size_; ++i) pivots_[i] = job_.order == nullptr ? 1 : job_.pivots[start + i];
+    std::memcpy(targets_, weights_ + start, size_ * sizeof(Lanes));
+    if (!feedback) return;
+    const float* rows = job_.feedback + start * job_.k;
+    Lanes shifts[kLargestGroup];
+    multiply_lanes(ops_, {rows, size_, start, job_.k, 1}, errors_, shifts);
+    for (Index i = 0; i < size_; ++i) {
+      for (Index later = i + 1; later < size_; ++later) {
+        const float share = shares_[i][later] = rows[later * job_.k + start + i];
+        each_lane([&](Index lane) { shifts[later][lane] -= share * shifts[i][lane]; });
+      }
+      each_lane([&](Index lane) { targets_[i][lane] += shifts[i][lane]; });
+    }
+  }
+
+  Choice search(int breadth, Index block, bool feedback) {
+    Lanes low, high, least = {};
+    each_lane([&](Index lane) { low[lane] = high[lane] = targets_[0][lane]; });
+    for (Index i = 1; i < size_; ++i) {
+      each_lane([&](Index lane) {
+        low[lane] = smaller(low[lane], targets_[i][lane]);
+        high[lane] = larger(high[lane], targets_[i][lane]);
+      });
+    }
+    if (nested_) each_lane([&](Index lane) { low[lane] = smaller(low[lane], 0.0F); });  // its floors can't be negative
+    Choice best = {};
+    for (int candidate = 0; candidate < breadth * breadth; ++candidate) {
+      Choice choice = grid_.has_floor ? between(low, high, candidate, breadth) : centred(low, high, candidate, breadth);
+      make_storable(choice, block);
+      Lanes loss = {};
+      round_group(choice, feedback, loss);
+      each_lane([&](Index lane) {
+        const bool better = candidate == 0 || loss[lane] < least[lane];
+        least[lane] = better ? loss[lane] : least[lane];
+        best.scale[lane] = better ? choice.scale[lane] : best.scale[lane];
+        best.floor[lane] = better ? choice.floor[lane] : best.floor[lane];
+      });
+    }
+    return best;
+  }
+
+  // Each end of the range moves on its own: a little outwards, or about a level inwards.
+  [[nodiscard]] Choice between(const Lanes& low, const Lanes& high, int candidate, int breadth) const {
+    const auto top = static_cast<float>(grid_.highest);
+    const float reach = smaller(0.28F, 1.6F / top);
+    const auto inset = [&](int which) {
+      return reach * ((static_cast<float>(which) + 0.5F) / static_cast<float>(breadth) - 0.3F);
+    };
+    const float below = inset(candidate / breadth);
+    const float above = inset(candidate % breadth);
+    Choice choice;
+    each_lane([&](Index lane) {
+      const float range = high[lane] - low[lane];
+      choice.floor[lane] = -(low[lane] + below * range);
+      choice.scale[lane] = range * (1 - below - above) / top;
+    });
+    return choice;
+  }
+
+  // The levels are not symmetric, so each sign of the scale gives another grid.
+  [[nodiscard]] Choice centred(const Lanes& low, const Lanes& high, int candidate, int breadth) const {
+    const float count = grid_.table == nullptr ? static_cast<float>(grid_.highest - grid_.lowest + 1) : kTableSize;
+    const float smallest = 1 - smaller(0.35F, 3.5F / count);
+    const float share = (static_cast<float>(candidate) + 0.5F) / static_cast<float>(breadth * breadth);
+    const float factor = smallest + share * (1.12F - smallest);
+    const float sign = candidate % 2 == 0 ? 1 : -1;
+    const auto at_low = static_cast<float>(sign > 0 ? grid_.lowest : -grid_.highest);
+    const auto at_high = static_cast<float>(sign > 0 ? grid_.highest : -grid_.lowest);
+    Choice choice = {};
+    each_lane(
+        [&](Index lane) { choice.scale[lane] = sign * factor * larger(low[lane] / at_low, high[lane] / at_high); });
+    return choice;
+  }
+
+  void make_storable(Choice& choice, Index block) const {
+    if (block == kFree) {
+      each_lane([&](Index lane) { choice.scale[lane] = storable_scale(choice.scale[lane], FloatType::kFp16); });
+      if (!grid_.has_floor) return;
+      each_lane([&](Index lane) { choice.floor[lane] = storable_scale(choice.floor[lane], FloatType::kFp16); });
+      return;
+    }
+    const auto least = static_cast<float>(grid_.least_multiple);
+    const auto most = static_cast<float>(grid_.most_multiple);
+    const float* steps = steps_[block];
+    const float* floor_steps = floor_steps_[block];
+    each_lane([&](Index lane) {
+      const float multiple = round_even(smaller(larger(choice.scale[lane] / steps[lane], least), most));
+      const float floor = round_even(smaller(larger(choice.floor[lane] / floor_steps[lane], 0.0F), most));
+      choice.scale[lane] = steps[lane] * (multiple == 0 ? 1 : multiple);
+      choice.floor[lane] = floor_steps[lane] * floor;
+    });
+  }
+
+  WOQ_INLINE void to_levels(Lanes& places) const {
+    const auto lowest = static_cast<float>(grid_.lowest);
+    const auto highest = static_cast<float>(grid_.highest);
+    if (grid_.table == nullptr) {
+      each_lane([&](Index lane) { places[lane] = round_even(smaller(larger(places[lane], lowest), highest)); });
+      return;
+    }
+    float table[kTableSize];
+    WOQ_UNROLL for (Index i = 0; i < kTableSize; ++i) table[i] = grid_.table[i];
+    each_lane([&](Index lane) {
+      float level = lowest;
+      WOQ_UNROLL for (Index i = 1; i < kTableSize; ++i) level =
+          2 * places[lane] > table[i - 1] + table[i] ? table[i] : level;
+      places[lane] = level;
+    });
+  }
+
+  // As PanelSearch::round_in_order, within one group.
+  void round_group(const Choice& choice, bool feedback, Lanes& loss) {
+    Lanes aims[kLargestGroup], inverse;
+    std::memcpy(aims, targets_, size_ * sizeof(Lanes));
+    each_lane([&](Index lane) { inverse[lane] = 1 / choice.scale[lane]; });
+    for (Index i = 0; i < size_; ++i) {
+      Lanes levels, error;
+      each_lane([&](Index lane) { levels[lane] = (aims[i][lane] + choice.floor[lane]) * inverse[lane]; });
+      to_levels(levels);
+      const float pivot = pivots_[i];
+      each_lane([&](Index lane) {
+        const float value = choice.scale[lane] * levels[lane] - choice.floor[lane];
+        loss[lane] += pivot * (aims[i][lane] - value) * (aims[i][lane] - value);
+        error[lane] = targets_[i][lane] - value;
+      });
+      std::memcpy(levels_[i], levels, sizeof levels);
+      for (Index later = i + 1; feedback && later < size_; ++later) {
+        const float share = shares_[i][later];
+        each_lane([&](Index lane) { aims[later][lane] += share * error[lane]; });
+      }
+    }
+  }
+
+  void keep(Index start, const Choice& choice) {
+    for (Index i = 0; i < size_; ++i) {
+      each_lane([&](Index lane) {
+        const float value = choice.scale[lane] * levels_[i][lane] - choice.floor[lane];
+        errors_[start + i][lane] = weights_[start + i][lane] - value;
+      });
+    }
+    const auto to_int8 = [](float whole) { return static_cast<int8_t>(low_byte(whole)); };
+    const Index block = column_at(start) / grid_.block_size;
+    for (Index lane = 0; lane < rows_; ++lane) {
+      const Index row = first_row_ + lane;
+      const Index group = (row * job_.k + column_at(start)) / size_;
+      const float step = nested_ ? steps_[block][lane] : choice.scale[lane];
+      const float floor_step = nested_ ? floor_steps_[block][lane] : choice.floor[lane];
+      job_.steps[row * blocks_ + block] = step;
+      job_.floor_steps[row * blocks_ + block] = grid_.has_floor ? floor_step : 0;
+      job_.multiples[group] = to_int8(choice.scale[lane] / step);
+      job_.floor_multiples[group] = to_int8(grid_.has_floor ? choice.floor[lane] / floor_step : 0);
+      for (Index i = 0; i < size_; ++i) job_.levels[row * job_.k + column_at(start + i)] = to_int8(levels_[i][lane]);
+    }
+  }
+
+  const BlockSearchJob job_;
+  const BlockGrid grid_;
+  const RowOps& ops_;
+  const Index first_row_, rows_, size_, blocks_;
+  const bool nested_;                     // a block has several groups
+  Lanes *const weights_, *const errors_;  // in the order of rounding
+  Lanes *const steps_, *const floor_steps_;
+  // Of the current group.
+  alignas(64) Lanes targets_[kLargestGroup] = {};
+  alignas(64) Lanes levels_[kLargestGroup] = {};
+  float pivots_[kLargestGroup] = {};
+  float shares_[kLargestGroup][kLargestGroup] = {};  // of a column's error, for each later one
+};
+
+inline void search_blocks(const BlockSearchJob& job, Index first_row, const RowOps& ops, float* scratch) {
+  BlockSearch(job, first_row, ops, scratch).solve();
+}
+
+}  // namespace
+}  // namespace woq
