@@ -12,7 +12,7 @@ define install_listed
 	touch $@
 endef
 
-.PHONY: install sycl sycl-check demo test lint format test-native test-peers test-packaging
+.PHONY: install llama-cpp sycl sycl-check demo test lint format test-native test-peers test-packaging
 
 install: $(VENV)/.built
 
@@ -23,7 +23,7 @@ $(VENV)/.dependencies: pyproject.toml constraints.txt
 	@$(call install_listed,file['project']['dependencies'] + file['build-system']['requires'] + ['cmake'] + ['ninja'])
 
 $(VENV)/.test: $(VENV)/.dependencies
-	@$(call install_listed,extras['test'] + extras['bench'] + extras['ray'])
+	@$(call install_listed,extras['test'] + extras['bench'] + extras['compressed-tensors'] + extras['ray'])
 
 $(VENV)/.lint: $(VENV)/.dependencies
 	@$(call install_listed,extras['lint'])
@@ -35,6 +35,13 @@ $(VENV)/.built: $(VENV)/.dependencies CMakeLists.txt $(CXX_SOURCES) $(wildcard r
 		--config-settings build-dir=build/dev --editable .
 	if [ -d build/sycl ]; then kernels/sycl/build $(BIN)/python; fi
 	touch $@
+
+# pip compiles llama.cpp, which takes a few minutes. Its part for images is left out.
+llama-cpp: install $(VENV)/.llama-cpp
+
+$(VENV)/.llama-cpp: export CMAKE_ARGS += -DLLAVA_BUILD=OFF
+$(VENV)/.llama-cpp: $(VENV)/.dependencies
+	@$(call install_listed,extras['llama-cpp'])
 
 sycl: install
 	kernels/sycl/build $(BIN)/python

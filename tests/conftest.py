@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import settings
 
 import woqtool
@@ -22,7 +23,7 @@ def isolated(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     monkeypatch.chdir(tmp_path)
-    for name in ("WOQ_DATA_DIR", "WOQ_ISA", "WOQ_THREADS", "GITHUB_STEP_SUMMARY"):
+    for name in ("WOQ_DATA_DIR", "WOQ_ISA", "WOQ_THREADS", "WOQ_API_KEY", "WOQ_SERVER_TIMEOUT", "GITHUB_STEP_SUMMARY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("WOQ_CACHE_DIR", str(tmp_path / ".cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -86,3 +87,33 @@ def passages(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "passages.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in tiny.sentences(24)))
     return path
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """A tiny float model whose rows hold GGUF's blocks of 256."""
+    folder = tmp_path_factory.mktemp("wide") / "wide"
+    return tiny.save("llama", folder, hidden_size=256, intermediate_size=256, initializer_range=0.05)
+
+
+@pytest.fixture(scope="session")
+def ours(wide):
+    """Its GGUF, beside it."""
+    return woqtool.quantize(wide, wide.parent / "ours.gguf", gguf_type="Q4_K").path
+
+
+@pytest.fixture
+def recipe(llama, tmp_path):
+    """Writes recipe.yaml for the tiny model. A section set to None is left out."""
+
+    def write(**sections):
+        defaults = {
+            "model": str(llama),
+            "eval": {"tasks": ["fidelity"], "limit": 6, "context": 64},
+            "gates": [{"metric": "fidelity.kl", "max": 5}],
+        }
+        content = {key: value for key, value in (defaults | sections).items() if value is not None}
+        (path := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+        return path
+
+    return write

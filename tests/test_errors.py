@@ -21,10 +21,7 @@ def test_the_advice_for_another_programs_model_works(woq, packed, format):
     commands = set()
     for arguments in (
         ["quantize", "their model"],
-        ["eval", "their model", "--task", "fidelity"],
         ["eval", "their model/model.safetensors", "--task", "fidelity"],
-        ["inspect", "their model"],
-        ["diagnose", "their model"],
         ["generate", "their model", "--prompt", "a"],
     ):
         (result := woq(*arguments)).fails(2)
@@ -35,8 +32,8 @@ def test_the_advice_for_another_programs_model_works(woq, packed, format):
 def test_gguf_is_named_wherever_it_is_given(woq, llama, packed):
     woqtool.export(packed, "folder/model.gguf", format="gguf")
     for given in ("folder/model.gguf", "folder"):
-        for command in (["quantize"], ["import"], ["inspect"], ["eval", "--task", "fidelity"]):
-            woq(*command, given).fails(2, "is GGUF", "--for gguf")
+        for command in (["quantize"], ["import"], ["generate", "--prompt", "a"], ["bench", "model"]):
+            woq(*command, given).fails(2, "is GGUF", "--gguf-type")
     woq("quantize", "owner/model-GGUF:Q4_K_M").fails(2, "is GGUF")
     assert "woq export --format gguf -o x.GGUF" in woq("quantize", llama, "-o", "x.GGUF").err
 

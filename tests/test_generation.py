@@ -102,7 +102,7 @@ def test_tokens_are_drawn_with_the_probabilities_that_transformers_gives(setting
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\ufffd"), max_size=12))
 def test_streamed_pieces_are_whole_characters_that_add_up(packed, text):
-    tokenizer = EmbeddedTokenizer(Checkpoint(packed))
+    tokenizer = EmbeddedTokenizer.of(Checkpoint(packed))
     assert tokenizer.encode(text) == tiny.tokenizer().encode(text)
     stream = TextStream(tokenizer, tokenizer.encode("naïve 🙂"))
     assert "".join(stream.push(token) for token in tokenizer.encode(text)) == text
@@ -116,7 +116,7 @@ def test_the_chat_template_renders_as_in_transformers(llama, tmp_path):
         "{%- generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}\n{% endfor %}{{ 'é' | tojson }}"
     )
     ours, theirs = (
-        EmbeddedTokenizer(Checkpoint(woqtool.quantize(folder).path)),
+        EmbeddedTokenizer.of(Checkpoint(woqtool.quantize(folder).path)),
         transformers.AutoTokenizer.from_pretrained(folder),
     )
     messages = [{"role": "user", "content": "<b>?"}, {"role": "assistant", "content": "It is"}]

@@ -12,8 +12,8 @@ from woqtool.text import parse_json
 
 def gguf_refusal(label: str) -> InputError:
     return InputError(
-        f"{label} is GGUF, which woq writes but doesn't read. To run it, use llama.cpp. To make one, give the float "
-        "model that it was made from (the base model on its Hub page) to `woq quantize MODEL --for gguf`."
+        f"{label} is GGUF, which woq can score, inspect and diagnose, and llama.cpp can run. To make another, give the "
+        "float model that it was made from (the base model on its Hub page) to `woq quantize MODEL --gguf-type TYPE`."
     )
 
 
@@ -25,12 +25,24 @@ def take_declaration(config: dict[str, Any]) -> dict[str, Any]:
     return next((value for value in found if value and isinstance(value, dict)), {})
 
 
+def _groups(declared: Mapping[str, Any]) -> list[dict[str, Any]]:
+    groups = declared.get("config_groups")
+    return [group for group in groups.values() if isinstance(group, dict)] if isinstance(groups, dict) else []
+
+
+def has_integers(declared: Mapping[str, Any]) -> bool:
+    """Whether it is scored as it is. Narrow floats are decoded, and stand for a float model."""
+    weights = [group.get("weights") for group in _groups(declared)]
+    is_compressed = declared.get("quant_method") == "compressed-tensors" and bool(weights)
+    return is_importable(declared) or (
+        is_compressed and all(type(x) is dict and x.get("type") == "int" for x in weights)
+    )
+
+
 def is_importable(declared: Mapping[str, Any]) -> bool:
-    method = str(declared.get("quant_method")).lower()
+    method, groups = str(declared.get("quant_method")).lower(), _groups(declared)
     if method != "compressed-tensors":
         return method in ("gptq", "awq", "auto-round")
-    groups = declared.get("config_groups")
-    groups = [group for group in groups.values() if isinstance(group, dict)] if isinstance(groups, dict) else []
     formats = {group.get("format") or declared.get("format") for group in groups}
     return formats == {"pack-quantized"} and not any(group.get("input_activations") for group in groups)
 

@@ -102,10 +102,14 @@ def evaluate(
     adapter: str | Path | None = None,
     include_path: str | Path | None = None,
     log_samples: str | Path | None = None,
+    served_name: str | None = None,
     allow_code: bool = False,
     **options: Any,
 ) -> Evaluation:
-    """Scores a checkpoint or a float model. `data` is a file for the one task, or a file for each by name."""
+    """Scores a checkpoint, a GGUF, a model's folder or Hub id, or a server's URL.
+
+    `data` is a file for the one task, or a file for each by name.
+    """
     names = as_tuple(tasks)
     if isinstance(data, Mapping):
         files = {task: Path(file).expanduser() for task, file in data.items()}
@@ -115,7 +119,9 @@ def evaluate(
     settings = EvalSettings(names, files, include_path=folder, allow_code=allow_code, **take(options, EvalSettings))
     log = None if log_samples is None else Path(log_samples).expanduser()
     runtime = RuntimeOptions(**options)
-    return evaluate_model(model, settings, runtime, baseline=baseline, source=source, adapter=adapter, log=log)
+    return evaluate_model(
+        model, settings, runtime, baseline=baseline, source=source, adapter=adapter, served_name=served_name, log=log
+    )
 
 
 @public

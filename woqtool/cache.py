@@ -25,7 +25,7 @@ from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
 LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
-ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|work)")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work)")
 # Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
 UNFINISHED = ".unfinished"
 UNFINISHED_SECONDS = 30 * 86400

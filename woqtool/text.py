@@ -98,6 +98,10 @@ def _finite(value: Any) -> Any:
 
 
 def describe_runtime(runtime: Mapping[str, Any]) -> str:
+    if runtime["engine"] == "server":
+        return f"a server of version {runtime['engine_version']}, as {runtime['served_name']}"
+    if runtime["engine"] in ("llama.cpp", "transformers") or "compute" not in runtime:
+        return runtime.get("engine_version") or runtime["engine"]
     compute = runtime["compute"]
     head = f" ({runtime['head_compute']} in the head)" if runtime["head_compute"] != compute else ""
     if "device_name" in runtime:

@@ -19,7 +19,7 @@ from woqtool.evaluation.harness import prepare_tasks
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets import open_target
+from woqtool.evaluation.targets.opening import open_target
 from woqtool.runtime.options import RuntimeOptions
 
 TASK = "lambada_openai"

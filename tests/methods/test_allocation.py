@@ -36,7 +36,9 @@ def test_the_choice_is_the_best_that_fits(seed, target):
         return sum(costs[layer.name][BITS.index(layer.scheme.bits)] for layer in chosen)
 
     every = [list(map(at_width, layers, widths)) for widths in itertools.product(BITS, repeat=4)]
-    chosen = allocate(layers, costs, target)
+    forms = {layer.name: [at_width(layer, bits) for bits in BITS] for layer in layers}
+    budget = int(target * sum(layer.n * layer.k for layer in layers) / 8)
+    chosen = allocate(forms, {name: own.tolist() for name, own in costs.items()}, budget).values()
     assert bits_per_weight(chosen) <= target + 1e-9
     assert loss(chosen) == pytest.approx(min(loss(each) for each in every if bits_per_weight(each) <= target + 1e-9))
 

@@ -9,7 +9,7 @@ import woqtool
 from tests import oracles, tiny
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.methods.tuned import solve as tuned
-from woqtool.methods.tuned.learner import Learner
+from woqtool.methods.tuned.learner import learner_of
 from woqtool.pipeline import calibrate as pipeline
 
 
@@ -76,7 +76,7 @@ def test_a_learner_has_autograds_gradients_and_repairs_wrong_codes(packed):
     from tests.methods.test_solver import products
 
     weight = Checkpoint(packed).weight("model.layers.0.mlp.down_proj")
-    exact, learner = torch.tensor(weight.dequantize()), Learner(weight, "full", products())
+    exact, learner = torch.tensor(weight.dequantize()), learner_of(weight, "full", products())
     broken = torch.tensor(weight.codes()[:, 0] < 14)
     learner.steps[:, 0, 0] += 2 * broken
     random = torch.Generator().manual_seed(0)

@@ -43,6 +43,8 @@ def interrupt(monkeypatch, owner, name, calls):
         ({"method": "tuned", "tune_by": "block"}, gptq, "_save_streams", 2, 2),
         ({"method": "tuned"}, tuned.Tuning, "learn", 2, 0),
         ({"bits": 4, "target_bits": 3.7}, BlockSolver, "advance", 2, 3),
+        ({"bits": 4, "head_bits": "auto", "gguf_type": "Q4_K_M"}, BlockSolver, "advance", 3, 2),
+        ({"bits": 4, "head_bits": 4, "gguf_type": "IQ4_NL", "method": "tuned"}, tuned.Tuning, "learn", 2, 0),
     ],
 )
 def test_a_stopped_run_goes_on_and_writes_the_same_bytes(

@@ -55,14 +55,14 @@ def test_the_largest_dot_products_do_not_overflow():
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
     weights, x = torch.randn(37, 100, generator=torch.Generator().manual_seed(bits)), correlated(2000, 100, 1)
-    inputs = Moment.of_inputs(x.T @ x, len(x))
+    inputs = x.T @ x, len(x)
     for scale_dtype, group_size in [("bf16", 32), ("fp16", 64), ("fp32", 100)]:
         scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
         plain = oracles.values(
             *oracles.round_to_nearest(weights.numpy(), bits, group_size, grid, scale_dtype), group_size
         )
         for isa in usable_isas():
-            weight = Solver(inputs).solve(weights, UniformGrid(scheme, grid, products(isa)))
+            weight = Solver(*inputs).solve(weights, UniformGrid(scheme, grid, products(isa)))
             assert cost(weight.dequantize(), weights, x) < 0.5 * cost(plain, weights, x)
             assert weight.zero_points().max() < 2**bits
             if grid == "restricted":
@@ -72,7 +72,7 @@ def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
 def test_rows_make_up_for_each_other_where_the_output_says_how():
     weights, x, gradients = torch.randn(256, 64), correlated(2000, 64, 1), correlated(2000, 256, 2)
     solver, grid = (
-        Solver(Moment.of_inputs(x.T @ x, len(x))),
+        Solver(x.T @ x, len(x)),
         UniformGrid(Scheme(3, 32, False, "bf16"), "full", products()),
     )
     apart, together = (solver.solve(weights, grid, g).dequantize() for g in (None, gradients.T @ gradients))
@@ -87,8 +87,8 @@ def test_degenerate_groups_and_inputs(symmetric, scale_dtype):
     weights = torch.stack([0 * noise, 0 * noise + 0.37, noise, -noise, 1e-30 * noise, 6e4 * noise])
     x = correlated(3, 64, 0)
     x[:, 5], x[:, 6] = 0, x[:, 7]
-    inputs = Moment.of_inputs(x.T @ x, len(x))
-    weight = Solver(inputs).solve(weights, UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products()))
+    inputs = x.T @ x, len(x)
+    weight = Solver(*inputs).solve(weights, UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products()))
     scales = to_float32(weight.scales)
     assert inputs.extra_damping and np.isfinite(scales).all() and (scales != 0).all()
     errors = np.abs(weight.dequantize() - weights.numpy()).max(axis=1)

@@ -163,3 +163,30 @@ def test_a_head_that_is_not_tied_after_all_is_seen_before_the_download(woq, hub)
     hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | {"tie_word_embeddings": True}).encode()
     assert "lm_head" in woq("quantize", "org/model", "--dry-run", "--json").json["layers"]
     assert hub.sent["model.safetensors"] < len(hub.files["model.safetensors"]) / 2
+
+
+def test_a_gguf_is_found_by_its_tag_and_fetched_only_to_run(woq, hub, wide, ours, monkeypatch):
+    data = ours.read_bytes()
+    names = ("m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "mmproj-Q4_K_M.gguf", "m.q8_0.gguf")
+    hub.files = dict.fromkeys(names, data) | {".gitattributes": b"x"}
+    monkeypatch.setattr("woqtool.formats.gguf.header.READ_BYTES", 1 << 16)
+    assert woq("inspect", "hf.co/org/model:q4_k_m", "--json").json["files"] == ["m-Q4_K_M.gguf"]
+    assert hub.sent["m-Q4_K_M.gguf"] < len(data) / 2
+    woq("inspect", "org/model:Q5_K").fails(2, "no GGUF for Q5_K", "m-Q4_K_M")
+    woq("inspect", "org/model").fails(2, "several GGUFs")
+    command = (
+        "eval",
+        "org/model:Q8_0",
+        "--source",
+        wide,
+        "--task",
+        "fidelity",
+        "--limit",
+        1,
+        "--engine",
+        "torch",
+        "--json",
+    )
+    online = woq(*command).json["results"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert woq(*command).json["results"] == online

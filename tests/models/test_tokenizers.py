@@ -32,7 +32,7 @@ def assert_ids_everywhere(encode, in_gguf=True):
     path = woqtool.quantize("model", for_="gguf").path
     woqtool.export(path, "dense", format="dense")
     consumers = [
-        EmbeddedTokenizer(Checkpoint(path)),
+        EmbeddedTokenizer.of(Checkpoint(path)),
         woqtool.load(path).tokenizer,
         transformers.AutoTokenizer.from_pretrained("dense", mistral_format=False),
     ]
@@ -75,7 +75,7 @@ def test_an_older_checkpoint_with_a_rebuilt_tokenizer_gets_the_published_ids(tmp
     rebuilt = transformers.AutoTokenizer.from_pretrained("model").backend_tokenizer.to_str().encode()
     tensors["woq.resolved.tokenizer.json"] = torch.frombuffer(bytearray(rebuilt), dtype=torch.uint8)
     older = oracles.write(tmp_path / "older.safetensors", tensors, metadata)
-    assert EmbeddedTokenizer(Checkpoint(older)).encode(TEXTS[1]) == published.encode(TEXTS[1]).ids
+    assert EmbeddedTokenizer.of(Checkpoint(older)).encode(TEXTS[1]) == published.encode(TEXTS[1]).ids
     woqtool.export(older, "out.gguf", format="gguf")
     assert gguf.GGUFReader("out.gguf").fields["tokenizer.ggml.pre"].contents() == "smollm"
 
@@ -113,7 +113,7 @@ def test_mistrals_own_sentencepiece():
 def test_a_unigram_model_has_its_ids_in_woq_and_no_gguf(woq):
     published = train_sentencepiece()
     Path("model/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": false}')
-    tokenizer = EmbeddedTokenizer(Checkpoint(woqtool.quantize("model").path))
+    tokenizer = EmbeddedTokenizer.of(Checkpoint(woqtool.quantize("model").path))
     assert [tokenizer.encode(text) for text in TEXTS[1:]] == [published.encode(text) for text in TEXTS[1:]]
     woq("export", "--format", "gguf", "-o", "out.gguf").fails(2, "not plain BPE")
 

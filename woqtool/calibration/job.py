@@ -7,11 +7,11 @@ from torch import Tensor
 
 from woqtool.calibration.network import Network
 from woqtool.calibration.workspace import Workspace
-from woqtool.checkpoint.format import Layer
-from woqtool.quant.weight import QuantizedWeight
+from woqtool.formats.gguf.blocks import AnyWeight
+from woqtool.formats.gguf.types import AnyLayer
 
 # A reader for each layer that was solved. The others get plain rounding.
-Solution = Mapping[str, Callable[[], QuantizedWeight]]
+Solution = Mapping[str, Callable[[], AnyWeight]]
 
 HOLD_OUT_EVERY = 16  # one window in so many
 MOST_HELD_OUT = 32
@@ -20,12 +20,13 @@ MOST_HELD_OUT = 32
 @dataclass(frozen=True)
 class Job:
     network: Network
-    layers: Mapping[str, Layer]  # all that the checkpoint will quantize
+    layers: Mapping[str, AnyLayer]  # all that the file will quantize
     windows: Tensor  # [count, length] token ids
     workspace: Workspace
     sym_range: str
     seed: int
     by_block: bool  # for a method that learns
+    solves_ends: bool = False  # the head and the embedding, which are otherwise rounded plainly
 
     @property
     def held_out(self) -> list[int]:

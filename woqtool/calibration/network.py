@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from woqtool.calibration.products import Dense, Products, Rows
-from woqtool.checkpoint.format import Layer
+from woqtool.formats.gguf.blocks import AnyWeight, round_blocks
+from woqtool.formats.gguf.types import AnyLayer, BlockLayer
 from woqtool.models.blocks import Whole, find_blocks
 from woqtool.models.loading import load_with
 from woqtool.models.source import SourceModel
@@ -19,7 +20,6 @@ from woqtool.models.structure import Site
 from woqtool.models.tensors import to_torch
 from woqtool.progress import notice
 from woqtool.quant.rounding import round_to_nearest
-from woqtool.quant.weight import QuantizedWeight
 
 LOGIT_ELEMENTS = 1 << 22  # at a time: they stay in the cache, and off the system's allocator
 
@@ -64,8 +64,9 @@ class Network:
             self._weights, self._watcher = previous
 
     def weight(self, name: str) -> Weight:
-        if name in self._weights:
-            return self._weights[name]
+        return self._weights[name] if name in self._weights else self.floats(name)
+
+    def floats(self, name: str) -> Weight:
         if name not in self._floats:
             self._floats[name] = self._dense(name, lambda rows: to_torch(self._source_rows(name, rows)).float())
         return self._floats[name]
@@ -78,17 +79,19 @@ class Network:
         """Drops the source's weights, which are otherwise kept from their first use."""
         self._floats.clear()
 
-    def original(self, name: str) -> Tensor:
-        return to_torch(self._source_rows(name, slice(None))).float().to(self.device).contiguous()
+    def original(self, name: str, rows: Rows = slice(None)) -> Tensor:
+        return to_torch(self._source_rows(name, rows)).float().to(self.device).contiguous()
 
-    def stored(self, name: str, weight: QuantizedWeight) -> Dense:
+    def stored(self, name: str, weight: AnyWeight) -> Dense:
         return self._dense(name, lambda rows: to_torch(weight.rows(rows).dequantize()))
 
-    def rounded(self, layer: Layer, sym_range: str) -> Dense:
+    def rounded(self, layer: AnyLayer, sym_range: str) -> Dense:
         return self._dense(layer.name, lambda rows: to_torch(self.round(layer, sym_range, rows).dequantize()))
 
-    def round(self, layer: Layer, sym_range: str, rows: Rows = slice(None)) -> QuantizedWeight:
+    def round(self, layer: AnyLayer, sym_range: str, rows: Rows = slice(None)) -> AnyWeight:
         values, products = self._source_rows(layer.name, rows), self.products
+        if isinstance(layer, BlockLayer):
+            return round_blocks(layer.name, values, layer.kind, products.isa, products.team)
         return round_to_nearest(layer.name, values, layer.scheme, sym_range, products.isa, products.team)
 
     def token_runs(self, hidden: Tensor) -> list[slice]:

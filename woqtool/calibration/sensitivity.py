@@ -4,12 +4,14 @@ The gradient is that of the log-probability of tokens drawn from the model itsel
 information, so a change d in a layer's output costs a KL of about (gradient . d)^2 / 2.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from woqtool.calibration.effect import Effect, Watched
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Weight
 from woqtool.progress import progress
@@ -19,8 +21,17 @@ SWEPT_TOKENS = 6144
 Observer = Callable[[str, Tensor, Tensor], None]  # a linear's name, its inputs, and the gradient at its outputs
 
 
-def sweep(job: Job, observe: Observer, description: str, rounded: bool = False) -> Iterator[int]:
-    """Yields each block's number, from the last, once `observe` has seen all its calls.
+def end_effects(job: Job, names: Iterable[str]) -> dict[str, Effect]:
+    """For a sweep to fill: one for each head or embedding among those layers."""
+    sites = (job.network.sites[name] for name in names)
+    return {site.name: Effect(site, job.network.products) for site in sites if site.role != "linear"}
+
+
+def sweep(
+    job: Job, observe: Observer, description: str, ends: Mapping[str, Effect], rounded: bool = False
+) -> Iterator[int]:
+    """Yields each block's number, from the last, once `observe` has seen all its calls. The effects of the
+    `ends` are complete at the last.
 
     If `rounded`, the blocks are plainly rounded instead, and the gradient is that of their KL from the float model.
     """
@@ -30,6 +41,8 @@ def sweep(job: Job, observe: Observer, description: str, rounded: bool = False) 
     count = min(len(training), -(-SWEPT_TOKENS // job.windows.shape[1]))
     windows = [training[index * len(training) // count] for index in range(count)]
     states, exact, gradients = job.workspace.store(on_disk=True), job.workspace.store(), job.workspace.store()
+
+    watched = {name: Watched(partial(network.floats, name), effect) for name, effect in ends.items()}
 
     def weights(index: int) -> dict[str, Weight]:
         names = [name for name in network.linears[index] if rounded and name in job.layers]
@@ -57,15 +70,20 @@ def sweep(job: Job, observe: Observer, description: str, rounded: bool = False) 
             advance(1)
         for window in windows:
             aim = exact.get(window, device) if rounded else np.random.default_rng([job.seed, window])
-            gradients[window] = _at_the_head(job, states.get((depth, window), device), aim)
+            with network.using(watched):
+                gradients[window] = _at_the_head(job, states.get((depth, window), device), aim)
         for index in reversed(range(depth)):
             network.release()
             block = weights(index)
             for window in windows:
                 hidden = states.get((index, window), device)
-                with torch.enable_grad(), network.using(block, watch):
+                with torch.enable_grad(), network.using(block | watched, watch):
                     out = blocks.run(index, hidden.requires_grad_(hidden.is_floating_point()))
                     out.backward(gradients.get(window, device))
+                    if index == 0 and watched and hidden.grad is not None:
+                        embedded = blocks.embed(job.ids(window))
+                        if embedded.requires_grad:
+                            embedded.backward(hidden.grad)
                 if hidden.grad is not None:
                     gradients[window] = hidden.grad
             yield index

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from woqtool import checksummed
 from woqtool.checkpoint.container import as_bytes
-from woqtool.checkpoint.format import Layer
 from woqtool.errors import MachineError
+from woqtool.formats.gguf.blocks import AnyWeight, BlockWeight
+from woqtool.formats.gguf.types import AnyLayer, BlockLayer
 from woqtool.progress import notice_once
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.weight import QuantizedWeight
@@ -37,8 +38,11 @@ class Workspace:
     def save_value(self, name: str, value: Any) -> None:
         checksummed.write(self._path(name), json.dumps(value).encode())
 
-    def save_weight(self, name: str, weight: QuantizedWeight) -> None:
-        self.save(name, packed=weight.packed, scales=weight.scales.view(np.uint8), zeros=weight.zero_points())
+    def save_weight(self, name: str, weight: AnyWeight) -> None:
+        if isinstance(weight, BlockWeight):
+            self.save(name, **{str(place): part for place, part in enumerate(weight.parts)})
+        else:
+            self.save(name, packed=weight.packed, scales=weight.scales.view(np.uint8), zeros=weight.zero_points())
 
     def has(self, name: str) -> bool:
         """Whether it is there, and sound."""
@@ -53,8 +57,11 @@ class Workspace:
     def load_value(self, name: str) -> Any:
         return json.loads(self._found(checksummed.read(self._path(name))))
 
-    def load_weight(self, name: str, layer: Layer) -> QuantizedWeight:
-        saved, scheme = self.load(name), layer.scheme
+    def load_weight(self, name: str, layer: AnyLayer) -> AnyWeight:
+        saved = self.load(name)
+        if isinstance(layer, BlockLayer):
+            return BlockWeight(layer.kind, *(saved[place] for place in sorted(saved)))
+        scheme = layer.scheme
         scales = saved["scales"].view(FLOAT_TYPES[scheme.scale_dtype])
         return QuantizedWeight(scheme, layer.k, saved["packed"], scales, None if scheme.symmetric else saved["zeros"])
 

@@ -72,6 +72,12 @@ class Layer:
         } | ({"permuted": True} if self.permuted else {})
 
 
+def source_name(source: Mapping[str, Any]) -> str:
+    """From a file's record of its float model."""
+    named = source.get("adapter") or source
+    return str(named.get("hub_id") or named.get("folder") or named.get("imported"))
+
+
 def header_checksum(tensors: Mapping[str, TensorSpec], metadata: Mapping[str, Any]) -> str:
     """Of every tensor's name, type and shape, and of the metadata's other keys."""
     described = {name: [DTYPE_NAMES[spec.dtype], spec.shape] for name, spec in tensors.items()}

@@ -68,8 +68,7 @@ class Checkpoint:
 
     @property
     def source_name(self) -> str:
-        named = self.source.get("adapter") or self.source
-        return str(named.get("hub_id") or named.get("folder") or named.get("imported"))
+        return fmt.source_name(self.source)
 
     @property
     def digest(self) -> str:
@@ -118,15 +117,6 @@ class Checkpoint:
             raise self._damaged(f"{name + fmt.INPUT_ORDER} is no permutation")
         packed, scales = self.read(name + fmt.PACKED), self.read(name + fmt.SCALE)
         return QuantizedWeight(layer.scheme, layer.k, packed, scales, zeros, order)
-
-    def require_source(self, fingerprint: str, label: str) -> None:
-        """An imported checkpoint has none to compare."""
-        if "imported" not in self.source and fingerprint != self.source.get("fingerprint"):
-            raise InputError(
-                f"{label} is not the model that {self.path} was made from: its fingerprint differs. "
-                f"Give the right one with --source{' and --adapter' if 'adapter' in self.source else ''}, "
-                "or quantize again."
-            )
 
     def file_names(self, prefix: str = fmt.FILES) -> list[str]:
         return [name.removeprefix(prefix) for name in self.extents if name.startswith(prefix)]

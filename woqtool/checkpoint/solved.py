@@ -2,6 +2,7 @@
 still there. Calibration moves weights on purpose, so the source alone can't."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,11 @@ class ValueDigest:
         return self._total.hexdigest()
 
 
-def solved_record(values: NDArray[np.float32], source: NDArray[np.float32]) -> dict[str, Any]:
-    digest = ValueDigest()
-    digest.add(values)
-    error, size = (float(np.square(part).sum(dtype=np.float64)) for part in (values - source, source))
+def solved_record(runs: Iterable[tuple[NDArray[np.float32], NDArray[np.float32]]]) -> dict[str, Any]:
+    """From runs of rows: the layer's values, and the source's."""
+    digest, error, size = ValueDigest(), 0.0, 0.0
+    for values, source in runs:
+        digest.add(values)
+        error += float(np.square(values - source).sum(dtype=np.float64))
+        size += float(np.square(source).sum(dtype=np.float64))
     return {"error": round(math.sqrt(error / (size or 1)), 4), "values": str(digest)}

@@ -1,10 +1,26 @@
 """What a checkpoint holds, or would hold: the facts that `inspect` and `quantize` report."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
+from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.container import DTYPE_NAMES, TensorSpec
-from woqtool.checkpoint.format import Layer
+
+
+class Layer(Protocol):
+    """A checkpoint's, or a GGUF's."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def n(self) -> int: ...
+    @property
+    def k(self) -> int: ...
+    @property
+    def role(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    def metadata(self) -> dict[str, Any]: ...
 
 
 def bits_per_weight(layers: Iterable[Layer]) -> float | None:
@@ -30,8 +46,8 @@ def summarize(
         "bytes": sizes | {"header_and_files": file_bytes - sum(sizes.values())},
         "layers": {
             layer.name: layer.metadata()
+            | ({"scale_dtype": layer.scheme.scale_dtype} if isinstance(layer, fmt.Layer) else {})
             | {
-                "scale_dtype": layer.scheme.scale_dtype,
                 "role": layer.role,
                 "shape": [layer.n, layer.k],
                 "bytes": layer.nbytes,

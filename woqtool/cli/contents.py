@@ -51,9 +51,12 @@ def print_layers(summary: dict[str, Any], every: bool) -> None:
     """Unless `every`, layers that differ only in their block's number share a row."""
     groups = defaultdict(list)
     for name, layer in summary["layers"].items():
-        scheme = f"int{layer['bits']} {layer['scheme']}" + (", act-order" if layer.get("permuted") else "")
+        scheme = layer.get("type") or f"int{layer['bits']} {layer['scheme']}"
+        scheme += ", act-order" if layer.get("permuted") else ""
         shape = "x".join(map(str, layer["shape"]))
-        groups[name if every else _pattern(name), shape, scheme, layer["group_size"], layer["method"]].append(layer)
+        groups[name if every else _pattern(name), shape, scheme, layer.get("group_size", ""), layer["method"]].append(
+            layer
+        )
     print_table(
         ("Layer", "Shape", "Scheme", "Group", "Method", "Count", "Bits", "Size"),
         (

@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import typer
@@ -14,7 +13,7 @@ from woqtool.text import counted, describe_runtime
 
 @options.with_flags(options.RUNTIME)
 def diagnose(
-    path: options.CheckpointPath = DEFAULT_PATH,
+    path: options.QuantizedPath = DEFAULT_PATH,
     source: options.Source = None,
     adapter: options.Adapter = None,
     json: options.Json = False,
@@ -25,28 +24,33 @@ def diagnose(
     chosen = RuntimeOptions(**given)
     chosen.resolve()
 
-    from woqtool.evaluation.targets import CheckpointTarget
-
-    target = CheckpointTarget(Path(path))
-    checkpoint = target.checkpoint
-
-    from woqtool.evaluation.diagnosis.diagnose import diagnose as run_diagnosis
+    from woqtool.evaluation.targets.opening import open_stored
     from woqtool.gate.reports import tables
 
-    result = asdict(run_diagnosis(checkpoint, target.source(source, adapter).model, chosen))
-    findings = result["findings"]
+    target = open_stored(path)
+    target.require_able(chosen, ())
+    result = asdict(target.diagnose(target.source(source, adapter).model, target.engines.choose(chosen, path)))
+    findings, gap = result["findings"], result["gap"]
     if json:
-        print_json({"passed": not findings} | result)
+        print_json({"passed": not findings and not gap} | result)
     else:
         for table in (tables.findings(findings), tables.ranking(result["ranking"], 10)):
             if table.rows:
                 show(table)
                 say()
-        layers = {finding["layer"] for finding in findings if finding["stage"] in ("weights", "kernel")}
-        files = {finding["layer"] for finding in findings} - layers
-        faulty = " and ".join(
-            counted(len(names), noun) for noun, names in (("layer", layers), ("file", files)) if names
-        )
-        verdict = f"Faults in {faulty}" if faulty else f"No fault in {len(checkpoint.layers)} layers, or in its files"
-        say(f"{verdict} ({describe_runtime(result['runtime'])}).", "bold red" if faulty else "green")
-    raise typer.Exit(1 if findings else 0)
+        say(f"{_verdict(result)} ({describe_runtime(result['runtime'])}).", "bold red" if findings or gap else "green")
+        if gap:
+            say(f"That is not the whole audit: {gap}", "bold yellow")
+    raise typer.Exit(1 if findings or gap else 0)
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    if not (findings := result["findings"]):
+        return "No fault so far" if result["gap"] else f"No fault in {len(result['ranking'])} layers, or in its files"
+    if all(finding["stage"] == "runtime" for finding in findings):
+        return "The file is sound, and its runtime is at fault"
+    layers = {finding["layer"] for finding in findings if finding["stage"] in ("weights", "kernel", "runtime")}
+    files = {finding["layer"] for finding in findings} - layers
+    return "Faults in " + " and ".join(
+        counted(len(names), noun) for noun, names in (("layer", layers), ("file", files)) if names
+    )

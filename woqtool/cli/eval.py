@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @options.with_flags(select(EvalSettings), options.RUNTIME)
 def evaluate(
     model: Annotated[
-        str, typer.Argument(metavar="[CKPT]", help="A checkpoint, or a float model's id or folder.")
+        str, typer.Argument(metavar="[CKPT]", help="A checkpoint, a GGUF, a model's id or folder, or a server's URL.")
     ] = DEFAULT_PATH,
     task: Annotated[
         list[str] | None,
@@ -40,12 +40,15 @@ def evaluate(
     log_samples: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write each passage and its scores, as JSON Lines.")
     ] = None,
+    served_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name on a server that has several.")
+    ] = None,
     allow_code: options.AllowCode = False,
     json: options.Json = False,
     debug: options.Debug = False,
     **given: Any,
 ) -> None:
-    """Score a checkpoint on woq's kernels, or a float model."""
+    """Score a quantized model on the runtime that will serve it, or a float model."""
     from woqtool import api
 
     tasks = tuple(dict.fromkeys(name.strip() for names in task or () for name in names.split(",") if name.strip()))
@@ -59,6 +62,7 @@ def evaluate(
         include_path=include_path,
         allow_code=allow_code,
         log_samples=log_samples,
+        served_name=served_name,
         **given | {"limit": LIMITS.read(given["limit"])},
     )
     if json:
@@ -90,7 +94,7 @@ def _print_scores(result: "Evaluation") -> None:
     print_table(("Task", "Metric", "Passages", *scores), rows, text_columns=2)
     say()
     for task in (task for task in result.results if task in BUILTIN_TASKS):
-        say(describe_kl(task, result.results[task]))
+        say(describe_kl(task, result.results[task], result.runtime))
     for side in sides:
         say(f"{side.model}: {describe_runtime(side.runtime)}, {'with' if side.adds_bos else 'no'} BOS")
 

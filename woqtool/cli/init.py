@@ -17,7 +17,10 @@ SCHEMA = "recipe.schema.json"
 def init(
     name: Annotated[
         str,
-        typer.Argument(metavar="[NAME]", help="smoke, asym-gap-gpt2, asym-gap-opt, widths, cross-isa or cross-device."),
+        typer.Argument(
+            metavar="[NAME]",
+            help="smoke, ship-gguf, compare-ggufs, widths, asym-gap-gpt2, asym-gap-opt, cross-isa or cross-device.",
+        ),
     ] = "smoke",
     force: options.Force = False,
     json: options.Json = False,

@@ -2,77 +2,54 @@ from typing import Annotated, Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
-from woqtool.checkpoint.summary import summarize
+from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import contents, options
 from woqtool.cli.output import print_facts, print_json, say
-from woqtool.errors import DamagedFileError, InputError, VerificationError
+from woqtool.errors import VerificationError
 from woqtool.progress import notice
 from woqtool.text import some_of
 
 
 def inspect(
-    path: options.CheckpointPath = DEFAULT_PATH,
+    path: options.QuantizedPath = DEFAULT_PATH,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer, not each kind of layer.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Read the whole file and check its checksums.")] = False,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Show a checkpoint's source, settings, sizes and layers."""
-    try:
-        checkpoint = Checkpoint(path)
-    except DamagedFileError as error:
-        raise (VerificationError(str(error)) if verify else error) from None
-    summary = summarize(checkpoint.layers.values(), checkpoint.floats, checkpoint.ignored, checkpoint.file_bytes)
-    damaged = checkpoint.damaged_tensors() if verify else []
-    if verify and not damaged:
-        _verify_fit(checkpoint)
-    exports = {} if damaged else _exports(checkpoint)
+    """Show a quantized model's source, settings, sizes and layers."""
+    from woqtool.pipeline.inspecting import inspect_model
+
+    details = inspect_model(path, verify)
     if json:
-        header = {"path": path, "format_version": checkpoint.format_version, "source": checkpoint.source}
-        verdict = {"verified": not damaged, "damaged": damaged} if verify else {}
-        print_json(
-            header
-            | {"settings": checkpoint.settings, "files": checkpoint.file_names()}
-            | summary
-            | {"exports": exports}
-            | verdict
-        )
+        print_json(details)
     else:
-        facts = {
-            "Checkpoint": f"{path}, format version {checkpoint.format_version}",
-            "Source": contents.source_name(checkpoint.source),
-            "Fingerprint": "unknown" if "imported" in checkpoint.source else checkpoint.source.get("fingerprint"),
-            "Settings": contents.settings_line(checkpoint.settings),
-        }
-        print_facts(facts | contents.size_facts(summary) | {"Files": ", ".join(checkpoint.file_names())})
+        print_facts(_facts(details))
         say()
-        contents.print_layers(summary, every=layers)
-        if exports:
+        contents.print_layers(details, every=layers)
+        if details["exports"]:
             say()
-            contents.print_exports(exports)
-        if verify and not damaged:
-            say(f"\nVerified: all {len(checkpoint.extents)} tensors match their checksums and the config.", "green")
-    if damaged:
-        notice(f"{path} is damaged: the checksum fails for {some_of(damaged)}. Copy it again, or quantize again.")
+            contents.print_exports(details["exports"])
+        if details.get("verified") and details["has_checksums"]:
+            say("\nVerified: every tensor matches its checksum.", "green")
+        elif details.get("verified"):
+            say("\nIt has no checksums, but every tensor can be read. `woq diagnose` holds it to its source.", "yellow")
+    if damaged := details.get("damaged"):
+        what = "the checksum fails for" if details["has_checksums"] else "there are values that are no numbers in"
+        notice(f"{path} is damaged: {what} {some_of(damaged)}. Copy it again, or quantize again.")
         raise typer.Exit(VerificationError.exit_code)
 
 
-def _verify_fit(checkpoint: Checkpoint) -> None:
-    from woqtool.models.fit import verify_fit
-
-    try:
-        verify_fit(checkpoint)
-    except InputError as error:
-        raise VerificationError(str(error)) from None
-
-
-def _exports(checkpoint: Checkpoint) -> dict[str, Any]:
-    from woqtool.formats.contents import Contents
-    from woqtool.formats.table import assess_all
-
-    try:
-        return assess_all(Contents.of(checkpoint))
-    except InputError as error:  # the rest of the summary still helps
-        notice(f"Exports can't be assessed: {error}")
-        return {}
+def _facts(details: dict[str, Any]) -> dict[str, Any]:
+    source, keys = details["source"], details.get("metadata")
+    kind = f"format version {details['format_version']}" if details["format"] == "woq" else details["format"]
+    facts = {
+        "Checkpoint": f"{details['path']}, {kind}",
+        "Source": contents.source_name(source),
+        "Fingerprint": "unknown" if "imported" in source else source.get("fingerprint"),
+        "Settings": contents.settings_line(details["settings"]) or "unknown",
+    }
+    if keys:
+        facts["Tokenizer"] = f"{keys.get('tokenizer.ggml.model')}, split as for {keys.get('tokenizer.ggml.pre')}"
+        facts["Chat template"] = "yes" if keys.get("tokenizer.chat_template") else "none"
+    return facts | contents.size_facts(details) | {"Files": ", ".join(details["files"])}

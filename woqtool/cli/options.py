@@ -15,6 +15,9 @@ KERNELS = select(RuntimeOptions, "isa", "threads")
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")]
 CheckpointPath = Annotated[str, typer.Argument(metavar="[CKPT]", help="A checkpoint.")]
+QuantizedPath = Annotated[
+    str, typer.Argument(metavar="[CKPT]", help="A checkpoint, a GGUF, or a quantized model's folder or Hub id.")
+]
 Output = Annotated[str, typer.Option("-o", "--output", metavar="PATH", help="Where to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
 Revision = Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the Hub.")]

@@ -37,11 +37,12 @@ def quantize(
     _print_summary(result.details)
     say()
     if dry_run:
-        contents.print_exports(result.details["exports"])
-        say()
+        if exports := result.details["exports"]:
+            contents.print_exports(exports)
+            say()
         say("Nothing was written. Run the same command without --dry-run.")
     else:
-        checkpoint = [] if output == DEFAULT_PATH else [str(result.path)]
+        checkpoint = [] if str(result.path) == DEFAULT_PATH else [str(result.path)]
         source = ["--source", model] if Path(model).expanduser().is_dir() else []
         source += ["--adapter", adapter] if adapter and Path(adapter).expanduser().is_dir() else []
         say_next("woq", "eval", *checkpoint, "--task", "fidelity", *source)
@@ -55,6 +56,12 @@ def _print_summary(details: dict[str, Any]) -> None:
         "Source": f"{contents.source_name(details['source'])}, {size}: {ratio:.1f} times as large",
         "Settings": contents.settings_line(details["settings"]),
     } | contents.size_facts(details)
+    if "target_bytes" in details:
+        least, most = map(human_bytes, details["reachable_bytes"])
+        share = details["file_bytes"] / details["target_bytes"]
+        facts["Target"] = (
+            f"{human_bytes(details['target_bytes'])}, {share:.1%} filled. From {least} to {most} can be reached"
+        )
     if dropped := details["dropped"]:
         facts["Dropped"] = f"{len(dropped)} stale buffers that the model computes itself, such as {dropped[0]}"
     print_facts(facts)

@@ -64,6 +64,18 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
     return other if words in other and "'type': 'text'" not in other else text
 
 
+def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """As transformers' `apply_chat_template`, whose options are among the `variables`."""
+    name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
+    text = run_template(templates[name], messages, {"add_generation_prompt": False, **variables})
+    if variables.get("continue_final_message"):
+        last = messages[-1]["content"]
+        last = last if isinstance(last, str) else last[-1]["text"]
+        last = last if last in text else last.strip()
+        text = text[: text.rindex(last) + len(last)]
+    return text
+
+
 def run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     """In Jinja's sandbox, with the helpers that transformers gives templates."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment

@@ -55,8 +55,8 @@ class Engine(Protocol):
     @property
     def stop_tokens(self) -> frozenset[int]: ...
 
-    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
-        """The head's input at the last scored[i] positions of each sequence, one sequence after another."""
+    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[Any]:
+        """The head's input, or what stands for it, at the last scored[i] positions of each sequence in turn."""
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]: ...
 

@@ -45,7 +45,7 @@ class Sampling:
         """From the keywords of transformers' `generate`, and a model's generation config."""
         for key, value in settings.items():
             if not is_plain({key: value}):
-                raise InputError(f"The native engine can't generate with {key}. Use --engine torch.")
+                raise InputError(f"Only the torch engine can generate with {key}. Use --engine torch.")
         given = {key: value for key, value in {**defaults, **settings}.items() if value is not None}
         penalty = given.get("repetition_penalty", 1.0)
         if not settings.get("do_sample"):

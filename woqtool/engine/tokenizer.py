@@ -9,7 +9,7 @@ import tokenizers
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.chat import chat_templates, run_template
+from woqtool.engine.chat import apply_templates, chat_templates
 from woqtool.engine.interface import Tokens
 from woqtool.errors import InputError, first_line
 from woqtool.text import parse_json
@@ -54,10 +54,15 @@ def has_rebuilt_tokenizer(checkpoint: Checkpoint) -> bool:
 class EmbeddedTokenizer:
     """It reads its files at once, and parses them when it is first used."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._label = str(checkpoint.path)
-        self._files, self._resolved = checkpoint.files(), checkpoint.files(fmt.RESOLVED)
-        self._is_rebuilt = has_rebuilt_tokenizer(checkpoint)
+    def __init__(
+        self, label: str, files: Mapping[str, bytes], resolved: Mapping[str, bytes], is_rebuilt: bool = False
+    ) -> None:
+        self._label, self._files, self._resolved, self._is_rebuilt = label, files, resolved, is_rebuilt
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "EmbeddedTokenizer":
+        files, resolved = checkpoint.files(), checkpoint.files(fmt.RESOLVED)
+        return cls(str(checkpoint.path), files, resolved, has_rebuilt_tokenizer(checkpoint))
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -110,18 +115,8 @@ class EmbeddedTokenizer:
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str:
         return self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
 
-    def apply_chat_template(
-        self, conversation: Any, *, tokenize: bool, continue_final_message: bool = False, **variables: Any
-    ) -> str:
-        name = "tool_use" if variables.get("tools") and "tool_use" in self.chat_templates else "default"
-        variables = self.special_tokens | {"add_generation_prompt": False} | variables
-        text = run_template(self.chat_templates[name], conversation, variables)
-        if continue_final_message:
-            last = conversation[-1]["content"]
-            last = last if isinstance(last, str) else last[-1]["text"]
-            last = last if last in text else last.strip()
-            text = text[: text.rindex(last) + len(last)]
-        return text
+    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **variables: Any) -> str:
+        return apply_templates(self.chat_templates, conversation, self.special_tokens | variables)
 
     def _json(self, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
         return parse_json(files.get(name, b"{}"), f"{name} of {self._label}")

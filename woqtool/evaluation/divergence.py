@@ -15,6 +15,7 @@ from woqtool.evaluation.scores import Metric, Record, Samples, Tail, TaskScores
 from woqtool.progress import progress
 
 METRICS = ("kl", "kl_p99", "top1")
+LEAST_POOL = 1e-6  # what is left of fp32 probabilities that add up to 1 is rounding
 
 
 @dataclass(frozen=True)
@@ -58,18 +59,26 @@ class Reference:
         return self._answers[key]
 
 
-def divergences(
-    logits: NDArray[np.float32], reference_logits: NDArray[np.float32]
-) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """For each row: KL(reference || model) in nats, and whether both rank one token first. Overwrites both."""
-    agree = logits.argmax(axis=1) == reference_logits.argmax(axis=1)
+def divergences(logits: NDArray[np.float32], reference_logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    """KL(reference || model) of each row, in nats. Overwrites both."""
     kl = np.empty(len(logits))
     rows = zip(to_log_probabilities(logits), to_log_probabilities(reference_logits), strict=True)
     with np.errstate(invalid="ignore"):
         for index, (model, reference) in enumerate(rows):
             probabilities = np.exp(reference)
             kl[index] = (probabilities * (reference - model)).sum(where=probabilities != 0)
-    return np.maximum(kl, 0), agree  # rounding can leave a true zero just below it
+    return np.maximum(kl, 0)  # rounding can leave a true zero just below it
+
+
+def pooled(top: NDArray[np.float32], reference_logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Fills in what a server's log-probabilities omit, in the reference's proportions. The KL is then that over its
+    top tokens and one pool of the rest, which is at most the true one. Overwrites both."""
+    for row, reference in zip(top, to_log_probabilities(reference_logits), strict=True):
+        missing = np.isneginf(row)
+        left = max(1 - np.exp(row[~missing], dtype=np.float64).sum(), LEAST_POOL)
+        reference_left = max(np.exp(reference[missing], dtype=np.float64).sum(), 1e-300)
+        row[missing] = reference[missing] + np.log(left / reference_left)
+    return top
 
 
 def measure(
@@ -90,8 +99,11 @@ def measure(
             actual = engine.hidden([passages[index].tokens for index in batch], scored)
             places = np.concatenate([np.arange(starts[index], starts[index] + counts[index]) for index in batch])
             for rows in logit_chunks(len(actual), engine.vocabulary):
-                found = divergences(engine.logits(actual[rows]), reference.engine.logits(expected[rows]))
-                kl[places[rows]], agree[places[rows]] = found
+                logits, reference_logits = engine.logits(actual[rows]), reference.engine.logits(expected[rows])
+                agree[places[rows]] = logits.argmax(axis=1) == reference_logits.argmax(axis=1)
+                if engine.runtime.get("top_logprobs"):
+                    logits = pooled(logits, reference_logits)
+                kl[places[rows]] = divergences(logits, reference_logits)
                 advance(rows.stop - rows.start)
     return Divergences(kl, agree, counts.astype(np.float64), [passage.record for passage in passages])
 

@@ -1,19 +1,24 @@
 """`woq eval`, from its arguments to its result."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from woqtool.engine.interface import added_prefix
-from woqtool.errors import InputError
 from woqtool.evaluation.builtin import compare, read_data
 from woqtool.evaluation.divergence import Reference, summarize
 from woqtool.evaluation.sample_log import require_log_path, write_log
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets import Target, open_target
-from woqtool.progress import notice
+from woqtool.evaluation.targets.interface import Target
+from woqtool.evaluation.targets.opening import open_target
+from woqtool.models.locate import locate
 from woqtool.runtime.options import RuntimeOptions
+
+if TYPE_CHECKING:
+    from woqtool.evaluation.harness import HarnessTask
 
 
 @dataclass(frozen=True)
@@ -51,30 +56,31 @@ def evaluate_model(
     baseline: str | Path | None = None,
     source: str | Path | None = None,
     adapter: str | Path | None = None,
+    served_name: str | None = None,
     log: Path | None = None,
 ) -> Evaluation:
     if log:
         require_log_path(log)
     options.resolve()
-    target = open_target(model, adapter)
-    other = None if baseline is None else open_target(baseline)
-    if target.checkpoint is None and options.device != "cpu":
-        raise InputError(f"{model} is a float model, which torch runs on the CPU. Leave out --device, or quantize it.")
-    if target.checkpoint is None and (
-        options.compute not in ("auto", "fp32") or options.isa not in (None, "auto") or options.engine == "native"
-    ):
-        notice(f"{model} is a float model, which torch runs in fp32: --compute, --isa and --engine don't apply to it.")
+    find_source = None if source is None else cache(partial(locate, source, adapter=adapter))
+    target = open_target(model, adapter, find_source, served_name)
+    other = None if baseline is None else open_target(baseline, None, find_source or (lambda: target.source().files))
+    sides = {target: options} | ({other: other.engines.nearest(options)} if other else {})
+    for side, chosen in sides.items():
+        side.require_able(chosen, ())
     builtin = {name: read_data(name, settings) for name in settings.builtin_tasks}
     tasks = []
     if settings.harness_tasks:
         from woqtool.evaluation.harness import prepare_tasks
 
         tasks = prepare_tasks(settings)
+    for side, chosen in sides.items():
+        side.require_able(chosen, requests_of(builtin, tasks))
     float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
     reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
 
     def score(which: Target, label: str | Path) -> tuple[Evaluation, dict[str, TaskScores]]:
-        engine = which.load(options)
+        engine = which.load(sides[which])
         adds_bos = bool(added_prefix(engine.tokenizer))
         scores: dict[str, TaskScores] = {}
         for task in tasks:
@@ -94,6 +100,12 @@ def evaluate_model(
     if log:
         write_log(log, scores, baseline_scores)
     return result
+
+
+def requests_of(builtin: Iterable[str], tasks: Iterable["HarnessTask"]) -> Iterator[tuple[str, str]]:
+    """Each task, with each kind of request that it makes."""
+    yield from ((name, "logits") for name in builtin)
+    yield from ((task.name, kind) for task in tasks for kind in task.kinds)
 
 
 def _intervals(scores: dict[str, TaskScores], baseline: dict[str, TaskScores]) -> dict[str, dict[str, list[float]]]:

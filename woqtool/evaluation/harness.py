@@ -69,9 +69,9 @@ class HarnessTask:
             raise self._misfit(error) from error
         if unreachable:
             notice(f"The Hub can't be reached, so the cached data of {name} is used.")
-        generates = any(task.OUTPUT_TYPE == "generate_until" for task in self._loaded["tasks"].values())
+        self.kinds = sorted({task.OUTPUT_TYPE for task in self._loaded["tasks"].values()})  # of request
         self.repeats = any((task.get_config("repeats") or 1) > 1 for task in self._loaded["tasks"].values())
-        self.template_variables = settings.template_variables(generates)
+        self.template_variables = settings.template_variables("generate_until" in self.kinds)
         for task in self._loaded["tasks"].values():
             fixed = task.get_config("num_fewshot")
             if settings.num_fewshot and fixed == 0:

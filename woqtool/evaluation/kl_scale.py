@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 # The most KL of each step, on plain text. Larger models lose less at the same width.
 SCALE = (
@@ -13,11 +14,16 @@ SCALE = (
 )
 
 
-def describe_kl(task: str, scores: Mapping[str, float | None]) -> str:
+def describe_kl(task: str, scores: Mapping[str, float | None], runtime: Mapping[str, Any]) -> str:
     kl, top1 = scores["kl"], scores["top1"]
     if kl is None or top1 is None or not math.isfinite(kl):
         return f"On {task} the model's output is not a number."
     words = next(words for most, words in SCALE if kl <= most)
+    if top := runtime.get("top_logprobs"):
+        return (
+            f"On {task} the KL is at least {kl:.2g}. That is a lower bound, since the server gives only its top {top} "
+            f"tokens. It picks another next token than the float model {1 - top1:.0%} of the time."
+        )
     return (
         f"On {task} a KL of {kl:.2g} is {words}. It picks another next token than the float model "
         f"{1 - top1:.0%} of the time."

@@ -1,60 +1,75 @@
-"""The model card of an exported folder."""
+"""The model card of an exported folder, or of a GGUF that is shipped."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
 
+from woqtool.checkpoint.format import source_name
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.text import figure, markdown_table, markdown_text
+from woqtool.runtime.versions import LOADERS
+from woqtool.text import describe_runtime, figure, human_bytes, markdown_table, markdown_text
 
 MARK = "<!-- Exported by woq. -->"
-PACKAGES = {"compressed-tensors": "compressed-tensors", "gptq": "gptqmodel optimum", "awq": "gptqmodel"}
 USAGE = """```python
 from transformers import pipeline
 
 generate = pipeline("text-generation", "path/to/this/folder")
 print(generate("The history of the telescope", max_new_tokens=32))
 ```"""
+GGUF_USAGE = """```sh
+llama-server -m {file}
+```
+
+```sh
+ollama create {name} -f Modelfile && ollama run {name}
+```"""
 
 
 def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], gate: Mapping[str, Any] | None) -> str:
     """`gate` is this checkpoint's variant in a report.json."""
-    source = checkpoint.source
-    name = checkpoint.source_name
-    front: dict[str, Any] = {
-        "library_name": "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["woq", format_name],
-    }
+    bits = bits_per_weight(checkpoint.layers.values())
+    made = f"Quantized with woq{f' to {bits:.2f} bits per weight' if bits else ''}, and exported as {format_name}."
+    needs = [f"It needs `pip install {' '.join(LOADERS[format_name])}`."] if format_name in LOADERS else []
+    blocks = _start(checkpoint.source, "transformers", format_name, made)
+    blocks += [*map(markdown_text, notes), "## Usage", *needs, USAGE, *_settings(checkpoint.settings), "## Accuracy"]
+    if gate is None:
+        return "\n\n".join([*blocks, "No gate's results came with this export.\n"])
+    return "\n\n".join([*blocks, *_accuracy(gate, "The checkpoint behind this export", "woq's own kernels")]) + "\n"
+
+
+def gguf_card(source: Mapping[str, Any], settings: Mapping[str, Any], file_name: str, gate: Mapping[str, Any]) -> str:
+    """`file_name` is safe in a shell."""
+    made = f"One GGUF of {human_bytes(gate['file_bytes'])}, {'quantized' if settings else 'checked'} with woq."
+    usage = GGUF_USAGE.format(file=file_name, name=file_name.removesuffix(".gguf").lower())
+    blocks = [*_start(source, "gguf", "gguf", made), "## Usage", usage, *_settings(settings), "## Accuracy"]
+    return (
+        "\n\n".join([*blocks, *_accuracy(gate, "This file", markdown_text(describe_runtime(gate["runtime"])))]) + "\n"
+    )
+
+
+def _start(source: Mapping[str, Any], library: str, format_name: str, made: str) -> list[str]:
+    front: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["woq", format_name]}
     if "hub_id" in source:
         origin = source["adapter"] if "hub_id" in source.get("adapter", {}) else source
         relation = "finetune" if "adapter" in origin else "quantized"
         front |= {"base_model": origin["hub_id"], "base_model_relation": relation}
     licence = source.get("license")
     front |= {"license": licence} if licence else {}
-    bits = bits_per_weight(checkpoint.layers.values())
-    settings = [(key, str(value)) for key, value in checkpoint.settings.items() if value not in (None, [])]
-    blocks = [
+    return [
         f"---\n{yaml.safe_dump(front, allow_unicode=True)}---\n{MARK}",
-        f"# {markdown_text(name)}, quantized",
-        f"Quantized with woq{f' to {bits:.2f} bits per weight' if bits else ''}, and exported as {format_name}. "
-        f"The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
-        *map(markdown_text, notes),
-        "## Usage",
-        *([f"It needs `pip install {PACKAGES[format_name]}`."] if format_name in PACKAGES else []),
-        USAGE,
-        "## Settings",
-        markdown_table(("Setting", "Value"), settings, 2),
-        "## Accuracy",
+        f"# {markdown_text(source_name(source))}, quantized",
+        f"{made} The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
     ]
-    if gate is None:
-        return "\n\n".join([*blocks, "No gate's results came with this export.\n"])
-    return "\n\n".join([*blocks, *_accuracy(gate)]) + "\n"
 
 
-def _accuracy(gate: Mapping[str, Any]) -> list[str]:
+def _settings(settings: Mapping[str, Any]) -> list[str]:
+    rows = [(key, str(value)) for key, value in settings.items() if value not in (None, [])]
+    return ["## Settings", markdown_table(("Setting", "Value"), rows, 2)] if rows else []
+
+
+def _accuracy(gate: Mapping[str, Any], subject: str, runtime: str) -> list[str]:
     def verdict_of(check: Mapping[str, Any]) -> str:
         return check.get("verdict") or ("passed" if check["passed"] else "failed")
 
@@ -78,7 +93,7 @@ def _accuracy(gate: Mapping[str, Any]) -> list[str]:
     ]
     verdict = "passed" if gate["verdict"] == "passed" else "**did not pass**"
     return [
-        f"The checkpoint behind this export {verdict} the gate {markdown_text(gate['recipe'])}, on woq's own kernels.",
+        f"{subject} {verdict} the gate {markdown_text(gate['recipe'])}, on {runtime}.",
         markdown_table(("Metric", "Passages", "Score", "Baseline", "Difference, 95% interval"), scores, 1),
         *([markdown_table(("Result", "Metric", "Must be", "Value"), checks, 3)] if checks else []),
         *([markdown_table(("Fault in", "Stage", "Finding"), findings, 3)] if findings else []),

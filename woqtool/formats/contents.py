@@ -31,7 +31,7 @@ class Contents:
 
         def resolved(name: str) -> dict[str, Any]:
             if fmt.RESOLVED + name == RESOLVED_TOKENIZER and has_rebuilt_tokenizer(checkpoint):
-                return json.loads(EmbeddedTokenizer(checkpoint).backend.to_str())
+                return json.loads(EmbeddedTokenizer.of(checkpoint).backend.to_str())
             return checkpoint.json_file(fmt.RESOLVED + name)
 
         return cls(list(checkpoint.layers.values()), floats, functools.cache(resolved))

@@ -62,6 +62,8 @@ class Judge:
 
     def _decide(self, rule: Rule) -> Check:
         metrics = self._metrics(rule.variant)
+        if rule.metric == FILE_BYTES and rule.metric not in metrics:
+            return unmeasurable(rule, "A server has no file. Narrow this gate with `where`.")
         if rule.metric not in metrics:
             return unmeasurable(rule, f"The task reported no such metric. It has {some_of(list(metrics), 8)}.")
         others = by_name(self.baseline) if rule.peer is None else self._metrics(rule.peer)
@@ -74,5 +76,6 @@ class Judge:
         return decide(rule, metrics[rule.metric], others.get(rule.metric), against, sample, self.recipe.version)
 
     def _metrics(self, variant: str) -> dict[str, Metric]:
-        size = Metric(self.reports[variant].file_bytes or 0, None, higher_is_better=False)
-        return by_name(self.scores[variant]) | {FILE_BYTES: size}
+        size = self.reports[variant].file_bytes  # a server has none
+        sized = {} if size is None else {FILE_BYTES: Metric(size, None, higher_is_better=False)}
+        return by_name(self.scores[variant]) | sized

@@ -1,6 +1,7 @@
 """`--update-lock`. A fault must not be locked in: it would be taken for noise, and widen its own range."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from woqtool.errors import InputError
@@ -42,11 +43,26 @@ def write_lock(
 
 
 def _entries(results: Results, variant: Variant, scores: Scores) -> dict[str, LockedScore]:
-    in_fp32 = results.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
-    entries = lock_entries(by_name(scores), by_name(in_fp32))
+    entries = lock_entries(by_name(scores), by_name(_without_noise(results, variant, scores)))
     if loose := [name for name, entry in entries.items() if entry.high - entry.low > abs(entry.value)]:
         notice(f"The lock holds {some_of(loose)} of {variant.name} only loosely. More passages would tighten it.")
     return entries
+
+
+def _without_noise(results: Results, variant: Variant, scores: Scores) -> Scores:
+    """Its scores in fp32 compute. Where nothing can run it so, they come without their passages."""
+    if variant.options.engine == "llama.cpp":
+        with suppress(InputError):
+            return results.score(replace(variant, options=replace(variant.options, engine="torch")))[0]
+    elif variant.given is None or variant.given.has_weights:
+        is_exact = variant.options.engine == "transformers"
+        return (
+            scores if is_exact else results.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
+        )
+    return {
+        name: replace(task, metrics={key: replace(metric, samples=None) for key, metric in task.metrics.items()})
+        for name, task in scores.items()
+    }
 
 
 def _kept(recipe: Recipe, source: str | None, data: dict[str, str]) -> Lock:

@@ -14,15 +14,20 @@ from typing import Any
 
 from woqtool.calibration.text import calibration_file, is_file_name
 from woqtool.checkpoint.format import IMPORTED
+from woqtool.engine.client import is_url
 from woqtool.errors import InputError, nearest
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.settings import EvalSettings, assign_data
-from woqtool.evaluation.targets import CheckpointTarget
+from woqtool.evaluation.targets.interface import CHECKPOINT_ENGINES, GGUF_ENGINES
+from woqtool.evaluation.targets.opening import open_quantized
+from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.gate import schema
 from woqtool.gate.yaml_file import Key, YamlFile
+from woqtool.models.locate import GGUF_ON_HUB, locate
+from woqtool.models.model_files import ModelFiles
 from woqtool.option import flag_of, take
 from woqtool.pipeline.presets import PRESETS
-from woqtool.pipeline.settings import SELF, QuantizeSettings
+from woqtool.pipeline.settings import SELF, QuantizeSettings, displaced_by
 from woqtool.runtime.options import RuntimeOptions
 
 MAX_VARIANTS = 256
@@ -39,9 +44,10 @@ RUNTIME_DEFAULTS = {"compute": "auto", "isa": "auto", "threads": None, "engine":
 class Variant:
     name: str
     quantize: QuantizeSettings | None  # how to make its checkpoint,
-    given: CheckpointTarget | None  # or else one to take as it is
+    given: Quantized | None  # or else one to take as it is
     options: RuntimeOptions
     settings: dict[str, Any]  # what selectors see, defaults included
+    ship: Path | None = None  # the folder for its GGUF, once it has passed
 
     @property
     def weights(self) -> Hashable:
@@ -97,7 +103,7 @@ class Recipe:
         given = parsed.quantize.given() if parsed.quantize else {}
         self.quantize_options = RuntimeOptions(isa=given.get("isa"), threads=given.get("threads"))
         shared |= {key: value for key, value in given.items() if key in schema.QUANTIZE_OPTIONS}
-        self._checkpoint = functools.cache(CheckpointTarget)
+        self._checkpoint = functools.cache(lambda name, served: open_quantized(name, self.locate_model, served))
         self.variants = self._expand(parsed, shared)
         if len(parsed.gates or ()) > MAX_GATES:
             raise self.document.error(("gates",), f"the limit is {MAX_GATES} gates.")
@@ -107,7 +113,14 @@ class Recipe:
 
     @property
     def baseline_name(self) -> str:
-        return Path(self.baseline).name if self.baseline else "the float model"
+        if self.baseline is None:
+            return "the float model"
+        return "the baseline's server" if is_url(self.baseline) else Path(self.baseline).name
+
+    def locate_model(self) -> ModelFiles:
+        if self.model is None:
+            raise self.document.error(("model",), "this key is required for a server, which is sent its tokens.")
+        return locate(self.model, self.revision, self.adapter)
 
     @property
     def rerun(self) -> str:
@@ -120,6 +133,8 @@ class Recipe:
         chosen = {option: settings[option] for option in defaults if settings[option] not in (None, IMPORTED)}
         with suppress(InputError):  # a checkpoint's own record may be of another version
             chosen = {key: value for key, value in chosen.items() if key not in QuantizeSettings.of(chosen).unused()}
+            if QuantizeSettings.of(chosen).is_sized:
+                defaults["head_bits"] = "auto"
         words = ["woq", "quantize", str(self.model_as_written or source)]
         for option, value in (chosen | {"revision": self.revision, "adapter": self.adapter_as_written}).items():
             if value not in (defaults.get(option), None):
@@ -145,10 +160,10 @@ class Recipe:
 
     def _model_name(self, text: str | None) -> str | None:
         """A path is relative to the recipe, and never to the working folder. Anything else is a Hub id."""
-        if text is None:
-            return None
+        if text is None or is_url(text) or (GGUF_ON_HUB.fullmatch(text) and not self._path(text).exists()):
+            return text
         is_path = self._path(text).exists() or Path(text).exists() or text.startswith((".", "~")) or text.count("/") > 1
-        return str(self._path(text).absolute()) if is_path or text.endswith(".safetensors") else text
+        return str(self._path(text).absolute()) if is_path or text.lower().endswith((".safetensors", ".gguf")) else text
 
     def _calibration(self, text: str) -> str:
         if text == SELF:
@@ -195,9 +210,13 @@ class Recipe:
             variant = self._variant(key, own, shared)
             if variants.setdefault(variant.name, variant) is not variant:
                 raise self.document.error(key, f"two variants are named {variant.name!r}. Drop or rename one.")
+            if variant.ship and [other.ship for other in variants.values()].count(variant.ship) > 1:
+                raise self.document.error((*key, "ship"), "two variants would ship to this folder. Give each its own.")
         return list(variants.values())
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
+        own = dict(own)
+        ship = self._path(own.pop("ship")) if "ship" in own else None
         name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in own.items())
         chosen = shared | own
         runtime = {option: chosen[option] for option in schema.RUNTIME_OPTIONS if option in chosen}
@@ -206,25 +225,40 @@ class Recipe:
             if clash := next((option for option in own if option in schema.QUANTIZE_OPTIONS), None):
                 raise self.document.error((*key, clash), "a checkpoint is evaluated as it is. Leave this out.")
             try:
-                given = self._checkpoint(self._path(own["checkpoint"]))
+                place = (
+                    self._model_name(own["checkpoint"]) if "/" in own["checkpoint"] else self._path(own["checkpoint"])
+                )
+                given = self._checkpoint(place, own.get("served_name"))
             except InputError as error:
                 raise self.document.error((*key, "checkpoint"), str(error)) from None
-            settings = {option: given.checkpoint.settings.get(option) for option in schema.QUANTIZE_OPTIONS}
+            settings = {option: given.settings.get(option) for option in schema.QUANTIZE_OPTIONS}
+            engines = given.engines
         else:
             if self.model is None:
                 raise self.document.error(("model",), "this key is required, unless every variant has a checkpoint.")
-            wanted = {option: chosen[option] for option in schema.QUANTIZE_OPTIONS if option in chosen}
-            if "target_bits" in own and "bits" not in own:
-                wanted.pop("bits", None)
+            if "served_name" in own:
+                raise self.document.error((*key, "served_name"), "this is for a `checkpoint` that is a server's URL.")
+            displaced = displaced_by(own.get("gguf_type"), own.get("target_size"))
+            displaced += ("bits",) if "target_bits" in own else ()
+            kept = {option: value for option, value in shared.items() if option not in displaced} | own
+            wanted = {option: kept[option] for option in schema.QUANTIZE_OPTIONS if option in kept}
             try:
                 quantize = QuantizeSettings.of(wanted)
                 settings = quantize.options() | ({"bits": None} if quantize.target_bits else {})
+                settings |= dict.fromkeys(displaced_by(quantize.gguf_type, quantize.target_size))
                 quantize = replace(quantize, calibration=self._calibration(quantize.calibration))
             except InputError as error:
                 raise self.document.error(key if own else ("quantize",), str(error)) from None
+            engines = GGUF_ENGINES if quantize.gguf_type else CHECKPOINT_ENGINES
         name = name or "default"
-        settings |= RUNTIME_DEFAULTS | runtime | {"name": name}
-        return Variant(name, quantize, given, replace(self.options, **runtime), settings)
+        if ship and engines is not GGUF_ENGINES:
+            raise self.document.error((*key, "ship"), "this is for a GGUF. Add gguf_type, or use `woq export`.")
+        try:
+            options = engines.choose(replace(self.options, **runtime), f"The variant {name}")
+        except InputError as error:
+            raise self.document.error(key, str(error)) from None
+        settings |= RUNTIME_DEFAULTS | runtime | {"name": name, "engine": options.engine}
+        return Variant(name, quantize, given, options, settings, ship)
 
     def _select(self, selector: Any, key: Key) -> list[Variant]:
         selected = self.variants

@@ -31,6 +31,9 @@ class VariantReport:
     ranking: list[dict[str, Any]] = field(default_factory=list)
     diagnosis: str | None = None  # the findings in a sentence
     audited: bool = False  # it takes the float model
+    audit_gap: str | None = None  # why the audit could not look at everything
+    has_weights: bool = True  # a server has none to audit, so only its scores can pass it
+    shipped: str | None = None  # the file that `ship` wrote
     unrecorded_layers: int = 0  # calibrated or imported, and without a record for the audit to go by
     accepted: list[dict[str, Any]] = field(default_factory=list)  # findings that the recipe accepts
     changed: list[str] | None = None  # since an exact lock: "checkpoint", "logits"
@@ -44,8 +47,15 @@ class VariantReport:
     @property
     def verdict(self) -> str:
         """Its status, except that a recipe of version 1 lets an undecided variant have the status `passed`."""
-        is_open = not self.audited or any(check.verdict == "undecided" for check in self.checks)
+        is_open = self.why_unaudited or any(check.verdict == "undecided" for check in self.checks)
         return "undecided" if self.passed and is_open else self.status
+
+    @property
+    def why_unaudited(self) -> str | None:
+        """None if that is no reason to doubt it."""
+        if self.has_weights:
+            return None if self.audited else self.audit_gap or "The audit needs the float model: name it with `model`."
+        return None if self.checks else "A server's weights can't be audited, and no gate holds its scores: add one."
 
     def record_error(self, error: Exception) -> None:
         explained = explain(error)

@@ -4,15 +4,13 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from woqtool.cache import Cache
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.checkpoint.summary import bits_per_weight
 from woqtool.errors import ChangedError, InputError
 from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import BUILTIN_TASKS
@@ -20,7 +18,10 @@ from woqtool.evaluation.divergence import summarize
 from woqtool.evaluation.fidelity import WINDOW_TOKENS
 from woqtool.evaluation.scores import Record, Scores, TaskScores
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets import CheckpointTarget, FloatTarget, Target
+from woqtool.evaluation.targets.float_model import FloatTarget
+from woqtool.evaluation.targets.interface import Target
+from woqtool.evaluation.targets.opening import open_cached
+from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.gate.executors.interface import Executor, GroupLost, WorkerGroup, side_by_side
 from woqtool.gate.executors.worker import Worker
 from woqtool.gate.inputs import TaskSet, calibration_digest
@@ -62,8 +63,8 @@ class Results:
         self._cache = cache
         self._executor = executor
         self._facts: dict[object, dict[str, Any]] = {}
-        self._made: dict[Path, CheckpointTarget] = {}
-        self._verify = functools.cache(Checkpoint.verify)  # scores are cached by its header's checksums
+        self._made: dict[Path, Quantized] = {}
+        self._verify = functools.cache(lambda target: target.verify())
         self._maker = functools.cache(
             lambda settings: executor.group(recipe.quantize_options, settings, settings.solver_device)
         )
@@ -74,18 +75,8 @@ class Results:
         """The checkpoint's digest, size and bits per weight."""
 
         def read() -> dict[str, Any]:
-            with self._open(variant) as target:
-                checkpoint = target.checkpoint
-            bits = bits_per_weight(checkpoint.layers.values())
-            return {
-                "digest": checkpoint.digest,
-                "identity": checkpoint.identity,
-                "file_bytes": checkpoint.file_bytes,
-                "unrecorded": sum(
-                    x.method != "rtn" and x.name not in checkpoint.solved for x in checkpoint.judged_layers
-                ),
-                "bits_per_weight": bits,
-            }
+            with self.open(variant) as target:
+                return asdict(target.facts(self._cache)) | {"identity": target.identity(self._cache)}
 
         if variant.weights not in self._facts:
             facts = self._cache.value(self._key(variant.quantize), read) if variant.quantize else read()
@@ -97,7 +88,7 @@ class Results:
         """The scores by task, the runtime that made them, and its nodes."""
         group = self._executor.group(variant.options, variant.weights)
         tasks = self._tasks.settings.tasks
-        return self._score(tasks, group, self._run_key(variant, group), lambda: self._open(variant), variant.options)
+        return self._score(tasks, group, self._run_key(variant, group), lambda: self.open(variant), variant.options)
 
     @_on_any_group
     def score_float(self, model: FloatTarget) -> Scores:
@@ -131,13 +122,13 @@ class Results:
         group = self._executor.group(variant.options, variant.weights)
 
         def run() -> str | None:
-            with self._open(variant) as target:
+            with self.open(variant) as target:
                 return group.call(Worker.logits_digest, target, variant.options)
 
         logits = self._cache.value(["logits", self._run_key(variant, group)], run)
         return Digests(checkpoint=self.facts(variant)["digest"], logits=logits)
 
-    def audit(self, variant: Variant) -> list[dict[str, Any]]:
+    def audit(self, variant: Variant) -> dict[str, Any]:
         return self._examine(variant, Worker.audit, variant.options)
 
     def error_profile(self, variant: Variant) -> dict[str, float]:
@@ -152,7 +143,7 @@ class Results:
         model, group = self._float_model, self._executor.group(variant.options, variant.weights)
 
         def run() -> Any:
-            with self._open(variant) as target:
+            with self.open(variant) as target:
                 return group.call(method, target, model, *arguments)
 
         return self._cache.value([method.__name__, self._run_key(variant, group), model.identity(self._cache)], run)
@@ -162,7 +153,7 @@ class Results:
         return RuntimeOptions(threads=self._recipe.options.threads, context=self._recipe.context)
 
     def _open_any(self, side: Variant | FloatTarget) -> AbstractContextManager[Target]:
-        return self._open(side) if isinstance(side, Variant) else nullcontext(side)
+        return self.open(side) if isinstance(side, Variant) else nullcontext(side)
 
     def _portable_settings(self, task: str) -> EvalSettings:
         """Without this machine's paths, and with the task's limit at this look."""
@@ -185,22 +176,22 @@ class Results:
         return [self.facts(variant)["identity"], group.signature, variant.options.engine]
 
     @contextmanager
-    def _open(self, variant: Variant) -> Iterator[CheckpointTarget]:
+    def open(self, variant: Variant) -> Iterator[Quantized]:
         """Its checkpoint: the one given, or one in the cache, which stays there meanwhile."""
         if variant.quantize is None:
             assert variant.given is not None
-            self._verify(variant.given.checkpoint)
+            self._verify(variant.given)
             yield variant.given
             return
-        key = self._key(variant.quantize)
-        with self._cache.pinned(key, ".safetensors") as path:
-            with self._cache.entry(key, ".safetensors"):
+        key, suffix = self._key(variant.quantize), ".gguf" if variant.quantize.gguf_type else ".safetensors"
+        with self._cache.pinned(key, suffix) as path:
+            with self._cache.entry(key, suffix):
                 if path not in self._made or not path.exists():
                     try:
-                        Checkpoint(path).verify()
+                        self._made[path] = open_cached(path)
                     except InputError:  # not made yet, or damaged since
                         self._make(variant.quantize, path)
-                    self._made[path] = CheckpointTarget(path)
+                        self._made[path] = open_cached(path)
             yield self._made[path]
 
     def _make(self, settings: QuantizeSettings, path: Path) -> None:
@@ -263,7 +254,9 @@ class Results:
             return [self._answered[key] for key in keys]
 
         scorer = repr([target.identity(self._cache), group.signature, options, task])
-        tokenizer = target.tokenizer() if settings.chat else None  # prompts are written here, which takes no engine
+        tokenizer = (
+            target.tokenizer(options) if settings.chat else None
+        )  # prompts are written here, which takes no engine
         if tokenizer and not tokenizer.chat_template:
             raise InputError("The model has no chat template. Leave out `chat`.")
         harness = self._tasks.harness(task)

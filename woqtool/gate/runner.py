@@ -12,13 +12,16 @@ from typing import Any
 import xxhash
 
 from woqtool.cache import Cache, build_id
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.errors import InputError, Lacking, WoqError, explain
+from woqtool.errors import InputError, Lacking, MachineError, WoqError, explain
 from woqtool.evaluation.divergence import reference_scores
+from woqtool.evaluation.evaluate import requests_of
 from woqtool.evaluation.scores import Scores
-from woqtool.evaluation.targets import CheckpointTarget, FloatTarget, Target, open_target
+from woqtool.evaluation.targets.float_model import FloatTarget
+from woqtool.evaluation.targets.interface import Target
+from woqtool.evaluation.targets.opening import open_target
+from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.files import Watch
-from woqtool.gate.checks import FAILED, UNDECIDED
+from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
 from woqtool.gate.examples import changed_answers, moved_passages
 from woqtool.gate.executors.interface import Executor, side_by_side
 from woqtool.gate.executors.local import LocalExecutor
@@ -31,8 +34,9 @@ from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import describe_change
 from woqtool.gate.results import Results
 from woqtool.gate.sampling import Looks
+from woqtool.gate.ship import require_ship_folder, ship
 from woqtool.gate.summary import summarize
-from woqtool.models.locate import locate, locate_source
+from woqtool.models.locate import locate_source
 from woqtool.models.model_files import ModelFiles
 from woqtool.progress import notice, status
 from woqtool.text import counted, some_of
@@ -54,6 +58,8 @@ class Run:
         except InputError as error:
             raise recipe.document.error(("eval", "tasks"), str(error)) from None
         recipe.require_metrics(available)
+        for variant in (variant for variant in recipe.variants if variant.ship):
+            require_ship_folder(variant)
         self._lock = read_lock(recipe.lock_path) if os.path.lexists(recipe.lock_path) and not update_lock else None
         if not recipe.rules and not self._lock and not update_lock:
             raise InputError(
@@ -73,9 +79,12 @@ class Run:
     def missing(self) -> list[str]:
         """What this machine, or the cluster, lacks for the run. It downloads no weights."""
         probes: list[Callable[[], object]] = [self._probe_model]
-        probes += [partial(open_target, self.recipe.baseline)] if self.recipe.baseline else []
+        probes += (
+            [partial(open_target, self.recipe.baseline, None, self.recipe.locate_model)] if self.recipe.baseline else []
+        )
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
         probes += [partial(self._require_runnable, variant) for variant in self.recipe.variants]
+        probes += [partial(self._require_able, variant) for variant in self.recipe.variants]
         problems = []
         for probe in probes:
             try:
@@ -99,6 +108,9 @@ class Run:
         for variant in recipe.variants:
             if obstacle := self._obstacle(variant):
                 notice(f"{variant.name} can't run: {obstacle}")
+            elif variant.given and not variant.given.has_weights:  # a server that can't do a task is told now
+                with suppress(MachineError):
+                    self._require_able(variant)
         results = Results(recipe, self._tasks, model, self._cache, self._executor)
         results.looks = Looks(self._open_ended_tasks())
         try:
@@ -123,6 +135,12 @@ class Run:
             self._require_unchanged()
             if self._update_lock:
                 write_lock(recipe, results, report, judge.scores, fingerprint, data)
+            for variant, result in zip(recipe.variants, reports, strict=True):
+                if variant.ship and report.passed and result.verdict == PASSED:
+                    with results.open(variant) as target:
+                        ship(recipe, variant, target, model, report, result)
+                elif variant.ship:
+                    notice(f"{variant.ship} was not written, since the run did not pass.")
             report.summary = summarize(recipe, reports, report.lock_written)
             if report.outcome == UNDECIDED and not report.exit_code:
                 notice("Warning: this run is undecided, which is no pass. Only the recipe lets it exit 0.")
@@ -193,6 +211,14 @@ class Run:
         self._executor.group(variant.options, variant.weights)
         if variant.quantize:
             self._executor.group(self.recipe.quantize_options, variant.quantize, variant.quantize.solver_device)
+        elif variant.given and variant.options.engine == "transformers":
+            variant.given.require_able(variant.options, ())
+
+    def _require_able(self, variant: Variant) -> None:
+        """It asks the Hub or the server."""
+        if variant.given and variant.given.origin and not variant.given.has_weights:
+            tasks = map(self._tasks.harness, self.recipe.eval.harness_tasks)
+            variant.given.require_able(variant.options, requests_of(self.recipe.eval.builtin_tasks, tasks))
 
     def _obstacle(self, variant: Variant) -> Lacking | None:
         with suppress(WoqError):  # any other error is the variant's own, and is met again when it runs
@@ -202,17 +228,22 @@ class Run:
                 return error
         return None
 
-    def _checkpoints(self) -> list[Checkpoint]:
-        return [variant.given.checkpoint for variant in self.recipe.variants if variant.given]
+    def _given(self) -> list[Quantized]:
+        return [variant.given for variant in self.recipe.variants if variant.given]
+
+    def _first_given(self) -> Quantized:
+        """Of those that name their float model, if any does."""
+        return min(self._given(), key=lambda given: "imported" in given.origin)
 
     def _float_model(self) -> FloatTarget | None:
         """Checkpoints that are only held to fixed thresholds, to each other or to a lock need none."""
         recipe = self.recipe
         if recipe.model is not None:
-            return self._watched(locate(recipe.model, recipe.revision, recipe.adapter))
+            return self._watched(recipe.locate_model())
         relative = recipe.baseline is None and any(rule.kind in ("max_drop", "max_ratio") for rule in recipe.rules)
         try:
-            return self._watched(locate_source(self._checkpoints()[0], None, recipe.adapter))
+            first = self._first_given()
+            return self._watched(locate_source(Path(first.label), first.origin, None, recipe.adapter))
         except WoqError as error:
             if relative or recipe.eval.builtin_tasks:
                 raise
@@ -225,20 +256,22 @@ class Run:
 
     def _source_fingerprint(self, model: FloatTarget | None) -> str | None:
         if model is None:
-            return str(self._checkpoints()[0].source.get("fingerprint"))
-        for checkpoint in self._checkpoints():
-            checkpoint.require_source(model.fingerprint(self._cache), model.files.label)
+            return str(self._first_given().origin.get("fingerprint"))
+        for given in self._given():
+            with suppress(MachineError):  # one that can't be fetched is that variant's error
+                given.require_source(model.files.label, partial(model.fingerprint, self._cache))
         return model.fingerprint(self._cache)
 
     def _baseline_target(self, model: FloatTarget | None) -> Variant | FloatTarget | None:
         name = self.recipe.baseline
         if name is None:
             return model
-        self._targets.append(target := open_target(name))
+        self._targets.append(target := open_target(name, None, self.recipe.locate_model))
         if isinstance(target, FloatTarget):
             return target
-        assert isinstance(target, CheckpointTarget)
-        return Variant(name, None, target, self.recipe.options, {})
+        assert isinstance(target, Quantized)
+        options = target.engines.choose(target.engines.nearest(self.recipe.options), target.label)
+        return Variant(name, None, target, options, {})
 
     def _measure(
         self, results: Results, variant: Variant, has_source: bool, scores: dict[str, Scores]
@@ -250,11 +283,15 @@ class Run:
             return report
         try:
             self._require_runnable(variant)
+            self._require_able(variant)
+            report.has_weights = variant.given is None or variant.given.has_weights
             facts = results.facts(variant)
             report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
             report.checkpoint, report.unrecorded_layers = facts["digest"], facts["unrecorded"]
             if has_source:
-                self._record_findings(report, results.audit(variant))
+                audit = results.audit(variant)
+                self._record_findings(report, audit["findings"])
+                report.audited, report.audit_gap = report.has_weights and not audit["gap"], audit["gap"]
                 report.layer_errors = results.error_profile(variant)
             if self._lock and self._lock.exact:
                 report.changed = self._lock.changes(variant.name, results.digests(variant))
@@ -268,7 +305,6 @@ class Run:
         return report
 
     def _record_findings(self, report: VariantReport, findings: list[dict[str, Any]]) -> None:
-        report.audited = True
         report.accepted = [finding for finding in findings if finding["id"] in self.recipe.accepted]
         report.findings = [finding for finding in findings if finding not in report.accepted]
         stages = Counter(finding["stage"] for finding in report.findings)

@@ -73,7 +73,10 @@ QuantizeSyntax = _optional(
     QUANTIZE_OPTIONS | {key: RUNTIME_OPTIONS[key] for key in ("isa", "threads")} | {"revision": Text, "adapter": Text},
 )
 MatrixSyntax = _optional("Matrix", {key: _several(kind) for key, kind in AXES.items()})
-VariantSyntax = _optional("Variant", AXES | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text})
+VariantSyntax = _optional(
+    "Variant",
+    AXES | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text, "served_name": Text, "ship": Text},
+)
 EvalSyntax = _optional(
     "Eval",
     _fields(RuntimeOptions)

@@ -20,6 +20,10 @@ def native_config(checkpoint: Checkpoint, options: RuntimeOptions) -> DecoderCon
     """None if the torch engine is to run this checkpoint."""
     if options.engine == "torch":
         return None
+    if options.engine not in ("auto", "native"):
+        raise InputError(
+            f"{options.engine} can't run {checkpoint.path}. Leave out --engine, or use `woq export` first."
+        )
     try:
         if RESOLVED_TOKENIZER not in checkpoint.extents and "tokenizer_config.json" in checkpoint.file_names():
             raise Unsupported("a tokenizer that only transformers can run")
@@ -40,22 +44,22 @@ def open_native(checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime,
 
 def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> Engine:
     if config := native_config(checkpoint, options):
-        _require_context(options, config.context, str(checkpoint.path))
+        require_context(options, config.context, str(checkpoint.path))
         return open_native(checkpoint, config, options.resolve(), options.context)
     from woqtool.models.torch_engine import TorchEngine
 
     engine = TorchEngine.of_checkpoint(checkpoint, options.resolve())
-    _require_context(options, engine.max_context, engine.label)
+    require_context(options, engine.max_context, engine.label)
     return engine
 
 
 def load_float_engine(source: "SourceModel", options: RuntimeOptions, batches_only: bool = False) -> Engine:
     from woqtool.models.torch_engine import TorchEngine
 
-    _require_context(options, source.assets.max_context, source.label)
+    require_context(options, source.assets.max_context, source.label)
     return TorchEngine.of_float(source, options.resolve().threads, batches_only)
 
 
-def _require_context(options: RuntimeOptions, limit: int | None, label: str) -> None:
+def require_context(options: RuntimeOptions, limit: int | None, label: str) -> None:
     if options.context and limit and options.context > limit:
         raise InputError(f"--context is {options.context}, and {label} takes at most {limit} tokens.")

@@ -19,6 +19,7 @@ from woqtool.progress import notice
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10
+IN_EVERY_REPOSITORY = ".gitattributes"
 BUSY = (429, 500, 502, 503, 504)
 
 
@@ -48,6 +49,7 @@ class CachedRepository(Folder):
         super().__init__(snapshot)
         self.label = repository
         self.identity = {"hub_id": repository, "commit": snapshot.name}
+        self.names = {*self.names, *(path.relative_to(snapshot).as_posix() for path in snapshot.glob("*/*.gguf"))}
 
     def _no_weights(self) -> Exception:
         return MachineError(f"The weights of {self.label} are not cached. Go online, or give a local folder.")
@@ -155,14 +157,16 @@ def _hub_errors(repository: str) -> Iterator[None]:
 
 
 def locate_on_hub(repository: str, revision: str | None) -> ModelFiles:
-    cached = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in (CONFIG, ADAPTER_CONFIG))
+    markers = (CONFIG, ADAPTER_CONFIG, IN_EVERY_REPOSITORY)
+    cached = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in markers)
     snapshot = next((Path(path).parent for path in cached if isinstance(path, str)), None)
     try:
         with _hub_errors(repository):
             info = patiently(lambda: hub.model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS))
             names = {file.rfilename for file in info.siblings or ()}
             if snapshot is None or snapshot.name != info.sha:
-                for name in names & {CONFIG, ADAPTER_CONFIG}:  # this records the revision, for offline use
+                # This records the revision, for offline use.
+                for name in names & {CONFIG, ADAPTER_CONFIG} or names & {IN_EVERY_REPOSITORY}:
                     patiently(partial(hub.hf_hub_download, repository, name, revision=revision))
     except MachineError:
         if snapshot is None:

@@ -11,11 +11,11 @@ from typing import IO, Any
 
 from huggingface_hub import constants as hub_constants
 
-from woqtool.advice import gguf_refusal
+from woqtool.advice import gguf_refusal, take_declaration
 from woqtool.checkpoint import format as fmt
 from woqtool.errors import InputError, WoqError
 from woqtool.files import Watch
-from woqtool.text import parse_json, some_of
+from woqtool.text import parse_json, some_of, to_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -93,6 +93,12 @@ class ModelFiles(ABC):
                 else InputError(f"{self.label} has no {CONFIG}. Give a model saved by transformers' save_pretrained.")
             )
         return {name: self.read(name) for name in matching(self.names, SMALL_FILES) if fmt.FILE_NAME.fullmatch(name)}
+
+    def undeclared(self) -> tuple[dict[str, bytes], dict[str, Any]]:
+        """The small files as a float model would have them, and what the config says of its own quantization."""
+        config = parse_json(self.small_files[CONFIG], f"{CONFIG} of {self.label}")
+        declared = take_declaration(config)
+        return {**self.small_files, **({CONFIG: to_json(config).encode()} if declared else {})}, declared
 
     def licence(self) -> dict[str, str]:
         """As the model's card states it, for the card of an export. Empty if it states none."""
@@ -174,7 +180,7 @@ class Folder(ModelFiles):
         super().__init__(str(folder))
         self.folder = folder.absolute()
         paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"), *folder.glob(f"*/{ADAPTER_CONFIG}"))
-        self.names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+        self.names: Collection[str] = {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
         self.identity = {"folder": folder.resolve().name}
         # Also the names that would change the model by appearing. Anything else, such as a log, may come and go.
         watched = matching(self.names, (*SMALL_FILES, "*.index.json", "*-of-*"))

@@ -10,9 +10,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.advice import quantized_refusal, take_declaration
+from woqtool.advice import quantized_refusal
 from woqtool.checkpoint.container import as_bytes, row_runs
-from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError
 from woqtool.models.assets import Assets, with_config
 from woqtool.models.bitsandbytes import decode_bitsandbytes
@@ -23,7 +22,6 @@ from woqtool.models.stored import LazyTensor, WeightFiles
 from woqtool.models.structure import Site, Structure
 from woqtool.progress import notice, notice_once, progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
-from woqtool.text import parse_json, to_json
 
 # Masks and tables that old versions of transformers saved, and that today's compute afresh.
 STALE_BUFFER = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$|\.inv_freq$|\.position_ids$")
@@ -40,11 +38,7 @@ class SourceModel:
         self._latest_expert: tuple[Site, NDArray[Any]] | None = None
         self._base: tuple[dict[str, LazyTensor], str] | None = None  # under an adapter: its tensors, and a digest
         self._unchecked_copies: dict[str, LazyTensor] = {}
-        files = dict(location.small_files)
-        config = parse_json(files[CONFIG], f"{CONFIG} of {self.label}")
-        self._declared = take_declaration(config)
-        if self._declared:
-            files[CONFIG] = to_json(config).encode()
+        files, self._declared = location.undeclared()
         self._set_files(files)
         self.weight_files = WeightFiles(location, self._weight_file_names())
         loaded, unused = self._rename(self._decode(self.weight_files.tensors))
@@ -251,13 +245,3 @@ class SourceModel:
                     f"{name} of {self.label} is {list(self.specs[name].shape)}, and its config calls for "
                     f"{list(shape)}. Check that config.json belongs to these weights."
                 )
-
-
-def require_source(checkpoint: Checkpoint, model: SourceModel) -> None:
-    """Of an imported checkpoint's source, only the shapes are known."""
-    if "imported" not in checkpoint.source:
-        checkpoint.require_source(model.fingerprint(), model.label)
-    for name, layer in checkpoint.layers.items():
-        site = model.structure.sites.get(name)
-        if site is None or (site.n, site.k) != (layer.n, layer.k):
-            raise InputError(f"{model.label} has no {name} like that of {checkpoint.path}. Give the right --source.")

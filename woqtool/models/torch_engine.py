@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from woqtool.overrides import overridden
 from woqtool.progress import notice
 from woqtool.runtime.hardware import available_memory
 from woqtool.runtime.options import Runtime
+from woqtool.runtime.versions import versions
 from woqtool.text import human_bytes
 
 # A reference that only reads large batches loses little by streaming, so it streams long before it must.
@@ -37,7 +38,11 @@ class TorchEngine:
         self.model = model
         self.label = assets.label
         self.max_context = assets.max_context
-        self.runtime = {"engine": "torch", "device": "cpu"} | runtime
+        self.runtime = {
+            "engine": "torch",
+            "engine_version": versions("woqtool", "transformers", "torch"),
+            "device": "cpu",
+        } | runtime
         self._assets = assets
         self._generation_config = model.generation_config
         self._head = model.get_output_embeddings()
@@ -50,7 +55,7 @@ class TorchEngine:
         return cls(load_checkpoint(checkpoint, assets, runtime), assets, runtime.facts())
 
     @classmethod
-    def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False) -> "TorchEngine":
+    def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False) -> Self:
         """Torch's own fp32 products: a reference must not share a fault with our kernels."""
         torch.set_num_threads(threads)
         size = fp32_bytes(source.specs.values())

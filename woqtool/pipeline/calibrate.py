@@ -17,20 +17,26 @@ from woqtool.calibration import text
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
+from woqtool.calibration.sensitivity import SWEPT_TOKENS
 from woqtool.calibration.text import calibration_file
 from woqtool.calibration.workspace import Workspace
+from woqtool.checkpoint.container import TensorSpec, row_runs
 from woqtool.checkpoint.solved import solved_record
 from woqtool.checkpoint.writer import Manifest
 from woqtool.engine.interface import require_known
 from woqtool.errors import MachineError, first_line
 from woqtool.files import Watch, remove, require_disk, size_of
-from woqtool.methods.mixed_bits import allocation
+from woqtool.formats.gguf.blocks import AnyWeight
+from woqtool.formats.gguf.types import AnyLayer, is_quantized
+from woqtool.methods.mixed_bits.allocation import Forms
+from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
 from woqtool.models.source import SourceModel
 from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.self_text import sample_text
 from woqtool.pipeline.settings import SELF, QuantizeSettings
-from woqtool.pipeline.write import rehearse, require_room, write_checkpoint
+from woqtool.pipeline.sizing import Plan, fitted, forms_of
+from woqtool.pipeline.write import rehearse, require_room, write_file
 from woqtool.progress import notice, status
 from woqtool.quant.floats import to_float32
 from woqtool.runtime.hardware import available_memory, require_memory
@@ -41,15 +47,20 @@ ACTIVATION_MEMORY_SHARE = 0.5  # of what the work itself leaves
 
 
 def write_calibrated(
-    source: SourceModel, plan: Manifest, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
-) -> Manifest:
+    source: SourceModel, plan: Plan, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
+) -> Plan:
     """Returns the plan as it was carried out."""
     device, cache = solver_device(settings.solver_device), Cache()
     torch.set_num_threads(runtime.threads)
     length = _window_length(source, settings)
+    module = METHODS[settings.method].module
+    if settings.is_sized and module is None:  # only the sweep reads the text
+        settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
     text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
     windows = None if settings.calibration == SELF else _read_windows(source, settings, length)
-    estimate = MemoryEstimate(source, plan, *((settings.samples, length) if windows is None else windows.shape))
+    estimate = MemoryEstimate(
+        source, plan.file_bytes, *((settings.samples, length) if windows is None else windows.shape)
+    )
     require_room(source, plan, output)
     by_block = _tunes_by_block(settings, estimate)
     spare = _require_memory(estimate, by_block, settings.solver_device, source.label)
@@ -66,30 +77,46 @@ def write_calibrated(
         with torch.no_grad(), _interruptions_explained(settings):
             network = Network(source, Products(runtime, device), windows.shape[1])
             if len(network.blocks.prefixes) == 1:
-                estimate = MemoryEstimate(source, plan, len(windows), windows.shape[1], apart=False)
+                estimate = MemoryEstimate(source, plan.file_bytes, len(windows), windows.shape[1], apart=False)
                 spare = _require_memory(estimate, True, settings.solver_device, source.label)
                 _require_disk(estimate, spare, cache, already=size_of(folder))
             workspace = Workspace(folder / record["calibration_digest"], spare)
             by_block = _keep_course(workspace, by_block)
             record |= {"tune_by": "block" if by_block else "model"} if METHODS[settings.method].learns else {}
-            layers = {layer.name: layer for layer in plan.layers}
+            ids = torch.from_numpy(windows)
             job = Job(
-                network, layers, torch.from_numpy(windows), workspace, settings.sym_range, settings.seed, by_block
+                network,
+                _quantized(plan),
+                ids,
+                workspace,
+                settings.sym_range,
+                settings.seed,
+                by_block,
+                settings.solves_ends,
             )
-            job = job if settings.target_bits is None else _with_widths(job, settings.target_bits, settings.method)
-            module = METHODS[settings.method].module
+            if settings.is_sized or settings.target_bits is not None:
+                plan = fitted(plan, settings, _costs(job, forms_of(plan.layers, settings), module is not None))
+                job = replace(job, layers=_quantized(plan))
             solution = importlib.import_module(module).solve(job) if module else {}
-        final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in job.layers.values()]
-        solved = {
-            name: solved_record(read().dequantize(), to_float32(source.matrix(source.structure.sites[name])))
-            for name, read in solution.items()
-        }
-        plan = replace(plan, layers=final, settings={**plan.settings, **record}, solved=solved)
+        final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in plan.layers]
+        plan = replace(plan, layers=final, settings={**plan.settings, **record})
+        if isinstance(plan, Manifest):  # a GGUF's checksums tell the same
+            plan = replace(plan, solved={name: _solved(source, name, read()) for name, read in solution.items()})
         text_file.require_unchanged()
-        write_checkpoint(source, plan, output, runtime, force, solution)
+        write_file(source, plan, output, runtime, force, solution)
         remove(folder)
     cache.trim()
     return plan
+
+
+def _quantized(plan: Plan) -> dict[str, AnyLayer]:
+    return {layer.name: layer for layer in plan.layers if is_quantized(layer)}
+
+
+def _solved(source: SourceModel, name: str, weight: AnyWeight) -> dict[str, Any]:
+    original = source.matrix(source.structure.sites[name])
+    runs = row_runs(TensorSpec(original.dtype, original.shape))
+    return solved_record((weight.rows(rows).dequantize(), to_float32(original[rows])) for rows in runs)
 
 
 def _record(windows: NDArray[np.int64]) -> dict[str, Any]:
@@ -177,9 +204,7 @@ def _tunes_by_block(settings: QuantizeSettings, estimate: MemoryEstimate) -> boo
     return True
 
 
-def _with_widths(job: Job, target_bits: float, method: str) -> Job:
+def _costs(job: Job, forms: Forms, calibrated: bool) -> dict[str, list[float]]:
     if not job.workspace.has("costs"):
-        costs = allocation.measure_costs(job, calibrated=METHODS[method].module is not None)
-        job.workspace.save_value("costs", costs)
-    layers = allocation.allocate(list(job.layers.values()), job.workspace.load_value("costs"), target_bits)
-    return replace(job, layers={layer.name: layer for layer in layers})
+        job.workspace.save_value("costs", measure_costs(job, forms, calibrated))
+    return job.workspace.load_value("costs")

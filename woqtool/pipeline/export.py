@@ -89,9 +89,9 @@ def export_checkpoint(
             folder.write(partial)
             (partial / "README.md").write_text(model_card(checkpoint, format_name, notes, gate), encoding="utf-8")
         else:
-            from woqtool.formats.gguf.writer import write_gguf
+            from woqtool.formats.gguf.export import write_gguf
 
-            write_gguf(checkpoint, partial, checkpoint.source_name)
+            write_gguf(checkpoint, partial)
     size = sum(file.stat().st_size for file in (target.rglob("*") if is_folder else [target]) if file.is_file())
     return ExportResult(target, format_name, size, not moved and not narrowed, moved, notes, fit.runtimes)
 

@@ -4,13 +4,12 @@ import re
 from collections import defaultdict
 
 from woqtool.calibration.sensitivity import SWEPT_TOKENS
-from woqtool.checkpoint.writer import Manifest
 from woqtool.methods.gptq.solve import has_output_moment
 from woqtool.models.source import SourceModel
 
 
 class MemoryEstimate:
-    def __init__(self, source: SourceModel, plan: Manifest, windows: int, length: int, apart: bool = True) -> None:
+    def __init__(self, source: SourceModel, file_bytes: int, windows: int, length: int, apart: bool = True) -> None:
         """`apart` is whether the blocks can be run one at a time."""
         sites = source.structure.sites.values()
         linears = [site for site in sites if site.role == "linear"]
@@ -27,14 +26,14 @@ class MemoryEstimate:
         self._widest_stream = 4 * windows * length * widest
         if not apart:  # the float model's input to every layer, and every layer's moments, are kept at once
             self._widest_stream = 2 * windows * length * sum(site.k for site in linears)
-        self._saved = 2 * plan.file_bytes + 4 * sum(site.n**2 for site in linears if has_output_moment(site))
+        self._saved = 2 * file_bytes + 4 * sum(site.n**2 for site in linears if has_output_moment(site))
         self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
         # What stays on the host when the rest is on a GPU: one weight and its moments, for the search for codes.
         self.search: int = 4 * (3 * max((site.n * site.k for site in linears), default=0) + 2 * widest**2)
         self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
         if not apart:
             self.block += 4 * (length * sum(widths) + sum(site.n**2 for site in linears if has_output_moment(site)))
-        self.whole_model: int = self.block + 8 * sum(weights) + 4 * length * sum(widths)
+        self.whole_model: int = self.block + 10 * sum(weights) + 4 * length * sum(widths)
 
     def disk(self, memory: int) -> int:
         """With that much memory for activations."""

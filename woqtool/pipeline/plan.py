@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.writer import Manifest
@@ -12,18 +13,41 @@ from woqtool.models.source import SourceModel
 from woqtool.models.structure import Structure
 from woqtool.pipeline.presets import require_exportable
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.pipeline.sizing import fitted, reachable
 from woqtool.progress import notice_once
+from woqtool.text import human_bytes
+
+if TYPE_CHECKING:
+    from woqtool.pipeline.write import AnyPlan
 
 # Convolutions and state matrices of hybrid models stay far below this.
 MAX_UNQUANTIZABLE_SHARE = 0.2
 
 
-def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
+def make_plan(source: SourceModel, settings: QuantizeSettings) -> "AnyPlan":
+    """Where a run will measure the layers to fill a size, this takes them to matter alike."""
+    plan: Any = plan_checkpoint(source, settings)
+    if settings.gguf_type:
+        from woqtool.pipeline.gguf_plan import plan_gguf
+
+        plan = plan_gguf(source, plan, settings)
+    if not settings.is_sized:
+        return plan
+    if (most := reachable(plan, settings)[1]) < 0.99 * (settings.target_size or 0):
+        notice_once(f"The largest file that these settings can make takes {human_bytes(most)}, so it will be that.")
+    return fitted(plan, settings, {})
+
+
+def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> Manifest:
     structure, assets = source.structure, source.assets
     _refuse_large_floats(structure, source.label)
     skipped = _skipped_weights(structure, settings.skip)
+
+    def method_of(role: str) -> str:
+        return settings.method if role == "linear" or settings.solves_ends else "rtn"
+
     layers = [
-        fmt.Layer(site.name, site.n, site.k, scheme, settings.method if site.role == "linear" else "rtn", site.role)
+        fmt.Layer(site.name, site.n, site.k, scheme, method_of(site.role), site.role)
         for site in structure.sites.values()
         if site.weight not in skipped
         and site.name not in structure.routers
@@ -37,7 +61,7 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> Manifest:
     reserved = {name for layer in layers for name in layer.tensors()}
     if clashes := [name for name in source.ignored if name in reserved or name.startswith("woq.")]:
         raise InputError(f"{source.label} has a tensor named {clashes[0]}, a name that woq needs. Remove it.")
-    if not assets.has_tokenizer:
+    if not assets.has_tokenizer and not settings.gguf_type:
         notice_once(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
     plan = Manifest(
         layers=layers,

@@ -22,6 +22,9 @@ from woqtool.runtime.options import Runtime, RuntimeOptions
 
 if TYPE_CHECKING:
     from woqtool.models.source import SourceModel
+    from woqtool.pipeline.write import AnyPlan
+
+DEFAULT_GGUF = "packed.gguf"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def quantize_model(
 ) -> QuantizeResult:
     runtime = options.resolve()
     folders = [Path(name).expanduser() for name in (model, adapter) if name is not None]
-    path = checkpoint_path(output, folders, force or dry_run)
+    path = checkpoint_path(_output_for(output, settings), folders, force or dry_run, settings.gguf_type is not None)
     _check_text(settings, path)
     location = locate(model, revision, adapter)
     location.all_files()  # so that a missing one is told before the slow imports
@@ -56,6 +59,7 @@ def quantize_model(
 
     from woqtool.models.source import SourceModel
     from woqtool.pipeline.plan import make_plan
+    from woqtool.pipeline.sizing import reachable, target_of
 
     started = time.perf_counter()
     source = SourceModel(location)
@@ -64,6 +68,8 @@ def quantize_model(
         plan = make_checkpoint(source, plan, settings, path, runtime, force)
     elif settings.target_bits is not None:
         notice("--target-bits measures the layers in the real run. This plan has the widest single width that fits.")
+    elif settings.is_sized:
+        notice("The real run measures the layers. This plan takes them all to matter alike.")
     seconds = time.perf_counter() - started
     details: dict[str, Any] = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
         "path": str(path),
@@ -73,22 +79,37 @@ def quantize_model(
         "settings": plan.settings,
         "dropped": source.stale,
         "seconds": seconds,
-        "exports": assess_all(Contents.planned(plan)),
+        "exports": assess_all(Contents.planned(plan)) if isinstance(plan, Manifest) else {},
+        "format": "gguf" if settings.gguf_type else "woq",
     }
+    if settings.is_sized:
+        sized: Any = plan
+        details |= {"target_bytes": target_of(sized, settings), "reachable_bytes": list(reachable(sized, settings))}
     return QuantizeResult(path, plan.file_bytes, source.nbytes, details["bits_per_weight"], seconds, details)
 
 
 def make_checkpoint(
-    source: "SourceModel", plan: Manifest, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
-) -> Manifest:
+    source: "SourceModel", plan: Any, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
+) -> "AnyPlan":
     """Returns the plan as it was carried out."""
     from woqtool.pipeline.calibrate import write_calibrated
-    from woqtool.pipeline.write import write_checkpoint
+    from woqtool.pipeline.write import write_file
 
     if settings.needs_text:
         return write_calibrated(source, plan, settings, output, runtime, force)
-    write_checkpoint(source, plan, output, runtime, force)
+    write_file(source, plan, output, runtime, force)
     return plan
+
+
+def _output_for(output: str | Path, settings: QuantizeSettings) -> str | Path:
+    suffix = Path(output).suffix.lower()
+    if settings.gguf_type and output == DEFAULT_PATH:
+        return DEFAULT_GGUF
+    if settings.gguf_type and suffix == ".safetensors":
+        raise InputError(f"--gguf-type writes a GGUF. Use {ready_option(Path(output).with_suffix('.gguf'))}")
+    if settings.target_size is not None and not settings.gguf_type and suffix == ".gguf":
+        raise InputError(f"{output} would be a woq checkpoint. For a GGUF of that size, add --gguf-type auto.")
+    return output
 
 
 def _check_text(settings: QuantizeSettings, output: Path) -> None:

@@ -17,9 +17,9 @@ from woqtool.files import require_disk
 from woqtool.models.assets import Assets
 from woqtool.models.engines import load_checkpoint_engine
 from woqtool.models.source import SourceModel
-from woqtool.pipeline.plan import make_plan
+from woqtool.pipeline.plan import plan_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.pipeline.write import write_checkpoint
+from woqtool.pipeline.write import write_file
 from woqtool.progress import notice, progress
 from woqtool.runtime.hardware import available_memory
 from woqtool.runtime.options import Runtime, RuntimeOptions
@@ -44,7 +44,7 @@ def sample_text(
         bits, way_out = plan.settings["bits"], "move the cache with WOQ_CACHE_DIR"
         require_disk(cache.folder, plan.file_bytes, "The copy that writes the text", way_out)
         with cache.scratch(["copy", fingerprint]) as folder:  # the system's temporary folder is often memory
-            write_checkpoint(source, plan, folder / "copy", runtime)
+            write_file(source, plan, folder / "copy", runtime)
             options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
             engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
             return bits, _sample(engine, source.assets, settings, length, lambda at, f: cache.value([key, bits, at], f))
@@ -59,7 +59,7 @@ def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
     room = COPY_MEMORY_SHARE * available_memory()
     for bits in COPY_WIDTHS:
         group_size = "auto" if bits == 8 else 32
-        plan = make_plan(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
+        plan = plan_checkpoint(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
         if plan.file_bytes <= room:
             return plan
     raise MachineError(

@@ -1,18 +1,22 @@
 """The options of `woq quantize` that decide a checkpoint's bytes."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from woqtool.calibration.text import is_file_name
 from woqtool.errors import InputError
+from woqtool.formats.gguf.mixes import MIXES
+from woqtool.formats.gguf.types import TYPES
 from woqtool.methods.table import METHODS
 from woqtool.option import (
     Values,
     as_tuple,
     check_options,
+    flag_of,
     one_of,
     option,
     options_of,
@@ -32,12 +36,24 @@ from woqtool.quant.scheme import (
     Scheme,
     resolve_group_size,
 )
+from woqtool.text import parse_bytes
 
 SELF = "self"
 MAX_CALIBRATION_TOKENS = 2**24
 CALIBRATION = "Calibration"  # the options that only calibration reads. A plainly rounded checkpoint records none
 HEAD_GROUP_SIZE = 32
 MAX_GROUP_SIZE = 2**20
+
+
+def _read_gguf_type(value: Any) -> Any:
+    return value.strip().upper().replace("AUTO", "auto") if isinstance(value, str) else value
+
+
+def _read_size(value: Any) -> Any:
+    size = parse_bytes(value.strip() + "b" * value.strip().isdecimal()) if isinstance(value, str) else value
+    return int(size) if isinstance(size, float) and math.isfinite(size) and size >= 1 else size or value
+
+
 GROUP_SIZES = Values(
     f"auto, channel, or a multiple of {GROUP_UNIT} up to {MAX_GROUP_SIZE:,}",
     lambda size: size in ("auto", "channel") or (whole(most=MAX_GROUP_SIZE).holds(size) and size % GROUP_UNIT == 0),
@@ -45,6 +61,16 @@ GROUP_SIZES = Values(
     {"anyOf": [{"enum": ["auto", "channel"]}, {"type": "integer", "minimum": GROUP_UNIT, "multipleOf": GROUP_UNIT}]},
     words=("auto", "channel"),
 )
+GGUF_TYPES = ("auto", *TYPES, *MIXES)
+GGUF_TYPE = replace(one_of(GGUF_TYPES), metavar="auto|TYPE|MIX", parse=_read_gguf_type)
+SIZE = Values(
+    "a size in bytes, or with MB, GB, MiB or GiB",
+    whole(most=2**50).holds,
+    "SIZE",
+    {"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string"}]},
+    parse=_read_size,
+)
+GRID_OPTIONS = ("bits", "scheme", "group_size", "scale_dtype", "sym_range")  # of woq's own format
 grid_option = partial(option, has_presets=True)
 text_option = partial(option, panel=CALIBRATION)
 
@@ -56,7 +82,9 @@ class QuantizeSettings:
     group_size: int | str = grid_option("auto", GROUP_SIZES, "Inputs that share a scale: a multiple of 32.")
     scale_dtype: str = grid_option("bf16", one_of(FLOAT_TYPES), "The scales' type.")
     sym_range: str = grid_option("full", one_of(SYM_RANGES), "Whether sym uses its most negative code.")
-    head_bits: int | str = grid_option(8, one_of((*BITS, "none")), "Bits for the output head and the embedding.")
+    head_bits: int | str = grid_option(
+        8, one_of((*BITS, "none", "auto")), "Bits for the output head and the embedding. A size chooses them: auto."
+    )
     skip: tuple[str, ...] = option((), texts("GLOB"), "Leave these layers as floats.", annotation=str | Sequence[str])
     method: str = option("rtn", one_of(METHODS), "; ".join(f"{n} {m.summary}" for n, m in METHODS.items()) + ".")
     calibration: str = text_option(
@@ -71,6 +99,10 @@ class QuantizeSettings:
     solver_device: str = text_option("cpu", one_of(("cpu", "cuda", "xpu")), "Where calibration runs.")
     tune_by: str = text_option("auto", one_of(("auto", "model", "block")), "What a step of tuned spans.")
     for_: str | None = option(None, one_of(PRESETS), "Take defaults that are exact and fast there; refuse a conflict.")
+    gguf_type: str | None = option(
+        None, GGUF_TYPE, "Write a GGUF: of one type (Q4_K), the size of a mix (Q4_K_M), or auto for --target-size."
+    )
+    target_size: int | None = option(None, SIZE, "The most that the whole file may take, such as 4.5GB.")
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "QuantizeSettings":
@@ -83,6 +115,12 @@ class QuantizeSettings:
             chosen["calibration"] = str(source.expanduser().absolute())
         elif isinstance(source, str) and source.strip().lower() == SELF:
             chosen["calibration"] = SELF
+        chosen |= {
+            key: values.read(chosen.get(key)) for key, values in (("gguf_type", GGUF_TYPE), ("target_size", SIZE))
+        }
+        if chosen.get("head_bits", "auto") == "auto":
+            is_sized = chosen["target_size"] is not None or chosen["gguf_type"] in MIXES
+            chosen["head_bits"] = "auto" if is_sized else cls.head_bits
         return cls(skip=as_tuple(chosen.pop("skip", ())), for_=preset, **chosen)
 
     def __post_init__(self) -> None:
@@ -91,10 +129,34 @@ class QuantizeSettings:
             raise InputError(f"--samples times --seq-len is over the limit of {MAX_CALIBRATION_TOKENS:,}. Lower one.")
         if self.target_bits is not None and self.bits != QuantizeSettings.bits:
             raise InputError("--target-bits chooses each layer's width itself. Leave out --bits.")
+        if self.target_size is not None and self.gguf_type not in (None, "auto"):
+            raise InputError(
+                f"{self.gguf_type} has a size of its own. Use --gguf-type auto, or leave out --target-size."
+            )
+        if self.gguf_type == "auto" and self.target_size is None:
+            raise InputError(
+                "--gguf-type auto fills a size. Add --target-size, or name a type or a mix, such as Q4_K_M."
+            )
+        if clash := next((key for key in displaced_by(self.gguf_type, self.target_size) if self._is_set(key)), None):
+            chooser = "--gguf-type" if self.gguf_type else "--target-size"
+            way_out = (
+                "Use --gguf-type auto in its place" if self.for_ == "gguf" and not self.gguf_type else "Leave it out"
+            )
+            raise InputError(f"{flag_of(clash)} doesn't go with {chooser}. {way_out}.")
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether each layer's form is chosen to fill a size of the whole file."""
+        return self.target_size is not None or self.gguf_type in MIXES
+
+    @property
+    def solves_ends(self) -> bool:
+        """Whether the method solves the head and the embedding too."""
+        return self.is_sized or self.gguf_type is not None
 
     @property
     def needs_text(self) -> bool:
-        return METHODS[self.method].module is not None or self.target_bits is not None
+        return METHODS[self.method].module is not None or self.target_bits is not None or self.is_sized
 
     @property
     def has_text_file(self) -> bool:
@@ -102,7 +164,7 @@ class QuantizeSettings:
 
     def unused(self) -> list[str]:
         """The options that were set, and that this method doesn't read."""
-        return [name for name in self._unread() if getattr(self, name) != getattr(QuantizeSettings, name)]
+        return [name for name in self._unread() if self._is_set(name)]
 
     def scheme_for(self, role: str, k: int) -> Scheme | None:
         """None where the weight stays as floats."""
@@ -111,8 +173,9 @@ class QuantizeSettings:
             return Scheme(self.bits, resolve_group_size(self.group_size, k), symmetric, self.scale_dtype)
         if self.head_bits == "none":
             return None
+        bits = 8 if self.head_bits == "auto" else int(self.head_bits)
         # GGUF holds symmetric int8 in groups of 32 exactly.
-        return Scheme(int(self.head_bits), HEAD_GROUP_SIZE, symmetric or self.head_bits == 8, self.scale_dtype)
+        return Scheme(bits, HEAD_GROUP_SIZE, symmetric or bits == 8, self.scale_dtype)
 
     def options(self) -> dict[str, Any]:
         """By key."""
@@ -120,13 +183,27 @@ class QuantizeSettings:
 
     def metadata(self) -> dict[str, Any]:
         """For the checkpoint, which holds no local path."""
-        left_out = [*self._unread(), *([] if self.for_ else ["for"])]
+        unset = [key for key in ("for", "gguf_type", "target_size") if not self._is_set(key)]
+        left_out = [*self._unread(), *unset, *(GRID_OPTIONS if self.gguf_type else ())]
         recorded = {key: value for key, value in self.options().items() if key not in left_out}
         if self.target_bits is not None:
             recorded |= {"bits": None, "target_bits": float(self.target_bits)}
+        if self.target_size is not None and not self.gguf_type:
+            recorded["bits"] = None
         return recorded | ({"calibration": Path(self.calibration).name} if self.has_text_file else {})
+
+    def _is_set(self, key: str) -> bool:
+        option = options_of(self)[key]
+        return getattr(self, option.field) != option.default
 
     def _unread(self) -> list[str]:
         if self.needs_text:
             return [] if METHODS[self.method].learns else ["tune_by"]
         return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]
+
+
+def displaced_by(gguf_type: str | None, target_size: int | None) -> tuple[str, ...]:
+    """The options whose work those two do."""
+    if gguf_type is None and target_size is None:
+        return ()
+    return ("for", "target_bits", *(GRID_OPTIONS if gguf_type else ["bits"]))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -18,19 +18,25 @@ from woqtool.models.structure import Site
 from woqtool.progress import progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.rounding import not_finite, round_to_nearest
+from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime.hardware import require_memory
 from woqtool.runtime.options import Runtime
 
+if TYPE_CHECKING:  # the gguf package is slow to import
+    from woqtool.pipeline.gguf_plan import GgufPlan
 
-def require_room(source: SourceModel, plan: Manifest, output: Path) -> None:
+    AnyPlan = Manifest | GgufPlan
+
+
+def require_room(source: SourceModel, plan: "AnyPlan", output: Path) -> None:
     require_disk(output, plan.file_bytes, f"Writing {output}", "choose another disk with -o")
     largest = max([CHUNK_ELEMENTS, *(site.n * site.k for site in source.structure.sites.values() if site.read_whole)])
     require_memory(16 * largest, f"Quantizing {source.label}", "Close other programs.")
 
 
-def write_checkpoint(
+def write_file(
     source: SourceModel,
-    plan: Manifest,
+    plan: "AnyPlan",
     output: Path,
     runtime: Runtime,
     force: bool = True,
@@ -38,21 +44,27 @@ def write_checkpoint(
 ) -> None:
     """Layers that are not among `solved` are rounded plainly."""
     require_room(source, plan, output)
+    if not isinstance(plan, Manifest):
+        from woqtool.pipeline.gguf_plan import write_gguf
+
+        write_gguf(source, plan, output, runtime, force, solved or {})
+        return
     with atomic_write(output, force) as file:  # opened before the download, so that a bad path fails at once
         _write(source, plan, file, runtime, solved or {}, "Writing" if solved else "Quantizing")
 
 
-def rehearse(source: SourceModel, plan: Manifest, runtime: Runtime) -> str:
+def rehearse(source: SourceModel, plan: "AnyPlan", runtime: Runtime) -> str:
     """Finds any fault of the source before the long work does. Returns the source's fingerprint."""
     with Path(os.devnull).open("wb") as nowhere:
-        return _write(source, plan, nowhere, runtime, {}, f"Checking {source.label}")
+        manifest = plan if isinstance(plan, Manifest) else plan.base
+        return _write(source, manifest, nowhere, runtime, {}, f"Checking {source.label}")
 
 
 def _write(
     source: SourceModel, plan: Manifest, file: BinaryIO, runtime: Runtime, solved: Solution, description: str
 ) -> str:
     layers = {layer.name: layer for layer in plan.layers}
-    team = runtime.team()
+    team, sym_range = runtime.team(), plan.settings.get("sym_range", "full")  # a GGUF's settings have none
     checksums: dict[str, str] = {}
     writer = CheckpointWriter(file, plan)
     source.download()
@@ -69,10 +81,12 @@ def _write(
         def put(name: str, site: Site, runs: Iterable[NDArray[Any]]) -> None:
             for rows in runs:  # a solved layer's are read too, for the fingerprint
                 if site.name not in solved:
-                    scheme, sym_range = layers[site.name].scheme, plan.settings["sym_range"]
+                    scheme = layers[site.name].scheme
                     writer.append_weight(site.name, round_to_nearest(name, rows, scheme, sym_range, runtime.isa, team))
             if site.name in solved:
-                writer.append_weight(site.name, solved[site.name]())
+                weight = solved[site.name]()
+                assert isinstance(weight, QuantizedWeight)
+                writer.append_weight(site.name, weight)
 
         for name in source.specs:
             sites = source.structure.sites_of(name)

@@ -15,6 +15,7 @@ from woqtool.runtime.device_matrix import DeviceMatrix
 from woqtool.runtime.matrix import COMPUTE_TYPES, Matrix
 
 COMPUTES = ("auto", *COMPUTE_TYPES)
+ENGINES = ("auto", "native", "torch", "llama.cpp", "transformers")
 ISAS = ("auto", *(isa.name for isa in _native.all_isas()))
 DEVICES = replace(
     one_of(("cpu", "sycl", "sycl:N")),
@@ -33,7 +34,9 @@ class RuntimeOptions:
     )
     threads: int | None = runtime_option(None, THREADS, "By default, one for each core. Also WOQ_THREADS.")
     engine: str = runtime_option(
-        "auto", one_of(("auto", "native", "torch")), "What runs the model. auto is native where it knows the model."
+        "auto",
+        one_of(ENGINES),
+        "What runs the model. auto is woq's own for a checkpoint, and the usual one for others.",
     )
     device: str = runtime_option("cpu", DEVICES, "Where the model runs.")
     context: int | None = runtime_option(None, whole(least=2), "The most tokens that the model sees at once.")

@@ -1,10 +1,6 @@
 import json
 import math
 import shutil
-import socket
-import subprocess
-import time
-import urllib.request
 
 import gguf
 import numpy as np
@@ -16,18 +12,12 @@ import transformers
 import woqtool
 from tests import oracles, tiny
 from tests.engine.native.test_cpu import MODELS, save
+from tests.ggufs import llama_cpp, llama_server, needs_llama_cpp, saved_log_probabilities
 from woqtool.evaluation.fidelity import default_text
 from woqtool.formats.gguf import tokenizer as gguf_tokenizer
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama.cpp's programs on PATH")
 TEXT = default_text()[:2500] + " In 1234567 AD:\n\n  it's naïve, 你好 🙂\t<b>x</b>"
 WINDOW = 128
-
-
-def llama_cpp(program, *arguments):
-    done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout if program == "llama-tokenize" else done.stdout + done.stderr
 
 
 def their_tokens(tmp_path):
@@ -72,10 +62,7 @@ def test_llama_cpp_computes_the_same_perplexity(name, tmp_path):
     assert tokens == tiny.tokenizer().encode(TEXT)
     arguments = ("-m", "out.gguf", "-f", "text", "-c", WINDOW, "-b", WINDOW, "--chunks", 3, "--no-escape", "-t", 1)
     llama_cpp("llama-perplexity", *arguments, "--save-all-logits", "logits")  # its last lines are sometimes lost
-    # After a header and the tokens, each scored position has two floats and then 16-bit steps from its least value.
-    rows = np.fromfile("logits", np.uint16, offset=20 + 4 * 3 * WINDOW).reshape(3, -1, tiny.VOCABULARY + 4)
-    grid = rows[..., :4].copy().view(np.float32)
-    theirs = torch.tensor(rows[..., 4:] * grid[..., :1] + grid[..., 1:])
+    theirs = torch.tensor(saved_log_probabilities("logits", 3, WINDOW, tiny.VOCABULARY))
     ids = torch.tensor(tokens[: 3 * WINDOW]).view(3, WINDOW)  # it scores the second half of each window
     ours = oracles.dequantized_model(source, path)(ids).logits.log_softmax(-1)[:, WINDOW // 2 : -1]
     assert (ours.exp() * (ours - theirs)).sum(-1).mean() < 0.003
@@ -122,25 +109,8 @@ def test_an_unknown_way_of_splitting_is_refused(woq, llama, tmp_path):
 @needs_llama_cpp
 def test_llama_server_writes_our_tokens_in_our_chat_format(llama):
     woqtool.export(path := woqtool.quantize(llama, for_="gguf").path, "out.gguf", format="gguf")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def post(route, **body):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode())
-        return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30))
-
-    command = ["llama-server", "-m", "out.gguf", "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(300):
-                try:
-                    prompt = post("apply-template", messages=[{"role": "user", "content": "Hi"}])["prompt"]
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            tokens = post("completion", prompt=prompt, n_predict=1, temperature=0, return_tokens=True)["tokens"]
-        finally:
-            server.kill()
+    with llama_server("out.gguf") as post:
+        prompt = post("apply-template", messages=[{"role": "user", "content": "Hi"}])["prompt"]
+        tokens = post("completion", prompt=prompt, n_predict=1, temperature=0, return_tokens=True)["tokens"]
     assert prompt == "<user>Hi\n<assistant>"
     assert tokens == woqtool.Generator(path).generate("Hi", chat=True, max_new_tokens=1).token_ids

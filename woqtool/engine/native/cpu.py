@@ -21,6 +21,7 @@ from woqtool.errors import DamagedFileError, first_line
 from woqtool.progress import progress
 from woqtool.runtime.hardware import require_memory
 from woqtool.runtime.options import Runtime
+from woqtool.runtime.versions import versions
 
 CHECKED_CACHE_BYTES = 100_000_000  # asking the system about its memory costs more than a smaller cache does
 SPARE_POSITIONS = 256  # in a new KV cache, or half as many again as it needs if that is more
@@ -30,9 +31,9 @@ class NativeEngine:
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime) -> None:
         self.label = str(checkpoint.path)
         self.max_context: int | None = config.context
-        self.runtime: dict[str, Any] = {"engine": "native"} | runtime.facts()
+        self.runtime: dict[str, Any] = {"engine": "native", "engine_version": versions("woqtool")} | runtime.facts()
         self._checkpoint = checkpoint
-        self.tokenizer: Tokenizer = EmbeddedTokenizer(checkpoint)
+        self.tokenizer: Tokenizer = EmbeddedTokenizer.of(checkpoint)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
         self._stops = (self._generation_config or checkpoint.json_file(fmt.RESOLVED + "config.json")).get(
             "eos_token_id"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from woqtool.evaluation.diagnosis.finding import Finding
 from woqtool.evaluation.diagnosis.floats import float_findings
 from woqtool.evaluation.diagnosis.kernels import KernelCheck, noise
 from woqtool.evaluation.diagnosis.patterns import ZEROS_OFF_BY_ONE
+from woqtool.evaluation.diagnosis.ranking import Ranking
 from woqtool.evaluation.diagnosis.weights import WeightCheck
 from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.models.engines import native_config
@@ -33,18 +34,8 @@ Floats = NDArray[np.float32]
 LAYER_OVERHEAD = 300_000  # what checking any layer costs, in weights: for the progress bar, and roughly measured
 
 
-class Observer(Protocol):
-    """What a diagnosis adds to the audit."""
-
-    def inputs(self, layer: Layer) -> Floats | None:
-        """Real activations to try its kernel on."""
-
-    def add(self, layer: Layer, rows: slice, source: Floats, error: Floats) -> None: ...
-    def finish(self, layer: Layer, relative_error: float, healthy: bool) -> None: ...
-
-
 def audit(
-    checkpoint: Checkpoint, source: SourceModel, options: RuntimeOptions, observer: Observer | None = None
+    checkpoint: Checkpoint, source: SourceModel, options: RuntimeOptions, ranking: Ranking | None = None
 ) -> list[Finding]:
     runtime = options.resolve()
     torch.set_num_threads(runtime.threads)
@@ -57,7 +48,7 @@ def audit(
         layers = checkpoint.judged_layers
         with progress("Auditing", sum(layer.n * layer.k + LAYER_OVERHEAD for layer in layers)) as advance:
             for layer in layers:
-                findings += _layer_findings(checkpoint, source, layer, runtime, rescaled, observer)
+                findings += _layer_findings(checkpoint, source, layer, runtime, rescaled, ranking)
                 advance(layer.n * layer.k + LAYER_OVERHEAD)
         # A faulty layer feeds the rest values that no tolerance was made for.
         sound = not findings and files.configs_agree and all(finding.id for finding in in_files)
@@ -74,7 +65,7 @@ def _layer_findings(
     layer: Layer,
     runtime: Runtime,
     rescaled: bool,
-    observer: Observer | None,
+    ranking: Ranking | None,
 ) -> list[Finding]:
     permuted = checkpoint.weight(layer.name)  # both stages go by the stored columns
     weight, order = replace(permuted, order=None), permuted.order
@@ -83,7 +74,7 @@ def _layer_findings(
     weights = WeightCheck(layer, sym_range, checkpoint.solved.get(layer.name), rescaled)
     # The last bits of an adapter's merge may depend on the CPU.
     repeatable = layer.method == "rtn" and not source.location.has_adapter
-    real = observer.inputs(layer) if observer else None
+    real = ranking.inputs(layer.name) if ranking else None
     kernel = KernelCheck(weight, noise(layer.k) if real is None else _columns(real, order), runtime, layer.role)
     for rows in row_runs(TensorSpec(np.dtype(np.float32), (layer.n, layer.k))):
         part, original = weight.rows(rows), read(rows)
@@ -92,12 +83,12 @@ def _layer_findings(
         if repeatable:
             team = runtime.team(beside_torch=True)
             weights.compare(part, round_to_nearest(layer.name, original, layer.scheme, sym_range, runtime.isa, team))
-        if observer:
-            observer.add(layer, rows, original, _columns(error, None if order is None else order.argsort()))
+        if ranking:
+            ranking.add(layer.name, rows, original, _columns(error, None if order is None else order.argsort()))
         kernel.add(rows, stored)
     verdicts = {"weights": weights.verdict(weight, read), "kernel": kernel.verdict()}
-    if observer:
-        observer.finish(layer, weights.relative_error, not any(verdicts.values()))
+    if ranking and not any(verdicts.values()):
+        ranking.keep(layer.name, layer.name, weights.relative_error)
     found = [(stage, *verdict) for stage, verdict in verdicts.items() if verdict]
     return [Finding(layer.name, stage, message, pattern.name if pattern else None) for stage, message, pattern in found]
 

@@ -6,37 +6,26 @@ Another quantizer saves its files afresh, so of an imported checkpoint only thei
 
 import codecs
 import json
-import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
-
-import xxhash
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.chat import FIXED_DATE, JSON_HOMES, chat_templates, render_chat
+from woqtool.engine.chat import JSON_HOMES, chat_templates
 from woqtool.engine.config_keys import INERT, JUDGED_IDLE
-from woqtool.engine.interface import Tokenizer, stop_tokens
+from woqtool.engine.interface import stop_tokens
 from woqtool.engine.native.families import FAMILIES
 from woqtool.engine.tokenizer import PIPELINE, PUBLISHED, RESOLVED_TOKENIZER, EmbeddedTokenizer, has_rebuilt_tokenizer
 from woqtool.errors import InputError, first_line
+from woqtool.evaluation.diagnosis.differences import Values, differences, finding_id, report, template_findings
 from woqtool.evaluation.diagnosis.finding import Finding
 from woqtool.models.assets import Assets
 from woqtool.models.model_files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, matching
 from woqtool.models.tokenizer import VARIED_TEXT
-from woqtool.text import parse_json, some_of
+from woqtool.text import parse_json
 
 TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
-CONVERSATION = [
-    {"role": "user", "content": "Hi."},
-    {"role": "assistant", "content": "Hello."},
-    {"role": "user", "content": "Why?"},
-]
-SHOWN_CHARACTERS = 60
-
-Values = Mapping[str, Any]
 
 
 class FileAudit:
@@ -76,7 +65,7 @@ class FileAudit:
 
     @cached_property
     def _shipped_tokenizers(self) -> list[Any]:
-        native = [EmbeddedTokenizer(self._checkpoint)] if RESOLVED_TOKENIZER in self._checkpoint.extents else []
+        native = [EmbeddedTokenizer.of(self._checkpoint)] if RESOLVED_TOKENIZER in self._checkpoint.extents else []
         return [*native, self._assets.tokenizer]
 
     @property
@@ -93,12 +82,12 @@ class FileAudit:
         if not self._is_imported:
             harmless -= TOKEN_KEYS | {"tie_word_embeddings", "architectures"}  # exports carry them
         expected, published = self._source.resolved_config, self._assets.resolved_config
-        changes = _changes(expected, published, harmless)
+        changes = differences(expected, published, harmless)
         if self._is_imported and expected["model_type"] not in FAMILIES:  # its idle keys haven't been taken out
             classes = type(self._source.config), type(self._source.text_config)
             declared = {key for key in changes if any(hasattr(owner, key.rpartition(".")[2]) for owner in classes)}
             changes = {key: pair for key, pair in changes.items() if key in declared or None not in pair}
-        yield from _report(CONFIG, "config", changes)
+        yield from report(CONFIG, "config", changes)
         resolved = self._json(self._resolved, CONFIG) or published
         same_version = self._has_same_transformers
         stated = self._json(self._files, CONFIG)
@@ -106,14 +95,14 @@ class FileAudit:
         keys = [key for key in published if key in resolved or key in stated or same_version]
         whole = self._assets.config_with_defaults  # older files keep idle keys, also within RoPE's parameters
         keys = [key for key in keys if resolved.get(key) != whole[key]]
-        apart = _changes({key: published[key] for key in keys}, {key: resolved.get(key) for key in keys}, harmless)
+        apart = differences({key: published[key] for key in keys}, {key: resolved.get(key) for key in keys}, harmless)
         self.configs_agree = not apart
-        yield from _report(fmt.RESOLVED + CONFIG, "config", apart, f"the embedded {CONFIG}")
+        yield from report(fmt.RESOLVED + CONFIG, "config", apart, f"the embedded {CONFIG}")
 
     def _generation(self) -> Iterator[Finding]:
         harmless = INERT | {"do_sample", "max_length"} if self._is_imported else INERT - {"eos_token_id"}
         expected, found = (self._json(files, GENERATION_CONFIG) for files in (self._source.files, self._files))
-        yield from _report(GENERATION_CONFIG, "config", _changes(expected, found, harmless))
+        yield from report(GENERATION_CONFIG, "config", differences(expected, found, harmless))
 
     def _stop_tokens(self) -> Iterator[Finding]:
         def of(assets: Assets, config: Values) -> list[int]:
@@ -125,7 +114,7 @@ class FileAudit:
         found = next((tokens for config in configs if (tokens := of(self._assets, config)) != expected), expected)
         if found != expected:
             message = f"The model stops at the tokens {found}, and the source at {expected}."
-            yield Finding(GENERATION_CONFIG, "config", message, "stop_tokens", _id("config", found))
+            yield Finding(GENERATION_CONFIG, "config", message, "stop_tokens", finding_id("config", found))
 
     def _tokenizer_files(self) -> Iterator[Finding]:
         """Exports carry them all, also those that woq's engines don't read."""
@@ -137,18 +126,18 @@ class FileAudit:
                 continue
             if name.endswith(".json"):
                 published, embedded = (self._json(files, name) for files in both)
-                changes = _changes(published, embedded, {"chat_template"})
-                yield from _report(name, "tokenizer", changes)
+                changes = differences(published, embedded, {"chat_template"})
+                yield from report(name, "tokenizer", changes)
             else:
-                yield Finding(name, "tokenizer", "It differs from the source's.", id=_id("tokenizer", found))
+                yield Finding(name, "tokenizer", "It differs from the source's.", id=finding_id("tokenizer", found))
 
     def _tokenizers(self) -> Iterator[Finding]:
         expected = _describe(self._source.tokenizer, not self._is_imported)
         for tokenizer in self._shipped_tokenizers:
             if tokenizer is not self._source.tokenizer:
                 found = _describe(tokenizer, not self._is_imported)
-                changes = _changes({key: expected.get(key) for key in found}, found)
-                yield from _report(PUBLISHED, "tokenizer", changes)
+                changes = differences({key: expected.get(key) for key in found}, found)
+                yield from report(PUBLISHED, "tokenizer", changes)
 
     def _rebuilt_tokenizer(self) -> Iterator[Finding]:
         """woq reads past parts of an older file's resolved tokenizer, and other readers don't. Each part must be the
@@ -159,23 +148,12 @@ class FileAudit:
         published = _parts(self._source.tokenizer)
         parts = [part for part in PIPELINE if found.get(part) != published[part]]
         rebuilt = _parts(self._source.stock_tokenizer()) if parts else {}
-        changes = _changes({part: rebuilt[part] for part in parts}, {part: found.get(part) for part in parts})
-        yield from _report(RESOLVED_TOKENIZER, "tokenizer", changes)
+        changes = differences({part: rebuilt[part] for part in parts}, {part: found.get(part) for part in parts})
+        yield from report(RESOLVED_TOKENIZER, "tokenizer", changes)
 
     def _templates(self) -> Iterator[Finding]:
-        expected, found = chat_templates(self._source.files), chat_templates(self._files)
-        wanted = _rendered(self._source.tokenizer)
-        texts = [_rendered(tokenizer) for tokenizer in self._shipped_tokenizers]
-        written = next((text for text in texts if text != wanted), wanted)
-        if found == expected and written == wanted:
-            return
-        if not found:
-            message = "The source has a chat template, and the checkpoint has none."
-        elif written != wanted:
-            message = f"The chat template writes {_difference(wanted, written, 'the source')}."
-        else:
-            message = f"The chat template has {_difference(expected, found, 'the source')}."
-        yield Finding(self._template_home, "template", message, id=_id("template", [found, texts]))
+        found = chat_templates(self._files)
+        yield from template_findings(self._template_home, found, self._shipped_tokenizers, self._source)
 
     def _json(self, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
         return parse_json(files.get(name, b"{}"), name)
@@ -208,49 +186,3 @@ def _describe(tokenizer: Any, with_pipeline: bool) -> dict[str, Any]:
 
 def _parts(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend_tokenizer.to_str())
-
-
-def _rendered(tokenizer: Tokenizer) -> str:
-    if not tokenizer.chat_template:
-        return ""
-    try:
-        return render_chat(tokenizer, CONVERSATION, add_generation_prompt=True, **FIXED_DATE)
-    except Exception:  # a template is code, and may fail in any way
-        return "(an error)"
-
-
-def _changes(expected: Values, found: Values, harmless: Collection[str] = ()) -> dict[str, tuple[Any, Any]]:
-    """What was expected and found, for each key where they differ. A nested config's keys are joined by dots."""
-    changes: dict[str, tuple[Any, Any]] = {}
-    for key in dict.fromkeys([*expected, *found]):
-        pair = expected.get(key), found.get(key)
-        if key in harmless or key.startswith("_") or pair[0] == pair[1]:
-            continue
-        if key.endswith("_config") and all(isinstance(value, dict) for value in pair):
-            changes |= {f"{key}.{inner}": both for inner, both in _changes(expected[key], found[key], harmless).items()}
-        else:
-            changes[key] = pair
-    return changes
-
-
-def _report(name: str, stage: str, changes: Mapping[str, tuple[Any, Any]], other: str = "the source") -> list[Finding]:
-    if not changes:
-        return []
-    first, *rest = changes
-    message = f"For {first} it has {_difference(*changes[first], other)}."
-    message += f" It also differs in {some_of(rest)}." if rest else ""
-    return [Finding(name, stage, message, id=_id(stage, {key: found for key, (_, found) in changes.items()}))]
-
-
-def _difference(expected: Any, found: Any, other: str) -> str:
-    """Both, from a little before where they part."""
-    texts = [json.dumps(value, ensure_ascii=False, sort_keys=True) for value in (found, expected)]
-    alike = sum(1 for _ in takewhile(bool, map(operator.eq, *texts)))
-    start = max(alike - SHOWN_CHARACTERS // 3, 0)
-    end = start + SHOWN_CHARACTERS
-    ours, theirs = (f"{'…' if start else ''}{text[start:end]}{'…' if text[end:] else ''}" for text in texts)
-    return f"{ours}, against {theirs} in {other}"
-
-
-def _id(stage: str, content: object) -> str:
-    return f"{stage}-{xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, default=repr).encode())[:10]}"

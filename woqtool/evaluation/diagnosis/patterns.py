@@ -23,6 +23,7 @@ SCALES_MISREAD = Pattern("scales_misread", "bf16 and fp16 scales are confused")
 NIBBLES_SWAPPED = Pattern("nibbles_swapped", "the two nibbles of each byte are swapped")
 LAST_GROUP_DROPPED = Pattern("last_group_dropped", "the short last group is dropped")
 TRANSPOSED = Pattern("transposed", "the weight is transposed")
+QK_ROW_ORDER = Pattern("qk_row_order", "the rows of each head are not in the order that llama.cpp's RoPE expects")
 
 
 def readings(weight: QuantizedWeight) -> Iterator[tuple[Pattern, NDArray[np.float32]]]:

@@ -3,28 +3,52 @@
 from woqtool.checkpoint.format import Layer
 from woqtool.errors import Unsupported
 from woqtool.formats.contents import Contents, Fit
-from woqtool.formats.gguf.architectures import architecture_of, full_context, read_settings
+from woqtool.formats.gguf.architectures import Architecture, architecture_of, full_context, read_settings
 from woqtool.formats.gguf.tokenizer import tokenizer_kind
+from woqtool.formats.gguf.types import TYPES, BlockType
 
 BLOCK = 32
-BLOCK_BYTES = {"Q4_0": 18, "Q5_0": 22, "Q8_0": 34}
 
 
-def block_type(layer: Layer) -> str | None:
-    """These types hold code - zero, around a fixed middle. None if none can."""
-    bits, symmetric = layer.scheme.bits, layer.scheme.symmetric
-    if layer.k % BLOCK or layer.permuted or (bits == 8 and not symmetric):
+def block_type(layer: Layer) -> BlockType | None:
+    """The smallest that holds its values exactly. None if none can."""
+    scheme, bits = layer.scheme, layer.scheme.bits
+    if layer.k % BLOCK or layer.permuted or (bits == 8 and not scheme.symmetric):
         return None
-    return "Q8_0" if bits == 8 else "Q5_0" if bits == 4 and not symmetric else "Q4_0"
+    if bits == 8:
+        return TYPES["Q8_0"]
+    if layer.k % 256 == 0 and scheme.group_size % 256 == 0:  # a block of 256 has only one free scale
+        if bits == 2 or (bits == 3 and scheme.symmetric):
+            return TYPES[f"Q{bits}_K"]
+        if bits == 4 and not scheme.symmetric:
+            return TYPES["Q4_K"]
+    if bits < 4 or scheme.symmetric:
+        return TYPES["Q4_0"]
+    return TYPES["Q4_1" if scheme.scale_dtype == "bf16" else "Q5_0"]
+
+
+def require_known(contents: Contents) -> Architecture:
+    """Raises Unsupported for a model or a tokenizer that llama.cpp would run otherwise than transformers does."""
+    architecture = architecture_of(contents.resolved("config.json"))
+    tokenizer_kind(contents.resolved("tokenizer.json"))
+    return architecture
+
+
+def runtime_notes(contents: Contents, architecture: Architecture, packs_head: bool) -> list[str]:
+    config, notes = contents.resolved("config.json"), []
+    if contents.model_type == "gpt2" and packs_head:
+        notes.append("llama.cpp rounds a packed head's inputs, which costs GPT-2 dearly: use --head-bits none.")
+    if (context := read_settings(config, architecture)["context_length"]) < full_context(config, architecture):
+        notes.append(f"llama.cpp has no sliding window here, so the context is cut to {context:,}.")
+    return notes
 
 
 def assess(contents: Contents) -> Fit:
     packed = {layer: kind for layer in contents.layers if (kind := block_type(layer))}
-    size = sum(layer.n * layer.k // BLOCK * BLOCK_BYTES[kind] for layer, kind in packed.items())
+    size = sum(layer.n * kind.row_bytes(layer.k) for layer, kind in packed.items())
     fit = Fit(size + contents.float_bytes(list(packed)), runtimes=["llama.cpp", "Ollama"])
     try:
-        architecture = architecture_of(config := contents.resolved("config.json"))
-        tokenizer_kind(contents.resolved("tokenizer.json"))
+        architecture = require_known(contents)
     except Unsupported as feature:
         fit.problems.append(f"woq's GGUF export doesn't cover {feature}. Use another --format.")
         return fit
@@ -35,14 +59,14 @@ def assess(contents: Contents) -> Fit:
     )
     fit.refuse([x for x in loose if x.scheme.bits == 8], "It has no asymmetric int8", "Quantize with --scheme sym.")
     fit.need_fp16_scales(list(packed))
-    if "Q5_0" in packed.values():
-        fit.notes.append("Asymmetric int4 takes Q5_0, at 5.5 bits. With --scheme sym it is Q4_0: smaller and faster.")
-    if any(layer.scheme.bits < 4 for layer in packed):
-        fit.notes.append("int2 and int3 take Q4_0, at 4.5 bits, so they save nothing here.")
+    if wide := next((kind for x, kind in packed.items() if x.scheme.bits == 4 and kind.bits > 4.5), None):
+        fit.notes.append(
+            f"Asymmetric int4 takes {wide.name}, at {wide.bits:g} bits. "
+            "With --scheme sym it is Q4_0: smaller and faster."
+        )
+    if any(layer.scheme.bits < 4 and kind.bits > 4 for layer, kind in packed.items()):
+        fit.notes.append("int2 and int3 take Q4_0, at 4.5 bits, so they save nothing here. Quantize with --gguf-type.")
     if len(packed) + len(loose) < len(contents.layers):
         fit.note_float_ends(contents)
-    if contents.model_type == "gpt2" and any(layer.role != "linear" for layer in packed):
-        fit.notes.append("llama.cpp rounds a packed head's inputs, which costs GPT-2 dearly: use --head-bits none.")
-    if (context := read_settings(config, architecture)["context_length"]) < full_context(config, architecture):
-        fit.notes.append(f"llama.cpp has no sliding window here, so the context is cut to {context:,}.")
+    fit.notes += runtime_notes(contents, architecture, any(layer.role != "linear" for layer in packed))
     return fit

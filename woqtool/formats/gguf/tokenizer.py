@@ -26,6 +26,14 @@ SPLITTERS = {
     ((_WORDS + r"\p{N}" + _REST, "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
 }
+# llama.cpp's other names for the same.
+ALIASES = {
+    "gpt-2": "phi-2 gigachat mellum exaone4 mpt olmo jais trillion",
+    "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
+    "qwen2": "deepseek-r1-qwen kormo megrez stablelm2 hunyuan",
+    "tekken": "pixtral",
+}
 # Among the tokens that llama.cpp takes for the end of generation by their text alone.
 KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<end_of_turn>")
 

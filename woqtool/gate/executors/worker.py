@@ -15,7 +15,9 @@ from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import compare
 from woqtool.evaluation.divergence import Divergences, Reference
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets import CheckpointTarget, FloatTarget, Target
+from woqtool.evaluation.targets.float_model import FloatTarget
+from woqtool.evaluation.targets.interface import Target
+from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.pipeline.quantize import make_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime import sycl
@@ -47,6 +49,10 @@ class Worker:
             device = sycl.open_device(runtime.device)
             signature["sycl"] = [file_digest(library), sycl.list_devices(), device.handle.sub_group]
             signature["gpu"] = device.kind == "gpu"
+        if options.engine == "llama.cpp":
+            from woqtool.formats.gguf.llama_cpp import library_signature
+
+            signature["llama.cpp"] = library_signature()
         return signature
 
     def make(
@@ -115,22 +121,16 @@ class Worker:
         tokens = [place * 7919 % engine.vocabulary for place in range(count)]
         return xxhash.xxh3_64_hexdigest(engine.logits(engine.hidden([tokens], [min(count, 4)])).tobytes())
 
-    def audit(self, target: CheckpointTarget, model: FloatTarget, options: RuntimeOptions) -> list[dict[str, Any]]:
-        from woqtool.evaluation.diagnosis.audit import audit
-
+    def audit(self, target: Quantized, model: FloatTarget, options: RuntimeOptions) -> dict[str, Any]:
         self._loaded = None
-        return [asdict(finding) for finding in audit(target.checkpoint, model.model, options)]
+        return asdict(target.audit(model.model, options))
 
-    def profile(self, target: CheckpointTarget, model: FloatTarget) -> dict[str, float]:
-        from woqtool.evaluation.diagnosis.diagnose import error_profile
+    def profile(self, target: Quantized, model: FloatTarget) -> dict[str, float]:
+        return target.error_profile(model.model)
 
-        return error_profile(target.checkpoint, model.model)
-
-    def diagnose(self, target: CheckpointTarget, model: FloatTarget, options: RuntimeOptions) -> dict[str, Any]:
-        from woqtool.evaluation.diagnosis.diagnose import diagnose
-
+    def diagnose(self, target: Quantized, model: FloatTarget, options: RuntimeOptions) -> dict[str, Any]:
         self._loaded = None
-        return asdict(diagnose(target.checkpoint, model.model, options))
+        return asdict(target.diagnose(model.model, options))
 
     def _engine(self, target: Target, options: RuntimeOptions) -> Engine:
         if self._loaded is None or self._loaded[:2] != (target, options):

@@ -41,8 +41,8 @@ def _suite(variant: VariantReport) -> Element:
         add_case("audit", "failure", variant.diagnosis or "", [*findings])
     if variant.status in ("skipped", "error"):
         add_case("runs", variant.status, variant.reason or "", [])
-    elif not variant.audited:
-        add_case("audit", if_undecided, "Undecided: the audit needs the float model.", [])
+    elif variant.why_unaudited:
+        add_case("audit", if_undecided, f"Undecided. {variant.why_unaudited}", [])
     elif not seen:
         add_case("runs", None, "", [])
     _count(suite)

@@ -8,10 +8,11 @@ from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.paired import Comparison
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.text import figure, human_bytes, some_of
+from woqtool.text import describe_runtime, figure, human_bytes, some_of
 
 COSTLIEST_LAYERS = 5
 MOST_FINDINGS = 12
+OTHER_ENGINES = ("llama.cpp", "transformers", "server")
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,15 @@ def notes(variant: VariantReport) -> list[str]:
         variant.reason,
         *(check.note and f"{check.metric}: {check.note}" for check in variant.checks),
         variant.diagnosis,
+        variant.audit_gap,
+        f"Scored on {describe_runtime(variant.runtime)}." if variant.runtime.get("engine") in OTHER_ENGINES else None,
         *(f"Accepted by the recipe, in {finding['layer']}: {finding['message']}" for finding in variant.accepted),
         describe_change(variant),
-        *(describe_kl(task, scores) for task, scores in variant.results.items() if task in BUILTIN_TASKS),
+        *(
+            describe_kl(task, scores, variant.runtime)
+            for task, scores in variant.results.items()
+            if task in BUILTIN_TASKS
+        ),
         f"Ran on {', '.join(variant.nodes)}." if variant.nodes else None,
     ]
     return list(dict.fromkeys(filter(None, found)))

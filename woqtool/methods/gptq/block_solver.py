@@ -17,10 +17,10 @@ from woqtool.calibration.products import Gram
 from woqtool.calibration.stages import Stage, dissect
 from woqtool.calibration.workspace import Store
 from woqtool.errors import InputError
-from woqtool.methods.gptq.grid import UniformGrid
+from woqtool.formats.gguf.blocks import AnyWeight
+from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Moment, Solver, usable
 from woqtool.models.blocks import answering
-from woqtool.quant.weight import QuantizedWeight
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 CORRECTION = 0.85  # of the way to the weights that best make up for earlier error
@@ -57,11 +57,11 @@ class BlockSolver:
         self._stages = [stage for stage in self._anatomy.stages if stage.gain or self._wanted(stage.names)]
         self._weights: dict[str, Weight] = dict(fixed)
         self._written: list[tuple[Stage, Store]] = []  # the outputs of the stages that add to the residual stream
-        self.solved: dict[str, QuantizedWeight] = {}
+        self.solved: dict[str, AnyWeight] = {}
         self.unreached: list[str] = []  # rounded plainly
         self.damped: list[str] = []
 
-    def solve(self, known: Mapping[str, QuantizedWeight] | None = None) -> None:
+    def solve(self, known: Mapping[str, AnyWeight] | None = None) -> None:
         """Moves the exact stream on to the block's output. With `known` weights, nothing is solved again."""
         targets = self._run_exact()
         self._network.release()
@@ -72,7 +72,7 @@ class BlockSolver:
         if known is None and (names := self._wanted(self._anatomy.irregular)):
             self._solve_irregular(names)
 
-    def advance(self, replaced: Mapping[str, QuantizedWeight] | None = None) -> float:
+    def advance(self, replaced: Mapping[str, AnyWeight] | None = None) -> float:
         """Moves the quantized stream on, with these weights if any. Returns its relative error on held-out text."""
         for name, weight in (replaced or {}).items():
             self._accept(name, weight)
@@ -93,7 +93,7 @@ class BlockSolver:
     def _wanted(self, names: list[str]) -> list[str]:
         return [name for name in names if name in self._job.layers]
 
-    def _accept(self, name: str, weight: QuantizedWeight) -> None:
+    def _accept(self, name: str, weight: AnyWeight) -> None:
         self.solved[name] = weight
         self._weights[name] = self._network.stored(name, weight)
 
@@ -201,10 +201,8 @@ class BlockSolver:
             for name in names:
                 self._accept(name, network.round(job.layers[name], job.sym_range))
             return
-        inputs = Moment.of_inputs(total, gram.rows)
         ridge = None if cross is None else Moment.of_inputs(total, gram.rows, CORRECTION_DAMPING)
-        self.damped += names if inputs.extra_damping else []
-        solver = Solver(inputs)
+        solver = Solver(total, gram.rows)
         for name in names:
             weights = network.original(name)
             if cross is not None and ridge is not None:
@@ -212,8 +210,8 @@ class BlockSolver:
                 weights = weights + CORRECTION * ridge.divide(pull)
             moment = job.workspace.load(sensitivity_entry(name)).get("total")
             outputs = None if moment is None else torch.tensor(moment, device=self._device)
-            grid = UniformGrid(job.layers[name].scheme, job.sym_range, network.products)
-            self._accept(name, solver.solve(weights, grid, outputs))
+            self._accept(name, solver.solve(weights, grid_of(job.layers[name], job), outputs))
+        self.damped += names if solver.extra_damping else []
 
 
 def relative_squares(hidden: Tensor, exact: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """The values that a weight may take. The solver says which errors matter, and a grid finds the codes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
+from woqtool.calibration.job import Job
 from woqtool.calibration.products import Products
+from woqtool.formats.gguf.blocks import AnyWeight, BlockWeight, search_blocks
+from woqtool.formats.gguf.types import AnyLayer, BlockLayer, BlockType
 from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
@@ -26,6 +29,10 @@ class Feedback:
 
 
 class Grid(Protocol[Stored]):
+    @property
+    def together(self) -> int:
+        """Each run of so many columns must be rounded one after another."""
+
     def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
         """Proposes scales, as they will be stored, and rounds on them."""
 
@@ -43,6 +50,7 @@ class UniformGrid:
     # Chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
     trials: int = 4  # sets of scales, of which each row keeps its best
     sweeps: int = 2  # of refitting the scales and moving single codes
+    together = 1
 
     def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
         scheme, (n, k) = self.scheme, weights.shape
@@ -58,3 +66,35 @@ class UniformGrid:
 
     def store(self, codes: Codes) -> QuantizedWeight:
         return from_codes(self.scheme, *codes)
+
+
+@dataclass(frozen=True)
+class BlockGrid:
+    """One of GGUF's types."""
+
+    kind: BlockType
+    products: Products
+    breadth: int = 8
+
+    @property
+    def together(self) -> int:
+        return self.kind.group_size
+
+    def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
+        moment, products = (feedback.order, feedback.shares, feedback.pivots), self.products
+        return search_blocks(weights, self.kind, moment, self.breadth, products.isa, products.team).parts
+
+    def decode(self, codes: Codes) -> NDArray[np.float32]:
+        return self.store(codes).dequantize()
+
+    def store(self, codes: Codes) -> BlockWeight:
+        return BlockWeight(self.kind, *codes)
+
+
+def grid_of(layer: AnyLayer, job: Job, quick: bool = False) -> Grid[AnyWeight]:
+    """A `quick` one serves to compare a layer's forms."""
+    products = job.network.products
+    if isinstance(layer, BlockLayer):
+        return BlockGrid(layer.kind, products, breadth=5) if quick else BlockGrid(layer.kind, products)
+    grid = UniformGrid(layer.scheme, job.sym_range, products)
+    return replace(grid, trials=1, sweeps=0) if quick else grid

@@ -1,22 +1,28 @@
 """`--method gptq`: one pass through the blocks, each solved on the output of those before it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job, Solution
 from woqtool.calibration.network import Weight
 from woqtool.calibration.products import Gram
-from woqtool.calibration.sensitivity import sweep
+from woqtool.calibration.sensitivity import end_effects, sweep
+from woqtool.checkpoint.container import TensorSpec, row_runs
 from woqtool.checkpoint.format import EXPERTS
+from woqtool.formats.gguf.blocks import AnyWeight
+from woqtool.formats.gguf.types import AnyLayer
 from woqtool.methods.gptq.block_solver import BlockSolver, Streams, sensitivity_entry
+from woqtool.methods.gptq.grid import grid_of
+from woqtool.methods.gptq.solver import Solver, usable
 from woqtool.models.structure import Site
 from woqtool.models.tensors import to_numpy
 from woqtool.progress import notice, progress, status
-from woqtool.quant.weight import QuantizedWeight
 from woqtool.text import human_seconds, some_of
 
 # A layer's outputs make up for each other up to this many, and this many times its inputs. Wider layers feed an
@@ -24,7 +30,7 @@ from woqtool.text import human_seconds, some_of
 MOST_OUTPUTS = 8192
 MOST_WIDENING = 3
 
-BlockWeights = Mapping[str, QuantizedWeight]
+BlockWeights = Mapping[str, AnyWeight]
 # Improves a block's weights. By then the exact stream is at the block's output, and the other still at its input.
 Refinement = Callable[[int, BlockWeights, Streams], BlockWeights]
 
@@ -38,23 +44,40 @@ def has_output_moment(site: Site) -> bool:
     return site.n <= min(MOST_OUTPUTS, MOST_WIDENING * site.k) and EXPERTS not in site.name
 
 
-def rounded_ends(job: Job) -> dict[str, Weight]:
-    """The embedding, the head, and any linear outside the blocks, as plain rounding will store them."""
-    inside = {name for names in job.network.linears for name in names}
-    return {name: job.network.rounded(layer, job.sym_range) for name, layer in job.layers.items() if name not in inside}
+def stored_ends(job: Job) -> dict[str, Weight]:
+    """The embedding, the head, and any linear outside the blocks, as the file will have them."""
+    network, solved = job.network, _solved_ends(job)
+    inside = {name for names in network.linears for name in names}
+    return {
+        name: network.stored(name, solved[name]()) if name in solved else network.rounded(layer, job.sym_range)
+        for name, layer in job.layers.items()
+        if name not in inside
+    }
+
+
+def _solved_ends(job: Job) -> Solution:
+    names = job.workspace.load_value("ends") if job.solves_ends else []
+    return {name: partial(job.workspace.load_weight, _weight_entry(name), job.layers[name]) for name in names}
+
+
+def _has_ends(job: Job) -> bool:
+    has = job.workspace.has
+    return not job.solves_ends or (has("ends") and all(has(_weight_entry(name)) for name in _solved_ends(job)))
 
 
 def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, Streams]:
     """The streams are those after the last block."""
-    workspace, ends = job.workspace, rounded_ends(job)
+    workspace = job.workspace
     blocks = [[name for name in names if name in job.layers] for names in job.network.linears]
     depth = len(blocks)
     entries = [[f"block {index}", *map(_weight_entry, names)] for index, names in enumerate(blocks)]
     finished = next((index for index in range(depth) if not all(map(workspace.has, entries[index]))), depth)
     if finished:
         status(f"Going on from an earlier run, which finished {finished} of {depth} blocks.")
-    if not all(workspace.has(sensitivity_entry(name)) for names in blocks[finished:] for name in names):
+    measured = all(workspace.has(sensitivity_entry(name)) for names in blocks[finished:] for name in names)
+    if not measured or not _has_ends(job):
         _measure_outputs(job, blocks)
+    ends = stored_ends(job)
     first, streams = _open_streams(job, finished, ends)
 
     started = time.monotonic()
@@ -84,7 +107,7 @@ def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, 
         notice(f"No calibration token reaches these within a block, so they are rounded plainly: {', '.join(plain)}.")
     names = [name for names in blocks for name in names if name not in unreached]
     readers = {name: partial(workspace.load_weight, _weight_entry(name), job.layers[name]) for name in names}
-    return readers, streams
+    return {**readers, **_solved_ends(job)}, streams
 
 
 def _weight_entry(name: str) -> str:
@@ -101,12 +124,32 @@ def _measure_outputs(job: Job, blocks: list[list[str]]) -> None:
                 grams[name] = Gram(site.n, job.network.products)
             grams[name].add(gradient)
 
-    for index in sweep(job, observe, "Measuring each layer's effect"):
+    ends = {} if _has_ends(job) else end_effects(job, job.layers)
+    for index in sweep(job, observe, "Measuring each layer's effect", ends):
         for name in blocks[index]:
             enough = name in grams and 2 * grams[name].rows >= job.network.sites[name].n
             moment = {"total": to_numpy(grams.pop(name).total().cpu())} if enough else {}
             job.workspace.save(sensitivity_entry(name), **moment)
         grams.clear()
+    if not _has_ends(job):
+        _solve_ends(job, ends)
+
+
+def _solve_ends(job: Job, effects: Mapping[str, Effect]) -> None:
+    """They come before the blocks, since a tied head is the first block's input too."""
+    solved = [name for name, effect in effects.items() if usable(effect.inputs.total())]
+    with progress("Solving the head and the embedding", sum(job.layers[name].n for name in solved)) as advance:
+
+        def runs(layer: AnyLayer) -> Iterator[Tensor]:
+            for rows in row_runs(TensorSpec(np.dtype(np.float32), (layer.n, layer.k))):
+                yield job.network.original(layer.name, rows)
+                advance(rows.stop - rows.start)
+
+        for name in solved:
+            layer, inputs = job.layers[name], effects[name].inputs
+            weight = Solver(inputs.total(), inputs.rows).solve_in_runs(runs(layer), grid_of(layer, job))
+            job.workspace.save_weight(_weight_entry(name), weight)
+    job.workspace.save_value("ends", solved)
 
 
 def _save_block(job: Job, index: int, solver: BlockSolver) -> None:

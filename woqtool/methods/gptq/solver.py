@@ -4,6 +4,8 @@ An error E costs tr(G E H E^T). H is the second moment of the layer's inputs, as
 its outputs, and lets later rows make up for earlier ones, as in YAQA (Tseng et al., 2025).
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,16 +23,16 @@ ROW_STAGES = 18  # the rows of one stage are solved side by side, and can't make
 class Moment:
     """A second moment, damped, and factored with its largest diagonal entries first."""
 
-    def __init__(self, total: Tensor, damping: float, floor: float) -> None:
+    def __init__(self, total: Tensor, damping: float, floor: float, together: int = 1) -> None:
         """A share of each diagonal entry is added to it, and a share of a typical one. That is the median, since a few
-        channels can be a million times the rest."""
+        channels can be a million times the rest. Each run of `together` columns stays whole in the order."""
         diagonal = total.diagonal().cpu()
         self.unit = max(float(diagonal[diagonal > 0].median()), 1e-12 * float(diagonal.max()))
         self.extra_damping = False
         while True:
             self.matrix = total / self.unit
             self.matrix.diagonal().mul_(1 + damping).add_(floor)
-            self.order = self.matrix.diagonal().argsort(descending=True, stable=True)
+            self.order = _largest_first(self.matrix.diagonal(), together)
             backwards = self.order.flip(0)
             lower, failed = torch.linalg.cholesky_ex(self.matrix[backwards][:, backwards])
             if not failed:
@@ -39,11 +41,11 @@ class Moment:
         self.upper = lower.flip(0, 1)  # in that order, the matrix is upper @ upper.T
 
     @classmethod
-    def of_inputs(cls, total: Tensor, tokens: int, damping: float = INPUT_DAMPING) -> "Moment":
+    def of_inputs(cls, total: Tensor, tokens: int, damping: float = INPUT_DAMPING, together: int = 1) -> "Moment":
         """The fewer the tokens, the more of the correlations are chance."""
         chance = len(total) / tokens
         starved = chance > 1  # then the diagonal is no more to be trusted
-        moment = cls(total, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance))
+        moment = cls(total, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance), together)
         moment.extra_damping |= starved
         return moment
 
@@ -53,6 +55,12 @@ class Moment:
         return torch.linalg.solve_triangular(self.upper, half, upper=True, left=False)[:, self.order.argsort()]
 
 
+def _largest_first(sizes: Tensor, together: int) -> Tensor:
+    runs, within = sizes.reshape(-1, together).sort(descending=True, stable=True)
+    order = runs.sum(1).argsort(descending=True, stable=True)
+    return (order[:, None] * together + within[order]).flatten()
+
+
 def usable(total: Tensor | None) -> bool:
     return total is not None and float(total.diagonal().mean()) > 1e-30 and bool(total.isfinite().all())
 
@@ -60,15 +68,16 @@ def usable(total: Tensor | None) -> bool:
 class Solver:
     """For the weights that share one input."""
 
-    def __init__(self, inputs: Moment) -> None:
-        diagonal = inputs.upper.diagonal()
-        parts = (inputs.matrix, inputs.order.int(), (inputs.upper / diagonal).T, diagonal.square())
-        self._feedback = Feedback(*(to_numpy(part.cpu()) for part in parts))
+    def __init__(self, total: Tensor, tokens: int) -> None:
+        """`total` is the inputs' second moment, summed over so many tokens."""
+        self._total, self._tokens = total, tokens
+        self._latest: tuple[int, Feedback] | None = None
+        self.extra_damping = False
 
     def solve(self, weights: Tensor, grid: Grid[Stored], outputs: Tensor | None = None) -> Stored:
-        n = len(weights)
+        n, feedback = len(weights), self._feedback(grid.together)
         if outputs is None or not usable(outputs):
-            return grid.store(grid.search(to_numpy(weights.cpu()), self._feedback))
+            return grid.store(grid.search(to_numpy(weights.cpu()), feedback))
         moment = Moment(outputs, OUTPUT_DAMPING, FLOOR)
         ordered, errors, stages = weights[moment.order], torch.empty_like(weights), []
         step = -(-n // (32 * ROW_STAGES)) * 32
@@ -80,7 +89,22 @@ class Solver:
                     moment.upper[rows, rows].T, moment.upper[:start, rows].T, upper=False
                 )
                 targets = targets + shares @ errors[:start]
-            stages.append(found := grid.search(to_numpy(targets.cpu()), self._feedback))
+            stages.append(found := grid.search(to_numpy(targets.cpu()), feedback))
             errors[rows] = ordered[rows] - torch.from_numpy(grid.decode(found)).to(weights.device)
         places = moment.order.argsort().cpu().numpy()
         return grid.store(tuple(np.concatenate(part)[places] for part in zip(*stages, strict=True)))
+
+    def solve_in_runs(self, runs: Iterable[Tensor], grid: Grid[Stored]) -> Stored:
+        """For a weight too large to hold as floats."""
+        found = [grid.search(to_numpy(rows.cpu()), self._feedback(grid.together)) for rows in runs]
+        return grid.store(tuple(np.concatenate(part) for part in zip(*found, strict=True)))
+
+    def _feedback(self, together: int) -> Feedback:
+        if self._latest is None or self._latest[0] != together:
+            self._latest = None  # so that two are never in memory
+            inputs = Moment.of_inputs(self._total, self._tokens, together=together)
+            self.extra_damping |= inputs.extra_damping
+            diagonal = inputs.upper.diagonal()
+            parts = (inputs.matrix, inputs.order.int(), (inputs.upper / diagonal).T, diagonal.square())
+            self._latest = together, Feedback(*(to_numpy(part.cpu()) for part in parts))
+        return self._latest[1]

@@ -1,7 +1,6 @@
 """Which layers must share a width, and which sizes can be reached. It needs only the plan."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,13 +25,6 @@ def fused_family(name: str) -> tuple[str, str]:
     owner, _, leaf = name.rpartition(".")
     block, experts, _ = name.partition(EXPERTS)
     return (block, experts) if experts else (owner, next((x.pattern for x in FUSED if x.fullmatch(leaf)), leaf))
-
-
-def sharing_groups(linears: Sequence[Layer]) -> list[list[Layer]]:
-    groups = defaultdict(list)
-    for layer in linears:
-        groups[fused_family(layer.name)].append(layer)
-    return list(groups.values())
 
 
 def widest_within(layers: Sequence[Layer], target_bits: float) -> list[Layer]:

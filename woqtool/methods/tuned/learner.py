@@ -1,12 +1,16 @@
 """A quantized weight that learns: its scales by Adam, and its codes by the evidence that gradients gather."""
 
+from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from woqtool.calibration.products import Products, Rows
+from woqtool.formats.gguf.blocks import LARGEST_FP16, AnyWeight, BlockWeight
 from woqtool.quant.floats import to_float32
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
@@ -15,41 +19,46 @@ SCALE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.floa
 SIGNIFICANCE = 4.0
 
 
-class Learner:
-    def __init__(self, weight: QuantizedWeight, sym_range: str, products: Products) -> None:
-        self.scheme = scheme = weight.scheme
+class Learner(ABC):
+    def __init__(self, steps: Tensor, scales: Tensor, k: int, scale_dtype: str, products: Products) -> None:
+        """The weight is `steps`, [n, groups, group], times its group's scale."""
+        self.steps = steps
         self.products = products
-        self._k = weight.k
-        self._group = min(scheme.group_size, weight.k)
-        self._lowest = int(scheme.symmetric and sym_range == "restricted")
+        self._start, self._k, self._scale_type = scales, k, SCALE_TYPES[scale_dtype]
         device = products.device
-        self._zeros = torch.tensor(weight.zero_points(), device=device).short()[..., None]
-        # [n, groups, group]: code - zero, and 0 past the end of a short last group
-        self.steps = self.grouped(torch.tensor(weight.codes(), device=device).short()) - self._zeros
-        self.steps.view(weight.n, -1)[:, weight.k :] = 0
-        self._start = torch.tensor(to_float32(weight.scales), device=device)
         # Logarithms. A row's gain gathers all its groups' gradients, and so learns from less text than they can.
         self.group_gains = torch.zeros_like(self._start, requires_grad=True)
-        self.row_gains = torch.zeros(weight.n, 1, device=device, requires_grad=True)
+        self.row_gains = torch.zeros(len(steps), 1, device=device, requires_grad=True)
         self._sums, self._squares = (torch.zeros_like(self.steps, dtype=torch.bfloat16) for _ in range(2))
-        self._row_curvature = torch.zeros(weight.n, 1, 1, device=device)
+        self._row_curvature = torch.zeros(len(steps), 1, 1, device=device)
         self._column_curvature = torch.zeros(self.steps.shape[1:], device=device)
         self.probing = False
 
+    @property
+    @abstractmethod
+    def code_count(self) -> int: ...
+
+    @abstractmethod
+    def weight(self) -> AnyWeight: ...
+
+    @abstractmethod
+    def _distances(self, directions: Tensor) -> Tensor:
+        """How far each of the steps is from its neighbour that way: 0 if it has none."""
+
+    @abstractmethod
+    def _move(self, places: Tensor, directions: Tensor) -> None:
+        """One place in each row."""
+
     def scales(self) -> Tensor:
         """As they will be stored. The gradient passes straight through that rounding."""
-        dtype = SCALE_TYPES[self.scheme.scale_dtype]
+        dtype = self._scale_type
         exact = self._start * (self.group_gains + self.row_gains).exp()
         smallest = 2.0**-24 if dtype == torch.float16 else 2.0**-126
         stored = exact.detach().abs().clamp(smallest, torch.finfo(dtype).max).to(dtype).float().copysign(self._start)
         return stored + (exact - exact.detach())
 
     def dense(self, scales: Tensor) -> Tensor:
-        return self.steps.float().mul_(scales[..., None]).flatten(1)[:, : self._k]
-
-    def grouped(self, values: Tensor) -> Tensor:
-        padded = functional.pad(values, (0, -self._k % self._group)) if self._k % self._group else values
-        return padded.view(len(values), -1, self._group)
+        return (self.steps * scales[..., None]).flatten(1)[:, : self._k]
 
     def __call__(self, x: Tensor) -> Tensor:
         return _LearnedProduct.apply(x, self.scales(), self)
@@ -75,18 +84,94 @@ class Learner:
         slope = self._sums.float() * scales / steps
         doubt = SIGNIFICANCE * self._squares.float().sqrt() * scales.abs() / steps
         shares = self._column_curvature / (self._column_curvature.sum() + 1e-30)
-        gain = slope.abs() - doubt - self._row_curvature * shares * scales.square() / (2 * probes)
-        moves = -slope.sign().short()
-        codes = self.steps + self._zeros + moves
-        gain = gain.where((codes >= self._lowest) & (codes < 2**self.scheme.bits), 0).flatten(1)
-        best, where = gain.max(dim=1, keepdim=True)
-        self.steps.flatten(1).scatter_add_(1, where, moves.flatten(1).gather(1, where) * (best > 0))
+        curvature = self._row_curvature * shares * scales.square() / (2 * probes)
+        directions = -slope.sign().short()
+        distances = self._distances(directions)
+        best, places = ((slope.abs() - doubt - curvature * distances) * distances).flatten(1).max(dim=1, keepdim=True)
+        self._move(places, directions.flatten(1).gather(1, places) * (best > 0))
         return int((best > 0).sum())
+
+
+class UniformLearner(Learner):
+    """Its steps are code - zero, and 0 past the end of a short last group."""
+
+    def __init__(self, weight: QuantizedWeight, sym_range: str, products: Products) -> None:
+        self._scheme = scheme = weight.scheme
+        self._lowest = int(scheme.symmetric and sym_range == "restricted")
+        arrays = (weight.codes(), weight.zero_points(), to_float32(weight.scales))
+        codes, zeros, scales = (torch.tensor(array, device=products.device) for array in arrays)
+        self._zeros = zeros.short()[..., None]
+        steps = _grouped(codes.short(), min(scheme.group_size, weight.k)) - self._zeros
+        steps.view(weight.n, -1)[:, weight.k :] = 0
+        super().__init__(steps, scales, weight.k, scheme.scale_dtype, products)
+
+    @property
+    def code_count(self) -> int:
+        return 2**self._scheme.bits
 
     def weight(self) -> QuantizedWeight:
         codes = (self.steps + self._zeros).flatten(1)[:, : self._k].byte()
         parts = (codes, self.scales().detach(), self._zeros[..., 0].byte())
-        return from_codes(self.scheme, *(part.cpu().numpy() for part in parts))
+        return from_codes(self._scheme, *(part.cpu().numpy() for part in parts))
+
+    def _distances(self, directions: Tensor) -> Tensor:
+        codes = self.steps + self._zeros + directions
+        return (codes >= self._lowest) & (codes < self.code_count)
+
+    def _move(self, places: Tensor, directions: Tensor) -> None:
+        self.steps.flatten(1).scatter_add_(1, places, directions)
+
+
+class BlockLearner(Learner):
+    """On one of GGUF's grids. A block's two steps learn one gain, and the integer multiples stay."""
+
+    def __init__(self, weight: BlockWeight, products: Products) -> None:
+        self._first, device = weight, products.device
+        self._table = torch.tensor(weight.kind.levels, device=device)
+        self._codes = torch.tensor(weight.codes(), device=device)
+        scales = torch.tensor(weight.steps, device=device)
+        super().__init__(self._in_steps(weight, scales), scales, self._codes.shape[1], "fp16", products)
+
+    @property
+    def code_count(self) -> int:
+        return len(self._table)
+
+    def weight(self) -> BlockWeight:
+        first, steps = self._first, self.scales().detach().cpu().numpy()
+        floor_steps = (first.floor_steps * (steps / first.steps)).clip(-LARGEST_FP16, LARGEST_FP16).astype(np.float16)
+        return replace(self._moved(), steps=steps, floor_steps=floor_steps.astype(np.float32))
+
+    def _moved(self) -> BlockWeight:
+        return replace(self._first, levels=self._table[self._codes.long()].to(torch.int8).cpu().numpy())
+
+    @staticmethod
+    def _in_steps(weight: BlockWeight, scales: Tensor) -> Tensor:
+        return torch.from_numpy(weight.dequantize()).to(scales.device).view(*scales.shape, -1) / scales[..., None]
+
+    def _multiples(self) -> Tensor:
+        multiples = torch.tensor(self._first.multiples, device=self.products.device)
+        return multiples.repeat_interleave(self._first.kind.group_size, dim=1).float()
+
+    def _distances(self, directions: Tensor) -> Tensor:
+        codes, multiples = self._codes.long(), self._multiples()
+        moved = (codes + directions.flatten(1) * multiples.sign().long()).clamp(0, self.code_count - 1)
+        return ((self._table[moved] - self._table[codes]) * multiples).abs().view_as(self.steps)
+
+    def _move(self, places: Tensor, directions: Tensor) -> None:
+        moved = self._codes.gather(1, places) + directions * self._multiples().gather(1, places).sign()
+        self._codes.scatter_(1, places, moved.byte())
+        self.steps = self._in_steps(self._moved(), self._start)
+
+
+def learner_of(weight: AnyWeight, sym_range: str, products: Products) -> Learner:
+    if isinstance(weight, BlockWeight):
+        return BlockLearner(weight, products)
+    return UniformLearner(weight, sym_range, products)
+
+
+def _grouped(values: Tensor, size: int) -> Tensor:
+    padding = -values.shape[1] % size
+    return (functional.pad(values, (0, padding)) if padding else values).view(len(values), -1, size)
 
 
 class _LearnedProduct(torch.autograd.Function):
@@ -103,6 +188,6 @@ class _LearnedProduct(torch.autograd.Function):
         (x, scales), learner = context.saved_tensors, context.learner
         multiply = learner.products.multiply
         at_inputs = multiply(gradients[0], learner.dense(scales).T) if context.needs_input_grad[0] else None
-        at_weights = learner.grouped(multiply(gradients[0].T, x.T))
+        at_weights = _grouped(multiply(gradients[0].T, x.T), learner.steps.shape[2])
         learner.gather(at_weights)
         return at_inputs, at_weights.mul_(learner.steps).sum(2), None

@@ -13,8 +13,8 @@ import torch
 from woqtool.calibration.job import Job, Solution
 from woqtool.calibration.network import Weight
 from woqtool.methods.gptq.block_solver import Streams
-from woqtool.methods.gptq.solve import BlockWeights, rounded_ends, solve_blocks
-from woqtool.methods.tuned.learner import Learner
+from woqtool.methods.gptq.solve import BlockWeights, solve_blocks, stored_ends
+from woqtool.methods.tuned.learner import Learner, learner_of
 from woqtool.methods.tuned.objectives import BlockDistance, ModelDivergence, Objective
 from woqtool.progress import notice, progress, status
 
@@ -31,11 +31,14 @@ def solve(job: Job) -> Solution:
         notice("With one window of text none can be held out, so the weights stay as gptq solves them.")
     by_block = job.by_block and bool(job.held_out)
     solution, streams = solve_blocks(job, partial(_tune_block, job) if by_block else None)
-    return solution if by_block or not job.held_out else _tune_model(job, solution, streams)
+    if by_block or not job.held_out:
+        return solution
+    linears = {name: read for name, read in solution.items() if job.layers[name].role == "linear"}
+    return {**solution, **_tune_model(job, linears, streams)}
 
 
 def _tune_block(job: Job, index: int, weights: BlockWeights, streams: Streams) -> BlockWeights:
-    tuning = Tuning(job, BlockDistance(job, index, streams, rounded_ends(job)), weights)
+    tuning = Tuning(job, BlockDistance(job, index, streams, stored_ends(job)), weights)
     for number in range(len(tuning.rounds) if weights else 0):
         tuning.learn(number, lambda _: None)
     return tuning.best
@@ -58,8 +61,9 @@ def _tune_model(job: Job, start: Solution, streams: Streams) -> Solution:
     if finished:
         status(f"Going on from an earlier run, which finished {finished} of {total} rounds of tuning.")
     plain = {name: job.network.rounded(layer, job.sym_range) for name, layer in job.layers.items() if name not in start}
+    fixed = {**plain, **stored_ends(job)}
     with progress("Tuning", sum(map(len, _rounds(job)[finished:]))) as advance:
-        tuning = Tuning(job, ModelDivergence(job, streams, plain), {n: read() for n, read in readers(finished).items()})
+        tuning = Tuning(job, ModelDivergence(job, streams, fixed), {n: read() for n, read in readers(finished).items()})
         for number in range(finished, total):
             before = tuning.least
             moved = tuning.learn(number, advance)
@@ -92,7 +96,7 @@ class Tuning:
         """Returns how many codes the round has moved for good."""
         windows, learners = self.rounds[number], self._learners()
         rates = [
-            {"params": [gains], "rate": rate / 2**learner.scheme.bits}
+            {"params": [gains], "rate": rate / learner.code_count}
             for learner in learners.values()
             for gains, rate in ((learner.group_gains, GROUP_RATE), (learner.row_gains, ROW_RATE))
         ]
@@ -118,7 +122,7 @@ class Tuning:
 
     def _learners(self) -> dict[str, Learner]:
         job = self._job
-        return {name: Learner(weight, job.sym_range, job.network.products) for name, weight in self.best.items()}
+        return {name: learner_of(weight, job.sym_range, job.network.products) for name, weight in self.best.items()}
 
     def _held_out_loss(self, weights: Mapping[str, Weight]) -> float:
         return float(np.mean([self._objective.loss(weights, window) for window in self._job.held_out]))

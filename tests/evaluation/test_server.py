@@ -1,0 +1,163 @@
+"""Scoring through a server: a small one on loopback, which answers from transformers in vLLM's shapes."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+import woqtool
+from tests import ggufs, oracles, tiny
+from woqtool.engine import client
+
+KEY = "sk-not-for-reports"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.respond({"data": [{"id": x} for x in self.server.names]} if "models" in self.path else {"version": "9.9"})
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "chat" in self.path:
+            text = server.tokenizer.apply_chat_template(body["messages"], tokenize=False, add_generation_prompt=True)
+            return self.respond({"usage": {"prompt_tokens": len(server.tokenizer.encode(text + server.after_prompt))}})
+        if body.get("logprobs", 0) > server.most or ("return_tokens_as_token_ids" in body and not server.has_ids):
+            return self.respond({"error": "unsupported"}, 400)
+        ids = torch.tensor([body["prompt"]])
+        with server.lock, torch.no_grad():
+            if not body.get("echo"):
+                new = server.model.generate(ids, max_new_tokens=body["max_tokens"], do_sample=False)[0, ids.shape[1] :]
+                return self.respond({"choices": [{"text": server.tokenizer.decode(new, skip_special_tokens=True)}]})
+            rows = server.model(ids).logits[0].log_softmax(-1)
+        name = (lambda x: f"token_id:{x}") if server.has_ids else lambda x: server.tokenizer.decode([x])
+        tokens = [*body["prompt"], int(rows[-1].argmax())]
+        found = {
+            "tokens": list(map(name, tokens)),
+            "token_logprobs": [None, *(float(row[x]) for row, x in zip(rows, tokens[1:], strict=True))],
+            "top_logprobs": [
+                None,
+                *({name(x): float(row[x]) for x in row.topk(body["logprobs"])[1].tolist()} for row in rows),
+            ],
+        }
+        return self.respond({"choices": [{"text": "", "logprobs": found}]})
+
+    def respond(self, value, status=200):
+        self.server.keys.add(self.headers["Authorization"])
+        data = json.dumps(value).encode()
+        match self.server.trouble(self.path):
+            case "slow":
+                time.sleep(0.5)
+                return
+            case "broken":
+                data = data[:-9]
+            case "nan":
+                data = data.replace(b"[null, -", b"[null, NaN, -", 1)
+            case int(code):
+                status, data = code, f"no good: {self.headers['Authorization']}".encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(llama, packed, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.model, server.tokenizer = oracles.dequantized_model(llama, packed), tiny.tokenizer()
+    server.names, server.most, server.has_ids, server.after_prompt = ["tiny"], 20, True, ""
+    server.keys, server.trouble, server.lock = set(), lambda _: None, threading.Lock()
+    server.url = f"http://127.0.0.1:{server.server_port}/v1"
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr(client, "WAITS", (0,) * 5)
+    monkeypatch.setenv("WOQ_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_scores_are_those_of_the_served_weights_and_kl_is_a_lower_bound(server, llama, packed, passages, has_ids):
+    server.has_ids, server.most = has_ids, 20 if has_ids else 5
+    tasks, options = ["fidelity", "chat_fidelity", "lambada_openai"], {"limit": 6, "context": 100}
+    options |= {"data": {"lambada_openai": passages}, "source": llama}
+    result = woqtool.evaluate(server.url, tasks, baseline=packed, compute="fp32", **options)
+    exact = result.baseline.results
+    assert result.results["lambada_openai"] == pytest.approx(exact["lambada_openai"], rel=1e-3)
+    for task in tasks[:2]:
+        assert 0.03 * exact[task]["kl"] < result.results[task]["kl"] < exact[task]["kl"]
+    assert not has_ids or result.results["fidelity"]["top1"] == pytest.approx(exact["fidelity"]["top1"], abs=0.005)
+    assert (result.runtime["engine_version"], result.runtime["top_logprobs"]) == ("9.9", server.most)
+    assert server.keys == {f"Bearer {KEY}"}
+
+
+def test_with_every_token_the_bound_is_the_kl(server, llama, packed, monkeypatch):
+    server.most = tiny.VOCABULARY
+    monkeypatch.setattr("woqtool.engine.remote.TOP_COUNTS", (tiny.VOCABULARY,))
+    result = woqtool.evaluate(
+        server.url, "fidelity", source=llama, baseline=packed, compute="fp32", limit=2, context=32
+    )
+    assert result.results["fidelity"]["kl"] == pytest.approx(result.baseline.results["fidelity"]["kl"], rel=1e-2)
+
+
+@pytest.mark.parametrize("trouble", [429, 503, "slow", "broken", "nan"])
+def test_trouble_is_retried_and_then_exits_3(woq, server, llama, monkeypatch, trouble):
+    monkeypatch.setenv("WOQ_SERVER_TIMEOUT", "0.2" if trouble == "slow" else "30")
+    command = ("eval", server.url, "--task", "fidelity", "--source", llama, "--limit", 2, "--context", 16)
+    server.trouble = lambda path: trouble if "completions" in path else None
+    (result := woq(*command)).fails(3, "6 times")
+    assert KEY not in result.err
+    monkeypatch.setenv("WOQ_SERVER_TIMEOUT", "30")
+    troubles = iter([None, trouble, None, None, trouble, trouble])
+    server.trouble = lambda _: next(troubles, None)
+    assert "lower bound" in woq(*command).out
+
+
+def test_mistakes_are_told_before_the_run(woq, server, llama):
+    command = ("eval", "--task", "fidelity", "--source", llama, "--limit", 1)
+    woq(*command[:3], server.url).fails(2, "--source")
+    (result := woq(*command, server.url.replace("//", "//me:secret@"))).fails(2, "WOQ_API_KEY")
+    assert "secret" not in result.err
+    woq("inspect", server.url).fails(2, "woq eval")
+    server.names = ["a", "b"]
+    woq(*command, server.url).fails(2, "a, b", "--served-name")
+    assert woq(*command, server.url.removesuffix("/v1"), "--served-name", "b").code == 0
+    server.names, server.after_prompt = ["a"], "<think>"
+    woq(*command, server.url, "--task", "chat_fidelity").fails(2, "template")
+    for status, phrase in ((401, "WOQ_API_KEY"), (302, "HTTP 302")):
+        server.trouble = lambda _, status=status: status
+        (result := woq(*command, server.url)).fails(2, phrase)
+        assert KEY not in result.err
+
+
+@ggufs.needs_llama_cpp
+def test_llama_server_can_generate_and_is_told_apart_for_the_rest(woq, wide, ours, passages, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    Path("tasks").mkdir()
+    task = {"task": "write", "dataset_path": "json", "output_type": "generate_until", "doc_to_text": "{{text}}"}
+    task |= {"doc_to_target": "a", "generation_kwargs": {"until": ["."], "max_gen_toks": 3}, "test_split": "test"}
+    Path("tasks/write.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "exact_match"}]}))
+    with ggufs.llama_server(ours) as post:
+        command = ("eval", post.url, "--source", wide, "--data", passages, "--limit", 2)
+        woq(*command, "--task", "lambada_openai").fails(2, "log-probabilities of a prompt")
+        assert woq(*command, "--task", "write", "--include-path", "tasks", "--json").json["passages"] == {"write": 2}
+
+
+def test_a_server_is_gated_and_locked_and_never_cached(woq, server, recipe):
+    path = recipe(version=2, variants=[{"name": "served", "checkpoint": server.url}])
+    result = woq("run", path, "--update-lock")
+    assert result.code == 0 and "only scores hold served" in result.out and woq("run", path).code == 0
+    written = [*Path("woq-report").iterdir(), Path("recipe.lock"), *Path(".cache").rglob("*.json")]
+    assert not any(KEY.encode() in file.read_bytes() for file in written)
+    server.model.model.layers[0].mlp.down_proj.weight.data *= 2
+    assert woq("run", path).code == 1
+    server.after_prompt = "<think>"
+    assert [x["stage"] for x in woq("run", path, "--json").json["variants"][0]["findings"]] == ["template"]

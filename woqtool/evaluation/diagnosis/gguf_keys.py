@@ -1,0 +1,107 @@
+"""The `config`, `tokenizer` and `template` stages of a GGUF: do its keys mean to llama.cpp what the source means?"""
+
+import json
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from woqtool.engine.chat import chat_templates
+from woqtool.engine.interface import added_prefix, stop_tokens
+from woqtool.evaluation.diagnosis.differences import differences, finding_id, report, template_findings
+from woqtool.evaluation.diagnosis.finding import Finding
+from woqtool.evaluation.fidelity import default_text
+from woqtool.formats.gguf.architectures import architecture_of, full_context
+from woqtool.formats.gguf.metadata import model_keys
+from woqtool.formats.gguf.names import ROPE_FACTORS, rope_factors
+from woqtool.formats.gguf.reader import GgufFile
+from woqtool.formats.gguf.settings import model_settings
+from woqtool.formats.gguf.tokenizer import SENTENCEPIECE, tokenizer_kind
+from woqtool.formats.gguf.vocabulary import ADDED, PREFIX, TEMPLATE, GgufTokenizer, Vocabulary
+from woqtool.models.assets import Assets
+from woqtool.models.model_files import GENERATION_CONFIG
+from woqtool.text import parse_json
+
+TOLERANCE = 1e-5  # of a number that is kept in 32 bits
+
+
+def config_findings(file: GgufFile, source: Assets) -> list[Finding]:
+    """Raises Unsupported for a source that woq can't put in GGUF's terms."""
+    config = source.resolved_config
+    architecture = architecture_of(config)
+    if file.architecture != architecture.name:
+        message = f"It is {file.architecture}, and the source is {architecture.name}."
+        return [Finding("general.architecture", "config", message)]
+    expected, found = model_settings(model_keys(config)), model_settings(file.keys)
+    # Converters differ over whether a sliding window cuts the context, and whether YaRN stretches it.
+    if found.get("context_length") in (full_context(config, architecture), config[architecture.keys["context_length"]]):
+        found["context_length"] = expected["context_length"]
+    changed = {key: pair for key, pair in differences(expected, found).items() if not _are_close(*pair)}
+    findings = [x for key, pair in changed.items() for x in report(f"{file.architecture}.{key}", "config", {key: pair})]
+    factors = np.array([] if (scaled := rope_factors(config)) is None else scaled)
+    stored = file.decode(ROPE_FACTORS) if ROPE_FACTORS in file.tensors else np.empty(0)
+    if factors.shape != stored.shape or not np.allclose(stored, factors, rtol=1e-3):
+        message = "RoPE's frequencies are not scaled as the source's are."
+        findings.append(Finding(ROPE_FACTORS, "config", message))
+    return findings
+
+
+def _are_close(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is float and math.isclose(a, b, rel_tol=TOLERANCE)
+
+
+def tokenizer_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
+    """Converters name and pad unused tokens in their own ways, so only those of the source count."""
+    tokenizer = source.tokenizer
+    numbers = sorted((number, token) for token, number in tokenizer.get_vocab().items())
+    added = set(tokenizer.added_tokens_decoder)
+    findings: list[Finding] = []
+
+    def compare(key: str, what: str, expected: Any, found: Any) -> None:
+        if not any(finding.layer == PREFIX + key for finding in findings):
+            findings.extend(report(PREFIX + key, "tokenizer", differences({what: expected}, {what: found})))
+
+    for number, token in numbers[: source.text_config.vocab_size]:
+        found = vocabulary.tokens[number] if number < len(vocabulary.tokens) else None
+        if found != token and not (number in added and found == token.replace("▁", " ")):
+            compare("tokens", f"token {number}", token, found)
+        elif (vocabulary.types[number] in ADDED) != (number in added) and _is_marker(token, number in added):
+            compare("token_type", f"whether {token} is a token of its own", number in added, number not in added)
+    prefix = added_prefix(tokenizer)
+    compare("add_bos_token", "what starts a text", prefix, [vocabulary.ids.get("bos")] if vocabulary.adds_bos else [])
+    ends = tokenizer.encode("a")[-1] == tokenizer.eos_token_id
+    compare("add_eos_token", "whether EOS ends a text", ends, vocabulary.adds_eos)
+    settings = parse_json(source.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG) or source.resolved_config
+    stops = stop_tokens(settings.get("eos_token_id"), tokenizer)
+    is_missed = tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in vocabulary.stop_tokens
+    if stops and (is_missed or vocabulary.ids.get("eos") not in stops):
+        compare("eos_token_id", "EOS", tokenizer.eos_token_id, vocabulary.ids.get("eos"))
+    return findings
+
+
+def _is_marker(token: str, is_added: bool) -> bool:
+    """Converters take some plain tokens for special ones by their looks, which does no harm."""
+    return is_added or not token.startswith("<")
+
+
+def splitting_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
+    """Raises Unsupported for a way of splitting that woq has no name for."""
+    described = json.loads(source.tokenizer.backend_tokenizer.to_str())
+    kind = tokenizer_kind(described)
+    if kind != vocabulary.splitter:
+        message = f"llama.cpp will split text as for {vocabulary.splitter}, and the source does as for {kind}."
+        return [Finding(PREFIX + "pre", "tokenizer", message, id=finding_id("tokenizer", vocabulary.splitter))]
+    if kind == SENTENCEPIECE:  # its scores stand for the merges, and only what they give can be compared
+        text = default_text()
+        both = (tokenizer.encode(text) for tokenizer in (source.tokenizer, vocabulary.rebuilt()))
+        return report(PREFIX + "scores", "tokenizer", differences(*({"the ids of a sample text": ids} for ids in both)))
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["model"]["merges"]]
+    return report(PREFIX + "merges", "tokenizer", differences({"merges": merges}, {"merges": vocabulary.merges}))
+
+
+def gguf_template_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
+    names = {re.sub(r"[^A-Za-z0-9]", "_", name): name for name in chat_templates(source.files)}
+    found = {names.get(name, name): text.replace("\r\n", "\n") for name, text in vocabulary.templates.items()}
+    tokenizer = GgufTokenizer(vocabulary, source.tokenizer.encode, source.tokenizer.decode)
+    return template_findings(TEMPLATE, found, [tokenizer], source)

@@ -1,0 +1,222 @@
+"""The `weights` stage of a GGUF: is each tensor as close to the source as its type explains?
+
+Rounding a normal weight to b bits, scales included, leaves an error of about 2 ** (1 - b) of its size. The bounds are
+multiples of that, with room above the worst of llama-quantize's files of GPT-2 and SmolLM2, in every type.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.evaluation.diagnosis import patterns
+from woqtool.evaluation.diagnosis.finding import Finding
+from woqtool.evaluation.diagnosis.patterns import Pattern
+from woqtool.evaluation.diagnosis.ranking import Ranking
+from woqtool.evaluation.diagnosis.weights import LEAST_COSINE, MOST_GAIN, REPAIRED, energy
+from woqtool.formats.gguf.architectures import architecture_of, read_settings
+from woqtool.formats.gguf.header import TensorInfo
+from woqtool.formats.gguf.names import ROPE_FACTORS, Place, paired_rows, places
+from woqtool.formats.gguf.reader import FLOAT_KINDS, GgufFile
+from woqtool.models.source import SourceModel
+from woqtool.progress import progress
+from woqtool.quant.floats import contiguous, to_float32
+
+Floats = NDArray[np.float32]
+
+# In multiples of the expected error.
+TENSOR_BOUND, STRETCH_BOUND = 3.0, 2.75
+# A method that makes up for errors moves weights further. It shows in the median over a file's tensors.
+CALIBRATED_TENSOR, CALIBRATED_STRETCH = 1.5, 0.9
+LEAST_BITS = 2.1  # below this, rounding leaves too little of a weight for those bounds
+STRETCH = 32  # weights
+FLOAT_STEP, FLOAT_LEAST = 2**-8 + 2**-10, 2**-24  # a float may have gone through both bf16 and fp16
+PROFILE_ROWS = 64
+HEAD, EMBEDDING = "output.weight", "token_embd.weight"
+
+
+@dataclass
+class Distance:
+    """Of a tensor from its source. It takes them in runs of rows."""
+
+    tensor: TensorInfo
+    size: float = 0
+    stored_size: float = 0
+    error: float = 0
+    worst_stretch: float = 0
+    lost_rows: int = 0
+    changed_floats: int = 0
+
+    def add(self, source: Floats, stored: Floats) -> None:
+        error = stored - source
+        self.size += energy(source)
+        self.stored_size += energy(stored)
+        self.error += energy(error)
+        if self.tensor.kind in FLOAT_KINDS:
+            self.changed_floats += int((~(np.abs(error) <= FLOAT_STEP * np.abs(source) + FLOAT_LEAST)).sum())
+        elif (block := gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.tensor.kind]][0]) % STRETCH == 0:
+            self.worst_stretch = max(self.worst_stretch, _worst_stretch(source, error, block))
+        sizes, overlaps = ((source * values).sum(-1) for values in (source, stored))
+        self.lost_rows += int(((overlaps <= 0) & (sizes > sizes.mean() / 4)).sum())
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self.error / (self.size or 1))
+
+    @property
+    def expected(self) -> float:
+        return 2 ** (1 - self.tensor.bits)
+
+    @property
+    def gain(self) -> float:
+        """Of the source within the stored values."""
+        return (self.size + self.stored_size - self.error) / 2 / self.size if self.size else 1
+
+    def beyond_rounding(self) -> str | None:
+        kind, expected = self.tensor.kind, self.expected
+        if kind in FLOAT_KINDS:
+            count = self.changed_floats
+            return f"It is stored as floats, yet {count:,} of them differ from the source's" if count else None
+        if self.tensor.bits < LEAST_BITS:
+            return self.beyond_calibration()
+        if not self.relative <= TENSOR_BOUND * expected:
+            return f"Its values are {self.relative:.1%} from the source, and {kind} explains about {expected:.1%}"
+        if not self.worst_stretch <= (STRETCH_BOUND * expected if self.tensor.bits >= 4 else 2):
+            return f"A stretch of its values is further from the source than {kind} explains"
+        if abs(self.gain - 1) > expected / 4 + 2 * expected**2:
+            return f"Its values are {self.gain:.3g} times the source's"
+        return self.beyond_calibration()
+
+    def beyond_calibration(self) -> str | None:
+        """At 2 bits, making up for earlier layers can move a weight by its whole size. But the source stays in it."""
+        if self.lost_rows:
+            return f"{self.lost_rows:,} of its rows have nothing of the source's left in them"
+        is_related = self.gain * self.size >= LEAST_COSINE * math.sqrt(self.size * self.stored_size)
+        if is_related and (self.tensor.bits < LEAST_BITS or 1 / MOST_GAIN < self.gain < MOST_GAIN):
+            return None
+        return f"Its values are {self.relative:.1%} from the source, which no method explains"
+
+
+def _worst_stretch(source: Floats, error: Floats, block: int) -> float:
+    """The median error, over its block's largest weight or a usual block's. An importance matrix may give up any
+    single weight."""
+    sizes = np.abs(source).reshape(-1, block).max(1, keepdims=True)
+    medians = np.sort(np.abs(error).reshape(len(sizes), -1, STRETCH))[..., STRETCH // 2]
+    return float(np.nan_to_num(medians / np.maximum(sizes, sizes.mean() + 1e-30), nan=np.inf).max())
+
+
+class WeightAudit:
+    """Raises Unsupported for a source that woq can't put in GGUF's terms, or a type that can't be decoded."""
+
+    def __init__(self, file: GgufFile, source: SourceModel) -> None:
+        self._file, self._source = file, source
+        self._places = places(source.structure.parameters, source.assets.resolved_config)
+        by_name = {place.theirs: place for place in self._places}
+        self._copy = None
+        if HEAD in file.tensors and HEAD not in by_name:  # a tied head may have a copy
+            self._copy = Place(by_name[EMBEDDING].ours, HEAD, False, 0)
+            self._places.append(self._copy)
+
+    def findings(self, ranking: Ranking | None = None) -> list[Finding]:
+        file, known = self._file, {ROPE_FACTORS, *(place.theirs for place in self._places)}
+        found = [
+            Finding(name, "weights", "The source has no such tensor.") for name in file.tensors if name not in known
+        ]
+        distances: dict[Place, Distance] = {}
+        with progress("Auditing", sum(tensor.size for tensor in file.tensors.values())) as advance:
+            for place in self._places:
+                if misfit := self._misfit(place):
+                    found.append(Finding(place.theirs, "weights", misfit))
+                else:
+                    distances[place] = self.distance(place, ranking)
+                    advance(file.tensors[place.theirs].size)
+        is_calibrated, changed = self._is_calibrated(list(distances.values())), file.changed_tensors()
+        for place, distance in distances.items():
+            is_loose = is_calibrated and self._site(place) and self._may_be_solved(distance.tensor)
+            fault = distance.beyond_calibration() if is_loose else distance.beyond_rounding()
+            if place.theirs in changed:
+                fault = (
+                    f"Its bytes are not those that woq wrote. Its values are {distance.relative:.1%} from the source"
+                )
+            pattern = self._pattern(place, distance) if fault or distance.relative > 0.5 else None
+            if fault or pattern:
+                cause = f": {pattern.description}" if pattern else ""
+                message = f"{fault or 'It is far from the source'}{cause}. There it is {place.ours}."
+                found.append(Finding(place.theirs, "weights", message, pattern.name if pattern else None))
+            elif ranking and (site := self._ranked_site(place)):
+                ranking.keep(site, place.theirs, distance.relative)
+        return found
+
+    def profile(self) -> dict[str, float]:
+        """By the source's names, so that a report can plot it beside a checkpoint's."""
+        errors = {}
+        for place in self._places:
+            if (site := self._ranked_site(place)) and not self._misfit(place):
+                _, source, stored = next(self._runs(place, [slice(0, PROFILE_ROWS)]))
+                errors[site] = math.sqrt(energy(stored - source) / (energy(source) or 1))
+        return {name: errors[name] for name in self._source.structure.sites if name in errors}
+
+    def distance(self, place: Place, ranking: Ranking | None = None) -> Distance:
+        distance = Distance(self._file.tensors[place.theirs])
+        for rows, source, stored in self._runs(place, self._file.runs(place.theirs)):
+            distance.add(source, stored)
+            if ranking and (site := self._ranked_site(place)):
+                ranking.add(site, rows, source, stored - source)
+        return distance
+
+    def _site(self, place: Place) -> str | None:
+        return next((site.name for site in self._source.structure.sites_of(place.ours)), None)
+
+    def _ranked_site(self, place: Place) -> str | None:
+        is_packed = place.theirs in self._file.tensors and self._file.tensors[place.theirs].kind not in FLOAT_KINDS
+        return self._site(place) if is_packed and place is not self._copy else None
+
+    def _misfit(self, place: Place) -> str | None:
+        shape, tensor = self._source.structure.shapes[place.ours], self._file.tensors.get(place.theirs)
+        shape = shape[::-1] if place.flipped else shape
+        if tensor is None:
+            return f"It is missing. In the source it is {place.ours}."
+        return None if tensor.shape == shape else f"It is {list(tensor.shape)}, and {place.ours} is {list(shape)}."
+
+    def _is_calibrated(self, distances: list[Distance]) -> bool:
+        if settings := self._file.record.get("settings"):
+            return bool(settings.get("exported")) or settings.get("method") != "rtn"
+        packed = [x for x in distances if x.tensor.kind not in FLOAT_KINDS]
+        ratios = [
+            max(x.relative / CALIBRATED_TENSOR, x.worst_stretch / CALIBRATED_STRETCH) / x.expected for x in packed
+        ]
+        return bool(ratios) and statistics.median(ratios) > 1
+
+    def _may_be_solved(self, tensor: TensorInfo) -> bool:
+        """An export holds as floats whatever no type can."""
+        return tensor.kind not in FLOAT_KINDS or bool(self._file.record.get("settings", {}).get("exported"))
+
+    def _runs(self, place: Place, runs: Iterable[slice]) -> Iterator[tuple[slice, Floats, Floats]]:
+        """The source's rows and the stored ones, as [n, k] and in the source's order."""
+        if not place.heads and not place.flipped and len(self._source.specs[place.ours].shape) > 1:
+            for rows in runs:
+                yield rows, to_float32(self._source.read(place.ours, rows)), self._file.decode(place.theirs, rows)
+            return
+        source, stored = self._whole(place)
+        yield slice(0, len(source)), source, stored[place.row_order(len(stored)).argsort()]
+
+    def _whole(self, place: Place) -> tuple[Floats, Floats]:
+        """Each in its own order of rows."""
+        source = self._source.read(place.ours)
+        return to_float32(contiguous(source.T if place.flipped else source)), self._file.decode(place.theirs)
+
+    def _pattern(self, place: Place, distance: Distance) -> Pattern | None:
+        if not place.theirs.startswith("blk."):
+            return None
+        source, stored = self._whole(place)
+        readings = [(patterns.TRANSPOSED, stored.T)] if stored.shape[:1] == stored.shape[1:] else []
+        key = {"attn_q": "head_count", "attn_k": "head_count_kv"}.get(place.theirs.split(".")[-2])
+        if key:
+            heads = read_settings(config := self._source.assets.resolved_config, architecture_of(config))[key]
+            back = paired_rows(len(stored), heads).argsort()
+            readings += [(patterns.QK_ROW_ORDER, values) for values in (stored, stored[back], stored[back][back])]
+        return next((found for found, values in readings if energy(values - source) < REPAIRED * distance.error), None)

@@ -1,0 +1,107 @@
+"""A model behind an OpenAI-compatible server. Its tokenizer is the float model's."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from woqtool.cache import Cache
+from woqtool.engine.client import Refused, base_url
+from woqtool.engine.interface import Tokenizer, stop_tokens
+from woqtool.engine.remote import RemoteEngine
+from woqtool.errors import InputError
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.diagnosis.finding import Audit, Diagnosis, Finding
+from woqtool.evaluation.targets.float_model import shipment_of
+from woqtool.evaluation.targets.interface import Engines, Shipment, Target
+from woqtool.evaluation.targets.quantized import Facts, Quantized
+from woqtool.models.engines import require_context
+from woqtool.models.model_files import ModelFiles
+from woqtool.progress import notice_once
+from woqtool.runtime.options import RuntimeOptions
+
+if TYPE_CHECKING:
+    from woqtool.models.source import SourceModel
+
+
+class ServerTarget(Quantized):
+    engines = Engines("a server", "auto", (), ())
+    has_weights = False
+
+    def __init__(self, url: str, served_name: str | None, source: Callable[[], ModelFiles], run: str = "") -> None:
+        """What a server has may change at any time, so its scores are cached for one `run` only."""
+        self.label, self._served_name, self._source = base_url(url), served_name, source
+        self._run = run or secrets.token_hex(16)
+
+    @cached_property
+    def _files(self) -> ModelFiles:
+        return self._source()
+
+    @cached_property
+    def _engine(self) -> RemoteEngine:
+        from woqtool.models.assets import Assets
+
+        assets = Assets(self._files.undeclared()[0], self._files.label)
+        stops = stop_tokens((assets.generation_config() or assets.text_config).eos_token_id, assets.tokenizer)
+        sizes = assets.text_config.vocab_size, assets.max_context
+        return RemoteEngine(self.label, self._served_name, assets.tokenizer, *sizes, stops)
+
+    @cached_property
+    def _template_difference(self) -> str | None:
+        try:
+            return self._engine.template_difference() if self._engine.tokenizer.chat_template else None
+        except Refused as error:
+            notice_once(f"{self.label} refuses to chat ({error.cause}), so its own chat template is not checked.")
+            return None
+
+    def identity(self, cache: Cache) -> object:
+        return [self.label, self._served_name, self._run]
+
+    def facts(self, cache: Cache) -> Facts:
+        return Facts(xxhash.xxh3_128_hexdigest(self._engine.runtime["served_name"].encode()), None, None, 0)
+
+    def require_able(self, options: RuntimeOptions, needs: Iterable[tuple[str, str]]) -> None:
+        super().require_able(options, needs)
+        for task, kind in needs:
+            if kind != "generate_until":
+                self._engine.require_scores(task, by_token=task in BUILTIN_TASKS)
+            if task == "chat_fidelity" and (difference := self._template_difference):
+                raise InputError(
+                    f"{self.label} {difference}. {task} sends tokens, so it would not see that. "
+                    "Correct the server's template, or score its file."
+                )
+
+    def load(self, options: RuntimeOptions) -> RemoteEngine:
+        require_context(options, self._engine.max_context, self.label)
+        return self._engine
+
+    def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
+        return self._engine.tokenizer
+
+    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
+        from woqtool.evaluation.diagnosis.differences import finding_id
+
+        if difference := self._template_difference:
+            message = f"The server {difference}."
+            return Audit([Finding("chat template", "template", message, id=finding_id("template", difference))])
+        return Audit([])
+
+    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
+        return Diagnosis(self.audit(source, options).findings, None, [], self._engine.runtime)
+
+    def error_profile(self, source: "SourceModel") -> dict[str, float]:
+        return {}
+
+    def shipment(self) -> Shipment:
+        return shipment_of(
+            self._files, self._files.small_files, partial(_reopen, self.label, self._served_name, self._run)
+        )
+
+    def require_unchanged(self) -> None:
+        """There is no telling."""
+
+
+def _reopen(url: str, served_name: str | None, run: str, files: ModelFiles) -> Target:
+    return ServerTarget(url, served_name, lambda: files, run)

@@ -1,0 +1,61 @@
+"""Another program's quantized model as a checkpoint, with the same values."""
+
+from collections import Counter
+from pathlib import Path
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.writer import CheckpointWriter, Manifest
+from woqtool.errors import InputError
+from woqtool.files import atomic_write
+from woqtool.formats.foreign import ForeignModel
+from woqtool.formats.gptq import CONVENTIONS
+from woqtool.progress import notice, progress
+from woqtool.quant.floats import FLOAT_NAMES, to_float32
+
+
+def write_import(foreign: ForeignModel, plan: Manifest, path: Path, force: bool) -> None:
+    with atomic_write(path, force) as file, progress("Importing", len(plan.layers) + len(plan.floats)) as advance:
+        writer = CheckpointWriter(file, plan)
+        for layer in plan.layers:
+            writer.append_weight(layer.name, foreign.weight(foreign.structure.sites[layer.name]))
+            advance(1)
+        for name in plan.floats:
+            for rows in foreign.chunks(name):
+                writer.append(name, rows)
+            advance(1)
+        writer.finish(None)
+        foreign.location.require_unchanged()
+
+
+def plan_import(foreign: ForeignModel) -> Manifest:
+    """Reads every packed weight once: only its values tell whether it is symmetric, or permuted."""
+    sites, layers = foreign.packed_sites(), []
+    off_centre: Counter[int] = Counter()
+    with progress(f"Checking {foreign.label}", len(sites)) as advance:
+        for site in sites:
+            weight = foreign.weight(site)
+            layers.append(
+                fmt.Layer(site.name, site.n, site.k, weight.scheme, fmt.IMPORTED, site.role, weight.order is not None)
+            )
+            if weight.zeros is not None and weight.zeros.min() == weight.zeros.max():
+                off_centre[int(weight.zeros.max()) - 2 ** (weight.scheme.bits - 1)] += 1
+            advance(1)
+    if foreign.format in CONVENTIONS and len(sites) in (off_centre[1], off_centre[-1]):
+        other = next(name for name in CONVENTIONS if name != foreign.format)
+        notice(f"Every zero point is one off the middle, so {foreign.format} looks wrong. Try --gptq-format {other}.")
+    packed = {site.weight for site in sites}
+    floats = {name: spec for name, spec in foreign.specs.items() if name not in packed}
+    for name in [name for name in foreign.ignored if name.endswith(".bias") and foreign.packs(name)]:
+        # GPTQ's writers give every layer a bias, whether the model has one or not.
+        if floats.pop(name).dtype not in FLOAT_NAMES or to_float32(foreign.read(name)).any():
+            raise InputError(f"{foreign.label} has {name}, for which its config has no place. Fix its config.json.")
+    for name in [name for name in foreign.ignored if name.endswith(".scales")]:  # AutoAWQ's, after an activation
+        if floats.pop(name).dtype not in FLOAT_NAMES or (to_float32(foreign.read(name)) != 1).any():
+            raise InputError(f"{foreign.label} scales activations by {name}, which woq can't do. Use the float model.")
+    named = foreign.location.identity
+    source = {"imported": named.get("hub_id") or named["folder"], "class": foreign.assets.model_class.__name__}
+    source |= {"commit": named["commit"]} if "commit" in named else {}
+    ignored = [name for name in foreign.ignored if name in floats]
+    return Manifest(
+        layers, floats, ignored, foreign.assets.embedded(), source, {"method": fmt.IMPORTED, "format": foreign.format}
+    )
