@@ -1,4 +1,4 @@
-"""Time and peak memory of `--method gptq` on a random Llama, and on one twice as deep."""
+"""Time and peak memory of `--method gptq` on a random Llama, and on one twice as deep. Other options go to woq."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, help="calibration text")
 parser.add_argument("--blocks", type=int, default=4)
 parser.add_argument("--samples", type=int, default=8)
-arguments = parser.parse_args()
+arguments, others = parser.parse_known_args()
 
 like = "HuggingFaceTB/SmolLM2-135M"
 for blocks in (arguments.blocks, 2 * arguments.blocks):
@@ -22,5 +22,5 @@ for blocks in (arguments.blocks, 2 * arguments.blocks):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(like).save_pretrained(folder)
         options = ("--method", "gptq", "--calibration", arguments.text, "--samples", arguments.samples, "--json")
-        run = measure(*WOQ, "quantize", folder, "-o", Path(folder, "out"), *options)
+        run = measure(*WOQ, "quantize", folder, "-o", Path(folder, "out"), *options, *others)
         print(f"{blocks} blocks: {json.loads(run.output)['seconds']:.0f} s, peak {run.peak_bytes / 1e9:.2f} GB")
