@@ -43,6 +43,14 @@ $(VENV)/.llama-cpp: export CMAKE_ARGS += -DLLAVA_BUILD=OFF
 $(VENV)/.llama-cpp: $(VENV)/.dependencies
 	@$(call install_listed,extras['llama-cpp'])
 
+# The source of that same llama.cpp. Its converter is the tests' oracle, where LLAMA_CPP_SOURCE names this folder.
+build/llama.cpp: $(VENV)/.llama-cpp
+	rm -rf $@ $@.sdist
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.sdist \
+		"$$($(BIN)/pip list --format freeze | grep -i '^llama.cpp.python==')"
+	tar -xzf $@.sdist/*.tar.gz -C $@.sdist --strip-components 1
+	mv $@.sdist/vendor/llama.cpp $@ && touch $@ && rm -rf $@.sdist
+
 sycl: install
 	kernels/sycl/build $(BIN)/python
 

@@ -86,7 +86,10 @@ def dequantized_model(folder, path, auto_class=transformers.AutoModelForCausalLM
     model = auto_class.from_pretrained(folder, dtype=torch.float32).eval().requires_grad_(False)
     for name, weight in dequantized(path).items():
         if name.rpartition(".")[2].isdecimal():  # an expert of a stack
-            model.get_parameter(name.rpartition(".")[0])[int(name.rpartition(".")[2])] = weight
+            transposed = model.config.model_type == "gpt_oss"
+            model.get_parameter(name.rpartition(".")[0])[int(name.rpartition(".")[2])] = (
+                weight.T if transposed else weight
+            )
             continue
         module = model.get_submodule(name)
         module.weight.copy_(weight.T if isinstance(module, transformers.Conv1D) else weight)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from tests import family_table
 from woqtool.cli.main import app
 
 ROOT = Path(__file__).parent.parent
@@ -33,3 +34,7 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_table_of_families_is_the_codes():
+    assert family_table.table() in (ROOT / "docs/families.md").read_text(encoding="utf-8")

@@ -147,50 +147,19 @@ class Norm:
         self, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, centred: bool
     ) -> None: ...
 
-class Shape:
-    def __init__(self, width: int, heads: int, kv_heads: int, head_size: int, mlp_width: int) -> None: ...
-
 class Activation(enum.Enum):
     SILU = 0
     GELU_TANH = 1
     GELU = 2
     RELU = 3
-
-class Layer:
-    def __init__(
-        self,
-        attention_norm: Norm,
-        qkv: Linear,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
-        score_scale: float,
-        window: int,
-        attention_out: Linear,
-        mlp_norm: Norm,
-        up: Linear,
-        down: Linear,
-    ) -> None: ...
+    CLAMPED_SILU = 5
 
 class Model:
-    def __init__(
-        self,
-        shape: Shape,
-        norm_first: bool,
-        activation: Activation,
-        gated: bool,
-        rope_frequencies: list[float],
-        rope_gain: float,
-        embedding: Linear,
-        project_in: Linear | None,
-        project_out: Linear | None,
-        positions: Linear | None,
-        position_offset: int,
-        layers: list[Layer],
-        final_norm: Norm | None,
-        head: Linear,
-    ) -> None: ...
+    """It and its parts are records, whose fields kernels/decoder/model.h explains."""
 
 class KvCache:
+    is_long: bool
+    def can_truncate(self, length: int) -> bool: ...
     @property
     def length(self) -> int: ...
     @property

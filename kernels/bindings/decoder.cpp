@@ -23,9 +23,9 @@ class GuardedDecoder {
  public:
   GuardedDecoder(const CpuModel& model, std::string_view isa, const ThreadTeam& team, std::string_view cache_dtype)
       : decoder_((check_model(model), model), CpuOps(usable_isa(isa).row_ops(), team.threads())),
-        format_{std::ssize(model.layers), model.shape.kv_heads, model.shape.head_size, float_type(cache_dtype)} {
-    require(format_.head_size <= kMaxHeadSize, "a head is too large");
-    require(format_.type != FloatType::kBf16, "the cache is fp16 or fp32");
+        format_(cache_format(model, float_type(cache_dtype))) {
+    for (const LayerFormat& layer : format_) require(layer.head_size <= kMaxHeadSize, "a head is too large");
+    require(float_type(cache_dtype) != FloatType::kBf16, "the cache is fp16 or fp32");
   }
 
   [[nodiscard]] std::tuple<Index, Index> head_shape() const {
@@ -34,7 +34,9 @@ class GuardedDecoder {
 
   [[nodiscard]] Index cache_bytes(Index capacity) const {
     require(capacity > 0 && capacity <= Index{1} << 24, "a cache holds from 1 to 2^24 positions");
-    return format_.layers * format_.heads * format_.head_bytes(capacity);
+    Index bytes = 0;
+    for (const LayerFormat& layer : format_) bytes += layer.bytes(capacity);
+    return bytes;
   }
 
   std::shared_ptr<KvCache> new_cache(Index capacity, const KvCache* start) const {

@@ -53,7 +53,8 @@ struct GemmKernel {
   int64_t (*peak)(Index rounds, std::byte* data) = nullptr;
 };
 
-enum class Activation : uint8_t { kSilu, kGeluTanh, kGelu, kRelu };
+// kClampedSilu is gpt-oss's, which also clamps what it gates and adds 1 to that.
+enum class Activation : uint8_t { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kClampedSilu };
 
 struct Normalization {
   const float *weight, *bias;
@@ -78,6 +79,20 @@ struct DenseProduct {
   Index out_stride;
 };
 
+constexpr Index kDeltaStrip = 32;
+
+// Tokens of one sequence, through a strip of columns of one head's state. Columns don't affect each other.
+struct DeltaJob {
+  const float *queries, *keys, *values;
+  Index stride;  // of those three, from one token to the next
+  const float *strengths, *decays;
+  Index gate_stride;
+  Index tokens, key_size, columns;
+  float* state;  // [key_size][kDeltaStrip]
+  float* out;
+  Index out_stride;
+};
+
 // What a decoder needs beside the GEMM.
 struct RowOps {
   void (*normalize)(const Normalization& norm, const float* x, Index count, float* out);
@@ -88,6 +103,10 @@ struct RowOps {
   // Returns the power of two that `out` must be multiplied by: 1, unless the largest value is out of fp16's range.
   float (*narrow_to_fp16)(const float* x, Index count, uint16_t* out);
   void (*dense)(const DenseProduct& job);
+  void (*add_products)(const float* a, const float* b, Index count, float* to);
+  void (*add_scaled)(const float* x, float gain, Index count, float* to);
+  void (*cap)(float cap, Index count, float* x);
+  void (*delta_rule)(const DeltaJob& job);
 };
 
 struct ProductKernel;

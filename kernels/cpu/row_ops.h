@@ -1,4 +1,4 @@
-// The arithmetic around the GEMM: norms, activations and softmax.
+// The arithmetic around the GEMM: norms, activations, softmax and recurrences.
 //
 // Plain loops, which each ISA file compiles and the compiler vectorizes. Sums run in 16 fixed lanes, so every ISA
 // gives the same bits.
@@ -9,6 +9,8 @@
 #include "cpu/kernel.h"
 
 namespace woq {
+
+constexpr float kSiluLimit = 7;
 
 static WOQ_INLINE float sigmoid(float x) { return 1 / (1 + exponential(smaller(-x, 88.0F))); }
 
@@ -69,6 +71,15 @@ static inline void activate(Activation kind, const float* __restrict x, const fl
     case Activation::kRelu:
       apply([](float v) { return larger(v, 0.0F); });
       break;
+    case Activation::kSigmoid:
+      apply([](float v) { return sigmoid(v); });
+      break;
+    case Activation::kClampedSilu:
+      apply([](float v) { return smaller(v, kSiluLimit) * sigmoid(1.702F * smaller(v, kSiluLimit)); });
+      for (Index i = 0; gated != nullptr && i < count; ++i) {
+        out[i] *= larger(smaller(gated[i], kSiluLimit), -kSiluLimit) + 1;
+      }
+      return;
   }
   for (Index i = 0; gated != nullptr && i < count; ++i) out[i] *= gated[i];
 }
@@ -93,8 +104,49 @@ static inline float narrow_to_fp16(const float* __restrict x, Index count, uint1
   return scale;
 }
 
+static inline void add_products(const float* __restrict a, const float* __restrict b, Index count,
+                                float* __restrict to) {
+  for (Index i = 0; i < count; ++i) to[i] += a[i] * b[i];
+}
+
+static inline void add_scaled(const float* __restrict x, float gain, Index count, float* __restrict to) {
+  for (Index i = 0; i < count; ++i) to[i] += x[i] * gain;
+}
+
+static inline void cap(float cap, Index count, float* x) {
+  for (Index i = 0; i < count; ++i) x[i] = cap * (2 * sigmoid(2 * x[i] / cap) - 1);
+}
+
+// The strip stays in the first-level cache for all the tokens. The chunked form of the rule has as much arithmetic,
+// and would give a prefill other bits than decoding.
+static inline void delta_rule(const DeltaJob& job) {
+  float* __restrict state = job.state;
+  for (Index token = 0; token < job.tokens; ++token) {
+    const float* __restrict key = job.keys + token * job.stride;
+    const float* __restrict query = job.queries + token * job.stride;
+    const float decay = job.decays[token * job.gate_stride];
+    const float strength = job.strengths[token * job.gate_stride];
+    float recalled[kDeltaStrip] = {};
+    float change[kDeltaStrip] = {};
+    float out[kDeltaStrip] = {};
+    for (Index i = 0; i < job.key_size; ++i) {
+      WOQ_UNROLL for (Index j = 0; j < kDeltaStrip; ++j) recalled[j] += state[i * kDeltaStrip + j] * key[i];
+    }
+    for (Index j = 0; j < job.columns; ++j) change[j] = job.values[token * job.stride + j];
+    for (Index j = 0; j < kDeltaStrip; ++j) change[j] = (change[j] - decay * recalled[j]) * strength;
+    for (Index i = 0; i < job.key_size; ++i) {
+      WOQ_UNROLL for (Index j = 0; j < kDeltaStrip; ++j) {
+        const float updated = state[i * kDeltaStrip + j] * decay + key[i] * change[j];
+        state[i * kDeltaStrip + j] = updated;
+        out[j] += updated * query[i];
+      }
+    }
+    for (Index j = 0; j < job.columns; ++j) job.out[token * job.out_stride + j] = out[j];
+  }
+}
+
 static constexpr RowOps row_ops(decltype(RowOps::dense) dense) {
-  return {normalize, activate, exponentiate, narrow_to_fp16, dense};
+  return {normalize, activate, exponentiate, narrow_to_fp16, dense, add_products, add_scaled, cap, delta_rule};
 }
 
 }  // namespace woq

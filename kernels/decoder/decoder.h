@@ -2,14 +2,31 @@
 #pragma once
 
 #include <algorithm>
+#include <numbers>
 
 #include "base/function_ref.h"
 #include "decoder/model.h"
 
 namespace woq {
 
-// Rows that pass through the layers together. This bounds the workspace, whatever the context.
-constexpr Index kChunkRows = 256;
+// The widest row of each workspace.
+struct Widths {
+  Index wide = 0;    // what a branch's first linear gives
+  Index branch = 0;  // what its last takes
+
+  template <class Ops>
+  explicit Widths(const Model<Ops>& model) {
+    const auto cover = [&](const auto& first, const auto& last) {
+      wide = std::max(wide, first ? first->outputs() : 0);
+      branch = std::max(branch, last ? last->inputs() : 0);
+    };
+    cover(model.layer_embeddings.projection, model.layers.front().own_embedding.out);
+    for (const auto& layer : model.layers) {
+      cover(layer.mixer_in, layer.mixer_out);
+      cover(layer.mlp.up, layer.mlp.down);
+    }
+  }
+};
 
 template <class Ops>
 class Decoder {
@@ -23,19 +40,22 @@ class Decoder {
     Index wanted;
   };
 
-  // Sees [rows, width] values in the back end's memory: for each layer its input and its attention's output,
+  // Sees [rows, width] values in the back end's memory: for each layer its input and its mixer's output,
   // then the last layer's output.
   using Trace = FunctionRef<void(const float* values, Index rows, Index width)>;
 
   Decoder(Model<Ops> model, Ops ops)
       : model_(std::move(model)),
         ops_(std::move(ops)),
-        stream_(ops_.workspace(kChunkRows * model_.shape.width)),
-        normed_(ops_.workspace(kChunkRows * std::max(model_.shape.width, model_.embedding->inputs()))),
-        wide_(ops_.workspace(kChunkRows * std::max(model_.shape.qkv_width(), 2 * model_.shape.mlp_width))),
-        branch_(ops_.workspace(kChunkRows * std::max(model_.shape.query_width(), model_.shape.mlp_width))) {
-    segments_.reserve(kChunkRows);
-    for (auto* list : {&tokens_, &positions_, &wanted_}) list->reserve(kChunkRows);
+        chunk_rows_(chunk_rows(model_)),
+        stream_(ops_.workspace(chunk_rows_ * model_.width)),
+        normed_(ops_.workspace(chunk_rows_ * std::max(model_.width, model_.embedding->inputs()))),
+        wide_(ops_.workspace(chunk_rows_ * Widths(model_).wide)),
+        branch_(ops_.workspace(chunk_rows_ * Widths(model_).branch)),
+        output_(ops_.workspace(chunk_rows_ * model_.width)) {
+    if (const auto& table = model_.layer_embeddings.table) embeddings_ = ops_.workspace(chunk_rows_ * table->inputs());
+    segments_.reserve(chunk_rows_);
+    for (auto* list : {&tokens_, &positions_, &are_long_, &wanted_}) list->reserve(chunk_rows_);
   }
 
   [[nodiscard]] const Model<Ops>& model() const { return model_; }
@@ -49,7 +69,7 @@ class Decoder {
     for (const Request& request : requests) {
       const Index count = std::ssize(request.tokens);
       for (Index i = 0; i < count; ++i) {
-        if (std::ssize(tokens_) == kChunkRows) {
+        if (std::ssize(tokens_) == chunk_rows_) {
           hidden += run_chunk(hidden, trace) * model_.head->inputs();
           clear_chunk();
           between_chunks();
@@ -58,44 +78,47 @@ class Decoder {
         if (i == 0 || row == 0) segments_.push_back({request.cache, row, 0, request.cache->length()});
         positions_.push_back(static_cast<int32_t>(segments_.back().first_position + segments_.back().rows++));
         tokens_.push_back(request.tokens[i]);
+        are_long_.push_back(request.cache->is_long ? 1 : 0);
         if (i >= count - request.wanted) wanted_.push_back(static_cast<int32_t>(row));
       }
     }
     if (!tokens_.empty()) run_chunk(hidden, trace);
   }
 
-  void logits(const float* hidden, Index rows, float* out) { ops_.linear(*model_.head, hidden, rows, out); }
+  void logits(const float* hidden, Index rows, float* out) {
+    ops_.linear(*model_.head, hidden, rows, out);
+    if (model_.logit_gain != 1) ops_.scale(model_.logit_gain, rows * model_.head->outputs(), out);
+    if (model_.logit_cap != 0) ops_.cap(model_.logit_cap, rows * model_.head->outputs(), out);
+  }
 
  private:
   using Layer = typename Model<Ops>::Layer;
+  using Norm = typename Model<Ops>::Norm;
 
   void clear_chunk() {
     segments_.clear();
-    for (auto* list : {&tokens_, &positions_, &wanted_}) list->clear();
+    for (auto* list : {&tokens_, &positions_, &are_long_, &wanted_}) list->clear();
   }
 
   // Returns how many rows it wrote.
   Index run_chunk(float* hidden, const Trace* trace) {
-    const Shape& shape = model_.shape;
     Index rows = std::ssize(tokens_);
     embed(rows);
     for (Index index = 0; index < std::ssize(model_.layers); ++index) {
       const Layer& layer = model_.layers[index];
-      if (trace != nullptr) (*trace)(stream_, rows, shape.width);
-      ops_.linear(*layer.qkv, branch_input(layer.attention_norm, rows), rows, wide_);
-      ops_.attend(model_, index, segments_, wide_, branch_);
-      if (trace != nullptr) (*trace)(branch_, rows, shape.query_width());
-      if (&layer == &model_.layers.back()) {  // nothing later reads the other rows
-        ops_.keep_rows(wanted_, shape.width, stream_);
-        ops_.keep_rows(wanted_, shape.query_width(), branch_);
-        rows = std::ssize(wanted_);
-      }
-      add_branch(*layer.attention_out, layer.attention_norm, rows);
-      ops_.linear(*layer.up, branch_input(layer.mlp_norm, rows), rows, wide_);
-      ops_.activate(model_.activation, model_.gated, wide_, rows, shape.mlp_width, branch_);
-      add_branch(*layer.down, layer.mlp_norm, rows);
+      if (trace != nullptr) (*trace)(stream_, rows, model_.width);
+      ops_.linear(*layer.mixer_in, branch_input(layer.mixer_norm, rows), rows, wide_);
+      ops_.mix(layer, index, segments_, wide_, branch_);
+      if (trace != nullptr) (*trace)(branch_, rows, layer.mixer_out->inputs());
+      if (&layer == &model_.layers.back()) rows = keep_wanted_rows(layer);  // nothing later reads the others
+      add_branch(*layer.mixer_out, layer.after_mixer_norm, rows);
+      if (!model_.norm_first) ops_.norm(*layer.mixer_norm, stream_, rows, stream_);
+      feed_forward(layer, rows);
+      if (!model_.norm_first) ops_.norm(*layer.mlp_norm, stream_, rows, stream_);
+      if (embeddings_ != nullptr) add_own_embedding(layer, index, rows);
+      if (layer.output_gain != 1) ops_.scale(layer.output_gain, rows * model_.width, stream_);
     }
-    if (trace != nullptr) (*trace)(stream_, rows, shape.width);
+    if (trace != nullptr) (*trace)(stream_, rows, model_.width);
     for (const Segment<Cache>& segment : segments_) segment.cache->set_length(segment.first_position + segment.rows);
 
     if (model_.final_norm) ops_.norm(*model_.final_norm, stream_, rows, stream_);
@@ -107,29 +130,95 @@ class Decoder {
   void embed(Index rows) {
     ops_.look_up(*model_.embedding, tokens_, 0, model_.project_in ? normed_ : stream_);
     if (model_.project_in) ops_.linear(*model_.project_in, normed_, rows, stream_);
+    if (model_.embedding_gain != 1) ops_.scale(model_.embedding_gain, rows * model_.width, stream_);
     if (model_.positions) {
       ops_.look_up(*model_.positions, positions_, model_.position_offset, normed_);
-      ops_.add(normed_, rows * model_.shape.width, stream_);
+      ops_.add(normed_, 1, rows * model_.width, stream_);
     }
-    ops_.set_rotations(model_.rope_frequencies, model_.rope_gain, positions_);
+    if (embeddings_ != nullptr) embed_for_layers(rows);
+    ops_.set_rotations(model_.ropes, positions_, are_long_);
   }
 
-  const float* branch_input(const typename Model<Ops>::Norm& norm, Index rows) {
-    if (!model_.norm_first) return stream_;
+  void embed_for_layers(Index rows) {
+    const auto& own = model_.layer_embeddings;
+    const Index count = rows * own.table->inputs();
+    ops_.linear(*own.projection, stream_, rows, embeddings_);
+    ops_.scale(own.projection_gain, count, embeddings_);
+    ops_.norm(*own.norm, embeddings_, count / own.norm->width(), embeddings_);
+    ops_.look_up(*own.table, tokens_, 0, wide_);
+    ops_.add(wide_, own.table_gain, count, embeddings_);
+    ops_.scale(std::numbers::sqrt2_v<float> / 2, count, embeddings_);
+  }
+
+  Index keep_wanted_rows(const Layer& layer) {
+    ops_.keep_rows(wanted_, model_.width, stream_);
+    ops_.keep_rows(wanted_, layer.mixer_out->inputs(), branch_);
+    if (embeddings_ != nullptr) ops_.keep_rows(wanted_, model_.layer_embeddings.table->inputs(), embeddings_);
+    return std::ssize(wanted_);
+  }
+
+  void feed_forward(const Layer& layer, Index rows) {
+    const float* x = branch_input(layer.mlp_norm, rows);
+    if (const auto& mlp = layer.mlp; mlp.up) {
+      ops_.linear(*mlp.up, x, rows, wide_);
+      const Index inner = mlp.down->inputs();
+      ops_.activate(model_.activation, {wide_, mlp.up->outputs()},
+                    {mlp.gated() ? wide_ + inner : nullptr, mlp.up->outputs()}, rows, inner, branch_);
+    }
+    if (!layer.experts.router) return add_branch(*layer.mlp.down, layer.after_mlp_norm, rows);
+    if constexpr (Ops::kHasExperts) {
+      if (layer.mlp.up) ops_.linear(*layer.mlp.down, branch_, rows, output_);
+      if (layer.experts.input_norm) {
+        add_experts_apart(layer.experts, rows);
+      } else {
+        ops_.choose_experts(layer.experts, x, rows);
+        ops_.run_experts(layer.experts, model_.activation, x, rows, output_);
+      }
+      add_output(layer.after_mlp_norm, rows);
+    }
+  }
+
+  void add_experts_apart(const typename Model<Ops>::Experts& experts, Index rows) {
+    ops_.norm(*experts.mlp_output_norm, output_, rows, output_);
+    ops_.choose_experts(experts, branch_input(experts.router_norm, rows), rows);
+    ops_.run_experts(experts, model_.activation, branch_input(experts.input_norm, rows), rows, normed_);
+    ops_.norm(*experts.output_norm, normed_, rows, normed_);
+    ops_.add(normed_, 1, rows * model_.width, output_);
+  }
+
+  void add_own_embedding(const Layer& layer, Index index, Index rows) {
+    const auto& own = layer.own_embedding;
+    const Index size = own.gate->outputs();
+    ops_.linear(*own.gate, stream_, rows, wide_);
+    ops_.activate(model_.activation, {wide_, size}, {embeddings_ + index * size, size * std::ssize(model_.layers)},
+                  rows, size, branch_);
+    add_branch(*own.out, own.norm, rows);
+  }
+
+  const float* branch_input(const Norm& norm, Index rows) {
+    if (!model_.norm_first || !norm) return stream_;
     ops_.norm(*norm, stream_, rows, normed_);
     return normed_;
   }
 
-  void add_branch(const typename Ops::Linear& linear, const typename Model<Ops>::Norm& norm, Index rows) {
-    ops_.linear(linear, branch_, rows, stream_, /*accumulate=*/true);
-    if (!model_.norm_first) ops_.norm(*norm, stream_, rows, stream_);
+  void add_branch(const typename Ops::Linear& linear, const Norm& after, Index rows) {
+    if (!after && model_.branch_gain == 1) return ops_.linear(linear, branch_, rows, stream_, /*accumulate=*/true);
+    ops_.linear(linear, branch_, rows, output_);
+    add_output(after, rows);
+  }
+
+  void add_output(const Norm& after, Index rows) {
+    if (after) ops_.norm(*after, output_, rows, output_);
+    ops_.add(output_, model_.branch_gain, rows * model_.width, stream_);
   }
 
   Model<Ops> model_;
   Ops ops_;
-  float *stream_, *normed_, *wide_, *branch_;
+  Index chunk_rows_;
+  float *stream_, *normed_, *wide_, *branch_, *output_;
+  float* embeddings_ = nullptr;  // [rows][layer][size]
   std::vector<Segment<Cache>> segments_;
-  std::vector<int32_t> tokens_, positions_, wanted_;
+  std::vector<int32_t> tokens_, positions_, are_long_, wanted_;
 };
 
 }  // namespace woq

@@ -6,7 +6,7 @@
 namespace woq {
 namespace {
 
-constexpr Index kChunk = 128;     // positions
+constexpr Index kChunk = kKeyChunk;
 constexpr Index kBlockRows = 48;  // queries that share a pass over the keys
 constexpr Index kSplitBelow = 4;  // blocks for each thread, under which a context's chunks are shared out too
 
@@ -32,20 +32,20 @@ class Attention {
   Attention(const AttentionJob& job, const RowOps& ops)
       : job_(job),
         ops_(ops),
-        size_(job.shape.head_size),
-        group_(job.shape.heads / job.shape.kv_heads),
+        size_(job.heads.size),
+        group_(job.heads.queries / job.heads.keys),
         stride_(round_up(size_, kPanel) + kPanel),
         block_tokens_(std::max(Index{1}, kBlockRows / group_)) {}
 
   [[nodiscard]] Index blocks() const {
     Index count = 0;
     for (const auto& segment : job_.segments) count += ceil_div(segment.rows, block_tokens_);
-    return count * job_.shape.kv_heads;
+    return count * job_.heads.keys;
   }
 
   // Head by head, so that each thread's range has early tokens, which are cheap, and late ones.
   [[nodiscard]] Block block(Index index, Index count) const {
-    const Index for_each_head = std::max(Index{1}, count / job_.shape.kv_heads);
+    const Index for_each_head = std::max(Index{1}, count / job_.heads.keys);
     Index left = index % for_each_head;
     const Segment<KvCache>* segment = job_.segments.data();
     for (; left >= ceil_div(segment->rows, block_tokens_); ++segment) left -= ceil_div(segment->rows, block_tokens_);
@@ -64,17 +64,17 @@ class Attention {
     auto* scores = scratch.reserve<float>(block_tokens_ * group_ * (kChunk + size_));
     float* queries = scores + rows * kChunk;
     for (Index token = 0; token < block.tokens; ++token) {
-      std::copy_n(job_.queries + row_of(block, token) * job_.shape.qkv_width() + block.kv_head * group_ * size_,
-                  group_ * size_, queries + token * group_ * size_);
+      std::copy_n(job_.queries.row(row_of(block, token)) + block.kv_head * group_ * size_, group_ * size_,
+                  queries + token * group_ * size_);
     }
     const KvCache& cache = *block.segment->cache;
-    const CacheFormat& format = cache.format();
+    const LayerFormat& format = cache.format()[job_.layer];
     const Index start = chunk * kChunk;
     const Index count = std::min(kChunk, position(block, block.tokens - 1) + 1 - start);
     const Index line_bytes = kPanel * size_of(format.type);
     ops_.dense({queries, size_, rows, size_,
-                cache.keys(job_.layer, block.kv_head) + start / kPanel * format.key_panel_bytes(), format.type,
-                ceil_div(count, kPanel), format.key_panel_bytes(), line_bytes, scores, kChunk});
+                cache.keys(job_.layer, block.kv_head) + format.slot(start) / kPanel * format.key_panel_bytes(),
+                format.type, ceil_div(count, kPanel), format.key_panel_bytes(), line_bytes, scores, kChunk});
     const auto scales = cache.scales(job_.layer, block.kv_head);
     for (Index row = 0; row < rows; ++row) {
       const Index own = position(block, row / group_);
@@ -90,8 +90,9 @@ class Attention {
       out.peak(row) = softmax.peak;
       out.total(row) = softmax.total;
     }
-    ops_.dense({scores, kChunk, rows, count, cache.values(job_.layer, block.kv_head) + start * format.value_bytes(),
-                format.type, ceil_div(size_, kPanel), line_bytes, format.value_bytes(), out.data, stride_});
+    ops_.dense({scores, kChunk, rows, count,
+                cache.values(job_.layer, block.kv_head) + format.slot(start) * format.value_bytes(), format.type,
+                ceil_div(size_, kPanel), line_bytes, format.value_bytes(), out.data, stride_});
   }
 
   // A total of 0 marks a query that sees nothing of a chunk.
@@ -114,9 +115,10 @@ class Attention {
 
   void finish(const Block& block, Partial sums) const {
     for (Index row = 0; row < block.tokens * group_; ++row) {
-      float* to = job_.out + row_of(block, row / group_) * job_.shape.query_width() +
-                  (block.kv_head * group_ + row % group_) * size_;
-      const float factor = 1 / sums.total(row);
+      const Index head = block.kv_head * group_ + row % group_;
+      float* to = job_.out + row_of(block, row / group_) * job_.heads.query_width() + head * size_;
+      const float sink = job_.sinks.empty() ? 0 : exponential(smaller(job_.sinks[head] - sums.peak(row), 88.0F));
+      const float factor = 1 / (sums.total(row) + sink);
       for (Index i = 0; i < size_; ++i) to[i] = sums.row(row)[i] * factor;
     }
   }

@@ -11,11 +11,12 @@
 namespace woq {
 
 struct AttentionJob {
-  Shape shape;
-  Index layer;
+  Heads heads;
+  Index layer;                                 // whose keys and values it reads
   Index window;                                // 0 for none
+  std::span<const float> sinks;                // for each head, or none
   std::span<const Segment<KvCache>> segments;  // their own keys and values are in the caches already
-  const float* queries;                        // scaled; rows are shape.qkv_width() apart
+  Rows queries;                                // scaled
   float* out;                                  // [rows, query_width]
 };
 

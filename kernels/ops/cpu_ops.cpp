@@ -14,6 +14,11 @@ void CpuOps::for_each_row(Index rows, FunctionRef<void(Index)> body) const {
   });
 }
 
+void CpuOps::for_each_run(Index count, FunctionRef<void(Index, Index)> body) const {
+  constexpr Index kRun = 1 << 14;
+  team_.for_each(ceil_div(count, kRun), [&](Index item) { body(item * kRun, std::min(kRun, count - item * kRun)); });
+}
+
 void CpuOps::read(const float* from, Index count, float* host) { std::copy_n(from, count, host); }
 
 void CpuOps::look_up(const Linear& table, std::span<const int32_t> indices, Index offset, float* out) const {
@@ -21,8 +26,18 @@ void CpuOps::look_up(const Linear& table, std::span<const int32_t> indices, Inde
                [&](Index row) { table.read_row(indices[row] + offset, out + row * table.inputs()); });
 }
 
-void CpuOps::add(const float* x, Index count, float* to) {
-  for (Index i = 0; i < count; ++i) to[i] += x[i];
+void CpuOps::add(const float* x, float gain, Index count, float* to) const {
+  for_each_run(count, [&](Index first, Index some) { ops_->add_scaled(x + first, gain, some, to + first); });
+}
+
+void CpuOps::scale(float gain, Index count, float* x) const {
+  for_each_run(count, [&](Index first, Index some) {
+    for (float& value : std::span(x + first, some)) value *= gain;
+  });
+}
+
+void CpuOps::cap(float cap, Index count, float* x) const {
+  for_each_run(count, [&](Index first, Index some) { ops_->cap(cap, some, x + first); });
 }
 
 void CpuOps::norm(const Norm& norm, const float* x, Index rows, float* out) const {
@@ -34,11 +49,8 @@ void CpuOps::linear(const Linear& linear, const float* x, Index rows, float* out
   linear.apply(x, rows, out, accumulate, *ops_, team_);
 }
 
-void CpuOps::activate(Activation kind, bool gated, const float* x, Index rows, Index width, float* out) const {
-  for_each_row(rows, [&](Index row) {
-    const float* from = x + row * width * (gated ? 2 : 1);
-    ops_->activate(kind, from, gated ? from + width : nullptr, width, out + row * width);
-  });
+void CpuOps::activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const {
+  for_each_row(rows, [&](Index row) { ops_->activate(kind, x.row(row), gated.row(row), width, out + row * width); });
 }
 
 void CpuOps::keep_rows(std::span<const int32_t> rows, Index width, float* x) {
@@ -47,57 +59,113 @@ void CpuOps::keep_rows(std::span<const int32_t> rows, Index width, float* x) {
   }
 }
 
-void CpuOps::set_rotations(std::span<const float> frequencies, float gain, std::span<const int32_t> positions) {
-  const Index half = std::ssize(frequencies);
-  rotations_.resize(positions.size() * 2 * frequencies.size());
-  for_each_row(half == 0 ? 0 : std::ssize(positions), [&](Index row) {
-    for (Index i = 0; i < half; ++i) {
-      // The product is fp32, as in training. Libraries differ in a double's last bit, which the narrowing hides.
-      const double angle = static_cast<float>(positions[row]) * frequencies[i];
-      rotations_[2 * row * half + i] = gain * static_cast<float>(std::cos(angle));
-      rotations_[(2 * row + 1) * half + i] = gain * static_cast<float>(std::sin(angle));
-    }
-  });
+void CpuOps::set_rotations(std::span<const Rope> ropes, std::span<const int32_t> positions,
+                           std::span<const int32_t> are_long) {
+  rotations_.resize(ropes.size());
+  rotated_.resize(ropes.size());
+  for (size_t table = 0; table < ropes.size(); ++table) {
+    const Rope& rope = ropes[table];
+    const Index half = std::ssize(rope.frequencies);
+    rotated_[table] = 2 * half;
+    rotations_[table].resize(positions.size() * 2 * half);
+    for_each_row(std::ssize(positions), [&](Index row) {
+      const auto& frequencies =
+          are_long[row] != 0 && !rope.long_frequencies.empty() ? rope.long_frequencies : rope.frequencies;
+      float* out = &rotations_[table][2 * row * half];
+      for (Index i = 0; i < half; ++i) {
+        // The product is fp32, as in training. Libraries differ in a double's last bit, which the narrowing hides.
+        const double angle = static_cast<float>(positions[row]) * frequencies[i];
+        out[i] = rope.gain * static_cast<float>(std::cos(angle));
+        out[half + i] = rope.gain * static_cast<float>(std::sin(angle));
+      }
+    });
+  }
 }
 
-void CpuOps::prepare_head(float* head, Index size, const Norm* norm, Index row, float scale) const {
-  if (norm != nullptr) ops_->normalize(norm->view(), head, size, head);
-  if (rotations_.empty()) {
-    for (Index i = 0; i < size; ++i) head[i] *= scale;
-    return;
-  }
-  const Index half = size / 2;
-  const float* cosines = &rotations_[row * size];
-  const float* sines = cosines + half;
+void CpuOps::mix(const Model<CpuOps>::Layer& layer, Index index, Segments segments, float* in, float* out) {
+  std::visit([&](const auto& mixer) { run(mixer, index, segments, in, out); }, layer.mixer);
+}
+
+void CpuOps::prepare_head(float* head, const Attention& attention, const Norm* norm, Index row, float scale) const {
+  const Index size = attention.heads.size;
+  if (norm != nullptr && norm->width() == size) ops_->normalize(norm->view(), head, size, head);
+  const Index half = attention.rope < 0 ? 0 : rotated_[attention.rope] / 2;
+  const float* cosines = half == 0 ? nullptr : &rotations_[attention.rope][2 * row * half];
   for (Index i = 0; i < half; ++i) {
     const float a = head[i];
     const float b = head[half + i];
-    head[i] = (a * cosines[i] - b * sines[i]) * scale;
-    head[half + i] = (b * cosines[i] + a * sines[i]) * scale;
+    head[i] = (a * cosines[i] - b * cosines[half + i]) * scale;
+    head[half + i] = (b * cosines[i] + a * cosines[half + i]) * scale;
   }
+  for (Index i = 2 * half; i < size; ++i) head[i] *= scale;
 }
 
-void CpuOps::attend(const Model<CpuOps>& model, Index layer, std::span<const Segment<KvCache>> segments, float* qkv,
-                    float* out) const {
-  const Shape& shape = model.shape;
-  const auto& weights = model.layers[layer];
-  const Index size = shape.head_size;
-  const Index group = shape.heads / shape.kv_heads;
-  team_.for_each(std::ssize(segments) * shape.kv_heads, [&](Index item) {
-    const Segment<KvCache>& segment = segments[item / shape.kv_heads];
-    const Index head = item % shape.kv_heads;
+void CpuOps::run(const Attention& attention, Index layer, Segments segments, float* in, float* out) const {
+  const Heads& heads = attention.heads;
+  const Index stride = attention.inputs();
+  const Index rows = segments.back().first_row + segments.back().rows;
+  const Index group = heads.queries / heads.keys;
+  const bool has_keys = attention.shared_layer < 0;
+  const auto normalize_all_heads = [&](const Norm* norm, float* x) {
+    if (norm == nullptr || norm->width() == heads.size) return;
+    for_each_row(rows,
+                 [&](Index row) { ops_->normalize(norm->view(), x + row * stride, norm->width(), x + row * stride); });
+  };
+  normalize_all_heads(attention.query_norm.get(), in);
+  if (has_keys) normalize_all_heads(attention.key_norm.get(), in + heads.query_width());
+  team_.for_each(std::ssize(segments) * heads.keys, [&](Index item) {
+    const Segment<KvCache>& segment = segments[item / heads.keys];
+    const Index head = item % heads.keys;
     for (Index token = 0; token < segment.rows; ++token) {
       const Index row = segment.first_row + token;
-      float* queries = qkv + row * shape.qkv_width();
+      const Index position = segment.first_position + token;
+      const Index periods = attention.temperature == 0 ? 0 : position / attention.temperature_period;
+      const float warmth = 1 + attention.temperature * static_cast<float>(std::log1p(periods));
+      float* queries = in + row * stride;
       for (Index query = head * group; query < (head + 1) * group; ++query) {
-        prepare_head(queries + query * size, size, weights.query_norm.get(), row, weights.score_scale);
+        prepare_head(queries + query * heads.size, attention, attention.query_norm.get(), row,
+                     attention.score_scale * warmth);
       }
-      float* key = queries + (shape.heads + head) * size;
-      prepare_head(key, size, weights.key_norm.get(), row, 1);
-      segment.cache->write(layer, head, segment.first_position + token, key, key + shape.kv_heads * size, *ops_);
+      if (!has_keys) continue;
+      float* key = queries + (heads.queries + head) * heads.size;
+      float* value = key + heads.key_width();
+      prepare_head(key, attention, attention.key_norm.get(), row, 1);
+      if (attention.value_norm) ops_->normalize(attention.value_norm->view(), value, heads.size, value);
+      segment.cache->write(layer, head, position, key, value, *ops_);
     }
   });
-  woq::attend({shape, layer, weights.window, segments, qkv, out}, *ops_, team_);
+  attend({heads,
+          has_keys ? layer : attention.shared_layer,
+          attention.window,
+          attention.sinks,
+          segments,
+          {in, stride},
+          out},
+         *ops_, team_);
+  const Index width = heads.query_width();
+  for_each_row(attention.gated ? rows : 0, [&](Index row) {
+    float* used = in + row * stride;  // the queries
+    ops_->activate(Activation::kSigmoid, used + stride - width, out + row * width, width, used);
+    std::copy_n(used, width, out + row * width);
+  });
+}
+
+CacheFormat cache_format(const Model<CpuOps>& model, FloatType type) {
+  using M = Model<CpuOps>;
+  CacheFormat format;
+  for (const M::Layer& layer : model.layers) {
+    LayerFormat& own = format.emplace_back();
+    if (const auto* net = std::get_if<M::DeltaNet>(&layer.mixer)) {
+      own.state_floats = round_up(net->convolution.history_floats(), kPanel) + net->value_heads * net->head_floats();
+    } else if (const auto* mixer = std::get_if<M::GatedConvolution>(&layer.mixer)) {
+      own.state_floats = mixer->convolution.history_floats();
+    } else if (const auto& attention = std::get<M::Attention>(layer.mixer); attention.shared_layer < 0) {
+      // A whole chunk of rows is written before any attends, and a key's panel is cleared ahead of it.
+      const Index ring = attention.window == 0 ? 0 : round_up(attention.window + chunk_rows(model) + kPanel, kKeyChunk);
+      own = {attention.heads.keys, attention.heads.size, type, attention.window, ring};
+    }
+  }
+  return format;
 }
 
 }  // namespace woq

@@ -11,6 +11,7 @@ class CpuOps {
  public:
   using Linear = woq::Linear;
   using Cache = KvCache;
+  static constexpr bool kHasExperts = true;
 
   struct Norm {
     std::vector<float> weight, bias;  // of one length
@@ -21,6 +22,8 @@ class CpuOps {
     [[nodiscard]] Normalization view() const { return {weight.data(), bias.data(), epsilon, centred}; }
   };
 
+  using Segments = std::span<const Segment<KvCache>>;
+
   CpuOps(const RowOps& ops, int threads) : ops_(&ops), team_(threads) {}
 
   // Memory that lasts as long as this object.
@@ -28,29 +31,64 @@ class CpuOps {
   static void read(const float* from, Index count, float* host);
 
   void look_up(const Linear& table, std::span<const int32_t> indices, Index offset, float* out) const;
-  static void add(const float* x, Index count, float* to);
+  void add(const float* x, float gain, Index count, float* to) const;
+  void scale(float gain, Index count, float* x) const;
+  void cap(float cap, Index count, float* x) const;
   void norm(const Norm& norm, const float* x, Index rows, float* out) const;  // `out` may be `x`
   void linear(const Linear& linear, const float* x, Index rows, float* out, bool accumulate = false) const;
-  void activate(Activation kind, bool gated, const float* x, Index rows, Index width, float* out) const;
+  // out = f(x), times `gated` unless that is null.
+  void activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const;
 
   // Moves the given rows, which are in rising order, to the top.
   static void keep_rows(std::span<const int32_t> rows, Index width, float* x);
 
   // Works out RoPE's angles for these rows, once for all layers.
-  void set_rotations(std::span<const float> frequencies, float gain, std::span<const int32_t> positions);
+  void set_rotations(std::span<const Rope> ropes, std::span<const int32_t> positions,
+                     std::span<const int32_t> are_long);
 
-  // Normalizes and rotates `qkv` in place, appends to the caches, and attends.
-  void attend(const Model<CpuOps>& model, Index layer, std::span<const Segment<KvCache>> segments, float* qkv,
-              float* out) const;
+  // Runs the mixer of the layer at `index`, and appends to the caches. It overwrites `in`.
+  void mix(const Model<CpuOps>::Layer& layer, Index index, Segments segments, float* in, float* out);
+
+  void choose_experts(const Model<CpuOps>::Experts& experts, const float* x, Index rows);
+  // Those that were last chosen. If they have a shared gate, `out` holds the shared expert's output at first.
+  // Otherwise it may be `x`.
+  void run_experts(const Model<CpuOps>::Experts& experts, Activation activation, const float* x, Index rows,
+                   float* out);
 
  private:
+  using Attention = Model<CpuOps>::Attention;
+
+  // An expert, and one of its rows: the row's place among all rows' choices.
+  using Choice = std::pair<int32_t, int32_t>;
+
   void for_each_row(Index rows, FunctionRef<void(Index)> body) const;
-  void prepare_head(float* head, Index size, const Norm* norm, Index row, float scale) const;
+  void for_each_run(Index count, FunctionRef<void(Index first, Index count)> body) const;
+
+  void run(const Attention& attention, Index layer, Segments segments, float* in, float* out) const;
+  void prepare_head(float* head, const Attention& attention, const Norm* norm, Index row, float scale) const;
+
+  // In recurrent.cpp.
+  void run(const Model<CpuOps>::DeltaNet& net, Index layer, Segments segments, float* in, float* out);
+  void run(const Model<CpuOps>::GatedConvolution& mixer, Index layer, Segments segments, float* in, float* out);
+  // `finish` takes each row's result while it is in the cache. The history starts the layer's state.
+  void convolve(const Convolution& convolution, Index layer, Segments segments, Rows x,
+                FunctionRef<void(Index row, float* values)> finish) const;
+
+  // In experts.cpp.
+  void run_expert(const Model<CpuOps>::Mlp& mlp, Activation activation, std::span<const Choice> choices, Index chosen,
+                  const float* x, const ThreadTeam& team) const;
 
   const RowOps* ops_;
   ThreadTeam team_;
   std::vector<Buffer> workspaces_;
-  std::vector<float> rotations_;  // [rows][cosines, then sines]; empty without RoPE
+  std::vector<std::vector<float>> rotations_;  // for each of the model's tables: [rows][cosines, then sines]
+  std::vector<Index> rotated_;                 // and how many dimensions it turns
+  Buffer scratch_;
+  std::vector<Choice> choices_;  // by expert
+  std::vector<float> shares_;    // [rows][chosen]
+  std::vector<std::span<const Choice>> groups_;
 };
+
+CacheFormat cache_format(const Model<CpuOps>& model, FloatType type);
 
 }  // namespace woq

@@ -1,6 +1,7 @@
 #include "ops/kv_cache.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace woq {
 namespace {
@@ -16,31 +17,49 @@ void store(const T* key, const T* value, Index size, Index lane, std::byte* key_
 
 }  // namespace
 
-KvCache::KvCache(const CacheFormat& format, Index capacity)
-    : format_(format), capacity_(capacity), scales_(format.layers * format.heads) {
-  data_.reserve(format.layers * format.heads * format.head_bytes(capacity));
+KvCache::KvCache(CacheFormat format, Index capacity) : format_(std::move(format)), capacity_(capacity) {
+  Index bytes = 0;
+  for (const LayerFormat& layer : format_) {
+    starts_.push_back(std::exchange(bytes, bytes + layer.bytes(capacity)));
+    scales_.emplace_back(layer.heads);
+  }
+  data_.reserve(bytes);
+}
+
+bool KvCache::can_truncate(Index length) const {
+  const auto allows = [&](const LayerFormat& layer) {
+    const Index first_kept = layer.ring == 0 ? 0 : round_up(written_, kPanel) - layer.ring;
+    return layer.state_floats == 0 && first_kept <= larger(length + 1 - layer.window, Index{0});
+  };
+  return length == 0 || length == length_ || (length > 0 && length < length_ && std::ranges::all_of(format_, allows));
 }
 
 void KvCache::copy_from(const KvCache& other) {
   length_ = other.length_;
+  written_ = other.written_;
+  is_long = other.is_long;
   scales_ = other.scales_;
-  for (Index layer = 0; layer < format_.layers; ++layer) {
-    for (Index head = 0; head < format_.heads; ++head) {
-      std::copy_n(other.keys(layer, head), ceil_div(length_, kPanel) * format_.key_panel_bytes(), keys(layer, head));
-      std::copy_n(other.values(layer, head), length_ * format_.value_bytes(), values(layer, head));
+  for (Index layer = 0; length_ > 0 && layer < std::ssize(format_); ++layer) {
+    const LayerFormat& format = format_[layer];
+    std::copy_n(other.state(layer), format.state_floats, state(layer));
+    for (Index head = 0; head < format.heads; ++head) {
+      const Index panels = format.panels(length_);
+      std::copy_n(other.keys(layer, head), panels * format.key_panel_bytes(), keys(layer, head));
+      std::copy_n(other.values(layer, head), panels * kPanel * format.value_bytes(), values(layer, head));
     }
   }
 }
 
 void KvCache::write(Index layer, Index head, Index position, const float* key, const float* value, const RowOps& ops) {
-  std::byte* key_panel = keys(layer, head) + position / kPanel * format_.key_panel_bytes();
-  std::byte* value_row = values(layer, head) + position * format_.value_bytes();
-  const Index size = format_.head_size;
-  if (format_.type == FloatType::kFp32) return store(key, value, size, position % kPanel, key_panel, value_row);
+  const LayerFormat& format = format_[layer];
+  std::byte* key_panel = keys(layer, head) + format.slot(position) / kPanel * format.key_panel_bytes();
+  std::byte* value_row = values(layer, head) + format.slot(position) * format.value_bytes();
+  const Index size = format.head_size;
+  if (format.type == FloatType::kFp32) return store(key, value, size, position % kPanel, key_panel, value_row);
   uint16_t halves[2][kMaxHeadSize];
   const Scales own{ops.narrow_to_fp16(key, size, halves[0]), ops.narrow_to_fp16(value, size, halves[1])};
   store(halves[0], halves[1], size, position % kPanel, key_panel, value_row);
-  std::vector<Scales>& scales = scales_[layer * format_.heads + head];
+  std::vector<Scales>& scales = scales_[layer][head];
   if (own.key != 1 || own.value != 1 || position < std::ssize(scales)) {
     scales.resize(position);
     scales.push_back(own);

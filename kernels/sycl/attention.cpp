@@ -7,12 +7,15 @@ namespace woq::device {
 namespace {
 
 struct Attention {
-  Shape shape;
+  Heads heads;
+  Index stride;  // of qkv
   KvLayer cache;
   const int32_t *positions, *first_slots;  // for each row
-  const float* rotations;                  // or null
-  Normalization query_norm, key_norm;      // with a null weight if there is none
-  float score_scale;
+  const float* rotations;
+  int half;                            // of the dimensions that turn
+  Normalization query_norm, key_norm;  // with a null weight if there is none
+  float score_scale, temperature;
+  int temperature_period;
   int window;
   float *qkv, *out;
 };
@@ -21,19 +24,19 @@ struct Attention {
 // the cache.
 template <int SubGroup>
 void prepare_heads(sycl::queue& queue, const Attention& job, Index rows) {
-  const sycl::range<3> global(rows, job.shape.heads + 2 * job.shape.kv_heads, SubGroup);
+  const sycl::range<3> global(rows, job.heads.queries + 2 * job.heads.keys, SubGroup);
   queue.parallel_for(
       sycl::nd_range(global, {1, 1, SubGroup}), [=](sycl::nd_item<3> item) [[sycl::reqd_sub_group_size(SubGroup)]] {
-        const Shape& shape = job.shape;
+        const Heads& heads = job.heads;
         const auto row = static_cast<Index>(item.get_group(0));
         const auto head = static_cast<Index>(item.get_group(1));
         const int lane = static_cast<int>(item.get_local_id(2));
-        const int size = static_cast<int>(shape.head_size);
+        const int size = static_cast<int>(heads.size);
         const Index slot = job.first_slots[row] + job.positions[row];
-        float* x = job.qkv + row * shape.qkv_width() + head * size;
-        const bool query = head < shape.heads;
-        const Index feature = (head - shape.heads) % shape.kv_heads * size;
-        if (head >= shape.heads + shape.kv_heads) {
+        float* x = job.qkv + row * job.stride + head * size;
+        const bool query = head < heads.queries;
+        const Index feature = (head - heads.queries) % heads.keys * size;
+        if (head >= heads.queries + heads.keys) {
           for (int i = lane; i < size; i += SubGroup) {
             job.cache.write(job.cache.values, slot * job.cache.features + feature + i, x[i]);
           }
@@ -48,21 +51,19 @@ void prepare_heads(sycl::queue& queue, const Attention& job, Index rows) {
         const auto get = [&](int i) { return norm.weight == nullptr ? x[i] : scaling.apply(norm, x[i], i); };
         const auto put = [&](int i, float value) {
           if (query) {
-            x[i] = value * job.score_scale;
+            const auto periods = static_cast<float>(job.positions[row] / job.temperature_period);
+            x[i] = value * job.score_scale * (1 + job.temperature * sycl::log1p(periods));
           } else {
             job.cache.write(job.cache.keys, (feature + i) * job.cache.slots + slot, value);
           }
         };
-        const int half = size / 2;
-        for (int i = lane; i < (job.rotations == nullptr ? size : half); i += SubGroup) {
-          if (job.rotations == nullptr) {
-            put(i, get(i));
-            continue;
-          }
+        const int half = job.half;
+        for (int i = 2 * half + lane; i < size; i += SubGroup) put(i, get(i));
+        for (int i = lane; i < half; i += SubGroup) {
           const float a = get(i);
           const float b = get(half + i);
-          const float cosine = job.rotations[row * size + i];
-          const float sine = job.rotations[row * size + half + i];
+          const float cosine = job.rotations[2 * row * half + i];
+          const float sine = job.rotations[(2 * row + 1) * half + i];
           put(i, a * cosine - b * sine);
           put(half + i, b * cosine + a * sine);
         }
@@ -76,17 +77,17 @@ void attend_to_cache(sycl::queue& queue, const Attention& job, Index rows, int i
   const sycl::range<3> local(1, 1, items);
   queue.submit([&](sycl::handler& handler) {
     const sycl::local_accessor<float> weights(items, handler);
-    const sycl::local_accessor<float> sums(job.shape.head_size, handler);
+    const sycl::local_accessor<float> sums(job.heads.size, handler);
     handler.parallel_for(
-        sycl::nd_range(sycl::range<3>(job.shape.heads, rows, items), local),
+        sycl::nd_range(sycl::range<3>(job.heads.queries, rows, items), local),
         [=](sycl::nd_item<3> item) [[sycl::reqd_sub_group_size(SubGroup)]] {
           const KvLayer& cache = job.cache;
           const auto head = static_cast<Index>(item.get_group(0));
           const auto row = static_cast<Index>(item.get_group(1));
           const int self = static_cast<int>(item.get_local_id(2));
-          const int size = static_cast<int>(job.shape.head_size);
-          const Index feature = head / (job.shape.heads / job.shape.kv_heads) * size;
-          const float* query = job.qkv + row * job.shape.qkv_width() + head * size;
+          const int size = static_cast<int>(job.heads.size);
+          const Index feature = head / (job.heads.queries / job.heads.keys) * size;
+          const float* query = job.qkv + row * job.stride + head * size;
           const int end = job.first_slots[row] + job.positions[row] + 1;
           const int begin = job.window == 0 ? job.first_slots[row] : larger(job.first_slots[row], end - job.window);
           float peak = -std::numeric_limits<float>::infinity();
@@ -120,15 +121,15 @@ void attend_to_cache(sycl::queue& queue, const Attention& job, Index rows, int i
             sycl::group_barrier(item.get_group());
           }
           for (int i = self; i < size; i += items)
-            job.out[row * job.shape.query_width() + head * size + i] = sums[i] / total;
+            job.out[row * job.heads.query_width() + head * size + i] = sums[i] / total;
         });
   });
 }
 
 }  // namespace
 
-void DeviceOps::attend(const Model<DeviceOps>& model, Index layer, std::span<const Segment<KvCache>> segments,
-                       float* qkv, float* out) {
+void DeviceOps::mix(const Model<DeviceOps>::Layer& weights, Index layer, std::span<const Segment<KvCache>> segments,
+                    float* qkv, float* out) {
   const Index rows = segments.back().first_row + segments.back().rows;
   if (layer == 0) {
     slots_on_host_.clear();
@@ -137,21 +138,31 @@ void DeviceOps::attend(const Model<DeviceOps>& model, Index layer, std::span<con
     }
     device_->send(slots_on_host_, first_slots_.get());
   }
-  const auto& weights = model.layers[layer];
-  const auto view = [](const auto& norm) { return norm ? norm->view() : Normalization{nullptr, nullptr, 1, false}; };
-  const Attention job = {.shape = model.shape,
+  const auto& attention = std::get<Model<DeviceOps>::Attention>(weights.mixer);
+  const Heads& heads = attention.heads;
+  // One that is wider than a head is applied now.
+  const auto of_each_head = [&](const auto& norm, float* x) {
+    if (norm && norm->width() == heads.size) return norm->view();
+    if (norm) normalize(*norm, {x, attention.inputs()}, rows, x);
+    return Normalization{nullptr, nullptr, 1, false};
+  };
+  const Attention job = {.heads = heads,
+                         .stride = attention.inputs(),
                          .cache = segments.front().cache->pool().layer(layer),
                          .positions = positions_.get(),
                          .first_slots = first_slots_.get(),
-                         .rotations = rotations_,
-                         .query_norm = view(weights.query_norm),
-                         .key_norm = view(weights.key_norm),
-                         .score_scale = weights.score_scale,
-                         .window = static_cast<int>(std::min(weights.window, Index{1} << 30)),
+                         .rotations = attention.rope < 0 ? nullptr : rotations_[attention.rope].values,
+                         .half = attention.rope < 0 ? 0 : static_cast<int>(rotations_[attention.rope].half),
+                         .query_norm = of_each_head(attention.query_norm, qkv),
+                         .key_norm = of_each_head(attention.key_norm, qkv + heads.query_width()),
+                         .score_scale = attention.score_scale,
+                         .temperature = attention.temperature,
+                         .temperature_period = static_cast<int>(attention.temperature_period),
+                         .window = static_cast<int>(std::min(attention.window, Index{1} << 30)),
                          .qkv = qkv,
                          .out = out};
   // In decoding there are few queries, so each gets as many work-items as the device can use.
-  const Index share = std::max(model.shape.head_size, device_->wanted_items() / (rows * model.shape.heads));
+  const Index share = std::max(heads.size, device_->wanted_items() / (rows * heads.queries));
   const int items = static_cast<int>(std::min(device_->work_group(), round_up(share, kLanes)));
   with_sub_group(device_->sub_group(), [&](auto size) {
     prepare_heads<size>(device_->queue(), job, rows);
@@ -161,6 +172,7 @@ void DeviceOps::attend(const Model<DeviceOps>& model, Index layer, std::span<con
 
 void DeviceOps::copy_cache(const KvCache& from, KvCache& to) const {
   to.set_length(from.length());
+  to.is_long = from.is_long;
   const Index source = from.first_slot();
   const Index target = to.first_slot();
   for (Index index = 0; from.length() > 0 && index < from.pool().layers(); ++index) {

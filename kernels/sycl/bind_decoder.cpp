@@ -14,8 +14,21 @@ using DeviceModel = Model<DeviceOps>;
 constexpr Index kHeadRows = 64;  // whose logits are on the device at once
 
 Index widest_input(const DeviceModel& model) {
-  const Shape& shape = model.shape;
-  return std::max({shape.width, shape.query_width(), shape.mlp_width, model.embedding->inputs()});
+  return std::max({model.width, Widths(model).branch, model.embedding->inputs()});
+}
+
+const Heads& heads_of(const DeviceModel::Layer& layer) { return std::get<DeviceModel::Attention>(layer.mixer).heads; }
+
+const DeviceModel& checked(const DeviceModel& model) {
+  check_model(model);
+  for (const DeviceModel::Layer& layer : model.layers) {
+    const auto* attention = std::get_if<DeviceModel::Attention>(&layer.mixer);
+    require(attention != nullptr && attention->heads == heads_of(model.layers.front()) && !attention->value_norm &&
+                attention->shared_layer < 0 && !attention->gated && attention->sinks.empty() && !layer.experts.router &&
+                !model.layer_embeddings.table && model.activation != Activation::kClampedSilu,
+            "a device runs only plain attention and dense MLPs");
+  }
+  return model;
 }
 
 class DeviceDecoder {
@@ -23,8 +36,7 @@ class DeviceDecoder {
   DeviceDecoder(const DeviceModel& model, const std::shared_ptr<device::Device>& device, std::string_view cache_dtype,
                 bool rounds)
       : device_(*device),
-        decoder_((check_model(model), model),
-                 DeviceOps(device, model.rope_frequencies, rounds ? widest_input(model) : 0)),
+        decoder_(model, DeviceOps(device, model.ropes, rounds ? widest_input(model) : 0)),
         cache_type_(float_type(cache_dtype)),
         hidden_(decoder_.ops().workspace(kHeadRows * width())),
         logits_(decoder_.ops().workspace(kHeadRows * vocabulary())),
@@ -118,7 +130,7 @@ class DeviceDecoder {
   }
 
  private:
-  [[nodiscard]] Index features() const { return decoder_.model().shape.kv_heads * decoder_.model().shape.head_size; }
+  [[nodiscard]] Index features() const { return heads_of(decoder_.model().layers.front()).key_width(); }
 
   Index accept(const PythonRequests<KvCache>& given) {
     const auto ours = [&](const KvCache& cache) { return &cache.pool() == pool_.get(); };
@@ -178,7 +190,8 @@ void bind_device_decoder(nb::module_& module) {
           "__init__",
           [](DeviceDecoder* self, const DeviceModel& model, device::Device& device, std::string_view cache_dtype,
              bool rounds) {
-            on(device, [&] { new (self) DeviceDecoder(model, device.shared_from_this(), cache_dtype, rounds); });
+            on(device,
+               [&] { new (self) DeviceDecoder(checked(model), device.shared_from_this(), cache_dtype, rounds); });
           },
           "model"_a, "device"_a, "cache_dtype"_a, "rounds"_a)
       .def_prop_ro("head_shape", [](const DeviceDecoder& self) { return std::tuple(self.vocabulary(), self.width()); })

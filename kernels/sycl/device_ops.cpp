@@ -29,13 +29,18 @@ sycl::nd_range<1> by_rows(const Device& device, Index rows, Index width) {
 
 }  // namespace
 
-DeviceOps::DeviceOps(std::shared_ptr<Device> device, std::span<const float> rope_frequencies, Index rounded_width)
+DeviceOps::DeviceOps(std::shared_ptr<Device> device, std::span<const Rope> ropes, Index rounded_width)
     : device_(std::move(device)),
-      frequencies_(device_->upload(rope_frequencies)),
       indices_(device_->allocate<int32_t>(kChunkRows)),
       positions_(device_->allocate<int32_t>(kChunkRows)),
       first_slots_(device_->allocate<int32_t>(kChunkRows)) {
-  if (frequencies_) rotations_ = workspace(kChunkRows * 2 * std::ssize(rope_frequencies));
+  for (const Rope& rope : ropes) {
+    std::vector<float> both = rope.frequencies;
+    const auto& second = rope.long_frequencies.empty() ? rope.frequencies : rope.long_frequencies;
+    both.insert(both.end(), second.begin(), second.end());
+    rotations_.push_back(
+        {device_->upload(std::span<const float>(both)), std::ssize(second), workspace(kChunkRows * std::ssize(both))});
+  }
   if (rounded_width > 0) rounded_ = workspace(kChunkRows * rounded_width);
   slots_on_host_.reserve(kChunkRows);
 }
@@ -50,11 +55,25 @@ void DeviceOps::look_up(const Linear& table, std::span<const int32_t> indices, I
   table.look_up(indices_.get(), std::ssize(indices), offset, out);
 }
 
-void DeviceOps::add(const float* x, Index count, float* to) const {
-  device_->queue().parallel_for(sycl::range<1>(count), [=](sycl::id<1> i) { to[i] += x[i]; });
+void DeviceOps::add(const float* x, float gain, Index count, float* to) const {
+  if (count > 0) device_->queue().parallel_for(sycl::range<1>(count), [=](sycl::id<1> i) { to[i] += x[i] * gain; });
+}
+
+void DeviceOps::scale(float gain, Index count, float* x) const {
+  if (count > 0) device_->queue().parallel_for(sycl::range<1>(count), [=](sycl::id<1> i) { x[i] *= gain; });
+}
+
+void DeviceOps::cap(float cap, Index count, float* x) const {
+  if (count == 0) return;
+  device_->queue().parallel_for(sycl::range<1>(count), [=](sycl::id<1> i) { x[i] = cap * sycl::tanh(x[i] / cap); });
 }
 
 void DeviceOps::norm(const Norm& norm, const float* x, Index rows, float* out) const {
+  normalize(norm, {x, norm.width()}, rows, out);
+}
+
+void DeviceOps::normalize(const Norm& norm, Rows input, Index rows, float* out) const {
+  const float* x = input.data;
   if (rows == 0) return;
   const Normalization view = norm.view();
   const int width = static_cast<int>(norm.width());
@@ -62,7 +81,7 @@ void DeviceOps::norm(const Norm& norm, const float* x, Index rows, float* out) c
     constexpr int kSubGroup = size;
     device_->queue().parallel_for(
         by_rows(*device_, rows, width), [=](sycl::nd_item<1> item) [[sycl::reqd_sub_group_size(kSubGroup)]] {
-          const size_t start = item.get_group(0) * width;
+          const size_t start = item.get_group(0) * input.stride;
           const int first = static_cast<int>(item.get_local_id(0));
           const int stride = static_cast<int>(item.get_local_range(0));
           const auto sum = [&](float part) { return sycl::reduce_over_group(item.get_group(), part, sycl::plus<>()); };
@@ -76,11 +95,11 @@ void DeviceOps::linear(const Linear& linear, const float* x, Index rows, float* 
   linear.apply(x, rows, out, accumulate, rounded_);
 }
 
-void DeviceOps::activate(Activation kind, bool gated, const float* x, Index rows, Index width, float* out) const {
+void DeviceOps::activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const {
   if (rows == 0) return;
   device_->queue().parallel_for(sycl::range<2>(rows, width), [=](sycl::id<2> id) {
-    const float* from = x + id[0] * width * (gated ? 2 : 1) + id[1];
-    out[id[0] * width + id[1]] = activated(kind, *from) * (gated ? from[width] : 1);
+    const auto row = static_cast<Index>(id[0]);
+    out[row * width + id[1]] = activated(kind, x.row(row)[id[1]]) * (gated.data == nullptr ? 1 : gated.row(row)[id[1]]);
   });
 }
 
@@ -94,18 +113,24 @@ void DeviceOps::keep_rows(std::span<const int32_t> rows, Index width, float* x) 
   });
 }
 
-void DeviceOps::set_rotations(std::span<const float> frequencies, float gain, std::span<const int32_t> positions) {
+void DeviceOps::set_rotations(std::span<const Rope> ropes, std::span<const int32_t> positions,
+                              std::span<const int32_t> are_long) {
   device_->send(positions, positions_.get());
-  const size_t half = frequencies.size();
-  if (half == 0) return;
+  if (ropes.empty()) return;
+  device_->send(are_long, indices_.get());
   const int32_t* position = positions_.get();
-  const float* frequency = frequencies_.get();
-  float* out = rotations_;
-  device_->queue().parallel_for(sycl::range<2>(positions.size(), half), [=](sycl::id<2> id) {
-    const float angle = static_cast<float>(position[id[0]]) * frequency[id[1]];
-    out[2 * id[0] * half + id[1]] = gain * sycl::cos(angle);
-    out[(2 * id[0] + 1) * half + id[1]] = gain * sycl::sin(angle);
-  });
+  const int32_t* is_long = indices_.get();
+  for (size_t table = 0; table < ropes.size(); ++table) {
+    const size_t half = rotations_[table].half;
+    const float* frequency = rotations_[table].frequencies.get();
+    const float gain = ropes[table].gain;
+    float* out = rotations_[table].values;
+    device_->queue().parallel_for(sycl::range<2>(positions.size(), half), [=](sycl::id<2> id) {
+      const float angle = static_cast<float>(position[id[0]]) * frequency[is_long[id[0]] * half + id[1]];
+      out[2 * id[0] * half + id[1]] = gain * sycl::cos(angle);
+      out[(2 * id[0] + 1) * half + id[1]] = gain * sycl::sin(angle);
+    });
+  }
 }
 
 void DeviceOps::summarize(const float* logits, Index rows, Index vocabulary, int32_t* best, float* log_totals) const {

@@ -11,6 +11,7 @@ class DeviceOps {
  public:
   using Linear = device::Linear;
   using Cache = KvCache;
+  static constexpr bool kHasExperts = false;
 
   struct Norm {
     Memory<float> values;  // the weight, then the bias
@@ -23,7 +24,7 @@ class DeviceOps {
   };
 
   // `rounded_width` is the widest input of any linear, or 0 if none rounds its activations.
-  DeviceOps(std::shared_ptr<Device> device, std::span<const float> rope_frequencies, Index rounded_width);
+  DeviceOps(std::shared_ptr<Device> device, std::span<const Rope> ropes, Index rounded_width);
 
   [[nodiscard]] Device& device() const { return *device_; }
 
@@ -33,14 +34,18 @@ class DeviceOps {
   bool keep_outputs = false;
 
   void look_up(const Linear& table, std::span<const int32_t> indices, Index offset, float* out) const;
-  void add(const float* x, Index count, float* to) const;
+  void add(const float* x, float gain, Index count, float* to) const;
+  void scale(float gain, Index count, float* x) const;
+  void cap(float cap, Index count, float* x) const;
   void norm(const Norm& norm, const float* x, Index rows, float* out) const;
   void linear(const Linear& linear, const float* x, Index rows, float* out, bool accumulate = false) const;
-  void activate(Activation kind, bool gated, const float* x, Index rows, Index width, float* out) const;
+  void activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const;
   void keep_rows(std::span<const int32_t> rows, Index width, float* x) const;
-  void set_rotations(std::span<const float> frequencies, float gain, std::span<const int32_t> positions);
-  void attend(const Model<DeviceOps>& model, Index layer, std::span<const Segment<KvCache>> segments, float* qkv,
-              float* out);
+  void set_rotations(std::span<const Rope> ropes, std::span<const int32_t> positions,
+                     std::span<const int32_t> are_long);
+  // Only plain attention.
+  void mix(const Model<DeviceOps>::Layer& weights, Index layer, std::span<const Segment<KvCache>> segments, float* qkv,
+           float* out);
 
   // Gives `to` the contents of `from`, of the same pool.
   void copy_cache(const KvCache& from, KvCache& to) const;
@@ -51,10 +56,17 @@ class DeviceOps {
   void pick(const float* logits, Index rows, Index vocabulary, const int32_t* tokens, float* log_totals) const;
 
  private:
+  struct Rotations {
+    Memory<float> frequencies;  // those of short sequences, then those of long ones
+    Index half;
+    float* values;  // [rows][cosines, then sines]
+  };
+
+  void normalize(const Norm& norm, Rows input, Index rows, float* out) const;  // `out` has the same stride
+
   std::shared_ptr<Device> device_;
   std::vector<Memory<float>> workspaces_;
-  Memory<float> frequencies_;
-  float* rotations_ = nullptr;  // [rows][cosines, then sines]
+  std::vector<Rotations> rotations_;
   float* rounded_ = nullptr;
   Memory<int32_t> indices_, positions_, first_slots_;  // one for each row
   std::vector<int32_t> slots_on_host_;

@@ -82,6 +82,9 @@ class KvCache {
   [[nodiscard]] Index capacity() const { return capacity_; }
   [[nodiscard]] Index length() const { return length_; }
   void set_length(Index length) { length_ = length; }
+  [[nodiscard]] bool can_truncate(Index length) const { return length >= 0 && length <= length_; }
+
+  bool is_long = false;  // see Rope
 
  private:
   std::shared_ptr<KvPool> pool_;

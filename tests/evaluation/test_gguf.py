@@ -21,6 +21,7 @@ from woqtool.runtime import versions
 from woqtool.runtime.options import RuntimeOptions
 
 ENGINES = ["torch", pytest.param("llama.cpp", marks=ggufs.needs_bindings)]
+ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 FAULTS = ggufs.five_faults(heads=4, kv_heads=2)
 
 
@@ -164,6 +165,9 @@ def scaled(rows):
         ({"keys": {"llama.attention.causal": False}}, "config", "llama.attention.causal"),
         ({"keys": {"tokenizer.ggml.pre": None}}, "tokenizer", "tokenizer.ggml.pre"),
         ({"keys": {"tokenizer.ggml.add_bos_token": True}}, "tokenizer", "tokenizer.ggml.add_bos_token"),
+        ({"keys": {"tokenizer.ggml.eot_token_id": 260}}, "tokenizer", "tokenizer.ggml.eot_token_id"),
+        ({"keys": {"tokenizer.ggml.token_type": [3] + [5] * 329}}, "tokenizer", "tokenizer.ggml.token_type"),
+        ({"keys": {"tokenizer.chat_template": ENDLESS}}, "template", "tokenizer.chat_template"),
         ({"keys": {"tokenizer.ggml.eos_token_id": 7}}, "tokenizer", "tokenizer.ggml.eos_token_id"),
         ({"keys": {"tokenizer.ggml.merges": ["Ġ t"]}}, "tokenizer", "tokenizer.ggml.merges"),
         ({"keys": {"tokenizer.chat_template": "{{ messages[0].content }}"}}, "template", "tokenizer.chat_template"),
@@ -179,7 +183,21 @@ def test_calibrated_weights_are_no_fault(wide, passages, options):
     path = woqtool.quantize(wide, "made", method="gptq", calibration=passages, samples=8, seq_len=64, **options).path
     if "bits" in options:
         path = woqtool.export(path, "out.gguf", format="gguf").path
-    assert not findings(path, wide) and not findings(ggufs.rewrite(path, "theirs.gguf"), wide)
+    assert not findings(path, wide)
+    assert bool(findings(ggufs.rewrite(path, "theirs.gguf"), wide)) == ("bits" in options)  # int2 is no Q4_0
+
+
+def test_damage_to_every_tensor_is_not_taken_for_calibration(wide, ours):
+    everything = {
+        name: lambda x: scaled(scaled(scaled(x))) for name, kind in ggufs.kinds(ours).items() if kind == "Q4_K"
+    }
+    assert len(findings(ggufs.rewrite(ours, "bad.gguf", tensors=everything), wide)) == len(everything)
+
+
+def test_a_key_of_another_width_is_another_file(ours):
+    data, key = ours.read_bytes(), b"llama.block_count"
+    Path("signed.gguf").write_bytes(data.replace(key + b"\4", key + b"\5"))
+    assert open_file(Path("signed.gguf")).digest != open_file(ours).digest
 
 
 @ggufs.needs_bindings

@@ -161,3 +161,11 @@ def test_a_server_is_gated_and_locked_and_never_cached(woq, server, recipe):
     assert woq("run", path).code == 1
     server.after_prompt = "<think>"
     assert [x["stage"] for x in woq("run", path, "--json").json["variants"][0]["findings"]] == ["template"]
+
+
+def test_a_lower_bound_is_not_compared_with_an_exact_kl(woq, server, recipe):
+    gate = {"metric": "fidelity.kl", "where": {"name": "served"}, "no_worse_than": {"name": "own"}}
+    result = woq("run", recipe(variants=[{"name": "served", "checkpoint": server.url}, {"name": "own"}], gates=[gate]))
+    assert result.code == 1 and "can't be held" in " ".join(result.out.split())
+    server.most = 1
+    woq("run", "recipe.yaml").fails(2, "top 5")

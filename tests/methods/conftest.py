@@ -31,11 +31,12 @@ def divergence():
 
     ids = torch.tensor(tiny.tokenizer().encode(default_text())[-512:]).view(8, 64)
 
-    def measure(folder, path):
-        exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    def measure(folder, path, kind=transformers.AutoModelForCausalLM):
+        exact = kind.from_pretrained(folder, dtype=torch.float32)
         with torch.no_grad():
             p, q = (
-                m(ids, use_cache=False).logits.log_softmax(-1) for m in (exact, oracles.dequantized_model(folder, path))
+                m(ids, use_cache=False).logits.log_softmax(-1)
+                for m in (exact, oracles.dequantized_model(folder, path, kind))
             )
         return float((p.exp() * (p - q)).sum(-1).mean())
 

@@ -26,7 +26,7 @@ def test_every_family_loses_less_than_with_plain_rounding(family, tmp_path, cali
 
 
 def test_a_model_whose_blocks_cannot_be_run_apart(llama, calibrate, divergence, monkeypatch, caplog):
-    monkeypatch.setattr("woqtool.models.blocks._same_arguments", lambda *_: False)
+    monkeypatch.setattr("woqtool.models.blocks._same", lambda *_: False)
     path = calibrate(llama, method="tuned", seq_len=32, samples=12)
     assert "can't be run apart" in caplog.text and divergence(llama, path) < 0.9 * divergence(llama, plain(llama))
 

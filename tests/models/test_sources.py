@@ -178,9 +178,28 @@ def test_a_config_cannot_choose_a_kernel_from_the_hub(folder):
     assert woqtool.load(woqtool.quantize(folder).path).config._attn_implementation == "sdpa"
 
 
-def test_transposed_experts_are_refused_with_the_reason(woq, tmp_path):
+def test_experts_in_mxfp4_are_decoded_as_transformers_decodes_them(woq, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
     folder = tiny.save("gpt_oss", tmp_path / "model", num_local_experts=4)
-    woq("quantize", folder).fails(2, "experts in a layout of their own", "would stay as floats")
+    tensors, random = safetensors.torch.load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    packed = dict(tensors)
+    for name in [name for name, values in tensors.items() if values.ndim == 3]:
+        experts, k, n = packed.pop(name).shape
+        blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8, generator=random)
+        scales = torch.randint(119, 123, blocks.shape[:3], dtype=torch.uint8, generator=random)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        tensors[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    expected = oracles.dequantized(woqtool.quantize(folder, "float.safetensors").path)
+    safetensors.torch.save_file(packed, folder / "model.safetensors")
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    found = oracles.dequantized(woqtool.quantize(folder).path)
+    assert all(torch.equal(found[name], values) for name, values in expected.items())
+    assert woq("diagnose").code == 0 and woq("export", "--format", "dense", "-o", "dense").code == 0
+    tokens = torch.tensor([[5, 6, 7]])
+    dense = transformers.AutoModelForCausalLM.from_pretrained("dense")(tokens).logits.detach()
+    assert oracles.relative_error(woqtool.load(compute="fp32")(tokens).logits, dense) < 1e-4
 
 
 def test_what_is_not_a_whole_model_is_told_apart(woq, folder, packed):

@@ -24,14 +24,16 @@ std::atomic<long> allocations = 0;
 namespace woq {
 namespace {
 
-constexpr Shape kShape = {.width = 40, .heads = 6, .kv_heads = 2, .head_size = 24, .mlp_width = 72};
+using M = Model<CpuOps>;
+
+constexpr Heads kHeads = {.queries = 6, .keys = 2, .size = 24};
 constexpr Index kVocabulary = 50;
 constexpr Index kTokens = 300;  // more than a chunk of rows, and than two chunks of keys
 
 // Of all the logits below. Every compiler, system and CPU must give this: a change to it moves users' exact locks.
 constexpr uint64_t kDigest = 0xb7d42b0d68fc626dU;
 
-Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute) {
+Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute, bool is_hybrid) {
   std::mt19937 random(3);
   // The standard fixes the generator's numbers, and not its distributions'.
   const auto noise = [&] { return static_cast<float>(static_cast<int>(random() % 65536) - 32768) * 1e-5F; };
@@ -57,36 +59,63 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute)
     result->append(std::make_shared<DenseMatrix>(codes.data(), n / 2, k, type, ThreadTeam(1)), {});
     return result;
   };
-  Model<CpuOps> model = {kShape,
-                         true,
-                         activation,
-                         true,
-                         floats(12, 0),
-                         1,
-                         linear(kVocabulary, 40, FloatType::kFp16),
-                         {},
-                         {},
-                         {},
-                         0,
-                         {},
-                         norm(40),
-                         linear(kVocabulary, 40, FloatType::kBf16)};
+  M model;
+  model.width = 40;
+  model.activation = activation;
+  model.ropes = {{floats(12, 0), {}, 1}};
+  model.embedding = linear(kVocabulary, 40, FloatType::kFp16);
+  model.final_norm = norm(40);
+  model.head = linear(kVocabulary, 40, FloatType::kBf16);
+  const auto mlp = [&] { return M::Mlp{linear(144, 40, FloatType::kFp16), linear(40, 72, FloatType::kFp32)}; };
+  const auto add_layer = [&](auto mixer, const auto& finish_mixer) -> M::Layer& {
+    M::Layer& layer = model.layers.emplace_back();
+    layer.mixer_norm = norm(40);
+    layer.mixer_in = linear(mixer.inputs(), 40, FloatType::kBf16);
+    finish_mixer(mixer);
+    layer.mixer_out = linear(40, mixer.outputs(), FloatType::kFp32);
+    layer.mixer = mixer;
+    layer.mlp_norm = norm(40);
+    layer.mlp = mlp();
+    return layer;
+  };
   for (const Index window : {0, 70}) {
-    model.layers.push_back({norm(40), linear(kShape.qkv_width(), 40, FloatType::kBf16), norm(24), norm(24), 0.2F,
-                            window, linear(40, kShape.query_width(), FloatType::kFp32), norm(40),
-                            linear(144, 40, FloatType::kFp16), linear(40, 72, FloatType::kFp32)});
+    M::Attention attention;
+    attention.heads = kHeads;
+    attention.gated = is_hybrid;
+    add_layer(attention, [&](M::Attention& mixer) {
+      mixer.query_norm = norm(24);
+      mixer.key_norm = norm(24);
+      mixer.rope = 0;
+      mixer.score_scale = 0.2F;
+      mixer.window = window;
+      mixer.sinks = floats(is_hybrid ? 6 : 0, 0);
+    });
+  }
+  if (is_hybrid) {
+    const auto whole = [](const auto&) {};
+    add_layer(M::GatedConvolution{{3, floats(120, 0), floats(40, 0)}}, whole).after_mlp_norm = norm(40);
+    const M::DeltaNet net = {1,        24,       2,        40,           {4, floats(512, 0), floats(128, 0)},
+                             norm(24), norm(24), norm(40), floats(2, 1), floats(2, 0)};
+    M::Layer& layer = add_layer(net, [](M::DeltaNet& mixer) {
+      auto unit = std::make_shared<CpuOps::Norm>(std::vector<float>(24, 0.2F), std::vector<float>(24), 1e-6F, false);
+      mixer.key_norm = unit;  // longer keys would make the state grow
+    });
+    layer.mlp = {};
+    layer.experts = {linear(14, 40, FloatType::kFp32), {}, 3, false, nullptr};
+    while (layer.experts.mlps.size() < 14) layer.experts.mlps.push_back(mlp());
+    model.logit_cap = 3;
   }
   check_model(model);
   return model;
 }
 
 // The first `prefill` tokens at once, then one at a time.
-std::vector<float> run(const Isa& isa, Activation activation, int threads, Index prefill) {
+std::vector<float> run(const Isa& isa, Activation activation, int threads, Index prefill, bool is_hybrid = false) {
   const bool exact = activation == Activation::kGelu || activation == Activation::kRelu;
   const FloatType cache_type = exact ? FloatType::kFp32 : FloatType::kFp16;
-  Decoder<CpuOps> decoder(make_model(isa, activation, exact ? Compute::kFp32 : Compute::kInt8),
+  Decoder<CpuOps> decoder(make_model(isa, activation, exact ? Compute::kFp32 : Compute::kInt8, is_hybrid),
                           CpuOps(isa.row_ops(), threads));
-  KvCache cache({2, kShape.kv_heads, kShape.head_size, cache_type}, kTokens);
+  KvCache cache(cache_format(decoder.model(), cache_type), kTokens);
   std::vector<int32_t> tokens(kTokens);
   for (Index i = 0; i < kTokens; ++i) tokens[i] = static_cast<int32_t>(i * i % kVocabulary);
   std::vector<float> hidden(kTokens * 40);
@@ -116,6 +145,15 @@ int main() {
       CHECK(run(isa, activation, 3, kTokens) == expected, "%s: its bits differ from scalar's", name.c_str());
       CHECK(run(isa, activation, activation == Activation::kGelu ? 2 : 1, 100) == expected,
             "%s: decoding differs from prefill", name.c_str());
+    }
+  }
+  const std::vector<float> hybrid = run(usable_isa("scalar"), Activation::kClampedSilu, 1, kTokens, true);
+  CHECK(std::ranges::all_of(hybrid, [](float logit) { return std::isfinite(logit); }), "a hybrid's logits are NaN");
+  for (const Isa& isa : all_isas()) {
+    if (!isa.usable()) continue;
+    for (const int threads : {1, 3}) {
+      CHECK(run(isa, Activation::kClampedSilu, threads, 100, true) == hybrid,
+            "%s: experts or recurrences differ from scalar's", std::string(isa.name).c_str());
     }
   }
   CHECK(digest == kDigest, "the logits' digest is %#llx", static_cast<unsigned long long>(digest));

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import woqtool
-from tests import faults, oracles, tiny
+from tests import families, faults, oracles, tiny
 from tests.engine.native.test_cpu import LENGTH, MODELS, TOKENS, in_pieces, native, save
 from woqtool.engine.interface import Decoding
 from woqtool.engine.sampling import Sampling
@@ -48,6 +48,18 @@ def test_every_step_of_every_family_matches_float64(device, sub_group, models, n
     for actual, expected in zip(seen, steps, strict=False):
         assert oracles.relative_error(actual.reshape(200, -1), expected[:200]) < 1e-4
     assert oracles.relative_error(in_pieces(engine, [270, 1, 1, 5]), logits) < 1e-4
+
+
+@pytest.mark.parametrize("name", families.MODELS)
+def test_a_family_matches_transformers_or_is_refused_by_name(woq, device, tmp_path, name):
+    folder = families.save(name, tmp_path / "model")
+    path = woqtool.quantize(folder).path
+    if not families.runs_on_sycl(name):
+        woq("generate", "--prompt", "a", "--device", device, "--engine", "native").fails(2, "SYCL")
+        return
+    expected = oracles.dequantized_model(folder, path, families.auto_class(name))(torch.tensor([TOKENS])).logits[0]
+    engine = native(path, device=device, compute="fp32")
+    assert oracles.relative_error(engine.logits(engine.hidden([TOKENS], [LENGTH])), expected) < 2e-4
 
 
 def test_log_probabilities_and_argmax_match_float64(device, sub_group, models):

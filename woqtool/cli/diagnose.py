@@ -28,7 +28,7 @@ def diagnose(
     from woqtool.gate.reports import tables
 
     target = open_stored(path)
-    target.require_able(chosen, ())
+    target.require_engine(chosen)
     result = asdict(target.diagnose(target.source(source, adapter).model, target.engines.choose(chosen, path)))
     findings, gap = result["findings"], result["gap"]
     if json:

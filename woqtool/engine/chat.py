@@ -1,10 +1,15 @@
 """A model's chat templates: finding them among its files, and writing a conversation in one."""
 
+import itertools
 import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from datetime import date, datetime
 from pathlib import PurePosixPath
+from types import FrameType
 from typing import Any, NoReturn
 
 from woqtool.engine.interface import Tokenizer
@@ -15,6 +20,7 @@ Message = Mapping[str, Any]
 
 # A variable for templates that tell the date: the same settings must give the same checkpoint and score on any day.
 FIXED_DATE = {"strftime_now": date(2025, 1, 1).strftime}
+MAX_TEMPLATE_STEPS = 5_000_000  # a message takes some hundreds
 # A tokenizer's place comes before those of a processor.
 JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
@@ -92,7 +98,34 @@ def run_template(template: str, messages: Sequence[Message], variables: Mapping[
     source = re.sub(
         r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})", lambda m: m[1] + ("endif" if m[2] else "if true"), template
     )
-    return environment.from_string(source).render({"messages": messages, "tools": None, "documents": None, **variables})
+    environment.intercepted_binops = frozenset(("*", "**"))
+    environment.binop_table |= {"*": _limited_product, "**": math.pow}
+    compiled = environment.from_string(source)
+    with _limited_steps():
+        return compiled.render({"messages": messages, "tools": None, "documents": None, **variables})
+
+
+def _limited_product(a: Any, b: Any) -> Any:
+    if math.prod(len(x) if isinstance(x, Sized) else abs(x) for x in (a, b)) > MAX_TEMPLATE_STEPS:
+        raise ValueError(f"it multiplies past the limit of {MAX_TEMPLATE_STEPS:,}")
+    return a * b
+
+
+@contextmanager
+def _limited_steps() -> Iterator[None]:
+    """The sandbox bounds what a template may touch, and not how long it takes."""
+    steps, earlier = itertools.count(), sys.gettrace()
+
+    def count(frame: FrameType, *_: object) -> Any:
+        if next(steps) > MAX_TEMPLATE_STEPS:
+            raise ValueError(f"it takes more than the limit of {MAX_TEMPLATE_STEPS:,} steps")
+        return count if frame.f_code.co_filename == "<template>" else None
+
+    sys.settrace(count)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
 
 
 def _text_of(content: Any) -> str:

@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from woqtool.errors import InputError, MachineError
 from woqtool.progress import notice_once
@@ -18,6 +18,7 @@ from woqtool.progress import notice_once
 T = TypeVar("T")
 
 KEY_VARIABLE = "WOQ_API_KEY"
+SHORTEST_SECRET = 8  # a shorter key is a placeholder, and may be an ordinary word
 TIMEOUT_VARIABLE = "WOQ_SERVER_TIMEOUT"
 TIMEOUT_SECONDS = 120
 WAITS = (0.5, 1, 2, 4, 8)  # seconds before each further attempt, unless the server asks for more
@@ -107,7 +108,8 @@ class Client:
 
     def without_key(self, text: str) -> str:
         """A server may repeat what it was sent."""
-        return text.replace(self._key, "[the key]") if self._key else text
+        forms = self._key, json.dumps(self._key)[1:-1].replace("/", "\\/"), quote(self._key, safe="")
+        return re.sub("|".join(map(re.escape, forms)), "[the key]", text) if len(self._key) >= SHORTEST_SECRET else text
 
     def _quoted(self, text: str) -> str:
         return " ".join(self.without_key(text).split())[:200]

@@ -12,6 +12,8 @@ from woqtool.errors import InputError
 
 Tokens = Sequence[int]
 
+MOST_PADDING = 256  # rows at the end of a vocabulary that no token has, and that another program may drop
+
 
 class Tokenizer(Protocol):
     """The part of transformers' tokenizers that woq uses."""

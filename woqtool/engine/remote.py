@@ -26,6 +26,7 @@ R = TypeVar("R")
 
 AT_ONCE = 4  # requests
 TOP_COUNTS = (20, 5, 1)  # the most that vLLM and OpenAI give by default, and then the least that serves
+LEAST_TOP = 5  # with fewer, the bound on KL is too loose to gate on
 AS_ID = "token_id:"
 SAMPLE = "The quick brown fox doesn't jump over 12 lazy dogs."
 CONVERSATION = [{"role": "user", "content": SAMPLE}]
@@ -75,6 +76,8 @@ class RemoteEngine(OutsideEngine):
                 "Score the server's file itself, use a task that generates, or serve it with vLLM."
             )
         named = [self._token(prediction.name) for prediction in self._predictions(tuple(self._sample))]
+        if by_token and self._options["logprobs"] < LEAST_TOP:
+            raise InputError(f"{task} needs a server's top {LEAST_TOP} tokens or more, and {self.label} gives one.")
         if by_token and named != self._sample[1:]:
             raise InputError(f"{self.label} names tokens otherwise than the float model, so {task} can't compare them.")
 

@@ -2,14 +2,46 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from woqtool.engine.config_keys import ROPE_KEYS
 from woqtool.errors import Unsupported
 
 ORIGINAL = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Table:
+    frequencies: tuple[float, ...]
+    gain: float
+    # LongRoPE has others for a sequence that is longer than the model was first trained at.
+    long_frequencies: tuple[float, ...] = ()
+    original: int = 0
+    temperature: float = 0  # by which queries grow, with each such length
+
+
+def table(rope: Mapping[str, Any], head_size: int, limit: int) -> Table:
+    """`limit` is the model's context."""
+    size = int(head_size * rope.get("partial_rotary_factor", 1))
+    if size % 2 or not 0 < size <= head_size:
+        raise Unsupported(f"RoPE over {size} dimensions")
+    plain = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+    if rope.get("rope_type") == "proportional":  # the slowest frequencies of the whole head are zero
+        whole = frequencies(plain, head_size)[0]
+        return Table(tuple(f * (place < size // 2) for place, f in enumerate(whole)), 1)
+    if rope.get("rope_type") == "longrope":
+        unscaled = np.array(frequencies(plain, size)[0], np.float32)
+        short, long = (tuple((unscaled / np.float32(rope[key])).tolist()) for key in ("short_factor", "long_factor"))
+        return Table(short, longrope_gain(rope, limit), long, rope[ORIGINAL])
+    found, gain = frequencies(rope, size)
+    return Table(tuple(found), gain, (), rope.get(ORIGINAL, 0), rope.get("llama_4_scaling_beta") or 0)
+
+
+def longrope_gain(rope: Mapping[str, Any], limit: int) -> float:
+    factor = max(rope.get("factor") or limit / rope[ORIGINAL], 1)
+    return rope.get("attention_factor") or math.sqrt(1 + math.log(factor) / math.log(rope[ORIGINAL]))
 
 
 def context(rope: object, stated: int) -> int:
@@ -23,7 +55,7 @@ def context(rope: object, stated: int) -> int:
 def frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[list[float], float]:
     """Radians for each position, and the gain that YaRN puts on queries and keys."""
     kind = rope.get("rope_type")
-    if kind not in ROPE_KEYS:
+    if kind not in ("default", "linear", "llama3", "yarn"):
         raise Unsupported(f"RoPE scaling of the type {kind}")
     # Rounded to fp32 where transformers rounds. The power is taken in fp64, as NumPy's fp32 one differs by CPU.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
@@ -44,6 +76,9 @@ def frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[list[float], f
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, head_size - 1)
         slowed = (np.arange(len(plain)) - first) / (last - first or 0.001)
-        gain = rope.get("attention_factor") or 1 + 0.1 * math.log(max(rope["factor"], 1))
+        growth = 0.1 * math.log(max(rope["factor"], 1))
+        above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+        usual = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+        gain = rope.get("attention_factor") or usual
     slowed = np.clip(slowed, 0, 1)
     return (plain * (1 - slowed + slowed / rope["factor"])).tolist(), gain

@@ -13,10 +13,13 @@ from woqtool.engine.sampling import Sampling
 
 
 class KvCache(Protocol):
+    is_long: bool
+
     @property
     def length(self) -> int: ...
     @property
     def capacity(self) -> int: ...
+    def can_truncate(self, length: int) -> bool: ...
     def truncate(self, length: int) -> None: ...
 
 
@@ -48,6 +51,9 @@ class Sequence:
 
 
 class Backend(Protocol):
+    def is_long(self, longest: int) -> bool:
+        """LongRoPE turns all of a sequence otherwise if it can grow past the length that the model first had."""
+
     def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
         """With room for at least `needed` positions, and a copy of `start`."""
 
@@ -63,13 +69,14 @@ class Scheduler:
         self.running: list[Sequence] = []
 
     def add(self, sequence: Sequence, like: Sequence | None = None) -> Sequence:
-        """What it has in common with `like`, which has been run, is not computed again."""
+        """What it has in common with `like`, which has been run, is not computed again if that cache can go back."""
         if like is not None and like.cache is not None:
             pairs = zip(like.tokens[: like.cache.length], sequence.tokens[: -sequence.scored], strict=False)
             shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-            needed = max(len(sequence.tokens), like.cache.length)
-            sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), like.cache)
-            sequence.cache.truncate(shared)
+            if like.cache.can_truncate(shared) and like.cache.is_long == self._backend.is_long(sequence.longest):
+                needed = max(len(sequence.tokens), like.cache.length)
+                sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), like.cache)
+                sequence.cache.truncate(shared)
         self.running.append(sequence)
         return sequence
 
@@ -99,4 +106,5 @@ class Scheduler:
     def _segment(self, sequence: Sequence) -> Segment:
         if sequence.cache is None or sequence.cache.capacity < len(sequence.tokens):
             sequence.cache = self._backend.new_cache(len(sequence.tokens), sequence.longest, sequence.cache)
+            sequence.cache.is_long = self._backend.is_long(sequence.longest)
         return sequence.cache, sequence.tokens[sequence.cache.length :], sequence.scored

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.cache import Cache
-from woqtool.engine.interface import Engine, greedy_tokens, to_log_probabilities
+from woqtool.engine.interface import MOST_PADDING, Engine, greedy_tokens, to_log_probabilities
 from woqtool.errors import InputError
 from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.scores import Metric, Record, Samples, Tail, TaskScores
@@ -84,7 +84,7 @@ def pooled(top: NDArray[np.float32], reference_logits: NDArray[np.float32]) -> N
 def measure(
     task: str, passages: Sequence[Passage], engine: Engine, reference: Reference, batch_size: int | None
 ) -> Divergences:
-    if engine.vocabulary != reference.engine.vocabulary:
+    if not 0 <= reference.engine.vocabulary - engine.vocabulary <= MOST_PADDING:
         raise InputError(
             f"{engine.label} has {engine.vocabulary} tokens and {reference.engine.label} has "
             f"{reference.engine.vocabulary}, so {task} can't compare them. Give models that share a vocabulary."
@@ -100,6 +100,7 @@ def measure(
             places = np.concatenate([np.arange(starts[index], starts[index] + counts[index]) for index in batch])
             for rows in logit_chunks(len(actual), engine.vocabulary):
                 logits, reference_logits = engine.logits(actual[rows]), reference.engine.logits(expected[rows])
+                reference_logits = reference_logits[:, : engine.vocabulary]
                 agree[places[rows]] = logits.argmax(axis=1) == reference_logits.argmax(axis=1)
                 if engine.runtime.get("top_logprobs"):
                     logits = pooled(logits, reference_logits)

@@ -1,11 +1,12 @@
 """`woq eval`, from its arguments to its result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from woqtool.engine.client import is_url
 from woqtool.engine.interface import added_prefix
 from woqtool.evaluation.builtin import compare, read_data
 from woqtool.evaluation.divergence import Reference, summarize
@@ -15,6 +16,7 @@ from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets.interface import Target
 from woqtool.evaluation.targets.opening import open_target
 from woqtool.models.locate import locate
+from woqtool.models.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
@@ -62,20 +64,26 @@ def evaluate_model(
     if log:
         require_log_path(log)
     options.resolve()
-    find_source = None if source is None else cache(partial(locate, source, adapter=adapter))
-    target = open_target(model, adapter, find_source, served_name)
-    other = None if baseline is None else open_target(baseline, None, find_source or (lambda: target.source().files))
+    find_source: Callable[[], ModelFiles] | None = (
+        None if source is None else cache(partial(locate, source, adapter=adapter))
+    )
+    for_baseline = is_url(baseline) and not is_url(model)
+    target = open_target(model, adapter, find_source, None if for_baseline else served_name)
+    find_source = find_source or (lambda: target.source().files)
+    other = (
+        None if baseline is None else open_target(baseline, None, find_source, served_name if for_baseline else None)
+    )
     sides = {target: options} | ({other: other.engines.nearest(options)} if other else {})
     for side, chosen in sides.items():
-        side.require_able(chosen, ())
+        side.require_engine(chosen)
     builtin = {name: read_data(name, settings) for name in settings.builtin_tasks}
     tasks = []
     if settings.harness_tasks:
         from woqtool.evaluation.harness import prepare_tasks
 
         tasks = prepare_tasks(settings)
-    for side, chosen in sides.items():
-        side.require_able(chosen, requests_of(builtin, tasks))
+    for side in sides:
+        side.require_reachable(requests_of(builtin, tasks))
     float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
     reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
 

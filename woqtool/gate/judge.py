@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from woqtool.errors import InputError, MachineError
+from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores, by_name
 from woqtool.gate.checks import FAILED, UNDECIDED, Check, Sample, decide, unmeasurable
@@ -73,7 +74,16 @@ class Judge:
             confidence = self.looks.confidence(owner, self.passages(owner))
             sample = Sample(self.scores[rule.variant][rule.task].passages, confidence)
         against = rule.peer or self.recipe.baseline_name
-        return decide(rule, metrics[rule.metric], others.get(rule.metric), against, sample, self.recipe.version)
+        is_bound = self._is_lower_bound(rule.variant, rule)
+        other_is_exact = not self._is_lower_bound(rule.peer, rule) if rule.peer else self.recipe.baseline is not None
+        if is_bound and rule.is_paired and other_is_exact:
+            return unmeasurable(rule, f"A server's KL is a lower bound, which can't be held to that of {against}.")
+        check = decide(rule, metrics[rule.metric], others.get(rule.metric), against, sample, self.recipe.version)
+        return replace(check, requirement=f"{check.requirement} (of a lower bound)") if is_bound else check
+
+    def _is_lower_bound(self, variant: str, rule: Rule) -> bool:
+        is_divergence = rule.task in BUILTIN_TASKS and ".kl" in rule.metric
+        return is_divergence and bool(self.reports[variant].runtime.get("top_logprobs"))
 
     def _metrics(self, variant: str) -> dict[str, Metric]:
         size = self.reports[variant].file_bytes  # a server has none

@@ -210,8 +210,10 @@ class Recipe:
             variant = self._variant(key, own, shared)
             if variants.setdefault(variant.name, variant) is not variant:
                 raise self.document.error(key, f"two variants are named {variant.name!r}. Drop or rename one.")
-            if variant.ship and [other.ship for other in variants.values()].count(variant.ship) > 1:
-                raise self.document.error((*key, "ship"), "two variants would ship to this folder. Give each its own.")
+            others = [other.ship.resolve() for other in variants.values() if other.ship and other is not variant]
+            own_folder = variant.ship and variant.ship.resolve()
+            if own_folder and any(x.is_relative_to(own_folder) or own_folder.is_relative_to(x) for x in others):
+                raise self.document.error((*key, "ship"), "two variants would share this folder. Give each its own.")
         return list(variants.values())
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
@@ -251,12 +253,14 @@ class Recipe:
                 raise self.document.error(key if own else ("quantize",), str(error)) from None
             engines = GGUF_ENGINES if quantize.gguf_type else CHECKPOINT_ENGINES
         name = name or "default"
-        if ship and engines is not GGUF_ENGINES:
-            raise self.document.error((*key, "ship"), "this is for a GGUF. Add gguf_type, or use `woq export`.")
         try:
             options = engines.choose(replace(self.options, **runtime), f"The variant {name}")
         except InputError as error:
             raise self.document.error(key, str(error)) from None
+        if ship and options.engine != "llama.cpp":
+            raise self.document.error(
+                (*key, "ship"), "this is for a GGUF on llama.cpp. Add gguf_type, or drop `engine`."
+            )
         settings |= RUNTIME_DEFAULTS | runtime | {"name": name, "engine": options.engine}
         return Variant(name, quantize, given, options, settings, ship)
 

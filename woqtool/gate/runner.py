@@ -34,7 +34,7 @@ from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import describe_change
 from woqtool.gate.results import Results
 from woqtool.gate.sampling import Looks
-from woqtool.gate.ship import require_ship_folder, ship
+from woqtool.gate.ship import require_shippable, ship
 from woqtool.gate.summary import summarize
 from woqtool.models.locate import locate_source
 from woqtool.models.model_files import ModelFiles
@@ -59,7 +59,7 @@ class Run:
             raise recipe.document.error(("eval", "tasks"), str(error)) from None
         recipe.require_metrics(available)
         for variant in (variant for variant in recipe.variants if variant.ship):
-            require_ship_folder(variant)
+            require_shippable(recipe, variant)
         self._lock = read_lock(recipe.lock_path) if os.path.lexists(recipe.lock_path) and not update_lock else None
         if not recipe.rules and not self._lock and not update_lock:
             raise InputError(
@@ -79,12 +79,10 @@ class Run:
     def missing(self) -> list[str]:
         """What this machine, or the cluster, lacks for the run. It downloads no weights."""
         probes: list[Callable[[], object]] = [self._probe_model]
-        probes += (
-            [partial(open_target, self.recipe.baseline, None, self.recipe.locate_model)] if self.recipe.baseline else []
-        )
+        probes += [partial(self._baseline_target, None)] if self.recipe.baseline else []
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
         probes += [partial(self._require_runnable, variant) for variant in self.recipe.variants]
-        probes += [partial(self._require_able, variant) for variant in self.recipe.variants]
+        probes += [partial(self._require_reachable, variant) for variant in self.recipe.variants]
         problems = []
         for probe in probes:
             try:
@@ -110,7 +108,7 @@ class Run:
                 notice(f"{variant.name} can't run: {obstacle}")
             elif variant.given and not variant.given.has_weights:  # a server that can't do a task is told now
                 with suppress(MachineError):
-                    self._require_able(variant)
+                    self._require_reachable(variant)
         results = Results(recipe, self._tasks, model, self._cache, self._executor)
         results.looks = Looks(self._open_ended_tasks())
         try:
@@ -212,13 +210,13 @@ class Run:
         if variant.quantize:
             self._executor.group(self.recipe.quantize_options, variant.quantize, variant.quantize.solver_device)
         elif variant.given and variant.options.engine == "transformers":
-            variant.given.require_able(variant.options, ())
+            variant.given.require_engine(variant.options)
 
-    def _require_able(self, variant: Variant) -> None:
-        """It asks the Hub or the server."""
-        if variant.given and variant.given.origin and not variant.given.has_weights:
+    def _require_reachable(self, variant: Variant) -> None:
+        """That the Hub has its file, or that its server can do the tasks."""
+        if variant.given:
             tasks = map(self._tasks.harness, self.recipe.eval.harness_tasks)
-            variant.given.require_able(variant.options, requests_of(self.recipe.eval.builtin_tasks, tasks))
+            variant.given.require_reachable(requests_of(self.recipe.eval.builtin_tasks, tasks))
 
     def _obstacle(self, variant: Variant) -> Lacking | None:
         with suppress(WoqError):  # any other error is the variant's own, and is met again when it runs
@@ -271,7 +269,8 @@ class Run:
             return target
         assert isinstance(target, Quantized)
         options = target.engines.choose(target.engines.nearest(self.recipe.options), target.label)
-        return Variant(name, None, target, options, {})
+        self._require_reachable(baseline := Variant(name, None, target, options, {}))
+        return baseline
 
     def _measure(
         self, results: Results, variant: Variant, has_source: bool, scores: dict[str, Scores]
@@ -283,7 +282,7 @@ class Run:
             return report
         try:
             self._require_runnable(variant)
-            self._require_able(variant)
+            self._require_reachable(variant)
             report.has_weights = variant.given is None or variant.given.has_weights
             facts = results.facts(variant)
             report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]

@@ -12,7 +12,7 @@ from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.files import atomic_path, require_disk
 from woqtool.formats.card import MARK, gguf_card
-from woqtool.gate.recipe import Recipe, Variant
+from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.models.model_files import CARD
 from woqtool.pipeline.output import require_writable
@@ -20,8 +20,10 @@ from woqtool.pipeline.output import require_writable
 MODELFILE = "Modelfile"
 
 
-def require_ship_folder(variant: Variant) -> None:
+def require_shippable(recipe: Recipe, variant: Variant) -> None:
     assert variant.ship is not None
+    if not any(rule.variant == variant.name and rule.metric != FILE_BYTES for rule in recipe.rules):
+        raise InputError(f"{variant.name} has `ship`, and no gate holds its accuracy. Add one.")
     if not _may_replace(variant.ship):
         raise InputError(f"{variant.ship} holds files that woq didn't ship, and is never replaced. Change `ship`.")
     places = [Path.cwd(), *([Path(variant.given.label).resolve()] if variant.given else [])]

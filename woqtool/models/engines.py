@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.interface import Engine
-from woqtool.engine.native.config import DecoderConfig, read_decoder_config
+from woqtool.engine.native.config import read_decoder_config
 from woqtool.engine.native.cpu import NativeEngine
+from woqtool.engine.native.specs import DecoderConfig
 from woqtool.engine.native.sycl import DeviceEngine
 from woqtool.engine.tokenizer import RESOLVED_TOKENIZER
 from woqtool.errors import InputError, Unsupported
@@ -27,12 +28,15 @@ def native_config(checkpoint: Checkpoint, options: RuntimeOptions) -> DecoderCon
     try:
         if RESOLVED_TOKENIZER not in checkpoint.extents and "tokenizer_config.json" in checkpoint.file_names():
             raise Unsupported("a tokenizer that only transformers can run")
-        return read_decoder_config(checkpoint)
-    except Unsupported as feature:
+        config = read_decoder_config(checkpoint)
+        if options.device != "cpu" and (feature := config.beyond_plain_attention()):
+            raise Unsupported(f"{feature} on a SYCL device")
+        return config
+    except Unsupported as lack:
         if options.engine == "native":
-            raise InputError(f"The native engine doesn't know {feature}. Use --engine torch.") from None
+            raise InputError(f"The native engine doesn't know {lack}. Use --engine torch.") from None
         where = "" if options.device == "cpu" else f", with only its linears on {options.device}"
-        notice(f"The torch engine runs this model{where}, since the native engine doesn't know {feature}.")
+        notice(f"The torch engine runs this model{where}, since the native engine doesn't know {lack}.")
         return None
 
 

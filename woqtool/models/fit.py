@@ -5,6 +5,7 @@ from contextlib import suppress
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.native.config import read_decoder_config
+from woqtool.engine.native.specs import LinearSpec
 from woqtool.errors import Unsupported
 from woqtool.models.model_files import CONFIG
 
@@ -29,8 +30,10 @@ def verify_fit(checkpoint: Checkpoint) -> None:
 def _plainly_fits(checkpoint: Checkpoint) -> bool:
     config = read_decoder_config(checkpoint)
     published, resolved = (checkpoint.json_file(prefix + CONFIG) for prefix in (fmt.FILES, fmt.RESOLVED))
+    if "text_config" in resolved:  # only transformers knows its towers
+        return False
     sizes = [key for key, value in published.items() if isinstance(value, int) or key == "model_type"]
-    expected, sides = config.shapes(), {spec.name: (spec.n, spec.k) for spec in config.linears()}
+    expected, sides = config.shapes(), {spec.name: (spec.n, spec.k) for spec in config.parts(LinearSpec)}
     return (
         all(resolved.get(key, published[key]) == published[key] for key in sizes)
         and all(spec.shape == expected[name] for name, spec in checkpoint.used_floats.items())

@@ -7,13 +7,16 @@ key, and the key is idle if torch is asked for the same operations both times.
 
 import copy
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from woqtool.engine.config_keys import KeyPath, unknown_keys
+from woqtool.engine.config_keys import WRAPPERS, KeyPath, unknown_keys
 from woqtool.engine.native.families import FAMILIES
 
 TOKENS = 3
@@ -33,6 +36,10 @@ class _Recorder(TorchDispatchMode):
 
 def without_idle_keys(config: dict[str, Any], config_class: Any, model_class: Any) -> dict[str, Any]:
     """`config` has every default written out."""
+    if config["model_type"] in WRAPPERS and (inner := config["text_config"])["model_type"] in FAMILIES:
+        inner_class = transformers.CONFIG_MAPPING[inner["model_type"]]
+        alone = without_idle_keys(inner, inner_class, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[inner_class])
+        return config | {"text_config": alone}
     family = FAMILIES.get(config["model_type"])
     if family is None or not (unknown := unknown_keys(config, family.known_keys)):
         return config
@@ -57,7 +64,7 @@ def _describe(tensor: torch.Tensor) -> object:
 def _without(config: dict[str, Any], paths: Sequence[KeyPath]) -> dict[str, Any]:
     config = copy.deepcopy(config)
     for *owners, key in paths:
-        del (config[owners[0]] if owners else config)[key]
+        del reduce(getitem, owners, config)[key]
     return config
 
 
@@ -68,8 +75,12 @@ def _operations(config: dict[str, Any], config_class: Any, model_class: Any) -> 
             with torch.device("meta"):
                 settings = config_class.from_dict(copy.deepcopy(config))
                 model = model_class._from_config(settings, attn_implementation="eager").eval()
+                model.set_experts_implementation("batched_mm")  # the plain loop needs the router's values
             ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
-            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=True)  # only it reads some windows
+            # Without a mask, most models look at the positions' values. With one, recurrent ones look at its values.
+            is_recurrent = {"linear_attention", "conv"} & {*(config.get("layer_types") or ())}
+            mask = None if is_recurrent else torch.ones_like(ids)
+            model(input_ids=ids, attention_mask=mask, use_cache=True)  # only it reads some windows
     except Exception:
         return None
     return recorder.operations

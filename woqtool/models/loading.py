@@ -154,7 +154,7 @@ def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
             found[f"{name}.weight" if site else f"{name}.weight_packed"] = shape
         elif site.expert == 0:  # a stack has the shape of those of its experts that are there and alike
             experts = [checkpoint.layers.get(other.name) for other in structure.sites_of(site.weight)]
-            found[site.weight] = (sum(x is not None and (x.n, x.k) == shape for x in experts), *shape)
+            found[site.weight] = (sum(x is not None and (x.n, x.k) == (layer.n, layer.k) for x in experts), *shape)
     problems = [f"{name} matches nothing in the model" for name in found if name not in wanted]
     problems += [f"{name} is missing" for name in structure.parameters if name not in found]
     problems += [

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -178,6 +178,8 @@ class _Expert:
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.matmul, Tensor.__matmul__) and isinstance(args[1], _Expert):  # a transposed stack's
+            return args[1].module(args[0])
         if func is not functional.linear:
             raise InputError(
                 "This model uses its experts in a way that woq can't pack. Quantize with --skip '*experts*'."

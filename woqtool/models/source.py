@@ -17,6 +17,7 @@ from woqtool.models.assets import Assets, with_config
 from woqtool.models.bitsandbytes import decode_bitsandbytes
 from woqtool.models.fp8 import decode_fp8, has_fp8
 from woqtool.models.model_files import CONFIG, VOCABULARY_FILES, ModelFiles, matching
+from woqtool.models.mxfp4 import decode_mxfp4
 from woqtool.models.renaming import ConvertedTensor, rename_as_loaded
 from woqtool.models.stored import LazyTensor, WeightFiles
 from woqtool.models.structure import Site, Structure
@@ -77,7 +78,8 @@ class SourceModel:
             if self._latest_expert is None or self._latest_expert[0] != site:
                 self.download()
                 self._latest_expert = (site, self._expert(site.weight, self.tensors[site.weight], site.expert))
-            return self._latest_expert[1][0][rows or ...]
+            values = self._latest_expert[1][0]
+            return (values.T if site.transposed else values)[rows or ...]
         return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
 
     def fingerprint(self, checksums: Mapping[str, str] | None = None) -> str:
@@ -122,6 +124,9 @@ class SourceModel:
         if has_fp8(stored):
             notice_once(f"{self.label} is stored in FP8. Its decoded weights stand for the float model.")
             return decode_fp8(stored, self._declared, self.label)
+        if self._declared.get("quant_method") == "mxfp4":
+            notice_once(f"The experts of {self.label} are stored in MXFP4. Decoded, they stand for the float model's.")
+            return decode_mxfp4(stored, self.label)
         if "load_in_8bit" in self._declared or self._declared.get("quant_method") == "bitsandbytes":
             notice_once(
                 f"{self.label} was quantized by bitsandbytes. It is decoded, but its errors and woq's add up, and "

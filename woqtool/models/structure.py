@@ -23,7 +23,7 @@ class Site:
     n: int
     k: int
     role: str  # "linear", "head" or "embedding"
-    transposed: bool  # Conv1D keeps [k, n]
+    transposed: bool  # Conv1D keeps [k, n], as do some stacks of experts
     tied: tuple[str, ...]  # other modules that share the weight
     expert: int | None = None  # its place in a 3-D parameter P, if it is the module `P.expert`
 
@@ -86,6 +86,7 @@ class Structure:
             if id(module) in self._in_language_model and not isinstance(module, nn.Linear | Conv1D | nn.Embedding)
             for leaf, parameter in module.named_parameters(recurse=False)
             if parameter.ndim >= 2 and name not in self.routers and not self.sites_of(f"{name}.{leaf}")
+            if not leaf.endswith("_bias")
         }
 
     def _role(self, name: str, module: nn.Module, embedding: nn.Module) -> str | None:
@@ -98,15 +99,17 @@ class Structure:
         return "linear" if isinstance(module, nn.Linear | Conv1D) else None
 
     def _experts(self, name: str, module: nn.Module) -> list[Site]:
-        """transformers marks its modules of stacked experts with their layout. We take [experts, n, k]."""
-        if id(module) not in self._in_language_model or getattr(module, "is_transposed", None) is not False:
+        """transformers marks its modules of stacked experts with their layout: [experts, n, k] or its transpose."""
+        transposed = getattr(module, "is_transposed", None)
+        if id(module) not in self._in_language_model or not isinstance(transposed, bool):
             return []
         stacks = {leaf: stack.shape for leaf, stack in module.named_parameters(recurse=False) if stack.ndim == 3}
         if sum(shape[0] for shape in stacks.values()) > MAX_EXPERTS * len(stacks):
             raise InputError(f"{self.assets.label} has more than the limit of {MAX_EXPERTS:,} experts in a block.")
         return [
-            Site(f"{name}.{leaf}.{expert}", n, k, "linear", False, (), expert)
-            for leaf, (count, n, k) in stacks.items()
+            Site(f"{name}.{leaf}.{expert}", n, k, "linear", transposed, (), expert)
+            for leaf, (count, *sides) in stacks.items()
+            for n, k in [sides[::-1] if transposed else sides]
             for expert in range(count)
         ]
 

@@ -55,7 +55,7 @@ class TorchEngine:
         return cls(load_checkpoint(checkpoint, assets, runtime), assets, runtime.facts())
 
     @classmethod
-    def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False) -> Self:
+    def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False, streamed: bool = False) -> Self:
         """Torch's own fp32 products: a reference must not share a fault with our kernels."""
         torch.set_num_threads(threads)
         size = fp32_bytes(source.specs.values())
@@ -64,7 +64,7 @@ class TorchEngine:
             notice(
                 f"{source.label} takes {human_bytes(size)} in fp32, which doesn't fit: it is read from disk as it runs."
             )
-        model = load_float(source, streamed=not fits or (batches_only and size > RESIDENT_REFERENCE_BYTES))
+        model = load_float(source, streamed or not fits or (batches_only and size > RESIDENT_REFERENCE_BYTES))
         isa = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}"
         return cls(model, source.assets, {"isa": isa, "compute": "fp32", "head_compute": "fp32", "threads": threads})
 

@@ -38,7 +38,7 @@ def _forms(layer: AnyLayer, settings: QuantizeSettings) -> Sequence[AnyLayer]:
     if layer.role != "linear" and settings.head_bits != "auto":
         return [layer]
     if isinstance(layer, BlockLayer):
-        return [replace(layer, kind=kind) for kind in TYPES.values() if layer.k % kind.block_size == 0]
+        return [replace(layer, kind=kind) for kind in TYPES.values() if layer.unit % kind.block_size == 0]
     sizes = [size for size in GROUP_SIZES if layer.k % size == 0 and settings.group_size == "auto"]
     schemes = [
         replace(layer.scheme, bits=bits, group_size=size, symmetric=settings.scheme == "sym")

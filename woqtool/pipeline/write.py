@@ -98,7 +98,7 @@ def _write(
                     writer.append(name, rows)
             elif sites[0].expert is not None:
                 for expert, site in zip(chunks(name), sites, strict=True):
-                    put(site.name, site, expert)
+                    put(site.name, site, expert.swapaxes(1, 2) if site.transposed else expert)
             else:
                 put(name, sites[0], [np.concatenate(list(chunks(name))).T] if sites[0].transposed else chunks(name))
     fingerprint = source.fingerprint(checksums)

@@ -1,6 +1,7 @@
 """The engine that runs the whole forward pass in C++."""
 
-from collections import abc
+import math
+from collections import Counter, abc
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 from woqtool import _native
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.config_keys import language_model
 from woqtool.engine.interface import Decoding, Tokenizer, Tokens, require_known, score_logits, stop_tokens
-from woqtool.engine.native.config import DecoderConfig
 from woqtool.engine.native.loader import Loader
+from woqtool.engine.native.specs import AttentionSpec, DecoderConfig
 from woqtool.engine.sampling import Sampling, sampling_defaults
 from woqtool.engine.scheduler import KvCache, Scheduler, Segment, Sequence
 from woqtool.engine.tokenizer import EmbeddedTokenizer
@@ -33,11 +35,12 @@ class NativeEngine:
         self.max_context: int | None = config.context
         self.runtime: dict[str, Any] = {"engine": "native", "engine_version": versions("woqtool")} | runtime.facts()
         self._checkpoint = checkpoint
+        self._is_recurrent = any(not isinstance(layer.mixer, AttentionSpec) for layer in config.layers)
+        self._short_limit = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
         self.tokenizer: Tokenizer = EmbeddedTokenizer.of(checkpoint)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
-        self._stops = (self._generation_config or checkpoint.json_file(fmt.RESOLVED + "config.json")).get(
-            "eos_token_id"
-        )
+        resolved = checkpoint.json_file(fmt.RESOLVED + "config.json")
+        self._stops = (self._generation_config or {**language_model(resolved), **resolved}).get("eos_token_id")
         try:
             with progress(f"Loading {self.label}", checkpoint.file_bytes) as advance:
                 self.decoder = self._load(config, runtime, advance)
@@ -61,23 +64,31 @@ class NativeEngine:
         """Sequences that are alike up to their first scored position compute that much once."""
         self._prepare(sequences, [len(tokens) for tokens in sequences])
         scheduler = Scheduler(self)
-        starts = [tuple(tokens[: len(tokens) - count + 1]) for tokens, count in zip(sequences, scored, strict=True)]
-        leaders: dict[tuple[int, ...], int] = {}
-        runs: dict[int, Sequence] = {}
+        starts = [
+            (tuple(tokens[: len(tokens) - count + 1]), self.is_long(len(tokens)))
+            for tokens, count in zip(sequences, scored, strict=True)
+        ]
+        sharing, leaders, runs = Counter(starts), dict[object, Sequence](), dict[int, Sequence]()
         for index, start in enumerate(starts):
-            if leaders.setdefault(start, index) == index:
-                runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index]))
+            if start in leaders:
+                continue
+            if self._is_recurrent and sharing[start] > 1:  # a state can't go back, so it stops where they part
+                leaders[start] = scheduler.add(Sequence(list(start[0])))
+            else:
+                leaders[start] = runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index]))
         scheduler.step()
         for index, start in enumerate(starts):
             if index not in runs and scored[index] > 1:
-                runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index] - 1), runs[leaders[start]])
+                runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index] - 1), leaders[start])
         scheduler.step()
         pieces = []
         for index, start in enumerate(starts):
-            pieces.append(runs[leaders[start]].hidden[: scored[index] if leaders[start] == index else 1])
-            if leaders[start] != index and index in runs:
-                pieces.append(runs[index].hidden)
+            pieces += [] if runs.get(index) is leaders[start] else [leaders[start].hidden[:1]]
+            pieces += [runs[index].hidden] if index in runs else []
         return np.concatenate(pieces)
+
+    def is_long(self, longest: int) -> bool:
+        return longest > self._short_limit
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         out = np.empty((len(hidden), self.vocabulary), np.float32)

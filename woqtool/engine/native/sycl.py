@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.interface import Decoding, Tokens, require_known
-from woqtool.engine.native.config import DecoderConfig
 from woqtool.engine.native.cpu import NativeEngine
 from woqtool.engine.native.loader import Loader, Part
+from woqtool.engine.native.specs import DecoderConfig
 from woqtool.engine.native.sycl_memory import HEAD_ROWS, plan_memory
 from woqtool.engine.sampling import not_finite
 from woqtool.engine.scheduler import KvCache, Segment, Sequence

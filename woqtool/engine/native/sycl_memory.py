@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import Layer
-from woqtool.engine.native.config import DecoderConfig, LinearSpec
+from woqtool.engine.native.specs import AttentionSpec, DecoderConfig, LinearSpec, MlpSpec, NormSpec
 from woqtool.quant.floats import FLOAT_NAMES, FLOAT_TYPES
 from woqtool.runtime.device_matrix import dense_bytes, packed_bytes
 from woqtool.runtime.options import Runtime
 
-CHUNK_ROWS = 256  # of kernels/decoder/decoder.h
+CHUNK_ROWS = 256  # of kernels/decoder/model.h
 HEAD_ROWS = 64  # of kernels/sycl/bind_decoder.cpp
 
 
@@ -35,15 +35,18 @@ def plan_memory(
         return bias + dense_bytes(spec.n, spec.k, dtype.itemsize if dtype in FLOAT_NAMES else 4)
 
     width, vocabulary, outer = config.width, config.embedding.n, config.embedding.k
-    mixer, inner = config.layers[0].mixer, config.layers[0].feed_forward.down.k
-    queries, features = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
-    branch, rope = max(queries, inner), len(mixer.rope[0])
-    activations = width + max(width, outer) + max(queries + 2 * features, 2 * inner) + branch
+    mixer, mlps = next(config.parts(AttentionSpec)), list(config.parts(MlpSpec))
+    wide = max(sum(spec.n for spec in first) for first in (mixer.inputs, *(mlp.up for mlp in mlps)))
+    branch, features = max(mixer.out.k, *(mlp.down.k for mlp in mlps)), mixer.kv_heads * mixer.head_size
+    rope = sum(len(table.frequencies) for table in config.ropes)
+    activations = 2 * width + max(width, outer) + wide + branch
     rounded = 0 if runtime.compute == "fp32" else max(width, branch, outer)
     indices = 3  # tokens, positions and cache slots
-    workspace = CHUNK_ROWS * (activations + rounded + 2 * rope + indices) + rope + HEAD_ROWS * (outer + vocabulary + 2)
+    workspace = (
+        CHUNK_ROWS * (activations + rounded + 2 * rope + indices) + 2 * rope + HEAD_ROWS * (outer + vocabulary + 2)
+    )
     return MemoryPlan(
-        sum(map(weight_bytes, config.linears())) + 8 * sum(norm.width for norm in config.norms()),
+        sum(map(weight_bytes, config.parts(LinearSpec))) + 8 * sum(norm.width for norm in config.parts(NormSpec)),
         4 * workspace,
         2 * len(config.layers) * features * FLOAT_TYPES[runtime.kv_cache].itemsize,
     )

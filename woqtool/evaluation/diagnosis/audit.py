@@ -88,7 +88,7 @@ def _layer_findings(
         kernel.add(rows, stored)
     verdicts = {"weights": weights.verdict(weight, read), "kernel": kernel.verdict()}
     if ranking and not any(verdicts.values()):
-        ranking.keep(layer.name, layer.name, weights.relative_error)
+        ranking.keep([layer.name], layer.name, weights.relative_error)
     found = [(stage, *verdict) for stage, verdict in verdicts.items() if verdict]
     return [Finding(layer.name, stage, message, pattern.name if pattern else None) for stage, message, pattern in found]
 

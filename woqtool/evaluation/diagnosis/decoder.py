@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.native.config import DecoderConfig
 from woqtool.engine.native.cpu import NativeEngine
+from woqtool.engine.native.specs import DecoderConfig
 from woqtool.models.assets import Assets
 from woqtool.models.engines import open_native
 from woqtool.models.loading import load_checkpoint
@@ -79,6 +79,7 @@ def decoder_faults(
 def _trace(engine: NativeEngine, tokens: list[int]) -> tuple[list[Floats], Floats, Floats]:
     """What the decoder's trace sees, as [tokens, width] each, the head's input, and the last tokens' logits."""
     cache = engine.decoder.new_cache(len(tokens))
+    cache.is_long = engine.is_long(len(tokens))
     calls = []
     for part in (tokens[:-DECODED], *([token] for token in tokens[-DECODED:])):
         hidden = np.empty((len(part), engine.decoder.head_shape[1]), np.float32)

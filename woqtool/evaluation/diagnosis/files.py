@@ -186,3 +186,14 @@ def _describe(tokenizer: Any, with_pipeline: bool) -> dict[str, Any]:
 
 def _parts(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend_tokenizer.to_str())
+
+
+def folder_findings(folder: Assets, source: Assets) -> list[Finding]:
+    """For another program's model whose weights can't be imported."""
+    changes = differences(source.resolved_config, folder.resolved_config, (INERT | JUDGED_IDLE) - {"model_type"})
+    described = (_describe(assets.tokenizer, with_pipeline=False) for assets in (source, folder))
+    return [
+        *report(CONFIG, "config", {key: pair for key, pair in changes.items() if None not in pair}),
+        *report(PUBLISHED, "tokenizer", differences(*described)),
+        *template_findings("chat_template.jinja", chat_templates(folder.files), [folder.tokenizer], source),
+    ]

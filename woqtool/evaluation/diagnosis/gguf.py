@@ -1,5 +1,6 @@
 """Holds a GGUF to its source, and then llama.cpp to the GGUF. So a bad file is told from a bad runtime."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -12,8 +13,8 @@ from woqtool.evaluation.diagnosis.finding import Audit, Finding
 from woqtool.evaluation.diagnosis.gguf_weights import WeightAudit
 from woqtool.evaluation.diagnosis.ranking import Ranking
 from woqtool.evaluation.diagnosis.runtime import llama_cpp_findings
-from woqtool.formats.gguf.architectures import architecture_of
 from woqtool.formats.gguf.reader import GgufFile
+from woqtool.formats.gguf.settings import describe
 from woqtool.formats.gguf.vocabulary import Vocabulary
 from woqtool.models.source import SourceModel
 from woqtool.runtime.options import RuntimeOptions
@@ -32,7 +33,7 @@ def audit_gguf(file: GgufFile, source: SourceModel, options: RuntimeOptions, ran
             unknown.append(str(feature))
 
     def weights() -> list[Finding]:
-        is_alike = architecture_of(assets.resolved_config).name == file.architecture
+        is_alike = describe(assets.resolved_config).is_named(file.architecture)
         return WeightAudit(file, source).findings(ranking) if is_alike else []
 
     with np.errstate(all="ignore"):
@@ -54,4 +55,6 @@ def _runtime_findings(file: GgufFile, source: SourceModel, threads: int, is_soun
     except InputError as error:
         if type(error) is not InputError:
             raise
-        return [Finding("loading", "runtime", str(error))] if is_sound else []
+        # What is left of the file that the audit doesn't look at is the width of its keys' numbers.
+        stage = "config" if re.search(r"\bkey\b", str(error)) else "runtime"
+        return [Finding("loading", stage, str(error))] if is_sound else []

@@ -1,54 +1,42 @@
 """The `config`, `tokenizer` and `template` stages of a GGUF: do its keys mean to llama.cpp what the source means?"""
 
 import json
-import math
 import re
 from typing import Any
 
 import numpy as np
+from gguf import TokenType
 
 from woqtool.engine.chat import chat_templates
 from woqtool.engine.interface import added_prefix, stop_tokens
 from woqtool.evaluation.diagnosis.differences import differences, finding_id, report, template_findings
 from woqtool.evaluation.diagnosis.finding import Finding
 from woqtool.evaluation.fidelity import default_text
-from woqtool.formats.gguf.architectures import architecture_of, full_context
-from woqtool.formats.gguf.metadata import model_keys
-from woqtool.formats.gguf.names import ROPE_FACTORS, rope_factors
 from woqtool.formats.gguf.reader import GgufFile
-from woqtool.formats.gguf.settings import model_settings
-from woqtool.formats.gguf.tokenizer import SENTENCEPIECE, tokenizer_kind
+from woqtool.formats.gguf.settings import ROPE_TENSORS, describe
+from woqtool.formats.gguf.tokenizer import SENTENCEPIECE, SPLITTERS, tokenizer_kind
 from woqtool.formats.gguf.vocabulary import ADDED, PREFIX, TEMPLATE, GgufTokenizer, Vocabulary
 from woqtool.models.assets import Assets
 from woqtool.models.model_files import GENERATION_CONFIG
 from woqtool.text import parse_json
 
-TOLERANCE = 1e-5  # of a number that is kept in 32 bits
+USED = (*ADDED, TokenType.NORMAL, TokenType.BYTE)
 
 
 def config_findings(file: GgufFile, source: Assets) -> list[Finding]:
     """Raises Unsupported for a source that woq can't put in GGUF's terms."""
-    config = source.resolved_config
-    architecture = architecture_of(config)
-    if file.architecture != architecture.name:
-        message = f"It is {file.architecture}, and the source is {architecture.name}."
+    model = describe(source.resolved_config)
+    if not model.is_named(file.architecture):
+        message = f"It is {file.architecture}, and the source is {model.architecture.name}."
         return [Finding("general.architecture", "config", message)]
-    expected, found = model_settings(model_keys(config)), model_settings(file.keys)
-    # Converters differ over whether a sliding window cuts the context, and whether YaRN stretches it.
-    if found.get("context_length") in (full_context(config, architecture), config[architecture.keys["context_length"]]):
-        found["context_length"] = expected["context_length"]
-    changed = {key: pair for key, pair in differences(expected, found).items() if not _are_close(*pair)}
-    findings = [x for key, pair in changed.items() for x in report(f"{file.architecture}.{key}", "config", {key: pair})]
-    factors = np.array([] if (scaled := rope_factors(config)) is None else scaled)
-    stored = file.decode(ROPE_FACTORS) if ROPE_FACTORS in file.tensors else np.empty(0)
-    if factors.shape != stored.shape or not np.allclose(stored, factors, rtol=1e-3):
-        message = "RoPE's frequencies are not scaled as the source's are."
-        findings.append(Finding(ROPE_FACTORS, "config", message))
+    changed = model.differences(file.keys).items()
+    findings = [x for key, pair in changed for x in report(f"{file.architecture}.{key}", "config", {key: pair})]
+    for name in ROPE_TENSORS:
+        expected = model.rope_tensors.get(name, np.empty(0))
+        stored = file.decode(name) if name in file.tensors else np.empty(0)
+        if expected.shape != stored.shape or not np.allclose(stored, expected, rtol=1e-3):
+            findings.append(Finding(name, "config", "RoPE's frequencies are not scaled as the source's are."))
     return findings
-
-
-def _are_close(a: Any, b: Any) -> bool:
-    return type(a) is type(b) is float and math.isclose(a, b, rel_tol=TOLERANCE)
 
 
 def tokenizer_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
@@ -63,20 +51,27 @@ def tokenizer_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
             findings.extend(report(PREFIX + key, "tokenizer", differences({what: expected}, {what: found})))
 
     for number, token in numbers[: source.text_config.vocab_size]:
+        if number >= len(vocabulary.tokens) and number in added:  # such as the one for images
+            continue
         found = vocabulary.tokens[number] if number < len(vocabulary.tokens) else None
         if found != token and not (number in added and found == token.replace("▁", " ")):
             compare("tokens", f"token {number}", token, found)
         elif (vocabulary.types[number] in ADDED) != (number in added) and _is_marker(token, number in added):
             compare("token_type", f"whether {token} is a token of its own", number in added, number not in added)
+        elif number not in added and vocabulary.types[number] not in USED and _is_marker(token, False):
+            compare("token_type", f"whether {token} is in use", True, False)
     prefix = added_prefix(tokenizer)
     compare("add_bos_token", "what starts a text", prefix, [vocabulary.ids.get("bos")] if vocabulary.adds_bos else [])
     ends = tokenizer.encode("a")[-1] == tokenizer.eos_token_id
     compare("add_eos_token", "whether EOS ends a text", ends, vocabulary.adds_eos)
-    settings = parse_json(source.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG) or source.resolved_config
-    stops = stop_tokens(settings.get("eos_token_id"), tokenizer)
+    settings = parse_json(source.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
+    stops = stop_tokens(settings.get("eos_token_id", source.text_config.eos_token_id), tokenizer)
     is_missed = tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in vocabulary.stop_tokens
     if stops and (is_missed or vocabulary.ids.get("eos") not in stops):
         compare("eos_token_id", "EOS", tokenizer.eos_token_id, vocabulary.ids.get("eos"))
+    for name in ("eot", "eom"):
+        if name in vocabulary.ids and vocabulary.ids[name] not in stops | added:
+            compare(f"{name}_token_id", "an ordinary token that ends an answer", None, vocabulary.ids[name])
     return findings
 
 
@@ -89,7 +84,8 @@ def splitting_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
     """Raises Unsupported for a way of splitting that woq has no name for."""
     described = json.loads(source.tokenizer.backend_tokenizer.to_str())
     kind = tokenizer_kind(described)
-    if kind != vocabulary.splitter:
+    steps = {name: steps for (steps, _), name in SPLITTERS.items()}  # converters don't mind the rule for whole words
+    if steps.get(kind, kind) != steps.get(vocabulary.splitter, vocabulary.splitter):
         message = f"llama.cpp will split text as for {vocabulary.splitter}, and the source does as for {kind}."
         return [Finding(PREFIX + "pre", "tokenizer", message, id=finding_id("tokenizer", vocabulary.splitter))]
     if kind == SENTENCEPIECE:  # its scores stand for the merges, and only what they give can be compared

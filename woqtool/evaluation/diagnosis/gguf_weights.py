@@ -6,24 +6,26 @@ multiples of that, with room above the worst of llama-quantize's files of GPT-2 
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.errors import Unsupported
 from woqtool.evaluation.diagnosis import patterns
 from woqtool.evaluation.diagnosis.finding import Finding
 from woqtool.evaluation.diagnosis.patterns import Pattern
 from woqtool.evaluation.diagnosis.ranking import Ranking
 from woqtool.evaluation.diagnosis.weights import LEAST_COSINE, MOST_GAIN, REPAIRED, energy
-from woqtool.formats.gguf.architectures import architecture_of, read_settings
 from woqtool.formats.gguf.header import TensorInfo
-from woqtool.formats.gguf.names import ROPE_FACTORS, Place, paired_rows, places
+from woqtool.formats.gguf.names import Place, paired_rows, source_places, source_rows
 from woqtool.formats.gguf.reader import FLOAT_KINDS, GgufFile
+from woqtool.formats.gguf.settings import ROPE_TENSORS, describe
 from woqtool.models.source import SourceModel
-from woqtool.progress import progress
+from woqtool.progress import notice_once, progress
 from woqtool.quant.floats import contiguous, to_float32
 
 Floats = NDArray[np.float32]
@@ -32,10 +34,10 @@ Floats = NDArray[np.float32]
 TENSOR_BOUND, STRETCH_BOUND = 3.0, 2.75
 # A method that makes up for errors moves weights further. It shows in the median over a file's tensors.
 CALIBRATED_TENSOR, CALIBRATED_STRETCH = 1.5, 0.9
+MOST_CALIBRATED, MOST_MOVED, MOST_GROWTH = 2.5, 0.35, 1.15  # that median; then a tensor's further error, and gain
 LEAST_BITS = 2.1  # below this, rounding leaves too little of a weight for those bounds
 STRETCH = 32  # weights
 FLOAT_STEP, FLOAT_LEAST = 2**-8 + 2**-10, 2**-24  # a float may have gone through both bf16 and fp16
-PROFILE_ROWS = 64
 HEAD, EMBEDDING = "output.weight", "token_embd.weight"
 
 
@@ -91,6 +93,11 @@ class Distance:
             return f"Its values are {self.gain:.3g} times the source's"
         return self.beyond_calibration()
 
+    def beyond_unknown_method(self) -> str | None:
+        if not self.relative <= TENSOR_BOUND * self.expected + MOST_MOVED or self.gain > MOST_GROWTH:
+            return f"Its values are {self.relative:.1%} from the source, more than any method moves them"
+        return self.beyond_calibration()
+
     def beyond_calibration(self) -> str | None:
         """At 2 bits, making up for earlier layers can move a weight by its whole size. But the source stays in it."""
         if self.lost_rows:
@@ -114,17 +121,20 @@ class WeightAudit:
 
     def __init__(self, file: GgufFile, source: SourceModel) -> None:
         self._file, self._source = file, source
-        self._places = places(source.structure.parameters, source.assets.resolved_config)
+        self._places = source_places(source)
         by_name = {place.theirs: place for place in self._places}
+        for name in file.tensors.keys() - by_name.keys():  # llama.cpp takes experts' gate and up fused, or apart
+            if {name.replace("gate_up_exps", "up_exps"), name.replace("ffn_up_exps", "ffn_gate_up_exps")} & {*by_name}:
+                raise Unsupported(f"the tensor {name}")
         self._copy = None
         if HEAD in file.tensors and HEAD not in by_name:  # a tied head may have a copy
-            self._copy = Place(by_name[EMBEDDING].ours, HEAD, False, 0)
+            self._copy = replace(by_name[EMBEDDING], theirs=HEAD)
             self._places.append(self._copy)
 
     def findings(self, ranking: Ranking | None = None) -> list[Finding]:
-        file, known = self._file, {ROPE_FACTORS, *(place.theirs for place in self._places)}
+        file, known = self._file, {*ROPE_TENSORS, *(place.theirs for place in self._places)}
         found = [
-            Finding(name, "weights", "The source has no such tensor.") for name in file.tensors if name not in known
+            Finding(name, "weights", "The source has no such tensor.") for name in sorted(file.used_tensors() - known)
         ]
         distances: dict[Place, Distance] = {}
         with progress("Auditing", sum(tensor.size for tensor in file.tensors.values())) as advance:
@@ -136,8 +146,9 @@ class WeightAudit:
                     advance(file.tensors[place.theirs].size)
         is_calibrated, changed = self._is_calibrated(list(distances.values())), file.changed_tensors()
         for place, distance in distances.items():
-            is_loose = is_calibrated and self._site(place) and self._may_be_solved(distance.tensor)
-            fault = distance.beyond_calibration() if is_loose else distance.beyond_rounding()
+            is_loose = is_calibrated and place.is_matrix and self._may_be_solved(distance.tensor)
+            loosely = distance.beyond_calibration if file.record else distance.beyond_unknown_method
+            fault = loosely() if is_loose else distance.beyond_rounding()
             if place.theirs in changed:
                 fault = (
                     f"Its bytes are not those that woq wrote. Its values are {distance.relative:.1%} from the source"
@@ -147,40 +158,35 @@ class WeightAudit:
                 cause = f": {pattern.description}" if pattern else ""
                 message = f"{fault or 'It is far from the source'}{cause}. There it is {place.ours}."
                 found.append(Finding(place.theirs, "weights", message, pattern.name if pattern else None))
-            elif ranking and (site := self._ranked_site(place)):
-                ranking.keep(site, place.theirs, distance.relative)
+            elif ranking and self._is_ranked(place):
+                ranking.keep(place.layers, place.theirs, distance.relative)
         return found
 
     def profile(self) -> dict[str, float]:
         """By the source's names, so that a report can plot it beside a checkpoint's."""
         errors = {}
         for place in self._places:
-            if (site := self._ranked_site(place)) and not self._misfit(place):
-                _, source, stored = next(self._runs(place, [slice(0, PROFILE_ROWS)]))
-                errors[site] = math.sqrt(energy(stored - source) / (energy(source) or 1))
+            if self._is_ranked(place) and not self._misfit(place):
+                _, _, source, stored = next(self._pieces(place))
+                errors[place.layers[0]] = math.sqrt(energy(stored - source) / (energy(source) or 1))
         return {name: errors[name] for name in self._source.structure.sites if name in errors}
 
     def distance(self, place: Place, ranking: Ranking | None = None) -> Distance:
         distance = Distance(self._file.tensors[place.theirs])
-        for rows, source, stored in self._runs(place, self._file.runs(place.theirs)):
+        for expert, rows, source, stored in self._pieces(place):
             distance.add(source, stored)
-            if ranking and (site := self._ranked_site(place)):
-                ranking.add(site, rows, source, stored - source)
+            if ranking and self._is_ranked(place):
+                ranking.add(place.layers[expert], rows, source, place.with_columns(stored - source, undo=True))
         return distance
 
-    def _site(self, place: Place) -> str | None:
-        return next((site.name for site in self._source.structure.sites_of(place.ours)), None)
-
-    def _ranked_site(self, place: Place) -> str | None:
+    def _is_ranked(self, place: Place) -> bool:
         is_packed = place.theirs in self._file.tensors and self._file.tensors[place.theirs].kind not in FLOAT_KINDS
-        return self._site(place) if is_packed and place is not self._copy else None
+        return is_packed and place is not self._copy and place.layers[0] in self._source.structure.sites
 
     def _misfit(self, place: Place) -> str | None:
-        shape, tensor = self._source.structure.shapes[place.ours], self._file.tensors.get(place.theirs)
-        shape = shape[::-1] if place.flipped else shape
-        if tensor is None:
+        if (tensor := self._file.tensors.get(place.theirs)) is None:
             return f"It is missing. In the source it is {place.ours}."
-        return None if tensor.shape == shape else f"It is {list(tensor.shape)}, and {place.ours} is {list(shape)}."
+        return None if place.fits(tensor.shape) else f"It is {list(tensor.shape)}, and should be {list(place.shape)}."
 
     def _is_calibrated(self, distances: list[Distance]) -> bool:
         if settings := self._file.record.get("settings"):
@@ -189,34 +195,43 @@ class WeightAudit:
         ratios = [
             max(x.relative / CALIBRATED_TENSOR, x.worst_stretch / CALIBRATED_STRETCH) / x.expected for x in packed
         ]
-        return bool(ratios) and statistics.median(ratios) > 1
+        if not packed or statistics.median(x.relative / x.expected for x in packed) > MOST_CALIBRATED:
+            return False
+        if is_calibrated := statistics.median(ratios) > 1:
+            notice_once(f"{self._file.label} looks calibrated, so the audit sees only large faults in its weights.")
+        return is_calibrated
 
     def _may_be_solved(self, tensor: TensorInfo) -> bool:
         """An export holds as floats whatever no type can."""
         return tensor.kind not in FLOAT_KINDS or bool(self._file.record.get("settings", {}).get("exported"))
 
-    def _runs(self, place: Place, runs: Iterable[slice]) -> Iterator[tuple[slice, Floats, Floats]]:
-        """The source's rows and the stored ones, as [n, k] and in the source's order."""
-        if not place.heads and not place.flipped and len(self._source.specs[place.ours].shape) > 1:
-            for rows in runs:
-                yield rows, to_float32(self._source.read(place.ours, rows)), self._file.decode(place.theirs, rows)
+    def _pieces(self, place: Place) -> Iterator[tuple[int, Any, Floats, Floats]]:
+        """Which layer and which of its rows, then the source's values and the stored ones, in the file's order."""
+        if not place.is_matrix:
+            source = place.arrange(to_float32(self._source.read(place.ours)))
+            yield 0, slice(None), source, self._file.decode(place.theirs).reshape(source.shape)
             return
-        source, stored = self._whole(place)
-        yield slice(0, len(source)), source, stored[place.row_order(len(stored)).argsort()]
-
-    def _whole(self, place: Place) -> tuple[Floats, Floats]:
-        """Each in its own order of rows."""
-        source = self._source.read(place.ours)
-        return to_float32(contiguous(source.T if place.flipped else source)), self._file.decode(place.theirs)
+        first = 0
+        for expert, rows in place.pieces():
+            source = place.with_columns(to_float32(contiguous(source_rows(self._source, place, expert, rows))))
+            stored = self._file.decode(place.theirs, slice(first, first + len(source)))
+            first += len(source)
+            if len(stored):  # a vocabulary may end early
+                own = slice(rows.start, rows.start + len(stored)) if isinstance(rows, slice) else rows
+                yield expert, own, source[: len(stored)], stored
 
     def _pattern(self, place: Place, distance: Distance) -> Pattern | None:
-        if not place.theirs.startswith("blk."):
+        if not place.theirs.startswith("blk.") or place.experts:
             return None
-        source, stored = self._whole(place)
-        readings = [(patterns.TRANSPOSED, stored.T)] if stored.shape[:1] == stored.shape[1:] else []
-        key = {"attn_q": "head_count", "attn_k": "head_count_kv"}.get(place.theirs.split(".")[-2])
-        if key:
-            heads = read_settings(config := self._source.assets.resolved_config, architecture_of(config))[key]
-            back = paired_rows(len(stored), heads).argsort()
-            readings += [(patterns.QK_ROW_ORDER, values) for values in (stored, stored[back], stored[back][back])]
-        return next((found for found, values in readings if energy(values - source) < REPAIRED * distance.error), None)
+        source = to_float32(self._source.read(place.ours))
+        expected, stored = place.arrange(source), self._file.decode(place.theirs).reshape(place.shape)
+        readings = [(patterns.TRANSPOSED, expected.T)] if place.shape[:1] == place.shape[1:] else []
+        key = {"attn_q": "attention.head_count", "attn_k": "attention.head_count_kv"}.get(place.theirs.split(".")[2])
+        heads = describe(self._source.assets.resolved_config).settings.get(key or "")
+        if isinstance(heads, int) and len(stored) % (2 * heads) == 0:
+            order = paired_rows(len(stored), heads)
+            readings += [(patterns.QK_ROW_ORDER, expected[rows]) for rows in (order, order.argsort())]
+        elif place.rows is not None or place.column_runs is not None or place.change:
+            plain = replace(place, rows=None, column_runs=None, change=None)
+            readings.append((patterns.NOT_CONVERTED, plain.arrange(source)))
+        return next((found for found, values in readings if energy(values - stored) < REPAIRED * distance.error), None)

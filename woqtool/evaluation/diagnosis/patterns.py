@@ -24,6 +24,7 @@ NIBBLES_SWAPPED = Pattern("nibbles_swapped", "the two nibbles of each byte are s
 LAST_GROUP_DROPPED = Pattern("last_group_dropped", "the short last group is dropped")
 TRANSPOSED = Pattern("transposed", "the weight is transposed")
 QK_ROW_ORDER = Pattern("qk_row_order", "the rows of each head are not in the order that llama.cpp's RoPE expects")
+NOT_CONVERTED = Pattern("not_converted", "it is as transformers has it, and llama.cpp expects it shifted or reordered")
 
 
 def readings(weight: QuantizedWeight) -> Iterator[tuple[Pattern, NDArray[np.float32]]]:

@@ -1,6 +1,6 @@
 """Each healthy layer's share of the loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +31,10 @@ class Ranking:
     def add(self, site: str, rows: slice, source: NDArray[np.float32], error: NDArray[np.float32]) -> None:
         self._losses[site].add(rows, source, error)
 
-    def keep(self, site: str, name: str, relative_error: float) -> None:
-        """For a layer that is found healthy, under its name in the file."""
-        self._healthy.append((name, relative_error, self._losses.pop(site).total / sum(map(len, self._windows))))
+    def keep(self, sites: Sequence[str], name: str, relative_error: float) -> None:
+        """For a healthy tensor, under its name in the file. If two hold these sites, the first gets the loss."""
+        loss = sum(self._losses.pop(site).total for site in sites if site in self._losses)
+        self._healthy.append((name, relative_error, loss / sum(map(len, self._windows))))
 
     def layers(self, load: Callable[[], Engine] | None, options: RuntimeOptions) -> list[HealthyLayer]:
         """The estimates are of each layer alone and to second order, so their sum can be far from the whole. They

@@ -19,7 +19,6 @@ from woqtool.evaluation.diagnosis.kernels import noise, product
 from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.formats.gguf.decoded import DecodedEngine
 from woqtool.formats.gguf.llama_cpp import LlamaCppEngine
-from woqtool.formats.gguf.names import places
 from woqtool.formats.gguf.reader import FLOAT_KINDS, GgufFile
 from woqtool.models.blocks import main_output
 from woqtool.models.source import SourceModel
@@ -49,11 +48,11 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_sa
     logits = engine.logits(engine.hidden([tokens], [len(tokens)]))
     engine.close()
 
-    model = DecodedEngine.of_file(file, threads, batches_only=True).model
-    named = places(source.structure.parameters, source.assets.resolved_config)
-    kinds = {place.ours: file.tensors[place.theirs].kind for place in named}
+    decoded = DecodedEngine.of_file(file, threads, streamed=True)
+    model, has_experts = decoded.model, any(place.experts for place in decoded.places)
+    kinds = {name: file.tensors[place.theirs].kind for place in decoded.places for name in place.layers}
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    kinds[f"{head}.weight"] = file.tensors.get("output.weight", file.tensors["token_embd.weight"]).kind
+    kinds[head] = file.tensors.get("output.weight", file.tensors["token_embd.weight"]).kind
 
     def both(forced: list[Floats]) -> tuple[list[Floats], list[Floats]]:
         exact = _run(model, tokens, forced)
@@ -63,28 +62,32 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_sa
     names = [*(f"blk.{index}" for index in range(len(outputs))), "output"]
     before = [0, *outputs[:-1], 0]  # a block is judged by what it adds
     steps = zip(names, [*outputs, _centred(traced)], *both(outputs), before, strict=True)
-    findings = [finding for step in steps for finding in _compare(*step)]
+    findings = [finding for step in steps for finding in _compare(*step, has_experts)]
     if not findings:  # watching a run changes how llama.cpp fuses its operations
         exact, rounded = both([])
-        findings = _compare("logits", _centred(logits), exact[-1], rounded[-1], 0)
+        findings = _compare("logits", _centred(logits), exact[-1], rounded[-1], 0, has_experts)
     if has_same_keys and not splits_alike:
         message = f"llama.cpp splits a plain text otherwise than the file's keys say. {SOUND_FILE}"
         findings.append(Finding("tokenizer", "runtime", message))
     return findings
 
 
-def _compare(name: str, actual: Floats, exact: Floats, rounded: Floats, before: Any) -> list[Finding]:
-    error, explained = (_error(values - before, exact - before) for values in (actual, rounded))
+def _compare(
+    name: str, actual: Floats, exact: Floats, rounded: Floats, before: Any, has_experts: bool
+) -> list[Finding]:
+    """Any rounding sends the odd token to another expert, so with experts the median token counts."""
+    average = np.median if has_experts else np.mean
+    error, explained = (_error(values - before, exact - before, average) for values in (actual, rounded))
     if error <= NOISE_FACTOR * explained + FLOOR:
         return []
     message = f"llama.cpp is {error:.1%} from the decoded weights here, and its rounding explains {explained:.1%}."
     return [Finding(name, "runtime", f"{message} {SOUND_FILE}")]
 
 
-def _error(actual: Floats, expected: Floats) -> float:
+def _error(actual: Floats, expected: Floats, average: Any = np.mean) -> float:
     """The prompt's tokens or the single ones, whichever are worse."""
     each = np.linalg.norm(actual - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-20)
-    means = [float(part.mean()) for part in (each[:-DECODED], each[-DECODED:]) if len(part)]
+    means = [float(average(part)) for part in (each[:-DECODED], each[-DECODED:]) if len(part)]
     return math.inf if any(map(math.isnan, means)) else max(means)
 
 
@@ -123,7 +126,7 @@ def _rounded_inputs(model: Any, kinds: Mapping[str, str]) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if kind := kinds.get(f"{name}.weight"):
+            if kind := kinds.get(name):
                 hooks.enter_context(module.register_forward_pre_hook(partial(narrow, kind)))
         yield
 

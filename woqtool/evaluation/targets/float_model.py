@@ -57,8 +57,8 @@ class FloatTarget(Target):
     def shipment(self) -> Shipment:
         return shipment_of(self.files, self.files.all_files(), FloatTarget)
 
-    def require_able(self, options: RuntimeOptions, needs: Iterable[tuple[str, str]]) -> None:
-        super().require_able(options, needs)
+    def require_engine(self, options: RuntimeOptions) -> None:
+        super().require_engine(options)
         if options.engine == "native":
             notice_once(f"{self.label} is a float model, which torch runs in fp32: --engine doesn't apply to it.")
 

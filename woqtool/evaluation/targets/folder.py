@@ -1,6 +1,5 @@
 """A compressed-tensors, GPTQ or AWQ model. transformers runs it as it is, and all else uses an import in the cache."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -82,7 +81,7 @@ class FolderTarget(Quantized):
             return Facts(self._digest, self.file_bytes, None, 0)
         return replace(self.imported().facts(cache), digest=self._digest, file_bytes=self.file_bytes)
 
-    def require_able(self, options: RuntimeOptions, needs: Iterable[tuple[str, str]]) -> None:
+    def require_engine(self, options: RuntimeOptions) -> None:
         if self.engines.choose(options, self.label).engine == "transformers":
             require_loaders(str(self._declared["quant_method"]))
 
@@ -94,12 +93,14 @@ class FolderTarget(Quantized):
 
     def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
         if not is_importable(self._declared):
-            return Audit([], UNREADABLE)
+            from woqtool.evaluation.diagnosis.files import folder_findings
+
+            return Audit(folder_findings(self._assets, source.assets), UNREADABLE)
         return self._with_runtime(self.imported().audit(source, self._on_kernels(options)), source, options)
 
     def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
         if not is_importable(self._declared):
-            return Diagnosis([], UNREADABLE, [], {"engine": options.engine, "engine_version": None})
+            return Diagnosis(self.audit(source, options).findings, UNREADABLE, [], {"engine": options.engine})
         return self._with_runtime(self.imported().diagnose(source, self._on_kernels(options)), source, options)
 
     def error_profile(self, source: "SourceModel") -> dict[str, float]:

@@ -56,9 +56,12 @@ class GgufTarget(Quantized):
         file, layers = self.file, packed_layers(self.file)
         return Facts(file.digest, file.file_bytes, bits_per_weight(layers), 0 if file.record else len(layers))
 
-    def require_able(self, options: RuntimeOptions, needs: Iterable[tuple[str, str]]) -> None:
+    def require_engine(self, options: RuntimeOptions) -> None:
         if self.engines.choose(options, self.label).engine == "llama.cpp":
             require_llama_cpp()
+
+    def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:
+        self.file.require_unchanged()  # which opens it
 
     def load(self, options: RuntimeOptions) -> Engine:
         threads = options.resolve().threads
@@ -85,7 +88,7 @@ class GgufTarget(Quantized):
 
         audit = audit_gguf(self.file, source, options, ranking := Ranking(source))
         if audit.findings:  # llama.cpp may not even load it
-            runtime = {"engine": options.engine, "engine_version": None}
+            runtime = {"engine": options.engine}
             return Diagnosis(audit.findings, audit.gap, ranking.layers(None, options), runtime)
         engine = self.load(options)
         return Diagnosis([], audit.gap, ranking.layers(lambda: engine, options), engine.runtime)

@@ -80,6 +80,9 @@ class Target(ABC):
     @abstractmethod
     def require_unchanged(self) -> None: ...
 
-    def require_able(self, options: RuntimeOptions, needs: Iterable[tuple[str, str]]) -> None:
-        """Before any work. `needs` has each task with each of its kinds of request, and may be slow to go through."""
+    def require_engine(self, options: RuntimeOptions) -> None:
+        """That the one asked for can run it, and is installed."""
         self.engines.choose(options, self.label)
+
+    def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:  # noqa: B027
+        """If it is elsewhere. `needs` has each task with each of its kinds of request, and is slow to go through."""

@@ -45,7 +45,8 @@ def open_quantized(
     model: str | Path, source: Callable[[], ModelFiles] | None = None, served_name: str | None = None
 ) -> Quantized:
     path = Path(model).expanduser()
-    is_named = is_url(model) or path.is_dir() or (str(model).count("/") in (1, 2) and not path.parent.exists())
+    is_hub_id = str(model).count("/") == 1 and not path.parent.exists()
+    is_named = is_url(model) or path.is_dir() or is_hub_id or GGUF_ON_HUB.fullmatch(str(model))
     target = open_target(model, None, source, served_name) if is_named or served_name or _is_gguf(path) else None
     if isinstance(target, FloatTarget) and not path.is_dir():
         raise InputError(f"{model} is a float model. Make a checkpoint of it with `woq quantize {model}`.")

@@ -62,8 +62,7 @@ class ServerTarget(Quantized):
     def facts(self, cache: Cache) -> Facts:
         return Facts(xxhash.xxh3_128_hexdigest(self._engine.runtime["served_name"].encode()), None, None, 0)
 
-    def require_able(self, options: RuntimeOptions, needs: Iterable[tuple[str, str]]) -> None:
-        super().require_able(options, needs)
+    def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:
         for task, kind in needs:
             if kind != "generate_until":
                 self._engine.require_scores(task, by_token=task in BUILTIN_TASKS)

@@ -1,6 +1,7 @@
 """A GGUF as a float model that torch runs, from nothing but the file."""
 
-import json
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 from woqtool.checkpoint.container import TensorSpec
 from woqtool.engine.interface import Tokenizer
 from woqtool.errors import Unsupported
-from woqtool.formats.gguf.names import ROPE_FACTORS, Place, places
+from woqtool.formats.gguf.names import Place, source_places
 from woqtool.formats.gguf.reader import GgufFile
-from woqtool.formats.gguf.settings import config_of
+from woqtool.formats.gguf.settings import ROPE_FACTORS, ROPE_TENSORS, describe
+from woqtool.formats.gguf.to_config import assets_of
 from woqtool.formats.gguf.vocabulary import Vocabulary
-from woqtool.models.model_files import CONFIG
 from woqtool.models.source import SourceModel
+from woqtool.models.structure import Structure
 from woqtool.models.torch_engine import TorchEngine
 
 
@@ -26,38 +28,44 @@ class DecodedTensor:
     """Laid out as the model has it."""
 
     file: GgufFile
-    place: Place
+    places: list[Place]  # the file may have it in two parts
     spec: TensorSpec
 
     @property
     def streams(self) -> bool:
-        return len(self.spec.shape) > 1 and not self.place.heads and not self.place.flipped
+        place = self.places[0]
+        return bool(place.experts) or (place.is_matrix and place.rows is None and not place.flipped)
 
     def read(self, rows: slice | None = None) -> NDArray[Any]:
-        if self.streams:
-            return self.file.decode(self.place.theirs, rows or slice(None))
-        values = self.file.decode(self.place.theirs)
-        values = values[self.place.row_order(len(values)).argsort()]
-        return np.ascontiguousarray((values.T if self.place.flipped else values)[rows or ...])
+        count = self.spec.shape[0]
+        start, stop, _ = (rows if rows and self.streams else slice(None)).indices(count)
+        values = np.empty((stop - start, *self.spec.shape[1:]), np.float32)
+        for place in self.places:
+            each = math.prod(place.shape[1:-1])  # of the file's rows
+            wanted = slice(start * each, stop * each) if self.streams else slice(None)
+            with np.errstate(all="ignore"):
+                place.restore(self.file.decode(place.theirs, wanted), values)
+        return values if self.streams else values[rows or ...]
 
 
 class DecodedModel(SourceModel):
     """Raises Unsupported for a file that it can't stand for."""
 
     def __init__(self, file: GgufFile) -> None:
-        self.file, self.label, self.ignored = file, file.label, []
-        self._set_files({CONFIG: json.dumps(config_of(file.keys, file.tensors)).encode()})
-        self.places = places(self.structure.parameters, self.assets.resolved_config)
-        self.tensors = {}
+        self.file, self.label, self.ignored, self._latest_expert = file, file.label, [], None
+        self.assets = assets_of(file)
+        self.structure = Structure(self.assets)
+        self.places = source_places(self)
+        parts = defaultdict(list)
         for place in self.places:
-            shape, found = self.structure.shapes[place.ours], file.tensors.get(place.theirs)
-            if found is None or found.shape != shape[:: -1 if place.flipped else 1]:
+            if place.theirs not in file.tensors or not place.fits(file.tensors[place.theirs].shape):
                 raise Unsupported(f"a file whose {place.theirs} is missing, or doesn't fit its settings")
             file.decode(place.theirs, slice(0, 1))  # a type that can't be decoded shows now
-            self.tensors[place.ours] = DecodedTensor(file, place, TensorSpec(np.dtype(np.float32), shape))
-        if others := file.tensors.keys() - {ROPE_FACTORS, *(place.theirs for place in self.places)}:
+            parts[place.ours].append(place)
+        if others := file.used_tensors() - {*ROPE_TENSORS, *(place.theirs for place in self.places)}:
             raise Unsupported(f"the tensor {min(others)}")
-        self.specs = {name: tensor.spec for name, tensor in self.tensors.items()}
+        self.specs = {name: TensorSpec(np.dtype(np.float32), self.structure.shapes[name]) for name in parts}
+        self.tensors = {name: DecodedTensor(file, parts[name], spec) for name, spec in self.specs.items()}
 
     def download(self) -> None:
         self.file.paths()
@@ -65,12 +73,18 @@ class DecodedModel(SourceModel):
 
 class DecodedEngine(TorchEngine):
     file: GgufFile
+    places: list[Place]
 
     @classmethod
-    def of_file(cls, file: GgufFile, threads: int, batches_only: bool = False) -> "DecodedEngine":
-        engine = cls.of_float(DecodedModel(file), threads, batches_only)
-        engine.file = file
-        for name, frequencies in engine.model.named_buffers() if ROPE_FACTORS in file.tensors else ():
+    def of_file(cls, file: GgufFile, threads: int, streamed: bool = False) -> "DecodedEngine":
+        """When it is `streamed`, each expert is a module too."""
+        model = DecodedModel(file)
+        engine = cls.of_float(model, threads, streamed=streamed)
+        engine.file, engine.places = file, model.places
+        is_in_config = ROPE_FACTORS in describe(model.assets.resolved_config).rope_tensors
+        for name, frequencies in (
+            engine.model.named_buffers() if ROPE_FACTORS in file.tensors and not is_in_config else ()
+        ):
             if name.endswith("inv_freq"):
                 if file.tensors[ROPE_FACTORS].shape != frequencies.shape:
                     raise Unsupported(f"a file whose {ROPE_FACTORS} doesn't fit its settings")

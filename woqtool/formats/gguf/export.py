@@ -1,5 +1,6 @@
 """A checkpoint as a GGUF with the same values."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,31 +22,32 @@ FLOAT_KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     model = Description.of_checkpoint(checkpoint)
     try:
-        placed = places([*(f"{name}.weight" for name in checkpoint.layers), *checkpoint.used_floats], model.config)
+        shapes = {name: spec.shape for name, spec in checkpoint.used_floats.items()}
+        placed = places(model.described, shapes, checkpoint.layers.values())
     except Unsupported as feature:
         raise InputError(f"GGUF has no name for {feature} of {checkpoint.path}. Use another --format.") from None
-    read_weight, read_floats = lru_cache(1)(checkpoint.weight), lru_cache(1)(checkpoint.read)
+    read_weight = lru_cache(1)(checkpoint.weight)
 
     def quantized(place: Place) -> GgufTensor:
-        layer = checkpoint.layers[place.ours.removesuffix(".weight")]
-        kind = block_type(layer)
+        kinds = {block_type(checkpoint.layers[name], place.unit) for name in place.layers}
+        kind = kinds.pop() if len(kinds) == 1 else None  # a stack has one type
 
-        def read(rows: slice) -> NDArray[Any]:
-            weight = read_weight(layer.name).rows(rows)
-            return exactly(weight, kind).pack() if kind else weight.dequantize()
+        def runs() -> Iterator[NDArray[Any]]:
+            for expert, rows in place.pieces():
+                weight = read_weight(place.layers[expert]).rows(rows)
+                yield place.with_columns(exactly(weight, kind).pack() if kind else weight.dequantize())
 
-        return GgufTensor(place, kind.name if kind else "F32", (layer.n, layer.k), read)
+        return GgufTensor(place.theirs, kind.name if kind else "F32", place.shape, runs)
 
     def floats(place: Place) -> GgufTensor:
-        spec = checkpoint.floats[place.ours]
-        kept = len(spec.shape) > 1 and spec.dtype in FLOAT_NAMES and not place.theirs.startswith("position")
+        dtype = checkpoint.floats[place.ours].dtype
+        kept = place.is_matrix and dtype in FLOAT_NAMES and not place.theirs.startswith("position")
 
-        def read(rows: slice) -> NDArray[Any]:
-            values = (read_floats(place.ours).T if place.flipped else read_floats(place.ours))[rows]
-            return values if kept else to_float32(values)
+        def runs() -> Iterator[NDArray[Any]]:
+            values = checkpoint.read(place.ours)
+            yield place.arrange(values if kept else to_float32(values))
 
-        kind = FLOAT_KINDS[FLOAT_NAMES[spec.dtype]] if kept else "F32"
-        return GgufTensor(place, kind, spec.shape[::-1] if place.flipped else spec.shape, read)
+        return GgufTensor(place.theirs, FLOAT_KINDS[FLOAT_NAMES[dtype]] if kept else "F32", place.shape, runs)
 
     tensors = [floats(place) if place.ours in checkpoint.floats else quantized(place) for place in placed]
     with path.open("xb") as file:

@@ -3,21 +3,21 @@
 from woqtool.checkpoint.format import Layer
 from woqtool.errors import Unsupported
 from woqtool.formats.contents import Contents, Fit
-from woqtool.formats.gguf.architectures import Architecture, architecture_of, full_context, read_settings
+from woqtool.formats.gguf.settings import GgufModel, describe
 from woqtool.formats.gguf.tokenizer import tokenizer_kind
 from woqtool.formats.gguf.types import TYPES, BlockType
 
 BLOCK = 32
 
 
-def block_type(layer: Layer) -> BlockType | None:
-    """The smallest that holds its values exactly. None if none can."""
+def block_type(layer: Layer, unit: int = 0) -> BlockType | None:
+    """The smallest that holds its values exactly, in blocks that divide `unit`. None if none can."""
     scheme, bits = layer.scheme, layer.scheme.bits
     if layer.k % BLOCK or layer.permuted or (bits == 8 and not scheme.symmetric):
         return None
     if bits == 8:
         return TYPES["Q8_0"]
-    if layer.k % 256 == 0 and scheme.group_size % 256 == 0:  # a block of 256 has only one free scale
+    if (unit or layer.k) % 256 == 0 and scheme.group_size % 256 == 0:  # a block of 256 has only one free scale
         if bits == 2 or (bits == 3 and scheme.symmetric):
             return TYPES[f"Q{bits}_K"]
         if bits == 4 and not scheme.symmetric:
@@ -27,19 +27,21 @@ def block_type(layer: Layer) -> BlockType | None:
     return TYPES["Q4_1" if scheme.scale_dtype == "bf16" else "Q5_0"]
 
 
-def require_known(contents: Contents) -> Architecture:
+def require_known(contents: Contents) -> GgufModel:
     """Raises Unsupported for a model or a tokenizer that llama.cpp would run otherwise than transformers does."""
-    architecture = architecture_of(contents.resolved("config.json"))
+    model = describe(contents.resolved("config.json"))
     tokenizer_kind(contents.resolved("tokenizer.json"))
-    return architecture
+    return model
 
 
-def runtime_notes(contents: Contents, architecture: Architecture, packs_head: bool) -> list[str]:
-    config, notes = contents.resolved("config.json"), []
+def runtime_notes(contents: Contents, model: GgufModel, packs_head: bool) -> list[str]:
+    notes = []
     if contents.model_type == "gpt2" and packs_head:
         notes.append("llama.cpp rounds a packed head's inputs, which costs GPT-2 dearly: use --head-bits none.")
-    if (context := read_settings(config, architecture)["context_length"]) < full_context(config, architecture):
+    if (context := model.settings["context_length"]) < model.contexts[1]:
         notes.append(f"llama.cpp has no sliding window here, so the context is cut to {context:,}.")
+    if "text_config" in contents.resolved("config.json"):
+        notes.append("The GGUF has only the language model, and takes no images.")
     return notes
 
 
@@ -48,7 +50,7 @@ def assess(contents: Contents) -> Fit:
     size = sum(layer.n * kind.row_bytes(layer.k) for layer, kind in packed.items())
     fit = Fit(size + contents.float_bytes(list(packed)), runtimes=["llama.cpp", "Ollama"])
     try:
-        architecture = require_known(contents)
+        model = require_known(contents)
     except Unsupported as feature:
         fit.problems.append(f"woq's GGUF export doesn't cover {feature}. Use another --format.")
         return fit
@@ -68,5 +70,5 @@ def assess(contents: Contents) -> Fit:
         fit.notes.append("int2 and int3 take Q4_0, at 4.5 bits, so they save nothing here. Quantize with --gguf-type.")
     if len(packed) + len(loose) < len(contents.layers):
         fit.note_float_ends(contents)
-    fit.notes += runtime_notes(contents, architecture, any(layer.role != "linear" for layer in packed))
+    fit.notes += runtime_notes(contents, model, any(layer.role != "linear" for layer in packed))
     return fit

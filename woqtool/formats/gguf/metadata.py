@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gguf
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine import rope
-from woqtool.engine.config_keys import Config
 from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.formats.contents import Contents
-from woqtool.formats.gguf.architectures import architecture_of, read_settings
+from woqtool.formats.gguf.settings import GgufModel, describe
 from woqtool.formats.gguf.tokenizer import add_tokenizer
 from woqtool.text import parse_json
 
@@ -52,39 +51,25 @@ class Description:
         config, described = (parse_json(resolved.get(key, b"{}"), key) for key in ("config.json", "tokenizer.json"))
         return cls(name, config, generation, described, EmbeddedTokenizer(name, files, resolved))
 
+    @cached_property
+    def described(self) -> GgufModel:
+        return describe(self.config)
+
     def writer(self, file_type: str, vocabulary: int) -> Any:
         """A GGUFWriter that has every key, and no file."""
-        writer = gguf.GGUFWriter(None, architecture_of(self.config).name)
+        architecture = self.described.architecture.name
+        writer = gguf.GGUFWriter(None, architecture)
         writer.add_name(self.name)
         writer.add_file_type(gguf.LlamaFileType[file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _add_settings(writer, self.config)
-        for key, (theirs, kind) in SAMPLING.items():
+        for key, value in self.described.settings.items():
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"{architecture}.{key}", value, kind)
+        for key, (theirs, convert) in SAMPLING.items():
             if type(value := self.generation.get(key)) in (int, float):
-                getattr(writer, f"add_sampling_{theirs}")(kind(value))
-        stops: Any = (self.generation or self.config).get("eos_token_id")
+                getattr(writer, f"add_sampling_{theirs}")(convert(value))
+        stops: Any = (self.generation or {**self.described.config, **self.config}).get("eos_token_id")
         add_tokenizer(
             writer, self.tokenizer_file, self.tokenizer, vocabulary, stops if type(stops) is list else [stops]
         )
         return writer
-
-
-def model_keys(config: Config) -> dict[str, Any]:
-    """The architecture and its settings, as they would be read back."""
-    writer = gguf.GGUFWriter(None, architecture_of(config).name)
-    _add_settings(writer, config)
-    return {key: entry.value for key, entry in writer.kv_data[0].items()}
-
-
-def _add_settings(writer: Any, config: Config) -> None:
-    settings, rotary = read_settings(config, architecture_of(config)), config.get("rope_parameters") or {}
-    for name, value in settings.items():
-        getattr(writer, f"add_{name}")(float(value) if name.endswith("_eps") else value)
-    if rotary:
-        writer.add_rope_dimension_count(settings["key_length"])
-        writer.add_rope_freq_base(float(rotary["rope_theta"]))
-    if rotary.get("rope_type") in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rotary["rope_type"]))
-        writer.add_rope_scaling_factor(float(rotary["factor"]))
-    if rotary.get("rope_type") == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rotary[rope.ORIGINAL])

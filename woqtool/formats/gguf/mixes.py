@@ -10,8 +10,8 @@ def type_in_mix(mix: str, tensor: str, k: int, depth: int, is_head: bool) -> Blo
     if is_head:
         return holding("Q6_K", k)
     *place, module, _ = tensor.split(".")
-    block = int(place[1]) if place else 0
-    is_value, is_down = module in ("attn_v", "attn_qkv"), module == "ffn_down"
+    block = int(place[1]) if place[1:] else 0
+    is_value, is_down = module in ("attn_v", "attn_qkv"), module.startswith("ffn_down")
     is_favoured = not depth // 8 <= block < 7 * depth // 8 or (block - depth // 8) % 3 == 2
     name = mix[:4]
     if mix in ("Q4_K_M", "Q5_K_M") and (is_value or is_down) and is_favoured:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from woqtool.checkpoint.container import TensorSpec, row_runs
 from woqtool.checkpoint.format import METADATA_KEY
 from woqtool.errors import InputError, Unsupported
-from woqtool.formats.gguf.header import TensorInfo, damaged, read_header
+from woqtool.formats.gguf.header import MAX_HEADER_BYTES, TensorInfo, damaged, read_header
 from woqtool.models.model_files import ModelFiles
 from woqtool.progress import progress
 from woqtool.text import parse_json
@@ -24,6 +24,12 @@ T = TypeVar("T")
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 FLOAT_KINDS = ("F32", "F16", "BF16")
+# Its two parts, and the key that counts the second's rows.
+MERGED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
+MOST_SPARE_BLOCKS = 16
 HASH_CHUNK_BYTES = 1 << 24
 
 
@@ -40,6 +46,7 @@ class GgufFile:
         if not self.architecture or "token_embd.weight" not in self.tensors:
             kind = self.key("general.type", str)
             raise InputError(f"{label} is a GGUF of no language model{f' but of: {kind}' if kind else ''}. Give one.")
+        self._split_merged()
 
     @property
     def file_bytes(self) -> int:
@@ -69,6 +76,14 @@ class GgufFile:
                     if same >= len(matrices) - 1 and isinstance(source.get("adapter", {}), dict):
                         return record
         return {}
+
+    def used_tensors(self) -> set[str]:
+        """Without the blocks that predict further tokens."""
+        depth, spare = (
+            self.key(f"{self.architecture}.{key}", int) or 0 for key in ("block_count", "nextn_predict_layers")
+        )
+        unused = tuple(f"blk.{depth - 1 - index}." for index in range(min(spare, MOST_SPARE_BLOCKS)))
+        return {name for name in self.tensors if not name.startswith(unused)}
 
     def paths(self) -> dict[str, Path]:
         """On this machine. The first is the one to load."""
@@ -112,8 +127,13 @@ class GgufFile:
 
     @cached_property
     def digest(self) -> str:
-        tensors = [(name, x.kind, x.shape, self.checksums[name]) for name, x in self.tensors.items()]
-        return xxhash.xxh3_128_hexdigest(repr([self.keys, tensors]).encode())
+        total = xxhash.xxh3_128(repr(self.checksums).encode())
+        for name, size in self.sizes.items():  # each part's header, byte for byte
+            offsets = [tensor.offset for tensor in self.tensors.values() if self._homes[tensor.name] == name]
+            with self._location.open(name) as file:
+                total.update(file.read(min([*offsets, size, MAX_HEADER_BYTES])))
+        self.require_unchanged()
+        return total.hexdigest()
 
     def changed_tensors(self) -> list[str]:
         """Since woq wrote them, if it did."""
@@ -137,6 +157,21 @@ class GgufFile:
                 raise damaged(label, f"it has the tensor {tensor.name} twice")
             self.tensors[tensor.name], self._homes[tensor.name] = tensor, name
         return keys
+
+    def _split_merged(self) -> None:
+        """Newer converters store some pairs of weights as one."""
+        for name, whole in list(self.tensors.items()):
+            block, _, module = name.removesuffix(".weight").rpartition(".")
+            if module not in MERGED or len(whole.shape) != 2:
+                continue
+            first, second, key = MERGED[module]
+            (n, k), last = whole.shape, self.key(f"{self.architecture}.{key}", int) or 0
+            names, row_bytes = (f"{block}.{first}.weight", f"{block}.{second}.weight"), whole.nbytes // n
+            if 0 < last < n and not any(other in self.tensors for other in names):
+                del self.tensors[name]
+                for part, start, rows in zip(names, (0, n - last), (n - last, last), strict=True):
+                    offset, self._homes[part] = whole.offset + start * row_bytes, self._homes[name]
+                    self.tensors[part] = TensorInfo(part, whole.kind, (rows, k), offset, rows * row_bytes)
 
     def _other_parts(self, name: str) -> Iterator[str]:
         count = self.key("split.count", int) or 1

@@ -14,7 +14,7 @@ from woqtool.progress import notice_once, progress
 from woqtool.quant.floats import BF16
 
 DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BF16}
-ROLES = {"token_embd.weight": "embedding", "output.weight": "head"}
+ROLES = {"token_embd.weight": "embedding", "per_layer_token_embd.weight": "embedding", "output.weight": "head"}
 
 
 @dataclass(frozen=True)

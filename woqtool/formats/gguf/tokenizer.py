@@ -18,13 +18,26 @@ _TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN3_5 = (
+    _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # By the steps that split a text, and by whether a whole word in the vocabulary skips the merges.
 SPLITTERS = {
     (("gpt-2", "bytes"), False): "gpt-2",
     (("digits", "gpt-2", "bytes"), False): "smollm",
     ((_WORDS + r"\p{N}{1,3}" + _REST, "bytes"), True): "llama-bpe",
     ((_WORDS + r"\p{N}" + _REST, "bytes"), False): "qwen2",
+    ((_WORDS + r"\p{N}{1,3}" + _REST, "bytes"), False): "dbrx",
+    ((_QWEN3_5, "bytes"), False): "qwen35",
     ((_TEKKEN, "bytes"), True): "tekken",
+    ((_GPT4O, "bytes"), False): "gpt-4o",
+    ((_GPT4O, "bytes"), True): "gpt-4o",  # its merges reach every word
 }
 # llama.cpp's other names for the same.
 ALIASES = {
@@ -32,6 +45,7 @@ ALIASES = {
     "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
     "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
     "qwen2": "deepseek-r1-qwen kormo megrez stablelm2 hunyuan",
+    "dbrx": "smaug-bpe",
     "tekken": "pixtral",
 }
 # Among the tokens that llama.cpp takes for the end of generation by their text alone.
@@ -53,6 +67,8 @@ def _steps(part: Mapping[str, Any]) -> list[str]:
             return ["digits"]
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return [pattern]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            return [pattern]  # the same, since each of the patterns here matches every character
     return ["unknown"]
 
 
@@ -63,6 +79,8 @@ def tokenizer_kind(tokenizer: Mapping[str, Any]) -> str:
         raise Unsupported("a tokenizer that is not plain BPE" if model else "a model without a tokenizer")
     splitters, normalizers = _parts(tokenizer.get("pre_tokenizer")), _parts(tokenizer.get("normalizer"))
     if model.get("byte_fallback"):
+        if any("▁" in part.values() for part in normalizers):  # which leaves no space to split at
+            splitters = [part for part in splitters if part.get("pattern") != {"String": " "}]
         spaces = [part for part in splitters + normalizers if "▁" in part.values()]
         if spaces and len(spaces) == len(splitters + normalizers) and not any(part.get("split") for part in spaces):
             return SENTENCEPIECE

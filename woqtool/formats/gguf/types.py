@@ -29,7 +29,7 @@ class BlockType:
 
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-F16 = BlockType("F16", 1, 2, ())
+F16, F32 = BlockType("F16", 1, 2, ()), BlockType("F32", 1, 4, ())
 TYPES = {  # from the smallest
     kind.name: kind
     for kind in (
@@ -67,6 +67,7 @@ class BlockLayer:
     kind: BlockType
     method: str
     role: str
+    unit: int  # its type's blocks must divide this: k, or a run of columns that the file moves as one
 
     @property
     def nbytes(self) -> int:

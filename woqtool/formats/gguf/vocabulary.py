@@ -32,7 +32,7 @@ class Vocabulary:
         if model == "gpt2":
             self.splitter = usual if usual not in (None, SENTENCEPIECE) else "llama.cpp's fallback"
         else:
-            self.splitter = SENTENCEPIECE if model == "llama" else f"the model {model}"
+            self.splitter = SENTENCEPIECE if model in ("llama", "gemma4") else f"the model {model}"
         self.ids = {
             name: number
             for name in ("bos", "eos", "eot", "eom", "unknown", "padding")
@@ -43,7 +43,7 @@ class Vocabulary:
         adds_bos = file.key(PREFIX + "add_bos_token", bool)
         self.adds_bos = self.splitter in STARTS_WITH_BOS if adds_bos is None else adds_bos
         self.adds_eos = bool(file.key(PREFIX + "add_eos_token", bool))
-        self.adds_space = file.key(PREFIX + "add_space_prefix", bool) is not False
+        self.adds_space = file.key(PREFIX + "add_space_prefix", bool) is not False and model == "llama"
         keys = {key.removeprefix(TEMPLATE)[1:] or "default": key for key in file.keys if key.startswith(TEMPLATE)}
         keys = {name: key for name, key in keys.items() if key != TEMPLATE + "s"}  # which lists the names
         self.templates = {name: text for name, key in keys.items() if (text := file.key(key, str))}
@@ -84,10 +84,12 @@ class Vocabulary:
         return backend
 
     def _sentencepiece(self) -> tokenizers.Tokenizer:
-        """It joins the pair whose token scores highest."""
+        """Without merges, it joins the pair whose token scores highest."""
         by_score = sorted(range(len(self.tokens)), key=lambda number: -self.scores[number])
         pieces = [self.tokens[number] for number in by_score if self.types[number] == TokenType.NORMAL]
-        pairs = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), 64))]
+        pairs = [merge.partition(" ")[::2] for merge in self.merges] or [
+            (piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), 64))
+        ]
         backend, normalizers, decoders = (
             self._bpe(pairs, byte_fallback=True),
             tokenizers.normalizers,

@@ -3,9 +3,9 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, BinaryIO
 
 import gguf
@@ -13,10 +13,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec, as_bytes, row_runs
+from woqtool.checkpoint.container import as_bytes
 from woqtool.checkpoint.format import METADATA_KEY
 from woqtool.formats.gguf.metadata import Description
-from woqtool.formats.gguf.names import ROPE_FACTORS, Place, rope_factors
 from woqtool.formats.gguf.types import TYPES
 from woqtool.progress import progress
 from woqtool.quant.floats import contiguous
@@ -29,10 +28,10 @@ RECORD_ROOM = 256  # for the facts that a run adds to its settings
 
 @dataclass(frozen=True)
 class GgufTensor:
-    place: Place
+    name: str
     kind: str
     shape: tuple[int, ...]
-    read: Callable[[slice], NDArray[Any]]  # some rows as they are stored, but in the model's order
+    runs: Callable[[], Iterable[NDArray[Any]]]  # its bytes, in order
 
     @property
     def byte_shape(self) -> tuple[int, ...]:
@@ -41,12 +40,6 @@ class GgufTensor:
     @property
     def nbytes(self) -> int:
         return int(np.prod(self.byte_shape))
-
-    def runs(self) -> Iterator[NDArray[Any]]:
-        if self.place.heads or self.place.flipped or len(self.shape) == 1:
-            yield self.read(slice(None))[self.place.row_order(self.shape[0])]
-        else:
-            yield from map(self.read, row_runs(TensorSpec(np.dtype(np.float32), self.shape)))
 
 
 def aligned(size: int) -> int:
@@ -58,9 +51,8 @@ class GgufWriter:
         """`record` goes in the key `woq`, with each tensor's type and checksum. It is padded, so that the header's
         length depends on none of those."""
         self._model, self._tensors, self._record = model, list(tensors), record
-        if (factors := rope_factors(model.config)) is not None:
-            place = Place(ROPE_FACTORS, ROPE_FACTORS, False, 0)
-            self._tensors.append(GgufTensor(place, "F32", factors.shape, lambda _: factors))
+        for name, factors in model.described.rope_tensors.items():
+            self._tensors.append(GgufTensor(name, "F32", factors.shape, partial(list, [factors])))
 
     @cached_property
     def header_bytes(self) -> int:
@@ -82,7 +74,7 @@ class GgufWriter:
                     checksum.update(data)
                     advance(len(data))
                 file.write(bytes(-tensor.nbytes % ALIGNMENT))
-                sums[tensor.place.theirs] = [tensor.kind, checksum.hexdigest()]
+                sums[tensor.name] = [tensor.kind, checksum.hexdigest()]
         header = self._header(facts(), sums)
         assert (len(header), file.tell()) == (self.header_bytes, self.file_bytes)
         file.seek(0)
@@ -92,12 +84,12 @@ class GgufWriter:
         kinds = Counter(tensor.kind for tensor in self._tensors if tensor.kind in TYPES and tensor.kind != "F16")
         usual = kinds.most_common(1)[0][0] if kinds else "F16"
         writer = self._model.writer(f"MOSTLY_{FILE_TYPES.get(usual, usual)}", self._tensors[0].shape[0])
-        longest = {tensor.place.theirs: [max(TYPES, key=len), "0" * 16] for tensor in self._tensors}
+        longest = {tensor.name: [max(TYPES, key=len), "0" * 16] for tensor in self._tensors}
         room = len(_compact({**self._record, "tensors": longest})) + RECORD_ROOM
         writer.add_string(METADATA_KEY, _compact({**self._record, **facts, "tensors": sums}).ljust(room))
         for tensor in self._tensors:
             kind = gguf.GGMLQuantizationType[tensor.kind]
-            writer.add_tensor_info(tensor.place.theirs, tensor.byte_shape, np.dtype(np.uint8), tensor.nbytes, kind)
+            writer.add_tensor_info(tensor.name, tensor.byte_shape, np.dtype(np.uint8), tensor.nbytes, kind)
         header = io.BytesIO()
         writer.fout, writer.state = [header], gguf.WriterState.EMPTY
         writer.write_header_to_file()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from woqtool.checkpoint.format import EXPERTS
 from woqtool.formats.gguf.types import AnyLayer, BlockLayer
 from woqtool.methods.mixed_bits.widths import fused_family
 
@@ -15,8 +16,10 @@ Forms = Mapping[str, Sequence[AnyLayer]]  # those that each layer may take, from
 def allocate(forms: Forms, costs: Mapping[str, Sequence[float]], budget: int) -> dict[str, AnyLayer]:
     """`budget` is in bytes, and holds at least the smallest forms. `costs` lacks layers that were not measured."""
     groups: dict[object, list[str]] = {}
-    for name, (first, *_) in forms.items():  # llama.cpp fuses no layers
-        groups.setdefault(name if isinstance(first, BlockLayer) else (fused_family(name), first.k), []).append(name)
+    for name, (first, *_) in forms.items():
+        # llama.cpp fuses no layers, but a stack of experts is one tensor.
+        in_gguf = name.rpartition(".")[0] if EXPERTS in name else name
+        groups.setdefault(in_gguf if isinstance(first, BlockLayer) else (fused_family(name), first.k), []).append(name)
     # A layer that was never measured is taken for a typical one, and not for one that doesn't matter.
     ratios = [np.divide(costs[name], _guess(forms[name])).mean() for name in costs]
     typical = float(np.median(ratios)) if ratios else 1

@@ -1,0 +1,109 @@
+// The mixers that keep a state of a fixed size. Each token's arithmetic is the same in a prefill and alone.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/cpu_ops.h"
+
+namespace woq {
+namespace {
+
+// In double, whose last bit the narrowing hides.
+float softplus(double x) { return static_cast<float>(x > 20 ? x : std::log1p(std::exp(x))); }
+
+}  // namespace
+
+void CpuOps::convolve(const Convolution& convolution, Index layer, Segments segments, Rows x,
+                      FunctionRef<void(Index, float*)> finish) const {
+  const Index channels = convolution.channels();
+  const Index past = convolution.taps - 1;
+  // From `past` rows before the segment's first.
+  const auto input = [&](const Segment<KvCache>& segment, Index place) -> const float* {
+    return place < past ? segment.cache->state(layer) + place * channels : x.row(segment.first_row + place - past);
+  };
+  for (const Segment<KvCache>& segment : segments) {
+    if (segment.first_position > 0) continue;
+    std::fill_n(segment.cache->state(layer), segment.cache->format()[layer].state_floats, 0.0F);
+  }
+  for_each_row(segments.back().first_row + segments.back().rows, [&](Index row) {
+    thread_local Buffer buffer;
+    const auto& segment = *(std::ranges::upper_bound(segments, row, {}, &Segment<KvCache>::first_row) - 1);
+    auto* sums = buffer.reserve<float>(channels);
+    std::ranges::copy(convolution.bias, sums);
+    for (Index tap = 0; tap <= past; ++tap) {
+      ops_->add_products(&convolution.weights[tap * channels], input(segment, row - segment.first_row + tap), channels,
+                         sums);
+    }
+    finish(row, sums);
+  });
+  for (const Segment<KvCache>& segment : segments) {
+    for (Index place = 0; place < past; ++place) {
+      std::copy_n(input(segment, segment.rows + place), channels, segment.cache->state(layer) + place * channels);
+    }
+  }
+}
+
+void CpuOps::run(const Model<CpuOps>::GatedConvolution& mixer, Index layer, Segments segments, float* in, float* out) {
+  const Index width = mixer.outputs();
+  for_each_row(segments.back().first_row + segments.back().rows, [&](Index row) {
+    float* gate = in + 3 * row * width;
+    for (Index i = 0; i < width; ++i) gate[i] *= gate[2 * width + i];
+  });
+  convolve(mixer.convolution, layer, segments, {in, 3 * width}, [&](Index row, const float* values) {
+    const float* gate = in + (3 * row + 1) * width;
+    for (Index i = 0; i < width; ++i) out[row * width + i] = values[i] * gate[i];
+  });
+}
+
+void CpuOps::run(const Model<CpuOps>::DeltaNet& net, Index layer, Segments segments, float* in, float* out) {
+  const Index channels = net.convolution.channels();
+  const Index stride = net.inputs();
+  const Index key_width = net.key_heads * net.key_size;
+  auto* mixed = scratch_.reserve<float>((segments.back().first_row + segments.back().rows) * channels);
+  float* strengths = in + channels + net.outputs();
+  float* decays = strengths + net.value_heads;
+  convolve(net.convolution, layer, segments, {in, stride}, [&](Index row, const float* values) {
+    float* queries = mixed + row * channels;
+    ops_->activate(Activation::kSilu, values, nullptr, channels, queries);
+    for (float* head = queries; head < queries + key_width; head += net.key_size) {
+      ops_->normalize(net.query_norm->view(), head, net.key_size, head);
+      ops_->normalize(net.key_norm->view(), head + key_width, net.key_size, head + key_width);
+    }
+    for (Index head = 0; head < net.value_heads; ++head) {
+      float& strength = strengths[row * stride + head];
+      float& decay = decays[row * stride + head];
+      strength = 1 / (1 + exponential(smaller(-strength, 88.0F)));
+      decay = exponential(-net.decay_rates[head] * softplus(decay + net.step_biases[head]));
+    }
+  });
+  team_.for_each(std::ssize(segments) * net.value_heads, [&](Index item) {
+    thread_local Buffer buffer;
+    const Segment<KvCache>& segment = segments[item / net.value_heads];
+    const Index head = item % net.value_heads;
+    const float* first = mixed + segment.first_row * channels;
+    const float* queries = first + head / (net.value_heads / net.key_heads) * net.key_size;
+    float* state = segment.cache->state(layer) + round_up(net.convolution.history_floats(), kPanel);
+    auto* values = buffer.reserve<float>(segment.rows * net.value_size);
+    for (Index column = 0; column < net.value_size; column += kDeltaStrip) {
+      ops_->delta_rule({.queries = queries,
+                        .keys = queries + key_width,
+                        .values = first + 2 * key_width + head * net.value_size + column,
+                        .stride = channels,
+                        .strengths = strengths + segment.first_row * stride + head,
+                        .decays = decays + segment.first_row * stride + head,
+                        .gate_stride = stride,
+                        .tokens = segment.rows,
+                        .key_size = net.key_size,
+                        .columns = std::min(kDeltaStrip, net.value_size - column),
+                        .state = state + head * net.head_floats() + column * net.key_size,
+                        .out = values + column,
+                        .out_stride = net.value_size});
+    }
+    for (Index row = segment.first_row; row < segment.first_row + segment.rows; ++row, values += net.value_size) {
+      ops_->normalize(net.output_norm->view(), values, net.value_size, values);
+      ops_->activate(Activation::kSilu, in + row * stride + channels + head * net.value_size, values, net.value_size,
+                     out + row * net.outputs() + head * net.value_size);
+    }
+  });
+}
+
+}  // namespace woq

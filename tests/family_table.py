@@ -1,0 +1,28 @@
+"""The table in docs/families.md, from the code's own rows: `python -m tests.family_table`."""
+
+import transformers
+
+from tests import families
+from woqtool.engine.native.config import interpret
+from woqtool.engine.native.families import FAMILIES
+from woqtool.formats.gguf.architectures import ARCHITECTURES
+
+REAL = {"llama": "SmolLM2-135M", "gpt2": "GPT-2", "granite": "Granite 3.3 2B", "smollm3": "SmolLM3-3B"}
+
+
+def table():
+    settings = {family: changes for family, changes, *_ in reversed(families.MODELS.values())}
+    lines = ["| `model_type` | Native, on a CPU | Native, on SYCL | GGUF architecture | Real weights tested |"]
+    lines.append("|---|---|---|---|---|")
+    for kind in sorted(FAMILIES):
+        config = (
+            families.config_of(kind, settings[kind]) if kind in settings else transformers.AutoConfig.for_model(kind)
+        )
+        lack = interpret(config.to_dict()).beyond_plain_attention()
+        gguf = f"`{ARCHITECTURES[kind].name}`" if kind in ARCHITECTURES else "no"
+        lines.append(f"| `{kind}` | yes | {f'no: {lack}' if lack else 'yes'} | {gguf} | {REAL.get(kind, 'none')} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(table())
