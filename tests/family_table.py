@@ -6,6 +6,7 @@ from tests import families
 from woqtool.engine.native.config import interpret
 from woqtool.engine.native.families import FAMILIES
 from woqtool.formats.gguf.architectures import ARCHITECTURES
+from woqtool.models.assets import Assets
 
 REAL = {"llama": "SmolLM2-135M", "gpt2": "GPT-2", "granite": "Granite 3.3 2B", "smollm3": "SmolLM3-3B"}
 
@@ -18,7 +19,9 @@ def table():
         config = (
             families.config_of(kind, settings[kind]) if kind in settings else transformers.AutoConfig.for_model(kind)
         )
-        lack = interpret(config.to_dict()).beyond_plain_attention()
+        lack = interpret(
+            Assets({"config.json": config.to_json_string().encode()}, kind).resolved_config
+        ).beyond_plain_attention()
         gguf = f"`{ARCHITECTURES[kind].name}`" if kind in ARCHITECTURES else "no"
         lines.append(f"| `{kind}` | yes | {f'no: {lack}' if lack else 'yes'} | {gguf} | {REAL.get(kind, 'none')} |")
     return "\n".join(lines)

@@ -31,7 +31,7 @@ def measure(*command: object) -> Run:
         return Run(output.read(), seconds, usage.ru_maxrss * 1024)
 
 
-def float_gguf(model: Path, llama_cpp: Path) -> Path:
+def float_gguf(model: Path) -> Path:
     if not (gguf := model / "float.gguf").exists():
-        measure(sys.executable, llama_cpp / "convert_hf_to_gguf.py", model, "--outtype=bf16", "--outfile", gguf)
+        measure(*WOQ, "quantize", model, "--gguf-type=F16", "--head-bits=none", "-o", gguf)
     return gguf

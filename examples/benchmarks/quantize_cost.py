@@ -8,20 +8,18 @@ from pathlib import Path
 from measure import WOQ, float_gguf, measure
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("model", type=Path, help="a float model's folder, as from random_llama.py")
-parser.add_argument(
-    "llama_cpp", type=Path, help="llama.cpp's source, built for this CPU in build/. Its converter needs sentencepiece"
-)
+parser.add_argument("model", type=Path, help="a float model's folder, as from random_model.py")
+parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs, built for this CPU")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 model, threads = arguments.model, arguments.threads
 
-gguf, packed = float_gguf(model, arguments.llama_cpp), model / "packed.safetensors"
+gguf, packed = float_gguf(model), model / "packed.safetensors"
 
 ratios = []
 for _ in range(arguments.rounds):
-    peer = measure(arguments.llama_cpp / "build/bin/llama-quantize", "--pure", gguf, model / "q.gguf", "Q4_0", threads)
+    peer = measure(arguments.llama_cpp / "llama-quantize", "--pure", gguf, model / "q.gguf", "Q4_0", threads)
     ours = measure(*WOQ, "quantize", model, "-o", packed, "--force", "--threads", threads, "--json")
     seconds = json.loads(ours.output)["seconds"]
     ratios.append(seconds / peer.seconds)

@@ -14,9 +14,12 @@ namespace woq {
 
 using Index = std::ptrdiff_t;
 
-enum class FloatType : uint8_t { kFp32, kBf16, kFp16 };
+// kByte is only for the KV cache: an integer, stored plus 128.
+enum class FloatType : uint8_t { kFp32, kBf16, kFp16, kByte };
 
-static constexpr Index size_of(FloatType type) { return type == FloatType::kFp32 ? 4 : 2; }
+static constexpr Index size_of(FloatType type) {
+  return type == FloatType::kFp32 ? 4 : type == FloatType::kByte ? 1 : 2;
+}
 static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

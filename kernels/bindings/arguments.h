@@ -55,7 +55,10 @@ Enum choose(std::string_view name, std::initializer_list<std::string_view> names
 }
 
 inline FloatType float_type(std::string_view name) { return choose<FloatType>(name, {"fp32", "bf16", "fp16"}); }
-inline Compute compute_type(std::string_view name) { return choose<Compute>(name, {"fp32", "int8", "bf16"}); }
+inline bool has_two_terms(std::string_view compute) { return compute == "int8x2"; }
+inline Compute compute_type(std::string_view name) {
+  return has_two_terms(name) ? Compute::kInt8 : choose<Compute>(name, {"fp32", "int8", "bf16"});
+}
 
 inline void require_scheme(Index n, Index k, int bits, Index group_size) {
   constexpr Index kLongestSide = Index{1} << 30;

@@ -23,9 +23,9 @@ class GuardedDecoder {
  public:
   GuardedDecoder(const CpuModel& model, std::string_view isa, const ThreadTeam& team, std::string_view cache_dtype)
       : decoder_((check_model(model), model), CpuOps(usable_isa(isa).row_ops(), team.threads())),
-        format_(cache_format(model, float_type(cache_dtype))) {
+        format_(cache_format(model, choose<FloatType>(cache_dtype, {"fp32", "bf16", "fp16", "int8"}))) {
     for (const LayerFormat& layer : format_) require(layer.head_size <= kMaxHeadSize, "a head is too large");
-    require(float_type(cache_dtype) != FloatType::kBf16, "the cache is fp16 or fp32");
+    require(cache_dtype != "bf16", "the cache is fp32, fp16 or int8");
   }
 
   [[nodiscard]] std::tuple<Index, Index> head_shape() const {
@@ -35,7 +35,7 @@ class GuardedDecoder {
   [[nodiscard]] Index cache_bytes(Index capacity) const {
     require(capacity > 0 && capacity <= Index{1} << 24, "a cache holds from 1 to 2^24 positions");
     Index bytes = 0;
-    for (const LayerFormat& layer : format_) bytes += layer.bytes(capacity);
+    for (const LayerFormat& layer : format_) bytes += layer.bytes(capacity) + layer.scale_bytes(capacity);
     return bytes;
   }
 
@@ -106,7 +106,8 @@ void bind_weights(nb::module_& module) {
             Linear linear;
             for (const auto& [packed, dense, bias] : parts) {
               require(!packed != !dense, "a part is packed or dense");
-              packed ? linear.append(packed, usable_isa(isa).gemm(compute_type(compute)), copy_of(bias))
+              packed ? linear.append(packed, usable_isa(isa).gemm(compute_type(compute)), copy_of(bias),
+                                     has_two_terms(compute))
                      : linear.append(dense, copy_of(bias));
             }
             new (self) Linear(std::move(linear));

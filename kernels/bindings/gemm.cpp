@@ -66,7 +66,7 @@ void multiply(const PackedMatrix& weight, const Array<const float, 2>& x,
   require_shape(x, {m, weight.layout().k}, "x");
   require_shape(out, {m, weight.layout().n}, "out");
   if (bias) require_shape(*bias, {weight.layout().n}, "bias");
-  const Matmul matmul{usable_isa(isa).gemm(compute_type(compute)), team};
+  const Matmul matmul{usable_isa(isa).gemm(compute_type(compute)), team, has_two_terms(compute)};
   const nb::gil_scoped_release unlocked;
   matmul(x.data(), m, weight, bias ? bias->data() : nullptr, out.data());
 }

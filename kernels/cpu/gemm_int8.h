@@ -18,7 +18,6 @@ struct Int8Block {
 
 template <class V>
 static void prepare_int8(const Layout& layout, const float* x, Index stride, Index rows, std::byte* out) {
-  constexpr float kTiny = 0x1p-120F;  // below this 127 / largest overflows
   auto* blocks = reinterpret_cast<Int8Block*>(out);
   for (Index row = 0; row < rows; ++row) {
     for (Index first = 0; first < layout.steps; first += layout.span_steps) {
@@ -29,7 +28,7 @@ static void prepare_int8(const Layout& layout, const float* x, Index stride, Ind
         const float largest = V::largest_magnitude(inputs);
         Int8Block& block = blocks[step * rows + row];
         block.scale = largest / 127;  // NaN and infinity reach the output through this
-        if (largest >= kTiny && bits_of(largest) < kInfinityBits) {
+        if (largest >= kTinyBlock && bits_of(largest) < kInfinityBits) {
           block.sum = V::store_int8(inputs, 127 / largest, block.values);
         } else {
           block.sum = 0;

@@ -8,6 +8,7 @@ namespace woq {
 
 enum class Compute : uint8_t { kFp32, kInt8, kBf16 };
 constexpr int kComputeTypes = 3;
+constexpr float kTinyBlock = 0x1p-120F;  // of int8 activations: below this 127 / largest overflows
 
 // Activations are cut into row tiles. A tile of r rows is [steps][r] blocks, each of 32 inputs of one row.
 struct Tile {
@@ -102,6 +103,7 @@ struct RowOps {
   Softmax (*exponentiate)(float* scores, Index count);
   // Returns the power of two that `out` must be multiplied by: 1, unless the largest value is out of fp16's range.
   float (*narrow_to_fp16)(const float* x, Index count, uint16_t* out);
+  float (*narrow_to_bytes)(const float* x, Index count, uint8_t* out);  // returns their scale
   void (*dense)(const DenseProduct& job);
   void (*add_products)(const float* a, const float* b, Index count, float* to);
   void (*add_scaled)(const float* x, float gain, Index count, float* to);

@@ -91,11 +91,24 @@ static inline Softmax exponentiate(float* scores, Index count) {
   return {peak, sum_of(count, [&](Index i) { return scores[i]; })};
 }
 
+// NaN, if any is.
+static WOQ_INLINE float largest_magnitude(const float* x, Index count) {
+  uint32_t largest = 0;
+  for (Index i = 0; i < count; ++i) largest = larger(largest, bits_of(x[i]) & ~kSignBit);
+  return float_of(largest);
+}
+
+static inline float narrow_to_bytes(const float* __restrict x, Index count, uint8_t* __restrict out) {
+  const float peak = larger(largest_magnitude(x, count), kTinyBlock);
+  // The sum's last byte is the rounded product, plus 128.
+  for (Index i = 0; i < count; ++i) out[i] = static_cast<uint8_t>(bits_of(x[i] * (127 / peak) + (0x1.8p23F + 128)));
+  return peak / 127;
+}
+
 static inline float narrow_to_fp16(const float* __restrict x, Index count, uint16_t* __restrict out) {
   constexpr float kLargest = 65504;
   constexpr float kSmallestNormal = 0x1p-14F;
-  const float peak =
-      reduce(count, 0.0F, [&](Index i) { return larger(x[i], -x[i]); }, [](float a, float b) { return larger(a, b); });
+  const float peak = largest_magnitude(x, count);
   const float power_of_two = float_of(bits_of(peak) & kInfinityBits);
   const bool out_of_range = peak > kLargest || (peak < kSmallestNormal && power_of_two > 0);
   const float scale = out_of_range ? power_of_two : 1;
@@ -146,7 +159,8 @@ static inline void delta_rule(const DeltaJob& job) {
 }
 
 static constexpr RowOps row_ops(decltype(RowOps::dense) dense) {
-  return {normalize, activate, exponentiate, narrow_to_fp16, dense, add_products, add_scaled, cap, delta_rule};
+  return {normalize,    activate,   exponentiate, narrow_to_fp16, narrow_to_bytes, dense,
+          add_products, add_scaled, cap,          delta_rule};
 }
 
 }  // namespace woq

@@ -132,7 +132,13 @@ void multiply_dense(const DenseProduct& job) {
     for (Index row = 0; row < job.rows; ++row) std::memset(out + row * job.out_stride, 0, kPanel * sizeof(float));
     for (Index i = 0; i < job.k; ++i) {
       float column[kPanel];
-      widen(job.panels + panel * job.panel_bytes + i * job.input_bytes, job.type, kPanel, column);
+      const std::byte* from = job.panels + panel * job.panel_bytes + i * job.input_bytes;
+      if (job.type == FloatType::kByte) {
+        for (Index lane = 0; lane < kPanel; ++lane)
+          column[lane] = static_cast<float>(read_as<uint8_t>(from + lane) - 128);
+      } else {
+        widen(from, job.type, kPanel, column);
+      }
       for (Index row = 0; row < job.rows; ++row) {
         add_product(column, job.x[row * job.x_stride + i], out + row * job.out_stride);
       }
@@ -142,11 +148,7 @@ void multiply_dense(const DenseProduct& job) {
 
 // All that prepare_int8 needs of a vector vocabulary.
 struct Plain {
-  static float largest_magnitude(const float* inputs) {
-    uint32_t largest = 0;
-    for (Index i = 0; i < kStep; ++i) largest = larger(largest, bits_of(inputs[i]) & ~kSignBit);
-    return float_of(largest);
-  }
+  static float largest_magnitude(const float* inputs) { return woq::largest_magnitude(inputs, kStep); }
 
   static int32_t store_int8(const float* inputs, float factor, int8_t* to) {
     int32_t sum = 0;

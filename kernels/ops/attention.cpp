@@ -7,8 +7,9 @@ namespace woq {
 namespace {
 
 constexpr Index kChunk = kKeyChunk;
-constexpr Index kBlockRows = 48;  // queries that share a pass over the keys
-constexpr Index kSplitBelow = 4;  // blocks for each thread, under which a context's chunks are shared out too
+constexpr Index kBlockRows = 48;   // queries that share a pass over the keys
+constexpr Index kMergedAlone = 2;  // chunks, up to which merging costs less than calling other threads
+constexpr Index kSplitBelow = 4;   // blocks for each thread, under which a context's chunks are shared out too
 
 // Some tokens' queries for all the heads that share one KV head: one small GEMM against each chunk.
 struct Block {
@@ -76,15 +77,22 @@ class Attention {
                 cache.keys(job_.layer, block.kv_head) + format.slot(start) / kPanel * format.key_panel_bytes(),
                 format.type, ceil_div(count, kPanel), format.key_panel_bytes(), line_bytes, scores, kChunk});
     const auto scales = cache.scales(job_.layer, block.kv_head);
+    const Index scaled = std::clamp(std::ssize(scales) - format.slot(start), Index{0}, count);
+    float key_scales[kChunk];
+    float value_scales[kChunk];
+    for (Index i = 0; i < scaled; ++i) {
+      key_scales[i] = scales[format.slot(start) + i].key;
+      value_scales[i] = scales[format.slot(start) + i].value;
+    }
     for (Index row = 0; row < rows; ++row) {
       const Index own = position(block, row / group_);
       const Index begin = std::clamp(first_visible(own) - start, Index{0}, count);
       const Index end = std::clamp(own + 1 - start, begin, count);
       float* line = scores + row * kChunk;
-      const Index scaled_end = std::min(end, std::ssize(scales) - start);
-      for (Index i = begin; i < scaled_end; ++i) line[i] *= scales[start + i].key;
+      const Index scaled_end = std::min(end, scaled);
+      for (Index i = begin; i < scaled_end; ++i) line[i] *= key_scales[i];
       const Softmax softmax = begin < end ? ops_.exponentiate(line + begin, end - begin) : Softmax{0, 0};
-      for (Index i = begin; i < scaled_end; ++i) line[i] *= scales[start + i].value;
+      for (Index i = begin; i < scaled_end; ++i) line[i] *= value_scales[i];
       std::fill(line, line + begin, 0.0F);
       std::fill(line + end, line + count, 0.0F);
       out.peak(row) = softmax.peak;
@@ -162,13 +170,13 @@ void attend_split(const Attention& attention, Index blocks, const ThreadTeam& te
     attention.attend_chunk(attention.block(item / chunks, blocks), first + item % chunks,
                            attention.partial_at(data + item * floats));
   });
-  for (Index index = 0; index < blocks; ++index) {
+  (chunks > kMergedAlone ? team : ThreadTeam(1)).for_each(blocks, [&](Index index) {
     const Block block = attention.block(index, blocks);
     const Partial sums = attention.partial_at(data + index * chunks * floats);
     for (Index chunk = 1; chunk < chunks; ++chunk)
       attention.merge(block, attention.partial_at(sums.data + chunk * floats), sums);
     attention.finish(block, sums);
-  }
+  });
 }
 
 }  // namespace

@@ -8,15 +8,19 @@
 namespace woq {
 
 void CpuOps::for_each_row(Index rows, FunctionRef<void(Index)> body) const {
-  constexpr Index kRowsPerItem = 8;
-  team_.for_each(ceil_div(rows, kRowsPerItem), [&](Index item) {
-    for (Index row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row) body(row);
+  const Index each = std::clamp(rows / team_.threads() / 2, Index{1}, Index{8});
+  team_.for_each(ceil_div(rows, each), [&](Index item) {
+    for (Index row = item * each; row < std::min(rows, (item + 1) * each); ++row) body(row);
   });
 }
 
 void CpuOps::for_each_run(Index count, FunctionRef<void(Index, Index)> body) const {
   constexpr Index kRun = 1 << 14;
   team_.for_each(ceil_div(count, kRun), [&](Index item) { body(item * kRun, std::min(kRun, count - item * kRun)); });
+}
+
+const Segment<KvCache>& CpuOps::segment_of(Segments segments, Index row) {
+  return *(std::ranges::upper_bound(segments, row, {}, &Segment<KvCache>::first_row) - 1);
 }
 
 void CpuOps::read(const float* from, Index count, float* host) { std::copy_n(from, count, host); }
@@ -50,7 +54,14 @@ void CpuOps::linear(const Linear& linear, const float* x, Index rows, float* out
 }
 
 void CpuOps::activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const {
-  for_each_row(rows, [&](Index row) { ops_->activate(kind, x.row(row), gated.row(row), width, out + row * width); });
+  constexpr Index kRun = 1024;  // so that a lone token's is shared out too
+  const Index runs = ceil_div(width, kRun);
+  for_each_row(rows * runs, [&](Index item) {
+    const Index row = item / runs;
+    const Index first = item % runs * kRun;
+    ops_->activate(kind, x.row(row) + first, gated.data == nullptr ? nullptr : gated.row(row) + first,
+                   std::min(kRun, width - first), out + row * width + first);
+  });
 }
 
 void CpuOps::keep_rows(std::span<const int32_t> rows, Index width, float* x) {
@@ -104,7 +115,6 @@ void CpuOps::run(const Attention& attention, Index layer, Segments segments, flo
   const Heads& heads = attention.heads;
   const Index stride = attention.inputs();
   const Index rows = segments.back().first_row + segments.back().rows;
-  const Index group = heads.queries / heads.keys;
   const bool has_keys = attention.shared_layer < 0;
   const auto normalize_all_heads = [&](const Norm* norm, float* x) {
     if (norm == nullptr || norm->width() == heads.size) return;
@@ -113,25 +123,27 @@ void CpuOps::run(const Attention& attention, Index layer, Segments segments, flo
   };
   normalize_all_heads(attention.query_norm.get(), in);
   if (has_keys) normalize_all_heads(attention.key_norm.get(), in + heads.query_width());
-  team_.for_each(std::ssize(segments) * heads.keys, [&](Index item) {
+  for_each_row(rows, [&](Index row) {
+    const auto& segment = segment_of(segments, row);
+    const Index position = segment.first_position + row - segment.first_row;
+    const Index periods = attention.temperature == 0 ? 0 : position / attention.temperature_period;
+    const float warmth = 1 + attention.temperature * static_cast<float>(std::log1p(periods));
+    float* head = in + row * stride;
+    for (Index query = 0; query < heads.queries; ++query, head += heads.size) {
+      prepare_head(head, attention, attention.query_norm.get(), row, attention.score_scale * warmth);
+    }
+    for (Index key = 0; has_keys && key < heads.keys; ++key, head += heads.size) {
+      prepare_head(head, attention, attention.key_norm.get(), row, 1);
+      float* value = head + heads.key_width();
+      if (attention.value_norm) ops_->normalize(attention.value_norm->view(), value, heads.size, value);
+    }
+  });
+  (rows > 1 ? team_ : ThreadTeam(1)).for_each(has_keys ? std::ssize(segments) * heads.keys : 0, [&](Index item) {
     const Segment<KvCache>& segment = segments[item / heads.keys];
     const Index head = item % heads.keys;
     for (Index token = 0; token < segment.rows; ++token) {
-      const Index row = segment.first_row + token;
-      const Index position = segment.first_position + token;
-      const Index periods = attention.temperature == 0 ? 0 : position / attention.temperature_period;
-      const float warmth = 1 + attention.temperature * static_cast<float>(std::log1p(periods));
-      float* queries = in + row * stride;
-      for (Index query = head * group; query < (head + 1) * group; ++query) {
-        prepare_head(queries + query * heads.size, attention, attention.query_norm.get(), row,
-                     attention.score_scale * warmth);
-      }
-      if (!has_keys) continue;
-      float* key = queries + (heads.queries + head) * heads.size;
-      float* value = key + heads.key_width();
-      prepare_head(key, attention, attention.key_norm.get(), row, 1);
-      if (attention.value_norm) ops_->normalize(attention.value_norm->view(), value, heads.size, value);
-      segment.cache->write(layer, head, position, key, value, *ops_);
+      const float* key = in + (segment.first_row + token) * stride + (heads.queries + head) * heads.size;
+      segment.cache->write(layer, head, segment.first_position + token, key, key + heads.key_width(), *ops_);
     }
   });
   attend({heads,

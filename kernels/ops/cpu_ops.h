@@ -61,6 +61,7 @@ class CpuOps {
   // An expert, and one of its rows: the row's place among all rows' choices.
   using Choice = std::pair<int32_t, int32_t>;
 
+  static const Segment<KvCache>& segment_of(Segments segments, Index row);
   void for_each_row(Index rows, FunctionRef<void(Index)> body) const;
   void for_each_run(Index count, FunctionRef<void(Index first, Index count)> body) const;
 

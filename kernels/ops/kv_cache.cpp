@@ -21,7 +21,9 @@ KvCache::KvCache(CacheFormat format, Index capacity) : format_(std::move(format)
   Index bytes = 0;
   for (const LayerFormat& layer : format_) {
     starts_.push_back(std::exchange(bytes, bytes + layer.bytes(capacity)));
-    scales_.emplace_back(layer.heads);
+    for (std::vector<Scales>& scales : scales_.emplace_back(layer.heads)) {
+      scales.reserve(layer.scale_bytes(capacity) / layer.heads / sizeof(Scales));
+    }
   }
   data_.reserve(bytes);
 }
@@ -56,14 +58,20 @@ void KvCache::write(Index layer, Index head, Index position, const float* key, c
   std::byte* value_row = values(layer, head) + format.slot(position) * format.value_bytes();
   const Index size = format.head_size;
   if (format.type == FloatType::kFp32) return store(key, value, size, position % kPanel, key_panel, value_row);
-  uint16_t halves[2][kMaxHeadSize];
-  const Scales own{ops.narrow_to_fp16(key, size, halves[0]), ops.narrow_to_fp16(value, size, halves[1])};
-  store(halves[0], halves[1], size, position % kPanel, key_panel, value_row);
-  std::vector<Scales>& scales = scales_[layer][head];
-  if (own.key != 1 || own.value != 1 || position < std::ssize(scales)) {
-    scales.resize(position);
-    scales.push_back(own);
+  Scales own;
+  if (format.type == FloatType::kByte) {
+    uint8_t bytes[2][kMaxHeadSize];
+    own = {ops.narrow_to_bytes(key, size, bytes[0]), ops.narrow_to_bytes(value, size, bytes[1])};
+    store(bytes[0], bytes[1], size, position % kPanel, key_panel, value_row);
+  } else {
+    uint16_t halves[2][kMaxHeadSize];
+    own = {ops.narrow_to_fp16(key, size, halves[0]), ops.narrow_to_fp16(value, size, halves[1])};
+    store(halves[0], halves[1], size, position % kPanel, key_panel, value_row);
   }
+  std::vector<Scales>& scales = scales_[layer][head];
+  const Index slot = format.slot(position);
+  if (slot >= std::ssize(scales) && (own.key != 1 || own.value != 1)) scales.resize(slot + 1);
+  if (slot < std::ssize(scales)) scales[slot] = own;
 }
 
 }  // namespace woq

@@ -14,7 +14,7 @@ constexpr Index kKeyChunk = 128;  // positions that attention takes at once
 // What one layer keeps of a sequence.
 struct LayerFormat {
   Index heads = 0, head_size = 0;     // of keys and values
-  FloatType type = FloatType::kFp16;  // or fp32
+  FloatType type = FloatType::kFp16;  // or fp32, or bytes
   Index window = 0;
   Index ring = 0;          // with a window: the positions that are kept, a multiple of kKeyChunk
   Index state_floats = 0;  // of a recurrent layer
@@ -31,6 +31,9 @@ struct LayerFormat {
   }
   [[nodiscard]] Index state_bytes() const { return round_up(state_floats, kPanel) * size_of(FloatType::kFp32); }
   [[nodiscard]] Index bytes(Index capacity) const { return state_bytes() + heads * head_bytes(capacity); }
+  [[nodiscard]] Index scale_bytes(Index capacity) const {
+    return type == FloatType::kByte ? heads * panels(capacity) * kPanel * 2 * size_of(FloatType::kFp32) : 0;
+  }
 };
 
 using CacheFormat = std::vector<LayerFormat>;
@@ -40,7 +43,7 @@ using CacheFormat = std::vector<LayerFormat>;
 // [slot][head_size, padded to 16].
 class KvCache {
  public:
-  // What one position's stored key and value must be multiplied by, where fp16 can't hold them as they are.
+  // What one position's stored key and value must be multiplied by: as bytes, or where fp16 can't hold them.
   struct Scales {
     float key = 1, value = 1;
   };
@@ -71,7 +74,7 @@ class KvCache {
   [[nodiscard]] std::byte* values(Index layer, Index head) const {
     return keys(layer, head) + format_[layer].panels(capacity_) * format_[layer].key_panel_bytes();
   }
-  // By position, up to the last one that has any. For nearly all models that is none.
+  // By slot, up to the last one that has any. In fp16, for nearly all models, that is none.
   [[nodiscard]] std::span<const Scales> scales(Index layer, Index head) const { return scales_[layer][head]; }
 
   bool is_long = false;  // see Rope

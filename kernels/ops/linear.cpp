@@ -39,9 +39,10 @@ void multiply_dense(const DenseMatrix& weight, const float* x, Index m, const fl
 
 }  // namespace
 
-void Linear::append(std::shared_ptr<const PackedMatrix> weight, const GemmKernel& kernel, std::vector<float> bias) {
+void Linear::append(std::shared_ptr<const PackedMatrix> weight, const GemmKernel& kernel, std::vector<float> bias,
+                    bool two_terms) {
   const Layout layout = weight->layout();
-  append({std::move(weight), &kernel, nullptr, std::move(bias)}, layout.n, layout.k);
+  append({std::move(weight), &kernel, nullptr, std::move(bias), two_terms}, layout.n, layout.k);
 }
 
 void Linear::append(std::shared_ptr<const DenseMatrix> weight, std::vector<float> bias) {
@@ -76,7 +77,7 @@ void Linear::apply(const float* x, Index rows, float* out, bool accumulate, cons
     };
     const float* bias = part.bias.empty() ? nullptr : part.bias.data();
     if (part.packed) {
-      Matmul{*part.kernel, team}(x, rows, inputs_, *part.packed, bias, deliver);
+      Matmul{*part.kernel, team, part.two_terms}(x, rows, inputs_, *part.packed, bias, deliver);
     } else {
       multiply_dense(*part.dense, x, rows, bias, ops, team, deliver);
     }

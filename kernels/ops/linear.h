@@ -14,7 +14,8 @@ namespace woq {
 class Linear {
  public:
   // `bias` has a value for each output, or none.
-  void append(std::shared_ptr<const PackedMatrix> weight, const GemmKernel& kernel, std::vector<float> bias);
+  void append(std::shared_ptr<const PackedMatrix> weight, const GemmKernel& kernel, std::vector<float> bias,
+              bool two_terms = false);
   void append(std::shared_ptr<const DenseMatrix> weight, std::vector<float> bias);
 
   [[nodiscard]] Index inputs() const { return inputs_; }
@@ -31,6 +32,7 @@ class Linear {
     const GemmKernel* kernel;
     std::shared_ptr<const DenseMatrix> dense;
     std::vector<float> bias;
+    bool two_terms = false;
     Index first_output = 0;
   };
 

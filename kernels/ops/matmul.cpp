@@ -24,7 +24,7 @@ class Pass {
         m_(m),
         direct_(m <= kernel_.direct_limit),
         tile_rows_(direct_ ? kernel_.direct_rows : kernel_.tile_rows),
-        block_rows_(round_up(ceil_div(m, ceil_div(m, kBlockRows)), tile_rows_)),
+        block_rows_(round_up(ceil_div(m, ceil_div(m, kBlockRows)), std::lcm(tile_rows_, matmul.two_terms ? 2 : 1))),
         row_bytes_(layout_.steps * kernel_.block_bytes) {
     const bool wide = layout_.panels >= 2 * kItemPanels * matmul.team.threads();
     const Index unit = direct_ ? (wide ? kItemPanels : 2) : std::lcm(Index{2}, kernel_.tile_panels);
@@ -102,15 +102,47 @@ class Pass {
   std::byte* blocks_ = nullptr;
 };
 
+void run_pass(const Matmul& matmul, const float* x, Index m, Index stride, const PackedMatrix& weight,
+              const float* bias, Epilogue epilogue) {
+  const Pass pass(matmul, weight, m);
+  matmul.team.for_each(pass.tiles(), [&](Index tile) { pass.prepare(tile, x, stride); });
+  matmul.team.for_each(pass.items(), [&](Index item) { epilogue(pass.compute(item, bias)); });
+}
+
+// What prepare_int8 rounds away.
+void write_remainder(const float* x, Index k, float* out) {
+  for (Index first = 0; first < k; first += kStep) {
+    const Index end = std::min(first + kStep, k);
+    float largest = kTinyBlock;
+    for (Index i = first; i < end; ++i) largest = larger(largest, larger(x[i], -x[i]));
+    for (Index i = first; i < end; ++i) out[i] = x[i] - round_even(x[i] * (127 / largest)) * (largest / 127);
+  }
+}
+
+void run_two_terms(const Matmul& matmul, const float* x, Index m, Index stride, const PackedMatrix& weight,
+                   const float* bias, Epilogue epilogue) {
+  thread_local Buffer buffer;
+  const Index k = weight.layout().k;
+  auto* terms = buffer.reserve<float>(2 * m * k);
+  matmul.team.for_each(m, [&](Index row) {
+    write_remainder(x + row * stride, k, std::copy_n(x + row * stride, k, terms + 2 * row * k));
+  });
+  run_pass(matmul, terms, 2 * m, k, weight, nullptr, [&](const OutputBlock& block) {
+    for (float* row = block.data; row < block.data + block.rows * block.stride; row += 2 * block.stride) {
+      for (Index i = 0; i < block.columns; ++i) row[i] += row[block.stride + i];
+      for (Index i = 0; bias != nullptr && i < block.columns; ++i) row[i] += bias[block.first_column + i];
+    }
+    epilogue({block.first_row / 2, block.rows / 2, block.first_column, block.columns, block.data, 2 * block.stride});
+  });
+}
+
 }  // namespace
 
 void Matmul::operator()(const float* x, Index m, Index stride, const PackedMatrix& weight, const float* bias,
                         Epilogue epilogue) const {
+  const auto run = two_terms ? run_two_terms : run_pass;
   for (Index first = 0; first < m; first += kPassRows) {
-    const Pass pass(*this, weight, std::min(kPassRows, m - first));
-    team.for_each(pass.tiles(), [&](Index tile) { pass.prepare(tile, x + first * stride, stride); });
-    team.for_each(pass.items(), [&](Index item) {
-      OutputBlock block = pass.compute(item, bias);
+    run(*this, x + first * stride, std::min(kPassRows, m - first), stride, weight, bias, [&](OutputBlock block) {
       block.first_row += first;
       epilogue(block);
     });

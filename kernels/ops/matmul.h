@@ -22,6 +22,9 @@ using Epilogue = FunctionRef<void(const OutputBlock&)>;
 struct Matmul {
   const GemmKernel& kernel;
   const ThreadTeam& team;
+  // With an int8 kernel: what rounding takes from a row is multiplied too, as a row of its own. That gives about 16
+  // bits.
+  bool two_terms = false;
 
   // x has m rows that are `stride` floats apart. `bias` is [n], or null.
   void operator()(const float* x, Index m, Index stride, const PackedMatrix& weight, const float* bias,

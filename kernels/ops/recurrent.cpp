@@ -26,7 +26,7 @@ void CpuOps::convolve(const Convolution& convolution, Index layer, Segments segm
   }
   for_each_row(segments.back().first_row + segments.back().rows, [&](Index row) {
     thread_local Buffer buffer;
-    const auto& segment = *(std::ranges::upper_bound(segments, row, {}, &Segment<KvCache>::first_row) - 1);
+    const auto& segment = segment_of(segments, row);
     auto* sums = buffer.reserve<float>(channels);
     std::ranges::copy(convolution.bias, sums);
     for (Index tap = 0; tap <= past; ++tap) {

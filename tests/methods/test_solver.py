@@ -87,10 +87,10 @@ def test_degenerate_groups_and_inputs(symmetric, scale_dtype):
     weights = torch.stack([0 * noise, 0 * noise + 0.37, noise, -noise, 1e-30 * noise, 6e4 * noise])
     x = correlated(3, 64, 0)
     x[:, 5], x[:, 6] = 0, x[:, 7]
-    inputs = x.T @ x, len(x)
-    weight = Solver(*inputs).solve(weights, UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products()))
+    solver = Solver(x.T @ x, len(x))
+    weight = solver.solve(weights, UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products()))
     scales = to_float32(weight.scales)
-    assert inputs.extra_damping and np.isfinite(scales).all() and (scales != 0).all()
+    assert solver.extra_damping and np.isfinite(scales).all() and (scales != 0).all()
     errors = np.abs(weight.dequantize() - weights.numpy()).max(axis=1)
     assert (errors <= [0, 0.01, 0.25, 0.25, 1e-7, 1.5e4]).all()
 

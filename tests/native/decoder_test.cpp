@@ -101,7 +101,8 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute,
       mixer.key_norm = unit;  // longer keys would make the state grow
     });
     layer.mlp = {};
-    layer.experts = {linear(14, 40, FloatType::kFp32), {}, 3, false, nullptr};
+    layer.experts = {
+        linear(14, 40, FloatType::kFp32), {}, 3, false, floats(14, 1), nullptr, nullptr, nullptr, nullptr, nullptr};
     while (layer.experts.mlps.size() < 14) layer.experts.mlps.push_back(mlp());
     model.logit_cap = 3;
   }
@@ -112,7 +113,7 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute,
 // The first `prefill` tokens at once, then one at a time.
 std::vector<float> run(const Isa& isa, Activation activation, int threads, Index prefill, bool is_hybrid = false) {
   const bool exact = activation == Activation::kGelu || activation == Activation::kRelu;
-  const FloatType cache_type = exact ? FloatType::kFp32 : FloatType::kFp16;
+  const FloatType cache_type = exact ? FloatType::kFp32 : is_hybrid ? FloatType::kByte : FloatType::kFp16;
   Decoder<CpuOps> decoder(make_model(isa, activation, exact ? Compute::kFp32 : Compute::kInt8, is_hybrid),
                           CpuOps(isa.row_ops(), threads));
   KvCache cache(cache_format(decoder.model(), cache_type), kTokens);

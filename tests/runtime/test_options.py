@@ -19,7 +19,7 @@ from woqtool.runtime.options import ISAS, RuntimeOptions
 
 def test_auto_is_the_best_isa_and_int8_with_a_float_head():
     runtime = RuntimeOptions().resolve()
-    assert (runtime.isa, runtime.compute, runtime.head_compute) == (hardware.usable_isas()[-1], "int8", "fp32")
+    assert (runtime.isa, runtime.compute, runtime.head_compute) == (hardware.usable_isas()[-1], "int8", "int8x2")
     assert RuntimeOptions(compute="int8").resolve().head_compute == "int8"
 
 

@@ -4,6 +4,7 @@ import re
 import statistics
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,26 @@ import psutil
 from woqtool.bench import limits
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.engine.interface import Decoding, Engine
+from woqtool.engine.interface import Decoding, Engine, Tokens
+from woqtool.engine.native.config import read_decoder_config
 from woqtool.engine.native.cpu import NativeEngine
-from woqtool.errors import InputError
+from woqtool.engine.native.specs import ExpertsSpec
+from woqtool.errors import InputError, Unsupported
 from woqtool.models.engines import load_checkpoint_engine
 from woqtool.option import require, whole
 from woqtool.progress import progress
 from woqtool.runtime import hardware, sycl
 from woqtool.runtime.options import RuntimeOptions
 
+MOST_SEQUENCES = 256
 
-def run(path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_tokens: int, repeats: int) -> dict[str, Any]:
+
+def run(
+    path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_tokens: int, repeats: int, sequences: int = 1
+) -> dict[str, Any]:
     for option, value in (("--prompt-tokens", prompt_tokens), ("--new-tokens", new_tokens), ("--repeats", repeats)):
         require(option, value, whole(most=2**22))
+    require("--sequences", sequences, whole(most=MOST_SEQUENCES))
     started = time.perf_counter()
     checkpoint = Checkpoint(path)
     engine = load_checkpoint_engine(checkpoint, options)
@@ -35,19 +43,18 @@ def run(path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_token
         raise InputError(
             f"This takes {prompt_tokens + new_tokens} tokens, and the context holds {context}. Lower --prompt-tokens."
         )
-    prompt = np.random.default_rng(0).integers(engine.vocabulary, size=prompt_tokens).tolist()
-    _time(engine, prompt[:16], 1)  # starts the threads, and touches the workspace
+    prompts = np.random.default_rng(0).integers(engine.vocabulary, size=(sequences, prompt_tokens)).tolist()
+    _time(engine, [prompts[0][:16]], 1)  # starts the threads, and touches the workspace
     timings = []
     with progress("Timing", repeats) as advance:
         for _ in range(repeats):
-            timings.append(_time(engine, prompt, new_tokens))
+            timings.append(_time(engine, prompts, new_tokens))
             advance(1)
     prefill, decode = map(statistics.median, zip(*timings, strict=True))
     peak = _peak_memory()  # before the bandwidth test's own buffer
-    cache_bytes = engine.decoder.cache_bytes(prompt_tokens + new_tokens) if isinstance(engine, NativeEngine) else None
-    read = _weight_bytes(checkpoint) + (cache_bytes or 0) * (prompt_tokens + new_tokens / 2) / (
-        prompt_tokens + new_tokens
-    )
+    length = prompt_tokens + new_tokens
+    cache_bytes = sequences * engine.decoder.cache_bytes(length) if isinstance(engine, NativeEngine) else None
+    read = _weight_bytes(checkpoint, sequences) + (cache_bytes or 0) * (length - new_tokens / 2) / length
     bandwidth = limits.bandwidth(options.resolve()) if options.device == "cpu" else None
     return {
         "cpu": hardware.cpu_name(),
@@ -56,9 +63,10 @@ def run(path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_token
         "bits_per_weight": bits_per_weight(checkpoint.layers.values()),
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
+        "sequences": sequences,
         "load_seconds": load_seconds,
-        "prefill_tokens_per_s": prompt_tokens / prefill,
-        "decode_tokens_per_s": new_tokens / decode,
+        "prefill_tokens_per_s": sequences * prompt_tokens / prefill,
+        "decode_tokens_per_s": sequences * new_tokens / decode,
         "seconds_to_first_token": prefill,
         "peak_memory_bytes": peak,
         "kv_cache_bytes": cache_bytes,
@@ -69,25 +77,32 @@ def run(path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_token
     }
 
 
-def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, float]:
-    """Seconds to the first token, and for that many more."""
-    times = [time.perf_counter()]
+def _time(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+    """Seconds to the first tokens, and for that many more."""
+    times = {0: time.perf_counter()}
 
-    def never_done(*_: object) -> bool:
-        times.append(time.perf_counter())
+    def never_done(_: int, tokens: Tokens) -> bool:
+        times[len(tokens)] = time.perf_counter()
         return False
 
-    engine.generate([prompt], Decoding(new_tokens + 1, never_done))
-    return times[1] - times[0], times[-1] - times[1]
+    engine.generate(prompts, Decoding(new_tokens + 1, never_done))
+    return times[1] - times[0], times[new_tokens + 1] - times[1]
 
 
-def _weight_bytes(checkpoint: Checkpoint) -> int:
-    """What one token reads: all but the tables that it only looks one row up in."""
-    sizes = {name: layer.nbytes for name, layer in checkpoint.layers.items()}
+def _weight_bytes(checkpoint: Checkpoint, sequences: int) -> float:
+    """What one step reads: all but the tables that it only looks rows up in, and the experts that it passes over."""
+    sizes: dict[str, float] = {name: layer.nbytes for name, layer in checkpoint.layers.items()}
     sizes |= {name: spec.nbytes for name, spec in checkpoint.used_floats.items()}
+    with suppress(Unsupported):
+        config = read_decoder_config(checkpoint)
+        sizes = {name: size for name, size in sizes.items() if name.startswith((config.root, "lm_head"))}
+        for experts in config.parts(ExpertsSpec):
+            for name in {spec.name for mlp in experts.mlps for spec in (*mlp.up, mlp.down)} & sizes.keys():
+                sizes[name] *= 1 - (1 - experts.chosen / len(experts.mlps)) ** sequences
     tables = [size for name, size in sizes.items() if any(word in name for word in ("embed", "wte", "wpe"))]
+    shared = [size for name, size in sizes.items() if re.search(r"(embed_tokens|embed_in|embeddings|wte)(\.|$)", name)]
     tied = not any("lm_head" in name for name in sizes)
-    return sum(sizes.values()) - sum(tables) + (max(tables, default=0) if tied else 0)
+    return sum(sizes.values()) - sum(tables) + (max(shared, default=0) if tied else 0)
 
 
 def _peak_memory() -> int:

@@ -15,8 +15,8 @@ from woqtool.formats.gguf.blocks import AnyWeight, round_blocks
 from woqtool.formats.gguf.types import AnyLayer, BlockLayer
 from woqtool.models.blocks import Whole, find_blocks
 from woqtool.models.loading import load_with
+from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
-from woqtool.models.structure import Site
 from woqtool.models.tensors import to_torch
 from woqtool.progress import notice
 from woqtool.quant.rounding import round_to_nearest

@@ -82,6 +82,7 @@ def model(
     prompt_tokens: Annotated[int, typer.Option(metavar="N", help="The length of the prefill.")] = 512,
     new_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to decode after it.")] = 64,
     repeats: Annotated[int, typer.Option(metavar="N", help="Rounds, of which the median counts.")] = 3,
+    sequences: Annotated[int, typer.Option(metavar="N", help="How many run at once. Rates are their sum.")] = 1,
     json: options.Json = False,
     debug: options.Debug = False,
     **given: Any,
@@ -89,7 +90,7 @@ def model(
     """Time prefill and decode, and measure the peak memory."""
     from woqtool.bench.model import run
 
-    found = run(path, RuntimeOptions(**given), prompt_tokens, new_tokens, repeats)
+    found = run(path, RuntimeOptions(**given), prompt_tokens, new_tokens, repeats, sequences)
     if json:
         print_json(found)
         return

@@ -22,7 +22,8 @@ from woqtool.models.assets import Assets
 from woqtool.models.loading import require_fit
 from woqtool.models.model_files import CONFIG
 from woqtool.models.renaming import DiskNames
-from woqtool.models.structure import Site, Structure
+from woqtool.models.site import Site
+from woqtool.models.structure import Structure
 from woqtool.quant.floats import FLOAT_TYPES, from_float32
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.text import parse_json, to_json

@@ -15,9 +15,9 @@ from woqtool.formats.packing import Incoming
 from woqtool.models import model_files
 from woqtool.models.fp8 import has_fp8
 from woqtool.models.renaming import ConvertedTensor
+from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
 from woqtool.models.stored import LazyTensor
-from woqtool.models.structure import Site
 from woqtool.quant.weight import QuantizedWeight, stack
 from woqtool.text import parse_json
 

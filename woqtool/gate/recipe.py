@@ -37,7 +37,14 @@ DEFAULT_MARGIN = 0.02
 SHARES = ("acc", "acc_norm", "exact_match", "top1")
 FINDING_ID = re.compile(r"(config|tokenizer|template)-[0-9a-f]{10}")
 RULE_KINDS = ("max", "min", "max_drop", "max_ratio", "no_worse_than")
-RUNTIME_DEFAULTS = {"compute": "auto", "isa": "auto", "threads": None, "engine": "auto", "device": "cpu"}
+RUNTIME_DEFAULTS = {
+    "compute": "auto",
+    "isa": "auto",
+    "threads": None,
+    "engine": "auto",
+    "device": "cpu",
+    "kv_dtype": "auto",
+}
 
 
 @dataclass(frozen=True)

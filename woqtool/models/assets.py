@@ -11,15 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto import configuration_auto, modeling_auto
+from transformers.models.auto import configuration_auto
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 from transformers.utils import import_utils
 
 from woqtool.advice import quantized_refusal, take_declaration
 from woqtool.checkpoint import format as fmt
 from woqtool.engine import rope
 from woqtool.engine.chat import chat_templates
+from woqtool.engine.config_keys import unknown_keys
+from woqtool.engine.native.families import FAMILIES
 from woqtool.errors import InputError, WoqError, first_line
-from woqtool.models.idle_keys import without_idle_keys
 from woqtool.models.model_files import CONFIG, VOCABULARY_FILES, matching
 from woqtool.models.tokenizer import VARIED_TEXT, load_tokenizer
 from woqtool.overrides import overridden
@@ -65,7 +71,13 @@ class Assets:
         if self.config.model_type == "rwkv":  # it would rescale weights in place, which fp32 has no need of
             self.config.rescale_every = 0
         self.text_config = self.config.get_text_config()
-        self.model_class = self._choose_class()
+        self.class_name = self._choose_class()
+
+    @cached_property
+    def model_class(self) -> Any:
+        # Importing GPT-Neo makes transformers look for a flash-attention kernel on the Hub, and load it.
+        with overridden(import_utils, "is_flash_attn_kernel_fallback_available", lambda *_, **__: False):
+            return getattr(transformers, self.class_name)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -120,7 +132,12 @@ class Assets:
 
     @cached_property
     def resolved_config(self) -> dict[str, Any]:
-        return without_idle_keys(self.config_with_defaults, type(self.config), self.model_class)
+        config = self.config_with_defaults
+        if (family := FAMILIES.get(config["model_type"])) and not unknown_keys(config, family.known_keys):
+            return config
+        from woqtool.models.idle_keys import without_idle_keys  # which needs torch
+
+        return without_idle_keys(config, type(self.config), self.model_class)
 
     def embedded(self) -> dict[str, bytes]:
         """A checkpoint's files, by tensor name. For readers without transformers they include the config with its
@@ -184,14 +201,14 @@ class Assets:
             "Use a version of the model that transformers supports itself."
         )
 
-    def _choose_class(self) -> Any:
+    def _choose_class(self) -> str:
         config, model_type = self.config, self.config.model_type
-        name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
         if self.text_config is not config:  # a wrapper: take the class that holds the towers too
-            name = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model_type, name)
+            name = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model_type, name)
         saved_as = str((config.architectures or [model_type])[0])
         other_head = "For" in saved_as and not saved_as.endswith(("CausalLM", "ConditionalGeneration"))
-        encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
             getattr(config, "is_decoder", False) or getattr(config, "causal", False)
         )
         if (
@@ -215,6 +232,4 @@ class Assets:
             ):
                 raise self._remote_code()
             notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
-        # Importing GPT-Neo makes transformers look for a flash-attention kernel on the Hub, and load it.
-        with overridden(import_utils, "is_flash_attn_kernel_fallback_available", lambda *_, **__: False):
-            return getattr(transformers, name)
+        return name

@@ -50,6 +50,7 @@ def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> E
     if config := native_config(checkpoint, options):
         require_context(options, config.context, str(checkpoint.path))
         return open_native(checkpoint, config, options.resolve(), options.context)
+    require_no_kv_dtype(options, str(checkpoint.path))
     from woqtool.models.torch_engine import TorchEngine
 
     engine = TorchEngine.of_checkpoint(checkpoint, options.resolve())
@@ -62,6 +63,11 @@ def load_float_engine(source: "SourceModel", options: RuntimeOptions, batches_on
 
     require_context(options, source.assets.max_context, source.label)
     return TorchEngine.of_float(source, options.resolve().threads, batches_only)
+
+
+def require_no_kv_dtype(options: RuntimeOptions, label: str) -> None:
+    if options.kv_dtype != "auto":
+        raise InputError(f"--kv-dtype is for the native engine, which won't run {label}. Leave it out.")
 
 
 def require_context(options: RuntimeOptions, limit: int | None, label: str) -> None:

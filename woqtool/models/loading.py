@@ -23,8 +23,9 @@ from woqtool.models.modules import (
     WeightView,
     refuse_to_save,
 )
+from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
-from woqtool.models.structure import Site, Structure, build_skeleton
+from woqtool.models.structure import Structure, build_skeleton
 from woqtool.models.tensors import to_torch
 from woqtool.progress import progress
 from woqtool.runtime import sycl

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from woqtool.checkpoint.container import TensorSpec, row_runs
 from woqtool.errors import InputError
+from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
-from woqtool.models.structure import Site
 from woqtool.models.tensors import to_numpy, to_torch
 from woqtool.progress import notice
 from woqtool.quant.weight import QuantizedWeight

@@ -1,4 +1,7 @@
-"""A float model, read tensor by tensor and row by row, under the names of the loaded model."""
+"""A float model, read tensor by tensor and row by row, under the names of the loaded model.
+
+What needs torch or transformers is imported where it is used, since a PlainSource needs neither.
+"""
 
 import codecs
 import re
@@ -13,14 +16,11 @@ from numpy.typing import NDArray
 from woqtool.advice import quantized_refusal
 from woqtool.checkpoint.container import as_bytes, row_runs
 from woqtool.errors import InputError
-from woqtool.models.assets import Assets, with_config
 from woqtool.models.bitsandbytes import decode_bitsandbytes
-from woqtool.models.fp8 import decode_fp8, has_fp8
 from woqtool.models.model_files import CONFIG, VOCABULARY_FILES, ModelFiles, matching
 from woqtool.models.mxfp4 import decode_mxfp4
-from woqtool.models.renaming import ConvertedTensor, rename_as_loaded
+from woqtool.models.site import Site
 from woqtool.models.stored import LazyTensor, WeightFiles
-from woqtool.models.structure import Site, Structure
 from woqtool.progress import notice, notice_once, progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 
@@ -121,6 +121,8 @@ class SourceModel:
 
     def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
         """The tensors that the float model would have on disk."""
+        from woqtool.models.fp8 import decode_fp8, has_fp8
+
         if has_fp8(stored):
             notice_once(f"{self.label} is stored in FP8. Its decoded weights stand for the float model.")
             return decode_fp8(stored, self._declared, self.label)
@@ -143,10 +145,16 @@ class SourceModel:
         return stored
 
     def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+        from woqtool.models.renaming import rename_as_loaded
+
         return rename_as_loaded(self.structure.model, stored)
 
-    def _set_files(self, files: Mapping[str, bytes]) -> None:
-        self.assets = Assets(files, self.label)
+    def _set_files(self, files: Mapping[str, bytes], **changes: Any) -> None:
+        """`changes` are to the config."""
+        from woqtool.models.assets import Assets, with_config
+        from woqtool.models.structure import Structure
+
+        self.assets = Assets(with_config(files, **changes) if changes else files, self.label)
         self.structure = Structure(self.assets)
 
     def _arrange(self, loaded: Mapping[str, LazyTensor], announce: bool = True) -> None:
@@ -158,7 +166,7 @@ class SourceModel:
             every = {
                 name: loaded.get(name) or self.tensors.get(kept) for name, kept in self.structure.stored_name.items()
             }
-            self._set_files(with_config(self.assets.files, tie_word_embeddings=False))
+            self._set_files(self.assets.files, tie_word_embeddings=False)
             copies = self._choose({name: tensor for name, tensor in every.items() if tensor})
             differing = self._differing(copies)
         if differing:
@@ -203,7 +211,7 @@ class SourceModel:
         self._base = self.tensors, adapter.digest()
         base = {name: self.tensors[kept] for name, kept in self.structure.stored_name.items() if kept in self.tensors}
         if (vocabulary := adapter.vocabulary(self.structure)) is not None:
-            self._set_files(with_config(self.assets.files, vocab_size=vocabulary))
+            self._set_files(self.assets.files, vocab_size=vocabulary)
         self._arrange(base | adapter.merged_tensors(self.assets, base), announce=False)
 
     def _chunks(self, name: str, tensor: LazyTensor) -> Iterator[NDArray[Any]]:
@@ -217,6 +225,8 @@ class SourceModel:
 
     def _expert(self, name: str, stack: LazyTensor, expert: int) -> NDArray[Any]:
         """As a stack of one."""
+        from woqtool.models.renaming import ConvertedTensor
+
         alone = stack.of_expert(expert) if isinstance(stack, ConvertedTensor) else None
         values = alone.read() if alone else stack.read(slice(expert, expert + 1))
         if values.shape != (1, *stack.spec.shape[1:]):

@@ -1,7 +1,6 @@
 """A model's modules without their weights, and which of them woq can quantize."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -11,31 +10,9 @@ from transformers.pytorch_utils import Conv1D
 from woqtool.checkpoint.format import ROUTERS
 from woqtool.errors import InputError, first_line
 from woqtool.models.assets import Assets
+from woqtool.models.site import Site
 
 MAX_EXPERTS = 4096
-
-
-@dataclass(frozen=True)
-class Site:
-    """A module whose weight can be quantized, as [n, k]."""
-
-    name: str
-    n: int
-    k: int
-    role: str  # "linear", "head" or "embedding"
-    transposed: bool  # Conv1D keeps [k, n], as do some stacks of experts
-    tied: tuple[str, ...]  # other modules that share the weight
-    expert: int | None = None  # its place in a 3-D parameter P, if it is the module `P.expert`
-
-    @property
-    def weight(self) -> str:
-        """The tensor that holds it."""
-        return f"{self.name}.weight" if self.expert is None else self.name.rpartition(".")[0]
-
-    @property
-    def read_whole(self) -> bool:
-        """Whether reading some of its rows costs as much as reading all."""
-        return self.transposed or self.expert is not None
 
 
 class Structure:

@@ -10,7 +10,6 @@ from woqtool.errors import InputError, nearest
 from woqtool.formats.contents import Contents
 from woqtool.methods.mixed_bits.widths import widest_within
 from woqtool.models.source import SourceModel
-from woqtool.models.structure import Structure
 from woqtool.pipeline.presets import require_exportable
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.sizing import fitted, reachable
@@ -18,6 +17,7 @@ from woqtool.progress import notice_once
 from woqtool.text import human_bytes
 
 if TYPE_CHECKING:
+    from woqtool.models.structure import Structure
     from woqtool.pipeline.write import AnyPlan
 
 # Convolutions and state matrices of hybrid models stay far below this.
@@ -68,7 +68,7 @@ def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> Manifest
         floats={name: spec for name, spec in source.specs.items() if name not in quantized},
         ignored=source.ignored,
         blobs=assets.embedded(),
-        source=source.location.identity | source.location.licence() | {"class": assets.model_class.__name__},
+        source=source.location.identity | source.location.licence() | {"class": assets.class_name},
         settings=settings.metadata(),
     )
     if settings.for_:
@@ -76,7 +76,7 @@ def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> Manifest
     return plan
 
 
-def _skipped_weights(structure: Structure, patterns: Collection[str]) -> set[str]:
+def _skipped_weights(structure: "Structure", patterns: Collection[str]) -> set[str]:
     """Skipping either half of a tied pair skips both, and skipping an expert skips its whole stack."""
     owners = {name: site.weight for site in structure.sites.values() for name in (site.name, *site.tied)}
     owners |= {site.weight: site.weight for site in structure.sites.values() if site.expert is not None}
@@ -92,7 +92,7 @@ def _skipped_weights(structure: Structure, patterns: Collection[str]) -> set[str
     return skipped
 
 
-def _refuse_large_floats(structure: Structure, label: str) -> None:
+def _refuse_large_floats(structure: "Structure", label: str) -> None:
     others = structure.unquantizable()
     total = sum(others.values()) + sum(site.n * site.k for site in structure.sites.values() if site.role == "linear")
     experts = [name for name in others if "expert" in name]

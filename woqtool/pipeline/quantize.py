@@ -1,5 +1,6 @@
 """`woq quantize`, from its arguments to its result. The quick checks come before the slow imports."""
 
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,12 +58,14 @@ def quantize_model(
     if location.has_adapter:  # which may have named its base only now
         require_not_input(path, [location.path(CONFIG).parent])
 
+    from woqtool.models.plain_source import open_plain
     from woqtool.models.source import SourceModel
     from woqtool.pipeline.plan import make_plan
     from woqtool.pipeline.sizing import reachable, target_of
 
+    needs_torch = settings.needs_text or settings.gguf_type or "transformers" in sys.modules
+    source = (None if needs_torch else open_plain(location)) or SourceModel(location)
     started = time.perf_counter()
-    source = SourceModel(location)
     plan = make_plan(source, settings)
     if not dry_run:
         plan = make_checkpoint(source, plan, settings, path, runtime, force)
@@ -92,10 +95,11 @@ def make_checkpoint(
     source: "SourceModel", plan: Any, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
 ) -> "AnyPlan":
     """Returns the plan as it was carried out."""
-    from woqtool.pipeline.calibrate import write_calibrated
     from woqtool.pipeline.write import write_file
 
     if settings.needs_text:
+        from woqtool.pipeline.calibrate import write_calibrated
+
         return write_calibrated(source, plan, settings, output, runtime, force)
     write_file(source, plan, output, runtime, force)
     return plan

@@ -9,12 +9,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.calibration.job import Solution
 from woqtool.checkpoint.container import CHUNK_ELEMENTS, as_bytes
 from woqtool.checkpoint.writer import CheckpointWriter, Manifest
 from woqtool.files import atomic_write, require_disk
+from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
-from woqtool.models.structure import Site
 from woqtool.progress import progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.rounding import not_finite, round_to_nearest
@@ -22,7 +21,8 @@ from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime.hardware import require_memory
 from woqtool.runtime.options import Runtime
 
-if TYPE_CHECKING:  # the gguf package is slow to import
+if TYPE_CHECKING:  # torch and the gguf package are slow to import
+    from woqtool.calibration.job import Solution
     from woqtool.pipeline.gguf_plan import GgufPlan
 
     AnyPlan = Manifest | GgufPlan
@@ -40,7 +40,7 @@ def write_file(
     output: Path,
     runtime: Runtime,
     force: bool = True,
-    solved: Solution | None = None,
+    solved: "Solution | None" = None,
 ) -> None:
     """Layers that are not among `solved` are rounded plainly."""
     require_room(source, plan, output)
@@ -61,7 +61,7 @@ def rehearse(source: SourceModel, plan: "AnyPlan", runtime: Runtime) -> str:
 
 
 def _write(
-    source: SourceModel, plan: Manifest, file: BinaryIO, runtime: Runtime, solved: Solution, description: str
+    source: SourceModel, plan: Manifest, file: BinaryIO, runtime: Runtime, solved: "Solution", description: str
 ) -> str:
     layers = {layer.name: layer for layer in plan.layers}
     team, sym_range = runtime.team(), plan.settings.get("sym_range", "full")  # a GGUF's settings have none

@@ -35,7 +35,7 @@ def examine() -> dict[str, Any]:
             "isa": "the best that this CPU runs and that passes the self-test"
             if runtime.isa == _best(usable, failures)
             else "set by WOQ_ISA",
-            "compute": "the fastest on every CPU; the head stays in fp32, where outliers would spoil int8",
+            "compute": "the fastest on every CPU; the head takes two int8 terms, since outliers would spoil one",
             "threads": _why_threads(runtime.threads, machine),
         },
         "devices": [{"device": "cpu", "name": hardware.cpu_name()}, *devices],

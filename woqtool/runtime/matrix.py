@@ -9,6 +9,7 @@ from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
 
 COMPUTE_TYPES = ("int8", "bf16", "fp32")
+TWO_TERMS = "int8x2"  # activations as int8, and what that rounds away as int8 again
 
 
 class Matrix:
@@ -39,6 +40,9 @@ def rounded_activations(x: NDArray[np.float32], compute: str) -> NDArray[np.floa
     """What a compute type makes of [m, k] activations before it multiplies."""
     if compute == "fp32":
         return x
+    if compute == TWO_TERMS:
+        first = rounded_activations(x, "int8")
+        return first + rounded_activations(x - first, "int8")
     if compute == "bf16":
         return to_float32(from_float32(x, "bf16"))
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP_UNIT))).reshape(len(x), -1, GROUP_UNIT)

@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 from woqtool import _native
-from woqtool.errors import Lacking
+from woqtool.errors import InputError, Lacking
 from woqtool.option import check_options, one_of, option, require, whole
 from woqtool.progress import notice_once
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import hardware, selftest, sycl, topology
 from woqtool.runtime.device_matrix import DeviceMatrix
-from woqtool.runtime.matrix import COMPUTE_TYPES, Matrix
+from woqtool.runtime.matrix import COMPUTE_TYPES, TWO_TERMS, Matrix
 
 COMPUTES = ("auto", *COMPUTE_TYPES)
+KV_DTYPES = ("auto", "fp32", "fp16", "int8")
 ENGINES = ("auto", "native", "torch", "llama.cpp", "transformers")
 ISAS = ("auto", *(isa.name for isa in _native.all_isas()))
 DEVICES = replace(
@@ -40,9 +41,12 @@ class RuntimeOptions:
     )
     device: str = runtime_option("cpu", DEVICES, "Where the model runs.")
     context: int | None = runtime_option(None, whole(least=2), "The most tokens that the model sees at once.")
+    kv_dtype: str = runtime_option("auto", one_of(KV_DTYPES), "The native engine's KV cache. auto is mostly fp16.")
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.kv_dtype == "int8" and self.device != "cpu":
+            raise InputError("A SYCL device has no int8 KV cache. Leave out --kv-dtype.")
 
     def resolve(self) -> "Runtime":
         isa = self.isa or os.environ.get("WOQ_ISA", "").strip().lower() or "auto"
@@ -63,16 +67,18 @@ class RuntimeOptions:
                 notice_once(f"On a SYCL device --compute {self.compute} only rounds the activations: auto is faster.")
         elif self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):
             notice_once(f"woq has no bf16 instructions on {isa}, so --compute bf16 will be slower here than auto.")
-        automatic = self.compute == "auto"
+        # A final norm's outlier channels swamp the rest of their int8 block. In GPT-2's head that costs a third as
+        # much KL as int4 weights do in the whole model.
+        automatic = ("int8", TWO_TERMS) if self.device == "cpu" else ("fp32", "fp32")
+        compute, head_compute = automatic if self.compute == "auto" else (self.compute, self.compute)
+        usual_cache = "fp32" if self.compute == "fp32" else "fp16"
         return Runtime(
             isa=isa,
-            compute=("int8" if self.device == "cpu" else "fp32") if automatic else self.compute,
-            # A final norm's outlier channels swamp the rest of their int8 block. In GPT-2's head that costs a
-            # third as much KL as int4 weights do in the whole model.
-            head_compute="fp32" if automatic else self.compute,
+            compute=compute,
+            head_compute=head_compute,
             threads=self.threads or _threads_from_environment() or topology.this_machine().default_threads,
             device=self.device,
-            kv_cache="fp32" if self.compute == "fp32" else "fp16",
+            kv_cache=usual_cache if self.kv_dtype == "auto" else self.kv_dtype,
         )
 
 

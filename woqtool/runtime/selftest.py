@@ -14,11 +14,13 @@ from woqtool.quant.scheme import BITS, Scheme
 from woqtool.runtime import sycl
 from woqtool.runtime.device_matrix import DeviceMatrix
 from woqtool.runtime.matrix import COMPUTE_TYPES, Matrix
+from woqtool.runtime.records import record
 
 N, K = 53, 600  # ragged, and deeper than a slab
 ROWS = (1, 7, 39)  # both paths, with whole and partial tiles
 TOLERANCE = 1e-4  # of the largest output: far above the order of sums, and far below any wrong term
 CACHE_TOLERANCE = 5e-3  # a last bit of fp32 can round a cached fp16 the other way
+CACHES = {"fp32": "fp32", "fp16": "fp16", "bf16": "int8"}  # by the weights' type
 
 
 @functools.cache
@@ -80,12 +82,12 @@ def _decoded(isa: str, dtype: str, activation: _native.Activation) -> NDArray[np
 
     weight, bias = random.standard_normal((2, width), np.float32)
     norm, table = _native.Norm(weight, bias, 1e-5, True), linear(tokens)
-    layer = _native.Layer(
-        norm, linear(2 * width), None, None, 0.2, 0, linear(width), norm, linear(2 * width), linear(width)
-    )
-    shape = _native.Shape(width, heads=2, kv_heads=1, head_size=width // 2, mlp_width=width)
-    model = _native.Model(shape, True, activation, True, [], 1, table, None, None, None, 0, [layer], None, table)
-    decoder = _native.Decoder(model, isa, team, "fp32" if dtype == "fp32" else "fp16")
+    attention = record(_native, "Attention", heads=record(_native, "Heads", queries=2, keys=1, size=width // 2))
+    attention.score_scale = 0.2
+    mixer = {"mixer_norm": norm, "mixer_in": linear(2 * width), "mixer": attention, "mixer_out": linear(width)}
+    layer = record(_native, "Layer", **mixer, mlp=record(_native, "Mlp", up=linear(2 * width), down=linear(width)))
+    model = record(_native, "Model", width=width, activation=activation, embedding=table, layers=[layer], head=table)
+    decoder = _native.Decoder(model, isa, team, CACHES[dtype])
     cache, hidden = decoder.new_cache(tokens), np.empty((tokens, width), np.float32)
     decoder.forward([(cache, range(tokens - 1), tokens - 1)], hidden[:-1])
     decoder.forward([(cache, [0], 1)], hidden[-1:])

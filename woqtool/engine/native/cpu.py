@@ -34,6 +34,7 @@ class NativeEngine:
         self.label = str(checkpoint.path)
         self.max_context: int | None = config.context
         self.runtime: dict[str, Any] = {"engine": "native", "engine_version": versions("woqtool")} | runtime.facts()
+        self.runtime["kv_dtype"] = runtime.kv_cache
         self._checkpoint = checkpoint
         self._is_recurrent = any(not isinstance(layer.mixer, AttentionSpec) for layer in config.layers)
         self._short_limit = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)

@@ -26,6 +26,7 @@ from woqtool.quant.floats import FLOAT_NAMES, contiguous, to_float32
 from woqtool.quant.weight import QuantizedWeight, stack
 from woqtool.runtime.matrix import Matrix
 from woqtool.runtime.options import Runtime
+from woqtool.runtime.records import record
 
 # Reading and hashing are serial, so several layers load at once. Each holds a copy of one weight while it does.
 MOST_LOADERS = 4
@@ -79,12 +80,7 @@ class Loader:
         )
 
     def _record(self, kind: str, **fields: Any) -> Any:
-        """A field that is None keeps its default."""
-        record = getattr(self._backend(), kind)()
-        for name, value in fields.items():
-            if value is not None:
-                setattr(record, name, value)
-        return record
+        return record(self._backend(), kind, **fields)
 
     def _layer_embeddings(self) -> Any:
         spec = self._config.layer_embeddings

@@ -22,8 +22,8 @@ from woqtool.evaluation.diagnosis.weights import WeightCheck
 from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.models.engines import native_config
 from woqtool.models.loading import require_fit
+from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
-from woqtool.models.structure import Site
 from woqtool.progress import progress
 from woqtool.quant.floats import contiguous, to_float32
 from woqtool.quant.rounding import round_to_nearest

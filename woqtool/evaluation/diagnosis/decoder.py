@@ -26,7 +26,8 @@ TOKENS = 160  # more than one of attention's chunks of keys
 DECODED = 8  # the last few go one at a time, as in generation
 # Relative to a step's output. A 16-bit KV cache and the odd activation that rounds the other way stay under a
 # third of the larger.
-TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute is fp32
+TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute and the cache are fp32
+INT8_CACHE_TOLERANCE = 0.1
 
 
 def decoder_faults(
@@ -66,13 +67,15 @@ def decoder_faults(
         hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(last))
         expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -len(logits) :]
         compare((config.head or config.embedding).name, "logits", logits, expected)
+    is_exact = runtime.compute == runtime.kv_cache == "fp32"
+    tolerance = INT8_CACHE_TOLERANCE if runtime.kv_cache == "int8" else TOLERANCE[is_exact]
     return [
         (
             name,
             f"The native engine's {what} came out {error:.1%} from transformers', on its input. Try --engine torch.",
         )
         for (name, what), error in errors.items()
-        if not error <= TOLERANCE[runtime.kv_cache == "fp32"]
+        if not error <= tolerance
     ]
 
 

@@ -50,7 +50,8 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_sa
 
     decoded = DecodedEngine.of_file(file, threads, streamed=True)
     model, has_experts = decoded.model, any(place.experts for place in decoded.places)
-    kinds = {name: file.tensors[place.theirs].kind for place in decoded.places for name in place.layers}
+    matrices = [place for place in decoded.places if place.is_matrix]
+    kinds = {name: file.tensors[place.theirs].kind for place in matrices for name in place.layers}
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
     kinds[head] = file.tensors.get("output.weight", file.tensors["token_embd.weight"]).kind
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from woqtool.cache import Cache
 from woqtool.engine.interface import Engine, Tokenizer
 from woqtool.errors import InputError
+from woqtool.models.engines import require_no_kv_dtype
 from woqtool.progress import notice_once
 from woqtool.runtime.options import RuntimeOptions
 
@@ -45,6 +46,7 @@ class Engines:
         if engine not in self.on_kernels:
             if options.device != "cpu":
                 raise InputError(f"{label} is {self.kind}, and won't run on woq's kernels. Leave out --device.")
+            require_no_kv_dtype(options, label)
             if options.compute not in ("auto", "fp32") or options.isa not in (None, "auto"):
                 notice_once(f"{label} is {self.kind}, and won't run on woq's kernels: --compute and --isa don't apply.")
         return replace(options, engine=engine)

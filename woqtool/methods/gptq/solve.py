@@ -20,7 +20,7 @@ from woqtool.formats.gguf.types import AnyLayer
 from woqtool.methods.gptq.block_solver import BlockSolver, Streams, sensitivity_entry
 from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Solver, usable
-from woqtool.models.structure import Site
+from woqtool.models.site import Site
 from woqtool.models.tensors import to_numpy
 from woqtool.progress import notice, progress, status
 from woqtool.text import human_seconds, some_of

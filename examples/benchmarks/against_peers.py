@@ -1,0 +1,92 @@
+"""Prefill and decode beside llama.cpp and ik_llama.cpp, in alternating runs with the same threads.
+
+Build both for this CPU: a generic build lacks their fast kernels. Each is first tried at each of its settings, and
+then keeps its best one for each phase.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from measure import WOQ, float_gguf, measure
+
+PAIRS = {
+    "Q8_0": "--bits 8 --scheme sym --group-size 32 --head-bits 8",
+    "Q4_0": "--bits 4 --scheme sym --group-size 32 --head-bits 4",
+    "Q4_K": "--bits 4 --scheme asym --group-size 64 --scale-dtype bf16 --head-bits 4",
+    "Q3_K": "--bits 3 --scheme asym --group-size 64 --head-bits 3",
+    "Q2_K": "--bits 2 --scheme asym --group-size 32 --head-bits 2",
+}
+SETTINGS = {"llama.cpp": ["--repack 1", "--repack 0"], "ik_llama.cpp": ["-rtr 1", "-rtr 0"]}
+NEW_TOKENS = 64
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", type=Path, help="a float model's folder; if it is absent, the 1.17B model is made there")
+parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
+parser.add_argument("ik_llama_cpp", type=Path, nargs="?", help="the folder of ik_llama.cpp's llama-bench")
+parser.add_argument("--types", nargs="+", choices=PAIRS, default=list(PAIRS))
+parser.add_argument("--depth", type=int, help="time only decoding, after so many tokens, with either type of KV cache")
+parser.add_argument("--peer-option", action="append", default=[], help="another setting to try, such as '-fa 0'")
+parser.add_argument("--threads", type=int, default=2)
+parser.add_argument("--rounds", type=int, default=3)
+arguments = parser.parse_args()
+model, threads, depth = arguments.model, arguments.threads, arguments.depth
+programs = {"llama.cpp": arguments.llama_cpp, "ik_llama.cpp": arguments.ik_llama_cpp}
+
+
+def theirs(peer: str, gguf: Path, phase: str, setting: str) -> float:
+    test = "-p 512 -n 0" if phase == "prefill" else f"-p 0 -n {NEW_TOKENS}"
+    if depth:
+        test = f"{test} -d {depth}" if peer == "llama.cpp" else f"-p 0 -n 0 -gp {depth},{NEW_TOKENS}"
+    bench = (programs[peer] / "llama-bench", "-m", gguf, "-t", threads, "-r", 1, "-o", "json")
+    output = measure(*bench, *test.split(), *setting.split()).output
+    return json.loads(output[output.index("[\n") :])[0]["avg_ts"]
+
+
+def ours(packed: Path, phase: str, setting: str) -> float:
+    prompt, new = (512, 1) if phase == "prefill" else (depth or 1, NEW_TOKENS)
+    bench = (*WOQ, "bench", "model", packed, f"--threads={threads}", "--repeats=1", "--json", *setting.split())
+    result = json.loads(measure(*bench, f"--prompt-tokens={prompt}", f"--new-tokens={new}").output)
+    shares.append(result["decode_share_of_bandwidth"])
+    return result[f"{phase}_tokens_per_s"]
+
+
+def compare(phase: str, runners: dict[str, Callable[[str], float]], settings: dict[str, list[str]]) -> None:
+    """The trials count as the first round, which favours whoever has more settings."""
+    trials = {name: {setting: run(setting) for setting in settings[name]} for name, run in runners.items()}
+    best = {name: max(tried, key=tried.get) for name, tried in trials.items()}
+    rates = {name: [trials[name][best[name]]] for name in runners}
+    for _ in range(arguments.rounds - 1):
+        for name, run in runners.items():
+            rates[name].append(run(best[name]))
+    for name, own in rates.items():
+        ratio = statistics.median(a / b for a, b in zip(rates["woq"], own, strict=True))
+        print(f"  {phase}, {name} {best[name]}: {statistics.median(own):.1f} tokens/s; woq has {ratio:.2f} times that")
+
+
+if not model.exists():
+    measure(sys.executable, Path(__file__).with_name("random_model.py"), model)
+settings = {"woq": [""]} | {peer: SETTINGS[peer] for peer, folder in programs.items() if folder}
+for peer in settings.keys() - {"woq"}:
+    options = [*arguments.peer_option, *(["-ctk q8_0 -ctv q8_0"] if depth else [])]
+    settings[peer] = [
+        *(settings[peer][:1] if depth else settings[peer]),
+        *(f"{settings[peer][0]} {x}" for x in options),
+    ]
+settings["woq"] += ["--kv-dtype int8"] if depth else []
+for name in arguments.types:
+    gguf, packed = model / f"{name}.gguf", model / f"{name}.safetensors"
+    if not gguf.exists():
+        measure(arguments.llama_cpp / "llama-quantize", "--pure", float_gguf(model), gguf, name, threads)
+    if not packed.exists():
+        measure(*WOQ, "quantize", model, "-o", packed, *PAIRS[name].split())
+    print(f"{name}: {packed.stat().st_size / 1e6:.0f} MB against {gguf.stat().st_size / 1e6:.0f} MB")
+    for phase in ("decode",) if depth else ("prefill", "decode"):
+        shares: list[float] = []
+        peers = {peer: partial(theirs, peer, gguf, phase) for peer in settings if peer != "woq"}
+        compare(phase, {"woq": partial(ours, packed, phase)} | peers, settings)
+    print(f"  woq decodes at {statistics.median(shares):.0%} of the bandwidth", flush=True)
