@@ -22,7 +22,7 @@ struct VnniDot {
 };
 
 using VnniStep = DotStep<Avx512, VnniDot>;
-using VnniGemm = Int8Gemm<Avx512, VnniStep, 4, 3, 16>;
+using VnniGemm = Int8Gemm<Avx512, VnniStep, 4, 3, 12>;
 
 }  // namespace
 }  // namespace woq

@@ -43,7 +43,7 @@ static void prepare_int8(const Layout& layout, const float* x, Index stride, Ind
 
 // Reads what expand_int8 wrote: the packed layout again, with a byte for each code, floats for scales and
 // zero points, and the panels interleaved line by line.
-template <class V, int Panels>
+template <class V, int Panels, bool SameZeros = false>
 struct ExpandedReader {
   const std::byte* at;
   const std::byte* header = nullptr;
@@ -54,7 +54,9 @@ struct ExpandedReader {
   }
   WOQ_INLINE void next_step() { at += kQuads * kLine * Panels; }
   [[nodiscard]] WOQ_INLINE auto scales(Index panel) const { return V::load(header + panel * kLine); }
-  [[nodiscard]] WOQ_INLINE auto zeros(Index panel) const { return V::load(header + (Panels + panel) * kLine); }
+  [[nodiscard]] WOQ_INLINE auto zeros(Index panel) const {
+    return V::load(header + (Panels + (SameZeros ? 0 : panel)) * kLine);
+  }
   template <int Q>
   [[nodiscard]] WOQ_INLINE auto quad(Index panel) const {
     return V::load_ints(at + (Index{Q} * Panels + panel) * kLine);
@@ -137,8 +139,35 @@ struct DotStep {
 // `TileStep` serves the large-M path, where an ISA may have a better instruction than `DirectStep`'s.
 template <class V, class DirectStep, int TileRows, int TilePanels, int SlabSteps, class TileStep = DirectStep>
 struct Int8Gemm {
-  static constexpr int kDirectRows = 4;
-  static constexpr int kGemvPanels = 3;
+  static constexpr bool kHasRoom = TileRows * TilePanels >= 12;  // in its registers
+  static constexpr int kDirectRows = kHasRoom ? 8 : 4;
+  static constexpr int direct_panels(int rows) { return rows == 1 ? 3 : !kHasRoom ? 1 : rows <= 4 ? 3 : 2; }
+
+  // Groups of 32 need no sums of a span. The totals take their registers, if there are that many.
+  template <int Bits, int Rows, int Panels, class Step, class Reader>
+  static WOQ_INLINE void tile_of_steps(Reader weights, Index steps, const Int8Block* blocks, Sums sums) {
+    constexpr int kHeld = kHasRoom && Rows * Panels <= 12 ? Rows * Panels : 0;
+    typename V::Floats totals[Rows * Panels];
+    const auto at = [&](int i) WOQ_LAMBDA_INLINE { return sums.data + i / Panels * sums.stride + i % Panels * kPanel; };
+    WOQ_UNROLL for (int i = 0; i < kHeld; ++i) totals[i] = V::load(at(i));
+    for (; steps > 0; --steps, weights.next_step(), blocks += Rows) {
+      weights.begin_span();
+      typename V::Floats scales[Panels];
+      typename V::Floats zeros[Panels];
+      Step::template run<Bits == 8, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
+        if (r == 0) scales[p] = weights.scales(p), zeros[p] = weights.zeros(p);
+        const auto offset = zeros[p] * V::splat(blocks[r].zero_term);
+        const auto span = V::fma(V::to_floats(dots), V::splat(blocks[r].scale), offset);
+        const int i = r * Panels + p;
+        if constexpr (kHeld > 0) {
+          totals[i] = V::fma(span, scales[p], totals[i]);
+        } else {
+          V::store(at(i), V::fma(span, scales[p], V::load(at(i))));
+        }
+      });
+    }
+    WOQ_UNROLL for (int i = 0; i < kHeld; ++i) V::store(at(i), totals[i]);
+  }
 
   template <int Bits, int Rows, int Panels, class Step = DirectStep, class Reader>
   static void tile(Reader weights, const Slab& slab, const std::byte* activations, Sums sums) {
@@ -148,18 +177,8 @@ struct Int8Gemm {
       float* at = sums.data + r * sums.stride + p * kPanel;
       V::store(at, V::fma(span, scales, V::load(at)));
     };
-    // Groups of 32 need no sums that outlive a step, for which AVX2 has no registers.
-    for (Index left = span_steps == 1 ? slab.steps : 0; left > 0; --left, weights.next_step(), blocks += Rows) {
-      weights.begin_span();
-      typename V::Floats scales[Panels];
-      typename V::Floats zeros[Panels];
-      Step::template run<Bits == 8, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
-        if (r == 0) scales[p] = weights.scales(p), zeros[p] = weights.zeros(p);
-        add_span(r, p, V::fma(V::to_floats(dots), V::splat(blocks[r].scale), zeros[p] * V::splat(blocks[r].zero_term)),
-                 scales[p]);
-      });
-    }
-    for (Index left = span_steps == 1 ? 0 : slab.steps; left > 0; left -= span_steps) {
+    if (span_steps == 1) return tile_of_steps<Bits, Rows, Panels, Step>(weights, slab.steps, blocks, sums);
+    for (Index left = slab.steps; left > 0; left -= span_steps) {
       weights.begin_span();
       typename V::Floats span[Rows][Panels];
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
@@ -181,12 +200,13 @@ struct Int8Gemm {
   static void multiply(const Slab& slab, const std::byte* scratch, Tile activations, Sums sums) {
     with_rows<TileRows>(activations.rows, [&](auto rows) {
       constexpr int kRows = decltype(rows)::kValue;
-      const ExpandedReader<V, TilePanels> reader{scratch};
-      if (slab.layout->bits == 8) {
-        tile<8, kRows, TilePanels, TileStep>(reader, slab, activations.blocks, sums);
-      } else {
-        tile<4, kRows, TilePanels, TileStep>(reader, slab, activations.blocks, sums);
-      }
+      const auto run = [&](auto weights) {
+        slab.layout->bits == 8 ? tile<8, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums)
+                               : tile<4, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums);
+      };
+      // With sym, one product of the zero point serves all the panels.
+      slab.layout->has_zeros ? run(ExpandedReader<V, TilePanels>{scratch})
+                             : run(ExpandedReader<V, TilePanels, (TilePanels > 1)>{scratch});
     });
   }
 
@@ -201,7 +221,8 @@ struct Int8Gemm {
                                          .scratch_bytes = (kQuads + 2) * kLine * TilePanels * SlabSteps,
                                          .expand = expand_int8<V, TileStep, TilePanels>,
                                          .multiply = multiply,
-                                         .peak = TileStep::template peak<TileRows, TilePanels>};
+                                         .peak = TileStep::template peak<TileRows, TilePanels>,
+                                         .block_rows = kHasRoom ? 256 : kBlockRows};
 };
 
 }  // namespace woq

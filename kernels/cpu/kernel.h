@@ -30,6 +30,8 @@ struct Slab {
   Index first_step, steps;
 };
 
+constexpr Index kBlockRows = 144;
+
 // The GEMM of one compute type. Its two paths do the same arithmetic in the same order, so a row's result
 // does not depend on how many rows came with it.
 struct GemmKernel {
@@ -52,6 +54,9 @@ struct GemmKernel {
   // Runs the kernel's multiplying instruction and nothing else, to measure the machine's limit. Returns how many
   // operations that was. `data` is 4 KB to read and write, so that the compiler can't tell what it holds.
   int64_t (*peak)(Index rounds, std::byte* data) = nullptr;
+
+  // Rows that share one expansion of the weights. Their part of a slab should stay in the second-level cache.
+  Index block_rows = kBlockRows;
 };
 
 // kClampedSilu is gpt-oss's, which also clamps what it gates and adds 1 to that.

@@ -94,7 +94,7 @@ static WOQ_INLINE const float* step_inputs(const float* row, Index step, Index k
 }
 
 // The direct path of any tile body: `Gemm::tile<Bits, Rows, Panels>(reader, slab, blocks, sums)`.
-// A single row takes `Gemm::kGemvPanels` panels at once, for independent chains of additions and for more
+// It takes `Gemm::direct_panels(rows)` panels at once, for independent chains of additions and for more
 // reads in flight: three streams drew a fifth more from memory than one, on Zen 3.
 template <class V, class Gemm>
 static void run_direct(const Slab& slab, Tile tile, Sums sums) {
@@ -102,7 +102,7 @@ static void run_direct(const Slab& slab, Tile tile, Sums sums) {
     with_rows<Gemm::kDirectRows>(tile.rows, [&](auto rows) {
       constexpr int kBits = decltype(width)::kBits;
       constexpr int kRows = decltype(rows)::kValue;
-      constexpr int kPanels = kRows == 1 ? Gemm::kGemvPanels : 1;
+      constexpr int kPanels = Gemm::direct_panels(kRows);
       Index panel = 0;
       for (; panel + kPanels <= slab.panels; panel += kPanels) {
         Gemm::template tile<kBits, kRows, kPanels>(PanelReader<V, kBits, kPanels>(slab, panel), slab, tile.blocks,

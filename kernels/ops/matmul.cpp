@@ -6,8 +6,6 @@
 namespace woq {
 namespace {
 
-// Rows that share one expansion of the weights. Their part of a slab should stay in the second-level cache.
-constexpr Index kBlockRows = 144;
 constexpr Index kItemPanels = 6;  // a multiple of what any kernel takes at once
 // Enough for stealing to even out threads of unequal speed.
 constexpr Index kItemsPerThread = 8;
@@ -24,7 +22,8 @@ class Pass {
         m_(m),
         direct_(m <= kernel_.direct_limit),
         tile_rows_(direct_ ? kernel_.direct_rows : kernel_.tile_rows),
-        block_rows_(round_up(ceil_div(m, ceil_div(m, kBlockRows)), std::lcm(tile_rows_, matmul.two_terms ? 2 : 1))),
+        block_rows_(
+            round_up(ceil_div(m, ceil_div(m, kernel_.block_rows)), std::lcm(tile_rows_, matmul.two_terms ? 2 : 1))),
         row_bytes_(layout_.steps * kernel_.block_bytes) {
     const bool wide = layout_.panels >= 2 * kItemPanels * matmul.team.threads();
     const Index unit = direct_ ? (wide ? kItemPanels : 2) : std::lcm(Index{2}, kernel_.tile_panels);

@@ -35,21 +35,6 @@ static inline uint64_t squeeze_codes(uint64_t codes) {
   }
 }
 
-// The inverse. Bits above the low 8 * Bits must be zero.
-template <int Bits>
-static inline uint64_t spread_codes(uint64_t stream) {
-  if constexpr (Bits == 8) {
-    return stream;
-  } else {
-    constexpr uint64_t kFours = lane_mask(32, 4 * Bits);
-    constexpr uint64_t kPairs = lane_mask(32, 2 * Bits);
-    constexpr uint64_t kOnes = lane_mask(16, Bits);
-    stream = (stream & kFours & 0xffffffffU) | ((stream >> (4 * Bits)) << 32);
-    stream = (stream & kPairs) | ((stream & ~kPairs) << (16 - 2 * Bits));
-    return (stream & kOnes) | ((stream & ~kOnes) << (8 - Bits));
-  }
-}
-
 template <int Bits>
 struct Width {
   static constexpr int kBits = Bits;

@@ -24,63 +24,66 @@ Layout plan_layout(const StoredWeight& weight) {
           .panel_bytes = ceil_div(steps, span_steps) * header_bytes + steps * step_bytes};
 }
 
-// Moves 32 codes of one output from the file's bit stream to that output's lane of a step.
+// Exchanges the bits under `mask` with those `distance` above them.
+WOQ_INLINE uint32_t swapped(uint32_t word, uint32_t mask, int distance) {
+  const uint32_t moved = (word ^ (word >> distance)) & mask;
+  return word ^ moved ^ (moved << distance);
+}
+
+// One output's part of a line, from the words of its step in the file's bit stream.
 template <int Bits>
-WOQ_INLINE void fill_step(const std::byte* stream, std::byte* lane) {
+WOQ_INLINE uint32_t line_of(const uint32_t (&words)[Bits][kPanel], Index lane, Index line) {
+  if (Bits == 8) return words[line][lane];
+  if (Bits == 4) return swapped(swapped(words[line][lane], 0x0000ff00U, 8), 0x00f000f0U, 4);
+  if (Bits == 2) return swapped(swapped(words[line][lane], 0x0000f0f0U, 12), 0x00cc00ccU, 6);
   uint32_t quads[kQuads];
-  for (Index eight = 0; eight < 4; ++eight) {
-    uint64_t word = 0;
-    std::memcpy(&word, stream + eight * Bits, Bits);
-    const uint64_t codes = spread_codes<Bits>(word);
-    quads[2 * eight] = static_cast<uint32_t>(codes);
-    quads[2 * eight + 1] = static_cast<uint32_t>(codes >> 32);
+  WOQ_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+    const int word = 4 * Bits * quad / 32;
+    const int shift = 4 * Bits * quad % 32;
+    const uint32_t four =
+        words[word][lane] >> shift | (shift + 4 * Bits > 32 ? words[word + 1][lane] << (32 - shift) : 0);
+    const uint32_t pairs = (four & 0x3fU) | (four & 0xfc0U) << 10;
+    quads[quad] = (pairs | pairs << 5) & 0x07070707U;
   }
-  for (Index line = 0; line < Bits; ++line) write_as(lane + line * kLine, pack_line<Bits>(quads, line));
+  return pack_line<Bits>(quads, line);
 }
 
-// At 4 bits, a line's part is a word of the stream with its two halves' nibbles interleaved: two swaps, which take
-// half the time of spreading the codes out.
-template <>
-WOQ_INLINE void fill_step<4>(const std::byte* stream, std::byte* lane) {
-  for (Index half = 0; half < 2; ++half) {
-    auto words = read_as<uint64_t>(stream + 8 * half);
-    uint64_t moved = (words ^ (words >> 8)) & 0x0000ff000000ff00U;
-    words ^= moved | moved << 8;
-    moved = (words ^ (words >> 4)) & 0x00f000f000f000f0U;
-    words ^= moved | moved << 4;
-    write_as(lane + 2 * half * kLine, static_cast<uint32_t>(words));
-    write_as(lane + (2 * half + 1) * kLine, static_cast<uint32_t>(words >> 32));
-  }
-}
-
-template <int Bits>
-void fill_row(const StoredWeight& weight, const Layout layout, Index row, std::byte* span) {
-  constexpr Index kStreamBytes = kStep * Bits / 8;
-  const Index lane = row % kPanel;
+void fill_header(const StoredWeight& weight, Index first_row, Index group, std::byte* header) {
+  const Index groups = ceil_div(weight.k, weight.group_size);
   const Index scale_bytes = size_of(weight.scale_type);
-  const Index row_bytes = packed_row_bytes(weight.k, Bits);
-  const Index whole_steps = row_bytes / kStreamBytes;
-  const std::byte* stream = weight.packed + row * row_bytes;
-  Index group = row * ceil_div(weight.k, weight.group_size);
-  Index group_end = weight.group_size;
+  const Index rows = smaller(kPanel, weight.n - first_row);
+  for (Index lane = 0, at = first_row * groups + group; lane < rows; ++lane, at += groups) {
+    scale_bytes == 2 ? write_as(header + lane * 2, read_as<uint16_t>(weight.scales + at * 2))
+                     : write_as(header + lane * 4, read_as<uint32_t>(weight.scales + at * 4));
+    if (weight.zeros != nullptr) write_as(header + kPanel * scale_bytes + lane, weight.zeros[at]);
+  }
+}
 
-  for (Index first = 0; first < layout.steps; first += layout.span_steps, span += layout.span_bytes) {
-    if (first * kStep >= group_end) ++group, group_end += weight.group_size;
-    if (scale_bytes == 2) {
-      std::memcpy(span + lane * 2, weight.scales + group * 2, 2);
-    } else {
-      std::memcpy(span + lane * 4, weight.scales + group * 4, 4);
+// A step at a time, for all 16 outputs at once, which the compiler vectorizes.
+template <int Bits>
+void fill_panel(const StoredWeight& weight, const Layout& layout, Index first_row, std::byte* to) {
+  const Index row_bytes = packed_row_bytes(weight.k, Bits);
+  const Index rows = smaller(kPanel, weight.n - first_row);
+  for (Index step = 0; step < layout.steps; ++step) {
+    if (step % layout.span_steps == 0) {
+      fill_header(weight, first_row, step * kStep / weight.group_size, to);
+      to += layout.header_bytes;
     }
-    if (layout.has_zeros) write_as(span + kPanel * scale_bytes + lane, weight.zeros[group]);
-    std::byte* lines = span + layout.header_bytes + lane * 4;
-    for (Index step = first; step < smaller(first + layout.span_steps, layout.steps); ++step, lines += Bits * kLine) {
-      if (step < whole_steps) {
-        fill_step<Bits>(stream + step * kStreamBytes, lines);
-      } else {
-        std::byte tail[kStreamBytes] = {};
-        std::memcpy(tail, stream + step * kStreamBytes, static_cast<size_t>(row_bytes % kStreamBytes));
-        fill_step<Bits>(tail, lines);
+    const std::byte* stream = weight.packed + first_row * row_bytes + step * 4 * Bits;
+    const auto word_at = [&](Index i) { return read_as<uint32_t>(stream + i % kPanel * row_bytes + i / kPanel * 4); };
+    const Index count = smaller(Index{Bits}, row_bytes / 4 - step * Bits);
+    uint32_t words[Bits][kPanel];
+    if (rows == kPanel && count == Bits) {
+      WOQ_UNROLL for (Index word = 0; word < Bits; ++word) {
+        WOQ_UNROLL for (Index lane = 0; lane < kPanel; ++lane) words[word][lane] = word_at(word * kPanel + lane);
       }
+    } else {
+      for (Index i = 0; i < Bits * kPanel; ++i) {
+        words[i / kPanel][i % kPanel] = i % kPanel < rows && i / kPanel < count ? word_at(i) : 0;
+      }
+    }
+    WOQ_UNROLL for (Index line = 0; line < Bits; ++line, to += kLine) {
+      WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) write_as(to + 4 * lane, line_of(words, lane, line));
     }
   }
 }
@@ -91,11 +94,9 @@ PackedMatrix::PackedMatrix(const StoredWeight& weight, const ThreadTeam& team) :
   std::byte* data = data_.reserve(bytes());
   team.for_each(layout_.panels, [&](Index index) {
     std::byte* to = data + index * layout_.panel_bytes;
-    const Index end = smaller(layout_.n, (index + 1) * kPanel);
-    if (end % kPanel != 0) std::memset(to, 0, static_cast<size_t>(layout_.panel_bytes));
-    with_width(layout_.bits, [&](auto width) {
-      for (Index row = index * kPanel; row < end; ++row) fill_row<decltype(width)::kBits>(weight, layout_, row, to);
-    });
+    if ((index + 1) * kPanel > layout_.n) std::memset(to, 0, static_cast<size_t>(layout_.panel_bytes));
+    with_width(layout_.bits,
+               [&](auto width) { fill_panel<decltype(width)::kBits>(weight, layout_, index * kPanel, to); });
   });
 }
 

@@ -33,10 +33,9 @@ const DeviceModel& checked(const DeviceModel& model) {
 
 class DeviceDecoder {
  public:
-  DeviceDecoder(const DeviceModel& model, const std::shared_ptr<device::Device>& device, std::string_view cache_dtype,
-                bool rounds)
+  DeviceDecoder(const DeviceModel& model, const std::shared_ptr<device::Device>& device, std::string_view cache_dtype)
       : device_(*device),
-        decoder_(model, DeviceOps(device, model.ropes, rounds ? widest_input(model) : 0)),
+        decoder_(model, DeviceOps(device, model.ropes, widest_input(model))),
         cache_type_(float_type(cache_dtype)),
         hidden_(decoder_.ops().workspace(kHeadRows * width())),
         logits_(decoder_.ops().workspace(kHeadRows * vocabulary())),
@@ -188,12 +187,10 @@ void bind_device_decoder(nb::module_& module) {
   nb::class_<DeviceDecoder>(module, "Decoder")
       .def(
           "__init__",
-          [](DeviceDecoder* self, const DeviceModel& model, device::Device& device, std::string_view cache_dtype,
-             bool rounds) {
-            on(device,
-               [&] { new (self) DeviceDecoder(checked(model), device.shared_from_this(), cache_dtype, rounds); });
+          [](DeviceDecoder* self, const DeviceModel& model, device::Device& device, std::string_view cache_dtype) {
+            on(device, [&] { new (self) DeviceDecoder(checked(model), device.shared_from_this(), cache_dtype); });
           },
-          "model"_a, "device"_a, "cache_dtype"_a, "rounds"_a)
+          "model"_a, "device"_a, "cache_dtype"_a)
       .def_prop_ro("head_shape", [](const DeviceDecoder& self) { return std::tuple(self.vocabulary(), self.width()); })
       .def("cache_bytes", &DeviceDecoder::cache_bytes, "capacity"_a)
       .def("plan_context", &DeviceDecoder::plan_context, "positions"_a)

@@ -29,7 +29,7 @@ sycl::nd_range<1> by_rows(const Device& device, Index rows, Index width) {
 
 }  // namespace
 
-DeviceOps::DeviceOps(std::shared_ptr<Device> device, std::span<const Rope> ropes, Index rounded_width)
+DeviceOps::DeviceOps(std::shared_ptr<Device> device, std::span<const Rope> ropes, Index widest_input)
     : device_(std::move(device)),
       indices_(device_->allocate<int32_t>(kChunkRows)),
       positions_(device_->allocate<int32_t>(kChunkRows)),
@@ -41,7 +41,7 @@ DeviceOps::DeviceOps(std::shared_ptr<Device> device, std::span<const Rope> ropes
     rotations_.push_back(
         {device_->upload(std::span<const float>(both)), std::ssize(second), workspace(kChunkRows * std::ssize(both))});
   }
-  if (rounded_width > 0) rounded_ = workspace(kChunkRows * rounded_width);
+  scratch_ = workspace(scratch_floats(kChunkRows, widest_input));
   slots_on_host_.reserve(kChunkRows);
 }
 
@@ -92,7 +92,7 @@ void DeviceOps::normalize(const Norm& norm, Rows input, Index rows, float* out) 
 }
 
 void DeviceOps::linear(const Linear& linear, const float* x, Index rows, float* out, bool accumulate) const {
-  linear.apply(x, rows, out, accumulate, rounded_);
+  linear.apply(x, rows, out, accumulate, scratch_);
 }
 
 void DeviceOps::activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const {

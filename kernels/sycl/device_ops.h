@@ -23,8 +23,7 @@ class DeviceOps {
     [[nodiscard]] Normalization view() const { return {values.get(), values.get() + size, epsilon, centred}; }
   };
 
-  // `rounded_width` is the widest input of any linear, or 0 if none rounds its activations.
-  DeviceOps(std::shared_ptr<Device> device, std::span<const Rope> ropes, Index rounded_width);
+  DeviceOps(std::shared_ptr<Device> device, std::span<const Rope> ropes, Index widest_input);
 
   [[nodiscard]] Device& device() const { return *device_; }
 
@@ -67,7 +66,7 @@ class DeviceOps {
   std::shared_ptr<Device> device_;
   std::vector<Memory<float>> workspaces_;
   std::vector<Rotations> rotations_;
-  float* rounded_ = nullptr;
+  float* scratch_ = nullptr;
   Memory<int32_t> indices_, positions_, first_slots_;  // one for each row
   std::vector<int32_t> slots_on_host_;
 };

@@ -1,24 +1,9 @@
 #include <algorithm>
 
-#include "sycl/linear.h"
+#include "sycl/unpack.h"
 
 namespace woq::device {
 namespace {
-
-// Value `i` of a step. With `i` known at compile time, this is a shift and a mask.
-template <int Bits, FloatType Type>
-inline float unpacked(const uint32_t (&words)[Bits], int i, int zero) {
-  const int word = i * Bits / 32;
-  const int shift = i * Bits % 32;
-  if constexpr (Bits == 32) {
-    return float_of(words[word]);
-  } else if constexpr (Bits == 16) {
-    return Matrix::widened(static_cast<uint16_t>(words[word] >> shift), Type);
-  } else {
-    const uint32_t carried = shift + Bits > 32 ? words[word + 1] << (32 - shift) : 0;
-    return static_cast<float>(static_cast<int>((words[word] >> shift | carried) & ((1U << Bits) - 1)) - zero);
-  }
-}
 
 template <int Bits, FloatType Type, bool Whole>
 inline float step_sum(const uint32_t* from, int zero, const float* x, int count) {
@@ -92,21 +77,7 @@ void launch(Device& device, const Product& job) {
 
 void gemv(Device& device, const Product& job) {
   with_sub_group(device.sub_group(), [&](auto size) {
-    switch (job.weight.bits) {
-      case 2:
-        return launch<2, FloatType::kFp32, size>(device, job);
-      case 3:
-        return launch<3, FloatType::kFp32, size>(device, job);
-      case 4:
-        return launch<4, FloatType::kFp32, size>(device, job);
-      case 8:
-        return launch<8, FloatType::kFp32, size>(device, job);
-      case 32:
-        return launch<32, FloatType::kFp32, size>(device, job);
-      default:
-        return job.weight.type == FloatType::kBf16 ? launch<16, FloatType::kBf16, size>(device, job)
-                                                   : launch<16, FloatType::kFp16, size>(device, job);
-    }
+    with_format(job.weight, [&]<int Bits, FloatType Type>() { launch<Bits, Type, size>(device, job); });
   });
 }
 

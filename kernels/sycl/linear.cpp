@@ -36,61 +36,12 @@ class StepReader {
   int zero_ = 0;
 };
 
-// A work-group takes one panel, and kItemRows rows for each of its slices. It expands a slab of weights into local
-// memory, beside the activations that go with it.
-template <int SubGroup>
-void gemm(Device& device, const Product& job) {
-  constexpr int kItemRows = 16;
-  constexpr int kDepth = 32;
-  const int slices = static_cast<int>(std::min(device.work_group() / kLanes, ceil_div(job.rows, kItemRows)));
-  const sycl::range<3> local(1, slices, kLanes);
-  const sycl::range<3> global(ceil_div(job.weight.n, kLanes), round_up(ceil_div(job.rows, kItemRows), slices), kLanes);
-  device.queue().submit([&](sycl::handler& handler) {
-    const sycl::local_accessor<float> slab(kDepth * kLanes, handler);
-    const sycl::local_accessor<float> inputs(static_cast<size_t>(slices) * kItemRows * kDepth, handler);
-    handler.parallel_for(sycl::nd_range(global, local),
-                         [=](sycl::nd_item<3> item) [[sycl::reqd_sub_group_size(SubGroup)]] {
-                           const Matrix& weight = job.weight;
-                           const int panel = static_cast<int>(item.get_group(0));
-                           const int first_row = static_cast<int>(item.get_global_id(1)) * kItemRows;
-                           const int slice = static_cast<int>(item.get_local_id(1));
-                           const int lane = static_cast<int>(item.get_local_id(2));
-                           float* mine = &inputs[static_cast<size_t>(slice) * kItemRows * kDepth];
-                           float sums[kItemRows] = {};
-                           for (int step = 0; step < weight.steps(); ++step) {
-                             const StepReader reader(weight, panel, lane, step);
-                             for (int i = slice; i < kDepth; i += slices) slab[i * kLanes + lane] = reader[i];
-                             const int input = step * kDepth + lane;
-#pragma unroll
-                             for (int r = 0; r < kItemRows; ++r) {
-                               const Index row = smaller(first_row + r, job.rows - 1);
-                               mine[r * kDepth + lane] = input < weight.k ? job.x[row * weight.k + input] : 0;
-                             }
-                             sycl::group_barrier(item.get_group());
-                             for (int i = 0; i < kDepth; ++i) {
-                               const float value = slab[i * kLanes + lane];
-#pragma unroll
-                               for (int r = 0; r < kItemRows; ++r)
-                                 sums[r] = sycl::fma(value, mine[r * kDepth + i], sums[r]);
-                             }
-                             sycl::group_barrier(item.get_group());
-                           }
-                           const int output = panel * int{kLanes} + lane;
-#pragma unroll
-                           for (int r = 0; r < kItemRows; ++r) {
-                             if (output < weight.n && first_row + r < job.rows)
-                               job.write(first_row + r, output, sums[r]);
-                           }
-                         });
-  });
-}
-
-// As the CPU kernels round them, so that the scores can be compared. It makes nothing faster.
+// As the CPU kernels round them, for a few rows, whose products stay in fp32.
 void round_activations(Device& device, const float* x, Index rows, Index k, Compute compute, float* out) {
   device.queue().parallel_for(sycl::range<2>(rows, ceil_div(k, 32)), [=](sycl::id<2> id) {
     const Index first = static_cast<Index>(id[0]) * k + static_cast<Index>(id[1]) * 32;
     const Index last = smaller(first + 32, static_cast<Index>(id[0] + 1) * k);
-    float largest = 0x1p-120F;
+    float largest = kTinyBlock;
     for (Index i = first; i < last; ++i) largest = larger(largest, sycl::fabs(x[i]));
     for (Index i = first; i < last; ++i) {
       out[i] =
@@ -112,16 +63,13 @@ Linear::Linear(std::shared_ptr<Device> device, std::vector<Part> parts, Compute 
 
 void Linear::apply(const float* x, Index rows, float* out, bool accumulate, float* scratch) const {
   if (rows == 0) return;
-  if (compute_ != Compute::kFp32 && scratch == nullptr) throw std::invalid_argument("rounding was not planned for");
-  if (compute_ != Compute::kFp32) round_activations(*device_, x, rows, inputs(), compute_, scratch);
+  const bool is_few = rows <= kMostGemvRows;
+  if (is_few && compute_ != Compute::kFp32) round_activations(*device_, x, rows, inputs(), compute_, scratch);
   for (const Part& part : parts_) {
-    const bool rounded = compute_ != Compute::kFp32 && part.matrix.bits <= 8;
-    const Product job = {part.matrix, rounded ? scratch : x, static_cast<int>(rows), out, outputs_, accumulate};
-    if (rows <= kMostGemvRows) {
-      gemv(*device_, job);
-    } else {
-      with_sub_group(device_->sub_group(), [&](auto size) { gemm<size>(*device_, job); });
-    }
+    const Compute compute = part.matrix.bits <= 8 ? compute_ : Compute::kFp32;
+    const float* inputs = is_few && compute != Compute::kFp32 ? scratch : x;
+    const Product job = {part.matrix, inputs, static_cast<int>(rows), out, outputs_, accumulate};
+    is_few ? gemv(*device_, job) : gemm(*device_, job, compute, scratch);
     out += part.matrix.n;
   }
 }

@@ -15,6 +15,10 @@
 namespace woq::device {
 
 constexpr Index kLanes = 32;
+constexpr int kItemRows = 16;  // of a GEMM, for each work-item
+
+// What a product needs beside its input and its output.
+constexpr Index scratch_floats(Index rows, Index k) { return rows * round_up(k, 32) + Index{32} * kItemRows; }
 
 // Some consecutive outputs, as kernels see them.
 struct Matrix {
@@ -52,14 +56,14 @@ class Linear {
     std::vector<std::shared_ptr<const void>> memory;
   };
 
-  // `compute` is what activations are rounded to. The arithmetic is always fp32.
+  // `compute` is what activations are rounded to. The arithmetic is fp32, except in a GEMM of int8.
   Linear(std::shared_ptr<Device> device, std::vector<Part> parts, Compute compute);
 
   [[nodiscard]] Index inputs() const { return parts_.front().matrix.k; }
   [[nodiscard]] Index outputs() const { return outputs_; }
   [[nodiscard]] Device& device() const { return *device_; }
 
-  // out[rows, outputs] is set to the product, or has it added. `scratch` is as large as x, unless compute is fp32.
+  // out[rows, outputs] is set to the product, or has it added.
   void apply(const float* x, Index rows, float* out, bool accumulate, float* scratch) const;
 
   // out[count, inputs] = the rows indices[i] + offset.
@@ -88,5 +92,8 @@ struct Product {
 
 // For a few rows: the weights are unpacked in registers as they stream by.
 void gemv(Device& device, const Product& job);
+
+// For more. In int8 compute it takes dot products of bytes.
+void gemm(Device& device, const Product& job, Compute compute, float* scratch);
 
 }  // namespace woq::device

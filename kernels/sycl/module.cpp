@@ -78,10 +78,11 @@ class Scratch {
     const Index rows = extent(x, 0);
     require_shape(x, {rows, linear.inputs()}, "x");
     require_shape(out, {rows, linear.outputs()}, "out");
-    in_runs(linear, rows, 2 * linear.inputs() + linear.outputs(), [&](Index first, Index count, float* inputs) {
-      float* outputs = inputs + 2 * count * linear.inputs();
+    const Index row_floats = linear.inputs() + linear.outputs() + device::scratch_floats(1, linear.inputs());
+    in_runs(linear, rows, row_floats, [&](Index first, Index count, float* inputs) {
+      float* outputs = inputs + count * linear.inputs();
       device_->copy(inputs, x.data() + first * linear.inputs(), count * linear.inputs());
-      linear.apply(inputs, count, outputs, false, inputs + count * linear.inputs());
+      linear.apply(inputs, count, outputs, false, outputs + count * linear.outputs());
       device_->copy(out.data() + first * linear.outputs(), outputs, count * linear.outputs());
     });
   }

@@ -41,7 +41,7 @@ def test_without_a_device(woq, packed, monkeypatch, uncached):
     woq("generate", packed, "--prompt", "The", "--device", "sycl:x").fails(2, "sycl:N")
 
 
-@pytest.mark.parametrize(("kv_cache", "expected"), [("fp16", 4.25e9), ("fp32", 4.79e9)])
+@pytest.mark.parametrize(("kv_cache", "expected"), [("fp16", 4.27e9), ("fp32", 4.81e9)])
 def test_llama_2_7b_is_planned_in_under_5_gb(kv_cache, expected):
     config = transformers.LlamaConfig(max_position_embeddings=4096)  # its defaults are the 7B's sizes
     structure = Structure(Assets({"config.json": config.to_json_string().encode()}, "7B"))

@@ -12,7 +12,6 @@ from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
 from woqtool.evaluation.records import SHAPES, Conversation, read_record
-from woqtool.models.hub import stream_dataset
 from woqtool.progress import notice, notice_once
 from woqtool.text import counted
 
@@ -39,6 +38,8 @@ def calibration_file(calibration: str) -> Path:
 
 def open_documents(calibration: str) -> Iterable[Document]:
     if not is_file_name(calibration):
+        from woqtool.models.hub import stream_dataset
+
         return _documents(stream_dataset(calibration), calibration)
     path = calibration_file(calibration)
     if path.suffix.lower() in (".gz", ".zst", ".zip"):

@@ -26,12 +26,15 @@ from woqtool.text import parse_json
 # Their tensors have the same names on disk as loaded, and their modules are in the order of _in_order().
 PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "smollm3", "olmo2", "gemma3_text")
 CHILD = """
-import pickle, sys
+import gc, os, pickle, sys
+gc.disable()
 sys.modules["torch"] = None
 files, answer, sys.stdout = pickle.load(sys.stdin.buffer), sys.stdout.buffer, sys.stderr
 from woqtool.models.assets import Assets
 assets = Assets(files, "")
 pickle.dump((assets.class_name, assets.has_tokenizer, assets.embedded()), answer)
+answer.flush()
+os._exit(0)
 """
 
 

@@ -63,8 +63,8 @@ class RuntimeOptions:
         if self.device != "cpu":
             if (device := sycl.open_device(self.device)).kind == "cpu" and self.device == "sycl":
                 notice_once(f"SYCL finds no GPU, so the device is the CPU, {device.name}. A GPU needs its driver.")
-            if self.compute in ("int8", "bf16"):
-                notice_once(f"On a SYCL device --compute {self.compute} only rounds the activations: auto is faster.")
+            if self.compute == "bf16" or (self.compute == "int8" and device.kind == "cpu"):
+                notice_once(f"This SYCL device has no instructions for --compute {self.compute}: auto is faster.")
         elif self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):
             notice_once(f"woq has no bf16 instructions on {isa}, so --compute bf16 will be slower here than auto.")
         # A final norm's outlier channels swamp the rest of their int8 block. In GPT-2's head that costs a third as

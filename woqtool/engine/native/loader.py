@@ -50,10 +50,11 @@ class Loader:
 
     def model(self) -> Any:
         config = self._config
-        embedding = self._linear([config.embedding], outer=True)
         with ThreadPoolExecutor(min(self._runtime.threads, MOST_LOADERS)) as loaders:
+            table = loaders.submit(self._linear, [config.embedding], outer=True)
             own_head = config.head and loaders.submit(self._linear, [config.head], outer=True)
             layers = list(loaders.map(self._layer, config.layers))
+        embedding = table.result()
         project_in, project_out = [self._linear([spec]) for spec in config.projections] or (None, None)
         return self._record(
             "Model",

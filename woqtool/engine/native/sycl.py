@@ -64,7 +64,7 @@ class DeviceEngine(NativeEngine):
             self._context = max(1, min(config.context, DEFAULT_CONTEXT, spare))
         self._require_room(self._context, 0)
         model = DeviceLoader(checkpoint, config, runtime, advance).model()
-        decoder = sycl.library().Decoder(model, self.device.handle, runtime.kv_cache, runtime.compute != "fp32")
+        decoder = sycl.library().Decoder(model, self.device.handle, runtime.kv_cache)
         decoder.plan_context(self._context)
         return decoder
 

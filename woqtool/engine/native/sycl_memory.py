@@ -7,10 +7,11 @@ from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import Layer
 from woqtool.engine.native.specs import AttentionSpec, DecoderConfig, LinearSpec, MlpSpec, NormSpec
 from woqtool.quant.floats import FLOAT_NAMES, FLOAT_TYPES
-from woqtool.runtime.device_matrix import dense_bytes, packed_bytes
+from woqtool.runtime.device_matrix import LANES, dense_bytes, packed_bytes
 from woqtool.runtime.options import Runtime
 
 CHUNK_ROWS = 256  # of kernels/decoder/model.h
+SPARE_FLOATS = 512  # as scratch_floats() has it
 HEAD_ROWS = 64  # of kernels/sycl/bind_decoder.cpp
 
 
@@ -40,10 +41,10 @@ def plan_memory(
     branch, features = max(mixer.out.k, *(mlp.down.k for mlp in mlps)), mixer.kv_heads * mixer.head_size
     rope = sum(len(table.frequencies) for table in config.ropes)
     activations = 2 * width + max(width, outer) + wide + branch
-    rounded = 0 if runtime.compute == "fp32" else max(width, branch, outer)
+    scratch = CHUNK_ROWS * -(-max(width, branch, outer) // LANES) * LANES + SPARE_FLOATS
     indices = 3  # tokens, positions and cache slots
     workspace = (
-        CHUNK_ROWS * (activations + rounded + 2 * rope + indices) + 2 * rope + HEAD_ROWS * (outer + vocabulary + 2)
+        CHUNK_ROWS * (activations + 2 * rope + indices) + scratch + 2 * rope + HEAD_ROWS * (outer + vocabulary + 2)
     )
     return MemoryPlan(
         sum(map(weight_bytes, config.parts(LinearSpec))) + 8 * sum(norm.width for norm in config.parts(NormSpec)),
