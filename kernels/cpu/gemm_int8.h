@@ -16,28 +16,46 @@ struct Int8Block {
   float zero_term;  // -t, in a span's first block
 };
 
+// Where the parts of a block go.
+struct Int8Place {
+  int8_t* values;
+  float *scale, *zero_term;
+  int32_t* sum = nullptr;
+};
+
+// One row. `place(step)` gives an Int8Place.
+template <class V, class Place>
+static WOQ_INLINE void round_to_int8(const Layout& layout, const float* x, const Place& place) {
+  for (Index first = 0; first < layout.steps; first += layout.span_steps) {
+    float total = 0;
+    for (Index step = first; step < smaller(first + layout.span_steps, layout.steps); ++step) {
+      float padded[kStep];
+      const float* inputs = step_inputs(x, step, layout.k, padded);
+      const float largest = V::largest_magnitude(inputs);
+      const float scale = largest / 127;  // NaN and infinity reach the output through this
+      const Int8Place to = place(step);
+      int32_t sum = 0;
+      if (largest >= kTinyBlock && bits_of(largest) < kInfinityBits) {
+        sum = V::store_int8(inputs, 127 / largest, to.values);
+      } else {
+        std::memset(to.values, 0, kStep);
+      }
+      *to.scale = scale;
+      if (to.sum != nullptr) *to.sum = sum;
+      total += scale * static_cast<float>(sum);
+    }
+    *place(first).zero_term = -total;
+  }
+}
+
 template <class V>
 static void prepare_int8(const Layout& layout, const float* x, Index stride, Index rows, std::byte* out) {
   auto* blocks = reinterpret_cast<Int8Block*>(out);
   for (Index row = 0; row < rows; ++row) {
-    for (Index first = 0; first < layout.steps; first += layout.span_steps) {
-      float total = 0;
-      for (Index step = first; step < smaller(first + layout.span_steps, layout.steps); ++step) {
-        float padded[kStep];
-        const float* inputs = step_inputs(x + row * stride, step, layout.k, padded);
-        const float largest = V::largest_magnitude(inputs);
-        Int8Block& block = blocks[step * rows + row];
-        block.scale = largest / 127;  // NaN and infinity reach the output through this
-        if (largest >= kTinyBlock && bits_of(largest) < kInfinityBits) {
-          block.sum = V::store_int8(inputs, 127 / largest, block.values);
-        } else {
-          block.sum = 0;
-          std::memset(block.values, 0, sizeof block.values);
-        }
-        total += block.scale * static_cast<float>(block.sum);
-      }
-      blocks[first * rows + row].zero_term = -total;
-    }
+    round_to_int8<V>(layout, x + row * stride, [&](Index step) {
+      Int8Block& block = blocks[step * rows + row];
+      return Int8Place{block.values, &block.scale, &block.zero_term, &block.sum};
+    });
   }
 }
 

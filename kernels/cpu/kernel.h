@@ -57,6 +57,14 @@ struct GemmKernel {
 
   // Rows that share one expansion of the weights. Their part of a slab should stay in the second-level cache.
   Index block_rows = kBlockRows;
+
+  // Around a run of calls to `multiply` on one thread.
+  void (*before)() = nullptr;
+  void (*after)() = nullptr;
+
+  // Below so many rows, another kernel that gives the same bits is the faster.
+  Index least_rows = 0;
+  const GemmKernel* for_fewer_rows = nullptr;
 };
 
 // kClampedSilu is gpt-oss's, which also clamps what it gates and adds 1 to that.

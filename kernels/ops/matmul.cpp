@@ -16,7 +16,7 @@ constexpr Index kPassRows = 1024;
 class Pass {
  public:
   Pass(const Matmul& matmul, const PackedMatrix& weight, Index m)
-      : kernel_(matmul.kernel),
+      : kernel_(m < matmul.kernel.least_rows ? *matmul.kernel.for_fewer_rows : matmul.kernel),
         weight_(weight),
         layout_(weight.layout()),
         m_(m),
@@ -77,6 +77,7 @@ class Pass {
     std::byte* scratch = expanded.reserve(kernel_.scratch_bytes);
     const Index panels = ceil_div(block.columns, kPanel);
     const Index slab_steps = kernel_.slab_steps / layout_.span_steps * layout_.span_steps;
+    if (kernel_.before != nullptr) kernel_.before();
     for (Index step = 0; step < layout_.steps; step += slab_steps) {
       for (Index panel = 0; panel < panels; panel += kernel_.tile_panels) {
         const Slab slab = {&layout_, weight_.panel(block.first_column / kPanel + panel),
@@ -89,6 +90,7 @@ class Pass {
         }
       }
     }
+    if (kernel_.after != nullptr) kernel_.after();
   }
 
   const GemmKernel& kernel_;

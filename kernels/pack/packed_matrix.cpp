@@ -41,7 +41,7 @@ WOQ_INLINE uint32_t line_of(const uint32_t (&words)[Bits][kPanel], Index lane, I
     const int word = 4 * Bits * quad / 32;
     const int shift = 4 * Bits * quad % 32;
     const uint32_t four =
-        words[word][lane] >> shift | (shift + 4 * Bits > 32 ? words[word + 1][lane] << (32 - shift) : 0);
+        words[word][lane] >> shift | (shift + 4 * Bits > 32 ? words[word + 1][lane] << (32 - shift) % 32 : 0);
     const uint32_t pairs = (four & 0x3fU) | (four & 0xfc0U) << 10;
     quads[quad] = (pairs | pairs << 5) & 0x07070707U;
   }

@@ -17,7 +17,7 @@ from woqtool.runtime.matrix import COMPUTE_TYPES, Matrix
 from woqtool.runtime.records import record
 
 N, K = 53, 600  # ragged, and deeper than a slab
-ROWS = (1, 7, 39)  # both paths, with whole and partial tiles
+ROWS = (1, 7, 39, 99)  # every path, with whole and partial tiles
 TOLERANCE = 1e-4  # of the largest output: far above the order of sums, and far below any wrong term
 CACHE_TOLERANCE = 5e-3  # a last bit of fp32 can round a cached fp16 the other way
 CACHES = {"fp32": "fp32", "fp16": "fp16", "bf16": "int8"}  # by the weights' type
