@@ -23,10 +23,10 @@ $(VENV)/.dependencies: pyproject.toml constraints.txt
 	@$(call install_listed,file['project']['dependencies'] + file['build-system']['requires'] + ['cmake'] + ['ninja'])
 
 $(VENV)/.test: $(VENV)/.dependencies
-	@$(call install_listed,extras['test'] + extras['bench'] + extras['compressed-tensors'] + extras['ray'])
+	@$(call install_listed,extras['test'] + extras['bench'] + extras['compressed-tensors'] + extras['ray'] + extras['serve'])
 
 $(VENV)/.lint: $(VENV)/.dependencies
-	@$(call install_listed,extras['lint'])
+	@$(call install_listed,extras['lint'] + extras['serve'])
 
 # An editable install: Python changes apply at once, and C++ changes at the next make. Only woq itself is built without
 # isolation, so that a rebuild compiles only what has changed.

@@ -1,27 +1,27 @@
 """Writing text with a checkpoint, on either engine."""
 
-import re
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from woqtool.calls import public, require_keywords
+from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
-from woqtool.engine.chat import render_chat
-from woqtool.engine.interface import Decoding, Tokens, leading_tokens
+from woqtool.engine.interface import Decoding, Tokens
+from woqtool.engine.kv_cache import PrefixCache
+from woqtool.engine.prompts import chat_prompt, prompt_tokens
 from woqtool.engine.sampling import GenerationOptions, Sampling
 from woqtool.engine.text_stream import TextStream
-from woqtool.errors import InputError, first_line
+from woqtool.errors import InputError
 from woqtool.models.engines import load_checkpoint_engine
 from woqtool.option import as_tuple, options_of, select, with_keywords
 from woqtool.progress import notice
 from woqtool.runtime.options import RuntimeOptions
 
-MAX_PROMPT_CHARACTERS = 10_000_000
-LONG_PROMPT_CHARACTERS = 100_000  # beyond this, no more of one is tokenized than can fit
+KEPT_PREFIXES = 2  # of earlier calls, so that a conversation's next turn starts where its last one ended
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -45,12 +45,29 @@ class Generator:
     @with_keywords(select(RuntimeOptions))
     def __init__(self, path: str | Path = DEFAULT_PATH, **options: Any) -> None:
         chosen = RuntimeOptions(**options)
-        self._engine = load_checkpoint_engine(Checkpoint(path), chosen)
+        checkpoint = Checkpoint(path)
+        self._engine = load_checkpoint_engine(checkpoint, chosen)
+        self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
+        self._prefixes = PrefixCache(KEPT_PREFIXES)
         self._context = chosen.context or self._engine.max_context
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._engine.tokenizer.chat_template)
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The model's own, as keywords for `generate`."""
+        return asdict(Sampling.of_model(self._generation_config))
+
+    @property
+    def context(self) -> int | None:
+        return self._context
+
+    @public
+    def count_tokens(self, prompt: Prompt, **options: Any) -> int:
+        """Of the prompt, as `generate` would write it."""
+        return len(self._encode(prompt, _checked(options)))
 
     @public
     def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
@@ -62,7 +79,7 @@ class Generator:
     @public
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
         """A prompt is a text, or a list of chat messages. Takes chat, system, max_new_tokens, stop, temperature,
-        top_k, top_p and seed."""
+        top_k, top_p, min_p, repetition_penalty, thinking and seed."""
         request = _checked(options)
         encoded = [self._encode(prompt, request) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         rooms = [self._room(len(tokens), request.max_new_tokens) for tokens in encoded]
@@ -90,8 +107,8 @@ class Generator:
             return streams[index].stopped
 
         started = time.perf_counter()
-        sampling = Sampling(request.temperature, request.top_k, request.top_p).to_transformers()
-        outputs = engine.generate(encoded, Decoding(most, done, sampling, seed))
+        prefixes = self._prefixes if len(encoded) == 1 else None
+        outputs = engine.generate(encoded, Decoding(most, done, request.sampling.to_transformers(), seed, prefixes))
         for stream in streams:
             if (text := stream.finish()) and on_text:
                 on_text(text)
@@ -120,21 +137,11 @@ class Generator:
 
     def _encode(self, prompt: Prompt, request: GenerationOptions) -> list[int]:
         tokenizer, is_chat = self._engine.tokenizer, request.chat or not isinstance(prompt, str)
-        request.require_chat_for_system(is_chat)
-        text = self._in_template(prompt, request.system) if is_chat else str(prompt)
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise InputError(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
-        if re.search("[\ud800-\udfff]", text):
-            raise InputError("The prompt is not valid UTF-8. Save it as UTF-8.")
-        limit = self._context if len(text) > LONG_PROMPT_CHARACTERS else None
-        if limit and len(leading_tokens(text, tokenizer, limit + 1)) > limit:
-            raise InputError(f"The prompt has more tokens than the context holds, {limit}. Shorten it.")
-        tokens = tokenizer.encode(text, add_special_tokens=not is_chat)
-        if not tokens:
-            raise InputError("The prompt is empty, and this model has no token to start from. Give some text.")
-        return tokens
+        request.require_chat_where_needed(is_chat)
+        text = self._in_template(prompt, request) if is_chat else str(prompt)
+        return prompt_tokens(tokenizer, text, not is_chat, self._context)
 
-    def _in_template(self, prompt: Prompt, system: str | None) -> str:
+    def _in_template(self, prompt: Prompt, request: GenerationOptions) -> str:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
             raise InputError(
@@ -144,24 +151,17 @@ class Generator:
         if not self.has_chat_template:
             way_out = "Leave out --chat." if isinstance(prompt, str) else "Give the prompt as text."
             raise InputError(f"{self._engine.label} has no chat template. {way_out}")
-        if system is not None:
-            messages = [{"role": "system", "content": system}, *messages]
-        goes_on = messages[-1]["role"] == "assistant"  # its last words are the start of the answer
-        try:
-            return render_chat(
-                self._engine.tokenizer, messages, add_generation_prompt=not goes_on, continue_final_message=goes_on
-            )
-        except Exception as error:
-            raise InputError(f"The chat template refuses this conversation: {first_line(error)}.") from error
+        if request.system is not None:
+            messages = [{"role": "system", "content": request.system}, *messages]
+        variables = {"enable_thinking": request.thinking == "on"} if request.thinking else {}
+        if request.thinking == "on" and "enable_thinking" not in str(self._engine.tokenizer.chat_template):
+            raise InputError(f"The chat template of {self._engine.label} has no switch for thinking. Leave it out.")
+        return chat_prompt(self._engine.tokenizer, messages, messages[-1]["role"] == "assistant", **variables)
 
-    def _room(self, prompt_tokens: int, wanted: int) -> int:
+    def _room(self, used: int, wanted: int) -> int:
         if self._context is None:
             return wanted
-        if prompt_tokens > self._context:
-            raise InputError(
-                f"The prompt has {prompt_tokens} tokens, and the context holds {self._context}. Shorten it."
-            )
-        room = self._context - prompt_tokens + 1  # the last new token is never fed back
+        room = self._context - used + 1  # the last new token is never fed back
         if room < wanted:
             notice(f"The context of {self._context} leaves room for {room} new tokens, not {wanted}.")
         return min(room, wanted)

@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any, TypeVar
 
 from woqtool.errors import InputError
+from woqtool.text import parse_bytes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -74,6 +75,18 @@ def texts(metavar: str) -> Values:
     return Values("a text that isn't empty, or a list of such", holds, metavar, schema, list[str])
 
 
+def _read_size(value: Any) -> Any:
+    size = parse_bytes(value.strip() + "b" * value.strip().isdecimal()) if isinstance(value, str) else value
+    return int(size) if isinstance(size, float) and math.isfinite(size) and size >= 1 else size or value
+
+
+SIZE = Values(
+    "a size in bytes, or with MB, GB, MiB or GiB",
+    whole(most=2**50).holds,
+    "SIZE",
+    {"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string"}]},
+    parse=_read_size,
+)
 FLAG = Values("true or false", lambda value: value in (True, False, None), "", {"type": "boolean"}, bool)
 
 

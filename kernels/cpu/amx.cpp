@@ -150,11 +150,11 @@ class Int8Pipeline {
       weights_ += kQuads * kLines;
     }
 // The intrinsics take only literal numbers of tiles.
-#define WOQ_QUARTER(sums, activations, weights, offset)       \
-  WOQ_MEMORY_BARRIER(to);                                     \
-  if (stores) _tile_stored(sums, to + (offset), kLines);      \
-  if (multiplies) _tile_zero(sums);                           \
-  if (multiplies) _tile_dpbsud(sums, activations, weights);   \
+#define WOQ_QUARTER(sums, activations, weights, offset)     \
+  WOQ_MEMORY_BARRIER(to);                                   \
+  if (stores) _tile_stored(sums, to + (offset), kLines);    \
+  if (multiplies) _tile_zero(sums);                         \
+  if (multiplies) _tile_dpbsud(sums, activations, weights); \
   scale((sums) * kQuarter)
     WOQ_QUARTER(0, 4, 6, 0);
     WOQ_QUARTER(1, 4, 7, kLine);

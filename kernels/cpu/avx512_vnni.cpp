@@ -15,7 +15,6 @@ struct Pairs {
 }  // namespace
 
 extern const GemmKernel kVnniInt8 = VnniGemm::kKernel;
-extern const Kernels kAvx512VnniKernels = {.int8 = &kVnniInt8,
-                                           .product = &Int16Product<Avx512, Pairs, 16>::kKernel};
+extern const Kernels kAvx512VnniKernels = {.int8 = &kVnniInt8, .product = &Int16Product<Avx512, Pairs, 16>::kKernel};
 
 }  // namespace woq

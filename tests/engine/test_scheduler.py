@@ -55,6 +55,6 @@ def test_a_shared_start_is_kept_and_the_rest_truncated(engine, shared):
     earlier = scheduler.add(Sequence(TOKENS[:40]))
     scheduler.step()
     later, alone = scheduler.add(Sequence(tokens, 2), like=earlier), scheduler.add(Sequence(tokens, 2))
-    assert (later.cache.length, earlier.cache.length) == (shared, 40)
+    assert (later.cached, earlier.cached) == (shared, 40)
     scheduler.step()
     np.testing.assert_array_equal(later.hidden, alone.hidden)

@@ -6,12 +6,13 @@ import typer
 
 from woqtool.checkpoint.reader import DEFAULT_PATH
 from woqtool.cli import options
-from woqtool.cli.output import print_json
+from woqtool.cli.output import print_json, show_written
+from woqtool.engine.prompts import MAX_PROMPT_CHARACTERS
 from woqtool.engine.sampling import GenerationOptions
 from woqtool.errors import InputError
 from woqtool.option import select, take
 from woqtool.progress import notice, status
-from woqtool.text import describe_runtime, printable
+from woqtool.text import describe_runtime
 
 
 @options.with_flags(select(GenerationOptions), options.RUNTIME)
@@ -23,22 +24,22 @@ def generate(
     **given: Any,
 ) -> None:
     """Write text with a checkpoint."""
-    from woqtool.generation import MAX_PROMPT_CHARACTERS, Generator
+    from woqtool.generation import Generator
 
     request = GenerationOptions(**take(given, GenerationOptions))
-    request.require_chat_for_system(request.chat)
+    request.require_chat_where_needed(request.chat)
     if prompt == "-":
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
         try:
             prompt = sys.stdin.read(MAX_PROMPT_CHARACTERS + 1).removesuffix("\n")
         except UnicodeDecodeError as error:
             raise InputError("Standard input is not UTF-8 text. Save the prompt as UTF-8.") from error
-    if not request.temperature and (request.top_k or request.top_p < 1):
-        notice("--top-k and --top-p have no effect at temperature 0. Add --temperature to sample.")
+    if not request.temperature and (request.top_k or request.top_p < 1 or request.min_p):
+        notice("--top-k, --top-p and --min-p have no effect at temperature 0. Add --temperature to sample.")
     model = Generator(path, **given)
     if model.has_chat_template and not request.chat:
         notice("This model has a chat template, which goes unused. To talk to it, add --chat.")
-    result = model.generate(prompt, on_text=None if json else _show, **asdict(request))
+    result = model.generate(prompt, on_text=None if json else show_written, **asdict(request))
     if json:
         print_json(asdict(result))
         return
@@ -49,8 +50,3 @@ def generate(
         f"New tokens: {len(result.token_ids)}{rate}; the prompt's {result.prompt_tokens} took "
         f"{result.seconds_to_first_token:.2f} s{seeded} ({describe_runtime(result.runtime)})"
     )
-
-
-def _show(text: str) -> None:
-    """A model may write escape sequences, which a terminal would obey."""
-    print("\t".join(map(printable, text.split("\t"))) if sys.stdout.isatty() else text, end="", flush=True)

@@ -13,7 +13,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from woqtool.cli import bench, diagnose, doctor, export, generate, import_, init, inspect, options, quantize
+from woqtool.cli import (
+    bench,
+    chat,
+    diagnose,
+    doctor,
+    export,
+    generate,
+    import_,
+    init,
+    inspect,
+    options,
+    quantize,
+    serve,
+)
 from woqtool.cli import eval as eval_command
 from woqtool.cli import run as run_command
 from woqtool.cli.output import print_json, say
@@ -33,6 +46,8 @@ app.command("quantize")(quantize.quantize)
 app.command("eval")(eval_command.evaluate)
 app.command("inspect")(inspect.inspect)
 app.command("generate")(generate.generate)
+app.command("chat")(chat.chat)
+app.command("serve")(serve.serve)
 app.command("init")(init.init)
 app.command("run")(run_command.run)
 app.command("diagnose")(diagnose.diagnose)

@@ -1,6 +1,7 @@
 """Printing results. Names and paths come from files and users, so they are text and never markup."""
 
 import shlex
+import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from woqtool.text import for_terminal, to_json
+from woqtool.text import for_terminal, printable, to_json
 
 PIPED_WIDTH = 100  # a CI log's window, or an issue's
 
@@ -40,6 +41,11 @@ def say_command(line: str) -> None:
 def _wrapped(text: str, width: int) -> list[str]:
     """A path or a name is never broken."""
     return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
+
+
+def show_written(text: str) -> None:
+    """A model may write escape sequences, which a terminal would obey."""
+    print("\t".join(map(printable, text.split("\t"))) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def print_json(value: Mapping[str, Any]) -> None:

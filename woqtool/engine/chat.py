@@ -1,5 +1,6 @@
 """A model's chat templates: finding them among its files, and writing a conversation in one."""
 
+import functools
 import itertools
 import json
 import math
@@ -83,6 +84,13 @@ def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], v
 
 
 def run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    compiled = _compile(template)
+    with _limited_steps():
+        return compiled.render({"messages": messages, "tools": None, "documents": None, **variables})
+
+
+@functools.lru_cache(4)
+def _compile(template: str) -> Any:
     """In Jinja's sandbox, with the helpers that transformers gives templates."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -93,16 +101,14 @@ def run_template(template: str, messages: Sequence[Message], variables: Mapping[
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
+    environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     # The `generation` tag only marks the assistant's words, for training.
     source = re.sub(
         r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})", lambda m: m[1] + ("endif" if m[2] else "if true"), template
     )
     environment.intercepted_binops = frozenset(("*", "**"))
     environment.binop_table |= {"*": _limited_product, "**": math.pow}
-    compiled = environment.from_string(source)
-    with _limited_steps():
-        return compiled.render({"messages": messages, "tools": None, "documents": None, **variables})
+    return environment.from_string(source)
 
 
 def _limited_product(a: Any, b: Any) -> Any:

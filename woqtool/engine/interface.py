@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import InputError
+
+if TYPE_CHECKING:
+    from woqtool.engine.kv_cache import PrefixCache
 
 Tokens = Sequence[int]
 
@@ -37,6 +40,7 @@ class Decoding:
     done: Callable[[int, Tokens], bool]
     sampling: Mapping[str, Any] = field(default_factory=lambda: Sampling().to_transformers())  # as in transformers
     seed: int = 0
+    prefixes: "PrefixCache | None" = None  # for an engine that can go on from an earlier call's KV cache
 
     def random(self, place: int) -> np.random.Generator:
         """A prompt's own, so that its tokens don't depend on the rest of the batch."""

@@ -125,6 +125,7 @@ class RemoteEngine(OutsideEngine):
         if not sampling.is_greedy:
             options |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
             options["repetition_penalty"] = sampling.repetition_penalty
+            options |= {"min_p": sampling.min_p} if sampling.min_p else {}
 
         def write(place: int) -> list[int]:
             seed = int(decoding.random(place).integers(2**31))

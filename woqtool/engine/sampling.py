@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.errors import InputError
-from woqtool.option import FLAG, check_options, option, real, text, texts, whole
+from woqtool.option import FLAG, check_options, one_of, option, real, text, texts, whole
 from woqtool.progress import notice_once
 
-SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")
+SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Keys of a generation config that woq sets itself, or that don't touch the choice of a token.
 OVERRIDDEN = ("do_sample", "max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version")
 
@@ -39,6 +39,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    min_p: float = 0.0
 
     @classmethod
     def from_transformers(cls, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Sampling":
@@ -50,7 +51,14 @@ class Sampling:
         penalty = given.get("repetition_penalty", 1.0)
         if not settings.get("do_sample"):
             return cls(repetition_penalty=penalty)
-        return cls(given.get("temperature", 1.0), max(given.get("top_k", 50), 0), given.get("top_p", 1.0), penalty)
+        top_k = max(given.get("top_k", 50), 0)
+        return cls(given.get("temperature", 1.0), top_k, given.get("top_p", 1.0), penalty, given.get("min_p", 0.0))
+
+    @classmethod
+    def of_model(cls, generation_config: Mapping[str, Any]) -> "Sampling":
+        """What transformers would do with no settings."""
+        asked = {"do_sample": generation_config.get("do_sample")}
+        return cls.from_transformers(asked, sampling_defaults(generation_config))
 
     @property
     def is_greedy(self) -> bool:
@@ -58,9 +66,8 @@ class Sampling:
 
     def to_transformers(self) -> dict[str, Any]:
         """Every setting is spelled out, so that no generation config changes it."""
-        drawn = (
-            {"temperature": self.temperature, "top_k": self.top_k or 0, "top_p": self.top_p} if self.temperature else {}
-        )
+        limits = {"top_k": self.top_k or 0, "top_p": self.top_p, "min_p": self.min_p}
+        drawn = {"temperature": self.temperature, **limits} if self.temperature else {}
         return {"do_sample": bool(drawn), "repetition_penalty": self.repetition_penalty, "num_beams": 1} | drawn
 
     def choose(self, logits: NDArray[np.float32], seen: Collection[int], random: np.random.Generator) -> int:
@@ -73,7 +80,7 @@ class Sampling:
             raise not_finite()
         if self.temperature == 0:
             return best
-        if not self.top_k and self.top_p == 1:
+        if not self.top_k and self.top_p == 1 and not self.min_p:
             return _draw(logits, best, self.temperature, random.random())
         tokens = np.arange(len(logits))
         if self.top_k and self.top_k < len(logits):
@@ -87,7 +94,7 @@ class Sampling:
             order = likely[np.argsort(-weights[likely], kind="stable")]
             kept = order[: np.searchsorted(np.cumsum(weights[order]), mass) + 1]
             tokens, weights = tokens[kept], weights[kept]
-        running = np.cumsum(weights)
+        running = np.cumsum(np.where(weights >= self.min_p, weights, 0))  # the likeliest token's weight is 1
         return int(tokens[np.searchsorted(running, random.random() * running[-1], side="right")])
 
 
@@ -101,15 +108,23 @@ class GenerationOptions:
     top_k: int | None = option(None, whole(least=0), "Sample from the N likeliest tokens.")
     top_p: float = option(1.0, real(0, 1, "P"), "Sample from the likeliest tokens that add up to P.")
     seed: int | None = option(None, whole(0, 2**63 - 1), "By default a new one, which is printed.")
+    min_p: float = option(0.0, real(0, 1, "P"), "Sample from tokens at least P times as likely as the likeliest.")
+    repetition_penalty: float = option(1.0, real(0.01, 100), "Above 1, tokens that have occurred become less likely.")
+    thinking: str | None = option(None, one_of(("on", "off")), "The chat template's switch for reasoning.")
 
     def __post_init__(self) -> None:
         check_options(self)
         if self.top_p == 0:
             raise InputError("--top-p must be above 0.")
 
-    def require_chat_for_system(self, is_chat: bool) -> None:
-        if self.system is not None and not is_chat:
-            raise InputError("--system is part of a chat. Add --chat.")
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p, self.repetition_penalty, self.min_p)
+
+    def require_chat_where_needed(self, is_chat: bool) -> None:
+        for flag, value in (("--system", self.system), ("--thinking", self.thinking)):
+            if value is not None and not is_chat:
+                raise InputError(f"{flag} is part of a chat. Add --chat.")
 
 
 def _draw(logits: NDArray[np.float32], best: int, temperature: float, share: float) -> int:

@@ -1,27 +1,19 @@
 """Runs any number of sequences through a decoder, in steps. They may join and leave between any two."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.engine.interface import Tokens
+from woqtool.engine.kv_cache import KvCache, Prefix, PrefixCache
 from woqtool.engine.sampling import Sampling
 
-
-class KvCache(Protocol):
-    is_long: bool
-
-    @property
-    def length(self) -> int: ...
-    @property
-    def capacity(self) -> int: ...
-    def can_truncate(self, length: int) -> bool: ...
-    def truncate(self, length: int) -> None: ...
-
+# A template may write the opening of an answer otherwise once that is history. No opening has more tokens than this.
+OPENING_TOKENS = 16
 
 Segment = tuple[KvCache, Tokens, int]  # a cache, its new tokens, and how many of the last give outputs
 
@@ -39,11 +31,26 @@ class Sequence:
     max_new_tokens: int = 0
     done: Callable[[Tokens], bool] = lambda _: False
     new_tokens: list[int] = field(default_factory=list)
+    # For one that samples: it is given the head's input at each position of the prompt but the last, in order.
+    on_prompt: Callable[[NDArray[np.float32]], None] | None = None
+
+    @property
+    def cached(self) -> int:
+        return self.cache.length if self.cache else 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.cached
 
     @property
     def longest(self) -> int:
         """The most positions that its cache can come to hold. The last new token is never fed back."""
         return len(self.tokens) + max(self.max_new_tokens - len(self.new_tokens) - 1, 0)
+
+    @property
+    def takes_likeliest(self) -> bool:
+        """Then `choose` need not be asked."""
+        return self.sampling is not None and self.sampling.is_greedy
 
     def choose(self, logits: NDArray[np.float32]) -> int:
         assert self.sampling is not None
@@ -51,6 +58,8 @@ class Sequence:
 
 
 class Backend(Protocol):
+    can_rewind: bool  # whether a cache can always be truncated
+
     def is_long(self, longest: int) -> bool:
         """LongRoPE turns all of a sequence otherwise if it can grow past the length that the model first had."""
 
@@ -60,51 +69,104 @@ class Backend(Protocol):
     def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
         """The head's input at each position that gives outputs."""
 
-    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]: ...
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
+        """One for each segment that gives an output, whose `sequences` these are."""
 
 
 class Scheduler:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, prefixes: PrefixCache | None = None) -> None:
+        """Sequences that sample start from the `prefixes`, and leave their caches there."""
+        self._backend, self._prefixes = backend, prefixes
         self.running: list[Sequence] = []
 
     def add(self, sequence: Sequence, like: Sequence | None = None) -> Sequence:
         """What it has in common with `like`, which has been run, is not computed again if that cache can go back."""
-        if like is not None and like.cache is not None:
-            pairs = zip(like.tokens[: like.cache.length], sequence.tokens[: -sequence.scored], strict=False)
-            shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-            if like.cache.can_truncate(shared) and like.cache.is_long == self._backend.is_long(sequence.longest):
-                needed = max(len(sequence.tokens), like.cache.length)
-                sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), like.cache)
-                sequence.cache.truncate(shared)
+        start, is_long = sequence.tokens[: -sequence.scored], self._backend.is_long(sequence.longest)
+        prefix = Prefix(like.tokens, like.cache) if like and like.cache else None
+        if self._prefixes is not None and sequence.on_prompt is None:
+            busy = (Prefix(other.tokens, other.cache) for other in self.running if other.cache)
+            prefix = prefix or self._prefixes.nearest(start, is_long, busy)
+        if prefix and (shared := prefix.reusable(start, is_long)):
+            needed = max(len(sequence.tokens), prefix.cache.length)
+            sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), prefix.cache)
+            sequence.cache.truncate(shared)
         self.running.append(sequence)
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._keep(sequence)
         sequence.cache = None
 
-    def step(self) -> list[Sequence]:
-        """Feeds each sequence the tokens that its cache lacks. Returns those that have ended, with their caches."""
+    def step(self, budget: int = sys.maxsize) -> list[Sequence]:
+        """Feeds each sequence tokens that its cache lacks. Returns those that have ended, with their caches.
+
+        Prompts share a `budget` of tokens, in the order of their coming, so that none holds up those that write.
+        """
         scoring = [sequence for sequence in self.running if sequence.sampling is None]
-        writing = [sequence for sequence in self.running if sequence.sampling is not None]
+        ends = self._plan([sequence for sequence in self.running if sequence.sampling is not None], budget)
+        self._score(scoring, {sequence: end for sequence, end in ends.items() if sequence.on_prompt})
+        writing = [sequence for sequence, end in ends.items() if end == len(sequence.tokens)]
+        segments = [
+            self._segment(sequence, end, wanted=int(end == len(sequence.tokens)))
+            for sequence, end in ends.items()
+            if end > sequence.cached
+        ]
+        tokens = self._backend.next_tokens(segments, writing) if segments else []
         ended = list(scoring)
-        if scoring:
-            hidden = self._backend.forward(list(map(self._segment, scoring)))
-            ends = np.cumsum([sequence.scored for sequence in scoring])
-            for sequence, rows in zip(scoring, np.split(hidden, ends[:-1]), strict=True):
-                sequence.hidden = rows
-        tokens = self._backend.next_tokens(list(map(self._segment, writing)), writing) if writing else []
         for sequence, token in zip(writing, tokens, strict=True):
             sequence.tokens.append(token)
             sequence.new_tokens.append(token)
             if sequence.done(sequence.new_tokens) or len(sequence.new_tokens) == sequence.max_new_tokens:
                 ended.append(sequence)
+        for sequence in ends:
+            if sequence in ended:
+                self._keep(sequence)
+            elif sequence.cached == self._pause(sequence):
+                self._keep(sequence, as_copy=True)
         self.running = [sequence for sequence in self.running if sequence not in ended]
         return ended
 
-    def _segment(self, sequence: Sequence) -> Segment:
+    def _plan(self, sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
+        """Up to where each is fed in this step, if at all."""
+        ends = {sequence: len(sequence.tokens) for sequence in sequences if sequence.new_tokens}
+        budget = max(budget - len(ends), budget // 2)
+        for sequence in sequences:
+            if not sequence.new_tokens and budget > 0:
+                pause = self._pause(sequence)
+                ends[sequence] = min(
+                    pause if pause > sequence.cached else len(sequence.tokens), sequence.cached + budget
+                )
+                budget -= ends[sequence] - sequence.cached
+        return ends
+
+    def _pause(self, sequence: Sequence) -> int:
+        """Where a cache that can't go back is copied for the conversation's next turn, or -1."""
+        if self._prefixes is None or self._backend.can_rewind or sequence.new_tokens or sequence.on_prompt:
+            return -1
+        return len(sequence.tokens) - OPENING_TOKENS
+
+    def _score(self, scoring: list[Sequence], watched: dict[Sequence, int]) -> None:
+        segments = {sequence: self._segment(sequence, len(sequence.tokens), sequence.scored) for sequence in scoring}
+        for sequence, planned in watched.items():
+            if (end := min(planned, len(sequence.tokens) - 1)) > sequence.cached:
+                segments[sequence] = self._segment(sequence, end, end - sequence.cached)
+        if segments:
+            hidden = self._backend.forward(list(segments.values()))
+            ends = np.cumsum([wanted for _, _, wanted in segments.values()])
+            for sequence, rows in zip(segments, np.split(hidden, ends[:-1]), strict=True):
+                if sequence.on_prompt:
+                    sequence.on_prompt(rows)
+                else:
+                    sequence.hidden = rows
+
+    def _keep(self, sequence: Sequence, as_copy: bool = False) -> None:
+        if self._prefixes is not None and (cache := sequence.cache) is not None:
+            cache = self._backend.new_cache(cache.length, cache.length, cache) if as_copy else cache
+            self._prefixes.keep(Prefix(sequence.tokens[: cache.length], cache))
+
+    def _segment(self, sequence: Sequence, end: int, wanted: int) -> Segment:
         if sequence.cache is None or sequence.cache.capacity < len(sequence.tokens):
             sequence.cache = self._backend.new_cache(len(sequence.tokens), sequence.longest, sequence.cache)
             sequence.cache.is_long = self._backend.is_long(sequence.longest)
-        return sequence.cache, sequence.tokens[sequence.cache.length :], sequence.scored
+        return sequence.cache, sequence.tokens[sequence.cache.length : end], wanted

@@ -12,8 +12,9 @@ class TextStream:
     piece must start at a character too: one stray byte spoils a whole run of them in some tokenizers.
     """
 
-    def __init__(self, tokenizer: Tokenizer, before: Tokens, stops: Sequence[str] = ()) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+    def __init__(self, tokenizer: Tokenizer, before: Tokens, stops: Sequence[str] = (), special: bool = False) -> None:
+        """Special tokens give text only if `special`."""
+        self._tokenizer, self._stops, self._special = tokenizer, stops, special
         tails = (list(before[-count:]) for count in range(4, 12))
         self._known = next((tail for tail in tails if "\ufffd" not in self._decode(tail)), [])
         self._pending: list[int] = []
@@ -46,4 +47,4 @@ class TextStream:
         return text
 
     def _decode(self, tokens: Tokens) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return self._tokenizer.decode(tokens, skip_special_tokens=not self._special)

@@ -154,6 +154,15 @@ class Assets:
         stated = next((value for key in keys if (value := getattr(self.text_config, key, None)) and value > 0), None)
         return stated and rope.context(getattr(self.text_config, "rope_parameters", None), stated)
 
+    @property
+    def kv_values(self) -> int:
+        """About how many keys' and values' numbers a token adds to the cache."""
+        config = self.text_config
+        width, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", None) or 1
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_size = getattr(config, "head_dim", None) or width // heads
+        return 2 * kv_heads * head_size * getattr(config, "num_hidden_layers", 32)
+
     @contextmanager
     def _unpacked(self, what: str, more: Mapping[str, bytes] | None = None) -> Iterator[str]:
         """transformers reads only from folders, and stumbles over a byte order mark."""

@@ -47,4 +47,4 @@ class StockEngine(TorchEngine):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self._assets.stock_tokenizer()
+        return self.assets.stock_tokenizer()

@@ -43,7 +43,7 @@ class TorchEngine:
             "engine_version": versions("woqtool", "transformers", "torch"),
             "device": "cpu",
         } | runtime
-        self._assets = assets
+        self.assets = assets
         self._generation_config = model.generation_config
         self._head = model.get_output_embeddings()
         self.vocabulary: int = self._head.weight.shape[0]
@@ -70,7 +70,7 @@ class TorchEngine:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._assets.tokenizer
+        return self.assets.tokenizer
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
@@ -114,7 +114,7 @@ class TorchEngine:
     @torch.no_grad()
     def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
         width = max(map(len, prompts))
-        pad = (self._assets.has_tokenizer and self.tokenizer.eos_token_id) or 0
+        pad = (self.assets.has_tokenizer and self.tokenizer.eos_token_id) or 0
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         self._require_known(ids)
         defaults = sampling_defaults(self._generation_config.to_diff_dict())

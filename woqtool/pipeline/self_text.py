@@ -90,12 +90,7 @@ def _openings(assets: Assets, length: int) -> list[list[int]]:
 
 def _batch_size(assets: Assets, length: int) -> int:
     """From the model alone, since the text depends on it and must not depend on the free memory."""
-    config = assets.text_config
-    width, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", None) or 1
-    features = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or width // heads
-    )
-    return max(1, min(MOST_BATCH, KV_CACHE_BYTES // (4 * length * features * getattr(config, "num_hidden_layers", 32))))
+    return max(1, min(MOST_BATCH, KV_CACHE_BYTES // (2 * length * assets.kv_values)))
 
 
 def _sample(

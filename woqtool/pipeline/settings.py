@@ -1,6 +1,5 @@
 """The options of `woq quantize` that decide a checkpoint's bytes."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +12,7 @@ from woqtool.formats.gguf.mixes import MIXES
 from woqtool.formats.gguf.types import TYPES
 from woqtool.methods.table import METHODS
 from woqtool.option import (
+    SIZE,
     Values,
     as_tuple,
     check_options,
@@ -36,7 +36,6 @@ from woqtool.quant.scheme import (
     Scheme,
     resolve_group_size,
 )
-from woqtool.text import parse_bytes
 
 SELF = "self"
 MAX_CALIBRATION_TOKENS = 2**24
@@ -49,11 +48,6 @@ def _read_gguf_type(value: Any) -> Any:
     return value.strip().upper().replace("AUTO", "auto") if isinstance(value, str) else value
 
 
-def _read_size(value: Any) -> Any:
-    size = parse_bytes(value.strip() + "b" * value.strip().isdecimal()) if isinstance(value, str) else value
-    return int(size) if isinstance(size, float) and math.isfinite(size) and size >= 1 else size or value
-
-
 GROUP_SIZES = Values(
     f"auto, channel, or a multiple of {GROUP_UNIT} up to {MAX_GROUP_SIZE:,}",
     lambda size: size in ("auto", "channel") or (whole(most=MAX_GROUP_SIZE).holds(size) and size % GROUP_UNIT == 0),
@@ -63,13 +57,6 @@ GROUP_SIZES = Values(
 )
 GGUF_TYPES = ("auto", *TYPES, *MIXES)
 GGUF_TYPE = replace(one_of(GGUF_TYPES), metavar="auto|TYPE|MIX", parse=_read_gguf_type)
-SIZE = Values(
-    "a size in bytes, or with MB, GB, MiB or GiB",
-    whole(most=2**50).holds,
-    "SIZE",
-    {"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string"}]},
-    parse=_read_size,
-)
 GRID_OPTIONS = ("bits", "scheme", "group_size", "scale_dtype", "sym_range")  # of woq's own format
 grid_option = partial(option, has_presets=True)
 text_option = partial(option, panel=CALIBRATION)

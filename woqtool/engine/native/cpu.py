@@ -14,10 +14,11 @@ from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.config_keys import language_model
 from woqtool.engine.interface import Decoding, Tokenizer, Tokens, require_known, score_logits, stop_tokens
+from woqtool.engine.kv_cache import KvCache
 from woqtool.engine.native.loader import Loader
 from woqtool.engine.native.specs import AttentionSpec, DecoderConfig
 from woqtool.engine.sampling import Sampling, sampling_defaults
-from woqtool.engine.scheduler import KvCache, Scheduler, Segment, Sequence
+from woqtool.engine.scheduler import Scheduler, Segment, Sequence
 from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.errors import DamagedFileError, first_line
 from woqtool.progress import progress
@@ -37,6 +38,7 @@ class NativeEngine:
         self.runtime["kv_dtype"] = runtime.kv_cache
         self._checkpoint = checkpoint
         self._is_recurrent = any(not isinstance(layer.mixer, AttentionSpec) for layer in config.layers)
+        self.can_rewind = all(isinstance(x.mixer, AttentionSpec) and not x.mixer.window for x in config.layers)
         self._short_limit = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
         self.tokenizer: Tokenizer = EmbeddedTokenizer.of(checkpoint)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
@@ -103,7 +105,7 @@ class NativeEngine:
 
     def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding, first_place: int = 0) -> list[list[int]]:
         sampling = Sampling.from_transformers(decoding.sampling, sampling_defaults(self._generation_config))
-        scheduler, outputs = Scheduler(self), []
+        scheduler, outputs = Scheduler(self, decoding.prefixes), []
         for place, prompt in enumerate(prompts, first_place):
             sequence = Sequence(
                 list(prompt),
@@ -121,6 +123,9 @@ class NativeEngine:
     def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
         return self.decoder.new_cache(min(longest, needed + max(SPARE_POSITIONS, needed // 2)), start)
 
+    def cache_bytes(self, capacity: int) -> int:
+        return self.decoder.cache_bytes(capacity)
+
     def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
         """One batch, without padding."""
         hidden = np.empty((sum(wanted for _, _, wanted in segments), self._hidden_width), np.float32)
@@ -128,7 +133,8 @@ class NativeEngine:
         return hidden
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
-        rows = self.logits(self.forward(segments))
+        hidden = self.forward(segments)
+        rows = self.logits(hidden) if sequences else []
         return [sequence.choose(logits) for sequence, logits in zip(sequences, rows, strict=True)]
 
     def _prepare(self, sequences: abc.Sequence[Tokens], capacities: abc.Sequence[int]) -> None:
@@ -136,6 +142,6 @@ class NativeEngine:
         self._require_caches(capacities)
 
     def _require_caches(self, capacities: abc.Sequence[int]) -> None:
-        needed = sum(map(self.decoder.cache_bytes, capacities))
+        needed = sum(map(self.cache_bytes, capacities))
         if needed > CHECKED_CACHE_BYTES:
             require_memory(needed, f"The KV cache for {sum(capacities):,} tokens", "Ask for fewer, or lower --context.")

@@ -2,6 +2,7 @@
 
 from collections import abc
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ from numpy.typing import NDArray
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.interface import Decoding, Tokens, require_known
+from woqtool.engine.kv_cache import KvCache
 from woqtool.engine.native.cpu import NativeEngine
 from woqtool.engine.native.loader import Loader, Part
 from woqtool.engine.native.specs import DecoderConfig
 from woqtool.engine.native.sycl_memory import HEAD_ROWS, plan_memory
 from woqtool.engine.sampling import not_finite
-from woqtool.engine.scheduler import KvCache, Segment, Sequence
+from woqtool.engine.scheduler import Segment, Sequence
 from woqtool.errors import InputError, MachineError
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import device_matrix, sycl
@@ -68,6 +70,13 @@ class DeviceEngine(NativeEngine):
         decoder.plan_context(self._context)
         return decoder
 
+    @property
+    def planned_context(self) -> int:
+        return self._context
+
+    def cache_bytes(self, capacity: int) -> int:
+        return capacity * self.plan.position_bytes
+
     def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> NDArray[np.float32]:
         # One that shares its start with another begins as a copy of that one's cache, which may be the longer.
         batches = self._batches([max(map(len, sequences))] * len(sequences))
@@ -88,6 +97,7 @@ class DeviceEngine(NativeEngine):
         return log_probabilities, best.astype(np.intp)
 
     def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding, first_place: int = 0) -> list[list[int]]:
+        decoding = replace(decoding, prefixes=None)  # they would take the planned context
         batches = self._batches([len(prompt) + decoding.max_new_tokens - 1 for prompt in prompts])
         parts = (NativeEngine.generate(self, prompts[some], decoding, first_place + some.start) for some in batches)
         return [tokens for part in parts for tokens in part]
@@ -97,7 +107,7 @@ class DeviceEngine(NativeEngine):
         return self.decoder.new_cache(longest, start)
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
-        if not all(sequence.sampling and sequence.sampling.is_greedy for sequence in sequences):
+        if len(sequences) < len(segments) or not all(sequence.takes_likeliest for sequence in sequences):
             return super().next_tokens(segments, sequences)
         best = np.empty(len(segments), np.int32)
         self.decoder.choose(segments, best)

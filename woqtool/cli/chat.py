@@ -1,0 +1,120 @@
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.cli import options
+from woqtool.cli.output import show_written
+from woqtool.engine.prompts import TooLong
+from woqtool.engine.sampling import GenerationOptions
+from woqtool.errors import InputError
+from woqtool.option import options_of, take
+from woqtool.progress import notice, status
+
+if TYPE_CHECKING:
+    from woqtool.generation import Generator
+
+ANSWER_TOKENS = 2048
+HELP = "Ctrl-C stops an answer. End a line with \\ to go on writing. /clear starts again, and /exit or Ctrl-D leaves."
+# What isn't given is the model's to decide.
+FLAGS = [replace(one, default=None) for key, one in options_of(GenerationOptions).items() if key != "chat"]
+
+
+@options.with_flags(FLAGS, options.RUNTIME)
+def chat(
+    path: options.CheckpointPath = DEFAULT_PATH,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    debug: options.Debug = False,
+    **given: Any,
+) -> None:
+    """Talk to a checkpoint in the terminal. It samples as the model's own config says."""
+    from woqtool.generation import Generator
+
+    chosen = {name: value for name, value in take(given, GenerationOptions).items() if value is not None}
+    GenerationOptions(**chosen)  # checked before the model is loaded
+    model = Generator(path, **given)
+    if not model.has_chat_template:
+        raise InputError(f"{path} has no chat template. Use `woq generate`, or quantize the model's instruct version.")
+    settings = model.sampling_defaults | {"system": system} | chosen
+    if not settings["temperature"] and chosen.keys() & {"top_k", "top_p", "min_p"}:
+        notice("--top-k, --top-p and --min-p have no effect at temperature 0. Add --temperature to sample.")
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` editing and earlier lines)
+        status(HELP)
+    else:
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
+
+    history: list[dict[str, str]] = []
+    while (said := _read_message()) not in (None, "/exit", "/quit"):
+        if said == "/clear":
+            history = []
+        elif said == "/help":
+            status(HELP)
+        elif said:
+            try:
+                history = _with_answer(model, [*history, {"role": "user", "content": said}], settings)
+            except InputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                notice(str(error))
+
+
+def _read_message() -> str | None:
+    """None at the end of the input."""
+    lines: list[str] = []
+    try:
+        while not lines or lines[-1].endswith("\\"):
+            lines.append(input(("... " if lines else ">>> ") if sys.stdin.isatty() else ""))
+    except EOFError:
+        if not lines:
+            return None
+    return "\n".join(line.removesuffix("\\") for line in lines).strip()
+
+
+def _with_answer(model: "Generator", messages: list[dict[str, str]], settings: dict[str, Any]) -> list[dict[str, str]]:
+    """What was written before a Ctrl-C is the answer."""
+    pieces: list[str] = []
+
+    def show(text: str) -> None:
+        pieces.append(text)
+        show_written(text)
+
+    most = settings.get("max_new_tokens", ANSWER_TOKENS)
+    try:
+        messages = _fitted(model, messages, most, settings)
+        room = (model.context or sys.maxsize) - model.count_tokens(messages, **settings) + 1
+        result = model.generate(messages, on_text=show, **settings | {"max_new_tokens": min(most, room)})
+        remark = "The answer was cut off at its limit." if result.stop_reason == "max_new_tokens" else ""
+    except KeyboardInterrupt:
+        remark = "Stopped."
+    print(flush=True)
+    if remark:
+        status(remark)
+    return [*messages, {"role": "assistant", "content": "".join(pieces)}] if pieces else messages[:-1]
+
+
+def _fitted(
+    model: "Generator", messages: list[dict[str, str]], answer: int, settings: dict[str, Any]
+) -> list[dict[str, str]]:
+    """Once the context is nearly full, half of it is freed: each time costs a new prefill."""
+    if (context := model.context) is None:
+        return messages
+
+    def tokens(first: int) -> int:
+        try:
+            return model.count_tokens(messages[first:], **settings)
+        except TooLong:
+            return sys.maxsize
+
+    if tokens(0) <= context - min(answer, context // 4):
+        return messages
+    last = len(messages) - 1
+    model.count_tokens(messages[last:], **settings)  # a message that can't fit costs no history
+    first = next((first for first in range(2, last, 2) if tokens(first) <= context // 2), last)
+    if first:
+        notice(f"The context of {context:,} tokens is nearly full, so the oldest {first} messages are forgotten.")
+    return messages[first:]

@@ -1,0 +1,29 @@
+import os
+from typing import Any
+
+from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
+from woqtool.cli import options
+from woqtool.errors import MachineError
+from woqtool.option import select, take
+from woqtool.runtime.options import RuntimeOptions
+from woqtool.server.settings import ServerSettings
+
+EXTRA = ("fastapi", "llguidance", "prometheus_client", "starlette", "uvicorn")
+
+
+@options.with_flags(select(ServerSettings), options.RUNTIME)
+def serve(path: options.CheckpointPath = DEFAULT_PATH, debug: options.Debug = False, **given: Any) -> None:
+    """Serve a checkpoint through OpenAI's API."""
+    if given["api_key"] is None:
+        given["api_key"] = os.environ.get("WOQ_API_KEY", "").strip() or None
+    settings, runtime = ServerSettings(**take(given, ServerSettings)), RuntimeOptions(**given)
+    checkpoint = Checkpoint(path)
+    try:
+        from woqtool.server.run import run_server
+    except ModuleNotFoundError as error:
+        if error.name not in EXTRA:
+            raise
+        raise MachineError(
+            f"woq serve needs {error.name}. Install woq with its extra: pip install '.[serve]' in a clone."
+        ) from error
+    run_server(checkpoint, settings, runtime)

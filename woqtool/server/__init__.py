@@ -1,0 +1,1 @@
+"""`woq serve`: OpenAI's API over the scheduler."""

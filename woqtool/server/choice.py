@@ -1,0 +1,161 @@
+"""One choice of a reply, as a sequence that tells what it writes. All of this runs on the batcher's thread."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.engine.interface import Tokens, to_log_probabilities
+from woqtool.engine.sampling import not_finite
+from woqtool.engine.scheduler import Sequence
+from woqtool.engine.text_stream import TextStream
+from woqtool.errors import InputError
+from woqtool.evaluation.batching import logit_chunks
+from woqtool.server.errors import ApiError, internal
+from woqtool.server.model import ServedModel
+from woqtool.server.readers import Parts, PlainReader, TemplateReader
+from woqtool.server.schema import Request
+from woqtool.server.vocabulary import Constraint
+
+IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The model's own log-probabilities, before any penalty, temperature or schema."""
+
+    token: int
+    logprob: float | None = None  # a prompt's first token has none
+    top: list[tuple[int, float]] = field(default_factory=list)  # from the likeliest
+
+
+@dataclass(frozen=True)
+class Delta:
+    index: int
+    parts: Parts
+    scored: list[Scored]
+    written: int  # tokens so far
+    finish_reason: str | None
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a request asks of each of its choices for one prompt."""
+
+    prompt: list[int]
+    max_tokens: int
+    top_count: int | None = None  # None for no log-probabilities at all
+    echo: str | None = None  # the prompt's text, if the reply starts with it
+    constraint: Constraint | None = None
+    new_reader: Callable[[], PlainReader] = PlainReader
+    one_call: bool = False
+
+
+class Choice(Sequence):
+    def __init__(
+        self,
+        model: ServedModel,
+        request: Request,
+        task: Task,
+        index: int,
+        seed: int,
+        send: Callable[[Delta | ApiError], object],
+    ) -> None:
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+        sampling = replace(model.sampling, **request.model_dump(include=set(names), exclude_none=True))
+        super().__init__(
+            list(task.prompt),
+            sampling=replace(sampling, top_k=max(sampling.top_k or 0, 0)),
+            random=np.random.default_rng([seed, index % request.n]),
+            max_new_tokens=max(task.max_tokens, 1),
+            done=self._take,
+        )
+        self._model, self._request, self.task, self._index, self._send = model, request, task, index, send
+        self._constraint = task.constraint.copy() if task.constraint else None
+        self._reader = task.new_reader()
+        marked = isinstance(self._reader, TemplateReader)
+        self._stream = TextStream(model.engine.tokenizer, task.prompt, request.stop, special=marked)
+        self._counts: Counter[int] = Counter()
+        self._scored: list[Scored] = []
+        if task.echo is not None and task.top_count is not None:
+            self._scored, self.on_prompt = [Scored(task.prompt[0])], self._score_prompt
+        self._calls = 0
+        self._error: ApiError | None = None
+        self.created = time.monotonic()
+        self.reused = 0  # of the prompt's tokens
+        self.is_abandoned = False
+
+    @property
+    def takes_likeliest(self) -> bool:
+        return False
+
+    def choose(self, logits: NDArray[np.float32]) -> int:
+        own = None if self.task.top_count is None else to_log_probabilities(logits[None].copy())[0]
+        request = self._request
+        for token, bias in request.logit_bias.items():
+            logits[int(token)] += bias
+        if self._counts and (request.presence_penalty or request.frequency_penalty):
+            counts = np.array(list(self._counts.values()), np.float32)
+            logits[list(self._counts)] -= request.presence_penalty + request.frequency_penalty * counts
+        try:
+            if self._constraint:
+                self._constraint.apply(logits)
+            chosen = super().choose(logits)
+        except InputError as error:  # the other sequences go on
+            self._error = error if isinstance(error, ApiError) else internal(error)
+            return 0
+        self._counts[chosen] += 1
+        if own is not None and self.task.max_tokens:
+            self._score(own, chosen)
+        return chosen
+
+    def fail(self, error: ApiError) -> None:
+        self._send(error)
+
+    def release(self) -> None:
+        """Its callbacks refer to it, and the collector seldom runs."""
+        self.cache, self.on_prompt, self.done = None, None, bool
+
+    def _score_prompt(self, hidden: NDArray[np.float32]) -> None:
+        engine = self._model.engine
+        for rows in logit_chunks(len(hidden), engine.vocabulary):
+            for logprobs in to_log_probabilities(engine.logits(hidden[rows])):
+                self._score(logprobs, self.tokens[len(self._scored)])
+
+    def _score(self, logprobs: NDArray[np.float32], token: int) -> None:
+        if np.isnan(logprobs[token]):
+            self._error = internal(not_finite())
+        count = min(self.task.top_count or 0, len(logprobs))
+        top = np.argpartition(logprobs, -count)[-count:].tolist() if count > 1 else [int(logprobs.argmax())][:count]
+        ranked = sorted(((other, max(float(logprobs[other]), IMPOSSIBLE)) for other in top), key=lambda x: -x[1])
+        self._scored.append(Scored(token, max(float(logprobs[token]), IMPOSSIBLE), ranked))
+
+    def _take(self, tokens: Tokens) -> bool:
+        if self._error:
+            self.fail(self._error)
+            return True
+        task, token = self.task, tokens[-1]
+        has_ended = token in self._model.engine.stop_tokens and not self._request.ignore_eos
+        is_text = task.max_tokens and not has_ended and self._is_shown(token)
+        text = self._stream.push(token) if is_text else ""
+        has_ended |= self._stream.stopped or bool(self._constraint and self._constraint.accept(token))
+        is_last = has_ended or len(tokens) == self.max_new_tokens
+        parts = self._reader.read(text + (self._stream.finish() if is_last else ""), is_last)
+        if task.one_call and parts.calls:
+            parts.calls, has_ended, is_last = parts.calls[:1], True, True
+        self._calls += len(parts.calls)
+        if task.echo and len(tokens) == 1:
+            parts.content = task.echo + parts.content
+        reason = "length" if not (has_ended and task.max_tokens) else "tool_calls" if self._calls else "stop"
+        written = min(len(tokens), task.max_tokens)
+        self._send(Delta(self._index, parts, self._scored, written, reason if is_last else None))
+        self._scored = []
+        return is_last
+
+    def _is_shown(self, token: int) -> bool:
+        """A reader needs the special tokens that are its marks."""
+        special = self._model.vocabulary.special.get(token)
+        return special is None or self._model.reply_format.mentions(special)

@@ -1,0 +1,71 @@
+"""The model that is served, with its limits."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from woqtool.checkpoint import format as fmt
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.chat import chat_templates
+from woqtool.engine.native.cpu import NativeEngine
+from woqtool.engine.native.sycl import DeviceEngine
+from woqtool.engine.sampling import Sampling
+from woqtool.errors import InputError
+from woqtool.models.engines import load_checkpoint_engine
+from woqtool.progress import notice
+from woqtool.runtime.hardware import available_memory, require_memory
+from woqtool.runtime.options import RuntimeOptions
+from woqtool.server.errors import ApiError
+from woqtool.server.reply_formats import reply_format
+from woqtool.server.settings import DEFAULT_CONTEXT, KV_MEMORY_SHARE, ServerSettings
+from woqtool.server.vocabulary import Vocabulary
+from woqtool.text import human_bytes
+
+STEP_TOKENS = 256  # of prompts, between two tokens of the sequences that are being written
+
+
+class ServedModel:
+    def __init__(self, checkpoint: Checkpoint, settings: ServerSettings, options: RuntimeOptions) -> None:
+        checkpoint.verify()
+        self.engine = engine = load_checkpoint_engine(checkpoint, options)
+        self.vocabulary = Vocabulary(engine)
+        self.digest = checkpoint.digest
+        usual_names = [checkpoint.source_name, str(checkpoint.path), checkpoint.path.name, checkpoint.path.stem]
+        self.names = [settings.served_name] if settings.served_name else usual_names
+
+        generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
+        own = Sampling.of_model(generation_config)
+        self.sampling = own if own.temperature else replace(own, temperature=1.0)  # OpenAI's default
+        self.template = "\n".join(chat_templates(checkpoint.files()).values())
+        declared = checkpoint.json_file(fmt.FILES + "tokenizer_config.json").get("response_template")
+        self.reply_format = reply_format(engine.tokenizer, self.template, declared)
+
+        self.context = options.context or min(engine.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+        self.max_sequences, self.step_tokens, self.keeps_prefixes = settings.max_sequences, STEP_TOKENS, True
+        self.backend: Any = engine
+        if isinstance(engine, DeviceEngine):
+            notice("On a SYCL device, requests take turns and no prefix is kept.")
+            self.context, self.max_sequences, self.keeps_prefixes = engine.planned_context, 1, False
+        elif not isinstance(engine, NativeEngine):
+            from woqtool.models.torch_backend import TorchBackend
+
+            self.backend, self.step_tokens, self.keeps_prefixes = TorchBackend(self.backend), sys.maxsize, False
+        self.kv_memory = self._kv_memory(settings.kv_memory, on_host=not isinstance(engine, DeviceEngine))
+
+    def require_name(self, name: str) -> None:
+        if name not in self.names:
+            raise ApiError(f"This server has only the model {self.names[0]}.", "model", 404, "model_not_found")
+
+    def _kv_memory(self, asked: int | None, on_host: bool) -> int:
+        one = self.backend.cache_bytes(self.context)
+        if not on_host:
+            return one
+        if asked:
+            require_memory(asked, "--kv-memory", "Lower it.")
+        limit = asked or int(KV_MEMORY_SHARE * available_memory())
+        if one > limit:
+            raise InputError(
+                f"A context of {self.context:,} tokens takes {human_bytes(one)} of KV cache, and the limit is "
+                f"{human_bytes(limit)}. Lower --context, raise --kv-memory, or use --kv-dtype int8."
+            )
+        return limit

@@ -1,0 +1,146 @@
+"""A request's deltas as OpenAI's JSON: each as a chunk, or all as one body."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from woqtool.server.choice import Choice, Delta, Scored
+from woqtool.server.model import ServedModel
+from woqtool.server.readers import Parts
+from woqtool.server.schema import Request
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: ServedModel, request: Request, choices: list[Choice]) -> None:
+        self._model, self.request, self.choices = model, request, choices
+        self._written: dict[int, int] = {}
+        self._heading = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model.names[0],
+            "system_fingerprint": f"{model.engine.runtime['engine_version']} {model.digest}",
+        }
+
+    def chunk(self, delta: Delta) -> Json | None:
+        """None if it has nothing to tell."""
+        is_first = delta.index not in self._written
+        self._written[delta.index] = delta.written
+        if not (is_first or delta.finish_reason or delta.scored or delta.parts != Parts()):
+            return None
+        chunk = self._heading | {"object": self.chunk_object, "choices": [self._choice(delta, is_first)]}
+        options = self.request.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
+
+    def usage_chunk(self) -> Json:
+        return self._heading | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        by_choice: list[list[Delta]] = [[] for _ in self.choices]
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
+            self._written[delta.index] = delta.written
+        choices = [self._choice(_joined(own), True) for own in by_choice]
+        return self._heading | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    @abstractmethod
+    def _choice(self, delta: Delta, is_first: bool) -> Json: ...
+
+    def _name(self, token: int) -> str:
+        return f"token_id:{token}" if self.request.return_tokens_as_token_ids else self._model.vocabulary.name(token)
+
+    def _usage(self) -> Json:
+        firsts = self.choices[:: self.request.n]  # a prompt counts once
+        prompt, written = sum(len(choice.task.prompt) for choice in firsts), sum(self._written.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": written,
+            "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.reused for choice in firsts)},
+        }
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: ServedModel, request: Request, choices: list[Choice]) -> None:
+        super().__init__(model, request, choices)
+        self._offsets: Counter[int] = Counter()
+
+    def _choice(self, delta: Delta, is_first: bool) -> Json:
+        logprobs = None if self.choices[delta.index].task.top_count is None else self._logprobs(delta)
+        text = delta.parts.content
+        return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        offsets = []
+        for scored in delta.scored:
+            offsets.append(self._offsets[delta.index])
+            written = self._model.vocabulary.bytes_of(scored.token)
+            self._offsets[delta.index] += sum(not 0x80 <= byte < 0xC0 for byte in written)  # characters that start
+        return {
+            "tokens": [self._name(scored.token) for scored in delta.scored],
+            "token_logprobs": [scored.logprob for scored in delta.scored],
+            "top_logprobs": [self._top(scored) for scored in delta.scored],
+            "text_offset": offsets,
+        }
+
+    def _top(self, scored: Scored) -> dict[str, float] | None:
+        """With the token itself. Of tokens that have one name, the likeliest stands."""
+        if scored.logprob is None:
+            return None
+        top: dict[str, float] = {}
+        for token, logprob in (*scored.top, (scored.token, scored.logprob)):
+            top.setdefault(self._name(token), logprob)
+        return top
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: ServedModel, request: Request, choices: list[Choice]) -> None:
+        super().__init__(model, request, choices)
+        self._calls: Counter[int] = Counter()
+
+    def _choice(self, delta: Delta, is_first: bool) -> Json:
+        parts, streams = delta.parts, self.request.stream
+        message: Json = {"role": "assistant", "content": None if parts.calls else ""} if is_first else {}
+        if parts.content:
+            message["content"] = parts.content
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        for function in parts.calls:
+            place = {"index": self._calls[delta.index]} if streams else {}
+            self._calls[delta.index] += 1
+            call = {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}  # Mistral needs nine
+            message.setdefault("tool_calls", []).append(place | call)
+        logprobs = None
+        if self.choices[delta.index].task.top_count is not None:
+            logprobs = {"content": list(map(self._scored, delta.scored)), "refusal": None}
+        key = "delta" if streams else "message"
+        return {"index": delta.index, key: message, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+    def _scored(self, scored: Scored) -> Json:
+        def entry(token: int, logprob: float | None) -> Json:
+            return {"token": self._name(token), "logprob": logprob, "bytes": [*self._model.vocabulary.bytes_of(token)]}
+
+        return entry(scored.token, scored.logprob) | {"top_logprobs": [entry(*other) for other in scored.top]}
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    parts = Parts(
+        "".join(delta.parts.content for delta in deltas),
+        "".join(delta.parts.reasoning for delta in deltas),
+        [call for delta in deltas for call in delta.parts.calls],
+    )
+    return replace(deltas[-1], parts=parts, scored=[scored for delta in deltas for scored in delta.scored])

@@ -1,0 +1,63 @@
+"""Starting the server, and stopping it."""
+
+import gc
+import ipaddress
+import signal
+import socket
+
+import uvicorn
+
+from woqtool.checkpoint.reader import Checkpoint
+from woqtool.errors import InputError
+from woqtool.progress import notice, status
+from woqtool.runtime.options import RuntimeOptions
+from woqtool.server.app import make_app
+from woqtool.server.batcher import Batcher
+from woqtool.server.metrics import Metrics
+from woqtool.server.model import ServedModel
+from woqtool.server.settings import ServerSettings
+from woqtool.text import counted, describe_runtime, human_bytes
+
+USUAL_GC_THRESHOLD = 700
+
+
+def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: RuntimeOptions) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the open requests are answered."""
+    with _bound_socket(settings.host, settings.port) as listener:
+        host, port = listener.getsockname()[:2]
+        if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            notice(f"Anyone who can reach port {port} can use this model. Set WOQ_API_KEY, or leave out --host.")
+        model, metrics = ServedModel(checkpoint, settings, options), Metrics()
+        if model.reply_format.for_request(has_tools=True):
+            import transformers.utils.chat_parsing  # noqa: F401 (now, and not in the first request)
+        batcher = Batcher(model, settings.max_queue, metrics)
+        app = make_app(model, batcher, metrics, settings.api_key)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", ws="none"))
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it has drained
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        gc.freeze()
+        gc.set_threshold(USUAL_GC_THRESHOLD)
+        listener.listen(2048)
+        address = f"[{host}]" if ":" in host else host
+        status(
+            f"{describe_runtime(model.engine.runtime)}; a context of {model.context:,}, "
+            f"{counted(model.max_sequences, 'sequence')} at once, and up to {human_bytes(model.kv_memory)} of KV cache"
+        )
+        status(f"Serving {model.names[0]} at http://{address}:{port}/v1")
+        try:
+            server.run([listener])
+        finally:
+            batcher.close()
+
+
+def _bound_socket(host: str, port: int) -> socket.socket:
+    """Before the model is loaded. It refuses connections until then."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "no such host"
+        raise InputError(f"woq can't listen on {host}:{port}: {cause}. Choose another --port or --host.") from error
+    return listener

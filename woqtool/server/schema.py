@@ -1,0 +1,156 @@
+"""The bodies of requests. A key that isn't here is refused."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from woqtool.server.errors import ApiError, unsupported
+from woqtool.server.settings import MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LOGPROBS
+
+Body = TypeVar("Body", bound=BaseModel)
+
+Count = Annotated[int, Field(ge=0, le=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_prompts(value: Any) -> Any:
+    is_tokens = isinstance(value, list) and value and isinstance(value[0], int)
+    return [value] if is_tokens else _as_list(value)
+
+
+def _as_parts(value: Any) -> Any:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Clients send null for what they leave unset."""
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class JsonSchema(Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it always is
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+class Request(Strict):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    stop: Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=MAX_STOPS)] = []
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    response_format: ResponseFormat = ResponseFormat()
+    user: str = ""  # a label, which asks for nothing
+    # Beyond OpenAI's, under vLLM's names.
+    top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    ignore_eos: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class CompletionRequest(Request):
+    prompt: Annotated[list[str | list[Count]], BeforeValidator(_as_prompts), Field(min_length=1)]
+    max_tokens: Count | None = None
+    echo: bool = False
+    logprobs: TopCount | None = None
+    best_of: Literal[1] = 1
+    add_special_tokens: bool = True
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Call(Strict):
+    name: str
+    arguments: str
+    parsed_arguments: Any = None  # the openai package adds it to a message that it has parsed
+
+
+class ToolCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: Call
+    index: int = 0
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[TextPart], BeforeValidator(_as_parts)] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    annotations: Annotated[list[Any], Field(max_length=0)] = []
+
+
+class Function(Strict):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = False
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatRequest(Request):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: Annotated[list[Tool], Field(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
+    store: Literal[False] = False
+    chat_template_kwargs: dict[str, str | bool | int] = {}
+    continue_final_message: bool = False
+
+
+def parse_body(kind: type[Body], body: bytes) -> Body:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+    # A location also names the branch of a union that was tried.
+    param = ".".join(str(part)[:60] for part in first["loc"] if "[" not in str(part))
+    if first["type"] == "extra_forbidden":
+        raise unsupported(param, f"{param} is not supported. Leave it out.")
+    if not param:
+        raise ApiError(f"The body must be a JSON object. {first['msg']}.")
+    raise ApiError(f"{param}: {first['msg']}.", param)
