@@ -3,14 +3,17 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import typer
 import yaml
 
 from woqtool import _native
+from woqtool.cli.main import app
 from woqtool.gate.recipe import Recipe
 from woqtool.runtime import doctor, hardware
 
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "examples/kubernetes/chart"
+SERVED = "claim=models,serve.checkpoint=/data/chat.safetensors"
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm on PATH")
 
 
@@ -33,7 +36,8 @@ def labels(settings):
 
 
 def test_it_lints():
-    assert subprocess.run(["helm", "lint", "--strict", CHART]).returncode == 0
+    for arguments in ([], ["--set", SERVED]):
+        assert subprocess.run(["helm", "lint", "--strict", CHART, *arguments]).returncode == 0
 
 
 def test_affinity_follows_the_hardware():
@@ -47,7 +51,13 @@ def test_affinity_follows_the_hardware():
         assert labels(f"isa={isa.name}") == [set(hardware.features_of(isa.name)) - set(doctor.UNLABELLED)]
 
 
-@pytest.mark.parametrize("settings", ["isa=avx3", "compute=fp16", "device=gpu", "recipe=text"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *("isa=avx3", "compute=fp16", "device=gpu", "recipe=text"),
+        *("serve.gate=true", "serve.checkpoint=/data/a", "claim=a,serve.checkpoint=a", f"{SERVED},serve.gate=true"),
+    ],
+)
 def test_a_wrong_value_is_refused(settings):
     with pytest.raises(subprocess.CalledProcessError) as failure:
         pod(settings)
@@ -63,3 +73,36 @@ def test_the_job_gets_the_same_recipe_with_the_chosen_runtime(name, tmp_path):
     given, mounted = Recipe(original), Recipe(tmp_path / "recipe.yaml")
     assert [(v.name, v.weights) for v in mounted.variants] == [(v.name, v.weights) for v in given.variants]
     assert (mounted.rules, mounted.eval, mounted.options.compute) == (given.rules, given.eval, "bf16")
+
+
+def server_options(deployment):
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    return typer.main.get_command(app).commands["serve"].make_context("serve", container["args"]).params
+
+
+def test_a_server_is_placed_as_the_job_is_and_reached_by_its_service():
+    assert set(render()) == {"ConfigMap", "Job"}
+    made = render("--set", f"{SERVED},isa=avx512_vnni,serve.port=9000,serve.args={{--max-sequences,4}}")
+    assert set(made) == {"Deployment", "Service"}
+    template, service = made["Deployment"]["spec"]["template"], made["Service"]["spec"]
+    assert template["spec"]["affinity"] == pod("isa=avx512_vnni")["affinity"]
+    assert service["selector"] == template["metadata"]["labels"]
+    assert template["spec"]["containers"][0]["ports"] == [
+        {"name": service["ports"][0]["targetPort"], "containerPort": 9000}
+    ]
+    wanted = {"host": "0.0.0.0", "port": 9000, "isa": "avx512_vnni", "max_sequences": 4}
+    assert wanted.items() <= server_options(made["Deployment"]).items()
+
+
+def test_a_gate_comes_before_the_rollout_and_the_file_is_served_as_it_was_scored():
+    variants = [
+        {"name": "other", "bits": 8},
+        {"name": "it", "checkpoint": "/data/chat.safetensors", "kv_dtype": "int8"},
+    ]
+    recipe = {"model": "m", "variants": variants, "eval": {"tasks": ["fidelity"], "compute": "fp32", "isa": "scalar"}}
+    Path("gate.yaml").write_text(yaml.safe_dump(recipe))
+    made = render("--set", f"{SERVED},serve.gate=true,isa=avx2", "--set-file", "recipe=gate.yaml")
+    job, recipe = (made[kind]["metadata"]["annotations"] for kind in ("Job", "ConfigMap"))
+    assert job["helm.sh/hook"] == recipe["helm.sh/hook"] == "pre-install,pre-upgrade"
+    assert int(recipe["helm.sh/hook-weight"]) < 0
+    assert {"compute": "fp32", "isa": "avx2", "kv_dtype": "int8"}.items() <= server_options(made["Deployment"]).items()

@@ -1,42 +1,24 @@
-{{- $resources := deepCopy .Values.resources }}
-{{- if hasPrefix "sycl" .Values.device }}
-  {{- $resources = merge $resources (dict "limits" (dict .Values.gpuResource 1)) }}
-{{- end }}
+{{- if include "woq.hasJob" . }}
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: {{ .Release.Name }}-{{ .Release.Revision }}
+  {{- if .Values.serve.gate }}
+  annotations: {helm.sh/hook: "pre-install,pre-upgrade"}
+  {{- end }}
 spec:
   backoffLimit: 0 # a gate that failed would fail again
   template:
     spec:
       restartPolicy: Never
-      automountServiceAccountToken: false
-      securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
-      {{- with include "woq.nodeTerms" . | trim }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms: {{- nindent 14 . }}
-      {{- end }}
-      {{- with .Values.nodeSelector }}
-      nodeSelector: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.tolerations }}
-      tolerations: {{ toJson . }}
-      {{- end }}
+      {{- include "woq.pod" . | nindent 6 }}
       containers:
         - name: woq
-          image: {{ quote .Values.image }}
+          {{- include "woq.container" . | nindent 10 }}
           command: [woq, run, /recipe/recipe.yaml, --out, /data/report]
           env:
             - {name: WOQ_CACHE_DIR, value: /data/cache}
             - {name: HF_HOME, value: /data/huggingface}
-          {{- with .Values.secret }}
-          envFrom:
-            - secretRef: {name: {{ quote . }}}
-          {{- end }}
-          resources: {{ toJson $resources }}
           volumeMounts:
             - {name: recipe, mountPath: /recipe, readOnly: true}
             - {name: data, mountPath: /data}
@@ -49,3 +31,4 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if include "woq.hasJob" . }}
 {{- $eval := (fromYaml .Values.recipe).eval }}
 {{- if not (kindIs "map" $eval) }}
   {{- fail "recipe must be a woq recipe's YAML, with an eval section" }}
@@ -14,8 +15,12 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ .Release.Name }}-recipe
+  {{- if .Values.serve.gate }}
+  annotations: {helm.sh/hook: "pre-install,pre-upgrade", helm.sh/hook-weight: "-1"}
+  {{- end }}
 data:
   recipe.yaml: {{ printf "<<:\n%s\neval: %s\n" $rest (toJson $eval) | toJson }}
   {{- with .Values.lock }}
   recipe.lock: {{ toJson . }}
   {{- end }}
+{{- end }}
