@@ -63,10 +63,10 @@ sycl-check: sycl $(VENV)/.test
 	$(BIN)/woq quantize $(DEMO_MODEL) -o demo/packed.safetensors --force
 	$(BIN)/woq bench model demo/packed.safetensors --device $(DEVICE)
 
-# Plain rounding first, and then calibration on a little text that the model writes itself.
+# Plain rounding first, and then calibration on the little text that ships with woq.
 demo: install
 	$(BIN)/woq quantize $(DEMO_MODEL) -o demo/rounded.safetensors --force
-	$(BIN)/woq quantize $(DEMO_MODEL) -o demo/packed.safetensors --force --method gptq --samples 16 --seq-len 256
+	$(BIN)/woq quantize $(DEMO_MODEL) -o demo/packed.safetensors --force --method quick
 	$(BIN)/woq eval demo/packed.safetensors --task fidelity --limit 8 --baseline demo/rounded.safetensors
 	$(BIN)/woq generate demo/packed.safetensors --chat --prompt "What is Paris known for?" --max-new-tokens 80
 

@@ -58,7 +58,7 @@ def ours(packed: Path, phase: str, setting: str) -> float:
 def compare(phase: str, runners: dict[str, Callable[[str], float]], settings: dict[str, list[str]]) -> None:
     """The trials count as the first round, which favours whoever has more settings."""
     trials = {name: {setting: run(setting) for setting in settings[name]} for name, run in runners.items()}
-    best = {name: max(tried, key=tried.get) for name, tried in trials.items()}
+    best = {name: max(tried, key=tried.__getitem__) for name, tried in trials.items()}
     rates = {name: [trials[name][best[name]]] for name in runners}
     for _ in range(arguments.rounds - 1):
         for name, run in runners.items():
@@ -88,5 +88,5 @@ for name in arguments.types:
     for phase in ("decode",) if depth else ("prefill", "decode"):
         shares: list[float] = []
         peers = {peer: partial(theirs, peer, gguf, phase) for peer in settings if peer != "woq"}
-        compare(phase, {"woq": partial(ours, packed, phase)} | peers, settings)
+        compare(phase, {"woq": partial(ours, packed, phase), **peers}, settings)
     print(f"  woq decodes at {statistics.median(shares):.0%} of the bandwidth", flush=True)

@@ -24,10 +24,12 @@ arguments = parser.parse_args()
 path = arguments.checkpoint
 checkpoint = Checkpoint(path)
 
-default, exact = (load_checkpoint_engine(checkpoint, RuntimeOptions(compute)) for compute in ("auto", "fp32"))
+exact = load_checkpoint_engine(checkpoint, RuntimeOptions("fp32"))
 text, settings = arguments.text.read_text("utf-8"), EvalSettings(("fidelity",), limit=8)
-scores = divergence.summarize([builtin.compare("fidelity", text, default, divergence.Reference(exact), settings, None)])
-print(f"KL from fp32 compute: {scores.metrics['kl'].value:.4f}")
+for kv_dtype in ("auto", "int8"):
+    engine = load_checkpoint_engine(checkpoint, RuntimeOptions(kv_dtype=kv_dtype))
+    compared = builtin.compare("fidelity", text, engine, divergence.Reference(exact), settings, None)
+    print(f"KL from fp32 compute, --kv-dtype {kv_dtype}: {divergence.summarize([compared]).metrics['kl'].value:.4f}")
 
 for compute in ("auto", "fp32"):
     result = woqtool.evaluate(path, "lambada_openai", limit=arguments.limit, compute=compute)

@@ -1,7 +1,6 @@
 """Time and memory of `woq quantize` beside llama-quantize, and the memory of fidelity on the result."""
 
 import argparse
-import json
 import statistics
 from pathlib import Path
 
@@ -20,13 +19,9 @@ gguf, packed = float_gguf(model), model / "packed.safetensors"
 ratios = []
 for _ in range(arguments.rounds):
     peer = measure(arguments.llama_cpp / "llama-quantize", "--pure", gguf, model / "q.gguf", "Q4_0", threads)
-    ours = measure(*WOQ, "quantize", model, "-o", packed, "--force", "--threads", threads, "--json")
-    seconds = json.loads(ours.output)["seconds"]
-    ratios.append(seconds / peer.seconds)
-    print(
-        f"llama-quantize {peer.seconds:.1f} s; woq {seconds:.1f} s, {ours.seconds:.1f} s with imports, "
-        f"peak {ours.peak_bytes / 1e9:.2f} GB"
-    )
+    ours = measure(*WOQ, "quantize", model, "-o", packed, "--force", "--threads", threads)
+    ratios.append(ours.seconds / peer.seconds)
+    print(f"llama-quantize {peer.seconds:.1f} s; woq {ours.seconds:.1f} s, peak {ours.peak_bytes / 1e9:.2f} GB")
 print(f"woq takes {statistics.median(ratios):.2f} times llama-quantize's time")
 
 fidelity = measure(*WOQ, "eval", packed, "--task", "fidelity", "--limit", 4, "--source", model, "--threads", threads)

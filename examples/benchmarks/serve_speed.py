@@ -35,10 +35,8 @@ client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", m
 
 def complete(prompt: list[int], count: int = NEW_TOKENS) -> tuple[float, int]:
     """Seconds to the first token, and how many were written."""
-    started, options = (
-        time.perf_counter(),
-        {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}},
-    )
+    options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    started = time.perf_counter()
     stream = client.completions.create(
         model="model", prompt=prompt, max_tokens=count, temperature=0, stream=True, **options
     )
@@ -65,17 +63,15 @@ def running(command: list[object]) -> Iterator[None]:
             process.terminate()
 
 
+prompts = [prompt(seed + 2, arguments.prompt_tokens) for seed in range(REQUESTS)]
 results: dict[str, list[tuple[float, ...]]] = {name: [] for name in COMMANDS}
 for _, (name, command) in itertools.product(range(arguments.rounds), COMMANDS.items()):
     with running(command), ThreadPoolExecutor(CLIENTS) as pool:
         started = time.perf_counter()
-        waits, counts = zip(
-            *pool.map(complete, [prompt(i + 2, arguments.prompt_tokens) for i in range(REQUESTS)]), strict=True
-        )
+        waits, counts = zip(*pool.map(complete, prompts), strict=True)
         rate = sum(counts) / (time.perf_counter() - started)
-        first, second = (
-            complete(prompt(0, length), 16)[0] for length in (1000, 1040)
-        )  # the second goes on from the first
+        first, _ = complete(prompt(0, 1000), 16)
+        second, _ = complete(prompt(0, 1040), 16)  # it starts with the first's tokens
     results[name].append((rate, statistics.median(waits), first, second))
 for name, rounds in results.items():
     rate, wait, first, second = map(statistics.median, zip(*rounds, strict=True))

@@ -19,7 +19,7 @@ constexpr Isa kIsas[] = {
     {"avx512", "avx2", "AVX512F AVX512BW AVX512DQ AVX512VL", built::avx512, true},
     {"avx512_vnni", "avx512", "AVX512VNNI", built::avx512_vnni, true},
     {"avx512_bf16", "avx512_vnni", "AVX512BF16", built::avx512_bf16, true},
-    {"amx", "avx512_bf16", "AMXTILE AMXINT8 AMXBF16", built::amx, true},
+    {"amx", "avx512_bf16", "AMXTILE AMXINT8 AMXBF16", built::amx, false},
     {"neon", "scalar", "ASIMDDP", built::neon, false},
     {"neon_i8mm", "neon", "I8MM", built::neon_i8mm, false},
 };

@@ -130,28 +130,34 @@ static inline void cap(float cap, Index count, float* x) {
   for (Index i = 0; i < count; ++i) x[i] = cap * (2 * sigmoid(2 * x[i] / cap) - 1);
 }
 
-// The strip stays in the first-level cache for all the tokens. The chunked form of the rule has as much arithmetic,
-// and would give a prefill other bits than decoding.
+// The strip stays in the first-level cache for all the tokens, and each passes over it once: while it updates a row,
+// it recalls from that row for the next token. The chunked form of the rule has as much arithmetic, and would give a
+// prefill other bits than decoding. GCC doesn't vectorize the inner loops if it is told to unroll them.
 static inline void delta_rule(const DeltaJob& job) {
   float* __restrict state = job.state;
+  float recalled[kDeltaStrip] = {};
+  for (Index i = 0; i < job.key_size; ++i) {
+    for (Index j = 0; j < kDeltaStrip; ++j) recalled[j] += state[i * kDeltaStrip + j] * job.keys[i];
+  }
   for (Index token = 0; token < job.tokens; ++token) {
     const float* __restrict key = job.keys + token * job.stride;
+    const float* __restrict next_key = token + 1 < job.tokens ? key + job.stride : key;
     const float* __restrict query = job.queries + token * job.stride;
     const float decay = job.decays[token * job.gate_stride];
     const float strength = job.strengths[token * job.gate_stride];
-    float recalled[kDeltaStrip] = {};
     float change[kDeltaStrip] = {};
     float out[kDeltaStrip] = {};
-    for (Index i = 0; i < job.key_size; ++i) {
-      WOQ_UNROLL for (Index j = 0; j < kDeltaStrip; ++j) recalled[j] += state[i * kDeltaStrip + j] * key[i];
-    }
     for (Index j = 0; j < job.columns; ++j) change[j] = job.values[token * job.stride + j];
-    for (Index j = 0; j < kDeltaStrip; ++j) change[j] = (change[j] - decay * recalled[j]) * strength;
+    for (Index j = 0; j < kDeltaStrip; ++j) {
+      change[j] = (change[j] - decay * recalled[j]) * strength;
+      recalled[j] = 0;
+    }
     for (Index i = 0; i < job.key_size; ++i) {
-      WOQ_UNROLL for (Index j = 0; j < kDeltaStrip; ++j) {
+      for (Index j = 0; j < kDeltaStrip; ++j) {
         const float updated = state[i * kDeltaStrip + j] * decay + key[i] * change[j];
         state[i * kDeltaStrip + j] = updated;
         out[j] += updated * query[i];
+        recalled[j] += updated * next_key[i];
       }
     }
     for (Index j = 0; j < job.columns; ++j) job.out[token * job.out_stride + j] = out[j];

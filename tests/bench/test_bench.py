@@ -55,3 +55,12 @@ def test_model_reports_the_rates_of_a_known_clock(woq, packed, engine, monkeypat
     ]
     assert "Peak memory" in woq(*arguments).out
     woq("bench", "model", packed, "--engine", name).fails(2, "576", "128")
+
+
+def test_the_rate_of_several_sequences_is_their_sum(woq, packed, monkeypatch):
+    """Each pass through the model takes 1 s."""
+    passes, forward = [], NativeEngine.forward
+    monkeypatch.setattr(NativeEngine, "forward", lambda self, segments: passes.append(1) or forward(self, segments))
+    monkeypatch.setattr(model, "time", SimpleNamespace(perf_counter=lambda: len(passes)))
+    arguments = ("bench", "model", packed, "--prompt-tokens", 100, "--new-tokens", 4, "--repeats", 1, "--json")
+    assert woq(*arguments, "--sequences", 8).json["decode_tokens_per_s"] == 8

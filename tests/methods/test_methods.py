@@ -25,6 +25,23 @@ def test_every_family_loses_less_than_with_plain_rounding(family, tmp_path, cali
     assert "tuned" in {layer.method for layer in Checkpoint(path).layers.values()}
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_quick_needs_no_text_and_loses_less_than_plain_rounding(woq, family, tmp_path, divergence):
+    folder = tiny.save(family, tmp_path / "model")
+    command = ("quantize", folder, "--method", "quick", "--bits", 3, "--head-bits", "none")
+    result = woq(*command, "--json")
+    assert "quick" in {layer["method"] for layer in result.json["layers"].values()}
+    assert not re.search("damped|tokens, where|One document|template", result.err)
+    assert divergence(folder, tmp_path / "packed.safetensors") < 0.9 * divergence(folder, plain(folder))
+    assert woq("diagnose", "--source", folder, "--json").json["findings"] == []
+    woq(*command, "--force", "--samples", 4).fails(2, "--samples", "--method gptq")
+
+
+def test_plain_rounding_to_few_bits_points_to_quick(woq, llama):
+    assert "--method quick" in woq("quantize", llama).out
+    assert "--method quick" not in woq("quantize", llama, "--force", "--bits", 8).out
+
+
 def test_a_model_whose_blocks_cannot_be_run_apart(llama, calibrate, divergence, monkeypatch, caplog):
     monkeypatch.setattr("woqtool.models.blocks._same", lambda *_: False)
     path = calibrate(llama, method="tuned", seq_len=32, samples=12)

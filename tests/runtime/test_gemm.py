@@ -100,6 +100,19 @@ def test_any_shape_matches_float64(m, n, k, group_steps, bits, symmetric):
         product.check(isa, compute)
 
 
+@pytest.mark.parametrize("bits", BITS)
+def test_two_terms_of_int8_keep_what_an_outlier_would_swamp(bits):
+    for shape in SHAPES[1:]:
+        product = Product(*shape, bits)
+        product.x[:, 5] *= 100
+        exact = product.x.astype(np.float64) @ product.values.T + product.bias
+        two = product.run("scalar", "int8x2")
+        assert np.linalg.norm(two - exact) < np.linalg.norm(product.run("scalar", "int8") - exact) / 30
+        for isa in usable_isas():
+            np.testing.assert_array_equal(product.run(isa, "int8x2"), two)
+            np.testing.assert_array_equal(product.run(isa, "int8x2", ONE, slice(1)), two[:1])
+
+
 @pytest.mark.parametrize(("isa", "compute"), PATHS)
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("m", [2, 20])

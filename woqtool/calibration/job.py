@@ -27,12 +27,13 @@ class Job:
     seed: int
     by_block: bool  # for a method that learns
     solves_ends: bool = False  # the head and the embedding, which are otherwise rounded plainly
+    is_quick: bool = False  # the outputs' effects are not measured, the search is short, and no text is held out
 
     @property
     def held_out(self) -> list[int]:
         """The windows that nothing is fitted to, spread evenly. A lone window is not spared."""
         total = len(self.windows)
-        count = min(max(total // HOLD_OUT_EVERY, 1), MOST_HELD_OUT, total - 1)
+        count = min(max(total // HOLD_OUT_EVERY, 1), MOST_HELD_OUT, 0 if self.is_quick else total - 1)
         return [(index + 1) * total // count - 1 for index in range(count)]
 
     @property

@@ -1,6 +1,7 @@
 """Calibration text from a file or a Hub data set, as windows of token ids."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from woqtool.text import counted
 
 FILE_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".md", ".gz")
 MOST_EMPTY_RECORDS = 100_000  # in a row: a Hub data set may never end
+BUNDLED = "the text of --method quick"
+MOST_BUNDLED_TOKENS = 5120  # a tokenizer that makes more of it, as one of bytes does, gets its start
 
 Document = str | Conversation
 
@@ -97,6 +100,22 @@ def cut_windows(
     return np.array([prefix + tokens[index * step : (index + 1) * step] for index in range(samples)], np.int64)
 
 
+def bundled_windows(tokenizer: Tokenizer, length: int) -> NDArray[np.int64]:
+    """All of the text that ships with woq, which is model-written: prose, conversations and code."""
+    with resources.as_file(resources.files(__package__).joinpath("quick_text.jsonl")) as path:
+        documents = [
+            document if isinstance(document, str) or tokenizer.chat_template else _joined(document)
+            for document in _documents(read_records(path, ""), BUNDLED)
+        ]
+    texts = (_as_text(tokenizer, document, BUNDLED)[0] for document in documents)
+    count = sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+    return cut_windows(documents, tokenizer, max(min(count, MOST_BUNDLED_TOKENS) // length, 1), length, BUNDLED)
+
+
+def _joined(conversation: Conversation) -> str:
+    return "\n\n".join(str(message["content"]) for message in conversation.messages)
+
+
 def _note_one_document(label: str, share_of_text: float, share_of_document: float) -> None:
     notice(
         f"One document of {label} supplies {min(share_of_text, 1):.0%} of the calibration windows, from its first "
@@ -113,7 +132,7 @@ def _as_text(tokenizer: Tokenizer, document: Document, label: str) -> tuple[str,
         if not document.is_pair:
             raise InputError(f"{label} holds chat messages, and the model has no chat template. Give it plain text.")
         notice_once(f"The model has no chat template, so the prompts and answers of {label} are joined as plain text.")
-        return "\n\n".join(str(message["content"]) for message in document.messages), False
+        return _joined(document), False
     try:
         return render_chat(tokenizer, document.messages, tools=document.tools or None, **FIXED_DATE), True
     except Exception as error:

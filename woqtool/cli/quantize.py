@@ -45,7 +45,14 @@ def quantize(
         checkpoint = [] if str(result.path) == DEFAULT_PATH else [str(result.path)]
         source = ["--source", model] if Path(model).expanduser().is_dir() else []
         source += ["--adapter", adapter] if adapter and Path(adapter).expanduser().is_dir() else []
+        if _is_plainly_rounded(result.details["settings"]):
+            say("This was plain rounding. --method quick needs no data either, and about halves the loss at 4 bits.")
         say_next("woq", "eval", *checkpoint, "--task", "fidelity", *source)
+
+
+def _is_plainly_rounded(settings: dict[str, Any]) -> bool:
+    """At a width where that loses much."""
+    return settings["method"] == "rtn" and settings.get("bits") in (2, 3, 4)
 
 
 def _print_summary(details: dict[str, Any]) -> None:

@@ -67,8 +67,9 @@ def _ropes(config: Config) -> list[tuple[KeyPath, Config]]:
     rope = config.get(ROPE)
     if not isinstance(rope, dict):
         return []
-    inner = [((ROPE, kind), one) for kind, one in rope.items() if isinstance(one, dict) and "rope_type" in one]
-    return [((ROPE,), rope)] if "rope_type" in rope else inner
+    if "rope_type" in rope:
+        return [((ROPE,), rope)]
+    return [((ROPE, kind), one) for kind, one in rope.items() if isinstance(one, dict) and "rope_type" in one]
 
 
 def rope_keys(*keys: str) -> tuple[str, ...]:

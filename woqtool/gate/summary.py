@@ -109,7 +109,7 @@ def _quantize(recipe: Recipe, variant: Variant, **changes: Any) -> str:
 
 def _more_accurate(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The next setting to try, if any is left."""
-    if settings["method"] in ("rtn", IMPORTED, None):
+    if settings["method"] in ("rtn", "quick", IMPORTED, None):
         return {"method": "gptq"}
     if type(settings["target_size"]) is int:
         return {"target_size": settings["target_size"] * 11 // 10}

@@ -8,10 +8,12 @@ class Method:
     summary: str
     module: str | None = None  # imported when it is used. Plain rounding has none, since it needs no text
     learns: bool = False  # by gradient, over the whole model or by block
+    is_quick: bool = False  # gptq cut short, on the text that ships with woq
 
 
 METHODS = {
     "rtn": Method("rounds each weight to the nearest code"),
+    "quick": Method("solves each layer on a little text of woq's own", "woqtool.methods.gptq.solve", is_quick=True),
     "gptq": Method("solves each layer on calibration text", "woqtool.methods.gptq.solve"),
     "tuned": Method("goes on to learn from the float model", "woqtool.methods.tuned.solve", learns=True),
 }

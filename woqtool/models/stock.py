@@ -14,6 +14,7 @@ from woqtool.errors import InputError, first_line
 from woqtool.models.assets import Assets
 from woqtool.models.model_files import CONFIG, ModelFiles
 from woqtool.models.torch_engine import TorchEngine
+from woqtool.models.torch_threads import use_threads
 from woqtool.runtime.versions import require_loaders
 from woqtool.text import some_of
 
@@ -23,7 +24,7 @@ class StockEngine(TorchEngine):
     def of_folder(cls, files: ModelFiles, assets: Assets, declared: Mapping[str, Any], threads: int) -> "StockEngine":
         """The config is that of `assets`, which names no code, with what the folder `declared` put back."""
         version = require_loaders(str(declared.get("quant_method")))
-        torch.set_num_threads(threads)
+        use_threads(threads)
         files.fetch(dict.fromkeys(files.all_files(), 0))
         folder = files.path(CONFIG).parent
         config = copy.deepcopy(assets.config)

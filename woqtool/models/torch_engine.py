@@ -18,6 +18,7 @@ from woqtool.models.assets import Assets
 from woqtool.models.loading import fp32_bytes, load_checkpoint, load_float
 from woqtool.models.source import SourceModel
 from woqtool.models.tensors import to_numpy
+from woqtool.models.torch_threads import use_threads
 from woqtool.overrides import overridden
 from woqtool.progress import notice
 from woqtool.runtime.hardware import available_memory
@@ -50,14 +51,14 @@ class TorchEngine:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, runtime: Runtime) -> "TorchEngine":
-        torch.set_num_threads(runtime.threads)
+        use_threads(runtime.threads)
         assets = Assets(checkpoint.files(), str(checkpoint.path))
         return cls(load_checkpoint(checkpoint, assets, runtime), assets, runtime.facts())
 
     @classmethod
     def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False, streamed: bool = False) -> Self:
         """Torch's own fp32 products: a reference must not share a fault with our kernels."""
-        torch.set_num_threads(threads)
+        use_threads(threads)
         size = fp32_bytes(source.specs.values())
         fits = size < 0.7 * available_memory()
         if not fits:

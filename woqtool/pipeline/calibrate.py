@@ -1,7 +1,7 @@
 """A run that needs text: its checks, its text, its widths and its method, going on from any earlier attempt."""
 
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,7 @@ from woqtool.methods.mixed_bits.allocation import Forms
 from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
 from woqtool.models.source import SourceModel
+from woqtool.models.torch_threads import use_threads
 from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.self_text import sample_text
 from woqtool.pipeline.settings import SELF, QuantizeSettings
@@ -44,6 +45,7 @@ from woqtool.runtime.options import Runtime
 from woqtool.text import human_bytes
 
 ACTIVATION_MEMORY_SHARE = 0.5  # of what the work itself leaves
+QUICK_WINDOW = 256
 
 
 def write_calibrated(
@@ -51,13 +53,13 @@ def write_calibrated(
 ) -> Plan:
     """Returns the plan as it was carried out."""
     device, cache = solver_device(settings.solver_device), Cache()
-    torch.set_num_threads(runtime.threads)
+    use_threads(runtime.threads)
+    module, is_quick = METHODS[settings.method].module, METHODS[settings.method].is_quick
     length = _window_length(source, settings)
-    module = METHODS[settings.method].module
     if settings.is_sized and module is None:  # only the sweep reads the text
         settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
     text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
-    windows = None if settings.calibration == SELF else _read_windows(source, settings, length)
+    windows = None if settings.calibration == SELF and not is_quick else _read_windows(source, settings, length)
     estimate = MemoryEstimate(
         source, plan.file_bytes, *((settings.samples, length) if windows is None else windows.shape)
     )
@@ -93,6 +95,7 @@ def write_calibrated(
                 settings.seed,
                 by_block,
                 settings.solves_ends,
+                is_quick,
             )
             if settings.is_sized or settings.target_bits is not None:
                 plan = fitted(plan, settings, _costs(job, forms_of(plan.layers, settings), module is not None))
@@ -177,6 +180,8 @@ def _keep_course(workspace: Workspace, by_block: bool) -> bool:
 
 def _window_length(source: SourceModel, settings: QuantizeSettings) -> int:
     limit = source.assets.max_context
+    if METHODS[settings.method].is_quick:
+        return min(QUICK_WINDOW, limit or QUICK_WINDOW)
     if limit is None or settings.seq_len <= limit:
         return settings.seq_len
     notice(f"{source.label} takes at most {limit} tokens, so that is the length of a calibration window.")
@@ -184,8 +189,11 @@ def _window_length(source: SourceModel, settings: QuantizeSettings) -> int:
 
 
 def _read_windows(source: SourceModel, settings: QuantizeSettings, length: int) -> NDArray[np.int64]:
-    documents: Iterable[text.Document] = text.open_documents(settings.calibration)
-    windows = text.cut_windows(documents, source.assets.tokenizer, settings.samples, length, settings.calibration)
+    if METHODS[settings.method].is_quick:
+        windows = text.bundled_windows(source.assets.tokenizer, length)
+    else:
+        documents = text.open_documents(settings.calibration)
+        windows = text.cut_windows(documents, source.assets.tokenizer, settings.samples, length, settings.calibration)
     require_known(int(windows.max()), source.structure.model.get_input_embeddings().weight.shape[0], source.label)
     return windows
 

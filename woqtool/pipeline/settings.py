@@ -184,6 +184,8 @@ class QuantizeSettings:
         return getattr(self, option.field) != option.default
 
     def _unread(self) -> list[str]:
+        if METHODS[self.method].is_quick:
+            return ["calibration", "samples", "seq_len", "tune_by"]
         if self.needs_text:
             return [] if METHODS[self.method].learns else ["tune_by"]
         return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]

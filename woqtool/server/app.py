@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import fastapi
@@ -105,7 +104,11 @@ class Completions:
             raise ApiError("Too many requests are open. Try again shortly.", status=429, code="rate_limit_exceeded")
         body = await _read_body(http)
         events: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def tell(event: Delta | Exception) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         reply = await run_in_threadpool(self._prepare, *COMPLETIONS[http.scope["path"]], body, tell)
         del body
         self._batcher.submit(reply.choices)

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
@@ -49,7 +49,7 @@ class ServedModel:
         elif not isinstance(engine, NativeEngine):
             from woqtool.models.torch_backend import TorchBackend
 
-            self.backend, self.step_tokens, self.keeps_prefixes = TorchBackend(self.backend), sys.maxsize, False
+            self.backend, self.step_tokens, self.keeps_prefixes = TorchBackend(cast(Any, engine)), sys.maxsize, False
         self.kv_memory = self._kv_memory(settings.kv_memory, on_host=not isinstance(engine, DeviceEngine))
 
     def require_name(self, name: str) -> None:

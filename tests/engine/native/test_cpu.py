@@ -126,6 +126,19 @@ def test_a_sequence_depends_on_neither_batch_nor_chunks_nor_threads(long_llama, 
     np.testing.assert_array_equal(batch[2:], alone[[*range(295, 300), 139]])
 
 
+def test_an_int8_kv_cache_is_near_fp32_and_the_same_however_it_is_filled(woq, long_llama):
+    exact, engine = (native(long_llama, compute="fp32", kv_dtype=kind) for kind in ("fp32", "int8"))
+    whole = in_pieces(engine, [LENGTH])
+    assert 1e-4 < oracles.relative_error(whole, in_pieces(exact, [LENGTH])) < 0.03
+    assert engine.cache_bytes(LENGTH) < exact.cache_bytes(LENGTH) / 3
+    for isa in usable_isas():
+        other = native(long_llama, compute="fp32", kv_dtype="int8", isa=isa, threads=3)
+        np.testing.assert_array_equal(in_pieces(other, [7, 130, 1]), whole)
+    command = ("generate", long_llama, "--prompt", "a", "--max-new-tokens", 2, "--kv-dtype", "int8")
+    assert woq(*command, "--json").json["runtime"]["kv_dtype"] == "int8"
+    woq(*command, "--engine", "torch").fails(2, "--kv-dtype")
+
+
 def test_choices_compute_their_context_once(long_llama, monkeypatch):
     engine = native(long_llama)
     choices = [TOKENS[:100], TOKENS[:100] + [5, 6], TOKENS[:100] + [7], TOKENS[50:80]]  # noqa: RUF005

@@ -106,22 +106,26 @@ class _Reading:
 
     def _layer(self, index: int) -> LayerSpec:
         family, name = self._family, f"{self._root}.{self._family.layer}.{index}"
-        kind = self._config["layer_types"][index] if "layer_types" in family.known_keys else None
-        mixers = {"linear_attention": self._delta_net, "conv": self._convolution}
         after_mixer, after_mlp = family.after_norms or (None, None)
         mixture = family.mixture if family.mixture and family.mixture.is_sparse(self._config, index) else None
         return LayerSpec(
             name=name,
             mixer_norm=self._norm(name, family.mixer_norm),
-            mixer=mixers[kind](name) if kind in mixers else self._attention(name, index),
+            mixer=self._mixer(name, index),
             after_mixer_norm=self._norm(name, after_mixer),
             mlp_norm=self._norm(name, family.mlp_norm),
             mlp=self._mlp(name, index, mixture),
-            experts=mixture and self._experts(name, mixture),
+            experts=self._experts(name, mixture) if mixture else None,
             after_mlp_norm=self._norm(name, after_mlp),
             own_embedding=self._own_embedding(name),
             output_gain=FloatSpec(f"{name}.{family.output_gain}", (1,)) if family.output_gain else None,
         )
+
+    def _mixer(self, layer: str, index: int) -> AttentionSpec | DeltaNetSpec | ConvolutionSpec:
+        kind = self._config["layer_types"][index] if "layer_types" in self._family.known_keys else None
+        if kind == "linear_attention":
+            return self._delta_net(layer)
+        return self._convolution(layer) if kind == "conv" else self._attention(layer, index)
 
     def _attention(self, layer: str, index: int) -> AttentionSpec:
         family, sizes = self._family, self._sizes | self._own_sizes(index)
@@ -183,7 +187,10 @@ class _Reading:
         return DeltaNetSpec(
             tuple(LinearSpec(f"{name}.in_proj_{part}", n, self._width) for part, n in parts.items()),
             LinearSpec(f"{name}.out_proj", self._width, values),
-            *(sizes[key] for key in ("key_heads", "key_size", "value_heads", "value_size")),
+            key_heads=sizes["key_heads"],
+            key_size=sizes["key_size"],
+            value_heads=heads,
+            value_size=sizes["value_size"],
             kernel=FloatSpec(f"{name}.conv1d.weight", (channels, 1, sizes["taps"])),
             norm=NormSpec(f"{name}.norm", sizes["value_size"], self._values["epsilon"]),
             log_rates=FloatSpec(f"{name}.A_log", (heads,)),

@@ -134,8 +134,9 @@ class NativeEngine:
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
         hidden = self.forward(segments)
-        rows = self.logits(hidden) if sequences else []
-        return [sequence.choose(logits) for sequence, logits in zip(sequences, rows, strict=True)]
+        if not sequences:
+            return []
+        return [sequence.choose(logits) for sequence, logits in zip(sequences, self.logits(hidden), strict=True)]
 
     def _prepare(self, sequences: abc.Sequence[Tokens], capacities: abc.Sequence[int]) -> None:
         require_known(max(map(max, sequences)), self.vocabulary, self.label)

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from woqtool.checkpoint.container import TensorSpec, row_runs
@@ -24,6 +23,7 @@ from woqtool.models.engines import native_config
 from woqtool.models.loading import require_fit
 from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
+from woqtool.models.torch_threads import use_threads
 from woqtool.progress import progress
 from woqtool.quant.floats import contiguous, to_float32
 from woqtool.quant.rounding import round_to_nearest
@@ -38,7 +38,7 @@ def audit(
     checkpoint: Checkpoint, source: SourceModel, options: RuntimeOptions, ranking: Ranking | None = None
 ) -> list[Finding]:
     runtime = options.resolve()
-    torch.set_num_threads(runtime.threads)
+    use_threads(runtime.threads)
     require_fit(checkpoint, source.structure)
     files = FileAudit(checkpoint, source.assets)
     in_files = files.findings()

@@ -63,7 +63,9 @@ def decoder_faults(
             hooks.enter_context(
                 model.get_submodule(block).register_forward_hook(partial(after_layer, block, after, before))
             )
-        last = partial(force, (config.final_norm or config.embedding).name, "final norm", hidden)
+        last = partial(
+            force, (config.final_norm and config.final_norm.name) or config.embedding.name, "final norm", hidden
+        )
         hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(last))
         expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -len(logits) :]
         compare((config.head or config.embedding).name, "logits", logits, expected)

@@ -3,7 +3,6 @@
 from functools import partial
 
 import numpy as np
-import torch
 
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.evaluation.diagnosis.audit import audit
@@ -13,6 +12,7 @@ from woqtool.evaluation.diagnosis.weights import sampled_error
 from woqtool.models.engines import load_checkpoint_engine, native_config
 from woqtool.models.loading import require_fit
 from woqtool.models.source import SourceModel
+from woqtool.models.torch_threads import use_threads
 from woqtool.runtime.options import RuntimeOptions
 
 PROFILE_ROWS = 64
@@ -20,7 +20,7 @@ PROFILE_ROWS = 64
 
 def diagnose(checkpoint: Checkpoint, source: SourceModel, options: RuntimeOptions) -> Diagnosis:
     runtime = options.resolve()
-    torch.set_num_threads(runtime.threads)
+    use_threads(runtime.threads)
     require_fit(checkpoint, source.structure)
     ranking = Ranking(source)
     findings = audit(checkpoint, source, options, ranking)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 
 from woqtool.errors import InputError, Unsupported
 from woqtool.evaluation.diagnosis import gguf_keys
@@ -17,12 +16,13 @@ from woqtool.formats.gguf.reader import GgufFile
 from woqtool.formats.gguf.settings import describe
 from woqtool.formats.gguf.vocabulary import Vocabulary
 from woqtool.models.source import SourceModel
+from woqtool.models.torch_threads import use_threads
 from woqtool.runtime.options import RuntimeOptions
 
 
 def audit_gguf(file: GgufFile, source: SourceModel, options: RuntimeOptions, ranking: Ranking | None = None) -> Audit:
     threads, assets, vocabulary = options.resolve().threads, source.assets, Vocabulary(file)
-    torch.set_num_threads(threads)
+    use_threads(threads)
     findings: list[Finding] = []
     unknown: list[str] = []
 

@@ -103,7 +103,7 @@ def _describe(config: Config, architecture: Architecture) -> GgufModel:
 
 def _rope_settings(rotary: Config, size: int, context: int, architecture: Architecture) -> Settings:
     kind = rotary["rope_type"]
-    usual = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 1}
+    usual: dict[str, float] = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 1}
     usual |= {"truncate": architecture.name != "gpt-oss"}
     if kind == "yarn":
         usual |= {"attention_factor": 1 + 0.1 * math.log(max(rotary["factor"], 1))}

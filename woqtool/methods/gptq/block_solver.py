@@ -208,9 +208,9 @@ class BlockSolver:
             if cross is not None and ridge is not None:
                 pull = cross - weights @ total if outputs_given else weights @ cross
                 weights = weights + CORRECTION * ridge.divide(pull)
-            moment = job.workspace.load(sensitivity_entry(name)).get("total")
+            moment = None if job.is_quick else job.workspace.load(sensitivity_entry(name)).get("total")
             outputs = None if moment is None else torch.tensor(moment, device=self._device)
-            self._accept(name, solver.solve(weights, grid_of(job.layers[name], job), outputs))
+            self._accept(name, solver.solve(weights, grid_of(job.layers[name], job, job.is_quick), outputs))
         self.damped += names if solver.extra_damping else []
 
 

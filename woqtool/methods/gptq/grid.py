@@ -92,7 +92,7 @@ class BlockGrid:
 
 
 def grid_of(layer: AnyLayer, job: Job, quick: bool = False) -> Grid[AnyWeight]:
-    """A `quick` one serves to compare a layer's forms."""
+    """A `quick` one searches less: for the method of that name, and to compare a layer's forms."""
     products = job.network.products
     if isinstance(layer, BlockLayer):
         return BlockGrid(layer.kind, products, breadth=5) if quick else BlockGrid(layer.kind, products)

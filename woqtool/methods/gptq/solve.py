@@ -1,4 +1,4 @@
-"""`--method gptq`: one pass through the blocks, each solved on the output of those before it."""
+"""`--method gptq` and `quick`: one pass through the blocks, each solved on the output of those before it."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -75,7 +75,7 @@ def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, 
     if finished:
         status(f"Going on from an earlier run, which finished {finished} of {depth} blocks.")
     measured = all(workspace.has(sensitivity_entry(name)) for names in blocks[finished:] for name in names)
-    if not measured or not _has_ends(job):
+    if not (measured or job.is_quick) or not _has_ends(job):
         _measure_outputs(job, blocks)
     ends = stored_ends(job)
     first, streams = _open_streams(job, finished, ends)
@@ -101,7 +101,7 @@ def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, 
     outcomes = [workspace.load_value(f"block {index}") for index in range(depth)]
     unreached = [name for outcome in outcomes for name in outcome["unreached"]]
     damped = [name for outcome in outcomes for name in outcome["damped"]]
-    if damped:
+    if damped and not job.is_quick:
         notice(f"The text gave too few or too similar tokens for {some_of(damped)}, so they were damped more.")
     if plain := unreached + [name for name in ends if job.layers[name].role == "linear"]:
         notice(f"No calibration token reaches these within a block, so they are rounded plainly: {', '.join(plain)}.")
