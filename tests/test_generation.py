@@ -119,8 +119,8 @@ def test_the_chat_template_renders_as_in_transformers(llama, tmp_path):
         EmbeddedTokenizer.of(Checkpoint(woqtool.quantize(folder).path)),
         transformers.AutoTokenizer.from_pretrained(folder),
     )
-    messages = [{"role": "user", "content": "<b>?"}, {"role": "assistant", "content": "It is"}]
-    for prompt in (True, False):
+    for prompt, start in [(True, "It is"), (False, "It is"), (False, "<"), (False, "end"), (False, "A ")]:
+        messages = [{"role": "user", "content": "<b>?"}, {"role": "assistant", "content": start}]
         options = {"tokenize": False, "add_generation_prompt": prompt, "continue_final_message": not prompt}
         assert ours.apply_chat_template(messages, **options) == theirs.apply_chat_template(messages, **options)
 

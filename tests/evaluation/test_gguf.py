@@ -4,6 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
@@ -176,6 +177,18 @@ def scaled(rows):
 )
 def test_smaller_faults_are_named_without_a_record(wide, ours, changes, stage, place):
     assert [(x.stage, x.layer) for x in findings(ggufs.rewrite(ours, "bad.gguf", **changes), wide)] == [(stage, place)]
+
+
+def test_a_file_that_lacks_the_sources_last_added_token_is_faulty(tmp_path):
+    folder = tiny.save("llama", tmp_path / "model", vocab_size=tiny.VOCABULARY + 1)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"<|mark {i}|>" for i in range(tiny.VOCABULARY + 1 - len(tokenizer))], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    whole = woqtool.quantize(folder, gguf_type="Q8_0").path
+    fields, lists = gguf.GGUFReader(whole).fields, ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
+    keys = {key: fields[key].contents()[:-1] for key in lists} | {"llama.vocab_size": None}
+    tensors = dict.fromkeys(("token_embd.weight", "output.weight"), lambda rows: rows[:-1])
+    assert lists[0] in [x.layer for x in findings(ggufs.rewrite(whole, "bad.gguf", keys, tensors), folder)]
 
 
 @pytest.mark.parametrize("options", [{"gguf_type": "Q2_K"}, {"gguf_type": "Q5_K"}, {"bits": 2}], ids=str)

@@ -207,3 +207,10 @@ def test_recipes_calibrate_and_notice_a_changed_text(woq, llama, text, tmp_path)
     assert "Block 1" not in woq("run", "ci/r.yaml").err
     (tmp_path / "ci/own text.txt").write_text(text.read_text()[100:])
     assert "Block 1" in woq("run", "ci/r.yaml").err
+
+
+def test_quick_joins_what_a_template_refuses(woq, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('Start with a system message') }}")
+    assert "joined as plain text" in woq("quantize", folder, "--method", "quick").err
+    assert Checkpoint(tmp_path / "packed.safetensors").settings["method"] == "quick"

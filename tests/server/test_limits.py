@@ -3,9 +3,12 @@ import signal
 import socket
 
 import pytest
+from pydantic import ValidationError
 
+from tests import tiny
 from tests.server import soak
 from tests.server.running import TEXT, serving
+from woqtool.server.schema import CompletionRequest
 
 LONG = {"prompt": "A secret", "max_tokens": 1000, "ignore_eos": True}
 
@@ -14,6 +17,22 @@ LONG = {"prompt": "A secret", "max_tokens": 1000, "ignore_eos": True}
 def test_a_malformed_body_is_a_400(server, body):
     status, reply = server.ask(TEXT, body)
     assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_only_the_first_of_many_faults_is_kept():
+    for body in ({"prompt": [-1] * 1000}, {"prompt": "A", "logit_bias": {str(-i): 0 for i in range(3000)}}):
+        with pytest.raises(ValidationError) as refusal:
+            CompletionRequest.model_validate(body)
+        assert refusal.value.error_count() <= 2
+
+
+def test_a_special_token_can_be_a_stop_string_and_takes_no_place_in_the_text(server):
+    tokenizer = tiny.tokenizer()
+    body = {"prompt": "A", "ignore_eos": True, "logit_bias": {str(tokenizer.eos_token_id): 100}, "max_tokens": 3}
+    choice = server.ask(TEXT, body | {"logprobs": 0})[1]["choices"][0]
+    assert (choice["text"], choice["logprobs"]["text_offset"], choice["finish_reason"]) == ("", [0, 0, 0], "length")
+    reply = server.ask(TEXT, body | {"stop": tokenizer.eos_token})[1]
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 1)
 
 
 def test_a_large_body_is_refused_unread(server):

@@ -79,3 +79,15 @@ def test_a_thought_that_the_template_opened_and_one_that_a_user_wrote():
 def test_a_broken_call_becomes_content(call):
     _, content, calls = read(TEMPLATE, "<assistant>", f"<tool_call>{call}")
     assert (call[:3] in content, calls) == (True, [])
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_call_that_is_cut_short_is_no_call(is_closed):
+    template = TEMPLATE.replace("{{ call.function | tojson }}", "<function={{ call.function.name }}><parameter=")
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = template
+    reader = TemplateReader(reply_format(tokenizer, template, None).for_request(has_tools=True), "<assistant>", TOOLS)
+    reader.cut_short()
+    text = "<tool_call><function=weather><parameter=city>Lima</parameter><parameter=days>1"
+    parts = reader.read(text + "2</parameter></function></tool_call>" * is_closed, True)
+    assert (len(parts.calls), "Lima" in parts.content) == (is_closed, not is_closed)

@@ -1,6 +1,7 @@
 """Calibration text from a file or a Hub data set, as windows of token ids."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -103,13 +104,22 @@ def cut_windows(
 def bundled_windows(tokenizer: Tokenizer, length: int) -> NDArray[np.int64]:
     """All of the text that ships with woq, which is model-written: prose, conversations and code."""
     with resources.as_file(resources.files(__package__).joinpath("quick_text.jsonl")) as path:
-        documents = [
-            document if isinstance(document, str) or tokenizer.chat_template else _joined(document)
-            for document in _documents(read_records(path, ""), BUNDLED)
-        ]
+        documents = [_for_tokenizer(tokenizer, one) for one in _documents(read_records(path, ""), BUNDLED)]
     texts = (_as_text(tokenizer, document, BUNDLED)[0] for document in documents)
     count = sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
     return cut_windows(documents, tokenizer, max(min(count, MOST_BUNDLED_TOKENS) // length, 1), length, BUNDLED)
+
+
+def _for_tokenizer(tokenizer: Tokenizer, document: Document) -> Document:
+    """A conversation that the model has no form for serves as plain text."""
+    if isinstance(document, str):
+        return document
+    if tokenizer.chat_template:
+        with suppress(InputError):
+            _as_text(tokenizer, document, BUNDLED)
+            return document
+        notice_once("The chat template refuses a plain question and answer, so those are joined as plain text.")
+    return _joined(document)
 
 
 def _joined(conversation: Conversation) -> str:

@@ -21,6 +21,7 @@ Message = Mapping[str, Any]
 
 # A variable for templates that tell the date: the same settings must give the same checkpoint and score on any day.
 FIXED_DATE = {"strftime_now": date(2025, 1, 1).strftime}
+GOES_ON = "WOQ_GOES_ON "  # marks the end of a message that the model is to continue
 MAX_TEMPLATE_STEPS = 5_000_000  # a message takes some hundreds
 # A tokenizer's place comes before those of a processor.
 JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
@@ -74,13 +75,14 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
 def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     """As transformers' `apply_chat_template`, whose options are among the `variables`."""
     name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
-    text = run_template(templates[name], messages, {"add_generation_prompt": False, **variables})
-    if variables.get("continue_final_message"):
-        last = messages[-1]["content"]
-        last = last if isinstance(last, str) else last[-1]["text"]
-        last = last if last in text else last.strip()
-        text = text[: text.rindex(last) + len(last)]
-    return text
+    variables = {"add_generation_prompt": False, **variables}
+    if not variables.get("continue_final_message"):
+        return run_template(templates[name], messages, variables)
+    last = messages[-1]["content"]
+    marked = last + GOES_ON if isinstance(last, str) else [*last[:-1], {**last[-1], "text": last[-1]["text"] + GOES_ON}]
+    text = run_template(templates[name], [*messages[:-1], {**messages[-1], "content": marked}], variables)
+    start = text[: text.rindex(GOES_ON.strip())]
+    return start if GOES_ON in text else start.rstrip()  # as the template trims a message
 
 
 def run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

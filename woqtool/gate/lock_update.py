@@ -55,10 +55,9 @@ def _without_noise(results: Results, variant: Variant, scores: Scores) -> Scores
         with suppress(InputError):
             return results.score(replace(variant, options=replace(variant.options, engine="torch")))[0]
     elif variant.given is None or variant.given.has_weights:
-        is_exact = variant.options.engine == "transformers"
-        return (
-            scores if is_exact else results.score(replace(variant, options=replace(variant.options, compute="fp32")))[0]
-        )
+        if variant.options.engine == "transformers":
+            return scores
+        return results.score(replace(variant, options=replace(variant.options, compute="fp32", kv_dtype="auto")))[0]
     return {
         name: replace(task, metrics={key: replace(metric, samples=None) for key, metric in task.metrics.items()})
         for name, task in scores.items()

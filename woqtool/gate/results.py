@@ -169,11 +169,11 @@ class Results:
     def _key(self, settings: QuantizeSettings) -> list[object]:
         """Every ISA should write the same bytes. That is for a gate to check, and not for its cache to assume."""
         model = self._float_model.identity(self._cache)
-        text = self._text_digest(settings.calibration) if settings.needs_text else None
+        text = self._text_digest(settings.calibration) if settings.reads_calibration else None
         return ["checkpoint", model, text, settings.metadata(), self._maker(settings).signature]
 
     def _run_key(self, variant: Variant, group: WorkerGroup) -> list[object]:
-        return [self.facts(variant)["identity"], group.signature, variant.options.engine]
+        return [self.facts(variant)["identity"], group.signature, variant.options.engine, variant.options.kv_dtype]
 
     @contextmanager
     def open(self, variant: Variant) -> Iterator[Quantized]:

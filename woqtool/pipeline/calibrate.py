@@ -59,7 +59,7 @@ def write_calibrated(
     if settings.is_sized and module is None:  # only the sweep reads the text
         settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
     text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
-    windows = None if settings.calibration == SELF and not is_quick else _read_windows(source, settings, length)
+    windows = _read_windows(source, settings, length) if is_quick or settings.calibration != SELF else None
     estimate = MemoryEstimate(
         source, plan.file_bytes, *((settings.samples, length) if windows is None else windows.shape)
     )

@@ -146,8 +146,13 @@ class QuantizeSettings:
         return METHODS[self.method].module is not None or self.target_bits is not None or self.is_sized
 
     @property
+    def reads_calibration(self) -> bool:
+        """Whether its text is the one that `calibration` names."""
+        return self.needs_text and not METHODS[self.method].is_quick
+
+    @property
     def has_text_file(self) -> bool:
-        return self.needs_text and self.calibration != SELF and is_file_name(self.calibration)
+        return self.reads_calibration and self.calibration != SELF and is_file_name(self.calibration)
 
     def unused(self) -> list[str]:
         """The options that were set, and that this method doesn't read."""
@@ -185,7 +190,8 @@ class QuantizeSettings:
 
     def _unread(self) -> list[str]:
         if METHODS[self.method].is_quick:
-            return ["calibration", "samples", "seq_len", "tune_by"]
+            draws = self.solves_ends or self.target_bits is not None
+            return ["calibration", "samples", "seq_len", "tune_by", *([] if draws else ["seed"])]
         if self.needs_text:
             return [] if METHODS[self.method].learns else ["tune_by"]
         return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]

@@ -13,7 +13,7 @@ from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.scheme import BITS, Scheme
 from woqtool.runtime import sycl
 from woqtool.runtime.device_matrix import DeviceMatrix
-from woqtool.runtime.matrix import COMPUTE_TYPES, Matrix
+from woqtool.runtime.matrix import COMPUTE_TYPES, TWO_TERMS, Matrix
 from woqtool.runtime.records import record
 
 N, K = 53, 600  # ragged, and deeper than a slab
@@ -35,7 +35,7 @@ def disagreement(isa: str) -> str | None:
         weight, own = (round_to_nearest("", source, scheme, "full", name, team) for name in ("scalar", isa))
         if not np.array_equal(weight.dequantize(), own.dequantize()):
             return f"rounding to int{bits} {scheme.name}"
-        for compute in COMPUTE_TYPES:
+        for compute in (*COMPUTE_TYPES, TWO_TERMS):
             expected = Matrix(weight, "scalar", compute, team).multiply(x)
             matrix = Matrix(weight, isa, compute, team)
             for rows in ROWS:

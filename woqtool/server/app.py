@@ -107,7 +107,8 @@ class Completions:
         loop = asyncio.get_running_loop()
 
         def tell(event: Delta | Exception) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
         reply = await run_in_threadpool(self._prepare, *COMPLETIONS[http.scope["path"]], body, tell)
         del body

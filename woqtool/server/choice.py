@@ -138,12 +138,17 @@ class Choice(Sequence):
             self.fail(self._error)
             return True
         task, token = self.task, tokens[-1]
-        has_ended = token in self._model.engine.stop_tokens and not self._request.ignore_eos
+        is_eos = token in self._model.engine.stop_tokens and not self._request.ignore_eos
+        has_ended = is_eos or self._model.vocabulary.special.get(token) in self._request.stop
         is_text = task.max_tokens and not has_ended and self._is_shown(token)
         text = self._stream.push(token) if is_text else ""
         has_ended |= self._stream.stopped or bool(self._constraint and self._constraint.accept(token))
-        is_last = has_ended or len(tokens) == self.max_new_tokens
-        parts = self._reader.read(text + (self._stream.finish() if is_last else ""), is_last)
+        if is_last := has_ended or len(tokens) == self.max_new_tokens:
+            text += self._stream.finish()
+            has_ended |= self._stream.stopped
+            if not is_eos:
+                self._reader.cut_short()
+        parts = self._reader.read(text, is_last)
         if task.one_call and parts.calls:
             parts.calls, has_ended, is_last = parts.calls[:1], True, True
         self._calls += len(parts.calls)

@@ -20,6 +20,9 @@ class PlainReader:
     def read(self, text: str, is_last: bool) -> Parts:
         return Parts(text)
 
+    def cut_short(self) -> None:
+        """The next text is the last, though the model has not ended its answer."""
+
 
 class ForcedCallReader(PlainReader):
     """For an answer that a schema holds to one call. One that is cut short is no call, and becomes content."""
@@ -36,7 +39,7 @@ class ForcedCallReader(PlainReader):
 
 
 class TemplateReader(PlainReader):
-    """A call that can't be parsed becomes content, as does all that follows it."""
+    """A call that can't be parsed, or is cut short, becomes content, as does all that follows it."""
 
     def __init__(self, template: Mapping[str, Any], prompt: str, tools: list[Any]) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -44,12 +47,17 @@ class TemplateReader(PlainReader):
         self._parser: Any = ResponseParser(dict(template), prefix=prompt, tools=tools)
         self._call = ""  # the text of the one that is open
         self._begun: set[str] = set()
+        self._is_cut = self._is_closing = False
+
+    def cut_short(self) -> None:
+        self._is_cut = True
 
     def read(self, text: str, is_last: bool) -> Parts:
         parts = Parts()
         if self._parser is None:
             return Parts(text)
         if self._take(lambda: self._parser.feed(text), text, parts) and is_last:
+            self._is_closing = True
             self._take(lambda: self._parser.finalize()[1], "", parts)
         return parts
 
@@ -67,6 +75,8 @@ class TemplateReader(PlainReader):
         if event["field"] == "tool_calls":
             self._call += event.get("text", "")
             if event["type"] == "region_close":
+                if self._is_cut and self._is_closing:
+                    raise ValueError("the call may lack arguments")
                 parts.calls += _calls(event["value"])
                 self._call = ""
         elif event["type"] == "region_chunk":

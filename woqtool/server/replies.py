@@ -83,9 +83,11 @@ class CompletionReply(Reply):
         return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
     def _logprobs(self, delta: Delta) -> Json:
-        offsets = []
+        offsets, echo = [], self.choices[delta.index].task.echo or ""
         for scored in delta.scored:
             offsets.append(self._offsets[delta.index])
+            if not echo.startswith(self._model.vocabulary.special.get(scored.token, ""), min(offsets[-1], len(echo))):
+                continue  # a special token is in the text only where the prompt spells it out
             written = self._model.vocabulary.bytes_of(scored.token)
             self._offsets[delta.index] += sum(not 0x80 <= byte < 0xC0 for byte in written)  # characters that start
         return {

@@ -15,7 +15,7 @@ from woqtool.server.app import make_app
 from woqtool.server.batcher import Batcher
 from woqtool.server.metrics import Metrics
 from woqtool.server.model import ServedModel
-from woqtool.server.settings import ServerSettings
+from woqtool.server.settings import BODY_SECONDS, ServerSettings
 from woqtool.text import counted, describe_runtime, human_bytes
 
 USUAL_GC_THRESHOLD = 700
@@ -56,6 +56,8 @@ def _bound_socket(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # a client that has stopped reading would hold up the drain for ever
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * BODY_SECONDS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "no such host"

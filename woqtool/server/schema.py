@@ -5,14 +5,25 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from woqtool.server.errors import ApiError, unsupported
-from woqtool.server.settings import MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LOGPROBS
+from woqtool.server.settings import MAX_KEYS, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LOGPROBS
 
 Body = TypeVar("Body", bound=BaseModel)
+Item = TypeVar("Item")
 
+# Only the first error is told. pydantic would otherwise keep one for each bad item, at 500 times the body's size.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, le=2**31)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+
+def _few_keys(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) > MAX_KEYS:
+        raise ValueError(f"an object may have at most {MAX_KEYS:,} keys")
+    return value
 
 
 def _as_list(value: Any) -> Any:
@@ -35,7 +46,9 @@ class Strict(BaseModel):
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         """Clients send null for what they leave unset."""
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in _few_keys(given).items() if value is not None}
 
 
 class StreamOptions(Strict):
@@ -61,13 +74,13 @@ class Request(Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=128)] = 1
-    stop: Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=MAX_STOPS)] = []
+    stop: Annotated[Items[Stop], BeforeValidator(_as_list), Field(max_length=MAX_STOPS)] = []
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_few_keys)] = {}
     response_format: ResponseFormat = ResponseFormat()
     user: str = ""  # a label, which asks for nothing
     # Beyond OpenAI's, under vLLM's names.
@@ -79,7 +92,7 @@ class Request(Strict):
 
 
 class CompletionRequest(Request):
-    prompt: Annotated[list[str | list[Count]], BeforeValidator(_as_prompts), Field(min_length=1)]
+    prompt: Annotated[Items[str | Items[Count]], BeforeValidator(_as_prompts), Field(min_length=1)]
     max_tokens: Count | None = None
     echo: bool = False
     logprobs: TopCount | None = None
@@ -107,12 +120,12 @@ class ToolCall(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)] | None = None
+    content: Annotated[Items[TextPart], BeforeValidator(_as_parts)] | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    annotations: Annotated[list[Any], Field(max_length=0)] = []
+    annotations: Annotated[Items[Any], Field(max_length=0)] = []
 
 
 class Function(Strict):
@@ -128,17 +141,17 @@ class Tool(Strict):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[Tool], Field(max_length=128)] = []
+    tools: Annotated[Items[Tool], Field(max_length=128)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
     store: Literal[False] = False
-    chat_template_kwargs: dict[str, str | bool | int] = {}
+    chat_template_kwargs: Annotated[dict[str, str | bool | int], BeforeValidator(_few_keys)] = {}
     continue_final_message: bool = False
 
 

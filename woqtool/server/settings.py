@@ -9,7 +9,8 @@ DEFAULT_CONTEXT = 8192  # an answer without a limit has all of it reserved
 KV_MEMORY_SHARE = 0.5  # of what is free once the model is loaded
 
 MAX_BODY_BYTES = 8_000_000
-BODY_SECONDS = 30
+BODY_SECONDS = 30  # for a body to arrive, and for a client to take more of its reply
+MAX_KEYS = 2048  # of logit_bias, above all
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1_000_000  # in one reply
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256

@@ -102,6 +102,8 @@ def _chat_task(model: ServedModel, request: ChatRequest) -> Task:
     tools = _shown_tools(model, request, bool(forced))
     if constraint and tools:
         raise unsupported("response_format", "A schema leaves no way to call a tool. Set tool_choice to none.")
+    if request.continue_final_message and tools:
+        raise unsupported("continue_final_message", "An answer that is continued calls no tool. Leave out tools.")
     if forced:
         constraint = model.vocabulary.constraint(_call_schema(forced), "tools")
 
@@ -116,7 +118,8 @@ def _chat_task(model: ServedModel, request: ChatRequest) -> Task:
     task = Task(tokens, max_tokens, top_count, None, constraint, one_call=not request.parallel_tool_calls)
     if forced:
         return replace(task, new_reader=ForcedCallReader)
-    template = None if constraint else model.reply_format.for_request(bool(tools))
+    is_plain = constraint or request.continue_final_message
+    template = None if is_plain else model.reply_format.for_request(bool(tools))
     return replace(task, new_reader=partial(TemplateReader, template, text, tools)) if template else task
 
 

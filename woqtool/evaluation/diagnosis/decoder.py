@@ -26,8 +26,9 @@ TOKENS = 160  # more than one of attention's chunks of keys
 DECODED = 8  # the last few go one at a time, as in generation
 # Relative to a step's output. A 16-bit KV cache and the odd activation that rounds the other way stay under a
 # third of the larger.
-TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute and the cache are fp32
-INT8_CACHE_TOLERANCE = 0.1
+TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute is fp32
+CACHE_TOLERANCE = {"fp32": 0, "fp16": 3e-2, "int8": 0.1}  # only attention reads the cache
+ATTENTION = "attention, with its norms and RoPE,"
 
 
 def decoder_faults(
@@ -58,7 +59,7 @@ def decoder_faults(
         for index, layer in enumerate(config.layers):
             before, attended, after = steps[2 * index : 2 * index + 3]
             block, projection = layer.name, layer.mixer.out.name
-            attention = partial(force, projection.rpartition(".")[0], "attention, with its norms and RoPE,", attended)
+            attention = partial(force, projection.rpartition(".")[0], ATTENTION, attended)
             hooks.enter_context(model.get_submodule(projection).register_forward_pre_hook(attention))
             hooks.enter_context(
                 model.get_submodule(block).register_forward_hook(partial(after_layer, block, after, before))
@@ -69,15 +70,15 @@ def decoder_faults(
         hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(last))
         expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -len(logits) :]
         compare((config.head or config.embedding).name, "logits", logits, expected)
-    is_exact = runtime.compute == runtime.kv_cache == "fp32"
-    tolerance = INT8_CACHE_TOLERANCE if runtime.kv_cache == "int8" else TOLERANCE[is_exact]
+    tolerance = TOLERANCE[runtime.compute == "fp32"]
+    in_attention = max(tolerance, CACHE_TOLERANCE[runtime.kv_cache])
     return [
         (
             name,
             f"The native engine's {what} came out {error:.1%} from transformers', on its input. Try --engine torch.",
         )
         for (name, what), error in errors.items()
-        if not error <= tolerance
+        if not error <= (in_attention if what == ATTENTION else tolerance)
     ]
 
 

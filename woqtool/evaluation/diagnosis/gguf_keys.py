@@ -51,7 +51,7 @@ def tokenizer_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
             findings.extend(report(PREFIX + key, "tokenizer", differences({what: expected}, {what: found})))
 
     for number, token in numbers[: source.text_config.vocab_size]:
-        if number >= len(vocabulary.tokens) and number in added:  # such as the one for images
+        if number >= len(vocabulary.tokens) and token == "<image_soft_token>":  # Gemma 3's, which no text has
             continue
         found = vocabulary.tokens[number] if number < len(vocabulary.tokens) else None
         if found != token and not (number in added and found == token.replace("▁", " ")):

@@ -66,7 +66,7 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_sa
     findings = [finding for step in steps for finding in _compare(*step, has_experts)]
     if not findings:  # watching a run changes how llama.cpp fuses its operations
         exact, rounded = both([])
-        findings = _compare("logits", _centred(logits), exact[-1], rounded[-1], 0, has_experts)
+        findings = _compare("logits", _centred(logits), exact[-1], rounded[-1], 0, has_experts, singles=0)
     if has_same_keys and not splits_alike:
         message = f"llama.cpp splits a plain text otherwise than the file's keys say. {SOUND_FILE}"
         findings.append(Finding("tokenizer", "runtime", message))
@@ -74,21 +74,21 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_sa
 
 
 def _compare(
-    name: str, actual: Floats, exact: Floats, rounded: Floats, before: Any, has_experts: bool
+    name: str, actual: Floats, exact: Floats, rounded: Floats, before: Any, has_experts: bool, singles: int = DECODED
 ) -> list[Finding]:
     """Any rounding sends the odd token to another expert, so with experts the median token counts."""
     average = np.median if has_experts else np.mean
-    error, explained = (_error(values - before, exact - before, average) for values in (actual, rounded))
+    error, explained = (_error(values - before, exact - before, average, singles) for values in (actual, rounded))
     if error <= NOISE_FACTOR * explained + FLOOR:
         return []
     message = f"llama.cpp is {error:.1%} from the decoded weights here, and its rounding explains {explained:.1%}."
     return [Finding(name, "runtime", f"{message} {SOUND_FILE}")]
 
 
-def _error(actual: Floats, expected: Floats, average: Any = np.mean) -> float:
+def _error(actual: Floats, expected: Floats, average: Any = np.mean, singles: int = DECODED) -> float:
     """The prompt's tokens or the single ones, whichever are worse."""
     each = np.linalg.norm(actual - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-20)
-    means = [float(average(part)) for part in (each[:-DECODED], each[-DECODED:]) if len(part)]
+    means = [float(average(part)) for part in np.split(each, [max(len(each) - singles, 0)]) if len(part)]
     return math.inf if any(map(math.isnan, means)) else max(means)
 
 

@@ -43,10 +43,11 @@ class Engines:
             choices = ", ".join(dict.fromkeys(("auto", *self.on_kernels, *self.others)))
             raise InputError(f"{label} is {self.kind}, which {options.engine} can't run. Its --engine is: {choices}.")
         engine = self.default if options.engine == "auto" else options.engine
+        if engine not in self.on_kernels or engine == "torch":
+            require_no_kv_dtype(options, label)
         if engine not in self.on_kernels:
             if options.device != "cpu":
                 raise InputError(f"{label} is {self.kind}, and won't run on woq's kernels. Leave out --device.")
-            require_no_kv_dtype(options, label)
             if options.compute not in ("auto", "fp32") or options.isa not in (None, "auto"):
                 notice_once(f"{label} is {self.kind}, and won't run on woq's kernels: --compute and --isa don't apply.")
         return replace(options, engine=engine)

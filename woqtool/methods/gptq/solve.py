@@ -119,7 +119,7 @@ def _measure_outputs(job: Job, blocks: list[list[str]]) -> None:
 
     def observe(name: str, _: Tensor, gradient: Tensor) -> None:
         site = job.network.sites[name]
-        if name in job.layers and has_output_moment(site):
+        if name in job.layers and has_output_moment(site) and not job.is_quick:
             if name not in grams:
                 grams[name] = Gram(site.n, job.network.products)
             grams[name].add(gradient)

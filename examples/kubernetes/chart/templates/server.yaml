@@ -14,7 +14,13 @@
   {{- if not $gated }}
     {{- fail (printf "the recipe must be about the served file: give it a variant with `checkpoint: %s`" $serve.checkpoint) }}
   {{- end }}
-  {{- $runtime = merge (dict) $gated $runtime $recipe.eval }}
+  {{- $runtime = merge (dict) $gated $runtime ($recipe.eval | default dict) }}
+  {{- range $option := list "isa" "device" }}
+    {{- $wanted := get $runtime $option | toString }}
+    {{- if not (has $wanted (list "" "auto" "scalar" "cpu" (get $.Values $option))) }}
+      {{- fail (printf "the recipe runs the served file on %s, so pods must be placed for that: set %s=%s" $wanted $option $wanted) }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 {{- $args := list $serve.checkpoint "--host=0.0.0.0" (printf "--port=%v" $serve.port) }}
 {{- range $option := list "compute" "isa" "device" "engine" "kv_dtype" }}
