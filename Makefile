@@ -36,11 +36,13 @@ $(VENV)/.built: $(VENV)/.dependencies CMakeLists.txt $(CXX_SOURCES) $(wildcard r
 	if [ -d build/sycl ]; then kernels/sycl/build $(BIN)/python; fi
 	touch $@
 
-# pip compiles llama.cpp, which takes a few minutes. Its part for images is left out.
+# pip compiles llama.cpp, which takes a few minutes. Its parts for images and for its own programs are left out. The
+# package forces the second on, so only a variable that is set within each project can turn it off.
 llama-cpp: install $(VENV)/.llama-cpp
 
-$(VENV)/.llama-cpp: export CMAKE_ARGS += -DLLAVA_BUILD=OFF
+$(VENV)/.llama-cpp: export CMAKE_ARGS += -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_INCLUDE=$(abspath $@).cmake
 $(VENV)/.llama-cpp: $(VENV)/.dependencies
+	@echo 'set(LLAMA_BUILD_COMMON OFF)' > $@.cmake
 	@$(call install_listed,extras['llama-cpp'])
 
 # The source of that same llama.cpp. Its converter is the tests' oracle, where LLAMA_CPP_SOURCE names this folder.

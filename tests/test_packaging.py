@@ -1,6 +1,7 @@
 """Each way of installing woq, run outside the checkout. These are slow: `make test-packaging` runs them."""
 
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -14,7 +15,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def call(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    unoptimized = os.environ | {"SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}  # it compiles much faster
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=unoptimized, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -37,7 +39,7 @@ def test_an_installed_woq_runs_on_its_own(origin, dist, llama, tmp_path):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement)
     assert str(site) in call(python, "-c", "import woqtool._native as native; print(native.__file__)")
-    call(woq, "quantize", llama)
+    call(woq, "quantize", llama, "--method", "quick")
     scores = json.loads(call(woq, "eval", "--task", "fidelity", "--limit", 1, "--source", llama, "--json"))
     assert 0 < scores["results"]["fidelity"]["kl"] < 0.2
     call(woq, "init")

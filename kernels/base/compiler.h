@@ -9,7 +9,8 @@
 #define WOQ_MEMORY_BARRIER(pointer) ((void)(pointer))
 #define WOQ_PREFETCH(address) ((void)(address))
 #else
-#ifdef __SANITIZE_ADDRESS__  // instrumenting the flattened kernels takes five minutes a file
+// In the tests' builds, the flattened kernels would take up to ten minutes a file to compile.
+#if !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__) || defined(WOQ_MODEL_ISAS)
 #define WOQ_INLINE inline
 #define WOQ_LAMBDA_INLINE
 #define WOQ_UNROLL

@@ -24,7 +24,7 @@ class Vocabulary:
         self._lead = tokenizer.encode("a", add_special_tokens=False)  # a first token may lose its leading space
         self._start = len(tokenizer.decode(self._lead))
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None) or getattr(tokenizer, "backend", None)
-        added = self._backend.get_added_tokens_decoder() if hasattr(self._backend, "to_str") else {}
+        added: dict[int, Any] = getattr(self._backend, "get_added_tokens_decoder", dict)()
         self.special: dict[int, str] = {token: entry.content for token, entry in added.items() if entry.special}
         self.bytes_of = lru_cache(engine.vocabulary)(self._bytes_of)
 
