@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=recipe.schema.json
 # The quickest gate: int4 against the float model, on the text that ships with woq. It needs no data set.
 # For your own model, change `model`, drop the first two gates, and run once with --update-lock.
+# To ship it, add `quantize: {method: quick}`, which has half the loss of this plain rounding, or gptq.
 version: 2
 model: openai-community/gpt2
 matrix:
