@@ -110,7 +110,7 @@ def test_a_gate_comes_before_the_rollout_and_the_file_is_served_as_it_was_scored
 
 def test_a_served_file_that_was_scored_on_an_isa_must_be_placed_on_it():
     variant = {"name": "it", "checkpoint": "/data/chat.safetensors", "isa": "amx"}
-    Path("gate.yaml").write_text(yaml.safe_dump({"model": "m", "variants": [variant]}))
+    Path("gate.yaml").write_text(yaml.safe_dump({"model": "m", "variants": [variant], "eval": {"limit": 1}}))
     assert "Deployment" in render("--set", f"{SERVED},serve.gate=true,isa=amx", "--set-file", "recipe=gate.yaml")
     with pytest.raises(subprocess.CalledProcessError) as refusal:
         render("--set", f"{SERVED},serve.gate=true", "--set-file", "recipe=gate.yaml")
