@@ -5,7 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests import tiny
+from woqtool import _native
 from woqtool.calibration import network
+from woqtool.calibration.products import Gram, Products
+from woqtool.calibration.workspace import Workspace
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.pipeline import calibrate as pipeline
 
@@ -61,6 +65,7 @@ def test_the_solver_moves_to_the_device(llama, calibrate, divergence, monkeypatc
     monkeypatch.setattr(pipeline, "solver_device", lambda _: ELSEWHERE)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**10, 10**10))
     monkeypatch.setattr(Pretence, "products", 0)
+    monkeypatch.delattr(_native, "search")
     load = network.load_with
     monkeypatch.setattr(network, "load_with", lambda *arguments: (load(*arguments), mode.__enter__())[0])
     try:
@@ -68,9 +73,32 @@ def test_the_solver_moves_to_the_device(llama, calibrate, divergence, monkeypatc
     finally:
         mode.__exit__(None, None, None)
     assert Pretence.products > 100
-    # The CPU's own kernels sum in another order. A few ties fall otherwise, and later layers make up for those.
-    assert (Checkpoint(path).weight(FIRST).codes() == first.codes()).mean() > 0.9
+    # The CPU's own search moves codes in another order, and later layers make up for the difference.
+    assert (Checkpoint(path).weight(FIRST).codes() == first.codes()).mean() > 0.8
     assert divergence(llama, path) == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize(("family", "rows"), [("llama", 96), ("gpt2", 96), ("mixtral", 96), ("bloom", 32)])
+def test_a_gpus_code_does_as_well_on_the_cpu(family, rows, tmp_path, calibrate, divergence, monkeypatch, caplog):
+    """Bloom's blocks are given a bias that was made for one window."""
+    folder, batches = tiny.save(family, tmp_path / "model"), []
+    expected = divergence(folder, calibrate(folder, samples=12, seq_len=32))
+    begin, add = Products.__init__, Gram.add
+    monkeypatch.setattr(Products, "__init__", lambda self, *given: begin(self, *given) or setattr(self, "on_device", 1))
+    monkeypatch.setattr(Gram, "add", lambda self, x: batches.append(len(x)) or add(self, x))
+    monkeypatch.setattr("woqtool.calibration.job.BATCH_TOKENS", 96)
+    assert divergence(folder, calibrate(folder, samples=12, seq_len=32)) == pytest.approx(expected, rel=0.15)
+    assert max(batches) == rows and ("one at a time" in caplog.text) == (rows == 32)
+
+
+def test_activations_stay_on_the_device_while_it_has_room(tmp_path):
+    workspace = Workspace(tmp_path, memory=400, device_memory=800)
+    store, values = workspace.store(), torch.arange(400.0).view(4, 100)
+    with Pretence():
+        store.set_batch([0, 1, 2, 3], values.to(ELSEWHERE))
+        store[1] = values[1:2].to(ELSEWHERE)
+        assert store.resident_bytes == {"device": 800, "host": 400}
+        assert torch.equal(store.get_batch([0, 1, 2, 3], ELSEWHERE).cpu(), values)
 
 
 @pytest.mark.parametrize("name", ["cuda", "xpu"])

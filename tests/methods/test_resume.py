@@ -100,7 +100,7 @@ def test_kill_9(woq, deep, text, tmp_path):
 def test_activations_on_disk_give_the_same_bytes(deep, calibrate, monkeypatch):
     expected = calibrate(deep, method="tuned", **SMALL).read_bytes()
     refused, room = [], Workspace.has_room
-    monkeypatch.setattr(pipeline, "Workspace", lambda folder, _: Workspace(folder, 100_000))
+    monkeypatch.setattr(pipeline, "Workspace", lambda folder, *_: Workspace(folder, 100_000))
     monkeypatch.setattr(Workspace, "has_room", lambda self, size: room(self, size) or refused.append(size))
     assert calibrate(deep, method="tuned", **SMALL).read_bytes() == expected and refused
 

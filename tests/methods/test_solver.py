@@ -14,8 +14,10 @@ from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import RuntimeOptions
 
 
-def products(isa=None, threads=2):
-    return Products(RuntimeOptions(isa=isa, threads=threads).resolve(), torch.device("cpu"))
+def products(isa=None, threads=2, as_on_a_gpu=False):
+    made = Products(RuntimeOptions(isa=isa, threads=threads).resolve(), torch.device("cpu"))
+    made.on_device = as_on_a_gpu
+    return made
 
 
 def correlated(rows, width, seed):
@@ -69,6 +71,19 @@ def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
                 assert weight.codes().min() > 0 and to_float32(weight.scales).min() > 0
 
 
+@pytest.mark.parametrize("grid", ["asym", "full", "restricted"])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_the_search_in_torch_is_as_good_as_the_native_one(bits, grid, monkeypatch):
+    monkeypatch.setattr("woqtool.methods.gptq.device_search.RUN_ELEMENTS", 12_000)
+    weights, x = torch.randn(130, 150, generator=torch.Generator().manual_seed(bits)), correlated(2000, 150, 1)
+    solver = Solver(x.T @ x, len(x))
+    for scale_dtype, group_size in [("bf16", 32), ("fp32", 150)]:
+        scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
+        native, ported = (solver.solve(weights, UniformGrid(scheme, grid, products(as_on_a_gpu=b))) for b in (0, 1))
+        assert cost(ported.dequantize(), weights, x) < 1.02 * cost(native.dequantize(), weights, x)
+        assert grid != "restricted" or ported.codes().min() > 0
+
+
 def test_rows_make_up_for_each_other_where_the_output_says_how():
     weights, x, gradients = torch.randn(256, 64), correlated(2000, 64, 1), correlated(2000, 256, 2)
     solver, grid = (
@@ -79,16 +94,18 @@ def test_rows_make_up_for_each_other_where_the_output_says_how():
     assert cost(together, weights, x, gradients) < 0.85 * cost(apart, weights, x, gradients)
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("scale_dtype", ["fp16", "bf16"])
-def test_degenerate_groups_and_inputs(symmetric, scale_dtype):
+def test_degenerate_groups_and_inputs(symmetric, scale_dtype, as_on_a_gpu):
     """Groups that are zero, constant, of one sign or tiny, under inputs that are dead or copies of each other."""
     noise = torch.rand(64, generator=torch.Generator().manual_seed(0))
     weights = torch.stack([0 * noise, 0 * noise + 0.37, noise, -noise, 1e-30 * noise, 6e4 * noise])
     x = correlated(3, 64, 0)
     x[:, 5], x[:, 6] = 0, x[:, 7]
     solver = Solver(x.T @ x, len(x))
-    weight = solver.solve(weights, UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products()))
+    grid = UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products(as_on_a_gpu=as_on_a_gpu))
+    weight = solver.solve(weights, grid)
     scales = to_float32(weight.scales)
     assert solver.extra_damping and np.isfinite(scales).all() and (scales != 0).all()
     errors = np.abs(weight.dequantize() - weights.numpy()).max(axis=1)

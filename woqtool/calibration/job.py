@@ -15,6 +15,7 @@ Solution = Mapping[str, Callable[[], AnyWeight]]
 
 HOLD_OUT_EVERY = 16  # one window in so many
 MOST_HELD_OUT = 32
+BATCH_TOKENS = 4096  # on a GPU. A CPU does best with one window, which stays in its caches
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Job:
     @property
     def training(self) -> list[int]:
         return sorted(set(range(len(self.windows))) - set(self.held_out))
+
+    @property
+    def batch_size(self) -> int:
+        return max(1, BATCH_TOKENS // self.windows.shape[1]) if self.network.products.on_device else 1
 
     def ids(self, window: int) -> Tensor:
         return self.windows[window : window + 1].to(self.network.device)

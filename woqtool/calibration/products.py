@@ -32,9 +32,10 @@ class Products:
 
     def __init__(self, runtime: Runtime, device: torch.device) -> None:
         self.device = device
+        self.on_device = device.type != "cpu"
         self.isa = runtime.isa
         self.team = runtime.team(beside_torch=True)
-        self._native = device.type == "cpu" and _native.has_product(runtime.isa)
+        self._native = not self.on_device and _native.has_product(runtime.isa)
 
     def prepare(self, values: Prepared) -> Prepared:
         """For a matrix that is used more than once."""

@@ -40,7 +40,8 @@ def sweep(
     training = job.training
     count = min(len(training), -(-SWEPT_TOKENS // job.windows.shape[1]))
     windows = [training[index * len(training) // count] for index in range(count)]
-    states, exact, gradients = job.workspace.store(on_disk=True), job.workspace.store(), job.workspace.store()
+    states = job.workspace.store(on_disk=not network.products.on_device)  # the host's memory stays flat in depth
+    exact, gradients = job.workspace.store(), job.workspace.store()
 
     watched = {name: Watched(partial(network.floats, name), effect) for name, effect in ends.items()}
 

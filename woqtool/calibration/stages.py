@@ -84,6 +84,29 @@ def dissect(network: Network, index: int, hidden: Tensor) -> Anatomy:
     return anatomy
 
 
+def takes_batches(network: Network, index: int, anatomy: Anatomy, hidden: Tensor) -> bool:
+    """Whether a batch's last window gets what it gets alone. A mask or a bias may have been made for one window."""
+    firsts = {stage.names[0] for stage in anatomy.stages}
+
+    def run(windows: Tensor) -> list[Tensor]:
+        seen = []
+
+        def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+            if name in firsts:
+                seen.append(x[-hidden.shape[1] :])
+            return network.apply(name, x, bias)
+
+        with network.using({}, watch):
+            out = network.blocks.run(index, windows)
+        return [*seen, out[-1]]
+
+    try:
+        pairs = list(zip(run(hidden), run(hidden[-1:]), strict=True))
+    except (RuntimeError, ValueError):
+        return False
+    return all((together - alone).norm() <= 1e-3 * alone.norm() for together, alone in pairs)
+
+
 def _find_gains(stages: list[Stage], outputs: dict[str, Tensor], before: Tensor, after: Tensor) -> None:
     """By least squares. A block that normalizes a sum or an output gets none."""
     candidates = [stage for stage in stages if len(stage.names) == 1 and stage.names[0] in outputs]

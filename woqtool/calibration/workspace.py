@@ -3,6 +3,7 @@
 import json
 import tempfile
 import weakref
+from collections import Counter
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -25,11 +26,11 @@ T = TypeVar("T")
 
 
 class Workspace:
-    def __init__(self, folder: Path, memory: int) -> None:
-        """`memory` is how many bytes of activations may stay in memory. No result depends on it."""
+    def __init__(self, folder: Path, memory: int, device_memory: int = 0) -> None:
+        """So many bytes of activations may stay in the host's memory, and in a GPU's. No result depends on them."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self._memory = memory
+        self._room = {"host": memory, "device": device_memory}
         self._stores: weakref.WeakSet[Store] = weakref.WeakSet()
 
     def save(self, name: str, **arrays: NDArray[Any]) -> None:
@@ -72,10 +73,15 @@ class Workspace:
         self._stores.add(store := Store(self, on_disk))
         return store
 
-    def has_room(self, size: int) -> bool:
-        if sum(store.resident_bytes for store in self._stores) + size <= self._memory:
+    def has_room(self, value: Tensor) -> bool:
+        """Where it is now."""
+        place = _place(value)
+        if sum(store.resident_bytes[place] for store in self._stores) + value.nbytes <= self._room[place]:
             return True
-        notice_once(f"The activations don't fit in memory, so some go to disk, in {self.folder}.")
+        if value.is_cpu:
+            notice_once(f"The activations don't fit in memory, so some go to disk, in {self.folder}.")
+        else:
+            notice_once("The activations don't fit on the device, so some go to the host's memory.")
         return False
 
     def _found(self, saved: T | None) -> T:
@@ -87,8 +93,12 @@ class Workspace:
         return self.folder / xxhash.xxh3_128_hexdigest(name.encode())
 
 
+def _place(value: Tensor) -> str:
+    return "host" if value.is_cpu else "device"
+
+
 class Store:
-    """Tensors by key: in memory while there is room, and then in a file that vanishes with the process."""
+    """Tensors by key: on their device while there is room, then on the host, and then in a temporary file."""
 
     def __init__(self, workspace: Workspace, on_disk: bool) -> None:
         self._workspace = workspace
@@ -96,15 +106,17 @@ class Store:
         self._resident: dict[object, Tensor] = {}
         self._spilled: dict[object, tuple[int, np.dtype[Any], tuple[int, ...]]] = {}
         self._file: IO[bytes] | None = None
-        self.resident_bytes = 0
+        self.resident_bytes: Counter[str] = Counter()
 
     def __setitem__(self, key: object, value: Tensor) -> None:
-        value = value.detach().cpu().contiguous()
+        value, may_stay = value.detach().contiguous(), key not in self._spilled and not self._on_disk
         if (old := self._resident.pop(key, None)) is not None:
-            self.resident_bytes -= old.nbytes
-        if key not in self._spilled and not self._on_disk and self._workspace.has_room(value.nbytes):
+            self.resident_bytes[_place(old)] -= old.nbytes
+        if not value.is_cpu and not (may_stay and self._workspace.has_room(value)):
+            value = value.cpu()
+        if may_stay and self._workspace.has_room(value):
             self._resident[key] = value
-            self.resident_bytes += value.nbytes
+            self.resident_bytes[_place(value)] += value.nbytes
             return
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self._workspace.folder)  # noqa: SIM115
@@ -125,3 +137,11 @@ class Store:
         file.seek(offset)
         file.readinto(as_bytes(value.numpy()))
         return value.to(device)
+
+    def get_batch(self, keys: list[int], device: torch.device) -> Tensor:
+        parts = [self.get(key, device) for key in keys]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def set_batch(self, keys: list[int], values: Tensor) -> None:
+        for key, value in zip(keys, values.split(1), strict=True):
+            self[key] = value

@@ -65,7 +65,7 @@ def write_calibrated(
     )
     require_room(source, plan, output)
     by_block = _tunes_by_block(settings, estimate)
-    spare = _require_memory(estimate, by_block, settings.solver_device, source.label)
+    spare, on_device = _require_memory(estimate, by_block, settings.solver_device, source.label)
     # Which of the unfinished work is an earlier attempt's, only the fingerprint will tell.
     _require_disk(estimate, spare, cache, already=cache.unfinished_bytes())
 
@@ -80,9 +80,9 @@ def write_calibrated(
             network = Network(source, Products(runtime, device), windows.shape[1])
             if len(network.blocks.prefixes) == 1:
                 estimate = MemoryEstimate(source, plan.file_bytes, len(windows), windows.shape[1], apart=False)
-                spare = _require_memory(estimate, True, settings.solver_device, source.label)
+                spare, on_device = _require_memory(estimate, True, settings.solver_device, source.label)
                 _require_disk(estimate, spare, cache, already=size_of(folder))
-            workspace = Workspace(folder / record["calibration_digest"], spare)
+            workspace = Workspace(folder / record["calibration_digest"], spare, on_device)
             by_block = _keep_course(workspace, by_block)
             record |= {"tune_by": "block" if by_block else "model"} if METHODS[settings.method].learns else {}
             ids = torch.from_numpy(windows)
@@ -144,18 +144,24 @@ def _free_memory(device: str) -> int:
     return available_memory() if device == "cpu" else getattr(torch, device).mem_get_info(device)[0]
 
 
-def _require_memory(estimate: MemoryEstimate, by_block: bool, device: str, label: str) -> int:
-    """Returns how much of the host's memory is left for activations."""
-    purpose, on_host = f"Solving a block of {label}", estimate.search
-    if device == "cpu":
-        on_host = estimate.block if by_block else estimate.whole_model
-    elif estimate.block > (free := _free_memory(device)):
-        raise MachineError(
-            f"{purpose} needs {human_bytes(estimate.block)} on {device}, which has {human_bytes(free)} free. "
-            "Lower --seq-len, or use --solver-device cpu."
-        )
+def _require_memory(estimate: MemoryEstimate, by_block: bool, device: str, label: str) -> tuple[int, int]:
+    """Returns how much of the host's memory is left for activations, and how much of a GPU's."""
+    purpose, work = f"Solving a block of {label}", estimate.block if by_block else estimate.whole_model
+    on_host, left_on_device = work, 0
+    if device != "cpu":
+        needed, free = estimate.block + estimate.on_device, _free_memory(device)
+        if needed > free:
+            raise MachineError(
+                f"{purpose} needs {human_bytes(needed)} on {device}, which has {human_bytes(free)} free. "
+                "Lower --seq-len, or use --solver-device cpu."
+            )
+        on_host, left_on_device = estimate.search, free - max(work, needed)
     require_memory(min(on_host, estimate.block), purpose, "Close other programs, or use --method rtn.")
-    return max(0, int(ACTIVATION_MEMORY_SHARE * (available_memory() - on_host)))
+    return _for_activations(available_memory() - on_host), _for_activations(left_on_device)
+
+
+def _for_activations(left: int) -> int:
+    return max(0, int(ACTIVATION_MEMORY_SHARE * left))
 
 
 def _require_disk(estimate: MemoryEstimate, spare_memory: int, cache: Cache, already: int) -> None:

@@ -14,13 +14,14 @@ from torch import Tensor
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Weight
 from woqtool.calibration.products import Gram
-from woqtool.calibration.stages import Stage, dissect
+from woqtool.calibration.stages import Stage, dissect, takes_batches
 from woqtool.calibration.workspace import Store
 from woqtool.errors import InputError
 from woqtool.formats.gguf.blocks import AnyWeight
 from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Moment, Solver, usable
 from woqtool.models.blocks import answering
+from woqtool.progress import notice_once
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 CORRECTION = 0.85  # of the way to the weights that best make up for earlier error
@@ -51,10 +52,12 @@ class BlockSolver:
         """`fixed` has the quantized weights from outside the blocks."""
         self._job, self._network, self._index, self._streams = job, job.network, index, streams
         self._device = job.network.device
-        self._windows = range(len(job.windows))
-        self._training = set(job.training)
+        self._length = job.windows.shape[1]
         self._anatomy = dissect(job.network, index, streams.exact.get(0, self._device))
         self._stages = [stage for stage in self._anatomy.stages if stage.gain or self._wanted(stage.names)]
+        size = self._batch_size()
+        self._training, held_out = (_batches(windows, size) for windows in (job.training, job.held_out))
+        self._batches = self._training + held_out
         self._weights: dict[str, Weight] = dict(fixed)
         self._written: list[tuple[Stage, Store]] = []  # the outputs of the stages that add to the residual stream
         self.solved: dict[str, AnyWeight] = {}
@@ -77,18 +80,29 @@ class BlockSolver:
         for name, weight in (replaced or {}).items():
             self._accept(name, weight)
         stream = self._streams.quantized
-        for window in self._windows:
+        for batch in self._batches:
             if self._anatomy.additive and replaced is None:
-                stream[window] = self._residual(window)
+                stream.set_batch(batch, self._residual(batch))
             else:
                 with self._network.using(self._weights):
-                    stream[window] = self._network.blocks.run(self._index, stream.get(window, self._device))
+                    stream.set_batch(batch, self._run_quantized(batch))
         self._network.release()
         errors = [
             relative_squares(stream.get(window, self._device), self._streams.exact.get(window, self._device))
-            for window in self._job.held_out or self._windows
+            for window in self._job.held_out or self._job.training
         ]
         return float(torch.stack(errors).mean().sqrt())
+
+    def _batch_size(self) -> int:
+        size = self._job.batch_size
+        first = self._streams.exact.get_batch(self._job.training[:size], self._device)
+        if len(first) == 1 or takes_batches(self._network, self._index, self._anatomy, first):
+            return size
+        notice_once("This model's blocks can't take several windows at once, so they take one at a time.")
+        return 1
+
+    def _run_quantized(self, batch: list[int]) -> Tensor:
+        return self._network.blocks.run(self._index, self._streams.quantized.get_batch(batch, self._device))
 
     def _wanted(self, names: list[str]) -> list[str]:
         return [name for name in names if name in self._job.layers]
@@ -109,24 +123,24 @@ class BlockSolver:
             out = self._network.apply(name, x, bias)
             if stage := stages.get(name):
                 if stage.gain:
-                    residual = residual.add(out, alpha=stage.gain)
-                targets[name][window] = residual[0] if stage.gain else x.clone()
+                    residual = residual.add(out.view_as(residual), alpha=stage.gain)
+                targets[name][batch[0]] = residual if stage.gain else x.clone()
             return out
 
         with self._network.using({}, watch):
-            for window in self._windows:
-                residual = self._streams.exact.get(window, self._device)
-                self._streams.exact[window] = self._network.blocks.run(self._index, residual)
+            for batch in self._batches:
+                residual = self._streams.exact.get_batch(batch, self._device)
+                self._streams.exact.set_batch(batch, self._network.blocks.run(self._index, residual))
         return targets
 
-    def _residual(self, window: int) -> Tensor:
+    def _residual(self, batch: list[int]) -> Tensor:
         """The quantized residual stream, after the stages that are done."""
-        residual = self._streams.quantized.get(window, self._device)
+        residual = self._streams.quantized.get_batch(batch, self._device)
         for stage, outputs in self._written:
-            residual = residual.add(outputs.get(window, self._device), alpha=stage.gain)
+            residual = residual.add(outputs.get(batch[0], self._device), alpha=stage.gain)
         return residual
 
-    def _input_of(self, stage: Stage, window: int) -> Tensor:
+    def _input_of(self, stage: Stage, batch: list[int]) -> Tensor:
         reached = []
 
         def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -138,9 +152,9 @@ class BlockSolver:
         with ExitStack() as shortcuts, self._network.using(self._weights, watch), suppress(_StageReached):
             for done, outputs in self._written:
                 if done.owner is not None:
-                    value = outputs.get(window, self._device)[None].clone()
+                    value = outputs.get(batch[0], self._device).clone()
                     shortcuts.enter_context(answering(done.owner, value, done.owner_extras))
-            self._network.blocks.run(self._index, self._streams.quantized.get(window, self._device))
+            self._run_quantized(batch)
         return reached[0]
 
     def _solve_stage(self, stage: Stage, targets: Store, unsolved: bool) -> None:
@@ -148,31 +162,32 @@ class BlockSolver:
         names = self._wanted(stage.names) if unsolved else []
         inputs = self._job.workspace.store()
         gram, cross = Gram(network.sites[stage.names[0]].k, products), None
-        for window in self._windows:
-            fitted = bool(names) and window in self._training
+        for batch in self._batches:
+            fitted = bool(names) and batch in self._training
             if not fitted and not stage.gain:
                 continue
-            x = self._input_of(stage, window)
+            x = self._input_of(stage, batch)
             if stage.gain:
-                inputs[window] = x
+                inputs[batch[0]] = x
             if not fitted:
                 continue
-            target = targets.get(window, self._device)
+            target = targets.get(batch[0], self._device)
             if stage.gain:
-                target = (target - self._residual(window)[0]).div_(stage.gain)
+                target = (target - self._residual(batch)).flatten(0, 1).div_(stage.gain)
                 target = target if stage.bias is None else target.sub_(stage.bias)
             else:
                 x, target = x.clone(), target - x
-                x[0] *= FIRST_TOKEN_GAIN
-                target[0] *= FIRST_TOKEN_GAIN
+                x[:: self._length] *= FIRST_TOKEN_GAIN
+                target[:: self._length] *= FIRST_TOKEN_GAIN
             cross = products.multiply(target.T, gram.add(x), cross)
         if names:
             self._solve(names, gram, cross, outputs_given=bool(stage.gain))
         if stage.gain:
             outputs = self._job.workspace.store()
             with network.using(self._weights):
-                for window in self._windows:
-                    outputs[window] = network.apply(stage.names[0], inputs.get(window, self._device), stage.bias)
+                for batch in self._batches:
+                    out = network.apply(stage.names[0], inputs.get(batch[0], self._device), stage.bias)
+                    outputs[batch[0]] = out.view(len(batch), self._length, -1)
             self._written.append((stage, outputs))
 
     def _solve_irregular(self, names: list[str]) -> None:
@@ -186,8 +201,8 @@ class BlockSolver:
             return network.apply(name, x, bias)
 
         with network.using(self._weights, watch):
-            for window in self._job.training:
-                network.blocks.run(self._index, self._streams.quantized.get(window, self._device))
+            for batch in self._training:
+                self._run_quantized(batch)
         for name in names:
             self._solve([name], grams.pop(name), None, outputs_given=False)
 
@@ -212,6 +227,11 @@ class BlockSolver:
             outputs = None if moment is None else torch.tensor(moment, device=self._device)
             self._accept(name, solver.solve(weights, grid_of(job.layers[name], job, job.is_quick), outputs))
         self.damped += names if solver.extra_damping else []
+
+
+def _batches(windows: list[int], size: int) -> list[list[int]]:
+    """A store of whole batches has each under its first window."""
+    return [windows[start : start + size] for start in range(0, len(windows), size)]
 
 
 def relative_squares(hidden: Tensor, exact: Tensor) -> Tensor:

@@ -5,12 +5,16 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from woqtool import _native
 from woqtool.calibration.job import Job
 from woqtool.calibration.products import Products
 from woqtool.formats.gguf.blocks import AnyWeight, BlockWeight, search_blocks
 from woqtool.formats.gguf.types import AnyLayer, BlockLayer, BlockType
+from woqtool.methods.gptq.device_search import DeviceSearch
+from woqtool.methods.gptq.feedback import Feedback
+from woqtool.models.tensors import to_numpy
 from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
@@ -18,22 +22,12 @@ Stored = TypeVar("Stored", covariant=True)
 Codes = tuple[NDArray[Any], ...]  # a grid's own arrays, each with a row for each of the weight's
 
 
-@dataclass(frozen=True)
-class Feedback:
-    """How one column's error is made up for by the columns that are rounded after it."""
-
-    hessian: NDArray[np.float32]  # [k, k]
-    order: NDArray[np.int32]  # of rounding
-    shares: NDArray[np.float32]  # [k, k] in that order: of each earlier error, for each column
-    pivots: NDArray[np.float32]  # what is left of each column's error then
-
-
 class Grid(Protocol[Stored]):
     @property
     def together(self) -> int:
         """Each run of so many columns must be rounded one after another."""
 
-    def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
+    def search(self, weights: Tensor, feedback: Feedback) -> Codes:
         """Proposes scales, as they will be stored, and rounds on them."""
 
     def decode(self, codes: Codes) -> NDArray[np.float32]: ...
@@ -42,7 +36,7 @@ class Grid(Protocol[Stored]):
 
 @dataclass(frozen=True)
 class UniformGrid:
-    """woq's own format. Its search runs in native code, on the CPU."""
+    """woq's own format. Its search runs in native code, or in torch on a GPU."""
 
     scheme: Scheme
     sym_range: str
@@ -52,13 +46,20 @@ class UniformGrid:
     sweeps: int = 2  # of refitting the scales and moving single codes
     together = 1
 
-    def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
-        scheme, (n, k) = self.scheme, weights.shape
+    def search(self, weights: Tensor, feedback: Feedback) -> Codes:
+        scheme, (n, k), products = self.scheme, weights.shape, self.products
+        if products.on_device:
+            found = DeviceSearch(scheme, self.sym_range, feedback).search(weights, self.trials, self.sweeps)
+            return tuple(to_numpy(part.cpu()) for part in found)
         groups = (n, scheme.groups(k))
-        codes = np.empty((n, k), np.uint8), np.empty(groups, np.float32), np.empty(groups, np.uint8)
-        moment = (feedback.hessian, feedback.order, feedback.shares, feedback.pivots)
+        codes: tuple[Any, Any, Any] = (
+            np.empty((n, k), np.uint8),
+            np.empty(groups, np.float32),
+            np.empty(groups, np.uint8),
+        )
         grid = (scheme.bits, scheme.group_size, self.sym_range if scheme.symmetric else "asym", scheme.scale_dtype)
-        _native.search(weights, *moment, *grid, self.trials, self.sweeps, *codes, self.products.isa, self.products.team)
+        effort = (self.trials, self.sweeps)
+        _native.search(to_numpy(weights), *feedback.arrays, *grid, *effort, *codes, products.isa, products.team)
         return codes
 
     def decode(self, codes: Codes) -> NDArray[np.float32]:
@@ -70,7 +71,7 @@ class UniformGrid:
 
 @dataclass(frozen=True)
 class BlockGrid:
-    """One of GGUF's types."""
+    """One of GGUF's types. Its search always runs in native code."""
 
     kind: BlockType
     products: Products
@@ -80,9 +81,11 @@ class BlockGrid:
     def together(self) -> int:
         return self.kind.group_size
 
-    def search(self, weights: NDArray[np.float32], feedback: Feedback) -> Codes:
-        moment, products = (feedback.order, feedback.shares, feedback.pivots), self.products
-        return search_blocks(weights, self.kind, moment, self.breadth, products.isa, products.team).parts
+    def search(self, weights: Tensor, feedback: Feedback) -> Codes:
+        (_, order, shares, pivots), values, products = feedback.arrays, to_numpy(weights.cpu()), self.products
+        return search_blocks(
+            values, self.kind, (order, shares, pivots), self.breadth, products.isa, products.team
+        ).parts
 
     def decode(self, codes: Codes) -> NDArray[np.float32]:
         return self.store(codes).dequantize()

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from woqtool.methods.gptq.grid import Feedback, Grid, Stored
-from woqtool.models.tensors import to_numpy
+from woqtool.methods.gptq.feedback import Feedback
+from woqtool.methods.gptq.grid import Grid, Stored
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 INPUT_DAMPING = 0.07
@@ -77,7 +77,7 @@ class Solver:
     def solve(self, weights: Tensor, grid: Grid[Stored], outputs: Tensor | None = None) -> Stored:
         n, feedback = len(weights), self._feedback(grid.together)
         if outputs is None or not usable(outputs):
-            return grid.store(grid.search(to_numpy(weights.cpu()), feedback))
+            return grid.store(grid.search(weights, feedback))
         moment = Moment(outputs, OUTPUT_DAMPING, FLOOR)
         ordered, errors, stages = weights[moment.order], torch.empty_like(weights), []
         step = -(-n // (32 * ROW_STAGES)) * 32
@@ -89,14 +89,14 @@ class Solver:
                     moment.upper[rows, rows].T, moment.upper[:start, rows].T, upper=False
                 )
                 targets = targets + shares @ errors[:start]
-            stages.append(found := grid.search(to_numpy(targets.cpu()), feedback))
+            stages.append(found := grid.search(targets, feedback))
             errors[rows] = ordered[rows] - torch.from_numpy(grid.decode(found)).to(weights.device)
         places = moment.order.argsort().cpu().numpy()
         return grid.store(tuple(np.concatenate(part)[places] for part in zip(*stages, strict=True)))
 
     def solve_in_runs(self, runs: Iterable[Tensor], grid: Grid[Stored]) -> Stored:
         """For a weight too large to hold as floats."""
-        found = [grid.search(to_numpy(rows.cpu()), self._feedback(grid.together)) for rows in runs]
+        found = [grid.search(rows, self._feedback(grid.together)) for rows in runs]
         return grid.store(tuple(np.concatenate(part) for part in zip(*found, strict=True)))
 
     def _feedback(self, together: int) -> Feedback:
@@ -105,6 +105,6 @@ class Solver:
             inputs = Moment.of_inputs(self._total, self._tokens, together=together)
             self.extra_damping |= inputs.extra_damping
             diagonal = inputs.upper.diagonal()
-            parts = (inputs.matrix, inputs.order.int(), (inputs.upper / diagonal).T, diagonal.square())
-            self._latest = together, Feedback(*(to_numpy(part.cpu()) for part in parts))
+            shares = (inputs.upper / diagonal).T.contiguous()
+            self._latest = together, Feedback(inputs.matrix, inputs.order, shares, diagonal.square())
         return self._latest[1]

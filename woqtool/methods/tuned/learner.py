@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from woqtool.calibration.products import Products, Rows
 from woqtool.formats.gguf.blocks import LARGEST_FP16, AnyWeight, BlockWeight
+from woqtool.methods.tensor_grids import grouped, storable
 from woqtool.quant.floats import to_float32
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
-SCALE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # In standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
 SIGNIFICANCE = 4.0
 
@@ -24,7 +23,7 @@ class Learner(ABC):
         """The weight is `steps`, [n, groups, group], times its group's scale."""
         self.steps = steps
         self.products = products
-        self._start, self._k, self._scale_type = scales, k, SCALE_TYPES[scale_dtype]
+        self._start, self._k, self._scale_dtype = scales, k, scale_dtype
         device = products.device
         # Logarithms. A row's gain gathers all its groups' gradients, and so learns from less text than they can.
         self.group_gains = torch.zeros_like(self._start, requires_grad=True)
@@ -51,11 +50,8 @@ class Learner(ABC):
 
     def scales(self) -> Tensor:
         """As they will be stored. The gradient passes straight through that rounding."""
-        dtype = self._scale_type
         exact = self._start * (self.group_gains + self.row_gains).exp()
-        smallest = 2.0**-24 if dtype == torch.float16 else 2.0**-126
-        stored = exact.detach().abs().clamp(smallest, torch.finfo(dtype).max).to(dtype).float().copysign(self._start)
-        return stored + (exact - exact.detach())
+        return storable(exact.detach(), self._scale_dtype) + (exact - exact.detach())
 
     def dense(self, scales: Tensor) -> Tensor:
         return (self.steps * scales[..., None]).flatten(1)[:, : self._k]
@@ -101,7 +97,7 @@ class UniformLearner(Learner):
         arrays = (weight.codes(), weight.zero_points(), to_float32(weight.scales))
         codes, zeros, scales = (torch.tensor(array, device=products.device) for array in arrays)
         self._zeros = zeros.short()[..., None]
-        steps = _grouped(codes.short(), min(scheme.group_size, weight.k)) - self._zeros
+        steps = grouped(codes.short(), min(scheme.group_size, weight.k)) - self._zeros
         steps.view(weight.n, -1)[:, weight.k :] = 0
         super().__init__(steps, scales, weight.k, scheme.scale_dtype, products)
 
@@ -169,11 +165,6 @@ def learner_of(weight: AnyWeight, sym_range: str, products: Products) -> Learner
     return UniformLearner(weight, sym_range, products)
 
 
-def _grouped(values: Tensor, size: int) -> Tensor:
-    padding = -values.shape[1] % size
-    return (functional.pad(values, (0, padding)) if padding else values).view(len(values), -1, size)
-
-
 class _LearnedProduct(torch.autograd.Function):
     """The floats of a weight exist only while it is multiplied, in either direction."""
 
@@ -188,6 +179,6 @@ class _LearnedProduct(torch.autograd.Function):
         (x, scales), learner = context.saved_tensors, context.learner
         multiply = learner.products.multiply
         at_inputs = multiply(gradients[0], learner.dense(scales).T) if context.needs_input_grad[0] else None
-        at_weights = _grouped(multiply(gradients[0].T, x.T), learner.steps.shape[2])
+        at_weights = grouped(multiply(gradients[0].T, x.T), learner.steps.shape[2])
         learner.gather(at_weights)
         return at_inputs, at_weights.mul_(learner.steps).sum(2), None

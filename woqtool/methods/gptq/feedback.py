@@ -1,0 +1,27 @@
+"""How one column's error is made up for by the columns that are rounded after it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from woqtool.models.tensors import to_numpy
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Feedback:
+    hessian: Tensor  # [k, k]
+    order: Tensor  # of rounding
+    shares: Tensor  # [k, k] in that order: of each earlier error, for each column
+    pivots: Tensor  # what is left of each column's error then
+
+    @cached_property
+    def arrays(self) -> tuple[Array, Array, Array, Array]:
+        """Those four, for native code."""
+        parts = (self.hessian, self.order.int(), self.shares, self.pivots)
+        hessian, order, shares, pivots = (to_numpy(part.cpu()) for part in parts)
+        return hessian, order, shares, pivots
