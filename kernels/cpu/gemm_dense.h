@@ -27,6 +27,9 @@ struct DenseGemm {
     for (Index i = 0; i < job.k; ++i, from += job.input_bytes) {
       typename V::Floats column[Panels];
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) column[p] = load<Type>(from + p * job.panel_bytes);
+      if (row == 0) {
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) prefetch_ahead(from + p * job.panel_bytes, job.next_bytes);
+      }
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
         const auto input = V::splat(x[r * job.x_stride + i]);
         WOQ_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = V::fma(column[p], input, sums[r][p]);
@@ -39,7 +42,8 @@ struct DenseGemm {
 
   template <FloatType Type>
   static void run_as(const DenseProduct& job) {
-    const Index tile_rows = ceil_div(job.rows, ceil_div(job.rows, kRows));  // as even as they can be
+    const Index most_rows = job.rows <= kRows ? kRows : 6;                      // six leave room for the widest tile
+    const Index tile_rows = ceil_div(job.rows, ceil_div(job.rows, most_rows));  // as even as they can be
     for (Index row = 0; row < job.rows; row += tile_rows) {
       with_rows<kRows>(smaller(tile_rows, job.rows - row), [&](auto rows) {
         constexpr int kTileRows = decltype(rows)::kValue;

@@ -91,6 +91,7 @@ struct DenseProduct {
   Index panel_bytes, input_bytes;  // from one panel to the next, and from one input's 16 values to the next's
   float* out;
   Index out_stride;
+  Index next_bytes = 0;  // from these panels to the next product's, which are prefetched meanwhile
 };
 
 constexpr Index kDeltaStrip = 32;

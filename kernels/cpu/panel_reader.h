@@ -9,9 +9,15 @@
 
 namespace woq {
 
-// Decode is bound by memory, and the hardware prefetcher stops at every page. From 512 to 3,072 bytes made little
-// difference on Zen 3.
-constexpr Index kPrefetchBytes = 1024;
+// Decode is bound by memory, and the hardware prefetcher stops at every page. Eight rows on Zen 5 run a fifth faster
+// with this than with 1,024 bytes. On Zen 3 it makes little difference.
+constexpr Index kPrefetchBytes = 3072;
+
+// The place may be past the data's end, and then is no valid pointer, hence the integer arithmetic.
+static WOQ_INLINE void prefetch_ahead(const std::byte* from, Index bytes) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + bytes;
+  WOQ_PREFETCH(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
+}
 
 // A position in `Panels` neighbouring panels. A span reads as begin_span(), then next_step() after each step.
 template <class V, int Bits, int Panels>
@@ -57,12 +63,8 @@ class PanelReader {
   }
 
  private:
-  // Past the matrix's end this is no valid pointer, hence the integer arithmetic.
   WOQ_INLINE void prefetch(const std::byte* from) const {
-    WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) {
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + panel * panel_bytes_ + ahead_;
-      WOQ_PREFETCH(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
-    }
+    WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) prefetch_ahead(from, panel * panel_bytes_ + ahead_);
   }
 
   const std::byte* at_;

@@ -73,9 +73,12 @@ class Attention {
     const Index start = chunk * kChunk;
     const Index count = std::min(kChunk, position(block, block.tokens - 1) + 1 - start);
     const Index line_bytes = kPanel * size_of(format.type);
-    ops_.dense({queries, size_, rows, size_,
-                cache.keys(job_.layer, block.kv_head) + format.slot(start) / kPanel * format.key_panel_bytes(),
-                format.type, ceil_div(count, kPanel), format.key_panel_bytes(), line_bytes, scores, kChunk});
+    const std::byte* keys =
+        cache.keys(job_.layer, block.kv_head) + format.slot(start) / kPanel * format.key_panel_bytes();
+    const std::byte* values = cache.values(job_.layer, block.kv_head) + format.slot(start) * format.value_bytes();
+    const Index to_next_keys = keys - values + kChunk / kPanel * format.key_panel_bytes();
+    ops_.dense({queries, size_, rows, size_, keys, format.type, ceil_div(count, kPanel), format.key_panel_bytes(),
+                line_bytes, scores, kChunk, values - keys});
     const auto scales = cache.scales(job_.layer, block.kv_head);
     const Index scaled = std::clamp(std::ssize(scales) - format.slot(start), Index{0}, count);
     float key_scales[kChunk];
@@ -98,9 +101,8 @@ class Attention {
       out.peak(row) = softmax.peak;
       out.total(row) = softmax.total;
     }
-    ops_.dense({scores, kChunk, rows, count,
-                cache.values(job_.layer, block.kv_head) + format.slot(start) * format.value_bytes(), format.type,
-                ceil_div(size_, kPanel), line_bytes, format.value_bytes(), out.data, stride_});
+    ops_.dense({scores, kChunk, rows, count, values, format.type, ceil_div(size_, kPanel), line_bytes,
+                format.value_bytes(), out.data, stride_, to_next_keys});
   }
 
   // A total of 0 marks a query that sees nothing of a chunk.
