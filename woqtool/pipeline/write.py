@@ -1,7 +1,9 @@
 """Writes a plan's file, a few megabytes at a time."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -60,6 +62,21 @@ def rehearse(source: SourceModel, plan: "AnyPlan", runtime: Runtime) -> str:
         return _write(source, manifest, nowhere, runtime, {}, f"Checking {source.label}")
 
 
+@contextmanager
+def _in_background() -> Iterator[Callable[..., None]]:
+    """Gives a function that starts a call once the one before it has ended, and raises that one's error."""
+    with ThreadPoolExecutor(1) as thread:
+        latest = thread.submit(lambda: None)
+
+        def start(call: Callable[..., None], *arguments: Any) -> None:
+            nonlocal latest
+            latest.result()
+            latest = thread.submit(call, *arguments)
+
+        yield start
+        latest.result()
+
+
 def _write(
     source: SourceModel, plan: Manifest, file: BinaryIO, runtime: Runtime, solved: "Solution", description: str
 ) -> str:
@@ -68,7 +85,7 @@ def _write(
     checksums: dict[str, str] = {}
     writer = CheckpointWriter(file, plan)
     source.download()
-    with progress(description, source.nbytes) as advance:
+    with progress(description, source.nbytes) as advance, _in_background() as start:
 
         def chunks(name: str) -> Iterator[NDArray[Any]]:
             checksum = xxhash.xxh3_64()
@@ -81,12 +98,12 @@ def _write(
         def put(name: str, site: Site, runs: Iterable[NDArray[Any]]) -> None:
             for rows in runs:  # a solved layer's are read too, for the fingerprint
                 if site.name not in solved:
-                    scheme = layers[site.name].scheme
-                    writer.append_weight(site.name, round_to_nearest(name, rows, scheme, sym_range, runtime.isa, team))
+                    rounded = round_to_nearest(name, rows, layers[site.name].scheme, sym_range, runtime.isa, team)
+                    start(writer.append_weight, site.name, rounded)
             if site.name in solved:
                 weight = solved[site.name]()
                 assert isinstance(weight, QuantizedWeight)
-                writer.append_weight(site.name, weight)
+                start(writer.append_weight, site.name, weight)
 
         for name in source.specs:
             sites = source.structure.sites_of(name)
@@ -95,7 +112,7 @@ def _write(
                     is_weight = name in source.structure.parameters and rows.dtype in FLOAT_NAMES
                     if is_weight and not np.isfinite(to_float32(rows)).all():
                         raise not_finite(name)
-                    writer.append(name, rows)
+                    start(writer.append, name, rows)
             elif sites[0].expert is not None:
                 for expert, site in zip(chunks(name), sites, strict=True):
                     put(site.name, site, expert.swapaxes(1, 2) if site.transposed else expert)
