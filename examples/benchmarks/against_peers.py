@@ -1,7 +1,7 @@
 """Prefill and decode beside llama.cpp and ik_llama.cpp, in alternating runs with the same threads.
 
-Build both for this CPU: a generic build lacks their fast kernels. Each is first tried at each of its settings, and
-then keeps its best one for each phase.
+Build both for this CPU: a generic build lacks their fast kernels. Each runs at each of its settings in every round, and
+the best counts for each phase.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from measure import WOQ, float_gguf, measure
+from plots import speed_plot
 
 PAIRS = {
     "Q8_0": "--bits 8 --scheme sym --group-size 32 --head-bits 8",
@@ -21,7 +22,8 @@ PAIRS = {
     "Q3_K": "--bits 3 --scheme asym --group-size 64 --head-bits 3",
     "Q2_K": "--bits 2 --scheme asym --group-size 32 --head-bits 2",
 }
-SETTINGS = {"llama.cpp": ["--repack 1", "--repack 0"], "ik_llama.cpp": ["-rtr 1", "-rtr 0"]}
+SETTINGS = {"llama.cpp": ["--repack 1", "--repack 0"], "ik_llama.cpp": ["-rtr 1 -mqkv 1", "-rtr 0 -mqkv 1"]}
+HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")  # woq asks for them itself
 NEW_TOKENS = 64
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -33,6 +35,7 @@ parser.add_argument("--depth", type=int, help="time only decoding, after so many
 parser.add_argument("--peer-option", action="append", default=[], help="another setting to try, such as '-fa 0'")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--plot", type=Path, help="an SVG file to write")
 arguments = parser.parse_args()
 model, threads, depth = arguments.model, arguments.threads, arguments.depth
 programs = {"llama.cpp": arguments.llama_cpp, "ik_llama.cpp": arguments.ik_llama_cpp}
@@ -43,7 +46,7 @@ def theirs(peer: str, gguf: Path, phase: str, setting: str) -> float:
     if depth:
         test = f"{test} -d {depth}" if peer == "llama.cpp" else f"-p 0 -n 0 -gp {depth},{NEW_TOKENS}"
     bench = (programs[peer] / "llama-bench", "-m", gguf, "-t", threads, "-r", 1, "-o", "json")
-    output = measure(*bench, *test.split(), *setting.split()).output
+    output = measure(*HUGE_PAGES, *bench, *test.split(), *setting.split()).output
     return json.loads(output[output.index("[\n") :])[0]["avg_ts"]
 
 
@@ -55,17 +58,19 @@ def ours(packed: Path, phase: str, setting: str) -> float:
     return result[f"{phase}_tokens_per_s"]
 
 
-def compare(phase: str, runners: dict[str, Callable[[str], float]], settings: dict[str, list[str]]) -> None:
-    """The trials count as the first round, which favours whoever has more settings."""
-    trials = {name: {setting: run(setting) for setting in settings[name]} for name, run in runners.items()}
-    best = {name: max(tried, key=tried.__getitem__) for name, tried in trials.items()}
-    rates = {name: [trials[name][best[name]]] for name in runners}
-    for _ in range(arguments.rounds - 1):
+def compare(phase: str, runners: dict[str, Callable[[str], float]], settings: dict[str, list[str]]) -> dict[str, float]:
+    """Each one's median rate, at its best setting."""
+    trials: dict[str, dict[str, list[float]]] = {name: {setting: [] for setting in settings[name]} for name in runners}
+    for _ in range(arguments.rounds):
         for name, run in runners.items():
-            rates[name].append(run(best[name]))
-    for name, own in rates.items():
-        ratio = statistics.median(a / b for a, b in zip(rates["woq"], own, strict=True))
-        print(f"  {phase}, {name} {best[name]}: {statistics.median(own):.1f} tokens/s; woq has {ratio:.2f} times that")
+            for setting, own in trials[name].items():
+                own.append(run(setting))
+    best = {name: max(tried.items(), key=lambda trial: statistics.median(trial[1])) for name, tried in trials.items()}
+    for name, (setting, own) in best.items():
+        ratio = statistics.median(a / b for a, b in zip(best["woq"][1], own, strict=True))
+        rates = f"{statistics.median(own):.1f} tokens/s, from {min(own):.1f} to {max(own):.1f}"
+        print(f"  {phase}, {name} {setting}: {rates}; woq has {ratio:.2f} times that")
+    return {name: statistics.median(own) for name, (_, own) in best.items()}
 
 
 if not model.exists():
@@ -78,6 +83,7 @@ for peer in settings.keys() - {"woq"}:
         *(f"{settings[peer][0]} {x}" for x in options),
     ]
 settings["woq"] += ["--kv-dtype int8"] if depth else []
+medians: dict[str, dict[str, dict[str, float]]] = {}
 for name in arguments.types:
     gguf, packed = model / f"{name}.gguf", model / f"{name}.safetensors"
     if not gguf.exists():
@@ -88,5 +94,8 @@ for name in arguments.types:
     for phase in ("decode",) if depth else ("prefill", "decode"):
         shares: list[float] = []
         peers = {peer: partial(theirs, peer, gguf, phase) for peer in settings if peer != "woq"}
-        compare(phase, {"woq": partial(ours, packed, phase), **peers}, settings)
+        runners = {"woq": partial(ours, packed, phase), **peers}
+        medians.setdefault(phase, {})[name] = compare(phase, runners, settings)
     print(f"  woq decodes at {statistics.median(shares):.0%} of the bandwidth", flush=True)
+if arguments.plot:
+    arguments.plot.write_text(speed_plot(medians), "utf-8")

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from measure import WOQ, measure
-from size_plot import size_plot
+from plots import size_plot
 
 MODELS = {"SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
 MIXES = ("Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")
