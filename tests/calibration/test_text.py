@@ -13,7 +13,7 @@ import transformers
 
 from tests import tiny
 from woqtool.cache import Cache
-from woqtool.calibration.text import cut_windows, open_documents
+from woqtool.calibration.text import bundled_documents, cut_windows, open_documents
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.native.cpu import NativeEngine
 from woqtool.errors import InputError, MachineError
@@ -111,6 +111,14 @@ def test_the_models_own_text_has_the_models_own_distribution(family, tmp_path):
     assert float(logs.gather(2, ids[:, 9:, None]).mean()) == pytest.approx(
         float((logs.exp() * logs).sum(2).mean()), rel=0.07
     )
+
+
+def test_three_of_four_plain_windows_open_with_a_bundled_texts_first_words(llama):
+    plain = sample(llama, samples=16)[::2, 1:6].tolist()
+    texts = [document for document in bundled_documents() if isinstance(document, str)][:6]
+    topics = [tiny.tokenizer().encode(text, add_special_tokens=False)[:5] for text in texts]
+    assert plain[1:4] + plain[5:] == topics
+    assert plain[0] not in topics and plain[4] not in topics
 
 
 def test_the_models_own_text_is_cached_by_seed(llama, monkeypatch):

@@ -101,10 +101,14 @@ def cut_windows(
     return np.array([prefix + tokens[index * step : (index + 1) * step] for index in range(samples)], np.int64)
 
 
-def bundled_windows(tokenizer: Tokenizer, length: int) -> NDArray[np.int64]:
-    """All of the text that ships with woq, which is model-written: prose, conversations and code."""
+def bundled_documents() -> list[Document]:
+    """The text that ships with woq, which is model-written: prose, conversations and code."""
     with resources.as_file(resources.files(__package__).joinpath("quick_text.jsonl")) as path:
-        documents = [_for_tokenizer(tokenizer, one) for one in _documents(read_records(path, ""), BUNDLED)]
+        return list(_documents(read_records(path, ""), BUNDLED))
+
+
+def bundled_windows(tokenizer: Tokenizer, length: int) -> NDArray[np.int64]:
+    documents = [_for_tokenizer(tokenizer, document) for document in bundled_documents()]
     texts = (_as_text(tokenizer, document, BUNDLED)[0] for document in documents)
     count = sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
     return cut_windows(documents, tokenizer, max(min(count, MOST_BUNDLED_TOKENS) // length, 1), length, BUNDLED)

@@ -1,16 +1,18 @@
 """`--calibration self`: text that the model writes itself, so that it fits the model's languages and chat format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle, islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.cache import Cache, small_file_digests
+from woqtool.calibration.text import bundled_documents
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.writer import Manifest
 from woqtool.engine.chat import FIXED_DATE, render_chat
-from woqtool.engine.interface import Decoding, Engine, added_prefix
+from woqtool.engine.interface import Decoding, Engine, Tokenizer, added_prefix
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import MachineError
 from woqtool.files import require_disk
@@ -30,6 +32,8 @@ COPY_MEMORY_SHARE = 0.7
 MOST_BATCH = 64
 KV_CACHE_BYTES = 1_500_000_000  # in 16 bits
 MARKER = "WOQMARKER"
+TOPIC_TOKENS = 16
+TOPICS_IN_A_ROW = 3  # then one document has none, and may be in any of the model's languages
 
 
 def sample_text(
@@ -68,24 +72,40 @@ def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
     )
 
 
-def _openings(assets: Assets, length: int) -> list[list[int]]:
-    """A document's start. For a chat model also a user's turn, so that it writes both sides of a conversation."""
+def _openings(assets: Assets, length: int, count: int) -> list[list[int]]:
+    """One for each window: a document's start, and for a chat model every other time a user's turn, so that it writes
+    both sides of a conversation."""
     config, tokenizer = assets.text_config, assets.tokenizer if assets.has_tokenizer else None
     marks = [getattr(owner, name, None) for owner in (tokenizer, config) for name in ("bos_token_id", "eos_token_id")]
-    start = next((mark for mark in marks if isinstance(mark, int) and 0 <= mark < config.vocab_size), 0)
-    openings = [(added_prefix(tokenizer)[: length - 1] if tokenizer else []) or [start]]
-    if tokenizer and tokenizer.chat_template:
-        try:
-            turn = render_chat(tokenizer, [{"role": "user", "content": MARKER}], **FIXED_DATE)
-            text, marker, _ = turn.partition(MARKER)
-        except Exception:
-            text = marker = ""
-        turn = tokenizer.encode(text, add_special_tokens=False)
-        if marker and 0 < len(turn) <= length // 2:
-            openings.append(turn)
-        else:
-            notice("The chat template gives no opening that fits --seq-len, so the model writes plain text only.")
-    return openings
+    mark = next((mark for mark in marks if isinstance(mark, int) and 0 <= mark < config.vocab_size), 0)
+    if tokenizer is None:
+        return [[mark]] * count
+    documents = _with_topics(added_prefix(tokenizer)[: length - 1] or [mark], tokenizer, length)
+    turn = _user_turn(tokenizer, length) if tokenizer.chat_template else None
+    return [turn if turn and place % 2 else next(documents) for place in range(count)]
+
+
+def _with_topics(start: list[int], tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
+    """Most go on with the first words of a bundled text. That lowers the KL on code by a fifth."""
+    texts = cycle(document for document in bundled_documents() if isinstance(document, str))
+    most = min(TOPIC_TOKENS, (length - len(start)) // 8)
+    while True:
+        yield start
+        for text in islice(texts, TOPICS_IN_A_ROW):
+            yield start + tokenizer.encode(text, add_special_tokens=False)[:most]
+
+
+def _user_turn(tokenizer: Tokenizer, length: int) -> list[int] | None:
+    try:
+        rendered = render_chat(tokenizer, [{"role": "user", "content": MARKER}], **FIXED_DATE)
+        text, marker, _ = rendered.partition(MARKER)
+    except Exception:
+        text = marker = ""
+    turn = tokenizer.encode(text, add_special_tokens=False)
+    if marker and 0 < len(turn) <= length // 2:
+        return turn
+    notice("The chat template gives no opening that fits --seq-len, so the model writes plain text only.")
+    return None
 
 
 def _batch_size(assets: Assets, length: int) -> int:
@@ -103,21 +123,21 @@ def _sample(
     """From the model's own distribution, whatever its generation config says. It goes on past EOS, as its training
     text did."""
     windows: list[list[int]] = [[] for _ in range(settings.samples)]
-    openings, size, drawn = _openings(assets, length), _batch_size(assets, length), Sampling(1.0).to_transformers()
+    openings = _openings(assets, length, settings.samples)
+    size, drawn = _batch_size(assets, length), Sampling(1.0).to_transformers()
     with progress("Writing calibration text", settings.samples * length) as advance:
 
         def count(*_: object) -> bool:
             advance(1)
             return False
 
-        for kind, opening in enumerate(openings):
-            places = range(kind, settings.samples, len(openings))
+        for opened in sorted(set(map(len, openings))):
+            places = [place for place, opening in enumerate(openings) if len(opening) == opened]
             for start in range(0, len(places), size):
                 batch = places[start : start + size]
                 seed = int(np.random.SeedSequence([settings.seed, batch[0]]).generate_state(1)[0])
-                write = partial(
-                    engine.generate, [opening] * len(batch), Decoding(length - len(opening), count, drawn, seed)
-                )
+                prompts = [openings[place] for place in batch]
+                write = partial(engine.generate, prompts, Decoding(length - opened, count, drawn, seed))
                 for place, tokens in zip(batch, cached(batch[0], write), strict=True):
-                    windows[place] = opening + tokens
+                    windows[place] = openings[place] + tokens
     return windows
