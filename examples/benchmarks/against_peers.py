@@ -94,7 +94,7 @@ for name in arguments.types:
     for phase in ("decode",) if depth else ("prefill", "decode"):
         shares: list[float] = []
         peers = {peer: partial(theirs, peer, gguf, phase) for peer in settings if peer != "woq"}
-        runners = {"woq": partial(ours, packed, phase), **peers}
+        runners: dict[str, Callable[[str], float]] = {"woq": partial(ours, packed, phase), **peers}
         medians.setdefault(phase, {})[name] = compare(phase, runners, settings)
     print(f"  woq decodes at {statistics.median(shares):.0%} of the bandwidth", flush=True)
 if arguments.plot:

@@ -70,7 +70,7 @@ def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Con
     import onnxruntime
 
     groups = scheme.groups(weight.k)
-    arrays = {
+    arrays: dict[str, NDArray[Any]] = {
         "codes": weight.packed.view(np.uint8).reshape(weight.n, groups, -1),
         "scales": to_float32(weight.scales).ravel(),
     }
