@@ -29,10 +29,15 @@ def test_a_gpus_need_is_held_against_the_gpu_and_leaves_the_hosts_memory(llama, 
     source, gpu = SourceModel(locate(llama)), "cuda"
     estimate = MemoryEstimate(source, make_plan(source, QuantizeSettings()).file_bytes, 32, 128)
     monkeypatch.setattr(calibrate, "available_memory", lambda: estimate.whole_model)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (estimate.whole_model, 0))
-    assert calibrate._require_memory(estimate, False, "cpu", "it") == 0
-    assert calibrate._require_memory(estimate, False, gpu, "it") > estimate.whole_model / 3
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (estimate.block - 1, 0))
+    needed = estimate.block + estimate.on_device
+    assert needed > estimate.whole_model  # so small a model's batch of windows is the larger need
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needed, 0))
+    assert calibrate._require_memory(estimate, False, "cpu", "it") == (0, 0)
+    on_host, on_device = calibrate._require_memory(estimate, False, gpu, "it")
+    assert on_host > estimate.whole_model / 3 and on_device == 0
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needed + 2000, 0))
+    assert calibrate._require_memory(estimate, False, gpu, "it") == (on_host, 1000)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needed - 1, 0))
     with pytest.raises(MachineError, match="on cuda"):
         calibrate._require_memory(estimate, True, gpu, "it")
 
@@ -42,7 +47,7 @@ def test_a_model_that_is_one_block_gets_the_smaller_budget(woq, llama, monkeypat
     Path("a.txt").write_text(" ".join(tiny.sentences(3)))
     monkeypatch.setattr(calibrate, "available_memory", lambda: 10**8)
     monkeypatch.setattr(
-        calibrate, "Workspace", lambda folder, memory: budgets.append(memory) or workspace(folder, memory)
+        calibrate, "Workspace", lambda folder, *memory: budgets.append(memory[0]) or workspace(folder, *memory)
     )
     woq("quantize", llama, *GPTQ, "--calibration", "a.txt")
     monkeypatch.setattr("woqtool.calibration.network.find_blocks", lambda model, _, probes: Whole(model, probes))
