@@ -80,7 +80,11 @@ def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Con
     shape = {"K": weight.k, "N": weight.n, "bits": scheme.bits, "block_size": scheme.group_size, "accuracy_level": 4}
     helper, floats = onnx.helper, onnx.TensorProto.FLOAT
     # It keeps equal weights only once, and would read them from the cache. So only the last copy is the real one.
-    copies = [{name: np.roll(array, count - 1 - i) for name, array in arrays.items()} for i in range(count)]
+    copies = [
+        onnx.numpy_helper.from_array(np.roll(array, count - 1 - i), f"{name}{i}")
+        for i in range(count)
+        for name, array in arrays.items()
+    ]
     graph = helper.make_graph(
         [
             helper.make_node(
@@ -91,7 +95,7 @@ def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Con
         "products",
         [helper.make_tensor_value_info("x", floats, ["m", weight.k])],
         [helper.make_tensor_value_info(f"y{i}", floats, ["m", weight.n]) for i in range(count)],
-        [onnx.numpy_helper.from_array(copies[i][name], f"{name}{i}") for i in range(count) for name in arrays],
+        copies,
     )
     model = helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)], ir_version=10
