@@ -33,12 +33,18 @@ void multiply(const Operand& self, const Operand& other, const Array<float, 2>& 
   self.multiply(other, out.data(), accumulate, lower, team);
 }
 
-void require_permutation(const Array<const int32_t, 1>& order) {
+void require_order(const Array<const int32_t, 1>& order, Index group_size) {
   const Index k = extent(order, 0);
   std::vector<bool> seen(k);
   for (Index i = 0; i < k; ++i) {
     require(order(i) >= 0 && order(i) < k && !seen[order(i)], "order must be a permutation");
     seen[order(i)] = true;
+  }
+  for (Index start = 0; start < k;) {
+    const Index group = order(start) / group_size;
+    const Index stop = start + std::min(group_size, k - group * group_size);
+    for (; start < stop; ++start)
+      require(start < k && order(start) / group_size == group, "order must keep groups whole");
   }
 }
 
@@ -60,7 +66,7 @@ void search(const Array<const float, 2>& weights, const Array<const float, 2>& h
   require_shape(codes, {n, k}, "codes");
   require_shape(scales, {n, groups}, "scales");
   require_shape(zeros, {n, groups}, "zeros");
-  require_permutation(order);
+  require_order(order, group_size);
   const SearchJob job = {.weights = weights.data(),
                          .n = n,
                          .k = k,
@@ -127,10 +133,7 @@ void search_blocks(const Array<const float, 2>& weights, const std::optional<Fee
     require_shape(order, {k}, "order");
     require_shape(shares, {k, k}, "feedback");
     require_shape(pivots, {k}, "pivots");
-    require_permutation(order);
-    const Index size = job.grid.group_size;
-    for (Index i = 0; i < k; ++i)
-      require(order(i) / size == order(i - i % size) / size, "order must keep groups whole");
+    require_order(order, job.grid.group_size);
     job.order = order.data(), job.feedback = shares.data(), job.pivots = pivots.data();
   }
   const Isa& isa = usable_isa(isa_name);

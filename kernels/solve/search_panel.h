@@ -17,44 +17,39 @@ class PanelSearch {
         bottom_(job.grid == Grid::kSymRestricted ? 1 : 0) {
     auto* next = reinterpret_cast<Lanes*>(scratch);
     const auto take = [&](Index count) { return (next += count) - count; };
-    weights_ = take(k_), errors_ = take(k_), slopes_ = take(k_), spare_ = take(k_);
-    trial_ = {take(k_), take(groups_), take(groups_)};
-    best_ = {take(k_), take(groups_), take(groups_)};
-    importance_ = *take(k_);
+    weights_ = take(k_), errors_ = take(k_), slopes_ = take(k_), spare_ = take(k_), codes_ = take(k_);
+    values_ = take(k_), aims_ = take(k_), found_ = take(k_), trial_codes_ = take(k_);
+    scales_ = take(groups_), zeros_ = take(groups_);
   }
 
   void solve(Index first_row) {
     const Index rows = smaller(kPanel, job_.n - first_row);
     for (Index i = 0; i < k_; ++i) {
       each_lane([&](Index lane) { weights_[i][lane] = job_.weights[(first_row + smaller(lane, rows - 1)) * k_ + i]; });
-      importance_[job_.order[i]] = job_.pivots[i];
     }
-    // Where a row ends up is partly luck. So each is rounded on several grids, and keeps its best.
-    Lanes least = {};
-    for (int trial = 0; trial < job_.trials; ++trial) {
-      const float phase = static_cast<float>(trial) / static_cast<float>(job_.trials);
-      for (Index group = 0; group < groups_; ++group) choose_grid(group, phase);
-      Lanes loss = {};
-      round_in_order(loss);
-      for (Index lane = 0; lane < kPanel; ++lane) {
-        if (trial == 0 || loss[lane] < least[lane]) least[lane] = loss[lane], keep_trial(lane);
-      }
+    for (Index start = 0; start < k_;) {
+      const Index group = job_.order[start] / job_.group_size;
+      const Run run = {start, smaller(job_.group_size, k_ - group * job_.group_size)};
+      round_group(group, run);
+      start += run.count;
     }
     if (job_.sweeps > 0) find_slopes();
     for (int sweep = 0; sweep < job_.sweeps; ++sweep) {
-      for (Index group = 0; group < groups_; ++group) refit_scale(group);
-      for (Index i = 0; i < k_; ++i) move_code(i);
+      for (Index group = 0; group < groups_; ++group) improve_group(group);
     }
     for (Index lane = 0; lane < rows; ++lane) write_row(first_row + lane, lane);
   }
 
  private:
-  struct State {
-    Lanes *codes, *scales, *zeros;
+  struct Run {  // a group's steps in the order of rounding
+    Index start, count;
+  };
+  struct Trial {
+    Lanes scales, zeros;
   };
 
   static constexpr int kShrinks = 10;
-  static constexpr Index kBlock = 24;  // columns whose feedback from all earlier blocks is one product
+  static constexpr Index kBlock = 12;  // columns whose feedback from all earlier blocks is one product
 
   [[nodiscard]] WOQ_INLINE float nearest(float steps, float zero) const {
     return round_even(smaller(larger(steps, bottom_ - zero), top_ - zero));
@@ -66,19 +61,81 @@ class PanelSearch {
     multiply_lanes(ops_, {matrix, rows, depth, k_, 1}, columns, out);
   }
 
+  // The loss along a change of scale has this slope and this curvature.
+  [[nodiscard]] float refitted(float scale, float slope, float curvature) const {
+    const float ratio = curvature > 0 ? 1 + slope / curvature / scale : 1;
+    return storable(scale * smaller(larger(ratio, 0.5F), 2.0F));
+  }
+
+  // Calls `visit(i, sums)` for each of the run's steps in turn, with what the feedback makes of `earlier` up to there.
+  // `visit` sets earlier[i].
+  template <class Visit>
+  void feed_back(const Run& run, const Lanes* earlier, const Visit& visit) const {
+    const float* shares = job_.feedback + run.start * k_ + run.start;
+    for (Index block = 0; block < run.count; block += kBlock) {
+      const Index count = smaller(kBlock, run.count - block);
+      Lanes shifts[kBlock];
+      product(shares + block * k_, count, block, earlier, shifts);
+      for (Index i = block; i < block + count; ++i) {
+        Lanes sums;
+        std::memcpy(sums, shifts[i - block], sizeof sums);
+        for (Index j = block; j < i; ++j) {
+          const float share = shares[i * k_ + j];
+          each_lane([&](Index lane) { sums[lane] += share * earlier[j][lane]; });
+        }
+        visit(i, sums);
+      }
+    }
+  }
+
+  // GPTQ (Frantar et al., 2022), in the form of QuIP's LDLQ: each column aims at its weight plus a linear function
+  // of the errors so far. A group's grid is chosen when its turn comes, so it fits what is then asked of the group.
+  void round_group(Index group, const Run& run) {
+    const int32_t* columns = job_.order + run.start;
+    find_values(run);
+    Lanes least = {};
+    for (int number = 0; number < job_.trials; ++number) {
+      Trial trial = choose_grid(run, static_cast<float>(number) / static_cast<float>(job_.trials));
+      Lanes loss = {};
+      round_on(run, trial, loss);
+      for (Index lane = 0; lane < kPanel; ++lane) {
+        if (number > 0 && !(loss[lane] < least[lane])) continue;
+        least[lane] = loss[lane];
+        scales_[group][lane] = trial.scales[lane];
+        zeros_[group][lane] = trial.zeros[lane];
+        for (Index i = 0; i < run.count; ++i) codes_[columns[i]][lane] = trial_codes_[i][lane];
+      }
+    }
+    for (Index i = 0; i < run.count; ++i) {
+      const float *weights = weights_[columns[i]], *codes = codes_[columns[i]];
+      each_lane([&](Index lane) { errors_[run.start + i][lane] = weights[lane] - codes[lane] * scales_[group][lane]; });
+    }
+  }
+
+  // The values that would make up for all earlier groups. With L the run's own feedback, aims = L values.
+  void find_values(const Run& run) {
+    product(job_.feedback + run.start * k_, run.count, run.start, errors_, spare_);
+    feed_back(run, values_, [&](Index i, const Lanes& sums) {
+      std::memcpy(values_[i], weights_[job_.order[run.start + i]], sizeof(Lanes));
+      each_lane([&](Index lane) { aims_[i][lane] = values_[i][lane] + sums[lane] + spare_[i][lane]; });
+    });
+    feed_back(run, values_, [&](Index i, const Lanes& sums) {
+      each_lane([&](Index lane) { values_[i][lane] = aims_[i][lane] - sums[lane]; });
+    });
+  }
+
   // Tries shrunken copies of plain rounding's grid, each with its two nearest zero points, or with both signs.
   // A column's error counts by its pivot: what is left of it once later columns have made up for it.
-  void choose_grid(Index group, float phase) {
-    const Index first = group * job_.group_size;
-    const Index last = smaller(first + job_.group_size, k_);
+  [[nodiscard]] Trial choose_grid(const Run& run, float phase) const {
+    Trial best = {};
     Lanes above = {}, below = {}, least = {};
-    for (Index i = first; i < last; ++i) {
+    for (Index i = 0; i < run.count; ++i) {
       each_lane([&](Index lane) {
-        above[lane] = larger(above[lane], weights_[i][lane]);
-        below[lane] = larger(below[lane], -weights_[i][lane]);
+        above[lane] = larger(above[lane], values_[i][lane]);
+        below[lane] = larger(below[lane], -values_[i][lane]);
       });
     }
-    const float reach = smaller(0.6F, 3.0F / (top_ + 1)) * (last - first > 256 ? 1.4F : 1);  // of the shrinking
+    const float reach = smaller(0.6F, 3.0F / (top_ + 1)) * (run.count > 256 ? 1.4F : 1);  // of the shrinking
     const int sides = job_.grid == Grid::kSymRestricted ? 1 : 2;
     for (int candidate = 0; candidate < kShrinks * sides; ++candidate) {
       const int shrink = candidate / sides;
@@ -95,117 +152,118 @@ class PanelSearch {
         const float place = range > 0 ? below[lane] / range * top_ : 0;
         zeros[lane] = job_.grid == Grid::kAsym ? smaller(round_even(place - 0.5F) + side, top_) : (top_ + 1) / 2;
       }
-      for (Index i = first; i < last; ++i) {
-        const float importance = importance_[i];
-        const float* weights = weights_[i];
+      for (Index i = 0; i < run.count; ++i) {
+        const float pivot = job_.pivots[run.start + i];
+        const float* values = values_[i];
         each_lane([&](Index lane) {
-          const float error = weights[lane] - nearest(weights[lane] * inverses[lane], zeros[lane]) * scales[lane];
-          loss[lane] += importance * error * error;
+          const float error = values[lane] - nearest(values[lane] * inverses[lane], zeros[lane]) * scales[lane];
+          loss[lane] += pivot * error * error;
         });
       }
       for (Index lane = 0; lane < kPanel; ++lane) {
         if (candidate > 0 && !(loss[lane] < least[lane])) continue;
         least[lane] = loss[lane];
-        trial_.scales[group][lane] = scales[lane];
-        trial_.zeros[group][lane] = zeros[lane];
+        best.scales[lane] = scales[lane];
+        best.zeros[lane] = zeros[lane];
       }
     }
+    return best;
   }
 
-  // GPTQ (Frantar et al., 2022), in the form of QuIP's LDLQ: each column aims at its weight plus a linear function
-  // of the errors so far.
-  void round_in_order(Lanes& loss) {
-    for (Index start = 0; start < k_; start += kBlock) {
-      const Index count = smaller(kBlock, k_ - start);
-      Lanes shifts[kBlock];
-      product(job_.feedback + start * k_, count, start, errors_, shifts);
-      for (Index step = start; step < start + count; ++step) {
-        const Index i = job_.order[step];
-        const float* scales = trial_.scales[i / job_.group_size];
-        const float* zeros = trial_.zeros[i / job_.group_size];
-        Lanes target, codes, error;
-        each_lane([&](Index lane) { target[lane] = weights_[i][lane] + shifts[step - start][lane]; });
-        for (Index earlier = start; earlier < step; ++earlier) {
-          const float share = job_.feedback[step * k_ + earlier];
-          each_lane([&](Index lane) { target[lane] += share * errors_[earlier][lane]; });
-        }
-        each_lane([&](Index lane) {
-          codes[lane] = nearest(target[lane] / scales[lane], zeros[lane]);
-          error[lane] = weights_[i][lane] - codes[lane] * scales[lane];
-          target[lane] -= codes[lane] * scales[lane];
-        });
-        const float pivot = job_.pivots[step];
-        each_lane([&](Index lane) { loss[lane] += pivot * target[lane] * target[lane]; });
-        std::memcpy(trial_.codes[i], codes, sizeof codes);
-        std::memcpy(errors_[step], error, sizeof error);
-      }
-    }
-  }
-
-  void keep_trial(Index lane) {
-    for (Index i = 0; i < k_; ++i) best_.codes[i][lane] = trial_.codes[i][lane];
-    for (Index group = 0; group < groups_; ++group) {
-      best_.scales[group][lane] = trial_.scales[group][lane];
-      best_.zeros[group][lane] = trial_.zeros[group][lane];
+  // Sets the trial's codes, and then refits its scale to them. found = L codes.
+  void round_on(const Run& run, Trial& trial, Lanes& loss) {
+    const float* pivots = job_.pivots + run.start;
+    Lanes slope = {}, curvature = {};
+    feed_back(run, trial_codes_, [&](Index i, const Lanes& sums) {
+      Lanes codes, found;
+      each_lane([&](Index lane) {
+        codes[lane] = nearest(aims_[i][lane] / trial.scales[lane] - sums[lane], trial.zeros[lane]);
+        found[lane] = codes[lane] + sums[lane];
+        slope[lane] += pivots[i] * found[lane] * (aims_[i][lane] - found[lane] * trial.scales[lane]);
+        curvature[lane] += pivots[i] * found[lane] * found[lane];
+      });
+      std::memcpy(trial_codes_[i], codes, sizeof codes);
+      std::memcpy(found_[i], found, sizeof found);
+    });
+    each_lane([&](Index lane) { trial.scales[lane] = refitted(trial.scales[lane], slope[lane], curvature[lane]); });
+    for (Index i = 0; i < run.count; ++i) {
+      each_lane([&](Index lane) {
+        const float left = aims_[i][lane] - found_[i][lane] * trial.scales[lane];
+        loss[lane] += pivots[i] * left * left;
+      });
     }
   }
 
   // slopes = H (w - q). The two kinds of move below keep that true, and never raise the loss.
   void find_slopes() {
     for (Index i = 0; i < k_; ++i) {
-      const float* scales = best_.scales[i / job_.group_size];
-      each_lane([&](Index lane) { errors_[i][lane] = weights_[i][lane] - best_.codes[i][lane] * scales[lane]; });
+      const float* scales = scales_[i / job_.group_size];
+      each_lane([&](Index lane) { errors_[i][lane] = weights_[i][lane] - codes_[i][lane] * scales[lane]; });
     }
     product(job_.hessian, k_, k_, errors_, slopes_);
   }
 
-  void refit_scale(Index group) {
+  // The group's own slopes follow each move, and all the others catch up in one product.
+  void improve_group(Index group) {
     const Index first = group * job_.group_size;
-    const Index count = smaller(job_.group_size, k_ - first);
-    product(job_.hessian + first, k_, count, best_.codes + first, spare_);
+    const Run run = {first, smaller(job_.group_size, k_ - first)};
+    Lanes* changes = values_;
+    std::memcpy(aims_, slopes_ + first, run.count * sizeof(Lanes));
+    refit_scale(group, run, aims_, changes);
+    for (Index i = 0; i < run.count; ++i) move_code(group, run, i, aims_, changes);
+    product(job_.hessian + first, k_, run.count, changes, spare_);
+    for (Index i = 0; i < k_; ++i) each_lane([&](Index lane) { slopes_[i][lane] -= spare_[i][lane]; });
+  }
+
+  void refit_scale(Index group, const Run& run, Lanes* slopes, Lanes* changes) {
+    const Lanes* codes = codes_ + run.start;
+    product(job_.hessian + run.start * k_ + run.start, run.count, run.count, codes, spare_);
     Lanes slope = {}, curvature = {}, change;
-    for (Index i = first; i < first + count; ++i) {
+    for (Index i = 0; i < run.count; ++i) {
       each_lane([&](Index lane) {
-        slope[lane] += best_.codes[i][lane] * slopes_[i][lane];
-        curvature[lane] += best_.codes[i][lane] * spare_[i][lane];
+        slope[lane] += codes[i][lane] * slopes[i][lane];
+        curvature[lane] += codes[i][lane] * spare_[i][lane];
       });
     }
     for (Index lane = 0; lane < kPanel; ++lane) {
-      const float scale = best_.scales[group][lane];
-      const float ratio = curvature[lane] > 0 ? 1 + slope[lane] / curvature[lane] / scale : 1;
-      best_.scales[group][lane] = storable(scale * smaller(larger(ratio, 0.5F), 2.0F));
-      change[lane] = best_.scales[group][lane] - scale;
+      const float scale = scales_[group][lane];
+      scales_[group][lane] = refitted(scale, slope[lane], curvature[lane]);
+      change[lane] = scales_[group][lane] - scale;
     }
-    for (Index i = 0; i < k_; ++i) each_lane([&](Index lane) { slopes_[i][lane] -= change[lane] * spare_[i][lane]; });
+    for (Index i = 0; i < run.count; ++i) {
+      each_lane([&](Index lane) { slopes[i][lane] -= change[lane] * spare_[i][lane]; });
+      each_lane([&](Index lane) { changes[i][lane] = change[lane] * codes[i][lane]; });
+    }
   }
 
-  void move_code(Index i) {
-    const float* column = job_.hessian + i * k_;
-    const float* scales = best_.scales[i / job_.group_size];
-    const float* zeros = best_.zeros[i / job_.group_size];
+  void move_code(Index group, const Run& run, Index i, Lanes* slopes, Lanes* changes) {
+    const float* column = job_.hessian + (run.start + i) * k_ + run.start;
+    const float *scales = scales_[group], *zeros = zeros_[group];
+    float* before = codes_[run.start + i];
     const float curvature = column[i];
     Lanes codes, change;
     each_lane([&](Index lane) {
-      codes[lane] = nearest(best_.codes[i][lane] + slopes_[i][lane] / curvature / scales[lane], zeros[lane]);
-      change[lane] = (codes[lane] - best_.codes[i][lane]) * scales[lane];
+      codes[lane] = nearest(before[lane] + slopes[i][lane] / curvature / scales[lane], zeros[lane]);
+      change[lane] = (codes[lane] - before[lane]) * scales[lane];
     });
     int moved = 0;
     each_lane([&](Index lane) { moved += change[lane] != 0; });
     if (moved == 0) return;
-    std::memcpy(best_.codes[i], codes, sizeof codes);
-    for (Index j = 0; j < k_; ++j) {
+    std::memcpy(before, codes, sizeof codes);
+    each_lane([&](Index lane) { changes[i][lane] += change[lane]; });
+    for (Index j = 0; j < run.count; ++j) {
       const float share = column[j];
-      each_lane([&](Index lane) { slopes_[j][lane] -= share * change[lane]; });
+      each_lane([&](Index lane) { slopes[j][lane] -= share * change[lane]; });
     }
   }
 
   void write_row(Index row, Index lane) const {
     for (Index group = 0; group < groups_; ++group) {
-      const float zero = best_.zeros[group][lane];
-      job_.scales[row * groups_ + group] = best_.scales[group][lane];
+      const float zero = zeros_[group][lane];
+      job_.scales[row * groups_ + group] = scales_[group][lane];
       job_.zeros[row * groups_ + group] = low_byte(zero);
       for (Index i = group * job_.group_size; i < smaller((group + 1) * job_.group_size, k_); ++i) {
-        job_.codes[row * k_ + i] = low_byte(best_.codes[i][lane] + zero);
+        job_.codes[row * k_ + i] = low_byte(codes_[i][lane] + zero);
       }
     }
   }
@@ -213,10 +271,10 @@ class PanelSearch {
   const SearchJob job_;
   const RowOps& ops_;
   const Index k_, groups_;
-  const float top_, bottom_;  // the codes that may be used
-  Lanes *weights_, *errors_, *slopes_, *spare_;
-  State trial_{}, best_{};
-  float* importance_;  // [k]
+  const float top_, bottom_;                              // the codes that may be used
+  Lanes *weights_, *errors_, *slopes_, *spare_, *codes_;  // [k]
+  Lanes *values_, *aims_, *found_, *trial_codes_;         // for one group
+  Lanes *scales_, *zeros_;                                // [groups]
 };
 
 inline void search_panel(const SearchJob& job, Index first_row, const RowOps& ops, float* scratch) {

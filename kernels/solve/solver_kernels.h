@@ -32,7 +32,7 @@ struct SearchJob {
   const float* weights;  // [n, k]
   Index n, k;
   const float* hessian;  // [k, k], positive definite
-  const int32_t* order;  // [k]: the columns, in the order of rounding
+  const int32_t* order;  // [k]: the columns, in the order of rounding, with each group's together
   // In that order, H = L^T D L. `feedback` is the unit lower triangle L, and `pivots` the diagonal of D.
   const float* feedback;
   const float* pivots;
@@ -46,7 +46,7 @@ struct SearchJob {
   uint8_t* zeros;  // [n, groups]
 };
 
-static constexpr Index search_scratch(Index k, Index groups) { return (7 * k + 4 * groups) * kPanel; }
+static constexpr Index search_scratch(Index k, Index groups) { return (9 * k + 2 * groups) * kPanel; }
 
 constexpr Index kLargestGroup = 32;
 constexpr Index kTableSize = 16;

@@ -84,6 +84,25 @@ def test_the_search_in_torch_is_as_good_as_the_native_one(bits, grid, monkeypatc
         assert grid != "restricted" or ported.codes().min() > 0
 
 
+@given(st.integers(1, 200), st.sampled_from([32, 64, 256]), st.sampled_from([2, 4]), st.booleans(), st.integers(0, 99))
+def test_a_sweep_never_raises_the_loss_for_any_width_and_group(k, group_size, bits, as_on_a_gpu, seed):
+    weights, x = torch.randn(5, k, generator=torch.Generator().manual_seed(seed)), correlated(600, k, seed)
+    moment, solver = Moment.of_inputs(x.T @ x, len(x)).matrix.double(), Solver(x.T @ x, len(x))
+    scheme, losses = Scheme(bits, group_size, False, "fp32"), []
+    for sweeps in (0, 1, 3):
+        grid = UniformGrid(scheme, "full", products(as_on_a_gpu=as_on_a_gpu), sweeps=sweeps)
+        errors = torch.tensor(solver.solve(weights, grid).dequantize()).double() - weights
+        losses.append((errors @ moment * errors).sum(1))
+    assert (torch.stack(losses).diff(dim=0) <= 1e-4 * losses[0] + 1e-9).all()
+
+
+def test_the_native_search_refuses_an_order_that_splits_a_group():
+    x = correlated(500, 80, 0)
+    grid = UniformGrid(Scheme(4, 32, False, "bf16"), "full", products())
+    with pytest.raises(ValueError, match="keep groups whole"):
+        grid.search(x[:4], Solver(x.T @ x, len(x))._feedback(1))
+
+
 def test_rows_make_up_for_each_other_where_the_output_says_how():
     weights, x, gradients = torch.randn(256, 64), correlated(2000, 64, 1), correlated(2000, 256, 2)
     solver, grid = (

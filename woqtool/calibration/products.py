@@ -1,6 +1,7 @@
 """The solver's device, and its large products there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,18 @@ def solver_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+@contextmanager
+def _tensor_cores() -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
 class Products:
-    """On x86 these are ours, in 16 bits. Elsewhere they are torch's, in fp32."""
+    """On x86 these are ours, in 16 bits. Elsewhere they are torch's: in TF32 on CUDA, and otherwise in fp32."""
 
     def __init__(self, runtime: Runtime, device: torch.device) -> None:
         self.device = device
@@ -48,7 +59,8 @@ class Products:
         left: Any = self.prepare(a)
         right: Any = left if b is a else self.prepare(b)
         if not self._native:
-            return left @ right.T if into is None else into.addmm_(left, right.T)
+            with _tensor_cores():
+                return left @ right.T if into is None else into.addmm_(left, right.T)
         out = torch.empty(len(left), len(right)) if into is None else into
         left.multiply(right, out.numpy(), into is not None, lower, self.team)
         return out

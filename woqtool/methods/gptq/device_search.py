@@ -3,117 +3,132 @@
 All rows and all trials go side by side. Codes are held as code - zero.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from woqtool.methods.gptq.cuda_graphs import replay
 from woqtool.methods.gptq.feedback import Feedback
-from woqtool.methods.tensor_grids import grouped, storable
+from woqtool.methods.tensor_grids import storable
 from woqtool.quant.scheme import Scheme
 
 SHRINKS = 10
-BLOCK = 128  # columns whose feedback from all earlier blocks is one product
-RUN_ELEMENTS = 1 << 24  # of a weight at a time
-COLUMNS_PER_MOVE = 32  # a sweep moves at most one code in so many
+RUN_ELEMENTS = 1 << 24  # of a weight, or of a group's candidates, at a time
+COLUMNS_PER_MOVE = 32  # a sweep moves at most one code in so many, and one more
 
 
-class DeviceSearch:
-    def __init__(self, scheme: Scheme, sym_range: str, feedback: Feedback) -> None:
-        self._scheme, self._feedback = scheme, feedback
-        self._kind = sym_range if scheme.symmetric else "asym"
-        self._top, self._bottom = 2**scheme.bits - 1, int(self._kind == "restricted")
-        self._k = len(feedback.order)
-        self._size = min(scheme.group_size, self._k)
+def device_search(
+    weights: Tensor, scheme: Scheme, kind: str, feedback: Feedback, trials: int, sweeps: int
+) -> list[Tensor]:
+    """The codes, the scales and the zero points. `kind` is asym, or a symmetric range."""
+    k, search = weights.shape[1], _group_search(scheme.bits, scheme.scale_dtype, kind, trials)
+    size = min(scheme.group_size, k)
+    run = max(1, RUN_ELEMENTS // max(k, 2 * trials * size))
+    runs = [_search_rows(rows, size, search, feedback, sweeps) for rows in weights.split(run)]
+    return [torch.cat(parts) for parts in zip(*runs, strict=True)]
 
-    def search(self, weights: Tensor, trials: int, sweeps: int) -> list[Tensor]:
-        """The codes, the scales and the zero points."""
-        runs = [self._search_rows(rows, trials, sweeps) for rows in weights.split(max(1, RUN_ELEMENTS // self._k))]
-        return [torch.cat(parts) for parts in zip(*runs, strict=True)]
 
-    def _search_rows(self, weights: Tensor, trials: int, sweeps: int) -> tuple[Tensor, Tensor, Tensor]:
-        scales, zeros = self._choose_grids(weights, trials)
-        codes, losses = self._round_in_order(weights.repeat(trials, 1), scales, zeros)
-        best = losses.view(trials, -1).argmin(0) * len(weights) + torch.arange(len(weights), device=weights.device)
-        codes, scales, zeros = codes[best], scales[best], zeros[best]
-        for _ in range(sweeps):
-            slopes = (weights - codes * self._spread(scales)) @ self._feedback.hessian
-            self._refit_scales(codes, scales, slopes)
-            self._move_codes(codes, self._spread(scales), self._spread(zeros), slopes)
-        return (codes + self._spread(zeros)).byte(), scales, zeros.byte()
+def _search_rows(
+    weights: Tensor, size: int, search: "GroupSearch", feedback: Feedback, sweeps: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    order, shares, hessian = feedback.order, feedback.shares, feedback.hessian
+    ordered = weights[:, order]
+    codes, errors = torch.empty_like(weights), torch.empty_like(weights)
+    scales, zeros = weights.new_empty(2, len(weights), -(-weights.shape[1] // size), 1)
+    for group, steps in feedback.runs(size):
+        shifts = errors[:, : steps.start] @ shares[steps, : steps.start].T
+        own = shares[steps, steps]
+        values = ordered[:, steps] + torch.linalg.solve_triangular(own.T, shifts, upper=True, left=False)
+        codes[:, steps], scales[:, group], zeros[:, group] = replay(search.round, values, own, feedback.pivots[steps])
+        errors[:, steps] = ordered[:, steps] - codes[:, steps] * scales[:, group]
+    places = order.argsort()
+    parts = list(codes[:, places].split(size, dim=1))
+    slopes = errors[:, places] @ hessian if sweeps else errors
+    for group in [*range(len(parts))] * sweeps:
+        columns = slice(group * size, (group + 1) * size)
+        state = (parts[group], scales[:, group], zeros[:, group], slopes[:, columns])
+        parts[group], scales[:, group], changes = replay(search.improve, *state, hessian[columns, columns])
+        slopes.addmm_(changes, hessian[columns], alpha=-1)
+    codes = torch.cat([part + zeros[:, group] for group, part in enumerate(parts)], dim=1)
+    return codes.byte(), scales[..., 0], zeros[..., 0].byte()
 
-    def _spread(self, by_group: Tensor) -> Tensor:
-        return by_group.repeat_interleave(self._size, dim=1)[:, : self._k]
+
+class GroupSearch:
+    """For one group of each row: values and codes are [rows, size], and scales and zero points [rows, 1]."""
+
+    def __init__(self, bits: int, scale_dtype: str, kind: str, trials: int) -> None:
+        self._scale_dtype, self._kind, self._trials = scale_dtype, kind, trials
+        self._top, self._bottom = 2**bits - 1, int(kind == "restricted")
+
+    def round(self, values: Tensor, shares: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """GPTQ on each trial's grid, whose scale is then refitted. Returns the best codes, scales and zero points."""
+        scales, zeros = self._choose_grids(values, pivots)
+        codes = self._round_in_order((values / scales).flatten(0, 1), zeros.flatten(), shares).view(-1, *values.shape)
+        aims, found = values @ shares.T, codes @ shares.T
+        left = aims - found * scales
+        scales = self._refit(scales, *((found * part * pivots).sum(2, keepdim=True) for part in (left, found)))
+        best = ((aims - found * scales).square_() * pivots).sum(2, keepdim=True).argmin(0, keepdim=True)
+        codes, scales, zeros = (part.take_along_dim(best, 0)[0] for part in (codes, scales, zeros))
+        return codes, scales, zeros
+
+    def improve(
+        self, codes: Tensor, scales: Tensor, zeros: Tensor, slopes: Tensor, hessian: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Refits the scale, and makes each row's best moves. `slopes` is the rows' errors times the whole Hessian.
+        Returns the codes, the scales and the change in their values, which never raises the loss."""
+        before, pull, curvatures = codes * scales, codes @ hessian, hessian.diagonal()
+        refitted = self._refit(scales, *((codes * part).sum(1, keepdim=True) for part in (slopes, pull)))
+        slopes = slopes + (scales - refitted) * pull
+        for _ in range(codes.shape[1] // COLUMNS_PER_MOVE + 1):
+            moves = self._nearest(codes + slopes / curvatures / refitted, zeros) - codes
+            changes = moves * refitted
+            places = (changes * (2 * slopes - changes * curvatures)).argmax(1, keepdim=True)
+            codes = codes.scatter_add(1, places, moves.gather(1, places))
+            slopes -= changes.gather(1, places) * hessian[places[:, 0]]
+        return codes, refitted, codes * refitted - before
 
     def _nearest(self, steps: Tensor, zeros: Tensor) -> Tensor:
         return steps.clamp(self._bottom - zeros, self._top - zeros).round_()
 
-    def _plain_grids(self, groups: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _refit(self, scales: Tensor, slopes: Tensor, curvatures: Tensor) -> Tensor:
+        ratios = (1 + slopes / curvatures / scales).where(curvatures > 0, 1).clamp(0.5, 2)
+        return storable(scales * ratios, self._scale_dtype)
+
+    def _plain_grids(self, values: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Plain rounding's scales and zero points: with each of the two nearest zero points, or with both signs."""
-        above, below, top = groups.amax(2).clamp(min=0), -groups.amin(2).clamp(max=0), self._top
+        above, below = ((sign * values).amax(1, keepdim=True).clamp(min=0) for sign in (1, -1))
+        top, half = self._top, (self._top + 1) // 2
         if self._kind == "asym":
             lower = (below / (above + below) * top).nan_to_num().floor()
-            return [((above + below) / top, (lower + side).clamp(max=top)) for side in (0, 1)]
-        half = (top + 1) // 2
+            return [(above + below) / top] * 2, [lower, (lower + 1).clamp(max=top)]
         zeros = torch.full_like(above, half)
         if self._kind == "restricted":
-            return [(above.maximum(below) / (half - 1), zeros)]
+            return [above.maximum(below) / (half - 1)], [zeros]
         extreme = below.where(below >= above, -above)
-        return [(extreme / half, zeros), (-extreme / (half - 1), zeros)]
+        return [extreme / half, -extreme / (half - 1)], [zeros] * 2
 
-    def _choose_grids(self, weights: Tensor, trials: int) -> tuple[Tensor, Tensor]:
-        """Scales and zero points, [trials * rows, groups]. Each trial shrinks the plain grids by other factors."""
-        groups = grouped(weights, self._size)
-        importance = grouped(self._feedback.pivots[self._feedback.order.argsort()][None], self._size)
-        reach = min(0.6, 3 / (self._top + 1)) * (1.4 if self._size > 256 else 1)
-        phases = torch.arange(trials, device=weights.device).view(-1, 1, 1) / trials
-        candidates = []
-        for plain, zeros in self._plain_grids(groups):
-            for shrink in range(SHRINKS):
-                scales = storable(plain * (1 + reach * (phases - shrink) / SHRINKS), self._scheme.scale_dtype)
-                errors = groups - self._nearest(groups / scales[..., None], zeros[..., None]) * scales[..., None]
-                candidates.append(((errors.square_() * importance).sum(3), scales, zeros.expand_as(scales)))
-        losses, scales, zeros = (torch.stack(part).flatten(1, 2) for part in zip(*candidates, strict=True))
-        best = losses.argmin(0, keepdim=True)
-        return scales.gather(0, best)[0], zeros.gather(0, best)[0]
+    def _choose_grids(self, values: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor]:
+        """Scales and zero points, [trials, rows, 1]. Each trial shrinks the plain grids by other factors."""
+        plain, zeros = (torch.stack(sides)[:, None] for sides in self._plain_grids(values))
+        reach = min(0.6, 3 / (self._top + 1)) * (1.4 if values.shape[1] > 256 else 1)
+        phases = torch.arange(self._trials, device=values.device).view(-1, 1, 1) / self._trials
+        shrinks = torch.arange(SHRINKS, device=values.device).view(-1, 1, 1, 1, 1)
+        scales = storable(plain * (1 + reach * (phases - shrinks) / SHRINKS), self._scale_dtype)
+        parts = scales.split(max(1, RUN_ELEMENTS // (2 * self._trials * values.numel())))
+        losses = torch.cat([(values - self._nearest(values / part, zeros) * part).square_() @ pivots for part in parts])
+        best = losses.flatten(0, 1).argmin(0)[None, ..., None]
+        scales, zeros = (part.flatten(0, 1).gather(0, best)[0] for part in (scales, zeros.expand_as(scales)))
+        return scales, zeros
 
-    def _round_in_order(self, weights: Tensor, scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-        """GPTQ. Returns the codes, and each row's loss. A GPU's time goes by the count of calls for each column."""
-        order, shares = self._feedback.order, self._feedback.shares
-        columns = weights.T[order]
-        codes, errors = torch.empty_like(columns), torch.empty_like(columns)
-        grids = list(
-            zip(*(part.T.contiguous() for part in (scales, self._bottom - zeros, self._top - zeros)), strict=True)
-        )
-        groups = (order // self._size).cpu().tolist()
-        for start in range(0, self._k, BLOCK):
-            block = slice(start, start + BLOCK)
-            targets = columns[block].addmm(shares[block, :start], errors[:start])
-            for step, target in enumerate(targets, start):
-                scale, lowest, highest = grids[groups[step]]
-                target.addmv_(errors[start:step].T, shares[step, start:step])
-                codes[step] = target.div_(scale).clamp_(lowest, highest).round_()
-                errors[step] = columns[step].addcmul(target, scale, value=-1)
-        return codes[order.argsort()].T, self._feedback.pivots @ (shares @ errors).square_()
+    def _round_in_order(self, steps: Tensor, zeros: Tensor, shares: Tensor) -> Tensor:
+        """A GPU's time goes by the count of calls for each column."""
+        codes, errors = (steps.T.clone(memory_format=torch.contiguous_format) for _ in range(2))
+        lowest, highest = self._bottom - zeros, self._top - zeros
+        for column, code in enumerate(codes):
+            code.addmv_(errors[:column].T, shares[column, :column]).clamp_(lowest, highest).round_()
+            errors[column].sub_(code)
+        return codes.T
 
-    def _refit_scales(self, codes: Tensor, scales: Tensor, slopes: Tensor) -> None:
-        """`slopes` is (weights - values) @ hessian. This and the next keep that true, and never raise the loss."""
-        for group in range(scales.shape[1]):
-            own = slice(group * self._size, (group + 1) * self._size)
-            pull, scale = codes[:, own] @ self._feedback.hessian[own], scales[:, group]
-            slope, curvature = ((codes[:, own] * part[:, own]).sum(1) for part in (slopes, pull))
-            ratio = (1 + slope / curvature / scale).where(curvature > 0, 1).clamp(0.5, 2)
-            refitted = storable(scale * ratio, self._scheme.scale_dtype)
-            slopes.addcmul_((scale - refitted)[:, None], pull)
-            scales[:, group] = refitted
 
-    def _move_codes(self, codes: Tensor, scales: Tensor, zeros: Tensor, slopes: Tensor) -> None:
-        """Each row makes its best move, and again: far fewer calls than one for each column."""
-        hessian = self._feedback.hessian
-        curvatures = hessian.diagonal()
-        for _ in range(-(-self._k // COLUMNS_PER_MOVE)):
-            moves = self._nearest(codes + slopes / curvatures / scales, zeros) - codes
-            changes = moves * scales
-            gains, places = (changes * (2 * slopes - changes * curvatures)).max(dim=1, keepdim=True)
-            if not (gains > 0).any():
-                return
-            codes.scatter_add_(1, places, moves.gather(1, places) * (gains > 0))
-            slopes -= changes.gather(1, places) * (gains > 0) * hessian[places[:, 0]]
+_group_search = cache(GroupSearch)  # a graph is recorded for one object's method

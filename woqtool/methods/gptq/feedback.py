@@ -1,5 +1,6 @@
 """How one column's error is made up for by the columns that are rounded after it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,3 +26,12 @@ class Feedback:
         parts = (self.hessian, self.order.int(), self.shares, self.pivots)
         hessian, order, shares, pivots = (to_numpy(part.cpu()) for part in parts)
         return hessian, order, shares, pivots
+
+    def runs(self, size: int) -> Iterator[tuple[int, slice]]:
+        """Each group of that size, and its steps in an order that keeps such groups together."""
+        order, start = self.order.cpu(), 0
+        while start < len(order):
+            group = int(order[start]) // size
+            stop = start + min(size, len(order) - group * size)
+            yield group, slice(start, stop)
+            start = stop

@@ -12,7 +12,7 @@ from woqtool.calibration.job import Job
 from woqtool.calibration.products import Products
 from woqtool.formats.gguf.blocks import AnyWeight, BlockWeight, search_blocks
 from woqtool.formats.gguf.types import AnyLayer, BlockLayer, BlockType
-from woqtool.methods.gptq.device_search import DeviceSearch
+from woqtool.methods.gptq.device_search import device_search
 from woqtool.methods.gptq.feedback import Feedback
 from woqtool.models.tensors import to_numpy
 from woqtool.quant.scheme import Scheme
@@ -42,14 +42,18 @@ class UniformGrid:
     sym_range: str
     products: Products
     # Chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
-    trials: int = 4  # sets of scales, of which each row keeps its best
-    sweeps: int = 2  # of refitting the scales and moving single codes
-    together = 1
+    trials: int = 2  # grids, of which each group keeps its best
+    sweeps: int = 4  # of refitting the scales and moving single codes
+
+    @property
+    def together(self) -> int:
+        return self.scheme.group_size
 
     def search(self, weights: Tensor, feedback: Feedback) -> Codes:
         scheme, (n, k), products = self.scheme, weights.shape, self.products
+        kind, effort = self.sym_range if scheme.symmetric else "asym", (self.trials, self.sweeps)
         if products.on_device:
-            found = DeviceSearch(scheme, self.sym_range, feedback).search(weights, self.trials, self.sweeps)
+            found = device_search(weights, scheme, kind, feedback, *effort)
             return tuple(to_numpy(part.cpu()) for part in found)
         groups = (n, scheme.groups(k))
         codes: tuple[Any, Any, Any] = (
@@ -57,8 +61,7 @@ class UniformGrid:
             np.empty(groups, np.float32),
             np.empty(groups, np.uint8),
         )
-        grid = (scheme.bits, scheme.group_size, self.sym_range if scheme.symmetric else "asym", scheme.scale_dtype)
-        effort = (self.trials, self.sweeps)
+        grid = (scheme.bits, scheme.group_size, kind, scheme.scale_dtype)
         _native.search(to_numpy(weights), *feedback.arrays, *grid, *effort, *codes, products.isa, products.team)
         return codes
 

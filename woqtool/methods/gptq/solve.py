@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job, Solution
@@ -122,7 +123,7 @@ def _measure_outputs(job: Job, blocks: list[list[str]]) -> None:
         if name in job.layers and has_output_moment(site) and not job.is_quick:
             if name not in grams:
                 grams[name] = Gram(site.n, job.network.products)
-            grams[name].add(gradient)
+            grams[name].add(functional.normalize(gradient, eps=1e-30))  # or a few tokens would drown out the rest
 
     ends = {} if _has_ends(job) else end_effects(job, job.layers)
     for index in sweep(job, observe, "Measuring each layer's effect", ends):

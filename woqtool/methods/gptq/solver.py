@@ -12,10 +12,11 @@ from torch import Tensor
 
 from woqtool.methods.gptq.feedback import Feedback
 from woqtool.methods.gptq.grid import Grid, Stored
+from woqtool.methods.tensor_grids import grouped
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 INPUT_DAMPING = 0.07
-OUTPUT_DAMPING = 1.0
+OUTPUT_DAMPING = 0.4  # and more for a layer that widens, whose outputs are seldom active together
 FLOOR = 0.003
 ROW_STAGES = 18  # the rows of one stage are solved side by side, and can't make up for each other
 
@@ -56,9 +57,10 @@ class Moment:
 
 
 def _largest_first(sizes: Tensor, together: int) -> Tensor:
-    runs, within = sizes.reshape(-1, together).sort(descending=True, stable=True)
+    runs, within = grouped(sizes[None], together)[0].sort(descending=True, stable=True)
     order = runs.sum(1).argsort(descending=True, stable=True)
-    return (order[:, None] * together + within[order]).flatten()
+    columns = (order[:, None] * together + within[order]).flatten()
+    return columns[columns < len(sizes)]
 
 
 def usable(total: Tensor | None) -> bool:
@@ -78,7 +80,7 @@ class Solver:
         n, feedback = len(weights), self._feedback(grid.together)
         if outputs is None or not usable(outputs):
             return grid.store(grid.search(weights, feedback))
-        moment = Moment(outputs, OUTPUT_DAMPING, FLOOR)
+        moment = Moment(outputs, OUTPUT_DAMPING * max(1, n / weights.shape[1]), FLOOR)
         ordered, errors, stages = weights[moment.order], torch.empty_like(weights), []
         step = -(-n // (32 * ROW_STAGES)) * 32
         for start in range(0, n, step):
