@@ -158,10 +158,9 @@ class Assets:
     def kv_values(self) -> int:
         """About how many keys' and values' numbers a token adds to the cache."""
         config = self.text_config
-        width, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", None) or 1
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or width // heads
-        return 2 * kv_heads * head_size * getattr(config, "num_hidden_layers", 32)
+        if config.is_heterogeneous:
+            return sum(map(_layer_kv_values, config.per_layer_config))
+        return _layer_kv_values(config) * getattr(config, "num_hidden_layers", 32)
 
     @contextmanager
     def _unpacked(self, what: str, more: Mapping[str, bytes] | None = None) -> Iterator[str]:
@@ -242,3 +241,9 @@ class Assets:
                 raise self._remote_code()
             notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
         return name
+
+
+def _layer_kv_values(config: Any) -> int:
+    width, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", None) or 1
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * kv_heads * (getattr(config, "head_dim", None) or width // heads)
