@@ -33,7 +33,7 @@ def test_a_fault_in_calibrated_weights(woq, llama, calibrate, monkeypatch, bits,
     monkeypatch.setattr(
         CheckpointWriter, "append_weight", lambda self, name, w: write(self, name, fault(w) if name == LAYER else w)
     )
-    calibrate(llama, bits=bits, method="tuned" if bits == 4 else "gptq")
+    calibrate(llama, bits=bits, method="tuned" if bits == 4 else "gptq", self_samples=0)
     findings = woq("diagnose", "--source", llama, "--engine", "torch", "--json").json["findings"]
     assert [(f["layer"], f["stage"], f["pattern"]) for f in findings] == [(LAYER, "weights", pattern)]
 

@@ -8,6 +8,7 @@ import torch
 import woqtool
 from tests import oracles, tiny
 from woqtool.checkpoint.reader import Checkpoint
+from woqtool.methods.gptq import solve as gptq
 from woqtool.methods.tuned import solve as tuned
 from woqtool.methods.tuned.learner import learner_of
 from woqtool.pipeline import calibrate as pipeline
@@ -78,7 +79,7 @@ def test_tuning_improves_on_its_start_and_a_harmful_round_is_dropped(
     monkeypatch.setattr(
         "woqtool.methods.gptq.block_solver.CORRECTION", -0.5
     )  # leaves a random model something to learn
-    start = calibrate(llama, "start", bits=2, samples=64)
+    start = calibrate(llama, "start", bits=2, samples=64, self_samples=32)
     assert divergence(llama, calibrate(llama, bits=2, samples=64, method="tuned", tune_by=tune_by)) < divergence(
         llama, start
     )
@@ -87,6 +88,35 @@ def test_tuning_improves_on_its_start_and_a_harmful_round_is_dropped(
     for name, values in oracles.dequantized(start).items():
         if tune_by == "model" or ".0." in name:  # by block, the stream is computed in another order of sums
             assert torch.equal(kept[name], values)
+
+
+def test_tuned_adds_the_models_own_text_to_a_files(woq, llama, text, monkeypatch):
+    command, seen = ("quantize", llama, "--samples", 4, "--seq-len", 32, "--force", "--json"), []
+    solve = gptq.solve_blocks
+    for module in (gptq, tuned):
+        monkeypatch.setattr(module, "solve_blocks", lambda job, *rest: seen.append(job.windows) or solve(job, *rest))
+
+    def written(*options):
+        settings = woq(*command, "--calibration", text, "--method", *options).json["settings"]
+        assert settings["calibration_tokens"] == seen[-1].numel() and torch.equal(seen[-1][:4], seen[0])
+        assert settings.get("self_samples", 0) == len(seen[-1]) - 4
+        return len(seen[-1]) - 4
+
+    assert [written("gptq"), written("tuned", "--self-samples", 0), written("tuned")] == [0, 0, 2]
+    assert written("gptq", "--self-samples", 4) == 4
+    woq(*command, "--method", "gptq")
+    assert torch.equal(seen[-1], seen[-2][4:])
+
+    woq(*command[:-1], "--method", "gptq", "--self-samples", 2).fails(2, "--self-samples adds to", "use --samples")
+    woq("quantize", llama, "--force", "--method", "quick", "--self-samples", 2).fails(2, "doesn't use --self-samples")
+
+
+def test_a_model_too_large_to_write_is_tuned_on_the_file_alone(woq, llama, text, monkeypatch):
+    monkeypatch.setattr("woqtool.pipeline.self_text.available_memory", lambda: 1000)
+    command = ("quantize", llama, "--method", "tuned", "--calibration", text, "--samples", 4, "--seq-len", 32)
+    woq(*command, "--self-samples", 2).fails(3, "no --self-samples")
+    result = woq(*command, "--json")
+    assert result.json["settings"]["calibration_tokens"] == 128 and "learns from yours alone" in result.err
 
 
 def test_a_learner_has_autograds_gradients_and_repairs_wrong_codes(packed):

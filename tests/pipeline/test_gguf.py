@@ -54,7 +54,7 @@ def test_every_type_loads_in_llama_server_and_predicts_as_decoded(wide, name):
 def test_calibration_loses_less_on_the_same_grid(wide, text, name):
     losses = {}
     for method in ("rtn", "gptq", "tuned"):
-        options = {"method": method, "head_bits": 3} | ({} if method == "rtn" else text)
+        options = {"method": method, "head_bits": 3} | ({} if method == "rtn" else text | {"self_samples": 0})
         result = woqtool.quantize(wide, f"{method}.gguf", gguf_type=name, **options)
         assert {layer["method"] for layer in result.details["layers"].values()} == {method}
         assert ggufs.kinds(result.path)["output.weight"] == "Q3_K"

@@ -34,7 +34,7 @@ from woqtool.methods.table import METHODS
 from woqtool.models.source import SourceModel
 from woqtool.models.torch_threads import use_threads
 from woqtool.pipeline.memory_estimate import MemoryEstimate
-from woqtool.pipeline.self_text import sample_text
+from woqtool.pipeline.self_text import can_write, sample_text
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.pipeline.sizing import Plan, fitted, forms_of
 from woqtool.pipeline.write import rehearse, require_room, write_file
@@ -59,10 +59,9 @@ def write_calibrated(
     if settings.is_sized and module is None:  # only the sweep reads the text
         settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
     text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
-    windows = _read_windows(source, settings, length) if is_quick or settings.calibration != SELF else None
-    estimate = MemoryEstimate(
-        source, plan.file_bytes, *((settings.samples, length) if windows is None else windows.shape)
-    )
+    windows = _read_windows(source, settings, length)
+    length, written = windows.shape[1], _windows_to_write(source, settings, len(windows))
+    estimate = MemoryEstimate(source, plan.file_bytes, len(windows) + written, length)
     require_room(source, plan, output)
     by_block = _tunes_by_block(settings, estimate)
     spare, on_device = _require_memory(estimate, by_block, settings.solver_device, source.label)
@@ -70,16 +69,17 @@ def write_calibrated(
     _require_disk(estimate, spare, cache, already=cache.unfinished_bytes())
 
     fingerprint = rehearse(source, plan, runtime)
-    key = ["calibration", fingerprint, plan.settings, None if windows is None else _record(windows)]
+    key = ["calibration", fingerprint, plan.settings, _record(windows)]
     with cache.entry(key, UNFINISHED) as folder:
         _require_disk(estimate, spare, cache, already=size_of(folder))
-        if windows is None:
-            windows = sample_text(source, fingerprint, settings, length, runtime, cache)
-        record = _record(windows)
+        if written:
+            own = sample_text(source, fingerprint, settings, (written, length), runtime, cache)
+            windows = np.concatenate([windows, own])
+        record = _record(windows) | ({"self_samples": written} if 0 < written < len(windows) else {})
         with torch.no_grad(), _interruptions_explained(settings):
-            network = Network(source, Products(runtime, device), windows.shape[1])
+            network = Network(source, Products(runtime, device), length)
             if len(network.blocks.prefixes) == 1:
-                estimate = MemoryEstimate(source, plan.file_bytes, len(windows), windows.shape[1], apart=False)
+                estimate = MemoryEstimate(source, plan.file_bytes, len(windows), length, apart=False)
                 spare, on_device = _require_memory(estimate, True, settings.solver_device, source.label)
                 _require_disk(estimate, spare, cache, already=size_of(folder))
             workspace = Workspace(folder / record["calibration_digest"], spare, on_device)
@@ -197,11 +197,24 @@ def _window_length(source: SourceModel, settings: QuantizeSettings) -> int:
 def _read_windows(source: SourceModel, settings: QuantizeSettings, length: int) -> NDArray[np.int64]:
     if METHODS[settings.method].is_quick:
         windows = text.bundled_windows(source.assets.tokenizer, length)
+    elif settings.calibration == SELF:
+        return np.empty((0, length), np.int64)
     else:
         documents = text.open_documents(settings.calibration)
         windows = text.cut_windows(documents, source.assets.tokenizer, settings.samples, length, settings.calibration)
     require_known(int(windows.max()), source.structure.model.get_input_embeddings().weight.shape[0], source.label)
     return windows
+
+
+def _windows_to_write(source: SourceModel, settings: QuantizeSettings, given: int) -> int:
+    if not given:
+        return settings.samples
+    if settings.self_samples is not None or not METHODS[settings.method].learns:
+        return settings.self_samples or 0
+    if given > 1 and not can_write(source, settings):
+        notice("There is too little memory for the model to write text of its own, so it learns from yours alone.")
+        return 0
+    return given // 2
 
 
 def _tunes_by_block(settings: QuantizeSettings, estimate: MemoryEstimate) -> bool:

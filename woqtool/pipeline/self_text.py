@@ -1,6 +1,7 @@
 """`--calibration self`: text that the model writes itself, so that it fits the model's languages and chat format."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 
@@ -35,13 +36,15 @@ MARKER = "WOQMARKER"
 TOPIC_TOKENS = 16
 TOPICS_IN_A_ROW = 3  # then one document has none, and may be in any of the model's languages
 
+Shape = tuple[int, int]  # so many windows, of so many tokens
+
 
 def sample_text(
-    source: SourceModel, fingerprint: str, settings: QuantizeSettings, length: int, runtime: Runtime, cache: Cache
+    source: SourceModel, fingerprint: str, settings: QuantizeSettings, shape: Shape, runtime: Runtime, cache: Cache
 ) -> NDArray[np.int64]:
     """Each batch is cached as it is finished."""
     files = small_file_digests(source.assets.files)
-    key = ["self", fingerprint, files, settings.samples, length, settings.seed, settings.skip, runtime.isa]
+    key = ["self", fingerprint, files, shape, settings.seed, settings.skip, runtime.isa]
 
     def make() -> tuple[int, list[list[int]]]:
         plan = _largest_copy(source, settings)
@@ -51,12 +54,21 @@ def sample_text(
             write_file(source, plan, folder / "copy", runtime)
             options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
             engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
-            return bits, _sample(engine, source.assets, settings, length, lambda at, f: cache.value([key, bits, at], f))
+            return bits, _sample(
+                engine, source.assets, shape, settings.seed, lambda at, f: cache.value([key, bits, at], f)
+            )
 
     bits, windows = cache.value(key, make)
     if bits != COPY_WIDTHS[0]:
         notice(f"An 8-bit copy of the model didn't fit in memory, so a {bits}-bit one wrote the text.")
     return np.array(windows, np.int64)
+
+
+def can_write(source: SourceModel, settings: QuantizeSettings) -> bool:
+    with suppress(MachineError):
+        _largest_copy(source, settings)
+        return True
+    return False
 
 
 def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
@@ -68,7 +80,7 @@ def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
             return plan
     raise MachineError(
         f"To write its own calibration text, {source.label} needs {human_bytes(plan.file_bytes)} of memory, and "
-        f"{human_bytes(room)} can be spared. Give a file with --calibration, which needs only one block in memory."
+        f"{human_bytes(room)} can be spared. A file for --calibration, with no --self-samples, needs only one block."
     )
 
 
@@ -116,16 +128,17 @@ def _batch_size(assets: Assets, length: int) -> int:
 def _sample(
     engine: Engine,
     assets: Assets,
-    settings: QuantizeSettings,
-    length: int,
+    shape: Shape,
+    seed: int,
     cached: Callable[[int, Callable[[], list[list[int]]]], list[list[int]]],
 ) -> list[list[int]]:
     """From the model's own distribution, whatever its generation config says. It goes on past EOS, as its training
     text did."""
-    windows: list[list[int]] = [[] for _ in range(settings.samples)]
-    openings = _openings(assets, length, settings.samples)
+    samples, length = shape
+    windows: list[list[int]] = [[] for _ in range(samples)]
+    openings = _openings(assets, length, samples)
     size, drawn = _batch_size(assets, length), Sampling(1.0).to_transformers()
-    with progress("Writing calibration text", settings.samples * length) as advance:
+    with progress("Writing calibration text", samples * length) as advance:
 
         def count(*_: object) -> bool:
             advance(1)
@@ -135,9 +148,9 @@ def _sample(
             places = [place for place, opening in enumerate(openings) if len(opening) == opened]
             for start in range(0, len(places), size):
                 batch = places[start : start + size]
-                seed = int(np.random.SeedSequence([settings.seed, batch[0]]).generate_state(1)[0])
+                batch_seed = int(np.random.SeedSequence([seed, batch[0]]).generate_state(1)[0])
                 prompts = [openings[place] for place in batch]
-                write = partial(engine.generate, prompts, Decoding(length - opened, count, drawn, seed))
+                write = partial(engine.generate, prompts, Decoding(length - opened, count, drawn, batch_seed))
                 for place, tokens in zip(batch, cached(batch[0], write), strict=True):
                     windows[place] = openings[place] + tokens
     return windows

@@ -90,6 +90,9 @@ class QuantizeSettings:
         None, GGUF_TYPE, "Write a GGUF: of one type (Q4_K), the size of a mix (Q4_K_M), or auto for --target-size."
     )
     target_size: int | None = option(None, SIZE, "The most that the whole file may take, such as 4.5GB.")
+    self_samples: int | None = text_option(
+        None, whole(0), "Windows that the model writes, beside your text. For tuned, half as many; otherwise 0."
+    )
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "QuantizeSettings":
@@ -112,8 +115,11 @@ class QuantizeSettings:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if self.samples * self.seq_len > MAX_CALIBRATION_TOKENS:
-            raise InputError(f"--samples times --seq-len is over the limit of {MAX_CALIBRATION_TOKENS:,}. Lower one.")
+        if (self.samples + (self.self_samples or 0)) * self.seq_len > MAX_CALIBRATION_TOKENS:
+            windows = "--samples and --self-samples" if self.self_samples else "--samples"
+            raise InputError(f"{windows} times --seq-len is over the limit of {MAX_CALIBRATION_TOKENS:,}. Lower one.")
+        if self.self_samples and self.reads_calibration and self.calibration == SELF:
+            raise InputError("--self-samples adds to the text of --calibration. Name that text, or use --samples.")
         if self.target_bits is not None and self.bits != QuantizeSettings.bits:
             raise InputError("--target-bits chooses each layer's width itself. Leave out --bits.")
         if self.target_size is not None and self.gguf_type not in (None, "auto"):
@@ -175,7 +181,7 @@ class QuantizeSettings:
 
     def metadata(self) -> dict[str, Any]:
         """For the checkpoint, which holds no local path."""
-        unset = [key for key in ("for", "gguf_type", "target_size") if not self._is_set(key)]
+        unset = [key for key in ("for", "gguf_type", "target_size", "self_samples") if not self._is_set(key)]
         left_out = [*self._unread(), *unset, *(GRID_OPTIONS if self.gguf_type else ())]
         recorded = {key: value for key, value in self.options().items() if key not in left_out}
         if self.target_bits is not None:
@@ -191,7 +197,7 @@ class QuantizeSettings:
     def _unread(self) -> list[str]:
         if METHODS[self.method].is_quick:
             draws = self.solves_ends or self.target_bits is not None
-            return ["calibration", "samples", "seq_len", "tune_by", *([] if draws else ["seed"])]
+            return ["calibration", "samples", "self_samples", "seq_len", "tune_by", *([] if draws else ["seed"])]
         if self.needs_text:
             return [] if METHODS[self.method].learns else ["tune_by"]
         return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]

@@ -24,7 +24,12 @@ Plan = TypeVar("Plan", Manifest, "GgufPlan")
 GROUP_SIZES = (128, 64, 32)
 # The longest that a run's facts can be in a checkpoint's header.
 LONGEST_SOLVED = {"error": 99999.9999, "values": "0" * 16}
-LONGEST_SETTINGS = {"calibration_tokens": 2**24, "calibration_digest": "0" * 16, "tune_by": "model"}
+LONGEST_SETTINGS = {
+    "calibration_tokens": 2**25,
+    "calibration_digest": "0" * 16,
+    "self_samples": 2**24,
+    "tune_by": "model",
+}
 
 
 def forms_of(layers: Sequence[AnyLayer], settings: QuantizeSettings) -> Forms:

@@ -31,7 +31,7 @@ class Learner(ABC):
         self._sums, self._squares = (torch.zeros_like(self.steps, dtype=torch.bfloat16) for _ in range(2))
         self._row_curvature = torch.zeros(len(steps), 1, 1, device=device)
         self._column_curvature = torch.zeros(self.steps.shape[1:], device=device)
-        self.probing = False
+        self.gathering, self.probing = True, False
 
     @property
     @abstractmethod
@@ -68,7 +68,7 @@ class Learner(ABC):
             squares = gradient.square()
             self._row_curvature += squares.sum((1, 2), keepdim=True)
             self._column_curvature += squares.sum(0)
-        else:
+        elif self.gathering:
             narrow = gradient.bfloat16()
             self._sums += narrow
             self._squares.addcmul_(narrow, narrow)

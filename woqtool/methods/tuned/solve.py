@@ -1,7 +1,7 @@
 """`--method tuned`: gptq, and then one pass of learning from the float model, in rounds.
 
-A round learns scales, and then moves the codes that its gradients speak against. Each of the two results is kept only
-if it is the best so far on held-out text.
+A round learns scales, and at 2 bits then moves the codes that its gradients speak against. Each of the two results is
+kept only if it is the best so far on held-out text.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,6 +20,7 @@ from woqtool.progress import notice, progress, status
 
 ROUND_WINDOWS = 64
 PROBES = 2
+MOST_MOVING_CODES = 4  # on a finer grid, gptq leaves next to no code that a round's gradients can prove wrong
 # Adam's rate for the logarithm of a scale, times the number of codes. Chosen on held-out calibration text, at int3.
 GROUP_RATE = 0.0032
 ROW_RATE = 0.0024
@@ -71,10 +72,8 @@ def _tune_model(job: Job, start: Solution, streams: Streams) -> Solution:
                 workspace.save_weight(entry(number + 1, name), weight)
             for name in start:
                 workspace.remove(entry(number, name))
-            status(
-                f"Round {number + 1} of {total}: held-out KL from {before:.4g} to {tuning.least:.4g}, "
-                f"with {moved:,} codes moved"
-            )
+            codes = f", with {moved:,} codes moved" if moved else ""
+            status(f"Round {number + 1} of {total}: held-out KL from {before:.4g} to {tuning.least:.4g}{codes}")
     return readers(total)
 
 
@@ -95,6 +94,8 @@ class Tuning:
     def learn(self, number: int, advance: Callable[[float], None]) -> int:
         """Returns how many codes the round has moved for good."""
         windows, learners = self.rounds[number], self._learners()
+        for learner in learners.values():
+            learner.gathering = learner.code_count <= MOST_MOVING_CODES
         rates = [
             {"params": [gains], "rate": rate / learner.code_count}
             for learner in learners.values()
@@ -111,13 +112,18 @@ class Tuning:
             optimizer.zero_grad()
             advance(1)
         self._consider(learners)
+        return self._move_codes(learners, windows)
 
-        for learner in learners.values():
+    def _move_codes(self, learners: Mapping[str, Learner], windows: list[int]) -> int:
+        moving = [learner for learner in learners.values() if learner.gathering]
+        if not moving:
+            return 0
+        for learner in moving:
             learner.probing = True
         for window in windows[:PROBES]:
             with torch.enable_grad():
                 self._objective.probe(learners, window, np.random.default_rng([self._job.seed, window]))
-        moved = sum(learner.move_codes(len(windows), len(windows[:PROBES])) for learner in learners.values())
+        moved = sum(learner.move_codes(len(windows), len(windows[:PROBES])) for learner in moving)
         return moved if moved and self._consider(learners) else 0
 
     def _learners(self) -> dict[str, Learner]:
