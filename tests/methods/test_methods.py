@@ -79,12 +79,11 @@ def test_tuning_improves_on_its_start_and_a_harmful_round_is_dropped(
     monkeypatch.setattr(
         "woqtool.methods.gptq.block_solver.CORRECTION", -0.5
     )  # leaves a random model something to learn
-    start = calibrate(llama, "start", bits=2, samples=64, self_samples=32)
-    assert divergence(llama, calibrate(llama, bits=2, samples=64, method="tuned", tune_by=tune_by)) < divergence(
-        llama, start
-    )
+    start = calibrate(llama, "start", bits=2, samples=64)
+    options = {"bits": 2, "samples": 64, "self_samples": 0, "method": "tuned", "tune_by": tune_by}
+    assert divergence(llama, calibrate(llama, **options)) < divergence(llama, start)
     monkeypatch.setattr(tuned, "GROUP_RATE", 10.0)
-    kept = oracles.dequantized(calibrate(llama, bits=2, samples=64, method="tuned", tune_by=tune_by))
+    kept = oracles.dequantized(calibrate(llama, **options))
     for name, values in oracles.dequantized(start).items():
         if tune_by == "model" or ".0." in name:  # by block, the stream is computed in another order of sums
             assert torch.equal(kept[name], values)

@@ -75,7 +75,8 @@ def write_calibrated(
         if written:
             own = sample_text(source, fingerprint, settings, (written, length), runtime, cache)
             windows = np.concatenate([windows, own])
-        record = _record(windows) | ({"self_samples": written} if 0 < written < len(windows) else {})
+        record = _record(windows)
+        record |= {"self_samples": written} if 0 < written < len(windows) else {}
         with torch.no_grad(), _interruptions_explained(settings):
             network = Network(source, Products(runtime, device), length)
             if len(network.blocks.prefixes) == 1:
