@@ -4,6 +4,7 @@ All rows and all trials go side by side. Codes are held as code - zero.
 """
 
 from functools import cache
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -44,12 +45,13 @@ def _search_rows(
         errors[:, steps] = ordered[:, steps] - codes[:, steps] * scales[:, group]
     places = order.argsort()
     parts = list(codes[:, places].split(size, dim=1))
-    slopes = errors[:, places] @ hessian if sweeps else errors
-    for group in [*range(len(parts))] * sweeps:
-        columns = slice(group * size, (group + 1) * size)
-        state = (parts[group], scales[:, group], zeros[:, group], slopes[:, columns])
-        parts[group], scales[:, group], changes = replay(search.improve, *state, hessian[columns, columns])
-        slopes.addmm_(changes, hessian[columns], alpha=-1)
+    if sweeps:
+        slopes = errors[:, places] @ hessian
+        for _, group in product(range(sweeps), range(len(parts))):
+            columns = slice(group * size, (group + 1) * size)
+            state = (parts[group], scales[:, group], zeros[:, group], slopes[:, columns])
+            parts[group], scales[:, group], changes = replay(search.improve, *state, hessian[columns, columns])
+            slopes.addmm_(changes, hessian[columns], alpha=-1)
     codes = torch.cat([part + zeros[:, group] for group, part in enumerate(parts)], dim=1)
     return codes.byte(), scales[..., 0], zeros[..., 0].byte()
 
