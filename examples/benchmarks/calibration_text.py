@@ -1,6 +1,7 @@
 """What each calibration text gives on prose, chat and code: the KL of `gptq` at int4, with a float head.
 
-WOQ_DATA_DIR must hold WikiText-2. The code is this Python's standard library, half to calibrate on and half to score.
+WOQ_DATA_DIR must hold WikiText-2 and LAMBADA. Prose and code are each scored twice: on another part of the source that
+is calibrated on (WikiText, and this Python's standard library), and on another source (novels, and huggingface_hub).
 """
 
 import argparse
@@ -9,8 +10,11 @@ import os
 import random
 import sysconfig
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import huggingface_hub
 
 import woqtool
 
@@ -23,22 +27,33 @@ parser.add_argument("--samples", type=int, default=128)
 arguments = parser.parse_args()
 data = Path(os.environ["WOQ_DATA_DIR"])
 
+
+def excerpts(modules: Iterable[Path]) -> list[str]:
+    paths = sorted(modules)
+    random.Random(0).shuffle(paths)
+    return [excerpt for path in paths if (excerpt := path.read_text("utf-8")[EXCERPT])]
+
+
 library = Path(sysconfig.get_path("stdlib"))
 packages = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "urllib")
-modules = sorted(path for folder in ("", *packages) for path in (library / folder).glob("*.py"))
-random.Random(0).shuffle(modules)
-excerpts = [excerpt for path in modules if (excerpt := path.read_text("utf-8")[EXCERPT])]
+standard = excerpts(path for folder in ("", *packages) for path in (library / folder).glob("*.py"))
+other_code = excerpts(Path(huggingface_hub.__file__).parent.rglob("*.py"))
+passages = (data / "lambada_test.jsonl").read_text("utf-8").splitlines()[-1000:]
+scored = {
+    "WikiText": (data / "wiki.test.raw").read_text("utf-8"),
+    "novels": "\n\n".join(json.loads(line)["text"] for line in passages),
+    "the standard library": "\n".join(text[:1000] for text in standard[1::2]),
+    "other code": "\n".join(text[:1000] for text in other_code),
+}
 
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
-    (folder / "code.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in excerpts[::2]))
-    (folder / "code.txt").write_text("\n".join(text[:1000] for text in excerpts[1::2]), "utf-8")
+    (folder / "code.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in standard[::2]))
     files = {"prose": data / "wiki.valid.raw", "code": folder / "code.jsonl"}
-    uses: dict[str, tuple[str, dict[str, Any]]] = {
-        "prose": ("fidelity", {"data": data / "wiki.test.raw", "limit": 16}),
-        "chat": ("chat_fidelity", {}),
-        "code": ("fidelity", {"data": folder / "code.txt", "limit": 16}),
-    }
+    uses: dict[str, tuple[str, dict[str, Any]]] = {"chat": ("chat_fidelity", {})}
+    for use, text in scored.items():
+        (folder / f"{use}.txt").write_text(text, "utf-8")
+        uses[use] = ("fidelity", {"data": folder / f"{use}.txt", "limit": 16})
     packed = folder / "packed.safetensors"
     for text in arguments.texts:
         settings = {"calibration": str(files.get(text, text)), "samples": arguments.samples, "head_bits": None}
