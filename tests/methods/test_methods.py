@@ -118,9 +118,10 @@ def test_a_model_too_large_to_write_is_tuned_on_the_file_alone(woq, llama, text,
     assert result.json["settings"]["calibration_tokens"] == 128 and "learns from yours alone" in result.err
 
 
-def test_a_learner_has_autograds_gradients_and_repairs_wrong_codes(packed):
+def test_a_learner_has_autograds_gradients_and_repairs_wrong_codes(packed, monkeypatch):
     from tests.methods.test_solver import products
 
+    monkeypatch.setattr("woqtool.methods.tuned.learner.MOST_MOVING_CODES", 16)
     weight = Checkpoint(packed).weight("model.layers.0.mlp.down_proj")
     exact, learner = torch.tensor(weight.dequantize()), learner_of(weight, "full", products())
     broken = torch.tensor(weight.codes()[:, 0] < 14)

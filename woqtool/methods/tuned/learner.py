@@ -16,6 +16,7 @@ from woqtool.quant.weight import QuantizedWeight, from_codes
 
 # In standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
 SIGNIFICANCE = 4.0
+MOST_MOVING_CODES = 4  # on a finer grid, gptq leaves next to no code that a round's gradients can prove wrong
 
 
 class Learner(ABC):
@@ -28,10 +29,12 @@ class Learner(ABC):
         # Logarithms. A row's gain gathers all its groups' gradients, and so learns from less text than they can.
         self.group_gains = torch.zeros_like(self._start, requires_grad=True)
         self.row_gains = torch.zeros(len(steps), 1, device=device, requires_grad=True)
-        self._sums, self._squares = (torch.zeros_like(self.steps, dtype=torch.bfloat16) for _ in range(2))
+        self.moves_codes = self.code_count <= MOST_MOVING_CODES
+        if self.moves_codes:
+            self._sums, self._squares = (torch.zeros_like(self.steps, dtype=torch.bfloat16) for _ in range(2))
         self._row_curvature = torch.zeros(len(steps), 1, 1, device=device)
         self._column_curvature = torch.zeros(self.steps.shape[1:], device=device)
-        self.gathering, self.probing = True, False
+        self.probing = False
 
     @property
     @abstractmethod
@@ -68,7 +71,7 @@ class Learner(ABC):
             squares = gradient.square()
             self._row_curvature += squares.sum((1, 2), keepdim=True)
             self._column_curvature += squares.sum(0)
-        elif self.gathering:
+        elif self.moves_codes:
             narrow = gradient.bfloat16()
             self._sums += narrow
             self._squares.addcmul_(narrow, narrow)

@@ -20,7 +20,6 @@ from woqtool.progress import notice, progress, status
 
 ROUND_WINDOWS = 64
 PROBES = 2
-MOST_MOVING_CODES = 4  # on a finer grid, gptq leaves next to no code that a round's gradients can prove wrong
 # Adam's rate for the logarithm of a scale, times the number of codes. Chosen on held-out calibration text, at int3.
 GROUP_RATE = 0.0032
 ROW_RATE = 0.0024
@@ -94,8 +93,6 @@ class Tuning:
     def learn(self, number: int, advance: Callable[[float], None]) -> int:
         """Returns how many codes the round has moved for good."""
         windows, learners = self.rounds[number], self._learners()
-        for learner in learners.values():
-            learner.gathering = learner.code_count <= MOST_MOVING_CODES
         rates = [
             {"params": [gains], "rate": rate / learner.code_count}
             for learner in learners.values()
@@ -115,7 +112,7 @@ class Tuning:
         return self._move_codes(learners, windows)
 
     def _move_codes(self, learners: Mapping[str, Learner], windows: list[int]) -> int:
-        moving = [learner for learner in learners.values() if learner.gathering]
+        moving = [learner for learner in learners.values() if learner.moves_codes]
         if not moving:
             return 0
         for learner in moving:
