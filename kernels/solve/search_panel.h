@@ -207,10 +207,10 @@ class PanelSearch {
   void improve_group(Index group) {
     const Index first = group * job_.group_size;
     const Run run = {first, smaller(job_.group_size, k_ - first)};
-    Lanes* changes = values_;
-    std::memcpy(aims_, slopes_ + first, run.count * sizeof(Lanes));
-    refit_scale(group, run, aims_, changes);
-    for (Index i = 0; i < run.count; ++i) move_code(group, run, i, aims_, changes);
+    Lanes *slopes = aims_, *changes = values_;  // rounding is over, so its scratch is free
+    std::memcpy(slopes, slopes_ + first, run.count * sizeof(Lanes));
+    refit_scale(group, run, slopes, changes);
+    for (Index i = 0; i < run.count; ++i) move_code(group, run, i, slopes, changes);
     product(job_.hessian + first, k_, run.count, changes, spare_);
     for (Index i = 0; i < k_; ++i) each_lane([&](Index lane) { slopes_[i][lane] -= spare_[i][lane]; });
   }
