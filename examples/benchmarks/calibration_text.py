@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from measure import novels
 
 import woqtool
 
@@ -38,10 +39,9 @@ library = Path(sysconfig.get_path("stdlib"))
 packages = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "urllib")
 standard = excerpts(path for folder in ("", *packages) for path in (library / folder).glob("*.py"))
 other_code = excerpts(Path(huggingface_hub.__file__).parent.rglob("*.py"))
-passages = (data / "lambada_test.jsonl").read_text("utf-8").splitlines()[-1000:]
 scored = {
     "WikiText": (data / "wiki.test.raw").read_text("utf-8"),
-    "novels": "\n\n".join(json.loads(line)["text"] for line in passages),
+    "novels": novels(data),
     "the standard library": "\n".join(text[:1000] for text in standard[1::2]),
     "other code": "\n".join(text[:1000] for text in other_code),
 }

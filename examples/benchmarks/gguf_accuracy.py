@@ -5,14 +5,13 @@ passages. WOQ_DATA_DIR must hold both, and llama.cpp's programs must be on PATH.
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-from measure import WOQ, measure
+from measure import WOQ, measure, novels
 from plots import size_plot
 
 MODELS = {"SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
@@ -27,9 +26,9 @@ parser.add_argument("--mix", choices=MIXES, action="append")
 parser.add_argument("--method", default="gptq")
 parser.add_argument("--plot", type=Path, help="an SVG file to write")
 arguments = parser.parse_args()
-data, novels = Path(os.environ["WOQ_DATA_DIR"]), arguments.folder / "novels.txt"
+data, judged_text = Path(os.environ["WOQ_DATA_DIR"]), arguments.folder / "novels.txt"
 calibration = data / "wiki.valid.raw"
-judge = ("llama-perplexity", "-f", novels, "-c", 512, "--chunks", 12, *THREADS)
+judge = ("llama-perplexity", "-f", judged_text, "-c", 512, "--chunks", 12, *THREADS)
 
 
 def made(path: Path, *command: object) -> Path:
@@ -59,8 +58,7 @@ def judged(path: Path, logits: Path) -> tuple[int, float]:
 
 
 arguments.folder.mkdir(parents=True, exist_ok=True)
-lines = (data / "lambada_test.jsonl").read_text("utf-8").splitlines()[-1000:]
-novels.write_text("\n\n".join(json.loads(line)["text"] for line in lines), "utf-8")
+judged_text.write_text(novels(data), "utf-8")
 panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
 for name in arguments.model or MODELS:
     (folder := arguments.folder / name).mkdir(exist_ok=True)

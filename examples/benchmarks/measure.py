@@ -1,5 +1,6 @@
-"""Times whole commands, on Linux."""
+"""What the benchmarks share: timing whole commands, on Linux, and their inputs."""
 
+import json
 import os
 import subprocess
 import sys
@@ -29,6 +30,12 @@ def measure(*command: object) -> Run:
         if status != 0:
             sys.exit(f"{command} failed:\n{errors.read()[-2000:]}")
         return Run(output.read(), seconds, usage.ru_maxrss * 1024)
+
+
+def novels(data: Path) -> str:
+    """LAMBADA's last 1,000 passages."""
+    lines = (data / "lambada_test.jsonl").read_text("utf-8").splitlines()[-1000:]
+    return "\n\n".join(json.loads(line)["text"] for line in lines)
 
 
 def float_gguf(model: Path) -> Path:
