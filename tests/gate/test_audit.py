@@ -10,6 +10,7 @@ import torch
 import woqtool
 from tests import fault_generator, fault_table, faults, oracles, tiny
 from woqtool.checkpoint import format as fmt
+from woqtool.evaluation.diagnosis import decoder
 from woqtool.evaluation.fidelity import default_text
 from woqtool.gate.executors.worker import Worker
 
@@ -177,3 +178,23 @@ def test_an_export_after_a_failed_gate_warns_and_its_card_is_whole(woq, recipe, 
     card = Path("dense/README.md").read_text()
     for words in ("license: apache-2.0", "## Usage", "did not pass", "| Passages |", "95% interval", LAYER):
         assert words in card
+
+
+def test_a_model_with_a_very_short_context_is_diagnosed(woq, tmp_path):
+    folder = tiny.save("llama", tmp_path / "model", max_position_embeddings=8)
+    woq("quantize", folder)
+    assert woq("diagnose", "--source", folder, "--json").json["findings"] == []
+
+
+def test_a_nan_in_the_native_engines_last_decoded_token_is_found(woq, llama, monkeypatch):
+    healthy = decoder._trace
+
+    def trace(*arguments):
+        steps, hidden, logits = healthy(*arguments)
+        logits[-1, 0] = np.nan
+        return steps, hidden, logits
+
+    monkeypatch.setattr(decoder, "_trace", trace)
+    woq("quantize", llama)
+    (finding,) = woq("diagnose", "--source", llama, "--json").json["findings"]
+    assert "native engine's logits" in finding["message"]

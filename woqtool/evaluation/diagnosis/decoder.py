@@ -35,14 +35,15 @@ def decoder_faults(
     checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, tokens: list[int]
 ) -> list[tuple[str, str]]:
     """Modules and messages."""
-    steps, hidden, logits = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens)
+    decoded = min(DECODED, len(tokens) // 2)
+    steps, hidden, logits = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens, decoded)
     model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
     errors: dict[tuple[str, str], float] = {}
 
     def compare(name: str, what: str, actual: Floats, expected: torch.Tensor, before: Floats | float = 0) -> None:
         wanted = expected.numpy().reshape(actual.shape)
         each_token = np.linalg.norm(actual - wanted, axis=1) / (np.linalg.norm(wanted - before, axis=1) + 1e-20)
-        errors[name, what] = max(float(np.mean(part)) for part in (each_token[:-DECODED], each_token[-DECODED:]))
+        errors[name, what] = float(np.maximum(each_token[:-decoded].mean(), each_token[-decoded:].mean()))
 
     def force(name: str, what: str | None, actual: Floats, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if what:
@@ -82,14 +83,14 @@ def decoder_faults(
     ]
 
 
-def _trace(engine: NativeEngine, tokens: list[int]) -> tuple[list[Floats], Floats, Floats]:
+def _trace(engine: NativeEngine, tokens: list[int], decoded: int) -> tuple[list[Floats], Floats, Floats]:
     """What the decoder's trace sees, as [tokens, width] each, the head's input, and the last tokens' logits."""
     cache = engine.decoder.new_cache(len(tokens))
     cache.is_long = engine.is_long(len(tokens))
     calls = []
-    for part in (tokens[:-DECODED], *([token] for token in tokens[-DECODED:])):
+    for part in (tokens[:-decoded], *([token] for token in tokens[-decoded:])):
         hidden = np.empty((len(part), engine.decoder.head_shape[1]), np.float32)
         seen = engine.decoder.forward([(cache, part, len(part))], hidden, traced=True)
         calls.append([*(values.reshape(len(part), -1) for values in seen), hidden])
     *steps, hidden = (np.concatenate(step) for step in zip(*calls, strict=True))
-    return steps, hidden, engine.logits(hidden[-2 * DECODED :])
+    return steps, hidden, engine.logits(hidden[-2 * decoded :])
