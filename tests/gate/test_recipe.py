@@ -88,6 +88,14 @@ def test_each_variant_is_held_to_the_peer_most_like_it(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("methods", "is_told"), [("[rtn, quick]", True), ("[quick, gptq]", False)])
+def test_an_option_that_no_variant_reads_is_told(tmp_path, caplog, methods, is_told):
+    text = VALID.replace("  group_size: 64", "  samples: 4").replace("matrix:", f"matrix:\n  method: {methods}")
+    (path := tmp_path / "r.yaml").write_text(text)
+    Recipe(path)
+    assert ("No variant's method uses samples" in caplog.text) == is_told
+
+
 @pytest.mark.parametrize(
     "data",
     [

@@ -28,6 +28,7 @@ from woqtool.models.model_files import ModelFiles
 from woqtool.option import flag_of, take
 from woqtool.pipeline.presets import PRESETS
 from woqtool.pipeline.settings import SELF, QuantizeSettings, displaced_by
+from woqtool.progress import notice
 from woqtool.runtime.options import RuntimeOptions
 
 MAX_VARIANTS = 256
@@ -221,6 +222,10 @@ class Recipe:
             own_folder = variant.ship and variant.ship.resolve()
             if own_folder and any(x.is_relative_to(own_folder) or own_folder.is_relative_to(x) for x in others):
                 raise self.document.error((*key, "ship"), "two variants would share this folder. Give each its own.")
+        made = [variant.quantize for variant in variants.values() if variant.quantize]
+        for option in dict.fromkeys(option for settings in made for option in settings.unused()):
+            if all(option in settings.unread() for settings in made):
+                notice(f"No variant's method uses {option}, so it has no effect. Change `method`, or leave it out.")
         return list(variants.values())
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:

@@ -160,9 +160,17 @@ class QuantizeSettings:
     def has_text_file(self) -> bool:
         return self.reads_calibration and self.calibration != SELF and is_file_name(self.calibration)
 
+    def unread(self) -> list[str]:
+        if METHODS[self.method].is_quick:
+            draws = self.solves_ends or self.target_bits is not None
+            return ["calibration", "samples", "self_samples", "seq_len", "tune_by", *([] if draws else ["seed"])]
+        if self.needs_text:
+            return [] if METHODS[self.method].learns else ["tune_by"]
+        return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]
+
     def unused(self) -> list[str]:
         """The options that were set, and that this method doesn't read."""
-        return [name for name in self._unread() if self._is_set(name)]
+        return [name for name in self.unread() if self._is_set(name)]
 
     def scheme_for(self, role: str, k: int) -> Scheme | None:
         """None where the weight stays as floats."""
@@ -182,7 +190,7 @@ class QuantizeSettings:
     def metadata(self) -> dict[str, Any]:
         """For the checkpoint, which holds no local path."""
         unset = [key for key in ("for", "gguf_type", "target_size", "self_samples") if not self._is_set(key)]
-        left_out = [*self._unread(), *unset, *(GRID_OPTIONS if self.gguf_type else ())]
+        left_out = [*self.unread(), *unset, *(GRID_OPTIONS if self.gguf_type else ())]
         recorded = {key: value for key, value in self.options().items() if key not in left_out}
         if self.target_bits is not None:
             recorded |= {"bits": None, "target_bits": float(self.target_bits)}
@@ -193,14 +201,6 @@ class QuantizeSettings:
     def _is_set(self, key: str) -> bool:
         option = options_of(self)[key]
         return getattr(self, option.field) != option.default
-
-    def _unread(self) -> list[str]:
-        if METHODS[self.method].is_quick:
-            draws = self.solves_ends or self.target_bits is not None
-            return ["calibration", "samples", "self_samples", "seq_len", "tune_by", *([] if draws else ["seed"])]
-        if self.needs_text:
-            return [] if METHODS[self.method].learns else ["tune_by"]
-        return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]
 
 
 def displaced_by(gguf_type: str | None, target_size: int | None) -> tuple[str, ...]:
