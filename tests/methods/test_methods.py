@@ -40,6 +40,7 @@ def test_quick_needs_no_text_and_loses_less_than_plain_rounding(woq, family, tmp
 
 def test_plain_rounding_to_few_bits_points_to_quick(woq, llama):
     assert "--method quick" in woq("quantize", llama).out
+    assert "--method quick" in woq("quantize", llama, "--gguf-type", "Q4_0").out
     assert "--method quick" not in woq("quantize", llama, "--force", "--bits", 8).out
 
 
@@ -70,6 +71,16 @@ def test_later_layers_make_up_for_earlier_ones(llama, calibrate, divergence, mon
     corrected = divergence(llama, calibrate(llama, samples=64))
     monkeypatch.setattr("woqtool.methods.gptq.block_solver.CORRECTION", 0)
     assert corrected < 0.95 * divergence(llama, calibrate(llama, samples=64))
+
+
+@pytest.mark.parametrize(("bits", "gain"), [(2, 0.1), (4, 0.01), (3, 0)])
+def test_a_weak_layer_makes_up_for_no_more_than_the_audit_accepts(woq, tmp_path, bits, gain):
+    model = tiny.build("llama")
+    for layer in (model.model.layers[1].self_attn.o_proj, model.model.layers[1].mlp.down_proj):
+        layer.weight.data *= gain
+    folder = tiny.save(model, tmp_path / "model")
+    woq("quantize", folder, "--method", "quick", "--bits", bits)
+    assert woq("diagnose", "--source", folder, "--json").json["findings"] == []
 
 
 @pytest.mark.parametrize("tune_by", ["model", "block"])
@@ -113,7 +124,7 @@ def test_tuned_adds_the_models_own_text_to_a_files(woq, llama, text, monkeypatch
 def test_a_model_too_large_to_write_is_tuned_on_the_file_alone(woq, llama, text, monkeypatch):
     monkeypatch.setattr("woqtool.pipeline.self_text.available_memory", lambda: 1000)
     command = ("quantize", llama, "--method", "tuned", "--calibration", text, "--samples", 4, "--seq-len", 32)
-    woq(*command, "--self-samples", 2).fails(3, "no --self-samples")
+    woq(*command, "--self-samples", 2).fails(3, "--self-samples 0")
     result = woq(*command, "--json")
     assert result.json["settings"]["calibration_tokens"] == 128 and "learns from yours alone" in result.err
 

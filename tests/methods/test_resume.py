@@ -64,6 +64,19 @@ def test_a_stopped_run_goes_on_and_writes_the_same_bytes(
     assert not list((tmp_path / ".cache").rglob("*.unfinished"))
 
 
+@pytest.mark.parametrize("memories", [(10**10, 1000), (1000, 10**10)])
+def test_a_run_keeps_its_text_when_the_free_memory_changes(deep, calibrate, monkeypatch, memories):
+    options, memory = SMALL | {"method": "tuned", "self_samples": None}, "woqtool.pipeline.self_text.available_memory"
+    monkeypatch.setattr(memory, lambda: memories[0])
+    expected = calibrate(deep, "whole", **options).read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, BlockSolver, "advance", 3)
+        calibrate(deep, **options)
+    monkeypatch.setattr(memory, lambda: memories[1])
+    saved = interrupt(monkeypatch, gptq, "_save_block", 0)
+    assert calibrate(deep, **options).read_bytes() == expected and len(saved) == 2
+
+
 @pytest.mark.parametrize(
     ("entry", "blocks_left"),
     [("streams 3 0", 1), ("solved model.layers.1.mlp.up_proj", 3), ("sensitivity model.layers.3.mlp.down_proj", 1)],

@@ -18,7 +18,7 @@ def quantize(
     force: options.Force = False,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and the exact size, and stop.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and the size, and stop.")] = False,
     json: options.Json = False,
     debug: options.Debug = False,
     **given: Any,
@@ -45,14 +45,14 @@ def quantize(
         checkpoint = [] if str(result.path) == DEFAULT_PATH else [str(result.path)]
         source = ["--source", model] if Path(model).expanduser().is_dir() else []
         source += ["--adapter", adapter] if adapter and Path(adapter).expanduser().is_dir() else []
-        if _is_plainly_rounded(result.details["settings"]):
+        if _is_plainly_rounded(result.details):
             say("This was plain rounding. --method quick needs no data either, and about halves the loss at 4 bits.")
         say_next("woq", "eval", *checkpoint, "--task", "fidelity", *source)
 
 
-def _is_plainly_rounded(settings: dict[str, Any]) -> bool:
+def _is_plainly_rounded(details: dict[str, Any]) -> bool:
     """At a width where that loses much."""
-    return settings["method"] == "rtn" and settings.get("bits") in (2, 3, 4)
+    return details["settings"]["method"] == "rtn" and 0 < (details["bits_per_weight"] or 0) < 6
 
 
 def _print_summary(details: dict[str, Any]) -> None:

@@ -72,6 +72,9 @@ def write_calibrated(
     key = ["calibration", fingerprint, plan.settings, _record(windows)]
     with cache.entry(key, UNFINISHED) as folder:
         _require_disk(estimate, spare, cache, already=size_of(folder))
+        if written and not _adds_own_text(source, settings, len(windows), Workspace(folder, 0)):
+            notice("There was too little memory for the model to write text of its own, so it learns from yours alone.")
+            written = 0
         if written:
             own = sample_text(source, fingerprint, settings, (written, length), runtime, cache)
             windows = np.concatenate([windows, own])
@@ -212,10 +215,16 @@ def _windows_to_write(source: SourceModel, settings: QuantizeSettings, given: in
         return settings.samples
     if settings.self_samples is not None or not METHODS[settings.method].learns:
         return settings.self_samples or 0
-    if given > 1 and not can_write(source, settings):
-        notice("There is too little memory for the model to write text of its own, so it learns from yours alone.")
-        return 0
     return given // 2
+
+
+def _adds_own_text(source: SourceModel, settings: QuantizeSettings, given: int, workspace: Workspace) -> bool:
+    """Text that wasn't asked for is left out if memory is short. The first attempt decides, as in `_keep_course`."""
+    if not given or settings.self_samples:
+        return True
+    if not workspace.has("own text"):
+        workspace.save_value("own text", can_write(source, settings))
+    return workspace.load_value("own text")
 
 
 def _tunes_by_block(settings: QuantizeSettings, estimate: MemoryEstimate) -> bool:

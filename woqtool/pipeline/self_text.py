@@ -80,7 +80,7 @@ def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
             return plan
     raise MachineError(
         f"To write its own calibration text, {source.label} needs {human_bytes(plan.file_bytes)} of memory, and "
-        f"{human_bytes(room)} can be spared. A file for --calibration, with no --self-samples, needs only one block."
+        f"{human_bytes(room)} can be spared. A file for --calibration, with --self-samples 0, needs only one block."
     )
 
 

@@ -29,6 +29,8 @@ CORRECTION_DAMPING = 0.25
 # Every later token attends to a window's first. In the residual stream its great length already gives it weight; in a
 # normalized input it needs this.
 FIRST_TOKEN_GAIN = 5.0
+# Of the layer's own size. A weak layer would otherwise become mostly correction, which no audit can tell from damage.
+MOST_CORRECTION = 0.75
 
 
 @dataclass
@@ -222,11 +224,16 @@ class BlockSolver:
             weights = network.original(name)
             if cross is not None and ridge is not None:
                 pull = cross - weights @ total if outputs_given else weights @ cross
-                weights = weights + CORRECTION * ridge.divide(pull)
+                weights = weights + _limited(CORRECTION * ridge.divide(pull), MOST_CORRECTION * float(weights.norm()))
             moment = None if job.is_quick else job.workspace.load(sensitivity_entry(name)).get("total")
             outputs = None if moment is None else torch.tensor(moment, device=self._device)
             self._accept(name, solver.solve(weights, grid_of(job.layers[name], job, job.is_quick), outputs))
         self.damped += names if solver.extra_damping else []
+
+
+def _limited(change: Tensor, most: float) -> Tensor:
+    size = float(change.norm())
+    return change if size <= most else change * (most / size)
 
 
 def _batches(windows: list[int], size: int) -> list[list[int]]:
