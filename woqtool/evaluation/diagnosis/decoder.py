@@ -4,6 +4,7 @@ transformers runs the same packed linears, and each of its steps is fed the nati
 So an error shows where it is made, and nowhere after.
 """
 
+import math
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -31,11 +32,21 @@ CACHE_TOLERANCE = {"fp32": 0, "fp16": 3e-2, "int8": 0.1}  # only attention reads
 ATTENTION = "attention, with its norms and RoPE,"
 
 
+def decoded_count(tokens: list[int]) -> int:
+    return min(DECODED, len(tokens) // 2)
+
+
+def worse_phase(errors: Floats, singles: int, average: Any = np.mean) -> float:
+    """Of each token's error: the average over the prompt or over the single tokens, whichever is worse."""
+    means = [float(average(part)) for part in np.split(errors, [max(len(errors) - singles, 0)]) if len(part)]
+    return math.inf if any(map(math.isnan, means)) else max(means)
+
+
 def decoder_faults(
     checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, tokens: list[int]
 ) -> list[tuple[str, str]]:
     """Modules and messages."""
-    decoded = min(DECODED, len(tokens) // 2)
+    decoded = decoded_count(tokens)
     steps, hidden, logits = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens, decoded)
     model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
     errors: dict[tuple[str, str], float] = {}
@@ -43,7 +54,7 @@ def decoder_faults(
     def compare(name: str, what: str, actual: Floats, expected: torch.Tensor, before: Floats | float = 0) -> None:
         wanted = expected.numpy().reshape(actual.shape)
         each_token = np.linalg.norm(actual - wanted, axis=1) / (np.linalg.norm(wanted - before, axis=1) + 1e-20)
-        errors[name, what] = float(np.maximum(each_token[:-decoded].mean(), each_token[-decoded:].mean()))
+        errors[name, what] = worse_phase(each_token, decoded)
 
     def force(name: str, what: str | None, actual: Floats, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if what:

@@ -1,6 +1,5 @@
 """The `runtime` stage: does another program compute what the file's decoded weights do in torch?"""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.evaluation.diagnosis.decoder import DECODED, TOKENS
+from woqtool.evaluation.diagnosis.decoder import DECODED, TOKENS, decoded_count, worse_phase
 from woqtool.evaluation.diagnosis.finding import Finding
 from woqtool.evaluation.diagnosis.kernels import noise, product
 from woqtool.evaluation.fidelity import default_text, make_windows
@@ -44,7 +43,7 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_sa
     tokens = sample_tokens(source, engine.max_context)
     text = source.assets.tokenizer.decode(tokens, skip_special_tokens=True)
     splits_alike = engine.tokenizer.encode(text) == source.assets.tokenizer.encode(text)
-    outputs, traced = engine.call("trace", tokens, min(DECODED, len(tokens) // 2))
+    outputs, traced = engine.call("trace", tokens, decoded_count(tokens))
     logits = engine.logits(engine.hidden([tokens], [len(tokens)]))
     engine.close()
 
@@ -86,10 +85,8 @@ def _compare(
 
 
 def _error(actual: Floats, expected: Floats, average: Any = np.mean, singles: int = DECODED) -> float:
-    """The prompt's tokens or the single ones, whichever are worse."""
     each = np.linalg.norm(actual - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-20)
-    means = [float(average(part)) for part in np.split(each, [max(len(each) - singles, 0)]) if len(part)]
-    return math.inf if any(map(math.isnan, means)) else max(means)
+    return worse_phase(each, singles, average)
 
 
 def _centred(logits: Floats) -> Floats:
