@@ -6,8 +6,7 @@ from pathlib import Path
 from woqtool.errors import InputError
 from woqtool.files import existing_ancestor, write_text
 from woqtool.gate.report import RunReport
-from woqtool.gate.reports import html, junit, markdown
-from woqtool.progress import notice
+from woqtool.gate.reports import html, junit, markdown, step_summary
 from woqtool.text import to_json
 
 FORMS = {
@@ -30,9 +29,4 @@ def prepare(folder: Path) -> None:
 def write(report: RunReport, folder: Path) -> None:
     for name, render in FORMS.items():
         write_text(folder / name, render(report))
-    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        try:
-            with Path(summary).open("a", encoding="utf-8") as file:
-                file.write(markdown.render(report))
-        except OSError as error:
-            notice(f"The report can't be added to GITHUB_STEP_SUMMARY: {error.strerror}.")
+    step_summary.append(report)
