@@ -15,6 +15,8 @@ class Finding:
 class Audit:
     findings: list[Finding]
     gap: str | None = None  # why it could not look at everything
+    # Differences from the source that no file of this format can avoid, each with an example. They fail nothing.
+    notices: list[str] = field(default_factory=list, kw_only=True)
 
 
 @dataclass(frozen=True)
