@@ -39,11 +39,18 @@ def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], g
     return "\n\n".join([*blocks, *_accuracy(gate, "The checkpoint behind this export", "woq's own kernels")]) + "\n"
 
 
-def gguf_card(source: Mapping[str, Any], settings: Mapping[str, Any], file_name: str, gate: Mapping[str, Any]) -> str:
-    """`file_name` is safe in a shell."""
+def gguf_card(
+    source: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    file_name: str,
+    gate: Mapping[str, Any],
+    notes: Sequence[str] = (),
+) -> str:
+    """`file_name` must be safe in a shell. `notes` are plain text about running the file, shown under Usage."""
     made = f"One GGUF of {human_bytes(gate['file_bytes'])}, {'quantized' if settings else 'checked'} with woq."
     usage = GGUF_USAGE.format(file=file_name, name=file_name.removesuffix(".gguf").lower())
-    blocks = [*_start(source, "gguf", "gguf", made), "## Usage", usage, *_settings(settings), "## Accuracy"]
+    blocks = [*_start(source, "gguf", "gguf", made), "## Usage", usage, *map(markdown_text, notes)]
+    blocks += [*_settings(settings), "## Accuracy"]
     return (
         "\n\n".join([*blocks, *_accuracy(gate, "This file", markdown_text(describe_runtime(gate["runtime"])))]) + "\n"
     )
