@@ -56,7 +56,7 @@ with tempfile.TemporaryDirectory() as name:
         uses[use] = ("fidelity", {"data": folder / f"{use}.txt", "limit": 16})
     packed = folder / "packed.safetensors"
     for text in arguments.texts:
-        settings = {"calibration": str(files.get(text, text)), "samples": arguments.samples, "head_bits": None}
+        settings = {"calibration": str(files.get(text, text)), "samples": arguments.samples, "head_bits": "none"}
         woqtool.quantize(arguments.model, packed, method="gptq", force=True, **settings)
         for use, (task, options) in uses.items():
             kl = woqtool.evaluate(packed, task, compute="fp32", **options).results[task]["kl"]

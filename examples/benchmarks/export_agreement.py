@@ -25,7 +25,7 @@ parser.add_argument("text", type=Path)
 arguments = parser.parse_args()
 
 
-def in_llama_cpp(model: str, head_bits: int | None, folder: Path) -> None:
+def in_llama_cpp(model: str, head_bits: int | str, folder: Path) -> None:
     path, gguf, text, logits = (folder / name for name in ("packed", "model.gguf", "text", "logits"))
     woqtool.quantize(model, path, for_="gguf", head_bits=head_bits, force=True)
     woqtool.export(path, gguf, format="gguf", force=True)
@@ -65,6 +65,6 @@ def in_transformers(bits: int, scheme: str, folder: Path) -> None:
 
 with tempfile.TemporaryDirectory() as name:
     in_llama_cpp(SMOL, 8, Path(name))
-    in_llama_cpp(GPT2, None, Path(name))
+    in_llama_cpp(GPT2, "none", Path(name))
     for width, kind in itertools.product((2, 3, 4, 8), ("sym", "asym")):
         in_transformers(width, kind, Path(name))

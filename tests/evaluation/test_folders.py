@@ -10,7 +10,7 @@ from woqtool.models.stock import StockEngine
 
 @pytest.fixture(scope="module")
 def made(llama):
-    return woqtool.quantize(llama, llama.parent / "for-folders.safetensors", group_size=32, head_bits=None).path
+    return woqtool.quantize(llama, llama.parent / "for-folders.safetensors", group_size=32, head_bits="none").path
 
 
 def test_transformers_scores_a_folder_as_woq_scores_its_checkpoint(woq, llama, made, passages):

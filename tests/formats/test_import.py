@@ -109,7 +109,7 @@ def test_the_wrong_zero_point_convention(woq, llama, tmp_path, stored_as, declar
     [("compressed-tensors", 3), ("compressed-tensors", 8), ("gptq", 2), ("gptq", 3), ("gptq", 8), ("awq", 4)],
 )
 def test_extreme_zero_points_survive_a_round_trip(one_sided, format_name, bits):
-    path = woqtool.quantize(one_sided, bits=bits, head_bits=None, scale_dtype="fp16").path
+    path = woqtool.quantize(one_sided, bits=bits, head_bits="none", scale_dtype="fp16").path
     zeros = Checkpoint(path).weight("model.layers.0.mlp.up_proj").zeros
     assert (zeros[0] == 0).all() and (zeros[1] == 2**bits - 1).all()
     woqtool.export(path, "out", format=format_name)
@@ -119,7 +119,7 @@ def test_extreme_zero_points_survive_a_round_trip(one_sided, format_name, bits):
 @pytest.mark.parametrize("family", ["gpt2", "mixtral", "qwen3_moe"])
 def test_conv1d_and_experts_survive_a_round_trip(family, tmp_path):
     source = tiny.save(family, tmp_path / "model", **EXPERTS.get(family, {}))
-    woqtool.export(path := woqtool.quantize(source, head_bits=None).path, "out", format="gptq")
+    woqtool.export(path := woqtool.quantize(source, head_bits="none").path, "out", format="gptq")
     woqtool.export(woqtool.import_checkpoint("out", "again").path, "dense", format="dense")
     assert_stock_transformers_loads("dense", source, path)
 
@@ -150,7 +150,7 @@ def test_the_version_2_fixture_still_opens_whole():
 
 def test_old_compressed_tensors_with_ten_codes_a_word(tmp_path):
     source = tiny.save("llama", tmp_path / "model", hidden_size=192, intermediate_size=192, num_key_value_heads=4)
-    woqtool.export(path := woqtool.quantize(source, bits=3, head_bits=None).path, "out", format="compressed-tensors")
+    woqtool.export(path := woqtool.quantize(source, bits=3, head_bits="none").path, "out", format="compressed-tensors")
     tensors = safetensors.torch.load((tmp_path / "out/model.safetensors").read_bytes())
     for name in [name for name in tensors if name.endswith("_packed")]:
         codes = np.pad(oracles.unpack(tensors[name].numpy(), 3, 192), ((0, 0), (0, 8))).reshape(192, 20, 10)

@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     tiny.save(model, folder / "sided")
     for bits, scheme in OURS:
         path = woqtool.quantize(
-            folder / "sided", folder / f"{bits}{scheme}", bits=bits, scheme=scheme, head_bits=None
+            folder / "sided", folder / f"{bits}{scheme}", bits=bits, scheme=scheme, head_bits="none"
         ).path
         woqtool.export(path, folder / f"ours-{bits}{scheme}", format="gptq")
     command = [os.environ["WOQ_PEERS_PYTHON"], "-P", Path(__file__).with_name("peers.py"), folder / "model", folder]

@@ -105,7 +105,7 @@ def test_a_greedy_token_is_one_wait_a_few_bytes_and_no_allocation(device, models
 def test_the_plan_is_what_is_allocated(device, models, name, tmp_path):
     path, handle = models(name)[0], sycl.open_device(device).handle
     if name in ("gpt2", "opt, as 350m"):
-        path = woqtool.quantize(path.parent, head_bits=None, skip="*.0.*").path
+        path = woqtool.quantize(path.parent, head_bits="none", skip="*.0.*").path
     for compute in ("auto", "fp32", "int8"):
         gc.collect()
         before = handle.counts().allocated_bytes

@@ -99,7 +99,7 @@ def test_mixed_widths_and_float_layers(family, dtype, tmp_path):
     folder = tiny.save(tiny.build(family).to(dtype), tmp_path / "model")
     skip = "*.0.*.c_fc" if family == "gpt2" else "*.0.*.k_proj"
     files = [
-        oracles.read(woqtool.quantize(folder, bits=b, scheme=s, skip=skip, head_bits=None, force=True).path)
+        oracles.read(woqtool.quantize(folder, bits=b, scheme=s, skip=skip, head_bits="none", force=True).path)
         for b, s in [(2, "asym"), (3, "sym"), (8, "asym")]
     ]
     tensors, metadata = files[0]
