@@ -18,7 +18,7 @@ def calibrate(text):
     """woqtool.quantize, on a little text."""
 
     def run(model, output="packed.safetensors", **options):
-        defaults = {"method": "gptq", "bits": 3, "calibration": text, "samples": 16, "seq_len": 64, "head_bits": None}
+        defaults = {"method": "gptq", "bits": 3, "calibration": text, "samples": 16, "seq_len": 64, "head_bits": "none"}
         return woqtool.quantize(model, output, force=True, **defaults | options).path
 
     return run

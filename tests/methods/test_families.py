@@ -18,7 +18,7 @@ def test_a_stopped_run_goes_on_and_loses_less_than_plain_rounding(name, tmp_path
         interrupt(patch, gptq, "_save_block", 2)
         calibrate(folder, **options)
     started = interrupt(monkeypatch, gptq, "BlockSolver", 0)
-    path, plain = calibrate(folder, **options), woqtool.quantize(folder, "plain", bits=3, head_bits=None).path
+    path, plain = calibrate(folder, **options), woqtool.quantize(folder, "plain", bits=3, head_bits="none").path
     assert len(started) == families.depth(name) - 1
     losses = [divergence(folder, file, families.auto_class(name)) for file in (path, plain)]
     assert losses[0] < losses[1]

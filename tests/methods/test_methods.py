@@ -15,7 +15,7 @@ from woqtool.pipeline import calibrate as pipeline
 
 
 def plain(model, **options):
-    return woqtool.quantize(model, "plain.safetensors", force=True, **{"bits": 3, "head_bits": None} | options).path
+    return woqtool.quantize(model, "plain.safetensors", force=True, **{"bits": 3, "head_bits": "none"} | options).path
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -38,7 +38,7 @@ def divergence(folder, path):
 @ggufs.needs_llama_cpp
 @pytest.mark.parametrize("name", TYPES)
 def test_every_type_loads_in_llama_server_and_predicts_as_decoded(wide, name):
-    result = woqtool.quantize(wide, gguf_type=name.lower(), head_bits=None)
+    result = woqtool.quantize(wide, gguf_type=name.lower(), head_bits="none")
     assert result.path.name == "packed.gguf" and result.path.stat().st_size == result.file_bytes
     assert {kind for tensor, kind in ggufs.kinds(result.path).items() if "ffn_up" in tensor} == {name}
     prompt = tiny.tokenizer().encode("The history of the")
@@ -92,7 +92,7 @@ def test_a_size_is_spent_where_it_matters(text, tmp_path):
 @ggufs.needs_llama_cpp
 @pytest.mark.parametrize("mix", ["Q3_K_M", "Q4_K_M", "Q5_K_S"])
 def test_a_mix_has_about_the_size_of_llama_quantizes(wide, mix):
-    woqtool.quantize(wide, "float.gguf", gguf_type="F16", head_bits=None)
+    woqtool.quantize(wide, "float.gguf", gguf_type="F16", head_bits="none")
     ggufs.llama_cpp("llama-quantize", "float.gguf", "theirs.gguf", mix)
     planned = woqtool.quantize(wide, gguf_type=mix, dry_run=True)
     assert planned.file_bytes == pytest.approx(Path("theirs.gguf").stat().st_size, rel=0.02)

@@ -27,6 +27,11 @@ THOUGHT = ("<think>", "</think>")
 UNLIMITED = 2**31
 
 
+def request_key(arguments: Sequence[Any]) -> tuple[str, ...]:
+    """The texts among a request's arguments, which identify it in `token_counts`."""
+    return tuple(argument for argument in arguments if isinstance(argument, str))
+
+
 class Prompter(LM):
     """Writes a task's prompts in a chat template, which takes no engine."""
 
@@ -34,6 +39,8 @@ class Prompter(LM):
         super().__init__()
         self.tokenizer, self._task = tokenizer, task
         self.template_variables: dict[str, Any] = {}
+        # For each answered request: the tokens that were scored or generated, and the longest input of the model.
+        self.token_counts: dict[tuple[str, ...], tuple[int, int]] = {}
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         turn = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
@@ -86,6 +93,8 @@ class HarnessModel(Prompter, TemplateLM):
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
+        for (texts, _, _), pair in zip(requests, pairs, strict=True):
+            self._count_scored(texts, [pair], self._context)
         self._note_truncated(sum(len(a) + len(b) - 1 > self._context for a, b in pairs))
         return self._score(pairs, self._context)
 
@@ -93,9 +102,11 @@ class HarnessModel(Prompter, TemplateLM):
         owners, windows = [], []
         for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
-            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self._rolling_context, 1):
-                owners.append(index)
-                windows.append(make_disjoint_window(window))
+            rolling = get_rolling_token_windows(tokens, self.prefix_token_id, self._rolling_context, 1)
+            own = list(map(make_disjoint_window, rolling))
+            self._count_scored(request.args, own, self._rolling_context)
+            owners += [index] * len(own)
+            windows += own
         totals = [0.0] * len(requests)
         for owner, (total, _) in zip(owners, self._score(windows, self._rolling_context), strict=True):
             totals[owner] += total
@@ -124,6 +135,7 @@ class HarnessModel(Prompter, TemplateLM):
                         if (text := self._answer(start, tokens)) is None:
                             notice_once(f"Some answers of {self._task} end while thinking. Try --thinking off.")
                         texts[indices[i]] = postprocess_generated_text(text or "", stops, None)
+                        self.token_counts[asked[i],] = len(tokens), len(prompts[i]) + max(len(tokens) - 1, 0)
                     advance(len(batch))
         return texts
 
@@ -158,6 +170,16 @@ class HarnessModel(Prompter, TemplateLM):
         answer = self.tokenizer.encode(whole.partition(THOUGHT[1])[2], add_special_tokens=False)
         return self.tokenizer.decode(answer, skip_special_tokens=True).lstrip()
 
+    def _count_scored(self, texts: Sequence[str], pairs: Sequence[tuple[list[int], list[int]]], context: int) -> None:
+        """Refuses a request without tokens, whose log-probability of 0 would count as a perfect score."""
+        scored = sum(len(continuation) for _, continuation in pairs)
+        if not scored:
+            raise InputError(
+                f"A passage or an answer of {self._task} has no tokens to score. Remove it from the task's data."
+            )
+        longest = max(len(start) + len(continuation) - 1 for start, continuation in pairs)
+        self.token_counts[request_key(texts)] = scored, min(longest, context)
+
     def _note_truncated(self, count: int) -> None:
         if count:
             notice(
@@ -172,8 +194,7 @@ class HarnessModel(Prompter, TemplateLM):
                 raise InputError(
                     f"{self._task} has an answer of {len(continuation)} tokens. Use a context larger than {context}."
                 )
-            if continuation:
-                sharing[tuple((start + continuation)[-context - 1 : -1]), len(continuation)].append(index)
+            sharing[tuple((start + continuation)[-context - 1 : -1]), len(continuation)].append(index)
         questions = defaultdict(list)  # choices stay in one batch, where an engine may compute their context once
         for tokens, scored in sharing:
             shared = tokens[: len(tokens) - scored + 1]
