@@ -15,6 +15,8 @@ settings.register_profile("woq", derandomize=True, deadline=None, max_examples=6
 settings.load_profile("woq")
 
 DATA_DIR = os.environ.get("WOQ_DATA_DIR")
+SETTINGS = ("WOQ_DATA_DIR", "WOQ_ISA", "WOQ_THREADS", "WOQ_SERVER_TIMEOUT", "GITHUB_STEP_SUMMARY")
+SETTINGS += ("WOQ_API_KEY", "WOQ_TARGET_API_KEY")
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +25,7 @@ def isolated(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     monkeypatch.chdir(tmp_path)
-    for name in ("WOQ_DATA_DIR", "WOQ_ISA", "WOQ_THREADS", "WOQ_API_KEY", "WOQ_SERVER_TIMEOUT", "GITHUB_STEP_SUMMARY"):
+    for name in SETTINGS:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("WOQ_CACHE_DIR", str(tmp_path / ".cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -25,6 +25,7 @@ from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
 LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
+LIBRARIES += ("gguf", "peft", "sentencepiece", "jinja2")
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work)")
 # Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
 UNFINISHED = ".unfinished"
@@ -51,7 +52,7 @@ def small_file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
 
 @functools.cache
 def build_id() -> str:
-    """Our Python, our compiled kernels, and the libraries that have a hand in a score."""
+    """Our Python, our compiled kernels, and the libraries that have a hand in a file or a score."""
     parts = [folder_digest(Path(woqtool.__file__).parent), file_digest(Path(_native.__file__))]
     return xxhash.xxh3_64_hexdigest(repr([*parts, *map(metadata.version, LIBRARIES)]).encode())
 

@@ -77,7 +77,7 @@ def server(llama, packed, monkeypatch):
     server.url = f"http://127.0.0.1:{server.server_port}/v1"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setattr(client, "WAITS", (0,) * 5)
-    monkeypatch.setenv("WOQ_API_KEY", KEY)
+    monkeypatch.setenv("WOQ_TARGET_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield server
     server.shutdown()
@@ -124,7 +124,7 @@ def test_trouble_is_retried_and_then_exits_3(woq, server, llama, monkeypatch, tr
 def test_mistakes_are_told_before_the_run(woq, server, llama):
     command = ("eval", "--task", "fidelity", "--source", llama, "--limit", 1)
     woq(*command[:3], server.url).fails(2, "--source")
-    (result := woq(*command, server.url.replace("//", "//me:secret@"))).fails(2, "WOQ_API_KEY")
+    (result := woq(*command, server.url.replace("//", "//me:secret@"))).fails(2, "WOQ_TARGET_API_KEY")
     assert "secret" not in result.err
     woq("inspect", server.url).fails(2, "woq eval")
     server.names = ["a", "b"]
@@ -132,7 +132,7 @@ def test_mistakes_are_told_before_the_run(woq, server, llama):
     assert woq(*command, server.url.removesuffix("/v1"), "--served-name", "b").code == 0
     server.names, server.after_prompt = ["a"], "<think>"
     woq(*command, server.url, "--task", "chat_fidelity").fails(2, "template")
-    for status, phrase in ((401, "WOQ_API_KEY"), (302, "HTTP 302")):
+    for status, phrase in ((401, "WOQ_TARGET_API_KEY"), (302, "HTTP 302")):
         server.trouble = lambda _, status=status: status
         (result := woq(*command, server.url)).fails(2, phrase)
         assert KEY not in result.err

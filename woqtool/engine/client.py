@@ -1,6 +1,7 @@
 """Requests to an OpenAI-compatible server. The key goes to the URL that was given and nowhere else."""
 
 import http.client
+import ipaddress
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from woqtool.progress import notice_once
 
 T = TypeVar("T")
 
-KEY_VARIABLE = "WOQ_API_KEY"
+KEY_VARIABLE = "WOQ_TARGET_API_KEY"
 SHORTEST_SECRET = 8  # a shorter key is a placeholder, and may be an ordinary word
 TIMEOUT_VARIABLE = "WOQ_SERVER_TIMEOUT"
 TIMEOUT_SECONDS = 120
@@ -57,17 +58,38 @@ def base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
 
+def _proxies(url: str, key: str) -> dict[str, str]:
+    """Returns the environment's proxies that a request to this server may go through.
+
+    A proxy only tunnels HTTPS, but it reads plain HTTP, and so it would see the key.
+    """
+    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    if _is_loopback(str(parts.hostname)) or urllib.request.proxy_bypass(parts.netloc):
+        return {}
+    if key and parts.scheme == "http" and "http" in proxies:
+        raise InputError(
+            f"The proxy in http_proxy would read the key for {url}. Use https, or add {parts.hostname} to no_proxy."
+        )
+    return proxies
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
 class Client:
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+    def __init__(self, url: str, key: str, key_advice: str) -> None:
+        """`key` is empty if there is none. `key_advice` is the way out if the server then asks for one."""
+        self.url, self._key, self._key_advice = url, key, key_advice
         timeout = os.environ.get(TIMEOUT_VARIABLE, "").strip() or str(TIMEOUT_SECONDS)
         if not re.fullmatch(r"\d{1,5}(\.\d+)?", timeout) or not float(timeout):
             raise InputError(f"{TIMEOUT_VARIABLE} must be a number of seconds, such as 300, not {timeout!r}.")
         self._timeout = float(timeout)
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler(_proxies(url, key)))
 
     def ask(self, route: str, body: Mapping[str, Any] | None, read: Callable[[Any], T]) -> T:
         """`read` takes the reply's JSON. If it fails, the reply counts as broken."""
@@ -77,8 +99,10 @@ class Client:
                 return read(self.ask_once(self.url + route, body))
             except urllib.error.HTTPError as error:
                 cause = self._describe(error)
+                if error.code in (401, 403) and self._key:
+                    raise InputError(f"{self.url} refuses the key ({cause}). Correct {KEY_VARIABLE}.") from None
                 if error.code in (401, 403):
-                    raise InputError(f"{self.url} refuses the key ({cause}). Set {KEY_VARIABLE}.") from None
+                    raise InputError(f"{self.url} asks for a key ({cause}). {self._key_advice}") from None
                 if error.code not in PASSING:
                     refusal = Refused(f"{self.url}{route} answers {cause}. Check the URL and --served-name.")
                     refusal.cause = cause

@@ -17,7 +17,8 @@ from woqtool.engine.chat import render_chat
 from woqtool.engine.client import Client, Refused
 from woqtool.engine.interface import Decoding, Tokenizer, Tokens
 from woqtool.engine.outside import RUNTIME_KEYS, OutsideEngine, spans
-from woqtool.engine.sampling import Sampling
+from woqtool.engine.remote_sampling import request_fields
+from woqtool.engine.sampling import Sampling, sampling_defaults
 from woqtool.errors import InputError
 from woqtool.text import some_of
 
@@ -30,6 +31,7 @@ LEAST_TOP = 5  # with fewer, the bound on KL is too loose to gate on
 AS_ID = "token_id:"
 SAMPLE = "The quick brown fox doesn't jump over 12 lazy dogs."
 CONVERSATION = [{"role": "user", "content": SAMPLE}]
+LONGEST_WINDOW = 2**17  # of a repetition penalty, in tokens, where the model states no context
 SPARE_TOKENS = 2  # of the context: one follows the last position that is scored, and the server writes one
 
 
@@ -43,25 +45,27 @@ class Prediction:
 
 
 class RemoteEngine(OutsideEngine):
-    """It has the float model's tokenizer, and its limits unless the server states others."""
+    """It has the float model's tokenizer and sampling settings, and its limits unless the server states others."""
 
     def __init__(
         self,
-        url: str,
+        client: Client,
         served_name: str | None,
         tokenizer: Tokenizer,
         vocabulary: int,
         context: int | None,
         stop_tokens: frozenset[int],
+        generation_config: Mapping[str, Any],
     ) -> None:
-        self.label, self.tokenizer, self.vocabulary, self.stop_tokens = url, tokenizer, vocabulary, stop_tokens
-        self._client = Client(url)
+        self.label, self.tokenizer, self.vocabulary, self.stop_tokens = client.url, tokenizer, vocabulary, stop_tokens
+        self._client, self._generation_config = client, generation_config
         self._name, stated = self._served_model(served_name)
         limits = [limit for limit in (context, stated) if type(limit) is int and limit > 2 * SPARE_TOKENS]
         self.max_context = min(limits) - SPARE_TOKENS if limits else None
         self._sample = tokenizer.encode(SAMPLE)[: self.max_context]
         self._predictions = lru_cache(2 * AT_ONCE)(self._predict)
         self._options: dict[str, Any] = {}
+        self._sampling_fields = lru_cache(self._accepted_fields)
         self._fingerprint = "unknown"
         self._why_no_scores = self._negotiate()
         known = {"engine": "server", "engine_version": self._version(), "served_name": self._quoted(self._name)}
@@ -120,12 +124,8 @@ class RemoteEngine(OutsideEngine):
         return np.array([one.log_probability for one in chosen], np.float32), np.where(is_best, tokens, -1)
 
     def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
-        sampling = Sampling.from_transformers(decoding.sampling, {})
-        options = {"max_tokens": decoding.max_new_tokens, "temperature": sampling.temperature}
-        if not sampling.is_greedy:
-            options |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
-            options["repetition_penalty"] = sampling.repetition_penalty
-            options |= {"min_p": sampling.min_p} if sampling.min_p else {}
+        sampling = Sampling.from_transformers(decoding.sampling, sampling_defaults(self._generation_config))
+        options = {"max_tokens": decoding.max_new_tokens} | self._sampling_fields(sampling)
 
         def write(place: int) -> list[int]:
             seed = int(decoding.random(place).integers(2**31))
@@ -136,6 +136,21 @@ class RemoteEngine(OutsideEngine):
             return tokens[: next(ends, None)]
 
         return _at_once(write, range(len(prompts)))
+
+    def _accepted_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """Finds the fullest way of stating these settings that the server takes."""
+        probe = {"model": self._name, "prompt": self._sample, "max_tokens": 1}
+        for fields in request_fields(sampling, self.max_context or LONGEST_WINDOW):
+            try:
+                self._client.ask("/completions", probe | fields, dict)
+            except Refused as error:
+                cause = error.cause
+            else:
+                return fields
+        raise InputError(
+            f"{self.label} refuses to generate from token ids with the float model's sampling settings ({cause}). "
+            "Score the server's file itself, or serve it with llama-server or vLLM."
+        )
 
     def _served_model(self, wanted: str | None) -> tuple[str, Any]:
         """Its name, and the context that the server states."""

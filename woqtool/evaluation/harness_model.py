@@ -3,7 +3,7 @@
 import json
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from woqtool.engine.chat import render_chat
 from woqtool.engine.interface import Decoding, Engine, Tokens, encode_prompt
+from woqtool.engine.sampling import Sampling, is_plain, sampling_defaults
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.settings import EvalSettings
@@ -53,9 +54,18 @@ class Prompter(LM):
 
 
 class HarnessModel(Prompter, TemplateLM):
-    def __init__(self, engine: Engine, task: str, context: int | None, settings: EvalSettings) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        task: str,
+        context: int | None,
+        settings: EvalSettings,
+        generation_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`generation_config` is the float model's, for a model that has none of its own, such as a GGUF."""
         super().__init__(engine.tokenizer, task)
         self.engine = engine
+        self._generation_config = generation_config
         self._batch_size = settings.batch_size
         self._is_chat = settings.chat
         self._thinking_tokens = THINKING_TOKENS if settings.thinking == "on" else 0
@@ -123,6 +133,9 @@ class HarnessModel(Prompter, TemplateLM):
                 stops, most = [stop for stop in sampling.pop("until") if stop], sampling.pop("max_gen_toks")
                 if not sampling["do_sample"]:
                     sampling.pop("temperature", None)
+                if self._generation_config is not None and is_plain(sampling):
+                    defaults = sampling_defaults(self._generation_config)
+                    sampling = Sampling.from_transformers(sampling, defaults).to_transformers()
                 asked = [requests[index].args[0] for index in indices]
                 prompts = self._prompts(asked, most)
                 most = min(most + self._thinking_tokens, self._context - max(map(len, prompts)))

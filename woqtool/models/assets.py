@@ -126,6 +126,11 @@ class Assets:
         with self._unpacked("generation_config.json") as folder:
             return transformers.GenerationConfig.from_pretrained(folder)
 
+    def sampling_config(self) -> dict[str, Any]:
+        """Returns the generation settings that transformers gives the loaded model, apart from its own defaults."""
+        config = self.generation_config() or transformers.GenerationConfig.from_model_config(self.config)
+        return config.to_diff_dict()
+
     @cached_property
     def config_with_defaults(self) -> dict[str, Any]:
         return json.loads(self.config.to_json_string(use_diff=False))

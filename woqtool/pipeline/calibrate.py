@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +33,13 @@ from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
 from woqtool.models.source import SourceModel
 from woqtool.models.torch_threads import use_threads
+from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.memory_estimate import MemoryEstimate
-from woqtool.pipeline.self_text import can_write, sample_text
+from woqtool.pipeline.self_text import sample_text, widest_copy
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.pipeline.sizing import Plan, fitted, forms_of
 from woqtool.pipeline.write import rehearse, require_room, write_file
-from woqtool.progress import notice, status
+from woqtool.progress import notice, notice_once, status
 from woqtool.quant.floats import to_float32
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime
@@ -49,9 +50,15 @@ QUICK_WINDOW = 256
 
 
 def write_calibrated(
-    source: SourceModel, plan: Plan, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
+    source: SourceModel,
+    plan: Plan,
+    settings: QuantizeSettings,
+    output: Path,
+    runtime: Runtime,
+    force: bool,
+    required: Effort | None = None,
 ) -> Plan:
-    """Returns the plan as it was carried out."""
+    """Returns the plan as it was carried out. Without a `required` effort, the free memory decides it."""
     device, cache = solver_device(settings.solver_device), Cache()
     use_threads(runtime.threads)
     module, is_quick = METHODS[settings.method].module, METHODS[settings.method].is_quick
@@ -63,20 +70,19 @@ def write_calibrated(
     length, written = windows.shape[1], _windows_to_write(source, settings, len(windows))
     estimate = MemoryEstimate(source, plan.file_bytes, len(windows) + written, length)
     require_room(source, plan, output)
-    by_block = _tunes_by_block(settings, estimate)
-    spare, on_device = _require_memory(estimate, by_block, settings.solver_device, source.label)
+    effort = required or affordable_effort(source, settings)
+    spare, on_device = _require_memory(estimate, effort.by_block, settings.solver_device, source.label)
     # Which of the unfinished work is an earlier attempt's, only the fingerprint will tell.
     _require_disk(estimate, spare, cache, already=cache.unfinished_bytes())
 
     fingerprint = rehearse(source, plan, runtime)
-    key = ["calibration", fingerprint, plan.settings, _record(windows)]
+    key = ["calibration", fingerprint, plan.settings, _record(windows), required, runtime.isa, runtime.threads]
     with cache.entry(key, UNFINISHED) as folder:
         _require_disk(estimate, spare, cache, already=size_of(folder))
-        if written and not _adds_own_text(source, settings, len(windows), Workspace(folder, 0)):
-            notice("There was too little memory for the model to write text of its own, so it learns from yours alone.")
-            written = 0
+        effort = _first_attempts_effort(Workspace(folder, 0), effort)
+        written = written if effort.copy_bits else 0
         if written:
-            own = sample_text(source, fingerprint, settings, (written, length), runtime, cache)
+            own = sample_text(source, fingerprint, settings, (written, length), runtime, cache, effort.copy_bits)
             windows = np.concatenate([windows, own])
         record = _record(windows)
         record |= {"self_samples": written} if 0 < written < len(windows) else {}
@@ -87,8 +93,7 @@ def write_calibrated(
                 spare, on_device = _require_memory(estimate, True, settings.solver_device, source.label)
                 _require_disk(estimate, spare, cache, already=size_of(folder))
             workspace = Workspace(folder / record["calibration_digest"], spare, on_device)
-            by_block = _keep_course(workspace, by_block)
-            record |= {"tune_by": "block" if by_block else "model"} if METHODS[settings.method].learns else {}
+            record |= {"tune_by": "block" if effort.by_block else "model"} if METHODS[settings.method].learns else {}
             ids = torch.from_numpy(windows)
             job = Job(
                 network,
@@ -97,7 +102,7 @@ def write_calibrated(
                 workspace,
                 settings.sym_range,
                 settings.seed,
-                by_block,
+                effort.by_block,
                 settings.solves_ends,
                 is_quick,
             )
@@ -114,6 +119,13 @@ def write_calibrated(
         remove(folder)
     cache.trim()
     return plan
+
+
+def affordable_effort(source: SourceModel, settings: QuantizeSettings) -> Effort:
+    """Returns the most that the free memory allows. Raises MachineError if that is less than the user asked for."""
+    fullest = Effort.fullest(settings)
+    by_block = fullest.by_block or not _fits_whole_steps(source, settings)
+    return Effort(by_block, _copy_bits(source, settings, fullest.copy_bits) if fullest.copy_bits else None)
 
 
 def _quantized(plan: Plan) -> dict[str, AnyLayer]:
@@ -173,18 +185,18 @@ def _require_disk(estimate: MemoryEstimate, spare_memory: int, cache: Cache, alr
     require_disk(cache.folder, estimate.disk(spare_memory) - already, "Calibration", way_out)
 
 
-def _keep_course(workspace: Workspace, by_block: bool) -> bool:
-    """A later attempt may find more memory or less, and must write the same bytes."""
-    if not workspace.has("by block"):
-        workspace.save_value("by block", by_block)
-    earlier = workspace.load_value("by block")
-    if by_block and not earlier:
+def _first_attempts_effort(workspace: Workspace, affordable: Effort) -> Effort:
+    """A later attempt may find more memory or less, and must write the same bytes as the first one would have."""
+    if not workspace.has("effort"):
+        workspace.save_value("effort", asdict(affordable))
+    earlier = Effort(**workspace.load_value("effort"))
+    if affordable.by_block and not earlier.by_block:
         raise MachineError(
             "An earlier attempt began to tune the whole model, and there is no longer the memory for that. "
             "Free some to go on, or start again with --tune-by block."
         )
-    if earlier and not by_block:
-        notice("An earlier attempt began to tune by block, and this one goes on so.")
+    if earlier != affordable:
+        notice("An earlier attempt had another amount of free memory, and this one goes on as that one began.")
     return earlier
 
 
@@ -194,7 +206,7 @@ def _window_length(source: SourceModel, settings: QuantizeSettings) -> int:
         return min(QUICK_WINDOW, limit or QUICK_WINDOW)
     if limit is None or settings.seq_len <= limit:
         return settings.seq_len
-    notice(f"{source.label} takes at most {limit} tokens, so that is the length of a calibration window.")
+    notice_once(f"{source.label} takes at most {limit} tokens, so that is the length of a calibration window.")
     return limit
 
 
@@ -218,27 +230,31 @@ def _windows_to_write(source: SourceModel, settings: QuantizeSettings, given: in
     return given // 2
 
 
-def _adds_own_text(source: SourceModel, settings: QuantizeSettings, given: int, workspace: Workspace) -> bool:
-    """Text that wasn't asked for is left out if memory is short. The first attempt decides, as in `_keep_course`."""
-    if not given or settings.self_samples:
-        return True
-    if not workspace.has("own text"):
-        workspace.save_value("own text", can_write(source, settings))
-    return workspace.load_value("own text")
+def _copy_bits(source: SourceModel, settings: QuantizeSettings, widest: int) -> int | None:
+    """Text that the user didn't ask for is left out if no copy of the model fits in memory."""
+    try:
+        bits = widest_copy(source, settings)
+    except MachineError:
+        if settings.calibration == SELF or settings.self_samples:
+            raise
+        notice("There is too little memory for the model to write text of its own, so it learns from yours alone.")
+        return None
+    if bits != widest:
+        notice(f"A copy of the model at {widest} bits doesn't fit in memory, so one at {bits} bits writes the text.")
+    return bits
 
 
-def _tunes_by_block(settings: QuantizeSettings, estimate: MemoryEstimate) -> bool:
-    if not METHODS[settings.method].learns or settings.tune_by == "block":
-        return True
+def _fits_whole_steps(source: SourceModel, settings: QuantizeSettings) -> bool:
+    # Neither the file's size nor the number of windows has a part in a step's memory.
+    needed = MemoryEstimate(source, 0, 1, _window_length(source, settings)).whole_model
     name = settings.solver_device
-    room = _free_memory(name)
-    if estimate.whole_model <= room:
-        return False
-    shortage = f"A whole-model step needs {human_bytes(estimate.whole_model)}, and {name} has {human_bytes(room)} free"
+    if needed <= (room := _free_memory(name)):
+        return True
+    shortage = f"A whole-model step needs {human_bytes(needed)}, and {name} has {human_bytes(room)} free"
     if settings.tune_by == "model":
         raise MachineError(f"{shortage}. Use --tune-by block.")
     notice(f"{shortage}, so the model is tuned by block.")
-    return True
+    return False
 
 
 def _costs(job: Job, forms: Forms, calibrated: bool) -> dict[str, list[float]]:

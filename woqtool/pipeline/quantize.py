@@ -16,6 +16,7 @@ from woqtool.formats.table import assess_all
 from woqtool.models.locate import locate
 from woqtool.models.model_files import CONFIG
 from woqtool.option import flag_of
+from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.output import checkpoint_path, ready_option, require_not_input
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice
@@ -92,15 +93,21 @@ def quantize_model(
 
 
 def make_checkpoint(
-    source: "SourceModel", plan: Any, settings: QuantizeSettings, output: Path, runtime: Runtime, force: bool
+    source: "SourceModel",
+    plan: Any,
+    settings: QuantizeSettings,
+    output: Path,
+    runtime: Runtime,
+    force: bool,
+    effort: Effort | None = None,
 ) -> "AnyPlan":
-    """Returns the plan as it was carried out."""
+    """Returns the plan as it was carried out. Without an `effort`, the free memory decides it."""
     from woqtool.pipeline.write import write_file
 
     if settings.needs_text:
         from woqtool.pipeline.calibrate import write_calibrated
 
-        return write_calibrated(source, plan, settings, output, runtime, force)
+        return write_calibrated(source, plan, settings, output, runtime, force, effort)
     write_file(source, plan, output, runtime, force)
     return plan
 

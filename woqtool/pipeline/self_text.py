@@ -1,7 +1,6 @@
 """`--calibration self`: text that the model writes itself, so that it fits the model's languages and chat format."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 
@@ -20,15 +19,15 @@ from woqtool.files import require_disk
 from woqtool.models.assets import Assets
 from woqtool.models.engines import load_checkpoint_engine
 from woqtool.models.source import SourceModel
+from woqtool.pipeline.effort import COPY_WIDTHS
 from woqtool.pipeline.plan import plan_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.write import write_file
 from woqtool.progress import notice, progress
-from woqtool.runtime.hardware import available_memory
+from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime, RuntimeOptions
 from woqtool.text import human_bytes
 
-COPY_WIDTHS = (8, 4, 3)  # a plainly rounded int2 copy writes no language at all
 COPY_MEMORY_SHARE = 0.7
 MOST_BATCH = 64
 KV_CACHE_BYTES = 1_500_000_000  # in 16 bits
@@ -40,48 +39,49 @@ Shape = tuple[int, int]  # so many windows, of so many tokens
 
 
 def sample_text(
-    source: SourceModel, fingerprint: str, settings: QuantizeSettings, shape: Shape, runtime: Runtime, cache: Cache
+    source: SourceModel,
+    fingerprint: str,
+    settings: QuantizeSettings,
+    shape: Shape,
+    runtime: Runtime,
+    cache: Cache,
+    bits: int | None = None,
 ) -> NDArray[np.int64]:
-    """Each batch is cached as it is finished."""
+    """A copy of the model at `bits` writes it, by default the widest that fits. Each finished batch is cached."""
+    bits = bits or widest_copy(source, settings)
     files = small_file_digests(source.assets.files)
-    key = ["self", fingerprint, files, shape, settings.seed, settings.skip, runtime.isa]
+    key = ["self", fingerprint, files, shape, settings.seed, settings.skip, bits, runtime.isa, runtime.threads]
 
-    def make() -> tuple[int, list[list[int]]]:
-        plan = _largest_copy(source, settings)
-        bits, way_out = plan.settings["bits"], "move the cache with WOQ_CACHE_DIR"
-        require_disk(cache.folder, plan.file_bytes, "The copy that writes the text", way_out)
+    def make() -> list[list[int]]:
+        plan = _plan_copy(source, settings, bits)
+        require_memory(plan.file_bytes, "The copy that writes the text", "Close other programs.")
+        require_disk(
+            cache.folder, plan.file_bytes, "The copy that writes the text", "move the cache with WOQ_CACHE_DIR"
+        )
         with cache.scratch(["copy", fingerprint]) as folder:  # the system's temporary folder is often memory
             write_file(source, plan, folder / "copy", runtime)
             options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
             engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
-            return bits, _sample(
-                engine, source.assets, shape, settings.seed, lambda at, f: cache.value([key, bits, at], f)
-            )
+            return _sample(engine, source.assets, shape, settings.seed, lambda at, f: cache.value([key, at], f))
 
-    bits, windows = cache.value(key, make)
-    if bits != COPY_WIDTHS[0]:
-        notice(f"An 8-bit copy of the model didn't fit in memory, so a {bits}-bit one wrote the text.")
-    return np.array(windows, np.int64)
+    return np.array(cache.value(key, make), np.int64)
 
 
-def can_write(source: SourceModel, settings: QuantizeSettings) -> bool:
-    with suppress(MachineError):
-        _largest_copy(source, settings)
-        return True
-    return False
-
-
-def _largest_copy(source: SourceModel, settings: QuantizeSettings) -> Manifest:
+def widest_copy(source: SourceModel, settings: QuantizeSettings) -> int:
+    """Returns the width of the widest copy that fits in memory. Raises MachineError if none does."""
     room = COPY_MEMORY_SHARE * available_memory()
     for bits in COPY_WIDTHS:
-        group_size = "auto" if bits == 8 else 32
-        plan = plan_checkpoint(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
-        if plan.file_bytes <= room:
-            return plan
+        if (size := _plan_copy(source, settings, bits).file_bytes) <= room:
+            return bits
     raise MachineError(
-        f"To write its own calibration text, {source.label} needs {human_bytes(plan.file_bytes)} of memory, and "
+        f"To write its own calibration text, {source.label} needs {human_bytes(size)} of memory, and "
         f"{human_bytes(room)} can be spared. A file for --calibration, with --self-samples 0, needs only one block."
     )
+
+
+def _plan_copy(source: SourceModel, settings: QuantizeSettings, bits: int) -> Manifest:
+    group_size = "auto" if bits == 8 else 32
+    return plan_checkpoint(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
 
 
 def _openings(assets: Assets, length: int, count: int) -> list[list[int]]:

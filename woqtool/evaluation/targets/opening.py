@@ -1,6 +1,6 @@
 """Tells what a user has named."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -22,10 +22,14 @@ def open_target(
     adapter: str | Path | None = None,
     source: Callable[[], ModelFiles] | None = None,
     served_name: str | None = None,
+    beside: Iterable[object] = (),
 ) -> Target:
-    """`adapter` belongs to a float model: a quantized one has its own merged already. `source` finds a server's."""
+    """`adapter` belongs to a float model: a quantized one has its own merged already. `source` finds a server's.
+
+    `beside` has the run's other models that a bare API key could be meant for.
+    """
     if is_url(model):
-        return ServerTarget(str(model), served_name, source or _no_source)
+        return ServerTarget.at(str(model), served_name, source or _no_source, beside)
     if served_name is not None:
         raise InputError(f"--served-name is for a server's URL, and {model} is none. Leave it out.")
     path = Path(model).expanduser()
@@ -42,12 +46,16 @@ def open_target(
 
 
 def open_quantized(
-    model: str | Path, source: Callable[[], ModelFiles] | None = None, served_name: str | None = None
+    model: str | Path,
+    source: Callable[[], ModelFiles] | None = None,
+    served_name: str | None = None,
+    beside: Iterable[object] = (),
 ) -> Quantized:
     path = Path(model).expanduser()
     is_hub_id = str(model).count("/") == 1 and not path.parent.exists()
     is_named = is_url(model) or path.is_dir() or is_hub_id or GGUF_ON_HUB.fullmatch(str(model))
-    target = open_target(model, None, source, served_name) if is_named or served_name or _is_gguf(path) else None
+    is_other_kind = is_named or served_name or _is_gguf(path)
+    target = open_target(model, None, source, served_name, beside) if is_other_kind else None
     if isinstance(target, FloatTarget) and not path.is_dir():
         raise InputError(f"{model} is a float model. Make a checkpoint of it with `woq quantize {model}`.")
     return target if isinstance(target, Quantized) else CheckpointTarget(path)

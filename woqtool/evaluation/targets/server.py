@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from woqtool.cache import Cache
-from woqtool.engine.client import Refused, base_url
+from woqtool.engine.api_keys import key_digest, key_for, key_with_digest, missing_key_advice
+from woqtool.engine.client import Client, Refused, base_url
 from woqtool.engine.interface import Tokenizer, stop_tokens
 from woqtool.engine.remote import RemoteEngine
 from woqtool.errors import InputError
@@ -30,10 +31,17 @@ class ServerTarget(Quantized):
     engines = Engines("a server", "auto", (), ())
     has_weights = False
 
-    def __init__(self, url: str, served_name: str | None, source: Callable[[], ModelFiles], run: str = "") -> None:
+    def __init__(self, url: str, served_name: str | None, source: Callable[[], ModelFiles], key: str, run: str) -> None:
         """What a server has may change at any time, so its scores are cached for one `run` only."""
-        self.label, self._served_name, self._source = base_url(url), served_name, source
-        self._run = run or secrets.token_hex(16)
+        self.label, self._served_name, self._source, self._key, self._run = url, served_name, source, key, run
+
+    @classmethod
+    def at(
+        cls, url: str, served_name: str | None, source: Callable[[], ModelFiles], beside: Iterable[object]
+    ) -> "ServerTarget":
+        """`beside` has the run's other models that a bare API key could be meant for."""
+        url = base_url(url)
+        return cls(url, served_name, source, key_for(url, beside), secrets.token_hex(16))
 
     @cached_property
     def _files(self) -> ModelFiles:
@@ -46,7 +54,8 @@ class ServerTarget(Quantized):
         assets = Assets(self._files.undeclared()[0], self._files.label)
         stops = stop_tokens((assets.generation_config() or assets.text_config).eos_token_id, assets.tokenizer)
         sizes = assets.text_config.vocab_size, assets.max_context
-        return RemoteEngine(self.label, self._served_name, assets.tokenizer, *sizes, stops)
+        client = Client(self.label, self._key, missing_key_advice(self.label))
+        return RemoteEngine(client, self._served_name, assets.tokenizer, *sizes, stops, assets.sampling_config())
 
     @cached_property
     def _template_difference(self) -> str | None:
@@ -94,13 +103,12 @@ class ServerTarget(Quantized):
         return {}
 
     def shipment(self) -> Shipment:
-        return shipment_of(
-            self._files, self._files.small_files, partial(_reopen, self.label, self._served_name, self._run)
-        )
+        reopen = partial(_reopen, self.label, self._served_name, key_digest(self._key, self._run), self._run)
+        return shipment_of(self._files, self._files.small_files, reopen)
 
     def require_unchanged(self) -> None:
         """There is no telling."""
 
 
-def _reopen(url: str, served_name: str | None, run: str, files: ModelFiles) -> Target:
-    return ServerTarget(url, served_name, lambda: files, run)
+def _reopen(url: str, served_name: str | None, digest: str, run: str, files: ModelFiles) -> Target:
+    return ServerTarget(url, served_name, lambda: files, key_with_digest(digest, run, url), run)

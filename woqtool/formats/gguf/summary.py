@@ -9,6 +9,7 @@ from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import IMPORTED, METADATA_KEY
 from woqtool.checkpoint.summary import summarize
 from woqtool.errors import Unsupported
+from woqtool.formats.gguf.metadata import SAMPLING
 from woqtool.formats.gguf.reader import GgufFile
 from woqtool.progress import notice_once, progress
 from woqtool.quant.floats import BF16
@@ -48,6 +49,12 @@ def summarize_gguf(file: GgufFile) -> dict[str, Any]:
 def plain_keys(file: GgufFile) -> dict[str, Any]:
     """All but the vocabulary and such lists."""
     return {key: value for key, value in file.keys.items() if not isinstance(value, list) and key != METADATA_KEY}
+
+
+def stated_sampling(file: GgufFile) -> dict[str, Any]:
+    """Returns the file's sampling settings under the names that a generation config has for them."""
+    found = {ours: file.key(f"general.sampling.{theirs}", kind) for ours, (theirs, kind) in SAMPLING.items()}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def damaged_tensors(file: GgufFile) -> list[str]:
