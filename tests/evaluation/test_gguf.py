@@ -47,7 +47,7 @@ def test_an_export_scores_as_its_checkpoint_does(llama, packed, passages, engine
 @ggufs.needs_bindings
 def test_llama_cpp_generates_and_scores_long_sequences_as_the_decoded_weights_do(tmp_path):
     source = tiny.save("llama", tmp_path / "model", max_position_embeddings=2048)
-    target = open_target(woqtool.quantize(source, gguf_type="F16", head_bits=None).path)
+    target = open_target(woqtool.quantize(source, gguf_type="F16", head_bits="none").path)
     theirs, ours = (target.load(RuntimeOptions(engine=engine)) for engine in ("llama.cpp", "torch"))
     long = tiny.tokenizer().encode(TEXT)[:1100]
     sequences, scored = [long[:9], long[:9], long, [*long[:700], 5]], [2, 9, 600, 3]
@@ -58,7 +58,7 @@ def test_llama_cpp_generates_and_scores_long_sequences_as_the_decoded_weights_do
 @ggufs.needs_bindings
 @ggufs.needs_llama_cpp
 def test_the_kl_is_llama_perplexitys(wide, ours):
-    woqtool.quantize(wide, "float.gguf", gguf_type="F16", head_bits=None)
+    woqtool.quantize(wide, "float.gguf", gguf_type="F16", head_bits="none")
     Path("text").write_text(TEXT, encoding="utf-8")
     common = ("-f", "text", "-c", 128, "-b", 128, "--chunks", 8, "--no-escape", "-t", 1, "--save-all-logits", "logits")
     sides = []
@@ -124,7 +124,7 @@ def test_a_sound_file_of_each_family_has_no_finding(name, tmp_path):
     ],
 )
 def test_llama_quantizes_files_have_no_finding(wide, kind):
-    woqtool.quantize(wide, "float.gguf", gguf_type="F16", head_bits=None)  # whose record llama-quantize copies
+    woqtool.quantize(wide, "float.gguf", gguf_type="F16", head_bits="none")  # whose record llama-quantize copies
     ggufs.llama_cpp("llama-quantize", "float.gguf", "theirs.gguf", kind)
     assert not findings("theirs.gguf", wide, "llama.cpp" if importlib.util.find_spec("llama_cpp") else "torch")
 

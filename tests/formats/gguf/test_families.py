@@ -53,7 +53,7 @@ def logits(path, engine, tokens=TOKENS):
 
 
 def test_it_has_the_converters_tensors_and_keys(folders, converted, name):
-    ours = open_file(woqtool.quantize(folders[name], gguf_type="F16", head_bits=None).path)
+    ours = open_file(woqtool.quantize(folders[name], gguf_type="F16", head_bits="none").path)
     theirs, source = open_file(folders[name].with_suffix(".theirs")), open_target(folders[name]).model
     assert ours.architecture == theirs.architecture and ours.tensors.keys() == theirs.tensors.keys()
     for tensor in theirs.tensors:
@@ -64,7 +64,7 @@ def test_it_has_the_converters_tensors_and_keys(folders, converted, name):
 
 @pytest.mark.parametrize("engine", ["torch", pytest.param("llama.cpp", marks=ggufs.needs_bindings)])
 def test_its_logits_are_transformers(folders, name, engine):
-    path = woqtool.quantize(folders[name], gguf_type="F16", head_bits=None).path
+    path = woqtool.quantize(folders[name], gguf_type="F16", head_bits="none").path
     model = families.auto_class(name).from_pretrained(folders[name]).requires_grad_(False)
     for tokens in (TOKENS, TOKENS * 2) if name in CHANGES else (TOKENS,):
         expected = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()

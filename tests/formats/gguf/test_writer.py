@@ -56,7 +56,7 @@ def test_the_gguf_package_reads_our_values(tmp_path, bits, scheme):
 def test_llama_cpp_computes_the_same_perplexity(name, tmp_path):
     """Wide weights make the perplexity depend on every detail, such as the order of Q's and K's rows."""
     source = save(MODELS[name][0], tmp_path / "model", initializer_range=0.15, **MODELS[name][1])
-    options = {"head_bits": None, "skip": "*.0.mlp.c_fc"} if name == "gpt2" else {}
+    options = {"head_bits": "none", "skip": "*.0.mlp.c_fc"} if name == "gpt2" else {}
     woqtool.export(path := woqtool.quantize(source, **options).path, "out.gguf", format="gguf")
     tokens = their_tokens(tmp_path)
     assert tokens == tiny.tokenizer().encode(TEXT)
