@@ -3,6 +3,7 @@
 import glob
 import itertools
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,8 @@ import psutil
 
 from woqtool.errors import ChangedError, MachineError
 from woqtool.text import human_bytes
+
+PARTIAL_ENDING = re.compile(r"([0-9]{1,9})-[0-9a-f]{8}\.partial")  # the id of the process that wrote it, and a token
 
 
 def file_state(path: Path) -> tuple[int, ...] | None:
@@ -44,7 +47,7 @@ class Watch:
 def free_name(path: Path) -> Path:
     """`path`, or the first of path-2, path-3 and so on that doesn't exist."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
+    return next(candidate for candidate in itertools.chain([path], numbered) if not os.path.lexists(candidate))
 
 
 def size_of(path: Path) -> int:
@@ -69,35 +72,38 @@ def require_disk(path: Path, needed: int, purpose: str, way_out: str) -> None:
 
 
 @contextmanager
-def atomic_path(path: Path, may_replace: Callable[[], bool] = lambda: True) -> Iterator[Path]:
-    """Where to make a file or a folder. `path` appears whole or not at all, and an older one survives until then.
-    `may_replace` is asked at the end, since something may have been put there meanwhile."""
+def partial_path(path: Path) -> Iterator[Path]:
+    """Yields a hidden name beside `path` for unfinished work, and removes whatever is left there afterwards."""
     path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{path.name[:50]}."
     for stale in path.parent.glob(f"{glob.escape(prefix)}*.partial"):  # what kill -9 left behind
-        owner = stale.name.removeprefix(prefix).partition("-")[0]
-        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+        owner = PARTIAL_ENDING.fullmatch(stale.name.removeprefix(prefix))
+        if owner and not psutil.pid_exists(int(owner[1])):
             remove(stale)
     partial = path.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
         yield partial
-        for file in filter(Path.is_file, partial.rglob("*") if partial.is_dir() else [partial]):
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
-        if path.exists() and not may_replace():
-            instead = partial.rename(free_name(path))
-            raise ChangedError(f"{path} was written while woq worked, and is kept. woq's result is {instead}.")
-        if partial.is_dir() and path.exists():  # no system call replaces a folder that has files
-            old = path.rename(partial.with_suffix(".old"))
-            try:
-                partial.rename(path)
-            finally:
-                remove(old) if path.exists() else old.rename(path)
-        else:
-            partial.replace(path)
     finally:
         remove(partial)
+
+
+def sync(file: Path) -> None:
+    with file.open("rb+") as opened:
+        os.fsync(opened.fileno())
+
+
+@contextmanager
+def atomic_path(path: Path, may_replace: Callable[[], bool] = lambda: True) -> Iterator[Path]:
+    """Yields where to make a file. `path` appears whole or not at all, and an older one survives until then.
+    `may_replace` is asked at the end, since something may have been put there meanwhile."""
+    with partial_path(path) as partial:
+        yield partial
+        sync(partial)
+        if os.path.lexists(path) and not may_replace():
+            instead = partial.rename(free_name(path.absolute()))
+            raise ChangedError(f"{path} was written while woq worked, and is kept. woq's result is {instead}.")
+        partial.replace(path)
 
 
 @contextmanager

@@ -197,12 +197,11 @@ def test_outputs_appear_whole_and_replace_only_exports(woq, packed, llama, tmp_p
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "é/a b").dtype == torch.bfloat16
     (tmp_path / "é/a b/model-int3.safetensors").write_text("mine")
     woq("export", packed, "--format", "gguf", "-o", "é/a b/model-int3.safetensors", "--force").fails(2, "not a GGUF")
-    woq(*command, ".").fails(2, "-o export")
     (tmp_path / "disk").mkdir()
     (tmp_path / "link").symlink_to("disk")
     assert woq(*command, "link").code == 0 and (tmp_path / "disk/config.json").exists()
     for folder in ("é/a b", llama):
-        woq(*command, folder, "--force").fails(2, "didn't export")
+        woq(*command, folder, "--force").fails(2, "no record", "-o export")
     woq(*command, packed.parent, "--force").fails(2, "holds it")
     woq("export", packed, "--format", "gguf", "-o", packed, "--force").fails(2, "is the checkpoint")
 

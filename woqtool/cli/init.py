@@ -1,3 +1,4 @@
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,8 @@ from woqtool.cli import options
 from woqtool.cli.output import print_json, say
 from woqtool.errors import InputError
 from woqtool.files import write_text
+from woqtool.owned import OwnedFiles
+from woqtool.progress import notice
 
 RECIPES = Path(_native.__file__).parent / "recipes"  # the build installs them beside the compiled module
 SCHEMA = "recipe.schema.json"
@@ -32,14 +35,23 @@ def init(
     if recipe is None:
         raise InputError(f"There is no bundled recipe {name!r}. Choose among {', '.join(bundled)}.")
     target = Path(recipe.name)
-    if target.exists() and not force:
+    if os.path.lexists(target) and not force:
         raise InputError(f"{target} exists. Pass --force to replace it.")
     write_text(target, recipe.read_text(encoding="utf-8"))
-    if force or not Path(SCHEMA).exists():
-        from woqtool.gate.schema import json_schema
-
-        write_text(Path(SCHEMA), json_schema())
+    _write_schema()
     if json:
         print_json({"path": str(target), "schema": SCHEMA})
     else:
         say(f"Wrote {target}. Next: woq run {shlex.quote(str(target))}")
+
+
+def _write_schema() -> None:
+    """--force is about the recipe, so it doesn't replace a schema that the user wrote or changed."""
+    from woqtool.gate.schema import json_schema
+
+    output, schema = OwnedFiles(Path(), SCHEMA, "work in another folder"), json_schema().encode()
+    if not (conflict := output.conflict([SCHEMA])):
+        with output.writing() as folder:
+            (folder / SCHEMA).write_bytes(schema)
+    elif not Path(SCHEMA).is_file() or Path(SCHEMA).read_bytes() != schema:
+        notice(f"{conflict}, so it is kept. Move it away to get this version's schema.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from woqtool.errors import InputError, first_line
+from woqtool.evaluation.cells import Cell, Number
 
 MAX_DATA_BYTES = 512_000_000
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
@@ -37,7 +38,7 @@ def find_data(task: str, given: Mapping[str, Path]) -> Path | None:
 
 
 def read_records(path: Path, task: str) -> list[Record]:
-    """Plain text is a record a line, or for wikitext a record an article."""
+    """Plain text is a record a line, or for wikitext a record an article. A table's cells are all text."""
     if path.suffix.lower() in RECORD_SUFFIXES:
         records = _structured_records(path)
     elif task == "wikitext":
@@ -110,7 +111,7 @@ def _structured_records(path: Path) -> list[Record]:
 def _json_values(text: str, path: Path) -> list[Any]:
     """One after another, on one line each or on several."""
     values: list[Any] = []
-    decoder, position = json.JSONDecoder(), 0
+    decoder, position = json.JSONDecoder(parse_float=Number), 0
     while (position := _after_spaces(text, position)) < len(text):
         try:
             value, end = decoder.raw_decode(text, position)
@@ -149,17 +150,10 @@ def _table_records(text: str, usual_delimiter: str, path: Path) -> list[Record]:
                 f"Record {number} of {path} has {len(row)} fields, and the header has {len(rows[0])}. "
                 f"Separate fields with {delimiter!r}, and quote those that contain it."
             )
-    columns = {name.strip(): _typed(name, cells) for name, *cells in zip(*rows, strict=True)}
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-
-def _typed(name: str, cells: list[str]) -> list[Any]:
-    """A column of nothing but numbers or JSON lists is that, as a task's labels and choices must be."""
-    try:
-        values = [json.loads(cell) for cell in cells]
-    except (ValueError, RecursionError):
-        return cells
-    return cells if name.strip().lower() == "text" or any(isinstance(value, str) for value in values) else values
+    names = [name.strip() for name in rows[0]] if rows else []
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise InputError(f"{path} has two columns named {twice}. Rename or remove one.")
+    return [dict(zip(names, map(Cell, row), strict=True)) for row in rows[1:]]
 
 
 def _parquet_records(path: Path) -> list[Record]:

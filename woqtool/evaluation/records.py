@@ -1,14 +1,13 @@
 """The record shapes of fine-tuning data sets, as text or as a conversation."""
 
-import ast
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
 from itertools import cycle
 from typing import Any
 
 from woqtool.engine.chat import Message
+from woqtool.evaluation.cells import Cell, as_typed, parse_structure
 
 TEXT_FIELDS = ("text", "content")
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "data")
@@ -27,6 +26,7 @@ ANSWER_FIELDS = (
     "answers",
 )
 SYSTEM_FIELDS = ("system", "system_prompt")
+LIST_FIELDS = (*CHAT_FIELDS, "tools", "history", "answers", "targets")
 ROLES = {
     "human": "user",
     "prompter": "user",
@@ -50,9 +50,9 @@ class Conversation:
 
 def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
     """None if it has no known shape. A table gives every record all its columns, so an empty field isn't there."""
-    named = {key.strip().lower(): value for key, value in record.items()}
+    named = {key.strip().lower(): _unpacked(key.strip().lower(), value) for key, value in record.items()}
     fields = {key: value for key, value in named.items() if value not in (None, "", [])}
-    system: list[Message] = [{"role": "system", "content": text} for text in _values(fields, SYSTEM_FIELDS)[:1]]
+    system: list[Message] = [{"role": "system", "content": _text(text)} for text in _values(fields, SYSTEM_FIELDS)[:1]]
     tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
     chats = [_turns(value) for value in _values(fields, CHAT_FIELDS)]
     if messages := next(filter(None, chats), None):
@@ -63,10 +63,10 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
         return fields["text"]
     asked, answers = next((name for name in QUESTION_FIELDS if name in fields), None), _values(fields, ANSWER_FIELDS)
     if answers and (asked or isinstance(answers[0], list)):
-        question = fields.get(str(asked), [])
+        question = _text(fields.get(str(asked), []))
         if isinstance(question, str):
             context = _values(fields, tuple(name for name in CONTEXT_FIELDS if name != asked))
-            question = "\n\n".join(map(str, [question, *context]))
+            question = "\n\n".join(str(_text(part)) for part in (question, *context))
         start, end = _messages(question, "user") or [], _messages(_first(answers[0]), "assistant")
         if not end:
             return None
@@ -82,6 +82,23 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
     return "" if any(name in named and name not in fields for name in known) else None
 
 
+def _unpacked(name: str, value: Any) -> Any:
+    """A table's cell stays as typed, unless it holds messages, or its column is one that can only hold a list."""
+    if not isinstance(value, Cell):
+        return value
+    found = parse_structure(value) if name != "text" else None
+    if found is not None and name in LIST_FIELDS:
+        return found
+    turns = found if isinstance(found, list) else [found]
+    has_speakers = turns and all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
+    return found if has_speakers and _messages(found, "user") else str(value)
+
+
+def _text(value: Any) -> Any:
+    """Gives a number or a truth value as the file spells it, and anything else as it is."""
+    return as_typed(value) if isinstance(value, int | float | date) else value
+
+
 def _values(fields: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
     return [fields[name] for name in names if name in fields]
 
@@ -95,7 +112,7 @@ def _history(fields: Mapping[str, Any]) -> list[Message]:
     pairs = fields["history"] if isinstance(fields.get("history"), list) else []
     pairs = [pair for pair in pairs if isinstance(pair, list) and len(pair) == 2]
     return [
-        {"role": role, "content": text}
+        {"role": role, "content": _text(text)}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
@@ -104,15 +121,13 @@ def _history(fields: Mapping[str, Any]) -> list[Message]:
 def _first(answers: Any) -> Any:
     """Of several right answers, as SQuAD lists them."""
     answers = answers["text"] if isinstance(answers, Mapping) and isinstance(answers.get("text"), list) else answers
-    return answers[0] if isinstance(answers, list) and answers and isinstance(answers[0], str) else answers
+    return answers[0] if isinstance(answers, list) and answers and isinstance(_text(answers[0]), str) else answers
 
 
 def _turns(value: Any) -> list[Message] | None:
     """None unless it is a conversation: a field of such a name may as well hold an id or a flag."""
-    if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell, as JSON or as pandas writes it
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return _turns(parse(value))
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = parse_structure(value)
     if isinstance(value, Mapping) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
     if not isinstance(value, list):
@@ -126,15 +141,15 @@ def _turns(value: Any) -> list[Message] | None:
 
 def _messages(turns: Any, role: str) -> list[Message] | None:
     """A lone text is one message in that role."""
-    if isinstance(turns, str | int | float):
-        return [{"role": role, "content": str(turns)}]
+    if isinstance(_text(turns), str):
+        return [{"role": role, "content": _text(turns)}]
     messages: list[Message] = []
     for turn in turns if isinstance(turns, list) else [turns]:
         if not isinstance(turn, Mapping):
             return None
         message = {key: value for key, value in turn.items() if value is not None and key not in ("from", "value")}
         speaker = turn.get("role") or turn.get("from")
-        content = turn.get("content") or turn.get("value") or turn.get("text") or ""
+        content = _text(turn.get("content")) or _text(turn.get("value")) or _text(turn.get("text")) or ""
         if not isinstance(speaker, str) or not (turn.keys() & {"content", "value", "text", "tool_calls"}):
             return None
         messages.append(message | {"role": ROLES.get(speaker.lower(), speaker.lower()), "content": content})

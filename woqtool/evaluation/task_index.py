@@ -86,8 +86,12 @@ class Tasks:
         entry = self._index.get(leaf)
         if entry is None or entry.kind is Kind.PY_TASK:
             raise InputError(f"{leaf} loads its data in its own way, so it can't take a file. Use the Hub's data.")
-        config = load_yaml(entry.yaml_path) if entry.yaml_path else entry.cfg
-        self._index[leaf] = Entry(leaf, entry.kind, None, config | changes, entry.tags)
+        self._index[leaf] = Entry(leaf, entry.kind, None, self.whole_config(leaf) | changes, entry.tags)
+
+    def whole_config(self, leaf: str) -> TaskConfig:
+        """Returns the task's config with its Python functions imported."""
+        entry = self._index.get(leaf)
+        return load_yaml(entry.yaml_path) if entry and entry.yaml_path else self.config(leaf)
 
     def load(self, name: str) -> Any:
         """Builds the task, and so reads its data."""

@@ -1,35 +1,43 @@
 """A variant's `ship`: the very GGUF that passed, in a folder with its model card and a Modelfile for Ollama."""
 
+import os
 import re
 import shutil
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
+
+import xxhash
 
 from woqtool.checkpoint.format import source_name
 from woqtool.errors import InputError
 from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.quantized import Quantized
-from woqtool.files import atomic_path, require_disk
-from woqtool.formats.card import MARK, gguf_card
+from woqtool.files import require_disk
+from woqtool.formats.card import gguf_card
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.models.model_files import CARD
-from woqtool.pipeline.output import require_writable
+from woqtool.models.model_files import CARD, hub_cache
+from woqtool.owned import OwnedFiles, Owner
 
 MODELFILE = "Modelfile"
 
 
 def require_shippable(recipe: Recipe, variant: Variant) -> None:
+    """Checks what can be known from the recipe alone."""
     assert variant.ship is not None
     if not any(rule.variant == variant.name and rule.metric != FILE_BYTES for rule in recipe.rules):
         raise InputError(f"{variant.name} has `ship`, and no gate holds its accuracy. Add one.")
-    if not _may_replace(variant.ship):
-        raise InputError(f"{variant.ship} holds files that woq didn't ship, and is never replaced. Change `ship`.")
-    places = [Path.cwd(), *([Path(variant.given.label).resolve()] if variant.given else [])]
-    if any(place.is_relative_to(variant.ship.resolve()) for place in places):
-        raise InputError(f"`ship` replaces its folder whole, and {variant.ship} is in use. Name another.")
-    require_writable(variant.ship, may_replace=True)
+    if variant.ship.resolve().is_relative_to(hub_cache().resolve()):
+        raise InputError(f"{variant.ship} is in the Hub's cache. Change `ship`.")
+    _shipped(recipe, variant).require_free([CARD, MODELFILE])
+
+
+def require_room(recipe: Recipe, variant: Variant, model: FloatTarget | None) -> None:
+    """Checks that no other file has the GGUF's name, which is known once the float model has been found."""
+    if model is None:
+        raise InputError(f"{variant.name} has `ship`, which needs its float model. Name that with `model`.")
+    parts = len(variant.given.shipment()[0]) if variant.given else 1
+    _shipped(recipe, variant).require_free(_file_names(model, parts))
 
 
 def ship(
@@ -42,31 +50,36 @@ def ship(
 ) -> None:
     assert variant.ship is not None and model is not None
     source = model.files.identity | model.files.licence()
-    stem = re.sub(r"[^A-Za-z0-9.]+", "-", source_name(source).rpartition("/")[2]).strip("-.")[:60] or "model"
     parts = list(target.shipment()[0].values())
-    endings = [f"-{n:05}-of-{len(parts):05}" for n in range(1, len(parts) + 1)] if parts[1:] else [""]
-    names = [f"{stem}{ending}.gguf" for ending in endings]
+    names = _file_names(model, len(parts))
     gate = asdict(report) | {"verdict": report.verdict, "recipe": recipe.path.name}
     gate |= {"baseline": run.baseline["results"], "passages": run.passages}
     require_disk(variant.ship, report.file_bytes or 0, f"Writing {variant.ship}", "change `ship`")
-    with atomic_path(variant.ship.resolve(), partial(_may_replace, variant.ship)) as folder:
-        folder.mkdir()
+    with _shipped(recipe, variant).writing() as folder:
         for part, name in zip(parts, names, strict=True):
             shutil.copyfile(part, folder / name)
         target.require_unchanged()
-        (folder / CARD).write_text(gguf_card(source, target.settings, names[0], gate), encoding="utf-8")
-        (folder / MODELFILE).write_text(f"FROM ./{names[0]}\n", encoding="utf-8")
+        (folder / CARD).write_bytes(gguf_card(source, target.settings, names[0], gate).encode())
+        (folder / MODELFILE).write_bytes(f"FROM ./{names[0]}\n".encode())
     report.shipped = str(variant.ship / names[0])
 
 
-def _may_replace(folder: Path) -> bool:
-    """If it is empty, or has only what an earlier run shipped."""
-    if not folder.is_dir():
-        return not folder.exists()
-    names = {path.name for path in folder.iterdir()}
-    if not names >= {CARD, MODELFILE}:
-        return not names
-    card, first = (folder / CARD).read_bytes(), (folder / MODELFILE).read_text("utf-8", "replace")
-    shipped = re.fullmatch(r"FROM \./(\S+?)(-00001-of-\d{5})?\.gguf\n", first)
-    own = re.compile(rf"{re.escape(shipped[1])}(-\d{{5}}-of-\d{{5}})?\.gguf") if shipped else None
-    return MARK.encode() in card and own is not None and all(map(own.fullmatch, names - {CARD, MODELFILE}))
+def _file_names(model: FloatTarget, parts: int) -> list[str]:
+    name = source_name(model.files.identity).rpartition("/")[2]
+    stem = re.sub(r"[^A-Za-z0-9.]+", "-", name).strip("-.")[:60] or "model"
+    endings = [f"-{number:05}-of-{parts:05}" for number in range(1, parts + 1)] if parts > 1 else [""]
+    return [f"{stem}{ending}.gguf" for ending in endings]
+
+
+def _shipped(recipe: Recipe, variant: Variant) -> OwnedFiles:
+    """The files belong to one recipe and one model. The recipe is known by its path from the folder, and the model as
+    the recipe names it, so that a checkout on another machine is the same owner. Both are hashed, since the record is
+    uploaded with the folder."""
+    assert variant.ship is not None
+    place = os.path.relpath(recipe.path.parent.resolve() / recipe.path.name, variant.ship.resolve())
+    model = recipe.model_as_written or Path(variant.given.label if variant.given else "").name
+    names = [Path(name).as_posix() for name in (place, model, recipe.adapter_as_written) if name]
+    label = f"another recipe or model ({recipe.path.name}, {Path(names[-1]).name})"
+    return OwnedFiles(
+        variant.ship, "ship", "change `ship`", Owner(xxhash.xxh3_64_hexdigest(repr(names).encode()), label)
+    )

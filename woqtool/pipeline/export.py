@@ -1,8 +1,6 @@
 """`woq export`, from its arguments to its result. Whatever would load wrongly is refused before anything is written."""
 
 import math
-import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,14 @@ import numpy as np
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.errors import InputError
-from woqtool.files import atomic_path, file_state, require_disk
-from woqtool.formats.card import MARK, model_card
+from woqtool.files import atomic_path, file_state, require_disk, size_of
+from woqtool.formats.card import model_card
 from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.table import FOLDERS, FORMATS
 from woqtool.models import model_files
 from woqtool.models.fit import verify_fit
 from woqtool.option import one_of, require
+from woqtool.owned import OwnedFiles
 from woqtool.pipeline.output import ready_option, require_writable
 from woqtool.progress import notice
 from woqtool.quant.floats import FLOAT_TYPES, to_float32
@@ -27,8 +26,13 @@ from woqtool.text import parse_json
 DEFAULT_REPORT = Path("woq-report/report.json")
 MAX_REPORT_BYTES = 256_000_000
 MOST_ROUNDING = 0.01  # of a layer's scales, relative to their size
-EXPORTED_FILES = re.compile(
-    r"README\.md|quantize_config\.json|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|(additional_chat_templates/)?[^/]+\.jinja"
+# A runtime would load any of these as part of the model, so one that isn't the export's own is in the way.
+MODEL_FILES = (
+    *model_files.SMALL_FILES,
+    *model_files.ADAPTER_FILES,
+    "*.safetensors",
+    "*.index.json",
+    "quant*_config.json",
 )
 
 
@@ -53,7 +57,7 @@ def export_checkpoint(
         raise InputError("--dtype is for the formats that are folders. Leave it out.")
     checkpoint, target = Checkpoint(path), Path(output).expanduser()
     _check_output(target, checkpoint.path, is_folder, force)
-    before = _states(target)
+    before = file_state(target)
     verify_fit(checkpoint)
     contents = Contents.of(checkpoint)
     fit = FORMATS[format_name](contents)
@@ -80,25 +84,24 @@ def export_checkpoint(
         notice(note)
     require_disk(target, fit.bytes, f"Writing {target}", "choose another disk with -o")
 
-    with atomic_path(target.resolve(), lambda: _states(target) == before) as partial:
-        if is_folder:
-            from woqtool.formats.folder import ModelFolder
+    if is_folder:
+        from woqtool.formats.folder import ModelFolder
 
-            folder = ModelFolder(checkpoint, packing, dtype)
-            partial.mkdir()
-            folder.write(partial)
-            (partial / "README.md").write_text(model_card(checkpoint, format_name, notes, gate), encoding="utf-8")
-        else:
-            from woqtool.formats.gguf.export import write_gguf
+        with _export_in(target).writing(may_replace=force) as staged:
+            ModelFolder(checkpoint, packing, dtype).write(staged)
+            (staged / model_files.CARD).write_text(model_card(checkpoint, format_name, notes, gate), encoding="utf-8")
+            size = size_of(staged)
+    else:
+        from woqtool.formats.gguf.export import write_gguf
 
+        with atomic_path(target.resolve(), lambda: file_state(target) == before) as partial:
             write_gguf(checkpoint, partial)
-    size = sum(file.stat().st_size for file in (target.rglob("*") if is_folder else [target]) if file.is_file())
+        size = size_of(target)
     return ExportResult(target, format_name, size, not moved and not narrowed, moved, notes, fit.runtimes)
 
 
-def _states(target: Path) -> dict[Path, object]:
-    """Of each file that an export would replace."""
-    return {path: file_state(path) for path in (target, *target.rglob("*")) if path.is_file()}
+def _export_in(folder: Path) -> OwnedFiles:
+    return OwnedFiles(folder, "export", f"use {ready_option(Path('export'))}")
 
 
 def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) -> None:
@@ -107,10 +110,6 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
         raise InputError(f"{target} is the checkpoint, or holds it. Use {other}")
     if target.resolve().is_relative_to(model_files.hub_cache().resolve()):
         raise InputError(f"{target} is in the Hub's cache. Use {other}")
-    if Path.cwd().is_relative_to(target.resolve()) or os.path.ismount(target.resolve()):
-        raise InputError(
-            f"An export replaces its folder whole, which {target} can't be. Use {ready_option(target / 'export')}"
-        )
     if (
         not is_folder
         and target.is_file()
@@ -120,16 +119,14 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
         raise InputError(f"{target} is not a GGUF file, and is never replaced. Use {other}")
     if target.exists() and not (target.is_dir() if is_folder else target.is_file()):
         raise InputError(f"{target} exists, and this format is a {'folder' if is_folder else 'file'}. Use {other}")
-    names = (
-        [file.relative_to(target).as_posix() for file in target.rglob("*") if not file.is_dir()] if is_folder else []
-    )
-    if names:
-        card = target / "README.md"
-        ours = card.is_file() and MARK.encode() in card.read_bytes()
-        small = model_files.matching([name for name in names if "/" not in name], model_files.SMALL_FILES)
-        if not ours or not all(name in small or EXPORTED_FILES.fullmatch(name) for name in names):
-            raise InputError(f"{target} holds files that woq didn't export, and is never replaced. Use {other}")
-    require_writable(target, force or (is_folder and not names))
+    if not is_folder:
+        require_writable(target, force)
+        return
+    present = [file.relative_to(target).as_posix() for file in (*target.glob("*"), *target.glob("additional_*/*"))]
+    loaded = [name for name in model_files.matching(present, MODEL_FILES) if not name.startswith(".")]
+    _export_in(target).require_free([model_files.CARD, *loaded])
+    if not force and _export_in(target).unchanged():
+        raise InputError(f"{target} holds an earlier export. Pass --force to replace it, or use {ready_option(target)}")
 
 
 def _scale_rounding(checkpoint: Checkpoint, fit: Fit) -> float:

@@ -38,7 +38,7 @@ def require_not_input(path: Path, folders: Sequence[Path]) -> None:
 
 
 def require_writable(path: Path, may_replace: bool) -> None:
-    if path.exists() and not may_replace:
+    if os.path.lexists(path) and not may_replace:
         raise InputError(f"{path} exists. Pass --force to replace it, or use {ready_option(path)}")
     folder = existing_ancestor(path.parent)
     if not folder.is_dir() or not os.access(folder, os.W_OK):

@@ -1,12 +1,14 @@
 """Writes every form of a report."""
 
-import os
+import json
+from contextlib import suppress
 from pathlib import Path
 
-from woqtool.errors import InputError
-from woqtool.files import existing_ancestor, write_text
+from woqtool.files import free_name
 from woqtool.gate.report import RunReport
 from woqtool.gate.reports import html, junit, markdown, step_summary
+from woqtool.owned import OwnedFiles
+from woqtool.progress import notice
 from woqtool.text import to_json
 
 FORMS = {
@@ -15,18 +17,39 @@ FORMS = {
     "report.md": markdown.render,
     "report.html": html.render,
 }
+SET_ASIDE = "earlier-report"
+SAME_MOMENT_SECONDS = 2  # the coarsest file systems keep times to this
 
 
 def prepare(folder: Path) -> None:
     """An earlier run's report must not be taken for this one's, should this one stop early."""
-    nearest = existing_ancestor(folder)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"Can't write reports to {folder}: {nearest} is not a writable folder. Choose another --out.")
-    for name in FORMS:
-        (folder / name).unlink(missing_ok=True)
+    output = _reports(folder)
+    unrecorded = [] if output.record.exists() else _written_together(folder)
+    output.require_free(name for name in FORMS if name not in unrecorded)
+    if unrecorded:
+        (aside := free_name(folder / SET_ASIDE)).mkdir()
+        for name in unrecorded:
+            (folder / name).rename(aside / name)
+        notice(f"woq can't tell whether the earlier report in {folder} was edited, so it is now in {aside}.")
+    output.clear()
 
 
 def write(report: RunReport, folder: Path) -> None:
-    for name, render in FORMS.items():
-        write_text(folder / name, render(report))
     step_summary.append(report)
+    with _reports(folder).writing() as staged:
+        for name, render in FORMS.items():
+            (staged / name).write_bytes(render(report).encode())
+
+
+def _reports(folder: Path) -> OwnedFiles:
+    return OwnedFiles(folder, "report", "choose another --out")
+
+
+def _written_together(folder: Path) -> list[str]:
+    """Finds a report of `woq run` that has no record, as when a CI artifact leaves out hidden files. Returns the names
+    of its JSON form and of the forms that were written in the same moment."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        if {"recipe", "build", "variants", "exit_code"} <= set(json.loads((folder / "report.json").read_bytes())):
+            times = {name: (folder / name).lstat().st_mtime for name in FORMS if (folder / name).is_file()}
+            return [name for name, time in times.items() if abs(time - times["report.json"]) <= SAME_MOMENT_SECONDS]
+    return []
