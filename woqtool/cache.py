@@ -26,7 +26,8 @@ from woqtool.progress import notice
 DEFAULT_MAX_GB = 20.0
 LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
 LIBRARIES += ("gguf", "peft", "sentencepiece", "jinja2")
-ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work)")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work|unfinished)")
+PARTIAL_NAME = re.compile(rf"\.({ENTRY_NAME.pattern})(\.[0-9a-f-]+)?\.partial")
 # Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
 UNFINISHED = ".unfinished"
 UNFINISHED_SECONDS = 30 * 86400
@@ -116,6 +117,7 @@ class Cache:
         """The entry's path, which no run trims meanwhile. Unlike `entry`, it keeps nobody else out."""
         path = self._path(key, suffix)
         pin = filelock.FileLock(path.with_name(f"{path.name}.{secrets.token_hex(8)}.pin"), thread_local=False)
+        Path(_lock_of(path).lock_file).touch()
         try:
             with pin:
                 yield path
@@ -140,14 +142,16 @@ class Cache:
         among those the least recently used."""
         entries = []
         for path in self.folder.iterdir():
-            if (unfinished := ENTRY_NAME.match(path.name, 1)) and path.suffix == ".partial":  # left by kill -9
-                with suppress(filelock.Timeout), _lock_of(path.with_name(unfinished[0])).acquire(timeout=0):
+            if (partial := PARTIAL_NAME.fullmatch(path.name)) and _is_entry(entry := path.with_name(partial[1])):
+                with suppress(filelock.Timeout), _lock_of(entry).acquire(timeout=0):  # kill -9 left it behind
                     remove(path)
+            elif not _is_entry(path):
+                continue
             elif path.suffix == UNFINISHED:
                 with suppress(filelock.Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):
                     if time.time() - path.stat().st_mtime > UNFINISHED_SECONDS:
                         remove(path)
-            elif ENTRY_NAME.fullmatch(path.name):
+            else:
                 with suppress(FileNotFoundError):
                     entries.append((path.suffix == ".json", path.stat().st_mtime, size_of(path), path))
         excess = sum(size for _, _, size, _ in entries) - self._max_bytes
@@ -162,6 +166,11 @@ class Cache:
     def _path(self, key: object, suffix: str) -> Path:
         name = xxhash.xxh3_128_hexdigest(json.dumps([build_id(), key], sort_keys=True, default=repr).encode())
         return self.folder / f"{name}{suffix}"
+
+
+def _is_entry(path: Path) -> bool:
+    """The folder may hold the user's own files, even with such names. Only an entry has a lock file beside it."""
+    return bool(ENTRY_NAME.fullmatch(path.name)) and Path(_lock_of(path).lock_file).exists()
 
 
 def _is_pinned(path: Path) -> bool:
