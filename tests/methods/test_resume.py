@@ -88,7 +88,7 @@ def test_damaged_work_is_done_again_from_the_last_good_block(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, BlockSolver, "advance", 4)
         calibrate(deep, **SMALL)
-    path = Workspace(next((tmp_path / ".cache").rglob("*.unfinished/*")), 0)._path(entry)
+    path = Workspace(next((tmp_path / ".cache").rglob("*.unfinished/*/")), 0)._path(entry)
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)

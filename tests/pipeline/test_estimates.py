@@ -52,4 +52,5 @@ def test_a_model_that_is_one_block_gets_the_smaller_budget(woq, llama, monkeypat
     woq("quantize", llama, *GPTQ, "--calibration", "a.txt")
     monkeypatch.setattr("woqtool.calibration.network.find_blocks", lambda model, _, probes: Whole(model, probes))
     woq("quantize", llama, *GPTQ, "--calibration", "a.txt", "--force")
-    assert budgets[1] < budgets[0]
+    apart, whole = filter(None, budgets)  # The workspace that holds the effort has no budget.
+    assert whole < apart
