@@ -83,8 +83,10 @@ def test_an_output_that_appears_meanwhile_is_kept_and_so_is_the_work(woq, model,
     assert woq("inspect", "packed-2.safetensors", "--verify").code == 0
 
 
-@pytest.mark.parametrize(("format", "theirs"), [("gguf", "out"), ("dense", "out/notes.txt")])
-def test_an_export_keeps_what_appears_meanwhile_even_with_force(woq, packed, monkeypatch, format, theirs):
+@pytest.mark.parametrize(
+    ("format", "theirs", "ours"), [("gguf", "out", "out-2"), ("dense", "out/README.md", "out/woq-result")]
+)
+def test_an_export_keeps_what_appears_meanwhile_even_with_force(woq, packed, monkeypatch, format, theirs, ours):
     from woqtool.checkpoint.reader import Checkpoint
 
     def appear():
@@ -92,8 +94,8 @@ def test_an_export_keeps_what_appears_meanwhile_even_with_force(woq, packed, mon
         Path(theirs).write_text("theirs")
 
     during(monkeypatch, Checkpoint, "weight", appear)
-    woq("export", packed, "--format", format, "-o", "out", "--force").fails(2, "is kept", "out-2")
-    assert Path(theirs).read_text() == "theirs" and Path("out-2").exists()
+    woq("export", packed, "--format", format, "-o", "out", "--force").fails(2, "is kept", ours)
+    assert Path(theirs).read_text() == "theirs" and Path(ours).exists()
 
 
 @pytest.mark.parametrize("engine", ["native", "torch"])
