@@ -12,7 +12,7 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_api
 
-from tests import tiny
+from tests import ggufs, tiny
 
 COMMIT = "ab" * 20
 
@@ -41,6 +41,7 @@ class Hub(BaseHTTPRequestHandler):
         if wanted := self.headers["Range"]:
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
             data, status = data[first : last + 1], 206
+        self.server.requests[name] += self.command == "GET"
         self.server.sent[name] += len(data) * (self.command == "GET")
         return self.reply(status, data, headers)
 
@@ -61,7 +62,7 @@ def hub(llama, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {path.name: path.read_bytes() for path in llama.iterdir()}
     server.files |= {"onnx/model.onnx": b"x", "onnx/config.json": b"x", "tf_model.h5": b"x", "pytorch_model.bin": b"x"}
-    server.sent = Counter()
+    server.sent, server.requests = Counter(), Counter()
     server.busy = lambda *_: False
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
@@ -190,3 +191,34 @@ def test_a_gguf_is_found_by_its_tag_and_fetched_only_to_run(woq, hub, wide, ours
     online = woq(*command).json["results"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert woq(*command).json["results"] == online
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("Q4_K_M", "m-Q4_K_M.gguf"),
+        ("f16", "m-F16.gguf"),
+        ("Q8_0", "m-MTP-Q8_0-tuned.gguf"),
+        ("Q5_K_M", "imatrix/Q5_K_M.gguf"),
+        ("IQ4_XS", "m_iq4_xs.gguf"),
+        ("m-F16.gguf", "m-F16.gguf"),
+    ],
+)
+def test_a_tag_takes_the_file_that_llama_server_takes(woq, hub, ours, tag, expected):
+    others = [f"{word}-m-Q4_K_M.gguf" for word in ("dflash", "dspark", "eagle3", "imatrix", "mmproj", "mtp")]
+    names = [*others, "imatrix/Q5_K_M.gguf", "m-BF16.gguf", "m-F16.gguf", "m-IQ4_K_M.gguf", "m-MTP-Q8_0-tuned.gguf"]
+    hub.files = dict.fromkeys([*names, "m-Q4_K_M.gguf", "m-Q8_0.gguf", "m_iq4_xs.gguf"], ours.read_bytes())
+    assert woq("inspect", f"org/model:{tag}", "--json").json["files"] == [expected]
+
+
+@ggufs.needs_llama_cpp
+def test_of_a_whole_and_a_split_copy_the_first_is_taken_and_diagnosed_with_one_download(woq, hub, wide, ours):
+    ggufs.llama_cpp("llama-gguf-split", "--split-max-tensors", 12, ours, "m-Q4_K_M")
+    parts = {path.name: path.read_bytes() for path in sorted(Path().glob("m-Q4_K_M-*.gguf"))}
+    hub.files = parts | {"m-Q4_K_M.gguf": ours.read_bytes()}
+    assert woq("inspect", "org/model:m-Q4_K_M.gguf", "--json").json["files"] == ["m-Q4_K_M.gguf"]
+    untagged = woq("inspect", "org/model", "--json")
+    assert untagged.json["files"] == list(parts) and "the first of them" in untagged.err
+    hub.requests.clear()
+    assert woq("diagnose", "org/model:Q4_K_M", "--source", wide, "--engine", "torch").code == 0
+    assert +hub.requests == dict.fromkeys(parts, 2)  # One request reads the header, and one the file.

@@ -49,7 +49,7 @@ class CachedRepository(Folder):
         super().__init__(snapshot)
         self.label = repository
         self.identity = {"hub_id": repository, "commit": snapshot.name}
-        self.names = {*self.names, *(path.relative_to(snapshot).as_posix() for path in snapshot.glob("*/*.gguf"))}
+        self.names = {*self.names, *(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf"))}
 
     def _no_weights(self) -> Exception:
         return MachineError(f"The weights of {self.label} are not cached. Go online, or give a local folder.")
@@ -163,7 +163,7 @@ def locate_on_hub(repository: str, revision: str | None) -> ModelFiles:
     try:
         with _hub_errors(repository):
             info = patiently(lambda: hub.model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS))
-            names = {file.rfilename for file in info.siblings or ()}
+            names = dict.fromkeys(file.rfilename for file in info.siblings or ()).keys()  # in the Hub's order
             if snapshot is None or snapshot.name != info.sha:
                 # This records the revision, for offline use.
                 for name in names & {CONFIG, ADAPTER_CONFIG} or names & {IN_EVERY_REPOSITORY}:

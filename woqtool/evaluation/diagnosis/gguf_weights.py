@@ -126,6 +126,7 @@ class WeightAudit:
         for name in file.tensors.keys() - by_name.keys():  # llama.cpp takes experts' gate and up fused, or apart
             if {name.replace("gate_up_exps", "up_exps"), name.replace("ffn_up_exps", "ffn_gate_up_exps")} & {*by_name}:
                 raise Unsupported(f"the tensor {name}")
+        file.paths()  # A file on the Hub is downloaded once, or each run of rows would be a request of its own.
         self._copy = None
         if HEAD in file.tensors and HEAD not in by_name:  # a tied head may have a copy
             self._copy = replace(by_name[EMBEDDING], theirs=HEAD)

@@ -56,6 +56,7 @@ class DecodedModel(SourceModel):
         self.assets = assets_of(file)
         self.structure = Structure(self.assets)
         self.places = source_places(self)
+        self.download()  # Otherwise each tensor's first row would be a request of its own.
         parts = defaultdict(list)
         for place in self.places:
             if place.theirs not in file.tensors or not place.fits(file.tensors[place.theirs].shape):

@@ -1,13 +1,18 @@
 """From what a user calls a GGUF, to its file: a path, a folder, or llama.cpp's OWNER/REPO:TAG."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from woqtool.errors import InputError
 from woqtool.formats.gguf.reader import PART, GgufFile
-from woqtool.models.hub import locate_on_hub
+from woqtool.models.hub import Repository, locate_on_hub
 from woqtool.models.model_files import ModelFiles
+from woqtool.progress import notice_once
 from woqtool.text import some_of
+
+# llama.cpp takes a file with one of these in its name, in this case, for a projector, a draft or an importance matrix.
+COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 
 
 class _Beside(ModelFiles):
@@ -39,21 +44,43 @@ def open_on_hub(repository: str, tag: str) -> GgufFile:
 
 
 def open_within(location: ModelFiles, tag: str | None = None) -> GgufFile:
-    """The one model there, or the one whose name ends in `tag`. That may be the whole name, too."""
-    stems = {
-        name: PurePosixPath(PART.sub("", name)).stem
-        for name in sorted(location.names)
-        if name.lower().endswith(".gguf")
-        and not re.search("mmproj|imatrix", name, re.IGNORECASE)
-        and (not (part := PART.search(name)) or int(part[1]) == 1)
-    }
-    ending = re.compile(rf"(^|[-._]){re.escape((tag or '').lower().removesuffix('.gguf'))}$")
-    found = [name for name, stem in stems.items() if tag is None or ending.search(stem.lower())]
-    if len(found) == 1:
-        return GgufFile(location, found[0], f"{location.label}:{tag or stems[found[0]]}")
+    """Opens the one model there, or the one that `llama-server -hf` takes for `tag`. That may be a whole name, too."""
+    names = location.names if isinstance(location, Repository) else sorted(location.names)
+    stems = {name: PurePosixPath(PART.sub("", name)).stem for name in names if _is_model(name)}
     if not stems:
         raise InputError(f"{location.label} has no GGUF of a model. Check the name.")
-    what = "several GGUFs" if found else f"no GGUF for {tag}"
-    listed = some_of([stems[name] for name in found or stems], 8)
+    found = list(stems) if tag is None else _tagged(stems, tag)
+    if tag is None and len(set(stems.values())) > 1:
+        raise _choice_needed(location, "several GGUFs", stems)
+    if not found:
+        raise _choice_needed(location, f"no GGUF for {tag}", stems)
+    if len(found) > 1:
+        notice_once(f"{location.label} has {some_of(found)}. As with llama-server, the first of them is used.")
+    return GgufFile(location, found[0], f"{location.label}:{tag or stems[found[0]]}")
+
+
+def _is_model(name: str) -> bool:
+    """Whether it is a whole model, or the first part of one."""
+    part, file_name = PART.search(name), PurePosixPath(name).name
+    is_first = part is None or int(part[1]) == 1
+    return name.lower().endswith(".gguf") and is_first and not any(word in file_name for word in COMPANIONS)
+
+
+def _tagged(stems: Mapping[str, str], tag: str) -> list[str]:
+    """Returns the files that match, in the order of the listing.
+
+    llama-server takes a tag that stands anywhere in a path as a word of its own, so that F16 is not BF16. Where that
+    finds nothing, woq also takes a file's whole name, and a tag at the end of a name after an underscore.
+    """
+    word = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
+    ending = re.compile(rf"(^|[-._]){re.escape(tag.lower().removesuffix('.gguf'))}$", re.IGNORECASE)
+    return (
+        [name for name in stems if word.search(name)]
+        or [name for name in stems if PurePosixPath(name).name.lower() == tag.lower()]
+        or [name for name, stem in stems.items() if ending.search(stem)]
+    )
+
+
+def _choice_needed(location: ModelFiles, problem: str, stems: Mapping[str, str]) -> InputError:
     way_out = "Give one's path" if "folder" in location.identity else f"Name one, as in {location.label}:NAME"
-    raise InputError(f"{location.label} has {what}. {way_out}: {listed}.")
+    return InputError(f"{location.label} has {problem}. {way_out}: {some_of(list(dict.fromkeys(stems.values())), 8)}.")
