@@ -37,7 +37,7 @@ def assess(contents: Contents) -> Fit:
     fit.need_fp16_scales(linears)
     note_regrouping(fit, linears, writer.group)
     fit.note_float_ends(contents)
-    fit.loads_in(["transformers"], vllm.refusal(linears, asymmetric_widths=(BITS,)))
+    fit.loads_in(["transformers"], vllm.group_refusal(linears))
     return fit
 
 

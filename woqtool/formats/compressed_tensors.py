@@ -23,7 +23,6 @@ from woqtool.quant.weight import QuantizedWeight
 
 FORMAT = "pack-quantized"
 UNLOADABLE = ("falcon", "gpt_bigcode", "mamba", "rwkv")  # their initializers ask for each `weight`
-VLLM_ASYMMETRIC_WIDTHS = (4,)
 SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
 
 
@@ -40,7 +39,9 @@ def assess(contents: Contents) -> Fit:
         fit.refuse(experts, "transformers takes one width for all experts", "Quantize with --bits, not --target-bits.")
     if contents.model_type in UNLOADABLE:
         fit.notes.append("transformers 5.27 fails to load this family when it is packed. --format dense loads.")
-    fit.loads_in(["transformers"], vllm.refusal(linears, VLLM_ASYMMETRIC_WIDTHS))
+    fit.loads_in(["transformers"], vllm.group_refusal(linears))
+    if "vLLM" in fit.runtimes and (note := vllm.humming_note(linears)):
+        fit.notes.append(note)
     note_regrouping(fit, linears, size)
     fit.note_float_ends(contents)
     if len({(layer.scheme.bits, layer.scheme.symmetric) for layer in linears}) > 1:

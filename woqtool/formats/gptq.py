@@ -42,7 +42,7 @@ def assess(contents: Contents) -> Fit:
     fit.note_float_ends(contents)
     if not all(layer.scheme.symmetric for layer in linears):
         fit.notes.append("Groups whose zero point is 0 are mirrored. GPTQModel's fast kernels need --scheme sym.")
-    fit.loads_in(["transformers", "GPTQModel"], vllm.refusal(linears, asymmetric_widths=()))
+    fit.loads_in(["transformers", "GPTQModel"], vllm.gptq_refusal(linears))
     return fit
 
 

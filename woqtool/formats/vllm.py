@@ -1,4 +1,4 @@
-"""What vLLM's kernels for integer weights take, by its source. No export has been run there."""
+"""What vLLM's kernels for integer weights take, by the source of version 0.36. No export has been run there."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,26 @@ from woqtool.checkpoint.format import Layer
 from woqtool.formats.packing import common_group
 
 GROUP_SIZES = (None, 32, 64, 128)  # None is per-channel
+# These are the widths that its Marlin kernels take, with whether they are symmetric.
+MARLIN_SCHEMES = ((4, True), (4, False), (8, True))
 
 
-def refusal(linears: Sequence[Layer], asymmetric_widths: Sequence[int]) -> str | None:
-    """Why it won't load these layers in a format whose zero points it takes at those widths, and the way out."""
-    schemes = {layer.scheme for layer in linears}
-    if any(scheme.bits not in (4, 8) for scheme in schemes):
-        return "Its kernels take 4 and 8 bits. Use --bits 4 or --bits 8."
-    if widths := [scheme.bits for scheme in schemes if not scheme.symmetric and scheme.bits not in asymmetric_widths]:
-        return f"Its kernels take no asymmetric int{min(widths)} in this format. Use --scheme sym."
+def gptq_refusal(linears: Sequence[Layer]) -> str | None:
+    """Returns why vLLM won't load these layers in the GPTQ format, and the way out."""
+    if any(layer.scheme.bits not in (4, 8) or not layer.scheme.symmetric for layer in linears):
+        return "It takes this format only as symmetric int4 or int8. Use --format compressed-tensors."
+    return group_refusal(linears)
+
+
+def group_refusal(linears: Sequence[Layer]) -> str | None:
+    """Returns why vLLM can't be relied on for these layers' groups in any format, and the way out."""
     if (size := common_group(linears)) not in GROUP_SIZES:
-        return f"Its kernels have no groups of {size}. Use --group-size 32, 64, 128 or channel."
+        return f"Its Marlin kernels have no groups of {size}. Use --group-size 32, 64, 128 or channel."
+    return None
+
+
+def humming_note(linears: Sequence[Layer]) -> str | None:
+    """vLLM takes compressed-tensors at every width, but it runs some of them on fewer machines."""
+    if any((layer.scheme.bits, layer.scheme.symmetric) not in MARLIN_SCHEMES for layer in linears):
+        return "vLLM runs int2, int3 and asymmetric int8 with its Humming kernels, which need an NVIDIA GPU."
     return None

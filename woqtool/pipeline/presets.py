@@ -8,19 +8,17 @@ from typing import Any
 from woqtool.checkpoint.format import EXPERTS
 from woqtool.errors import InputError
 from woqtool.formats import vllm
-from woqtool.formats.compressed_tensors import VLLM_ASYMMETRIC_WIDTHS
-from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.contents import Contents, Fit, is_expert
 from woqtool.formats.table import FORMATS
 from woqtool.methods.mixed_bits.widths import fused_family
 from woqtool.progress import notice_once
 
 
 def _vllm_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:
-    """Those of its Marlin kernels."""
     linears = contents.linears
-    if chooses_widths:
-        fit.problems.append("Its kernels take 4 and 8 bits. Use --bits 4 or --bits 8.")
-    if refusal := vllm.refusal(linears, VLLM_ASYMMETRIC_WIDTHS):
+    if chooses_widths and any(map(is_expert, linears)):
+        fit.problems.append("The export has one width for all experts. Use --bits in place of --target-bits.")
+    if refusal := vllm.group_refusal(linears):
         fit.problems.append(f"{refusal} Or leave out --for: transformers loads it as it is.")
     if experts := [name for name in contents.skipped if EXPERTS in name]:
         fit.problems.append(f"It expects packed experts, and {experts[0]} is skipped. Narrow --skip.")
