@@ -1,5 +1,6 @@
 """`--gguf-type` and `--target-size`."""
 
+import re
 from pathlib import Path
 
 import gguf
@@ -11,8 +12,17 @@ import woqtool
 from tests import ggufs, oracles, tiny
 from woqtool.evaluation.fidelity import default_text
 from woqtool.evaluation.targets.opening import open_target
+from woqtool.formats.gguf.mixes import MIXES
 from woqtool.formats.gguf.types import TYPES
+from woqtool.models.locate import locate
+from woqtool.models.source import SourceModel
+from woqtool.pipeline.inspecting import inspect_model
+from woqtool.pipeline.plan import make_plan
+from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.pipeline.write import write_file
 from woqtool.runtime.options import RuntimeOptions
+
+RUNTIME = RuntimeOptions().resolve()
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +70,22 @@ def test_calibration_loses_less_on_the_same_grid(wide, text, name):
         assert ggufs.kinds(result.path)["output.weight"] == "Q3_K"
         losses[method] = divergence(wide, result.path)
     assert losses["gptq"] < 0.8 * losses["rtn"] and losses["tuned"] < 1.05 * losses["gptq"]
+
+
+@pytest.mark.parametrize("name", [*TYPES, *MIXES])
+def test_a_file_has_the_label_that_was_asked_for(woq, llama, name):
+    """This model's rows hold no K-quant, so most of these files have no tensor of the type that they are named for."""
+    source = SourceModel(locate(llama))
+    write_file(source, make_plan(source, QuantizeSettings.of({"gguf_type": name})), Path("a.gguf"), RUNTIME)
+    label = f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name  # llama-quantize takes those for the same.
+    assert gguf.GGUFReader("a.gguf").fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{label}"]
+    assert re.search(rf"Type:? +{label}\n", woq("inspect", "a.gguf").out)
+
+
+def test_f16_is_f16_throughout_unless_a_head_is_asked_for(woq, llama):
+    assert woq("quantize", llama, "--gguf-type", "f16").code == 0
+    assert set(ggufs.kinds("packed.gguf").values()) == {"F16", "F32"}
+    assert ggufs.kinds(woqtool.quantize(llama, "q.gguf", gguf_type="F16", head_bits=8).path)["output.weight"] == "Q8_0"
 
 
 def test_rows_that_a_type_cannot_hold_take_its_stand_in(woq, llama):
@@ -122,5 +148,6 @@ def test_an_export_takes_the_smallest_exact_type(wide, bits, scheme, group, kind
     path = woqtool.quantize(wide, bits=bits, scheme=scheme, group_size=group).path
     assert woqtool.export(path, "out.gguf", format="gguf").exact
     assert ggufs.kinds("out.gguf")["blk.0.ffn_up.weight"] == kind
+    assert inspect_model("out.gguf", verify=False)["file_type"].startswith(kind)
     expected = oracles.dequantized(path)["model.layers.0.mlp.up_proj"]
     assert torch.equal(torch.tensor(ggufs.decoded("out.gguf")["blk.0.ffn_up.weight"]), expected)

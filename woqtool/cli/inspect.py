@@ -50,6 +50,7 @@ def _facts(details: dict[str, Any]) -> dict[str, Any]:
         "Settings": contents.settings_line(details["settings"]) or "unknown",
     }
     if keys:
+        facts["Type"] = details["file_type"] or "unknown"
         facts["Tokenizer"] = f"{keys.get('tokenizer.ggml.model')}, split as for {keys.get('tokenizer.ggml.pre')}"
         facts["Chat template"] = "yes" if keys.get("tokenizer.chat_template") else "none"
     return facts | contents.size_facts(details) | {"Files": ", ".join(details["files"])}

@@ -35,6 +35,11 @@ class Mxfp4Stack:
             values = np.ldexp(PAIRS[self.blocks.read(rows)], exponents[..., None, None])
         return np.ascontiguousarray(values.reshape(*exponents.shape[:2], -1).swapaxes(1, 2))
 
+    def stored(self, expert: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """Returns one expert's codes, [n, k / 32, 32], and its scales' bytes, [n, k / 32], without decoding them."""
+        pairs, scales = (part.read(slice(expert, expert + 1))[0] for part in (self.blocks, self.scales))
+        return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape, 32), scales
+
 
 def decode_mxfp4(stored: Mapping[str, LazyTensor], label: str) -> dict[str, LazyTensor]:
     tensors = dict(stored)

@@ -17,13 +17,14 @@ from woqtool.checkpoint.writer import FINGERPRINT_DIGITS, Manifest
 from woqtool.errors import InputError, Unsupported
 from woqtool.files import atomic_write
 from woqtool.formats.contents import Contents
-from woqtool.formats.gguf.blocks import BlockWeight, round_blocks, within_fp16
+from woqtool.formats.gguf.blocks import BlockWeight, pack_mxfp4, round_blocks, within_fp16
 from woqtool.formats.gguf.fit import require_known, runtime_notes
 from woqtool.formats.gguf.metadata import Description
 from woqtool.formats.gguf.mixes import type_in_mix
 from woqtool.formats.gguf.names import Order, Place, places, source_rows
-from woqtool.formats.gguf.types import F16, F32, TYPES, BlockLayer, BlockType, holding
+from woqtool.formats.gguf.types import F16, F32, MXFP4, TYPES, BlockLayer, BlockType, holding
 from woqtool.formats.gguf.writer import GgufTensor, GgufWriter, aligned
+from woqtool.models.mxfp4 import Mxfp4Stack
 from woqtool.models.source import SourceModel
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice_once
@@ -75,7 +76,8 @@ class GgufPlan:
     def writer(self, runs: Callable[[Place], Iterable[NDArray[Any]]]) -> GgufWriter:
         tensors = [GgufTensor(x.theirs, kind.name, x.shape, partial(runs, x)) for x, kind in self.kinds.items()]
         source = {**self.source, "fingerprint": "0" * FINGERPRINT_DIGITS}
-        return GgufWriter(self.model, tensors, {"source": source, "settings": self.base.settings})
+        record = {"source": source, "settings": self.base.settings}
+        return GgufWriter(self.model, tensors, record, self.settings["gguf_type"])
 
     def in_mix(self, mix: str, head_is_chosen: bool) -> "GgufPlan":
         """With the types that llama-quantize would give it."""
@@ -85,7 +87,7 @@ class GgufPlan:
 
         def typed(layer: BlockLayer) -> BlockLayer:
             name = names[layer.name]
-            return replace(layer, kind=type_in_mix(mix, name, layer.unit, depth, name == head))
+            return layer.of_kind(type_in_mix(mix, name, layer.unit, depth, name == head))
 
         return replace(self, layers=[x if head_is_chosen and x.role != "linear" else typed(x) for x in self.layers])
 
@@ -105,9 +107,15 @@ def plan_gguf(source: SourceModel, base: Manifest, settings: QuantizeSettings) -
             return holding(HEAD_TYPES[settings.head_bits], layer.k)
         return holding("Q8_0" if settings.is_sized else str(settings.gguf_type), units[layer.name])
 
-    layers = [BlockLayer(x.name, x.n, x.k, kind_of(x), settings.method, x.role, units[x.name]) for x in base.layers]
+    def typed(x: fmt.Layer) -> BlockLayer:
+        is_mxfp4 = isinstance(source.tensors[source.structure.sites[x.name].weight], Mxfp4Stack)
+        return BlockLayer(x.name, x.n, x.k, F16, settings.method, x.role, units[x.name], is_mxfp4).of_kind(kind_of(x))
+
+    layers = list(map(typed, base.layers))
     wanted = TYPES.get(str(settings.gguf_type))
-    if others := [layer for layer in layers if wanted and layer.role == "linear" and layer.kind != wanted]:
+    if wanted and any(layer.kind == MXFP4 for layer in layers):
+        notice_once(f"The experts stay in MXFP4, which loses nothing and is no larger than {wanted.name} would be.")
+    if others := [x for x in layers if wanted and x.role == "linear" and x.kind not in (wanted, MXFP4)]:
         kinds = " or ".join(dict.fromkeys(layer.kind.name for layer in others))
         notice_once(
             f"{settings.gguf_type} can't hold rows of {others[0].unit}, so {counted(len(others), 'layer')} take "
@@ -132,6 +140,10 @@ def write_gguf(
             weight = solution(name)
             assert isinstance(weight, BlockWeight)
             return weight.rows(rows).pack()
+        if kind == MXFP4:
+            stack = source.tensors[place.ours]
+            assert isinstance(stack, Mxfp4Stack)
+            return pack_mxfp4(*(part[rows] for part in stack.stored(expert)))
         values = source_rows(source, place, expert, rows)
         if kind == F16:
             return within_fp16(place.ours, values).astype(np.float16)

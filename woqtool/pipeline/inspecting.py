@@ -53,10 +53,12 @@ def _exports(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _gguf(file: "GgufFile", verify: bool) -> tuple[dict[str, Any], list[str]]:
     from woqtool.formats.gguf.summary import damaged_tensors, plain_keys, summarize_gguf
+    from woqtool.formats.gguf.writer import file_type_name
 
     source = file.record.get("source") or {"imported": str(file.keys.get("general.name", file.label))}
     details = {"format": "gguf", "source": {"class": file.architecture} | source, "has_checksums": bool(file.record)}
     details |= {"settings": file.record.get("settings", {}), "files": list(file.sizes), "metadata": plain_keys(file)}
+    details["file_type"] = file_type_name(file.keys.get("general.file_type"))
     return details | summarize_gguf(file) | {"exports": {}}, damaged_tensors(file) if verify else []
 
 

@@ -70,7 +70,9 @@ class QuantizeSettings:
     scale_dtype: str = grid_option("bf16", one_of(FLOAT_TYPES), "The scales' type.")
     sym_range: str = grid_option("full", one_of(SYM_RANGES), "Whether sym uses its most negative code.")
     head_bits: int | str = grid_option(
-        8, one_of((*BITS, "none", "auto")), "Bits for the output head and the embedding. A size chooses them: auto."
+        8,
+        one_of((*BITS, "none", "auto")),
+        "Bits for the output head and the embedding. A size chooses them: auto. F16 has none.",
     )
     skip: tuple[str, ...] = option((), texts("GLOB"), "Leave these layers as floats.", annotation=str | Sequence[str])
     method: str = option("rtn", one_of(METHODS), "; ".join(f"{n} {m.summary}" for n, m in METHODS.items()) + ".")
@@ -110,7 +112,7 @@ class QuantizeSettings:
         }
         if chosen.get("head_bits", "auto") == "auto":
             is_sized = chosen["target_size"] is not None or chosen["gguf_type"] in MIXES
-            chosen["head_bits"] = "auto" if is_sized else cls.head_bits
+            chosen["head_bits"] = "auto" if is_sized else "none" if chosen["gguf_type"] == "F16" else cls.head_bits
         return cls(skip=as_tuple(chosen.pop("skip", ())), for_=preset, **chosen)
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from woqtool.checkpoint.format import Layer
 from woqtool.checkpoint.writer import Manifest
 from woqtool.errors import InputError
-from woqtool.formats.gguf.types import TYPES, AnyLayer, BlockLayer
+from woqtool.formats.gguf.types import MXFP4, TYPES, AnyLayer, BlockLayer
 from woqtool.methods.mixed_bits.allocation import Forms, allocate
 from woqtool.methods.mixed_bits.widths import at_width
 from woqtool.methods.table import METHODS
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from woqtool.pipeline.gguf_plan import GgufPlan
 
 Plan = TypeVar("Plan", Manifest, "GgufPlan")
+Costs = Mapping[str, Sequence[float]]  # of each layer's forms
 
 GROUP_SIZES = (128, 64, 32)
 # The longest that a run's facts can be in a checkpoint's header.
@@ -43,7 +44,7 @@ def _forms(layer: AnyLayer, settings: QuantizeSettings) -> Sequence[AnyLayer]:
     if layer.role != "linear" and settings.head_bits != "auto":
         return [layer]
     if isinstance(layer, BlockLayer):
-        return [replace(layer, kind=kind) for kind in TYPES.values() if layer.unit % kind.block_size == 0]
+        return list(dict.fromkeys(layer.of_kind(kind) for kind in TYPES.values() if layer.unit % kind.block_size == 0))
     sizes = [size for size in GROUP_SIZES if layer.k % size == 0 and settings.group_size == "auto"]
     schemes = [
         replace(layer.scheme, bits=bits, group_size=size, symmetric=settings.scheme == "sym")
@@ -68,7 +69,7 @@ def target_of(plan: Plan, settings: QuantizeSettings) -> int:
     return plan.in_mix(str(settings.gguf_type), settings.head_bits != "auto").file_bytes
 
 
-def fitted(plan: Plan, settings: QuantizeSettings, costs: Mapping[str, Sequence[float]]) -> Plan:
+def fitted(plan: Plan, settings: QuantizeSettings, costs: Costs) -> Plan:
     """Without `costs`, all layers are taken to matter alike."""
     forms = forms_of(plan.layers, settings)
     if settings.target_bits is not None:
@@ -83,13 +84,23 @@ def fitted(plan: Plan, settings: QuantizeSettings, costs: Mapping[str, Sequence[
             f"The smallest file that these settings can make takes {human_bytes(least)} ({least:,} bytes), and "
             f"--target-size is {human_bytes(target)}. Raise it{', or use ' + ' or '.join(ways) if ways else ''}."
         )
+    budget = sum(own[0].nbytes for own in forms.values()) + target - least
+    forms, costs = _keeping_mxfp4(forms, costs, budget)
     smallest = sum(own[0].nbytes for own in forms.values())
-    budget = smallest + target - least
     while True:  # the header and the padding grow a little with the layers
         chosen = allocate(forms, costs, budget)
         if (excess := _final_bytes(result := _with(plan, chosen), settings) - target) <= 0:
             return result
         budget = max(sum(layer.nbytes for layer in chosen.values()) - excess, smallest)
+
+
+def _keeping_mxfp4(forms: Forms, costs: Costs, budget: int) -> tuple[Forms, Costs]:
+    """Where the budget holds all of the source's MXFP4 experts as they are, that becomes their only form."""
+    kept = {name: own[-1:] for name, own in forms.items() if isinstance(own[-1], BlockLayer) and own[-1].kind == MXFP4}
+    narrowed = {**forms, **kept}
+    if sum(own[0].nbytes for own in narrowed.values()) > budget:
+        return forms, costs
+    return narrowed, {name: own for name, own in costs.items() if name not in kept}
 
 
 def _with(plan: Plan, chosen: Mapping[str, Any]) -> Plan:

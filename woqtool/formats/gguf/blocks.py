@@ -115,6 +115,12 @@ def exactly(weight: QuantizedWeight, kind: BlockType) -> BlockWeight:
     return BlockWeight(kind, levels, np.ones_like(floor_multiples), floor_multiples, steps, floor_steps)
 
 
+def pack_mxfp4(codes: Bytes, scales: Bytes) -> Bytes:
+    """Returns [n, bytes] as the file has them, from [n, blocks, 32] codes and each block's exponent."""
+    fields = [scales.reshape(-1, 1), _weave(codes.reshape(-1, 32), 4, 16)]
+    return np.concatenate(fields, axis=1).reshape(len(codes), -1)
+
+
 def _fields(weight: BlockWeight) -> list[NDArray[Any]]:
     """Those of a block, in order, each with a row for every block."""
     kind, blocks = weight.kind, weight.steps.size

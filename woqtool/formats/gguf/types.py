@@ -1,7 +1,7 @@
 """The types of GGUF that woq writes, and a layer of one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from woqtool.checkpoint.format import Layer
@@ -30,6 +30,8 @@ class BlockType:
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 F16, F32 = BlockType("F16", 1, 2, ()), BlockType("F32", 1, 4, ())
+# woq never rounds to MXFP4. It only keeps the blocks of a source that is stored so.
+MXFP4 = BlockType("MXFP4", 32, 17, ())
 TYPES = {  # from the smallest
     kind.name: kind
     for kind in (
@@ -68,10 +70,15 @@ class BlockLayer:
     method: str
     role: str
     unit: int  # its type's blocks must divide this: k, or a run of columns that the file moves as one
+    is_mxfp4_in_source: bool = False
 
     @property
     def nbytes(self) -> int:
         return self.n * self.kind.row_bytes(self.k)
+
+    def of_kind(self, kind: BlockType) -> "BlockLayer":
+        """Returns the layer in that type, or in the source's own MXFP4 if that is no larger, since it loses nothing."""
+        return replace(self, kind=MXFP4 if self.is_mxfp4_in_source and kind.bits >= MXFP4.bits else kind)
 
     def metadata(self) -> dict[str, Any]:
         return {"type": self.kind.name, "method": self.method}
@@ -81,4 +88,5 @@ AnyLayer = Layer | BlockLayer
 
 
 def is_quantized(layer: AnyLayer) -> bool:
-    return isinstance(layer, Layer) or layer.kind != F16
+    """Whether woq rounds it, as opposed to keeping the source's values."""
+    return isinstance(layer, Layer) or layer.kind not in (F16, MXFP4)

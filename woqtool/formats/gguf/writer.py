@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,13 +17,13 @@ from numpy.typing import NDArray
 from woqtool.checkpoint.container import as_bytes
 from woqtool.checkpoint.format import METADATA_KEY
 from woqtool.formats.gguf.metadata import Description
-from woqtool.formats.gguf.types import TYPES
+from woqtool.formats.gguf.types import MXFP4, TYPES
 from woqtool.progress import progress
 from woqtool.quant.floats import contiguous
 
 ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 # llama.cpp's name for a file that is mostly of one type, where that isn't the type's own.
-FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 RECORD_ROOM = 256  # for the facts that a run adds to its settings
 
 
@@ -47,9 +48,12 @@ def aligned(size: int) -> int:
 
 
 class GgufWriter:
-    def __init__(self, model: Description, tensors: Sequence[GgufTensor], record: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Description, tensors: Sequence[GgufTensor], record: Mapping[str, Any], asked: str = "auto"
+    ) -> None:
         """`record` goes in the key `woq`, with each tensor's type and checksum. It is padded, so that the header's
-        length depends on none of those."""
+        length depends on none of those. `asked` is the type or the mix that the file is labelled as."""
+        self._label = _commonest_type(tensors) if asked == "auto" else asked
         self._model, self._tensors, self._record = model, list(tensors), record
         for name, factors in model.described.rope_tensors.items():
             self._tensors.append(GgufTensor(name, "F32", factors.shape, partial(list, [factors])))
@@ -81,9 +85,7 @@ class GgufWriter:
         file.write(header)
 
     def _header(self, facts: Mapping[str, Any], sums: Mapping[str, list[str]]) -> bytes:
-        kinds = Counter(tensor.kind for tensor in self._tensors if tensor.kind in TYPES and tensor.kind != "F16")
-        usual = kinds.most_common(1)[0][0] if kinds else "F16"
-        writer = self._model.writer(f"MOSTLY_{FILE_TYPES.get(usual, usual)}", self._tensors[0].shape[0])
+        writer = self._model.writer(f"MOSTLY_{FILE_TYPES.get(self._label, self._label)}", self._tensors[0].shape[0])
         longest = {tensor.name: [max(TYPES, key=len), "0" * 16] for tensor in self._tensors}
         room = len(_compact({**self._record, "tensors": longest})) + RECORD_ROOM
         writer.add_string(METADATA_KEY, _compact({**self._record, **facts, "tensors": sums}).ljust(room))
@@ -96,6 +98,21 @@ class GgufWriter:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         return header.getvalue().ljust(aligned(header.tell()), b"\0")
+
+
+def file_type_name(number: object) -> str | None:
+    """Returns llama.cpp's name for a value of general.file_type, such as Q4_K_M, or None if it has none."""
+    names = (kind.name for kind in gguf.LlamaFileType if kind.value == number)
+    return next((name.removeprefix("MOSTLY_").removeprefix("ALL_") for name in names), None)
+
+
+def _commonest_type(tensors: Sequence[GgufTensor]) -> str:
+    """Returns the type that holds most of the blocks' quantized weights."""
+    weights = Counter[str]()
+    for tensor in tensors:
+        if tensor.name.startswith("blk.") and tensor.kind in (*TYPES, MXFP4.name) and tensor.kind != "F16":
+            weights[tensor.kind] += math.prod(tensor.shape)
+    return max(weights, key=weights.__getitem__, default="F16")
 
 
 def _compact(value: object) -> str:
