@@ -15,6 +15,9 @@ CI_COMMAND = re.compile(r"(?<![\w:]):(?=:[a-zA-Z-]+(::| ))|#(?=#(vso|teamcity)?\
 ACTIVE_IN_MARKDOWN = re.compile(
     r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )"
 )
+# The folders of an absolute path, and a URL. Either can reveal a user's name or a private host.
+FOLDERS = re.compile(r"""(?<![^\s=+(\['"])~?/(?:[^/\s][^/,:'"\n]*/)+""")
+URL = re.compile(r"""\bhttps?://[^\s,)'"]*[^\s,)'".:]""", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
@@ -25,6 +28,11 @@ def printable(text: str) -> str:
 def for_terminal(text: str) -> str:
     """Also a CI server would obey some text in its log."""
     return CI_COMMAND.sub(lambda match: f"\\x{ord(match[0]):02x}", printable(text))
+
+
+def without_locations(text: str) -> str:
+    """For text that is published: an absolute path is cut to its last name, and a URL is left out."""
+    return FOLDERS.sub("", URL.sub("(URL)", text))
 
 
 def markdown_text(text: str) -> str:
@@ -110,3 +118,13 @@ def describe_runtime(runtime: Mapping[str, Any]) -> str:
     return (
         f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"
     )
+
+
+def describe_tested(task: str, tested: Mapping[str, Any], context: int | None = None) -> str:
+    """`tested` is a task's entry under that JSON key, and `context` is the one that the user asked for."""
+    text = (
+        f"{task} was tested on {counted(tested['passages'], 'passage')} of {tested['data']}: "
+        f"{counted(tested['tokens'], 'token')} scored, with a longest context of {counted(tested['longest'], 'token')}."
+    )
+    unfilled = context is not None and tested["longest"] < context
+    return f"{text} No passage filled the context of {context:,} that was asked for." if unfilled else text

@@ -10,7 +10,7 @@ from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.settings import LIMITS, EvalSettings, assign_data
 from woqtool.option import select
-from woqtool.text import describe_runtime, figure
+from woqtool.text import describe_runtime, describe_tested, figure
 
 if TYPE_CHECKING:
     from woqtool.evaluation.evaluate import Evaluation
@@ -68,10 +68,10 @@ def evaluate(
     if json:
         print_json(asdict(result) | {"difference": result.difference})
     else:
-        _print_scores(result)
+        _print_scores(result, given["context"])
 
 
-def _print_scores(result: "Evaluation") -> None:
+def _print_scores(result: "Evaluation", context: int | None) -> None:
     sides = [result] if result.baseline is None else [result, result.baseline]
     difference = result.difference
     rows = []
@@ -95,6 +95,8 @@ def _print_scores(result: "Evaluation") -> None:
     say()
     for task in (task for task in result.results if task in BUILTIN_TASKS):
         say(describe_kl(task, result.results[task], result.runtime))
+    for task, tested in result.tested.items():
+        say(describe_tested(task, tested, context))
     for side in sides:
         say(f"{side.model}: {describe_runtime(side.runtime)}, {'with' if side.adds_bos else 'no'} BOS")
 

@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 class BuiltinTask:
     read: Callable[[Path | None, int | None], Any]  # from the user's file, if there is one, and the limit: plain values
     passages: Callable[[Any, Reference, Tokenizer, "EvalSettings", int | None], list[Passage]]
+    default_data: str  # what reports call the data that ships with woq
 
 
 BUILTIN_TASKS = {
-    "fidelity": BuiltinTask(fidelity.read, fidelity.passages),
-    "chat_fidelity": BuiltinTask(chat_fidelity.read, chat_fidelity.passages),
+    "fidelity": BuiltinTask(fidelity.read, fidelity.passages, "the built-in text"),
+    "chat_fidelity": BuiltinTask(chat_fidelity.read, chat_fidelity.passages, "the built-in prompts"),
 }
 
 

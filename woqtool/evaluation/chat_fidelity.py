@@ -7,6 +7,7 @@ turn itself is the float model's tokens on both sides, since positions must matc
 from collections.abc import Iterator
 from importlib import resources
 from itertools import islice
+from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ ANSWER_TOKENS = 64  # that the float model writes
 ANSWERS_AT_ONCE = 32
 CONTEXT = 2048  # unless one is given
 MAX_TURNS = 20_000
+PLACEHOLDER = "WOQ_REPLY"  # stands for a reply, to find where the template starts one
 
 Turn = dict[str, Any]  # the `messages` so far, the `tools`, and the assistant's `reply` unless the model is to write it
 
@@ -52,6 +54,11 @@ def _turns(path: Path) -> Iterator[Turn]:
         messages, tools = found.messages, found.tools or None
         for place, message in enumerate(messages):
             if place and message["role"] == "assistant":
+                if not _words(message).strip() and not message.get("tool_calls"):
+                    raise InputError(
+                        f"Record {number} of {path} has an assistant's turn with neither text nor tool calls, so "
+                        f"{TASK} has nothing to score there. Fill in that turn, or remove it."
+                    )
                 yield {"messages": messages[:place], "tools": tools, "reply": message}
         if messages and messages[-1]["role"] != "assistant":
             yield {"messages": messages, "tools": tools, "reply": None}
@@ -92,13 +99,45 @@ def prompt_tokens(tokenizer: Tokenizer, turn: Turn, variables: dict[str, Any]) -
 
 
 def _reply_tokens(engine: Engine, turn: Turn, variables: dict[str, Any]) -> list[int]:
-    """As the template writes it, up to its stop token."""
-    tokenizer, options = engine.tokenizer, {"tools": turn["tools"], **variables}
-    before = _render(tokenizer, turn["messages"], add_generation_prompt=True, **options)
-    after = _render(tokenizer, [*turn["messages"], turn["reply"]], **options)
-    text = after.removeprefix(before) if after.startswith(before) else str(turn["reply"]["content"])
-    tokens = tokenizer.encode(text, add_special_tokens=False) or [min(engine.stop_tokens, default=0)]
-    return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in engine.stop_tokens), None)]
+    """The given reply as the template writes it, up to its stop token. Refuses a reply that the template drops."""
+    tokenizer = engine.tokenizer
+    text = _reply_text(tokenizer, turn, {"tools": turn["tools"], **variables})
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    end = next((place for place, token in enumerate(tokens) if token in engine.stop_tokens), len(tokens))
+    if not tokenizer.decode(tokens[:end]).strip():
+        raise InputError(
+            f"The chat template writes nothing for an assistant's turn, so {TASK} has nothing to score there. "
+            "Remove that turn from the data, or correct the template."
+        )
+    return tokens[: end + 1]
+
+
+def _reply_text(tokenizer: Tokenizer, turn: Turn, options: dict[str, Any]) -> str:
+    def ending_with(reply: Message) -> str:
+        return _render(tokenizer, [*turn["messages"], reply], **options)
+
+    reply = turn["reply"]
+    before, after = _render(tokenizer, turn["messages"], add_generation_prompt=True, **options), ending_with(reply)
+    if reply.get("tool_calls") and after == ending_with({key: reply[key] for key in reply.keys() - {"tool_calls"}}):
+        raise InputError(
+            f"The chat template has no place for the tool calls in the data of {TASK}, so they can't be scored. "
+            "Remove those turns, or write each call as the turn's content."
+        )
+    if after.startswith(before):
+        return after.removeprefix(before)
+    # Some templates open a new turn differently from a finished one, for instance with an empty thought.
+    if not reply.get("tool_calls"):
+        return _words(reply)
+    opening = ending_with({"role": "assistant", "content": PLACEHOLDER}).rpartition(PLACEHOLDER)[0]
+    return after[len(commonprefix([opening, after])) :]  # noqa: RUF071 (these are texts, not paths)
+
+
+def _words(message: Message) -> str:
+    """A message's content, which is a text or a list of parts."""
+    content = message["content"]
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
 
 
 def _render(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> str:

@@ -24,6 +24,7 @@ class Divergences:
     agree: NDArray[np.float64]  # whether each token's likeliest successor is the float model's
     lengths: NDArray[np.float64]  # each passage's count of tokens
     records: list[Record]
+    longest: int  # the most tokens that the model read in one passage
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ def measure(
                     logits = pooled(logits, reference_logits)
                 kl[places[rows]] = divergences(logits, reference_logits)
                 advance(rows.stop - rows.start)
-    return Divergences(kl, agree, counts.astype(np.float64), [passage.record for passage in passages])
+    longest = max((len(passage.tokens) for passage in passages), default=0)
+    return Divergences(kl, agree, counts.astype(np.float64), [passage.record for passage in passages], longest)
 
 
 def summarize(shards: Sequence[Divergences]) -> TaskScores:
@@ -119,7 +121,8 @@ def summarize(shards: Sequence[Divergences]) -> TaskScores:
         "kl_p99": Metric(float(np.quantile(kl, 0.99)), None, higher_is_better=False, tail=Tail.of(kl, lengths, 0.01)),
         "top1": Metric.of(Samples(np.add.reduceat(agree, starts), lengths), higher_is_better=True),
     }
-    return TaskScores(len(lengths), metrics, [record for shard in shards for record in shard.records])
+    records = [record for shard in shards for record in shard.records]
+    return TaskScores(len(lengths), metrics, records, len(kl), max(shard.longest for shard in shards))
 
 
 def reference_scores(like: TaskScores) -> TaskScores:
@@ -127,4 +130,4 @@ def reference_scores(like: TaskScores) -> TaskScores:
     samples = like.metrics["kl"].samples
     assert samples is not None
     tokens = int(samples.weights.sum())
-    return summarize([Divergences(np.zeros(tokens), np.ones(tokens), samples.weights, [])])
+    return summarize([Divergences(np.zeros(tokens), np.ones(tokens), samples.weights, [], like.longest)])

@@ -1,7 +1,7 @@
 """`woq eval`, from its arguments to its result."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets.interface import Target
 from woqtool.evaluation.targets.opening import open_target
+from woqtool.evaluation.tested import Tested, what_was_tested
 from woqtool.models.locate import locate
 from woqtool.models.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
@@ -32,6 +33,7 @@ class Evaluation:
     adds_bos: bool
     baseline: "Evaluation | None" = None
     intervals: dict[str, dict[str, list[float]]] | None = None  # paired, at 95%, for each difference that has one
+    tested: Tested = field(default_factory=dict)
 
     @property
     def difference(self) -> dict[str, dict[str, float]] | None:
@@ -98,7 +100,8 @@ def evaluate_model(
             scores[name] = summarize([compare(name, data, engine, reference, settings, options.context)])
         results = {name: task.flat() for name, task in scores.items()}
         passages = {name: task.passages for name, task in scores.items()}
-        return Evaluation(str(label), results, passages, engine.runtime, adds_bos), scores
+        tested = what_was_tested(scores, settings.data)
+        return Evaluation(str(label), results, passages, engine.runtime, adds_bos, tested=tested), scores
 
     result, scores = score(target, model)
     baseline_scores: dict[str, TaskScores] = {}

@@ -9,7 +9,7 @@ import math
 import os
 import random
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,15 @@ from lm_eval import evaluator
 from woqtool.engine.interface import Engine
 from woqtool.errors import InputError, MachineError, WoqError, first_line
 from woqtool.evaluation.data import find_data, read_passages, read_records
-from woqtool.evaluation.harness_model import HarnessModel, Prompter
+from woqtool.evaluation.harness_model import HarnessModel, Prompter, request_key
 from woqtool.evaluation.scores import RECORD_CHARACTERS, Metric, Record, Samples, TaskScores
 from woqtool.evaluation.settings import EvalSettings, unused_data
 from woqtool.evaluation.task_index import Tasks
 from woqtool.models.hub import dataset_info
+from woqtool.option import as_tuple
 from woqtool.overrides import overridden
 from woqtool.progress import notice
+from woqtool.text import some_of
 
 BOOTSTRAP_ROUNDS = 1000  # for the errors that have no formula; lm-eval's 100,000 take half a minute
 SEED = 1234  # lm-eval's own default
@@ -120,7 +122,7 @@ class HarnessTask:
             if ours or isinstance(error, OSError | MemoryError):
                 raise
             raise self._misfit(error) from error
-        return {name: _task_scores(name, output) for name in output["results"]}
+        return {name: _task_scores(name, output, model.token_counts) for name in output["results"]}
 
     def _misfit(self, error: Exception) -> InputError:
         return InputError(
@@ -216,9 +218,11 @@ def _quiet() -> Iterator[None]:
         yield
 
 
-def _task_scores(name: str, output: dict[str, Any]) -> TaskScores:
-    reported = output["results"][name]
-    logged = _logged_samples(name, output)
+def _task_scores(
+    name: str, output: dict[str, Any], token_counts: Mapping[tuple[str, ...], tuple[int, int]]
+) -> TaskScores:
+    reported, leaves = output["results"][name], _leaves(name, output)
+    logged = [sample for leaf in leaves for sample in output["samples"][leaf]]
     metrics = {}
     for key, value in reported.items():
         metric, comma, answer_filter = key.partition(",")
@@ -231,9 +235,30 @@ def _task_scores(name: str, output: dict[str, Any]) -> TaskScores:
             stderr = samples.stderr if samples else None
         higher_is_better = output["higher_is_better"].get(name, {}).get(metric) is not False
         metrics[metric if answer_filter == "none" else key] = Metric(float(value), stderr, higher_is_better, samples)
-    own = output["samples"].get(name, [])  # a group has none: its tasks have
-    records = [_record(sample) for sample in own if sample["filter"] == own[0]["filter"]]
-    return TaskScores(reported.get("sample_len", 0), metrics, records)
+    records = list(map(_record, _passages(name, output)))  # a group has none: its tasks have
+    requests = [request for leaf in leaves for sample in _passages(leaf, output) for request in sample["arguments"]]
+    counts = [token_counts[request_key(request)] for request in requests]
+    tokens, longest = sum(count for count, _ in counts), max((length for _, length in counts), default=0)
+    defaults = {leaf: _dataset_name(output["configs"][leaf]) for leaf in leaves}
+    return TaskScores(reported.get("sample_len", 0), metrics, records, tokens, longest, defaults)
+
+
+def _passages(task: str, output: dict[str, Any]) -> list[dict[str, Any]]:
+    """One logged sample for each passage. lm-eval logs a passage again for each of the task's filters."""
+    logged = output["samples"].get(task, [])
+    return [sample for sample in logged if sample["filter"] == logged[0]["filter"]]
+
+
+def _dataset_name(config: dict[str, Any]) -> str:
+    """The data that a task's own file names: a data set of the Hub, or local files without their folders."""
+    files = (config.get("dataset_kwargs") or {}).get("data_files")
+    files = files.get(config.get("test_split") or config.get("validation_split")) if isinstance(files, dict) else files
+    if files:
+        return some_of([Path(file).name for file in as_tuple(files)])
+    path = config.get("dataset_path")
+    if not path:
+        return "the task's own data"
+    return Path(path).name if Path(path).exists() else ":".join(filter(None, [path, config.get("dataset_name")]))
 
 
 def _record(sample: dict[str, Any]) -> Record:
@@ -249,10 +274,11 @@ def _record(sample: dict[str, Any]) -> Record:
     return record if len(requests[0]) == 1 else record | {"target": str(target)[:RECORD_CHARACTERS]}
 
 
-def _logged_samples(name: str, output: dict[str, Any]) -> list[dict[str, Any]]:
+def _leaves(name: str, output: dict[str, Any]) -> list[str]:
+    """The tasks that a group stands for. A task stands for itself."""
     if name in output["samples"]:
-        return output["samples"][name]
-    return [sample for child in output["group_subtasks"].get(name, ()) for sample in _logged_samples(child, output)]
+        return [name]
+    return [leaf for child in output["group_subtasks"].get(name, ()) for leaf in _leaves(child, output)]
 
 
 def _as_samples(per_passage: list[Any], reported: float) -> Samples | None:

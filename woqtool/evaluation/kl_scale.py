@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+RUINOUS_KL = 1.5  # past this, the gate fails a variant unless the recipe allows it
 # The most KL of each step, on plain text. Larger models lose less at the same width.
 SCALE = (
     (0.02, "negligible, as at 8 bits"),
     (0.1, "small, as in a small model calibrated at 4 bits"),
     (0.35, "noticeable, as in a small model rounded to 4 bits or calibrated at 3"),
-    (1.5, "severe, as in a small model rounded to 3 bits or calibrated at 2"),
+    (RUINOUS_KL, "severe, as in a small model rounded to 3 bits or calibrated at 2"),
     (math.inf, "ruinous, as in a small model rounded to 2 bits"),
 )
 

@@ -92,6 +92,9 @@ class TaskScores:
     passages: int
     metrics: dict[str, Metric] = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)  # of each passage
+    tokens: int = 0  # that were scored, or that the model generated
+    longest: int = 0  # the most tokens that the model read in one sequence
+    datasets: dict[str, str] = field(default_factory=dict)  # the default data of an lm-eval task, or of its members
 
     def flat(self) -> dict[str, float | None]:
         values: dict[str, float | None] = {}
@@ -125,7 +128,7 @@ class TaskScores:
             name: Metric(**m | {"samples": revive(Samples, m["samples"]), "tail": revive(Tail, m["tail"])})
             for name, m in data["metrics"].items()
         }
-        return cls(data["passages"], metrics, data["records"])
+        return cls(**data | {"metrics": metrics})
 
 
 def exp(value: float) -> float:

@@ -5,11 +5,12 @@ from typing import Any
 
 from woqtool.engine.interface import Tokenizer
 from woqtool.evaluation.harness import HarnessTask
-from woqtool.evaluation.harness_model import Prompter
+from woqtool.evaluation.harness_model import Prompter, request_key
 from woqtool.evaluation.scores import TaskScores
 from woqtool.gate.inputs import LM_EVAL
 
-Ask = Callable[[str, list[Any]], list[Any]]  # a kind of request and each one's arguments, to the answers
+# From a kind of request and each one's arguments, to each one's answer and token counts.
+Ask = Callable[[str, list[Any]], list[Any]]
 
 
 class _Unanswered(Exception):
@@ -35,11 +36,11 @@ class _Proxy(Prompter):
 
     def _answer(self, kind: str, requests: list[Any]) -> list[Any]:
         asked = [request.args for request in requests]
-        if self._waits:
-            return self._ask(kind, asked)
-        if kind not in self.answers:
+        if not self._waits and kind not in self.answers:
             raise _Unanswered(kind, asked)
-        return self.answers[kind]
+        answered = self._ask(kind, asked) if self._waits else self.answers[kind]
+        self.token_counts |= {request_key(one): counts for one, (_, counts) in zip(asked, answered, strict=True)}
+        return [answer for answer, _ in answered]
 
 
 def score_task(

@@ -72,11 +72,15 @@ class Worker:
     def answer(
         self, target: Target, options: RuntimeOptions, task: str, settings: EvalSettings, kind: str, asked: list[Any]
     ) -> list[Any]:
-        """lm-eval's requests of one kind, as their arguments."""
-        from woqtool.evaluation.harness_model import HarnessModel
+        """Answers lm-eval's requests of one kind, given as their arguments. Each answer comes with its token counts."""
+        from woqtool.evaluation.harness_model import HarnessModel, request_key
 
         model = HarnessModel(self._engine(target, options), task, options.context, settings)
-        return getattr(model, kind)([SimpleNamespace(args=arguments) for arguments in asked])
+        answers = getattr(model, kind)([SimpleNamespace(args=arguments) for arguments in asked])
+        return [
+            (answer, model.token_counts[request_key(arguments)])
+            for arguments, answer in zip(asked, answers, strict=True)
+        ]
 
     def compare(
         self,

@@ -1,0 +1,32 @@
+"""What stands behind a task's scores: which data, how much of it, and the context that it reached."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.data import find_data
+from woqtool.evaluation.scores import Scores, TaskScores
+from woqtool.text import some_of
+
+Tested = dict[str, dict[str, Any]]  # by task: `data`, `passages`, `tokens` and `longest`
+
+
+def what_was_tested(scores: Scores, files: Mapping[str, Path]) -> Tested:
+    """`files` are the data files that the user gave, by task. Results get published, so a file is named without its
+    folder."""
+    return {
+        name: {
+            "data": _data_name(name, task, files),
+            "passages": task.passages,
+            "tokens": task.tokens,
+            "longest": task.longest,
+        }
+        for name, task in scores.items()
+    }
+
+
+def _data_name(name: str, task: TaskScores, files: Mapping[str, Path]) -> str:
+    defaults = {name: BUILTIN_TASKS[name].default_data} if name in BUILTIN_TASKS else task.datasets
+    names = [path.name if (path := find_data(leaf, files)) else default for leaf, default in defaults.items()]
+    return some_of(list(dict.fromkeys(names)))
