@@ -9,7 +9,6 @@
 #   asym                    29.08    0.3677
 #   sym, restricted         41.00    0.3150
 #   asym, with the bug     166.39    0.2206
-version: 2
 model: facebook/opt-125m
 quantize: {bits: 4, group_size: 128, scale_dtype: fp32, sym_range: restricted, head_bits: none}
 matrix:

@@ -1,7 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
 # Which of a model's published GGUFs to take. Each is audited, and scored on llama.cpp itself; report.html plots size
 # against KL. It needs the extra `llama-cpp`. A `checkpoint` may also be a file's path.
-version: 2
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 variants:
   - {name: Q8_0, checkpoint: "bartowski/SmolLM2-135M-Instruct-GGUF:Q8_0"}

@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=recipe.schema.json
 # The quickest gate: int4 against the float model, on the text that ships with woq. It needs no data set.
-# For your own model, change `model`, drop the first two gates, and run once with --update-lock.
+# For your own model, change `model`, and set the first two gates to the loss that you accept: the report shows the
+# scores, and says what the KL means. Then run with --update-lock, so that any later drift fails too.
 # The method gptq loses less than quick, and takes several times as long.
-version: 2
 model: openai-community/gpt2
 quantize:
   method: quick

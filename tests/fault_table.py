@@ -40,7 +40,6 @@ def sound_settings(text, samples, length):
 
 def gate(model, checkpoint):
     recipe = {
-        "version": 2,
         "model": str(model),
         "variants": [{"checkpoint": checkpoint.name}],
         "eval": {"tasks": "fidelity", "limit": 2, "context": 128},

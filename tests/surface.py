@@ -1,4 +1,7 @@
-"""What programs can rely on, as lines of text. At a release: `python -m tests.surface > tests/fixtures/surface.txt`."""
+"""What programs can rely on, as lines of text.
+
+At a release, run `python -m tests.surface`, and save its new lines as another `tests/fixtures/*surface.txt`.
+"""
 
 import contextlib
 import dataclasses

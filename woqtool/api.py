@@ -6,6 +6,7 @@ from typing import Any
 
 from woqtool.calls import public
 from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
+from woqtool.errors import InputError
 from woqtool.evaluation.evaluate import Evaluation, evaluate_model
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.gate.report import RunReport
@@ -23,7 +24,7 @@ def quantize(
     model: str | Path,
     output: str | Path = DEFAULT_PATH,
     *,
-    head_bits: int | str | None = "auto",
+    head_bits: int | str = "auto",
     revision: str | None = None,
     adapter: str | Path | None = None,
     force: bool = False,
@@ -32,11 +33,13 @@ def quantize(
 ) -> QuantizeResult:
     """Quantizes a Hub model or a folder, and writes one checkpoint file.
 
-    Options that are left at None take the command line's defaults, or those of `for_`. A `head_bits` of None is "none".
+    Options that are left at None take the command line's defaults, or those of `for_`.
     """
+    if head_bits is None:
+        raise InputError('head_bits=None is ambiguous. Pass head_bits="none" for a float head, or leave it out.')
     runtime = RuntimeOptions(**take(options, RuntimeOptions))
     if head_bits != "auto":
-        options["head_bits"] = "none" if head_bits is None else head_bits
+        options["head_bits"] = head_bits
     settings = QuantizeSettings.of(options)
     return quantize_model(
         model, output, settings, runtime, revision=revision, adapter=adapter, force=force, dry_run=dry_run

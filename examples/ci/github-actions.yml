@@ -1,5 +1,6 @@
 # Copy to .github/workflows/, and set the repository variable WOQ_REQUIREMENT to where you keep woq,
-# such as git+https://your.host/woq.git@COMMIT. The report appears in the job's summary.
+# such as git+https://your.host/woq.git@COMMIT. The scores appear in the job's summary.
+# The report files and woq's cache hold passages of your evaluation data, so a public repository keeps neither.
 name: Accuracy gate
 
 on:
@@ -29,15 +30,20 @@ jobs:
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
           pip install "$WOQ_REQUIREMENT"
-      # woq's cache is keyed by content, so any earlier copy is safe to restore.
       - uses: actions/cache@v4
         with:
-          path: .cache
+          path: .cache/huggingface/hub/models--*
+          key: models-${{ hashFiles('smoke.yaml') }}
+      # woq's cache is keyed by content, so any earlier copy is safe to restore.
+      - uses: actions/cache@v4
+        if: ${{ github.event.repository.private }}
+        with:
+          path: .cache/woq
           key: woq-${{ github.sha }}
           restore-keys: woq-
       - run: woq run smoke.yaml --out woq-report
       - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
+        if: ${{ !cancelled() && github.event.repository.private }}
         with:
           name: woq-report
           path: woq-report

@@ -16,6 +16,7 @@ accuracy-gate:
     - woq run smoke.yaml --out woq-report
   artifacts:
     when: always
+    access: developer # the reports quote your evaluation data
     paths: [woq-report]
     reports:
       junit: woq-report/report.xml

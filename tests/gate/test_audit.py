@@ -59,6 +59,11 @@ def test_a_change_can_be_accepted_and_then_no_other_is(woq, recipe, llama, packe
     accepting = recipe(variants=variants, accept=[finding["id"]])
     result = woq("run", accepting)
     assert result.code == 0 and result.out.startswith("Ship") and "Accepted by the recipe" in result.out
+    headline = result.out.partition("Next:")[0]
+    assert finding["id"] in headline and "no fault" not in headline
+    assert woq("export", "changed.safetensors", "--format", "dense", "-o", "dense").code == 0
+    for path in (*Path("woq-report").glob("report.*"), Path("dense/README.md")):
+        assert finding["id"] in path.read_text(), path
     with_template(packed, "{{ messages[0].content }}")
     assert woq("run", accepting).code == 1
     woq("run", recipe(accept=["template"])).fails(2, "accept[0]", "id")
@@ -87,8 +92,8 @@ def test_the_audit_is_cached_by_all_that_decides_it(woq, recipe, packed, monkeyp
     assert result.code == 2 and "model.norm.weight is missing" in result.out
 
 
-@pytest.mark.parametrize(("version", "code"), [(1, 0), (2, 1)])
-def test_without_its_source_a_checkpoint_is_undecided(woq, recipe, packed, passages, version, code):
+@pytest.mark.parametrize(("undecided", "code"), [(None, 1), ("warn", 0)])
+def test_without_its_source_a_checkpoint_is_undecided(woq, recipe, packed, passages, undecided, code):
     tensors, metadata = oracles.read(packed)
     oracles.write(Path("a.safetensors"), tensors, metadata | {"source": metadata["source"] | {"folder": "gone"}})
     sections = {
@@ -96,7 +101,7 @@ def test_without_its_source_a_checkpoint_is_undecided(woq, recipe, packed, passa
         "variants": [{"checkpoint": "a.safetensors"}],
     }
     result = woq(
-        "run", recipe(version=version, model=None, gates=[{"metric": "lambada_openai.acc", "min": 0}], **sections)
+        "run", recipe(undecided=undecided, model=None, gates=[{"metric": "lambada_openai.acc", "min": 0}], **sections)
     )
     assert result.code == code and result.out.startswith("Can't tell") and "PASSED" not in result.out
 

@@ -58,9 +58,7 @@ def test_file_bytes_is_a_metric_and_a_bound_that_floats_miss_says_so(woq, recipe
         {"metric": "file_bytes", "max": f"{size / 1000 + 0.1:.1f} kB"},
         {"metric": "file_bytes", "no_worse_than": {"bits": 4}},
     ]
-    result = woq(
-        "run", recipe(version=2, matrix={"bits": [3, 4, 8]}, quantize={"group_size": "128"}, gates=gates), "--json"
-    )
+    result = woq("run", recipe(matrix={"bits": [3, 4, 8]}, quantize={"group_size": "128"}, gates=gates), "--json")
     verdicts = [[check["verdict"] for check in variant["checks"]] for variant in result.json["variants"]]
     assert verdicts == [["passed", "passed"], ["passed"], ["failed", "failed"]]
     result = woq("run", recipe(gates=[{"metric": "fidelity.top1", "max": 0.01}]))

@@ -17,7 +17,7 @@ def test_files_of_every_kind_are_gated_and_locked_together(woq, recipe, wide, ou
         {"name": "own", "bits": 3},
     ]
     gate = {"metric": "fidelity.kl", "where": {"name": ["made", "folder"]}, "no_worse_than": {"name": "theirs"}}
-    path = recipe(version=2, model=str(wide), quantize={"group_size": 64}, variants=variants, gates=[gate])
+    path = recipe(model=str(wide), quantize={"group_size": 64}, variants=variants, gates=[gate])
     result = woq("run", path, "--update-lock", "--json")
     assert result.code == 0, result.json["summary"]
     engines = [variant["runtime"]["engine"] for variant in result.json["variants"]]
@@ -48,5 +48,5 @@ def test_only_a_file_that_passed_is_shipped(woq, recipe, wide):
 
 def test_a_file_that_cannot_be_audited_does_not_pass(woq, recipe, wide, ours, tmp_path):
     source = tiny.save("llama", tmp_path / "model", hidden_size=256, intermediate_size=256, hidden_act="gelu")
-    result = woq("run", recipe(version=2, model=str(source), variants=[{"checkpoint": ggufs.rewrite(ours, "a.gguf")}]))
+    result = woq("run", recipe(model=str(source), variants=[{"checkpoint": ggufs.rewrite(ours, "a.gguf")}]))
     assert result.code == 1 and "Can't tell" in result.out and "hidden_act" in result.out

@@ -43,9 +43,9 @@ def test_junit(failed):
     assert LAYER in next(iter(suite)).result[0].text
 
 
-def test_markdown(failed, tmp_path):
-    text = (tmp_path / "woq-report/report.md").read_text()
-    assert (tmp_path / "summary.md").read_text() == text
+@pytest.mark.parametrize("name", ["woq-report/report.md", "summary.md"])
+def test_markdown(failed, tmp_path, name):
+    text = (tmp_path / name).read_text()
     inline = [
         child for token in MarkdownIt().enable(["table", "strikethrough"]).parse(text) for child in token.children or ()
     ]

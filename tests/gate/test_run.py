@@ -41,7 +41,7 @@ def test_a_run_gives_the_scores_of_eval_and_the_promised_keys(woq, recipe, llama
         variants=[{"name": "old", "checkpoint": "old.safetensors"}],
         eval={"tasks": ["lambada_openai", "fidelity"], "limit": 12, "data": {"lambada_openai": "data.jsonl"}},
         gates=[
-            {"metric": "lambada_openai.acc", "max_drop": 0.05},
+            {"metric": "lambada_openai.acc", "max_drop": 0.1},
             {"metric": "fidelity.kl", "no_worse_than": {"name": "old"}},
             {"metric": "fidelity.kl_p99", "where": {"bits": 4}, "min": 0},
         ],
@@ -57,7 +57,8 @@ def test_a_run_gives_the_scores_of_eval_and_the_promised_keys(woq, recipe, llama
         ("fidelity.kl", False),
     ]
     assert two["checks"][1]["value"] > two["checks"][1]["limit"] > four["results"]["fidelity"]["kl"]
-    assert "too small" in two["checks"][0]["note"]
+    direct.tested["lambada_openai"]["data"] = "data.jsonl"  # the recipe has a copy
+    assert result.json["tested"] == four["tested"] == direct.tested
     assert all(comparison["interval"] for comparison in two["comparisons"].values())
     assert two["findings"] == [] and "no fault" in two["diagnosis"] and len(two["ranking"]) == 16
     assert two["command"] == "woq quantize model --bits 2"

@@ -21,9 +21,9 @@ def metric(values, higher_is_better=False, exponential=False):
     return Metric.of(Samples(np.array(values, float), np.ones(len(values)), exponential), higher_is_better)
 
 
-def check(kind, amount, ours, theirs, version=2, confidence=0.95):
+def check(kind, amount, ours, theirs, confidence=0.95):
     sample = Sample(len(ours.samples.totals), confidence)
-    return decide(Rule("a", "task.metric", kind, amount, None, ()), ours, theirs, "b", sample, version)
+    return decide(Rule("a", "task.metric", kind, amount, None, ()), ours, theirs, "b", sample)
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,22 @@ def test_each_kind_of_gate(kind, amount, values, higher_is_better, verdict):
     assert (found.verdict, found.passed) == (verdict, verdict == "passed")
 
 
-def test_version_1_lets_an_undecided_check_pass_unless_half_the_score_is_lost():
-    theirs = metric([1, 1, 1] + [0] * 7, True)
-    found = [check("no_worse_than", 0.02, metric([1] * n + [0] * (10 - n), True), theirs, 1) for n in (2, 0)]
-    assert [(one.verdict, one.passed) for one in found] == [("undecided", True), ("undecided", False)]
-    assert check("max_drop", 0.4, metric((1.5, 1.6), True), metric((2, 2), True), 1).verdict == "failed"
+def test_a_warning_never_covers_a_value_past_its_limit_nor_half_the_score():
+    theirs = metric([1] * 4 + [0] * 6, True)
+    found = [check("no_worse_than", 0.02, metric([1] * n + [0] * (10 - n), True), theirs) for n in (3, 2, 1)]
+    found += [check("max_drop", 0.4, metric(ours, True), metric((2, 2), True)) for ours in ((1.2, 2.2), (1.5, 1.6))]
+    found += [check("no_worse_than", 0.1, metric([ours]), metric([2])) for ours in (2.1, 2.3)]
+    assert {(one.verdict, one.passed) for one in found} == {("undecided", False)}
+    assert [one.tolerable for one in found] == [True, False, False, True, False, True, False]
+
+
+def test_an_early_look_does_not_pass_what_all_the_data_would_put_past_its_limit():
+    random, early_passes = np.random.default_rng(0), 0
+    for _ in range(200):
+        ours, theirs = 1 + 1.2 * MARGIN + 0.3 * random.standard_normal(250), np.ones(250)
+        found = check("max_drop", MARGIN, metric(ours), metric(theirs), sampling.EARLY_CONFIDENCE)
+        early_passes += found.passed
+    assert early_passes <= 1
 
 
 def answers(random, count, loss):
@@ -114,26 +125,36 @@ def unsure(recipe):
     )
 
 
-@pytest.mark.parametrize(("policy", "code"), [({}, 0), ({"version": 2}, 1), ({"version": 2, "undecided": "warn"}, 0)])
+@pytest.mark.parametrize(
+    ("policy", "code"), [({}, 1), ({"version": 1}, 1), ({"version": 2}, 1), ({"undecided": "warn"}, 0)]
+)
 def test_undecided_is_never_shown_as_a_pass(woq, unsure, policy, code):
     result = woq("run", unsure(**policy))
     assert result.code == code and ("undecided" in result.err) == (not code)
+    assert ("add `undecided: warn`" in " ".join(result.out.split())) == bool(code)
     assert result.out.startswith("Can't tell") and "scheme=sym: undecided" in result.out and "UNDECIDED" in result.out
     report = json.loads(Path("woq-report/report.json").read_text())
-    assert (report["verdict"], report["passed"]) == ("undecided", not policy)
+    assert (report["verdict"], report["passed"]) == ("undecided", False)
     assert [check["verdict"] for check in report["variants"][0]["checks"]] == ["undecided"]
     junit = junitparser.JUnitXml.fromfile("woq-report/report.xml")
     assert (junit.failures, junit.skipped) == (code, 1 - code)
     assert "✅" not in Path("woq-report/report.md").read_text().partition("\n")[0]
 
 
+def test_a_run_that_only_warns_still_fails_a_measured_value_past_its_limit(woq, unsure):
+    gates = [{"metric": "fidelity.top1", "max_drop": 0.001}]
+    result = woq("run", unsure(1, gates=gates, undecided="warn"), "--json")
+    assert (result.code, result.json["summary"]["decision"]) == (1, "Can't tell")
+    assert all(check["value"] < check["limit"] for x in result.json["variants"] for check in x["checks"])
+
+
 def test_a_run_takes_passages_until_it_can_decide(woq, unsure, recipe, monkeypatch):
     monkeypatch.setattr(sampling, "FIRST_BUILTIN_LOOK", 4)
-    gates = [{"metric": "fidelity.kl", "no_worse_than": {"scheme": "asym"}, "margin": 0.1}]
-    result = woq("run", unsure(None, version=2, gates=gates), "--json")
+    gates = [{"metric": "fidelity.kl", "no_worse_than": {"scheme": "asym"}, "margin": 0.3}]
+    result = woq("run", unsure(None, gates=gates), "--json")
     assert result.json["variants"][0]["checks"][0]["verdict"] != "undecided"
     assert result.json["passages"]["fidelity"] in (8, 16, 32, 64, 128)
-    with_bound = woq("run", unsure(None, version=2, gates=[*gates, {"metric": "fidelity.kl", "max": 5}]), "--json")
+    with_bound = woq("run", unsure(None, gates=[*gates, {"metric": "fidelity.kl", "max": 5}]), "--json")
     assert with_bound.json["passages"]["fidelity"] > 500
 
 
@@ -141,7 +162,9 @@ def test_a_task_of_lm_eval_grows_to_its_end_and_scores_as_at_once(woq, recipe, p
     monkeypatch.setattr(sampling, "FIRST_LOOK", 3)
     sections = {"eval": {"tasks": "lambada_openai", "data": str(passages)}}
     sections["gates"] = [{"metric": "lambada_openai.acc", "max_drop": 0.001}]
-    grown, whole = (woq("run", recipe(version=version, **sections), "--json") for version in (2, 1))
+    grown = woq("run", recipe(**sections), "--json")
+    whole = woq("run", recipe(**sections | {"eval": sections["eval"] | {"limit": 99}}), "--json")
     assert grown.err.count("more passages") >= 3 and grown.code == 1
     assert grown.json["passages"] == {"lambada_openai": len(tiny.sentences(24))}
     assert grown.json["variants"][0]["results"] == whole.json["variants"][0]["results"]
+    assert grown.json["tested"] == whole.json["tested"]

@@ -69,19 +69,23 @@ def show(table: "Table") -> None:
 
 
 def _print_report(report: "RunReport") -> None:
-    from woqtool.gate.reports import tables
+    from woqtool.gate.reports import step_summary, tables
 
     assert report.summary is not None
-    say(f"{report.summary.decision}.", STYLES[report.outcome])
+    say(f"{report.summary.decision}.", STYLES[report.tone])
     for reason in report.summary.why:
         say(reason)
     if report.summary.next:
         say_command(report.summary.next)
     say()
+    shows_text = step_summary.log_may_show_text()
     for variant in report.variants:
         say(f"{variant.name}: {variant.verdict}", STYLES[variant.verdict])
-        for part in tables.details(variant, report.baseline["name"], examples=variant.verdict != "passed"):
+        for part in tables.details(variant, report.baseline["name"], examples=shows_text and not variant.passed):
             say(part) if isinstance(part, str) else show(part)
         say()
     show(tables.overview(report))
-    say(f"\n{report.verdict}", STYLES[report.outcome])
+    say()
+    for line in tables.tested(report):
+        say(line)
+    say(report.verdict, STYLES[report.tone])

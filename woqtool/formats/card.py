@@ -9,7 +9,16 @@ from woqtool.checkpoint.format import source_name
 from woqtool.checkpoint.reader import Checkpoint
 from woqtool.checkpoint.summary import bits_per_weight
 from woqtool.runtime.versions import LOADERS
-from woqtool.text import describe_runtime, figure, human_bytes, markdown_table, markdown_text
+from woqtool.text import (
+    counted,
+    describe_runtime,
+    describe_tested,
+    figure,
+    human_bytes,
+    markdown_table,
+    markdown_text,
+    without_locations,
+)
 
 MARK = "<!-- Exported by woq. -->"
 USAGE = """```python
@@ -51,9 +60,7 @@ def gguf_card(
     usage = GGUF_USAGE.format(file=file_name, name=file_name.removesuffix(".gguf").lower())
     blocks = [*_start(source, "gguf", "gguf", made), "## Usage", usage, *map(markdown_text, notes)]
     blocks += [*_settings(settings), "## Accuracy"]
-    return (
-        "\n\n".join([*blocks, *_accuracy(gate, "This file", markdown_text(describe_runtime(gate["runtime"])))]) + "\n"
-    )
+    return "\n\n".join([*blocks, *_accuracy(gate, "This file", _public(describe_runtime(gate["runtime"])))]) + "\n"
 
 
 def _start(source: Mapping[str, Any], library: str, format_name: str, made: str) -> list[str]:
@@ -66,7 +73,7 @@ def _start(source: Mapping[str, Any], library: str, format_name: str, made: str)
     front |= {"license": licence} if licence else {}
     return [
         f"---\n{yaml.safe_dump(front, allow_unicode=True)}---\n{MARK}",
-        f"# {markdown_text(source_name(source))}, quantized",
+        f"# {_public(source_name(source))}, quantized",
         f"{made} The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
     ]
 
@@ -84,8 +91,10 @@ def _accuracy(gate: Mapping[str, Any], subject: str, runtime: str) -> list[str]:
         ends = gate["comparisons"].get(name, {}).get("interval")
         return " to ".join(figure(end, "+") for end in ends or ())
 
-    checks = [(verdict_of(c), c["metric"], c["requirement"], figure(c["value"])) for c in gate["checks"]]
-    findings = [(finding["layer"], finding["stage"], finding["message"]) for finding in gate["findings"][:10]]
+    checks = [
+        (verdict_of(c), c["metric"], without_locations(c["requirement"]), figure(c["value"])) for c in gate["checks"]
+    ]
+    findings = [(x["layer"], x["stage"], without_locations(x["message"])) for x in gate["findings"][:10]]
     scores = [
         (
             f"{task}.{metric}",
@@ -101,7 +110,26 @@ def _accuracy(gate: Mapping[str, Any], subject: str, runtime: str) -> list[str]:
     verdict = "passed" if gate["verdict"] == "passed" else "**did not pass**"
     return [
         f"{subject} {verdict} the gate {markdown_text(gate['recipe'])}, on {runtime}.",
+        *map(_public, _caveats(gate)),
         markdown_table(("Metric", "Passages", "Score", "Baseline", "Difference, 95% interval"), scores, 1),
+        *(_public(describe_tested(task, facts)) for task, facts in gate.get("tested", {}).items()),
         *([markdown_table(("Result", "Metric", "Must be", "Value"), checks, 3)] if checks else []),
         *([markdown_table(("Fault in", "Stage", "Finding"), findings, 3)] if findings else []),
     ]
+
+
+def _caveats(gate: Mapping[str, Any]) -> list[str]:
+    """What limits the verdict. A report that an earlier release stored may lack these keys."""
+    found = ["No gate or lock held its accuracy."] if gate.get("held") is False else []
+    for metric, value in gate.get("allowed_ruin", {}).items():
+        found.append(f"Its {metric} of {figure(value)} is ruinous, and was left to the recipe's gates.")
+    if gap := gate.get("audit_gap"):
+        found.append(f"The audit was not whole. {gap}")
+    if accepted := gate.get("accepted"):
+        found.append(f"It differs from the source model in {counted(len(accepted), 'way')} that the recipe accepted.")
+        found += [f"Accepted as {x['id']}, in {x['layer']}: {x['message']}" for x in accepted]
+    return found + [f"Notice: {notice}" for notice in gate.get("notices", ())]
+
+
+def _public(text: str) -> str:
+    return markdown_text(without_locations(text))

@@ -10,20 +10,22 @@ from woqtool.text import figure
 
 PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
 LARGE_LOSS = 3  # times the margin. A pass rules that out
+RUINOUS_SHARE = 0.5  # of a score. So large a loss must be ruled out, or allowed by a gate
 
 
 @dataclass(frozen=True)
 class Check:
     metric: str
-    rule: str  # a gate's key, or "lock"
+    rule: str  # a gate's key, or "lock", "finite" or "ruin"
     value: float | None
     limit: float | None
-    passed: bool  # in a recipe of version 1, also where it is undecided and lets the run pass
+    passed: bool
     requirement: str  # in words
     against: str | None = None  # what `comparison` is with
     comparison: Comparison | None = None
     note: str | None = None
     verdict: str = ""
+    tolerable: bool = False  # whether `undecided: warn` may let it through, if it is undecided
 
     def __post_init__(self) -> None:
         if not self.verdict:
@@ -35,12 +37,16 @@ class Sample:
     passages: int
     confidence: float = CONFIDENCE  # higher at a look that more passages may follow
 
+    @property
+    def may_grow(self) -> bool:
+        return self.confidence > CONFIDENCE
+
 
 def unmeasurable(rule: Rule, reason: str, value: float | None = None) -> Check:
     return Check(rule.metric, rule.kind, value, None, False, rule.kind, note=reason)
 
 
-def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sample: Sample, version: int = 2) -> Check:
+def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sample: Sample) -> Check:
     """`other` is the peer's metric, or the baseline's. Only `max` and `min` can do without it."""
     if not rule.is_paired:
         return _decide_bound(rule, metric, other, against)
@@ -51,7 +57,7 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sampl
     margin, loss = worse * (threshold - other.value), worse * (metric.value - other.value)
     large = margin + (LARGE_LOSS - 1) * abs(margin) or LARGE_LOSS * DEFAULT_MARGIN * abs(other.value)
     comparison = compare(metric, other, sample.confidence)
-    limit, note = threshold, None
+    limit, note, past_limit = threshold, None, loss > margin
     if not math.isfinite(loss):
         verdict, note = FAILED, f"The score is {metric.value}, and that of {against} {other.value}."
     elif comparison.interval:
@@ -59,24 +65,27 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sampl
         if rule.kind == "no_worse_than":  # it fails only if even the least loss is past the margin
             limit += worse * (loss - least)
         past_limit = worse * (metric.value - limit) > 0
-        if least > margin or (past_limit and version == 1):
+        # The rest of the data is skipped only if it is all but sure to keep the measured loss within the margin.
+        enough = margin if sample.may_grow else large
+        if least > margin:
             verdict = FAILED
-        elif most <= large and not past_limit:
+        elif most <= enough and not past_limit:
             verdict = PASSED
         else:
             verdict, note = UNDECIDED, _too_small(least, most, margin, large, sample.passages)
     elif metric.samples or metric.tail:
-        verdict = FAILED if loss > margin and version == 1 else UNDECIDED
-        note = "The sample is too small: one passage gives no interval."
+        verdict, note = UNDECIDED, "The sample is too small: one passage gives no interval."
     else:
         verdict = PASSED if loss <= margin else FAILED
         if sample.passages:
             note = "No paired interval can be had for this metric, so the measured values decide."
     reason += ", at 95% confidence" if rule.kind == "no_worse_than" and comparison.interval else ""
-    tolerated = verdict == UNDECIDED and version == 1 and loss <= max(margin, abs(other.value) / 2)
     requirement = f"{'at most' if worse > 0 else 'at least'} {figure(limit)} ({reason})"
-    passed = verdict == PASSED or tolerated
-    return Check(rule.metric, rule.kind, metric.value, limit, passed, requirement, against, comparison, note, verdict)
+    check = Check(
+        rule.metric, rule.kind, metric.value, limit, verdict == PASSED, requirement, against, comparison, note
+    )
+    is_small = loss <= margin or loss < RUINOUS_SHARE * abs(other.value)
+    return replace(check, verdict=verdict, tolerable=verdict == UNDECIDED and not past_limit and is_small)
 
 
 def _decide_bound(rule: Rule, metric: Metric, other: Metric | None, against: str) -> Check:

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from woqtool.errors import InputError, MachineError
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores, by_name
-from woqtool.gate.checks import FAILED, UNDECIDED, Check, Sample, decide, unmeasurable
+from woqtool.gate.checks import FAILED, PASSED, UNDECIDED, Check, Sample, decide, unmeasurable
 from woqtool.gate.lock import Lock
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Rule
 from woqtool.gate.report import VariantReport
+from woqtool.gate.ruin import Allowance, Ruin, find_ruin
 from woqtool.gate.sampling import Looks
 from woqtool.text import some_of
 
@@ -25,22 +27,69 @@ class Judge:
     scores: Mapping[str, Scores]  # of the variants that ran
     baseline: Scores
     owners: Mapping[str, str]  # the recipe's task for each that is scored, which may be a member of a group
+    spot_checks: Mapping[str, Scores]  # a few passages of fidelity, for variants whose own tasks could miss ruin
+    writes_lock: bool
 
-    def judge(self, report: VariantReport) -> None:
-        if report.name in self.scores:
-            self._check(report, self.scores[report.name])
-        if report.findings or any(check.verdict == FAILED for check in report.checks):
-            report.status, report.exit_code = FAILED, 1
-        elif report.passed and report.verdict == UNDECIDED and not self._is_tolerated(report):
-            report.status, report.exit_code = UNDECIDED, int(self.recipe.undecided != "warn")
+    def judge(self) -> None:
+        """Gives each report its checks, its status and its exit code."""
+        for name, scores in self.scores.items():
+            self._check_ruin(self.reports[name])
+            self._check(self.reports[name], scores)
+        for variant in self.recipe.variants:
+            if variant.name in self.scores and not (report := self.reports[variant.name]).held:
+                report.unheld = self._why_a_gate_is_needed(report, variant.ship is not None)
+        for report in self.reports.values():
+            self._conclude(report)
 
     def passages(self, task: str) -> int:
         """Of one of the recipe's tasks."""
         some = next(iter(self.scores.values()))
         return sum(len(scores.records) for name, scores in some.items() if self.owners.get(name, name) == task)
 
-    def _is_tolerated(self, report: VariantReport) -> bool:
-        return self.recipe.undecided is None and all(check.passed for check in report.checks)
+    def _conclude(self, report: VariantReport) -> None:
+        undecided = [check for check in report.checks if check.verdict == UNDECIDED]
+        if report.findings or any(check.verdict == FAILED for check in report.checks):
+            report.status, report.exit_code = FAILED, 1
+        elif report.status == PASSED and (undecided or report.why_unaudited or report.unheld):
+            is_tolerated = self.recipe.warns_if_undecided and all(check.tolerable for check in undecided)
+            report.status, report.exit_code = UNDECIDED, 0 if is_tolerated else 1
+
+    def _why_a_gate_is_needed(self, report: VariantReport, ships: bool) -> str | None:
+        """For a variant whose accuracy nothing holds. That is no fault beside variants that are held, to which it may
+        be the reference, nor in the run that writes its first lock."""
+        if not report.has_weights:
+            return "A server's weights can't be audited, and no gate holds its scores. Add one."
+        others = self.reports.values()
+        is_in_vain = any(x.checks for x in others) and not any(x.held or x.status == "error" for x in others)
+        if ships or (is_in_vain and not self.writes_lock):
+            return "No gate or lock holds its accuracy. Add a gate that limits the loss, such as a `max` on a KL."
+        return None
+
+    @cached_property
+    def _accuracy_rules(self) -> list[Rule]:
+        metrics = {name: by_name(scores) for name, scores in self.scores.items()}
+        return [
+            rule
+            for rule in self.recipe.rules
+            if (metric := metrics.get(rule.variant, {}).get(rule.metric)) and rule.limits_loss(metric.higher_is_better)
+        ]
+
+    @cached_property
+    def _allowance(self) -> Allowance:
+        ruin = {name: find_ruin(scores, self.baseline) for name, scores in self.scores.items()}
+        for name, scores in self.spot_checks.items():
+            ruin[name] += [replace(found, task=None) for found in find_ruin(scores, {})]
+        # Where a spot check finds ruin, nothing has measured a baseline of the user's against the float model.
+        is_unknown = any(found.task is None for each in ruin.values() for found in each)
+        is_sound = self.recipe.baseline is None or not (is_unknown or find_ruin(self.baseline, {}))
+        return Allowance(ruin, self._accuracy_rules, self.owners, is_sound)
+
+    def _check_ruin(self, report: VariantReport) -> None:
+        found = self._allowance.ruin[report.name]
+        if found and self._allowance.allows(report.name):
+            report.allowed_ruin = {ruin.metric: ruin.value for ruin in found}
+        else:
+            report.checks += map(_ruin_check, found)
 
     def _check(self, report: VariantReport, scores: Scores) -> None:
         metrics, others = by_name(scores), by_name(self.baseline)
@@ -56,6 +105,8 @@ class Judge:
             report.checks += self.lock.checks(report.name, metrics, scores)
             if unlocked := self.lock.unlocked(report.name, metrics):
                 report.record_error(InputError(f"The lock lacks {some_of(unlocked)}. Run again with --update-lock."))
+        is_gated = any(rule.variant == report.name for rule in self._accuracy_rules)
+        report.held = is_gated or any(check.rule == "lock" for check in report.checks)
         checked = {check.metric for check in report.checks}
         for name, metric in metrics.items():
             if name not in checked and not math.isfinite(metric.value):
@@ -78,7 +129,7 @@ class Judge:
         other_is_exact = not self._is_lower_bound(rule.peer, rule) if rule.peer else self.recipe.baseline is not None
         if is_bound and rule.is_paired and other_is_exact:
             return unmeasurable(rule, f"A server's KL is a lower bound, which can't be held to that of {against}.")
-        check = decide(rule, metrics[rule.metric], others.get(rule.metric), against, sample, self.recipe.version)
+        check = decide(rule, metrics[rule.metric], others.get(rule.metric), against, sample)
         return replace(check, requirement=f"{check.requirement} (of a lower bound)") if is_bound else check
 
     def _is_lower_bound(self, variant: str, rule: Rule) -> bool:
@@ -89,3 +140,10 @@ class Judge:
         size = self.reports[variant].file_bytes  # a server has none
         sized = {} if size is None else {FILE_BYTES: Metric(size, None, higher_is_better=False)}
         return by_name(self.scores[variant]) | sized
+
+
+def _ruin_check(ruin: Ruin) -> Check:
+    note = "No gate allows so large a loss. A lock doesn't, nor does a comparison with another ruined file."
+    if ruin.task is None:
+        note += " woq measured it on a few passages of its own text, since no gate sets a fixed limit on the loss."
+    return Check(ruin.metric, "ruin", ruin.value, ruin.limit, False, ruin.requirement, note=note)

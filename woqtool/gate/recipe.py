@@ -82,6 +82,10 @@ class Rule:
     def is_paired(self) -> bool:
         return self.kind not in ("max", "min")
 
+    def limits_loss(self, higher_is_better: bool) -> bool:
+        """Whether it can fail a loss of accuracy. A gate on the size can't, nor can a `min` on a KL."""
+        return self.metric != FILE_BYTES and self.kind != ("max" if higher_is_better else "min")
+
 
 class Recipe:
     def __init__(self, path: Path, allow_code: bool = False) -> None:
@@ -90,8 +94,7 @@ class Recipe:
         self.lock_path = path.with_suffix(".lock")
         self.document = YamlFile(path)
         parsed: Any = schema.validate(self.document, schema.RecipeSyntax)
-        self.version: int = parsed.version or 1
-        self.undecided: str | None = parsed.undecided or ("fail" if self.version > 1 else None)  # None as in version 1
+        self.warns_if_undecided = parsed.undecided == "warn"
         self.accepted: list[str] = parsed.accept or []
         for index in (index for index, name in enumerate(self.accepted) if not FINDING_ID.fullmatch(name)):
             raise self.document.error(("accept", index), "this is no finding's id. Copy that from a run's report.")

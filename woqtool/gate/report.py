@@ -9,6 +9,8 @@ if TYPE_CHECKING:  # the public API imports this file, and those are slow to imp
     from woqtool.evaluation.paired import Comparison
     from woqtool.gate.checks import Check
 
+SHIP, DO_NOT_SHIP, CANNOT_TELL = "Ship", "Don't ship", "Can't tell"
+
 
 @dataclass
 class VariantReport:
@@ -39,6 +41,11 @@ class VariantReport:
     changed: list[str] | None = None  # since an exact lock: "checkpoint", "logits"
     moved: list[dict[str, Any]] = field(default_factory=list)  # the passages that lost most against the baseline
     answers: list[dict[str, Any]] = field(default_factory=list)  # some that differ from the baseline's
+    tested: dict[str, dict[str, Any]] = field(default_factory=dict)  # by task: the data behind `results`
+    notices: list[str] = field(default_factory=list)  # differences from the source that its format can't avoid
+    held: bool = False  # whether a gate or a lock limits its loss of accuracy
+    unheld: str | None = None  # if it is not held, and can't pass without that: why
+    allowed_ruin: dict[str, float] = field(default_factory=dict)  # by metric: ruinous scores that a gate allows
 
     @property
     def passed(self) -> bool:
@@ -46,16 +53,13 @@ class VariantReport:
 
     @property
     def verdict(self) -> str:
-        """Its status, except that a recipe of version 1 lets an undecided variant have the status `passed`."""
-        is_open = self.why_unaudited or any(check.verdict == "undecided" for check in self.checks)
-        return "undecided" if self.passed and is_open else self.status
+        return self.status
 
     @property
     def why_unaudited(self) -> str | None:
-        """None if that is no reason to doubt it."""
-        if self.has_weights:
-            return None if self.audited else self.audit_gap or "The audit needs the float model: name it with `model`."
-        return None if self.checks else "A server's weights can't be audited, and no gate holds its scores: add one."
+        """Why its audit is missing or not whole. A server has no weights, so it lacks nothing without them."""
+        is_missing = self.has_weights and not self.audited
+        return self.audit_gap or ("The audit needs the float model: name it with `model`." if is_missing else None)
 
     def record_error(self, error: Exception) -> None:
         explained = explain(error)
@@ -64,7 +68,7 @@ class VariantReport:
 
 @dataclass(frozen=True)
 class Summary:
-    decision: str  # Ship, Don't ship or Can't tell
+    decision: str
     why: list[str]
     next: str | None  # a command to try
 
@@ -79,6 +83,17 @@ class RunReport:
     variants: list[VariantReport]
     lock_written: bool = False
     summary: Summary | None = None
+    context: int | None = None  # that the recipe asks for
+
+    @property
+    def tested(self) -> dict[str, dict[str, Any]]:
+        """By task. Variants may tokenize or answer differently, so each count is the least among them."""
+        least: dict[str, dict[str, Any]] = {}
+        for variant in self.variants:
+            for task, own in variant.tested.items():
+                known = least.get(task, own)
+                least[task] = own | {key: min(own[key], known[key]) for key in ("passages", "tokens", "longest")}
+        return least
 
     @property
     def exit_code(self) -> int:
@@ -107,9 +122,17 @@ class RunReport:
         counts = ", ".join(f"{statuses.count(status)} {word}" for status, word in words.items() if status in statuses)
         if self.exit_code == 3 and "error" not in statuses:
             counts += "; no check ran"
+        elif self.passed and not any(variant.held for variant in self.variants):
+            counts += "; nothing held the accuracy"
         return f"{self.outcome.upper()}: {counts}"
+
+    @property
+    def tone(self) -> str:
+        """The status whose colour the headline takes. A run that only writes a lock passes, yet can't tell."""
+        is_unsure = self.summary is not None and self.summary.decision == CANNOT_TELL
+        return "undecided" if self.passed and is_unsure else self.outcome
 
     def to_dict(self) -> dict[str, Any]:
         variants = [{"name": v.name, "passed": v.passed, "verdict": v.verdict} | asdict(v) for v in self.variants]
         head = {"passed": self.passed, "verdict": self.outcome, "exit_code": self.exit_code}
-        return head | asdict(self) | {"variants": variants}
+        return head | asdict(self) | {"tested": self.tested, "variants": variants}

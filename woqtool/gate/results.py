@@ -1,5 +1,6 @@
 """A run's checkpoints, scores and diagnoses: each asked of the executor once, and kept in the cache."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -69,6 +70,12 @@ class Results:
             lambda settings: executor.group(recipe.quantize_options, settings, settings.solver_device)
         )
         self._text_digest = functools.cache(calibration_digest)
+
+    def on(self, tasks: TaskSet) -> "Results":
+        """The same checkpoints, to be scored on other tasks."""
+        other = copy.copy(self)
+        other._tasks, other.looks = tasks, Looks(())
+        return other
 
     @_on_any_group
     def facts(self, variant: Variant) -> dict[str, Any]:

@@ -16,10 +16,12 @@ from woqtool.errors import InputError, Lacking, MachineError, WoqError, explain
 from woqtool.evaluation.divergence import reference_scores
 from woqtool.evaluation.evaluate import requests_of
 from woqtool.evaluation.scores import Scores
+from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.interface import Target
 from woqtool.evaluation.targets.opening import open_target
 from woqtool.evaluation.targets.quantized import Quantized
+from woqtool.evaluation.tested import what_was_tested
 from woqtool.files import Watch
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
 from woqtool.gate.examples import changed_answers, moved_passages
@@ -40,6 +42,8 @@ from woqtool.models.locate import locate_source
 from woqtool.models.model_files import ModelFiles
 from woqtool.progress import notice, status
 from woqtool.text import counted, some_of
+
+SPOT_CHECK = EvalSettings(("fidelity",), limit=4)  # enough to tell ruin, whose KL is many times a sound file's
 
 
 class Run:
@@ -129,6 +133,7 @@ class Run:
                 {"name": recipe.baseline_name, "results": {task: s.flat() for task, s in judge.baseline.items()}},
                 {task: scores.passages for task, scores in next(iter(judge.scores.values()), {}).items()},
                 reports,
+                context=recipe.context,
             )
             self._require_unchanged()
             if self._update_lock:
@@ -139,7 +144,7 @@ class Run:
                         ship(recipe, variant, target, model, report, result)
                 elif variant.ship:
                     notice(f"{variant.ship} was not written, since the run did not pass.")
-            report.summary = summarize(recipe, reports, report.lock_written)
+            report.summary = summarize(recipe, report)
             if report.outcome == UNDECIDED and not report.exit_code:
                 notice("Warning: this run is undecided, which is no pass. Only the recipe lets it exit 0.")
             return report
@@ -149,7 +154,7 @@ class Run:
     def _open_ended_tasks(self) -> list[str]:
         """Those that may stop once their checks are decided. A fixed bound or a lock is for all the data."""
         recipe, owners = self.recipe, self._tasks.owners()
-        if recipe.version == 1 or self._lock or self._update_lock:
+        if self._lock or self._update_lock:
             return []
         paired = {owners.get(rule.task) for rule in recipe.rules if rule.is_paired}
         bounded = {owners.get(rule.task) for rule in recipe.rules if not rule.is_paired}
@@ -158,10 +163,11 @@ class Run:
     def _measure_all(self, results: Results, reference: Variant | FloatTarget | None, has_source: bool) -> Judge:
         recipe = self.recipe
         scores: dict[str, Scores] = {}
+        spot_checks: dict[str, Scores] = {}
 
         def measure(numbered: tuple[int, Variant]) -> VariantReport:
             status(f"Variant {numbered[0]} of {len(recipe.variants)}: {numbered[1].name}")
-            report = self._measure(results, numbered[1], has_source, scores)
+            report = self._measure(results, numbered[1], has_source, scores, spot_checks)
             self._cache.trim()
             return report
 
@@ -174,13 +180,13 @@ class Run:
         for task in (task for task in recipe.eval.builtin_tasks if task in some):
             baseline.setdefault(task, reference_scores(some[task]))
         by_variant = {report.name: report for report in reports}
-        judge = Judge(recipe, self._lock, results.looks, by_variant, scores, baseline, self._tasks.owners())
-        for report in reports:
-            judge.judge(report)
+        owners, looks = self._tasks.owners(), results.looks
+        judge = Judge(recipe, self._lock, looks, by_variant, scores, baseline, owners, spot_checks, self._update_lock)
+        judge.judge()
         return judge
 
     def _take_more(self, judge: Judge) -> bool:
-        """Of each task that has an undecided check, in a variant that has not failed anyway."""
+        """Raises the limit of each task that has an undecided check, in a variant that has not failed anyway."""
         checks = [check for report in judge.reports.values() if report.verdict == UNDECIDED for check in report.checks]
         tasks = {judge.owners.get(check.metric.rpartition(".")[0]) for check in checks if check.verdict == UNDECIDED}
         grown = [task for task in sorted(filter(None, tasks)) if judge.looks.take_more(task, judge.passages(task))]
@@ -273,7 +279,12 @@ class Run:
         return baseline
 
     def _measure(
-        self, results: Results, variant: Variant, has_source: bool, scores: dict[str, Scores]
+        self,
+        results: Results,
+        variant: Variant,
+        has_source: bool,
+        scores: dict[str, Scores],
+        spot_checks: dict[str, Scores],
     ) -> VariantReport:
         command = self.recipe.command(variant.settings) if variant.quantize else None
         report = VariantReport(variant.name, variant.settings, command)
@@ -291,6 +302,7 @@ class Run:
                 audit = results.audit(variant)
                 self._record_findings(report, audit["findings"])
                 report.audited, report.audit_gap = report.has_weights and not audit["gap"], audit["gap"]
+                report.notices = audit["notices"]
                 report.layer_errors = results.error_profile(variant)
             if self._lock and self._lock.exact:
                 report.changed = self._lock.changes(variant.name, results.digests(variant))
@@ -298,10 +310,23 @@ class Run:
                     status(change)
             found, report.runtime, report.nodes = results.score(variant)
             report.results = {task: task_scores.flat() for task, task_scores in found.items()}
+            report.tested = what_was_tested(found, self.recipe.eval.data)
+            if has_source and report.has_weights and self._could_miss_ruin(variant):
+                spot_checks[variant.name] = results.on(TaskSet(SPOT_CHECK, self._cache, self._watch)).score(variant)[0]
             scores[variant.name] = found
         except Exception as error:  # the other variants go on
             report.record_error(error)
         return report
+
+    def _could_miss_ruin(self, variant: Variant) -> bool:
+        """Whether no KL is measured, and no gate holds it to a number or to the float model. An accuracy alone can't
+        show ruin: on a task of two choices, a model that guesses keeps most of its score."""
+        recipe = self.recipe
+        return not recipe.eval.builtin_tasks and not any(
+            not rule.is_paired or (rule.peer is None and recipe.baseline is None)
+            for rule in recipe.rules
+            if rule.variant == variant.name and rule.metric != FILE_BYTES
+        )
 
     def _record_findings(self, report: VariantReport, findings: list[dict[str, Any]]) -> None:
         report.accepted = [finding for finding in findings if finding["id"] in self.recipe.accepted]
@@ -340,7 +365,7 @@ def _others(findings: list[dict[str, Any]], known: list[dict[str, Any]]) -> list
 def _without_fault(report: VariantReport) -> str:
     """A check whose note tells its cause needs no other."""
     failed = [check for check in report.checks if check.verdict == FAILED]
-    if any(check.rule != "lock" and not check.note for check in failed):
+    if any(check.rule == "ruin" or (check.rule != "lock" and not check.note) for check in failed):
         return (
             "The diagnosis found no fault in the weights, the kernels or the files: the loss comes from these settings."
         )

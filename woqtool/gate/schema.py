@@ -100,7 +100,7 @@ GateSyntax = _optional(
 RecipeSyntax = _optional(
     "Recipe",
     {
-        "version": _field(one_of((1, 2))),
+        "version": _field(one_of((1, 2))),  # stored recipes have it. Both mean the same as none
         "undecided": _field(one_of(("fail", "warn"))),
         "accept": _several(Text),
         "model": Text,

@@ -3,14 +3,15 @@
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from woqtool.checkpoint.format import IMPORTED, source_name
 from woqtool.evaluation.targets.interface import CHECKPOINT_ENGINES
-from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
+from woqtool.gate.checks import FAILED, UNDECIDED
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
-from woqtool.gate.report import Summary, VariantReport
+from woqtool.gate.report import CANNOT_TELL, DO_NOT_SHIP, SHIP, RunReport, Summary, VariantReport
 from woqtool.text import counted, figure, some_of
 
 MOST_REASONS = 3
@@ -26,53 +27,103 @@ WIDER = {2: 3, 3: 4, 4: 8}
 WIDER_GGUF = {"2": "Q3_K_M", "3": "Q4_K_M", "4": "Q5_K_M", "5": "Q6_K", "6": "Q8_0"}  # by the digit in its name
 
 
-def summarize(recipe: Recipe, reports: list[VariantReport], lock_written: bool) -> Summary:
+def summarize(recipe: Recipe, run: RunReport) -> Summary:
+    if any(report.status in (FAILED, UNDECIDED, "error") for report in run.variants):
+        summary = _of_troubled(recipe, run.variants)
+    elif any(report.held for report in run.variants):
+        summary = _of_passed(recipe, run.variants)
+    elif run.lock_written:
+        why = [
+            *_audit_result(run.variants),
+            "No gate holds the accuracy. The scores are locked as they are, and later runs fail if they drift.",
+        ]
+        summary = Summary(CANNOT_TELL, why, recipe.rerun)
+    else:
+        why = ["No check ran: every variant that has one was skipped."]
+        summary = Summary(CANNOT_TELL, why, f"{recipe.rerun} --check")
+    return replace(summary, why=[*summary.why, *caveats(run)])
+
+
+def caveats(run: RunReport) -> list[str]:
+    """What limits the decision, whichever it is. It quotes no error and no evaluation text, so it may be published."""
+    found = []
+    for report in run.variants:
+        if report.accepted:
+            names = [f"{finding['id']} in {finding['layer']}" for finding in report.accepted]
+            found.append(f"The recipe accepts {counted(len(names), 'finding')} of {report.name}: {some_of(names)}.")
+        if report.allowed_ruin:
+            scores = [f"{metric} is {figure(value)}" for metric, value in report.allowed_ruin.items()]
+            found.append(f"The loss of {report.name} is ruinous, and is left to the recipe's gates: {some_of(scores)}.")
+    if partial := [report.name for report in run.variants if report.audit_gap]:
+        found.append(f"The audit of {some_of(partial)} is not whole.")
+    if noticed := [report.name for report in run.variants if report.notices]:
+        found.append(f"The format of {some_of(noticed)} can't match the source in every way. See the notices below.")
+    longest = max((tested["longest"] for tested in run.tested.values()), default=0)
+    if run.context and 0 < longest < run.context:
+        found.append(f"The recipe asks for a context of {run.context:,}, and only {longest:,} tokens were reached.")
+    return found
+
+
+def _of_troubled(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     variants = {variant.name: variant for variant in recipe.variants}
-    rerun = recipe.rerun
-    failed, passed = ([report for report in reports if report.verdict == verdict] for verdict in (FAILED, PASSED))
-    unsure = [report for report in reports if report.verdict in (UNDECIDED, "error")]
-    if troubled := failed or unsure:
-        explain = _why_failed if failed else _why_unsure
-        reasons = [explain(recipe, variants[report.name], report, rerun) for report in troubled[:MOST_REASONS]]
-        why = [f"{report.name}: {reason}" for report, (reason, _) in zip(troubled, reasons, strict=False)]
-        if rest := [report.name for report in (*failed, *unsure)][len(reasons) :]:
-            why.append(f"Not passed either: {some_of(rest)}.")
-        why += [f"Passed: {some_of([report.name for report in passed])}."] if passed else []
-        return Summary("Don't ship" if failed else "Can't tell", why, reasons[0][1])
-    checks = sum(len(report.checks) for report in passed)
-    if not checks and not lock_written:
-        return Summary("Can't tell", ["No check ran: every variant that has one was skipped."], f"{rerun} --check")
-    scored = [report for report in passed if any(check.metric != FILE_BYTES for check in report.checks)]
-    smallest = min(scored or passed, key=lambda report: report.file_bytes or 0)
-    audited = [report.name for report in passed if report.audited]
-    why = [f"The audit found no fault in {some_of(audited)}."] if audited else []
+    failed = [report for report in reports if report.status == FAILED]
+    unsure = [report for report in reports if report.status in (UNDECIDED, "error")]
+    troubled, explain = (failed, _why_failed) if failed else (unsure, _why_unsure)
+    reasons = [explain(recipe, variants[report.name], report, recipe.rerun) for report in troubled[:MOST_REASONS]]
+    why = [f"{report.name}: {reason}" for report, (reason, _) in zip(troubled, reasons, strict=False)]
+    if rest := [report.name for report in (*failed, *unsure)][len(reasons) :]:
+        why.append(f"Not passed either: {some_of(rest)}.")
+    if passed := [report.name for report in reports if report.passed]:
+        why.append(f"Passed: {some_of(passed)}.")
+    return Summary(DO_NOT_SHIP if failed else CANNOT_TELL, why, reasons[0][1])
+
+
+def _of_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
+    passed = [report for report in reports if report.passed]
+    why = _audit_result(passed)
     if servers := [report.name for report in passed if not report.has_weights]:
         why.append(f"A server's weights can't be audited, so only scores hold {some_of(servers)}.")
-    why += [f"{counted(checks, 'check')} of the recipe passed."] if checks else []
-    if unscored := [report.name for report in passed if report not in scored and not lock_written]:
-        why.append(f"No gate holds the accuracy of {some_of(unscored)}.")
-    if loose := [report.name for report in passed if report.unrecorded_layers]:
-        why.append(
-            f"In {some_of(loose)} it can see only large faults, since nothing records how the weights were solved."
-        )
-    if skipped := [report.name for report in reports if report.verdict == "skipped"]:
+    why.append(f"{counted(sum(len(report.checks) for report in passed), 'check')} of the recipe passed.")
+    if unheld := [report.name for report in passed if not report.held]:
+        why.append(f"No gate holds the accuracy of {some_of(unheld)}.")
+    if skipped := [report.name for report in reports if report.status == "skipped"]:
         why.append(f"Skipped, so not checked: {some_of(skipped)}.")
     if shipped := [report.shipped for report in passed if report.shipped]:
         why.append(f"Wrote {some_of(shipped)}, with a model card and a Modelfile.")
-        return Summary("Ship", why, shlex.join(["llama-server", "-m", shipped[0]]))
-    if given := variants[smallest.name].given:
-        return Summary("Ship", why, shlex.join(["woq", "inspect", given.label]) if given.has_weights else None)
-    return Summary("Ship", why, _quantize(recipe, variants[smallest.name]))
+        return Summary(SHIP, why, shlex.join(["llama-server", "-m", shipped[0]]))
+    best = min((x for x in passed if x.held), key=lambda report: (bool(report.allowed_ruin), report.file_bytes or 0))
+    variant = next(variant for variant in recipe.variants if variant.name == best.name)
+    if given := variant.given:
+        return Summary(SHIP, why, shlex.join(["woq", "inspect", given.label]) if given.has_weights else None)
+    return Summary(SHIP, why, _quantize(recipe, variant))
+
+
+def _audit_result(reports: list[VariantReport]) -> list[str]:
+    """For variants that have passed. Those with an accepted finding are not clean, and `caveats` names them."""
+    clean = [report.name for report in reports if report.audited and not report.accepted]
+    why = [f"The audit found no fault in {some_of(clean)}."] if clean else []
+    if loose := [report.name for report in reports if report.unrecorded_layers]:
+        why.append(
+            f"In {some_of(loose)} the audit can see only large faults, since nothing records how the weights were "
+            "solved."
+        )
+    return why
 
 
 def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str | None]:
     if report.findings:
         return _why_faulty(recipe, variant, report.findings)
-    check = next(check for check in report.checks if check.verdict == FAILED)
-    reason = f"{check.metric} is {figure(check.value)}, and must be {check.requirement}. {check.note or ''}".rstrip()
+    failed = [check for check in report.checks if check.verdict == FAILED]
+    check = min(failed, key=lambda check: (check.rule == "lock", check.rule == "ruin"))
+    reason = f"{check.metric} is {figure(check.value)}, and must be {check.requirement}."
+    changes = _more_accurate(variant.settings) if _can_remake(variant) else {}
+    if check.rule == "ruin":
+        bound = "max" if (check.value or 0) > (check.limit or 0) else "min"
+        reason += f" Use more bits or calibration, or if the loss is meant, add a gate with a `{bound}` on that score."
+        return reason, _quantize(recipe, variant, **changes) if changes else rerun
+    reason = f"{reason} {check.note or ''}".rstrip()
     if check.rule == "lock":
         return f"{reason} If the change is meant, lock the new scores.", f"{rerun} --update-lock"
-    changes = _more_accurate(variant.settings) if _can_remake(variant) else {}
     if check.metric == FILE_BYTES or check.limit is None or check.note or not changes:
         return f"{reason} Change the recipe.", rerun
     return f"{reason} More bits, or calibration, would lose less.", _quantize(recipe, variant, **changes)
@@ -126,8 +177,18 @@ def _more_accurate(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _why_unsure(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str]:
     if report.verdict == "error":
         return f"it could not run. {report.reason}", f"{rerun} --check"
+    undecided = [check for check in report.checks if check.verdict == UNDECIDED]
     if report.why_unaudited:
-        return f"it was not audited. {report.why_unaudited}", rerun
-    check = next(check for check in report.checks if check.verdict == UNDECIDED)
-    way_out = "Raise `limit` or leave it out" if recipe.eval.limit else "Give the task more data, or widen the margin"
-    return f"{check.metric} is undecided. {check.note} {way_out}.", rerun
+        state = "its audit left something out" if report.audit_gap else "it was not audited"
+        reason = f"{state}. {report.why_unaudited}"
+    elif report.unheld:
+        reason = report.unheld
+    else:
+        check = min(undecided, key=lambda check: check.tolerable)
+        more = "Raise `limit` or leave it out" if recipe.eval.limit else "Give the task more data, or widen the margin"
+        reason = f"{check.metric} is undecided. {check.note} {more}."
+    if poor := next((check for check in undecided if not check.tolerable), None):
+        reason += f" Its {poor.metric} of {figure(poor.value)} is too poor for `undecided: warn` to let through."
+    elif not recipe.warns_if_undecided:
+        reason += " To exit 0 with a warning instead, add `undecided: warn` to the recipe."
+    return reason, rerun

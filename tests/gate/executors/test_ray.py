@@ -68,6 +68,7 @@ def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, node
         for metric in ("kl", "kl_p99", "top1"):  # torch's sums in the float model depend on its batch
             assert there["results"]["fidelity"][metric] == pytest.approx(here["results"]["fidelity"][metric], rel=1e-4)
         assert there["nodes"] and all(name.startswith("127.0.0.1 (") for name in there["nodes"])
+    assert spread.json["tested"] == local.json["tested"]
     assert "Ran on 127.0.0.1" in (tmp_path / "woq-report/report.md").read_text()
     assert list((tmp_path / "cache0").rglob("model.safetensors"))  # it was sent
 

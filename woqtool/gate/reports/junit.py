@@ -5,19 +5,19 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.gate.reports.tables import describe
-from woqtool.text import figure, printable
+from woqtool.gate.reports.tables import audit_notes, describe
+from woqtool.text import describe_tested, figure, printable
 
 
 def render(report: RunReport) -> str:
     root = Element("testsuites", name=printable(report.recipe))
-    root.extend(map(_suite, report.variants))
+    root.extend(_suite(variant, report.context) for variant in report.variants)
     _count(root)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def _suite(variant: VariantReport) -> Element:
+def _suite(variant: VariantReport, context: int | None) -> Element:
     name = printable(variant.name)
     suite = Element("testsuite", name=name)
     seen: Counter[str] = Counter()
@@ -31,11 +31,13 @@ def _suite(variant: VariantReport) -> Element:
 
     findings = [f"{f['layer']} ({f['stage']}): {f['message']}" for f in variant.findings]
     if_undecided = "failure" if variant.exit_code == 1 else "skipped"
+    tested = {task: describe_tested(task, facts, context) for task, facts in variant.tested.items()}
     for check in variant.checks:
         rule = f"{check.rule} {check.against}" if check.rule == "no_worse_than" else check.rule
         message = f"{check.metric} is {figure(check.value)} and must be {check.requirement}"
         outcome = {"passed": None, "failed": "failure", "undecided": if_undecided}[check.verdict]
-        lines = [describe(check.comparison), check.note, *([variant.diagnosis, *findings] if outcome else [])]
+        lines = [describe(check.comparison), check.note, tested.get(check.metric.rpartition(".")[0])]
+        lines += [variant.diagnosis, *findings] if outcome else []
         add_case(f"{check.metric} {rule}", outcome, f"{check.verdict.capitalize()}: {message}", lines)
     if findings:
         add_case("audit", "failure", variant.diagnosis or "", [*findings])
@@ -43,8 +45,13 @@ def _suite(variant: VariantReport) -> Element:
         add_case("runs", variant.status, variant.reason or "", [])
     elif variant.why_unaudited:
         add_case("audit", if_undecided, f"Undecided. {variant.why_unaudited}", [])
+    elif variant.unheld:
+        add_case("accuracy", if_undecided, f"Undecided. {variant.unheld}", [])
     elif not seen:
         add_case("runs", None, "", [])
+    disclosed = [*tested.values(), *audit_notes(variant), *(f"Notice: {notice}" for notice in variant.notices)]
+    disclosed += [f"{metric} is {figure(value)}, which is ruinous." for metric, value in variant.allowed_ruin.items()]
+    SubElement(suite, "system-out").text = printable("\n".join(disclosed))
     _count(suite)
     return suite
 

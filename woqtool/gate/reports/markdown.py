@@ -1,4 +1,6 @@
-"""For a pull request, or a CI job's summary."""
+"""The whole report as Markdown, for a pull request."""
+
+from collections.abc import Iterable
 
 from woqtool.gate.report import RunReport
 from woqtool.gate.reports import tables
@@ -7,22 +9,21 @@ from woqtool.text import markdown_table, markdown_text
 ICONS = {"passed": "✅", "failed": "❌", "error": "❌", "undecided": "❓", "skipped": "⏭️"}
 
 
-def _table(table: tables.Table) -> str:
-    return markdown_table(table.headings, table.rows, table.text_columns)
+def blocks(parts: Iterable[tables.Table | str]) -> list[str]:
+    """Each text as a paragraph, and each table as one."""
+    return [
+        markdown_text(part) if isinstance(part, str) else markdown_table(part.headings, part.rows, part.text_columns)
+        for part in parts
+    ]
 
 
 def render(report: RunReport) -> str:
     assert report.summary is not None
     summary = report.summary
-    blocks = [
-        f"## {ICONS[report.outcome]} {summary.decision}: {markdown_text(report.recipe)}",
-        *map(markdown_text, summary.why),
-        *([f"Next: {markdown_text(summary.next)}"] if summary.next else []),
-        markdown_text(report.verdict),
-        _table(tables.overview(report)),
-    ]
+    lines = [f"## {ICONS[report.tone]} {summary.decision}: {markdown_text(report.recipe)}"]
+    lines += blocks([*summary.why, *([f"Next: {summary.next}"] if summary.next else []), report.verdict])
+    lines += blocks([tables.overview(report), *tables.tested(report)])
     for variant in report.variants:
-        blocks.append(f"### {ICONS[variant.verdict]} {markdown_text(variant.name)}")
-        parts = tables.details(variant, report.baseline["name"])
-        blocks += [markdown_text(part) if isinstance(part, str) else _table(part) for part in parts]
-    return "\n\n".join(blocks) + "\n"
+        lines.append(f"### {ICONS[variant.verdict]} {markdown_text(variant.name)}")
+        lines += blocks(tables.details(variant, report.baseline["name"]))
+    return "\n\n".join(lines) + "\n"

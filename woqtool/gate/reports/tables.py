@@ -8,7 +8,7 @@ from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.paired import Comparison
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.text import describe_runtime, figure, human_bytes, some_of
+from woqtool.text import describe_runtime, describe_tested, figure, human_bytes, some_of
 
 COSTLIEST_LAYERS = 5
 MOST_FINDINGS = 12
@@ -64,6 +64,11 @@ def overview(report: RunReport) -> Table:
     return Table(("Variant", "Result", "Size", "Bits", *metrics), rows, 2)
 
 
+def tested(report: RunReport) -> list[str]:
+    """A sentence for each task about the data behind its scores."""
+    return [describe_tested(task, facts, report.context) for task, facts in report.tested.items()]
+
+
 def checks(variant: VariantReport) -> Table:
     rows: list[tuple[str, ...]] = [
         (c.verdict, c.metric, figure(c.value), c.requirement, describe(c.comparison)) for c in variant.checks
@@ -86,20 +91,35 @@ def describe_change(variant: VariantReport) -> str | None:
     return f"{what} changed since the lock, {'too little to matter' if all(held) else 'and its scores with it'}."
 
 
-def notes(variant: VariantReport) -> list[str]:
+def score_notes(variant: VariantReport) -> list[str]:
+    """Sentences made of woq's own words and the scores. They quote no error and no evaluation text."""
     found = [
-        variant.reason,
         *(check.note and f"{check.metric}: {check.note}" for check in variant.checks),
-        variant.diagnosis,
-        variant.audit_gap,
-        f"Scored on {describe_runtime(variant.runtime)}." if variant.runtime.get("engine") in OTHER_ENGINES else None,
-        *(f"Accepted by the recipe, in {finding['layer']}: {finding['message']}" for finding in variant.accepted),
+        variant.unheld,
+        *(f"Notice: {notice}" for notice in variant.notices),
         describe_change(variant),
         *(
             describe_kl(task, scores, variant.runtime)
             for task, scores in variant.results.items()
             if task in BUILTIN_TASKS
         ),
+    ]
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def audit_notes(variant: VariantReport) -> list[str]:
+    """What the audit left out, and what it found that the recipe accepts."""
+    gap = [f"The audit is not whole. {variant.audit_gap}"] if variant.audit_gap else []
+    return gap + [f"Accepted by the recipe as {x['id']}, in {x['layer']}: {x['message']}" for x in variant.accepted]
+
+
+def notes(variant: VariantReport) -> list[str]:
+    found = [
+        variant.reason,
+        *score_notes(variant),
+        variant.diagnosis,
+        *audit_notes(variant),
+        f"Scored on {describe_runtime(variant.runtime)}." if variant.runtime.get("engine") in OTHER_ENGINES else None,
         f"Ran on {', '.join(variant.nodes)}." if variant.nodes else None,
     ]
     return list(dict.fromkeys(filter(None, found)))

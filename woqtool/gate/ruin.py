@@ -1,0 +1,81 @@
+"""Finds losses so large that they fail a variant without any gate, and tells whether the recipe allows them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.kl_scale import RUINOUS_KL
+from woqtool.evaluation.paired import compare
+from woqtool.evaluation.scores import Metric, Scores
+from woqtool.gate.checks import RUINOUS_SHARE
+from woqtool.gate.recipe import Rule
+from woqtool.text import figure
+
+RUINOUS_PERPLEXITY = 10  # times the baseline's. For a word of 1.5 tokens, that is about RUINOUS_KL for each token
+
+
+@dataclass(frozen=True)
+class Ruin:
+    """A ruinous score."""
+
+    task: str | None  # None if it comes from the spot check, which stands in for all of the recipe's tasks
+    metric: str
+    value: float
+    limit: float
+
+    @property
+    def requirement(self) -> str:
+        return f"{'at most' if self.value > self.limit else 'at least'} {figure(self.limit)} (past that it is ruinous)"
+
+
+def find_ruin(scores: Scores, baseline: Scores) -> list[Ruin]:
+    found = []
+    for task, task_scores in scores.items():
+        if task in BUILTIN_TASKS:
+            if RUINOUS_KL < (kl := task_scores.metrics["kl"].value) < math.inf:  # `finite` fails the rest
+                found.append(Ruin(task, f"{task}.kl", kl, RUINOUS_KL))
+            continue
+        others = baseline[task].metrics if task in baseline else {}
+        for name, metric in task_scores.metrics.items():
+            if name in others and (limit := _passed_limit(metric, others[name])) is not None:
+                found.append(Ruin(task, f"{task}.{name}", metric.value, limit))
+    return found
+
+
+def _passed_limit(metric: Metric, other: Metric) -> float | None:
+    """The limit of ruin, if an lm-eval score is past it. The paired interval must confirm a loss, since a few
+    passages can halve a score by chance."""
+    if metric.samples is None or (interval := compare(metric, other).interval) is None:
+        return None
+    if metric.samples.exponential:
+        limit = RUINOUS_PERPLEXITY * other.value
+        return limit if metric.value > limit and interval[0] > 0 else None
+    limit = (1 - RUINOUS_SHARE) * other.value
+    return limit if metric.higher_is_better and 0 <= metric.value < limit and interval[1] < 0 else None
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A gate allows ruin if it limits the loss on a task where the ruin shows, against something that is itself sound
+    or allowed. The gate's own check then decides the variant."""
+
+    ruin: Mapping[str, list[Ruin]]  # of each variant that ran
+    rules: Sequence[Rule]  # those that limit a loss of accuracy
+    owners: Mapping[str, str]  # the recipe's task for each member of a group
+    baseline_is_sound: bool
+
+    def allows(self, variant: str, visited: frozenset[str] = frozenset()) -> bool:
+        tasks = {ruin.task and self.owners.get(ruin.task, ruin.task) for ruin in self.ruin[variant]}
+        return any(
+            self._is_anchored(rule, visited | {variant})
+            for rule in self.rules
+            if rule.variant == variant and tasks & {None, self.owners.get(rule.task, rule.task)}
+        )
+
+    def _is_anchored(self, rule: Rule, visited: frozenset[str]) -> bool:
+        if rule.peer is None:
+            return not rule.is_paired or self.baseline_is_sound
+        if rule.peer in visited or rule.peer not in self.ruin:
+            return False
+        return not self.ruin[rule.peer] or self.allows(rule.peer, visited)
