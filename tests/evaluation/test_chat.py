@@ -80,7 +80,7 @@ def test_limits_by_task_and_a_log_that_replaces_nothing_else(woq, packed, passag
     mean = torch.tensor([line["perplexity"] for line in logged], dtype=torch.float64).log().mean().exp()
     assert float(mean) == pytest.approx(result["results"]["lambada_openai"]["perplexity"])
     assert woq(*arguments, "--limit", 1, "--log-samples", "log").code == 0
-    woq(*arguments, "--log-samples", passages).fails(2, "no log")
+    woq(*arguments, "--log-samples", passages).fails(2, "no record", "--log-samples")
     woq(*arguments, "--limit", "piqa=3").fails(2, "piqa")
     woq(*arguments, "--limit", "fidelity=0").fails(2, "--limit")
 

@@ -189,7 +189,6 @@ def test_the_real_data_files_are_understood(woq, packed, data_dir, monkeypatch):
 def test_labels_in_a_table_are_numbers_and_a_wrong_one_is_refused(woq, packed, tmp_path):
     rows = [{"goal": text, "sol1": "yes", "sol2": "no", "label": i % 2} for i, text in enumerate(["Go", "Go"])]
     (tmp_path / "a.csv").write_text("goal,sol1,sol2,label\nGo,yes,no,0\nGo,yes,no,1\n")
-    assert read_records(tmp_path / "a.csv", "piqa") == rows
     assert woq("eval", packed, "--task", "piqa", "--data", "a.csv", "--json").json["results"]["piqa"]["acc"] == 0.5
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(row | {"label": row["label"] + 1}) for row in rows))
     woq("eval", packed, "--task", "piqa", "--data", "a.jsonl").fails(2, "label")

@@ -63,3 +63,9 @@ def test_file_bytes_is_a_metric_and_a_bound_that_floats_miss_says_so(woq, recipe
     assert verdicts == [["passed", "passed"], ["passed"], ["failed", "failed"]]
     result = woq("run", recipe(gates=[{"metric": "fidelity.top1", "max": 0.01}]))
     assert "missed by the float model too" in " ".join(result.out.split()) and "these settings" not in result.out
+
+
+def test_another_programs_lock_of_the_same_name_is_never_replaced(woq, recipe):
+    Path("recipe.lock").write_text(text := 'version = 1\nrequires-python = ">=3.11"\n')
+    woq("run", recipe(), "--update-lock").fails(2, "not a lock")
+    assert Path("recipe.lock").read_text() == text

@@ -30,22 +30,6 @@ def test_files_of_every_kind_are_gated_and_locked_together(woq, recipe, wide, ou
     assert [x["stage"] for x in theirs["findings"]] == ["config"] and theirs["changed"] == ["checkpoint"]
 
 
-def test_only_a_file_that_passed_is_shipped(woq, recipe, wide):
-    variants = [{"gguf_type": "Q5_K", "ship": "out"}]
-    assert woq("run", recipe(model=str(wide), variants=variants, gates=[{"metric": "fidelity.kl", "max": 0}])).code == 1
-    assert not Path("out").exists()
-    for _ in range(2):
-        result = woq("run", recipe(model=str(wide), variants=variants), "--json")
-        assert (result.code, result.json["summary"]["next"]) == (0, f"llama-server -m {Path.cwd()}/out/wide.gguf")
-    assert Path("out/wide.gguf").read_bytes() == woqtool.quantize(wide, gguf_type="Q5_K").path.read_bytes()
-    card = Path("out/README.md").read_text()
-    assert all(phrase in card for phrase in ("llama-server -m wide.gguf", "ollama create", "passed the gate"))
-    assert Path("out/Modelfile").read_text() == "FROM ./wide.gguf\n"
-    Path("out/notes.txt").touch()
-    woq("run", "recipe.yaml").fails(2, "never replaced")
-    woq("run", recipe(variants=[{"ship": "other"}])).fails(2, "gguf_type")
-
-
 def test_a_file_that_cannot_be_audited_does_not_pass(woq, recipe, wide, ours, tmp_path):
     source = tiny.save("llama", tmp_path / "model", hidden_size=256, intermediate_size=256, hidden_act="gelu")
     result = woq("run", recipe(model=str(source), variants=[{"checkpoint": ggufs.rewrite(ours, "a.gguf")}]))

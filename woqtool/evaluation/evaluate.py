@@ -13,8 +13,10 @@ from woqtool.evaluation.divergence import Reference, summarize
 from woqtool.evaluation.sample_log import require_log_path, write_log
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
+from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.interface import Target
 from woqtool.evaluation.targets.opening import open_target
+from woqtool.evaluation.targets.sampling import generation_config_for
 from woqtool.evaluation.tested import Tested, what_was_tested
 from woqtool.models.locate import locate
 from woqtool.models.model_files import ModelFiles
@@ -72,9 +74,8 @@ def evaluate_model(
     for_baseline = is_url(baseline) and not is_url(model)
     target = open_target(model, adapter, find_source, None if for_baseline else served_name)
     find_source = find_source or (lambda: target.source().files)
-    other = (
-        None if baseline is None else open_target(baseline, None, find_source, served_name if for_baseline else None)
-    )
+    baseline_name = served_name if for_baseline else None
+    other = None if baseline is None else open_target(baseline, None, find_source, baseline_name, beside=[model])
     sides = {target: options} | ({other: other.engines.nearest(options)} if other else {})
     for side, chosen in sides.items():
         side.require_engine(chosen)
@@ -89,12 +90,14 @@ def evaluate_model(
     float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
     reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
 
+    float_side = float_model or next((side for side in sides if isinstance(side, FloatTarget)), None)
+
     def score(which: Target, label: str | Path) -> tuple[Evaluation, dict[str, TaskScores]]:
         engine = which.load(sides[which])
         adds_bos = bool(added_prefix(engine.tokenizer))
         scores: dict[str, TaskScores] = {}
         for task in tasks:
-            scores |= task.score(engine, options.context)
+            scores |= task.score(engine, options.context, generation_config_for(which, float_side))
         for name, data in builtin.items():
             assert reference is not None
             scores[name] = summarize([compare(name, data, engine, reference, settings, options.context)])

@@ -26,6 +26,7 @@ from woqtool.evaluation.data import find_data, read_passages, read_records
 from woqtool.evaluation.harness_model import HarnessModel, Prompter, request_key
 from woqtool.evaluation.scores import RECORD_CHARACTERS, Metric, Record, Samples, TaskScores
 from woqtool.evaluation.settings import EvalSettings, unused_data
+from woqtool.evaluation.task_data import task_fields
 from woqtool.evaluation.task_index import Tasks
 from woqtool.models.hub import dataset_info
 from woqtool.option import as_tuple
@@ -49,7 +50,7 @@ class HarnessTask:
             raise InputError(f"{name} runs code that the model writes. Pass --allow-code if this machine may do that.")
         files = {leaf: path for leaf in leaves if (path := find_data(leaf, settings.data))}
         for leaf, path in files.items():
-            tasks.override(leaf, _data_override(leaf, path, tasks.config(leaf)))
+            tasks.override(leaf, _data_override(leaf, path, tasks.whole_config(leaf)))
         self._from_files = bool(files)
         remote = [leaf for leaf in leaves if leaf not in files]
         unreachable = _why_unreachable(tasks.hub_dataset(remote[0])) if remote else None
@@ -92,11 +93,13 @@ class HarnessTask:
             total.update(json.dumps([name, shots, records], sort_keys=True, default=str).encode())
         return total.hexdigest()
 
-    def score(self, engine: Engine, context: int | None) -> dict[str, TaskScores]:
+    def score(
+        self, engine: Engine, context: int | None, generation_config: dict[str, Any] | None = None
+    ) -> dict[str, TaskScores]:
         settings = self._settings
         if settings.chat and not engine.tokenizer.chat_template:
             raise InputError(f"{engine.label} has no chat template. Leave out --chat.")
-        return self.score_with(HarnessModel(engine, self.name, context, settings), self.limit)
+        return self.score_with(HarnessModel(engine, self.name, context, settings, generation_config), self.limit)
 
     def score_with(self, model: Prompter, limit: int | None) -> dict[str, TaskScores]:
         settings = self._settings
@@ -155,8 +158,7 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
     else:
         records = read_records(path, task)
     try:
-        fields = dict.fromkeys(key for record in records for key in record)
-        split = datasets.Dataset.from_dict({key: [record.get(key) for record in records] for key in fields})
+        split = datasets.Dataset.from_dict(task_fields(records, config))
     except Exception as error:
         raise InputError(f"A field of {path} changes its type between records: {first_line(error)}.") from error
     fewshot = config.get("fewshot_config") or {}

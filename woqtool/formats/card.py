@@ -20,7 +20,6 @@ from woqtool.text import (
     without_locations,
 )
 
-MARK = "<!-- Exported by woq. -->"
 USAGE = """```python
 from transformers import pipeline
 
@@ -72,7 +71,7 @@ def _start(source: Mapping[str, Any], library: str, format_name: str, made: str)
     licence = source.get("license")
     front |= {"license": licence} if licence else {}
     return [
-        f"---\n{yaml.safe_dump(front, allow_unicode=True)}---\n{MARK}",
+        f"---\n{yaml.safe_dump(front, allow_unicode=True)}---",
         f"# {_public(source_name(source))}, quantized",
         f"{made} The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
     ]

@@ -3,6 +3,7 @@ anything has changed at all."""
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -49,7 +50,8 @@ class Lock(Strict):
         text = yaml.dump(
             self.model_dump(), Dumper=Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=200
         )
-        write_text(path, HEADER + text)
+        require_replaceable(path)
+        write_text(path.resolve(), HEADER + text)
 
     def require_match(self, path: Path, source: str | None, data: Mapping[str, str], variants: list[str]) -> None:
         problems = ["another source model"] if source != self.source else []
@@ -91,6 +93,16 @@ class Lock(Strict):
                 )
                 checks.append(Check(name, "lock", value, limit, holds, requirement, note=note))
         return checks
+
+
+def require_replaceable(path: Path) -> None:
+    """--update-lock replaces a lock of woq's, even an edited or damaged one, and no other file of that name."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    with suppress(InputError, OSError):
+        if HEADER.partition(".")[0].encode() in path.read_bytes() or read_lock(path):
+            return
+    raise InputError(f"{path} is not a lock of woq's, so it is never replaced. Move it away, or rename the recipe.")
 
 
 def read_lock(path: Path) -> Lock:

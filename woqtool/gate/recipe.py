@@ -114,7 +114,10 @@ class Recipe:
         given = parsed.quantize.given() if parsed.quantize else {}
         self.quantize_options = RuntimeOptions(isa=given.get("isa"), threads=given.get("threads"))
         shared |= {key: value for key, value in given.items() if key in schema.QUANTIZE_OPTIONS}
-        self._checkpoint = functools.cache(lambda name, served: open_quantized(name, self.locate_model, served))
+        self.checkpoint_names = [variant.checkpoint for variant in parsed.variants or () if variant.checkpoint]
+        self._checkpoint = functools.cache(
+            lambda name, served: open_quantized(name, self.locate_model, served, beside=self.checkpoint_names)
+        )
         self.variants = self._expand(parsed, shared)
         if len(parsed.gates or ()) > MAX_GATES:
             raise self.document.error(("gates",), f"the limit is {MAX_GATES} gates.")
@@ -146,6 +149,8 @@ class Recipe:
             chosen = {key: value for key, value in chosen.items() if key not in QuantizeSettings.of(chosen).unused()}
             if QuantizeSettings.of(chosen).is_sized:
                 defaults["head_bits"] = "auto"
+            elif chosen.get("gguf_type") == "F16":
+                defaults["head_bits"] = "none"
         words = ["woq", "quantize", str(self.model_as_written or source)]
         for option, value in (chosen | {"revision": self.revision, "adapter": self.adapter_as_written}).items():
             if value not in (defaults.get(option), None):

@@ -23,6 +23,7 @@ from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.interface import Target
 from woqtool.evaluation.targets.opening import open_cached
 from woqtool.evaluation.targets.quantized import Quantized
+from woqtool.evaluation.targets.sampling import generation_config_for
 from woqtool.gate.executors.interface import Executor, GroupLost, WorkerGroup, side_by_side
 from woqtool.gate.executors.worker import Worker
 from woqtool.gate.inputs import TaskSet, calibration_digest
@@ -30,6 +31,7 @@ from woqtool.gate.lock import Digests
 from woqtool.gate.recipe import Recipe, Variant
 from woqtool.gate.sampling import Looks
 from woqtool.option import Function
+from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
 
@@ -70,6 +72,7 @@ class Results:
             lambda settings: executor.group(recipe.quantize_options, settings, settings.solver_device)
         )
         self._text_digest = functools.cache(calibration_digest)
+        self._effort = functools.cache(self._choose_effort)
 
     def on(self, tasks: TaskSet) -> "Results":
         """The same checkpoints, to be scored on other tasks."""
@@ -173,11 +176,22 @@ class Results:
             raise InputError("This needs the float model. Name it in the recipe, with `model`.")
         return self._model
 
-    def _key(self, settings: QuantizeSettings) -> list[object]:
+    def _choose_effort(self, settings: QuantizeSettings) -> Effort:
+        """A file that was made with ample memory is used again, however little is free now."""
+        fullest = Effort.fullest(settings)
+        if not fullest.needs_spare_memory:
+            return fullest
+        with self._cache.entry(self._key(settings, fullest), _suffix(settings)) as path:
+            is_made = path.exists()
+        return fullest if is_made else self._maker(settings).call(Worker.effort, self._float_model, settings)
+
+    def _key(self, settings: QuantizeSettings, effort: Effort | None = None) -> list[object]:
         """Every ISA should write the same bytes. That is for a gate to check, and not for its cache to assume."""
-        model = self._float_model.identity(self._cache)
+        files = self._float_model.files  # The file records its source's name and licence.
+        model = [self._float_model.identity(self._cache), files.identity, files.licence()]
         text = self._text_digest(settings.calibration) if settings.reads_calibration else None
-        return ["checkpoint", model, text, settings.metadata(), self._maker(settings).signature]
+        effort = effort or self._effort(settings)
+        return ["checkpoint", model, text, settings.metadata(), effort, self._maker(settings).signature]
 
     def _run_key(self, variant: Variant, group: WorkerGroup) -> list[object]:
         return [self.facts(variant)["identity"], group.signature, variant.options.engine, variant.options.kv_dtype]
@@ -190,7 +204,7 @@ class Results:
             self._verify(variant.given)
             yield variant.given
             return
-        key, suffix = self._key(variant.quantize), ".gguf" if variant.quantize.gguf_type else ".safetensors"
+        key, suffix = self._key(variant.quantize), _suffix(variant.quantize)
         with self._cache.pinned(key, suffix) as path:
             with self._cache.entry(key, suffix):
                 if path not in self._made or not path.exists():
@@ -203,7 +217,7 @@ class Results:
 
     def _make(self, settings: QuantizeSettings, path: Path) -> None:
         text = Path(settings.calibration) if settings.has_text_file else None
-        arguments = (self._float_model, settings, text, self._recipe.quantize_options)
+        arguments = (self._float_model, settings, text, self._recipe.quantize_options, self._effort(settings))
         try:
             self._maker(settings).produce(Worker.make, path, *arguments)
             self._cache.require_unchanged()
@@ -221,7 +235,7 @@ class Results:
         runtime: dict[str, Any] = {}
         nodes: set[str] = set()
         for task in tasks:
-            against = self._float_model.identity(self._cache) if task in BUILTIN_TASKS else None
+            against = self._model and self._model.identity(self._cache)  # It also decides how a GGUF samples.
             full_key = [
                 "scores",
                 key,
@@ -250,7 +264,8 @@ class Results:
         def ask(kind: str, asked: list[Any]) -> list[Any]:
             count = min(_shards(group, sum(len(str(arguments)) for arguments in asked)), len(asked))
             parts = [asked[len(asked) * i // count : len(asked) * (i + 1) // count] for i in range(count)]
-            answer = functools.partial(group.call, Worker.answer, target, options, task, settings, kind)
+            config = generation_config_for(target, self._model) if kind == "generate_until" else None
+            answer = functools.partial(group.call, Worker.answer, target, options, task, settings, config, kind)
             return list(itertools.chain.from_iterable(side_by_side(answer, parts, min(count, group.size))))
 
         def ask_new(kind: str, asked: list[Any]) -> list[Any]:
@@ -280,6 +295,10 @@ class Results:
         arguments = (target, options, model, model.identity(self._cache), task, data, settings)
         compare = functools.partial(group.call, Worker.compare, *arguments)
         return {task: summarize(side_by_side(compare, [(i, count) for i in range(count)], min(count, group.size)))}
+
+
+def _suffix(settings: QuantizeSettings) -> str:
+    return ".gguf" if settings.gguf_type else ".safetensors"
 
 
 def _shards(group: WorkerGroup, characters: int) -> int:

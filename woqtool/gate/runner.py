@@ -29,14 +29,14 @@ from woqtool.gate.executors.interface import Executor, side_by_side
 from woqtool.gate.executors.local import LocalExecutor
 from woqtool.gate.inputs import TaskSet
 from woqtool.gate.judge import Judge
-from woqtool.gate.lock import read_lock
+from woqtool.gate.lock import read_lock, require_replaceable
 from woqtool.gate.lock_update import write_lock
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import describe_change
 from woqtool.gate.results import Results
 from woqtool.gate.sampling import Looks
-from woqtool.gate.ship import require_shippable, ship
+from woqtool.gate.ship import require_room, require_shippable, ship
 from woqtool.gate.summary import summarize
 from woqtool.models.locate import locate_source
 from woqtool.models.model_files import ModelFiles
@@ -64,6 +64,8 @@ class Run:
         recipe.require_metrics(available)
         for variant in (variant for variant in recipe.variants if variant.ship):
             require_shippable(recipe, variant)
+        if update_lock:
+            require_replaceable(recipe.lock_path)
         self._lock = read_lock(recipe.lock_path) if os.path.lexists(recipe.lock_path) and not update_lock else None
         if not recipe.rules and not self._lock and not update_lock:
             raise InputError(
@@ -101,6 +103,8 @@ class Run:
         recipe = self.recipe
         data = self._data()
         model = self._float_model()
+        for variant in (variant for variant in recipe.variants if variant.ship):
+            require_room(recipe, variant, model)
         fingerprint = self._source_fingerprint(model)
         if self._lock:
             self._lock.require_match(recipe.lock_path, fingerprint, data, self._runnable())
@@ -270,7 +274,8 @@ class Run:
         name = self.recipe.baseline
         if name is None:
             return model
-        self._targets.append(target := open_target(name, None, self.recipe.locate_model))
+        target = open_target(name, None, self.recipe.locate_model, beside=self.recipe.checkpoint_names)
+        self._targets.append(target)
         if isinstance(target, FloatTarget):
             return target
         assert isinstance(target, Quantized)

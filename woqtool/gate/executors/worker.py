@@ -18,6 +18,7 @@ from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.interface import Target
 from woqtool.evaluation.targets.quantized import Quantized
+from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.quantize import make_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime import sycl
@@ -55,27 +56,49 @@ class Worker:
             signature["llama.cpp"] = library_signature()
         return signature
 
+    def effort(self, model: FloatTarget, settings: QuantizeSettings) -> Effort:
+        """Returns the most that this machine's free memory allows a calibrated run to do."""
+        from woqtool.pipeline.calibrate import affordable_effort
+
+        self._loaded = None
+        return affordable_effort(model.model, settings)
+
     def make(
-        self, output: Path, model: FloatTarget, settings: QuantizeSettings, text: Path | None, options: RuntimeOptions
+        self,
+        output: Path,
+        model: FloatTarget,
+        settings: QuantizeSettings,
+        text: Path | None,
+        options: RuntimeOptions,
+        effort: Effort,
     ) -> None:
         """`text` is the calibration file, if the settings name one."""
         from woqtool.pipeline.plan import make_plan
 
         self._loaded = None
         source, settings = model.model, replace(settings, calibration=str(text or settings.calibration))
-        make_checkpoint(source, make_plan(source, settings), settings, output, options.resolve(), force=True)
+        make_checkpoint(
+            source, make_plan(source, settings), settings, output, options.resolve(), force=True, effort=effort
+        )
 
     def describe(self, target: Target, options: RuntimeOptions) -> dict[str, Any]:
         engine = self._engine(target, options)
         return engine.runtime | {"adds_bos": bool(added_prefix(engine.tokenizer))}
 
     def answer(
-        self, target: Target, options: RuntimeOptions, task: str, settings: EvalSettings, kind: str, asked: list[Any]
+        self,
+        target: Target,
+        options: RuntimeOptions,
+        task: str,
+        settings: EvalSettings,
+        generation_config: dict[str, Any] | None,
+        kind: str,
+        asked: list[Any],
     ) -> list[Any]:
         """Answers lm-eval's requests of one kind, given as their arguments. Each answer comes with its token counts."""
         from woqtool.evaluation.harness_model import HarnessModel, request_key
 
-        model = HarnessModel(self._engine(target, options), task, options.context, settings)
+        model = HarnessModel(self._engine(target, options), task, options.context, settings, generation_config)
         answers = getattr(model, kind)([SimpleNamespace(args=arguments) for arguments in asked])
         return [
             (answer, model.token_counts[request_key(arguments)])
