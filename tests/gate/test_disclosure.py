@@ -19,6 +19,7 @@ SECRET = "quokka"
 @pytest.fixture
 def summary(monkeypatch, tmp_path):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
+    monkeypatch.delenv("WOQ_PUBLISH_TEXT", raising=False)
     return lambda: html.unescape((tmp_path / "summary.md").read_text())
 
 

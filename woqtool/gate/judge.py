@@ -68,11 +68,7 @@ class Judge:
     @cached_property
     def _accuracy_rules(self) -> list[Rule]:
         metrics = {name: by_name(scores) for name, scores in self.scores.items()}
-        return [
-            rule
-            for rule in self.recipe.rules
-            if (metric := metrics.get(rule.variant, {}).get(rule.metric)) and rule.limits_loss(metric.higher_is_better)
-        ]
+        return [rule for rule in self.recipe.rules if rule.limits_loss(metrics.get(rule.variant, {}))]
 
     @cached_property
     def _allowance(self) -> Allowance:

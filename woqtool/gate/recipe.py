@@ -17,6 +17,7 @@ from woqtool.checkpoint.format import IMPORTED
 from woqtool.engine.client import is_url
 from woqtool.errors import InputError, nearest
 from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.scores import Metric
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.evaluation.targets.interface import CHECKPOINT_ENGINES, GGUF_ENGINES
 from woqtool.evaluation.targets.opening import open_quantized
@@ -82,9 +83,9 @@ class Rule:
     def is_paired(self) -> bool:
         return self.kind not in ("max", "min")
 
-    def limits_loss(self, higher_is_better: bool) -> bool:
-        """Whether it can fail a loss of accuracy. A gate on the size can't, nor can a `min` on a KL."""
-        return self.metric != FILE_BYTES and self.kind != ("max" if higher_is_better else "min")
+    def limits_loss(self, metrics: Mapping[str, Metric]) -> bool:
+        """Whether it can fail a loss in one of a variant's scores. A gate on the size can't, nor can a KL's `min`."""
+        return self.metric in metrics and self.kind != ("max" if metrics[self.metric].higher_is_better else "min")
 
 
 class Recipe:

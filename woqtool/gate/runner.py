@@ -15,7 +15,7 @@ from woqtool.cache import Cache, build_id
 from woqtool.errors import InputError, Lacking, MachineError, WoqError, explain
 from woqtool.evaluation.divergence import reference_scores
 from woqtool.evaluation.evaluate import requests_of
-from woqtool.evaluation.scores import Scores
+from woqtool.evaluation.scores import Scores, by_name
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.interface import Target
@@ -316,21 +316,21 @@ class Run:
             found, report.runtime, report.nodes = results.score(variant)
             report.results = {task: task_scores.flat() for task, task_scores in found.items()}
             report.tested = what_was_tested(found, self.recipe.eval.data)
-            if has_source and report.has_weights and self._could_miss_ruin(variant):
+            if has_source and report.has_weights and self._could_miss_ruin(variant, found):
                 spot_checks[variant.name] = results.on(TaskSet(SPOT_CHECK, self._cache, self._watch)).score(variant)[0]
             scores[variant.name] = found
         except Exception as error:  # the other variants go on
             report.record_error(error)
         return report
 
-    def _could_miss_ruin(self, variant: Variant) -> bool:
+    def _could_miss_ruin(self, variant: Variant, scores: Scores) -> bool:
         """Whether no KL is measured, and no gate holds it to a number or to the float model. An accuracy alone can't
         show ruin: on a task of two choices, a model that guesses keeps most of its score."""
-        recipe = self.recipe
+        recipe, metrics = self.recipe, by_name(scores)
         return not recipe.eval.builtin_tasks and not any(
             not rule.is_paired or (rule.peer is None and recipe.baseline is None)
             for rule in recipe.rules
-            if rule.variant == variant.name and rule.metric != FILE_BYTES
+            if rule.variant == variant.name and rule.limits_loss(metrics)
         )
 
     def _record_findings(self, report: VariantReport, findings: list[dict[str, Any]]) -> None:

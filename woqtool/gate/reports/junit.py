@@ -51,6 +51,7 @@ def _suite(variant: VariantReport, context: int | None) -> Element:
         add_case("runs", None, "", [])
     disclosed = [*tested.values(), *audit_notes(variant), *(f"Notice: {notice}" for notice in variant.notices)]
     disclosed += [f"{metric} is {figure(value)}, which is ruinous." for metric, value in variant.allowed_ruin.items()]
+    disclosed += ["No gate or lock holds its accuracy."] if variant.passed and not variant.held else []
     SubElement(suite, "system-out").text = printable("\n".join(disclosed))
     _count(suite)
     return suite
