@@ -118,6 +118,14 @@ MODELS = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
         | {"num_kv_shared_layers": 0, "num_hidden_layers": 2, "layer_types": GEMMA4["layer_types"][:2]},
     ),
+    "gemma 4, unified": (
+        "gemma4_unified_text",
+        {key: value for key, value in GEMMA4.items() if not key.endswith("per_layer_input")}
+        | {"num_kv_shared_layers": 0, "num_hidden_layers": 2, "layer_types": GEMMA4["layer_types"][:2]}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "pad_token_id": 0},
+        "gemma4_unified",
+        {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 4, "output_proj_dims": 32},
+    ),
     "lfm2": ("lfm2", {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32}),
 }
 # Settings that transformers has, and that llama.cpp hasn't.

@@ -43,7 +43,8 @@ ROPE_KEYS = {
 # A family may know more of them, and names those among its keys as `rope_parameters.KEY`.
 ROPE = "rope_parameters"
 LONGROPE_KEYS = ("short_factor", "long_factor", "factor", "attention_factor", "original_max_position_embeddings")
-WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")  # for text, they only call their language model
+# For text, these multimodal models only call their language model.
+WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 LFM2_WIDTH_KEYS = ("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of")
 WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
 

@@ -160,6 +160,40 @@ _GEMMA = _like(
     scales_embedding=True,
 )
 
+_GEMMA4 = Family(
+    **_like(
+        _GEMMA,
+        {
+            "layer_embedding_width": "hidden_size_per_layer_input",
+            "layer_vocabulary": "vocab_size_per_layer_input",
+            "shared_layers": "num_kv_shared_layers",
+            "doubles_shared_mlp": "use_double_wide_mlp",
+            "keys_are_values": "attention_k_eq_v",
+            "by_layer": "per_layer_config",
+            "experts": "num_experts",
+            "chosen": "top_k_experts",
+            "expert_width": "moe_intermediate_size",
+        },
+        mixture=Mixture(
+            "experts",
+            "router.proj",
+            own_norms=(
+                "pre_feedforward_layernorm_2",
+                "post_feedforward_layernorm_2",
+                "post_feedforward_layernorm_1",
+            ),
+            is_sparse=lambda config, layer: bool(config.get("enable_moe_block")),
+        ),
+        norms_values=True,
+        output_gain="layer_scalar",
+        score_scale=lambda config, layer, head_size: 1,
+        fixed={"use_bidirectional_attention": (None, "vision")},
+        also_known=(
+            *("layer_types", "sliding_window", "enable_moe_block"),
+            *rope_keys("proportional", "partial_rotary_factor"),
+        ),
+    )
+)
 FAMILIES = {
     "llama": Family(**_LLAMA, biases=_EVERY_BIAS),
     "mistral": Family(**_MISTRAL),
@@ -206,40 +240,8 @@ FAMILIES = {
             also_known=("layer_types", "sliding_window", "sliding_window_pattern", "query_pre_attn_scalar"),
         )
     ),
-    "gemma4_text": Family(
-        **_like(
-            _GEMMA,
-            {
-                "layer_embedding_width": "hidden_size_per_layer_input",
-                "layer_vocabulary": "vocab_size_per_layer_input",
-                "shared_layers": "num_kv_shared_layers",
-                "doubles_shared_mlp": "use_double_wide_mlp",
-                "keys_are_values": "attention_k_eq_v",
-                "by_layer": "per_layer_config",
-                "experts": "num_experts",
-                "chosen": "top_k_experts",
-                "expert_width": "moe_intermediate_size",
-            },
-            mixture=Mixture(
-                "experts",
-                "router.proj",
-                own_norms=(
-                    "pre_feedforward_layernorm_2",
-                    "post_feedforward_layernorm_2",
-                    "post_feedforward_layernorm_1",
-                ),
-                is_sparse=lambda config, layer: config["enable_moe_block"],
-            ),
-            norms_values=True,
-            output_gain="layer_scalar",
-            score_scale=lambda config, layer, head_size: 1,
-            fixed={"use_bidirectional_attention": (None, "vision")},
-            also_known=(
-                *("layer_types", "sliding_window", "enable_moe_block"),
-                *rope_keys("proportional", "partial_rotary_factor"),
-            ),
-        )
-    ),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
     "phi3": Family(
         **_like(
             _MISTRAL,

@@ -91,7 +91,7 @@ def _gemma4(config: Config) -> Settings:
         "feed_forward_length": widths,
         "attention.head_count_kv": [full.get("num_key_value_heads", heads) if x == FULL else heads for x in kinds],
         "attention.sliding_window_pattern": [kind == SLIDING for kind in kinds],
-        "embedding_length_per_layer_input": config["hidden_size_per_layer_input"] or 0,
+        "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input") or 0,
         **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), size),
         **dict.fromkeys(
             ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), config["head_dim"]
@@ -206,6 +206,25 @@ _QWEN3_5 = Architecture(
     optional=("attention.recurrent_layers",),
     shifts_norms=True,
 )
+_GEMMA4 = Architecture(
+    "gemma4",
+    _GEMMA_KEYS
+    | {
+        "attention.shared_kv_layers": "num_kv_shared_layers",
+        "expert_count": "num_experts",
+        "expert_used_count": "top_k_experts",
+        "expert_feed_forward_length": "moe_intermediate_size",
+    },
+    _GEMMA | {"use_bidirectional_attention": (None, "vision")},
+    (
+        *("layer_types", "per_layer_config", "use_double_wide_mlp", "attention_k_eq_v", "enable_moe_block"),
+        *("hidden_size_per_layer_input", "vocab_size_per_layer_input"),
+        *rope_keys("proportional", "partial_rotary_factor"),
+    ),
+    _gemma4,
+    _gemma4_config,
+    fuses_experts=True,
+)
 ARCHITECTURES = {
     "llama": Architecture("llama", _KEYS, _SILU, _BIASES, pairs_neighbours=True),
     "mistral": _MISTRAL,
@@ -249,25 +268,8 @@ ARCHITECTURES = {
         _gemma3_config,
         shifts_norms=True,
     ),
-    "gemma4_text": Architecture(
-        "gemma4",
-        _GEMMA_KEYS
-        | {
-            "attention.shared_kv_layers": "num_kv_shared_layers",
-            "expert_count": "num_experts",
-            "expert_used_count": "top_k_experts",
-            "expert_feed_forward_length": "moe_intermediate_size",
-        },
-        _GEMMA | {"use_bidirectional_attention": (None, "vision")},
-        (
-            *("layer_types", "per_layer_config", "use_double_wide_mlp", "attention_k_eq_v", "enable_moe_block"),
-            *("hidden_size_per_layer_input", "vocab_size_per_layer_input"),
-            *rope_keys("proportional", "partial_rotary_factor"),
-        ),
-        _gemma4,
-        _gemma4_config,
-        fuses_experts=True,
-    ),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
     "phi3": Architecture(
         "phi3",
         _KEYS | _WINDOW | {"rope.scaling.original_context_length": "original_max_position_embeddings"},
