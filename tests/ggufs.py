@@ -64,8 +64,9 @@ def kinds(path):
     return {x.name: x.tensor_type.name for x in gguf.GGUFReader(path).tensors}
 
 
-def rewrite(path, output, keys=None, tensors=None, keep_record=False, **options):
-    """As another program's file. `keys` has new values, and `tensors` functions of the bytes. None drops either."""
+def rewrite(path, output, keys=None, tensors=None, keep_record=False, more=None, **options):
+    """As another program's file. `keys` has new values, and `tensors` functions of the bytes. None drops either.
+    `more` has tensors of a GGUFReader to add, by their new names."""
     reader, keys, tensors = gguf.GGUFReader(path), dict(keys or {}), tensors or {}
     keys |= {} if keep_record else {"woq": None}
     writer = gguf.GGUFWriter(
@@ -83,6 +84,8 @@ def rewrite(path, output, keys=None, tensors=None, keep_record=False, **options)
             writer.add_tensor(
                 tensor.name, np.ascontiguousarray(change(np.array(tensor.data))), raw_dtype=tensor.tensor_type
             )
+    for name, tensor in (more or {}).items():
+        writer.add_tensor(name, np.array(tensor.data), raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -38,19 +38,25 @@ def diagnose(
             if table.rows:
                 show(table)
                 say()
-        say(f"{_verdict(result)} ({describe_runtime(result['runtime'])}).", "bold red" if findings or gap else "green")
+        for notice in result["notices"]:
+            say(notice, "yellow")
+        say(_verdict(result, target.setting_noun), "bold red" if findings or gap else "green")
         if gap:
             say(f"That is not the whole audit: {gap}", "bold yellow")
     raise typer.Exit(1 if findings or gap else 0)
 
 
-def _verdict(result: dict[str, Any]) -> str:
-    if not (findings := result["findings"]):
-        return "No fault so far" if result["gap"] else f"No fault in {len(result['ranking'])} layers, or in its files"
-    if all(finding["stage"] == "runtime" for finding in findings):
-        return "The file is sound, and its runtime is at fault"
+def _verdict(result: dict[str, Any], setting_noun: str) -> str:
+    """The runtime is named only where it is part of the verdict, and not after faults that are the file's own."""
+    findings, runtime = result["findings"], f" ({describe_runtime(result['runtime'])})"
+    if not findings and result["gap"]:
+        return f"No fault so far{runtime}."
+    if not findings:
+        return f"No fault in {len(result['ranking'])} layers, or in its {setting_noun}s{runtime}."
+    stages = {finding["stage"] for finding in findings}
+    if stages == {"runtime"}:
+        return f"The file is sound, and its runtime is at fault{runtime}."
     layers = {finding["layer"] for finding in findings if finding["stage"] in ("weights", "kernel", "runtime")}
-    files = {finding["layer"] for finding in findings} - layers
-    return "Faults in " + " and ".join(
-        counted(len(names), noun) for noun, names in (("layer", layers), ("file", files)) if names
-    )
+    settings = {finding["layer"] for finding in findings} - layers
+    places = [counted(len(names), noun) for noun, names in (("layer", layers), (setting_noun, settings)) if names]
+    return f"Faults in {' and '.join(places)}{runtime if stages & {'kernel', 'runtime'} else ''}."

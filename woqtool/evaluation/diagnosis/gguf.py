@@ -1,29 +1,43 @@
-"""Holds a GGUF to its source, and then llama.cpp to the GGUF. So a bad file is told from a bad runtime."""
+"""Compares a GGUF with its source, and then llama.cpp with the GGUF. That tells a bad file from a bad runtime."""
 
 import re
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
-from woqtool.errors import InputError, Unsupported
+from woqtool.errors import InputError, MachineError, Unsupported
 from woqtool.evaluation.diagnosis import gguf_keys
 from woqtool.evaluation.diagnosis.finding import Audit, Finding
+from woqtool.evaluation.diagnosis.gguf_unknown_keys import unknown_keys
+from woqtool.evaluation.diagnosis.gguf_vocabulary import STAGE, TOKENS, VocabularyAudit
 from woqtool.evaluation.diagnosis.gguf_weights import WeightAudit
 from woqtool.evaluation.diagnosis.ranking import Ranking
-from woqtool.evaluation.diagnosis.runtime import llama_cpp_findings
+from woqtool.evaluation.diagnosis.runtime import SOUND_FILE, llama_cpp_findings
+from woqtool.formats.gguf.behaviour import Behaviour, asked, asked_of_keys, worked_out
+from woqtool.formats.gguf.metadata import Description
 from woqtool.formats.gguf.reader import GgufFile
 from woqtool.formats.gguf.settings import describe
+from woqtool.formats.gguf.token_keys import SourceVocabulary
 from woqtool.formats.gguf.vocabulary import Vocabulary
+from woqtool.models.assets import Assets
 from woqtool.models.source import SourceModel
 from woqtool.models.torch_threads import use_threads
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.text import parse_json, some_of
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def audit_gguf(file: GgufFile, source: SourceModel, options: RuntimeOptions, ranking: Ranking | None = None) -> Audit:
     threads, assets, vocabulary = options.resolve().threads, source.assets, Vocabulary(file)
     use_threads(threads)
+    on_llama_cpp, strange = options.engine != "torch", unknown_keys(file)
+    description = Description.of_files("the source", assets.embedded())
     findings: list[Finding] = []
+    notices: list[str] = []
     unknown: list[str] = []
 
     def attempt(check: Callable[[], list[Finding]]) -> None:
@@ -36,25 +50,85 @@ def audit_gguf(file: GgufFile, source: SourceModel, options: RuntimeOptions, ran
         is_alike = describe(assets.resolved_config).is_named(file.architecture)
         return WeightAudit(file, source).findings(ranking) if is_alike else []
 
+    def tokens() -> list[Finding]:
+        expected = description.vocabulary(file.architecture, assets.text_config.vocab_size)
+        audit = audit_vocabulary(file, vocabulary, expected, assets, on_llama_cpp)
+        notices.extend(audit.notices)
+        unknown.extend([audit.gap] if audit.gap else [])
+        return audit.findings
+
     with np.errstate(all="ignore"):
-        attempt(partial(gguf_keys.config_findings, file, assets))
-        attempt(weights)
-        for check in (gguf_keys.tokenizer_findings, gguf_keys.splitting_findings):
-            attempt(partial(check, vocabulary, assets))
+        for check in (partial(gguf_keys.config_findings, file, assets), weights, tokens):
+            attempt(check)
         is_sound = not findings
+        attempt(lambda: gguf_keys.sampling_findings(file, description.generation, description.stops))
         attempt(partial(gguf_keys.gguf_template_findings, vocabulary, assets))
         # A fault that a recipe may accept must not hide the runtime's.
-        if options.engine != "torch" and not unknown and all(finding.id for finding in findings):
-            attempt(partial(_runtime_findings, file, source, threads, is_sound))
-    return Audit(findings, f"woq can't look into {unknown[0]}." if unknown else None)
+        if on_llama_cpp and not unknown and all(finding.id for finding in findings):
+            attempt(partial(_runtime_findings, file, source, threads, is_sound, strange))
+    if strange:
+        names = some_of([key[:80] for key in strange])
+        unknown.append(f"the key{'s' if strange[1:] else ''} {names}, which may change what llama.cpp computes")
+    return Audit(
+        findings, f"woq can't look into {', or '.join(dict.fromkeys(unknown))}." if unknown else None, notices=notices
+    )
 
 
-def _runtime_findings(file: GgufFile, source: SourceModel, threads: int, is_sound: bool) -> list[Finding]:
+def audit_vocabulary(
+    file: GgufFile, vocabulary: Vocabulary, source: SourceVocabulary, assets: Assets, on_llama_cpp: bool
+) -> Audit:
+    """Off llama.cpp, and for a vocabulary that it won't load, woq works out from the keys what it would do."""
+    if not assets.has_tokenizer or not source.described:
+        raise Unsupported("a source without a tokenizer that the tokenizers library runs")
     try:
-        return llama_cpp_findings(file, source, threads, is_sound)
+        source.require_rows()
+    except InputError as error:
+        return Audit([Finding(TOKENS, STAGE, str(error))])
+    with ExitStack() as processes:
+        real = None
+        with suppress(InputError):  # the runtime stage tells of that
+            real = processes.enter_context(asked(file)) if on_llama_cpp else None
+        behaviour = real or worked_out(vocabulary)
+
+        @cache
+        def best() -> Behaviour:
+            if (written := Vocabulary(source)).behaves_as(vocabulary):
+                return behaviour
+            return processes.enter_context(asked_of_keys(source.keys)) if real else worked_out(written)
+
+        audit, gap = VocabularyAudit(vocabulary, behaviour, source, best), None
+        settings = parse_json(assets.files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
+        for check in (
+            audit.check_spelling,
+            partial(audit.check_start_and_end, settings),
+            partial(audit.check_stops, assets.text_config.to_dict()),
+            *(audit.check_splitter, audit.check_printing, audit.check_ids),
+        ):
+            try:
+                check()
+            except Unsupported as feature:
+                gap = str(feature)
+            except MachineError:
+                if not audit.findings:  # llama.cpp aborts on a text that a faulty vocabulary has no token for
+                    raise
+    return Audit(list(audit.findings.values()), gap, notices=audit.notices)
+
+
+def _runtime_findings(
+    file: GgufFile, source: SourceModel, threads: int, is_sound: bool, strange: list[str]
+) -> list[Finding]:
+    """With `strange` keys, which woq doesn't understand, the file may be the cause of what llama.cpp does."""
+    try:
+        findings = llama_cpp_findings(file, source, threads)
     except InputError as error:
         if type(error) is not InputError:
             raise
         # What is left of the file that the audit doesn't look at is the width of its keys' numbers.
         stage = "config" if re.search(r"\bkey\b", str(error)) else "runtime"
-        return [Finding("loading", stage, str(error))] if is_sound else []
+        findings = [Finding("loading", stage, str(error))] if is_sound else []
+    if not strange:
+        return findings
+    doubt = f"The cause may be the key {strange[0][:80]}."
+    return [
+        replace(x, stage="config", message=f"{x.message.removesuffix(SOUND_FILE).strip()} {doubt}") for x in findings
+    ]

@@ -1,26 +1,22 @@
-"""The `config`, `tokenizer` and `template` stages of a GGUF: do its keys mean to llama.cpp what the source means?"""
+"""The `config` and `template` stages of a GGUF: do its keys mean to llama.cpp what the source means?"""
 
-import json
-import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from woqtool.engine.chat import chat_templates
-from woqtool.engine.interface import added_prefix, stop_tokens
 from woqtool.evaluation.diagnosis.differences import differences, finding_id, report, template_findings
 from woqtool.evaluation.diagnosis.finding import Finding
-from woqtool.evaluation.fidelity import default_text
+from woqtool.formats.gguf import sampling
+from woqtool.formats.gguf.header import typed_list
 from woqtool.formats.gguf.reader import GgufFile
-from woqtool.formats.gguf.settings import ROPE_TENSORS, describe
-from woqtool.formats.gguf.tokenizer import SENTENCEPIECE, SPLITTERS, tokenizer_kind
-from woqtool.formats.gguf.vocabulary import ADDED, PREFIX, TEMPLATE, GgufTokenizer, Vocabulary
+from woqtool.formats.gguf.settings import ROPE_TENSORS, are_alike, describe
+from woqtool.formats.gguf.token_keys import PREFIX, TEMPLATE, template_key
+from woqtool.formats.gguf.vocabulary import GgufTokenizer, Vocabulary
 from woqtool.models.assets import Assets
-from woqtool.models.model_files import GENERATION_CONFIG
-from woqtool.text import parse_json
 
-USED = (*ADDED, TokenType.NORMAL, TokenType.BYTE)
+OLLAMA_STOPS = PREFIX + "eos_token_ids"  # which llama.cpp doesn't read
 
 
 def config_findings(file: GgufFile, source: Assets) -> list[Finding]:
@@ -29,75 +25,55 @@ def config_findings(file: GgufFile, source: Assets) -> list[Finding]:
     if not model.is_named(file.architecture):
         message = f"It is {file.architecture}, and the source is {model.architecture.name}."
         return [Finding("general.architecture", "config", message)]
-    changed = model.differences(file.keys).items()
-    findings = [x for key, pair in changed for x in report(f"{file.architecture}.{key}", "config", {key: pair})]
+    findings = []
+    for key, (expected, found) in model.differences(file.keys).items():
+        name = f"{file.architecture}.{key}"
+        if key == "context_length" and expected < model.contexts[1] and type(found) is int and found > expected:
+            message = (
+                f"It is {found:,}, and the source attends to only the last {expected:,} tokens. llama.cpp has no "
+                "sliding window for this family, so it computes otherwise past that length."
+            )
+            findings.append(Finding(name, "config", message, id=finding_id("config", {key: found})))
+        else:
+            findings += report(name, "config", {key: (expected, found)})
     for name in ROPE_TENSORS:
-        expected = model.rope_tensors.get(name, np.empty(0))
+        factors = model.rope_tensors.get(name, np.empty(0))
         stored = file.decode(name) if name in file.tensors else np.empty(0)
-        if expected.shape != stored.shape or not np.allclose(stored, expected, rtol=1e-3):
+        if factors.shape != stored.shape or not np.allclose(stored, factors, rtol=1e-3):
             findings.append(Finding(name, "config", "RoPE's frequencies are not scaled as the source's are."))
     return findings
 
 
-def tokenizer_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
-    """Converters name and pad unused tokens in their own ways, so only those of the source count."""
-    tokenizer = source.tokenizer
-    numbers = sorted((number, token) for token, number in tokenizer.get_vocab().items())
-    added = set(tokenizer.added_tokens_decoder)
-    findings: list[Finding] = []
-
-    def compare(key: str, what: str, expected: Any, found: Any) -> None:
-        if not any(finding.layer == PREFIX + key for finding in findings):
-            findings.extend(report(PREFIX + key, "tokenizer", differences({what: expected}, {what: found})))
-
-    for number, token in numbers[: source.text_config.vocab_size]:
-        if number >= len(vocabulary.tokens) and token == "<image_soft_token>":  # Gemma 3's, which no text has
-            continue
-        found = vocabulary.tokens[number] if number < len(vocabulary.tokens) else None
-        if found != token and not (number in added and found == token.replace("▁", " ")):
-            compare("tokens", f"token {number}", token, found)
-        elif (vocabulary.types[number] in ADDED) != (number in added) and _is_marker(token, number in added):
-            compare("token_type", f"whether {token} is a token of its own", number in added, number not in added)
-        elif number not in added and vocabulary.types[number] not in USED and _is_marker(token, False):
-            compare("token_type", f"whether {token} is in use", True, False)
-    prefix = added_prefix(tokenizer)
-    compare("add_bos_token", "what starts a text", prefix, [vocabulary.ids.get("bos")] if vocabulary.adds_bos else [])
-    ends = tokenizer.encode("a")[-1] == tokenizer.eos_token_id
-    compare("add_eos_token", "whether EOS ends a text", ends, vocabulary.adds_eos)
-    settings = parse_json(source.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
-    stops = stop_tokens(settings.get("eos_token_id", source.text_config.eos_token_id), tokenizer)
-    is_missed = tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in vocabulary.stop_tokens
-    if stops and (is_missed or vocabulary.ids.get("eos") not in stops):
-        compare("eos_token_id", "EOS", tokenizer.eos_token_id, vocabulary.ids.get("eos"))
-    for name in ("eot", "eom"):
-        if name in vocabulary.ids and vocabulary.ids[name] not in stops | added:
-            compare(f"{name}_token_id", "an ordinary token that ends an answer", None, vocabulary.ids[name])
+def sampling_findings(file: GgufFile, generation: Mapping[str, Any], stops: Collection[int]) -> list[Finding]:
+    """Compares the sampling that a request gets by default. What the source leaves unset, a file may leave unset too,
+    or set to the default of llama.cpp or of transformers."""
+    findings = []
+    for name, (source_key, theirs, ours) in sampling.SETTINGS.items():
+        key, wanted = sampling.PREFIX + name, generation.get(source_key)
+        found = file.keys.get(key, theirs)
+        is_applied = wanted is not None and (generation.get("do_sample") or name == "penalty_repeat")
+        greedy = [0] if name == "temp" and not generation.get("do_sample") else []
+        fitting = [wanted] if is_applied else [wanted, theirs, ours, *greedy]
+        if not any(are_alike(_as_float(found), _as_float(value)) for value in fitting):
+            value = f"{found:.6g}" if type(found) is float else str(found)[:60]
+            has = f"It is {value}" if key in file.keys else f"It is absent, so llama.cpp takes {value}"
+            source_has = "leaves it unset" if wanted is None else f"has {wanted}"
+            message = f"{has} for every request that doesn't set it, and the source {source_has}."
+            findings.append(Finding(key, "config", message, id=finding_id("config", {key: found})))
+    suppressed = sorted(set(typed_list(file.keys, sampling.SUPPRESSED, (int,), file.label)))
+    both = ({"the tokens that are never written": x} for x in (sampling.suppressed_tokens(generation), suppressed))
+    findings += report(sampling.SUPPRESSED, "config", differences(*both))
+    if not set(listed := typed_list(file.keys, OLLAMA_STOPS, (int,), file.label)) <= set(stops):
+        findings += report(OLLAMA_STOPS, "tokenizer", {"Ollama's stop tokens": (list(stops), listed)})
     return findings
 
 
-def _is_marker(token: str, is_added: bool) -> bool:
-    """Converters take some plain tokens for special ones by their looks, which does no harm."""
-    return is_added or not token.startswith("<")
-
-
-def splitting_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
-    """Raises Unsupported for a way of splitting that woq has no name for."""
-    described = json.loads(source.tokenizer.backend_tokenizer.to_str())
-    kind = tokenizer_kind(described)
-    steps = {name: steps for (steps, _), name in SPLITTERS.items()}  # converters don't mind the rule for whole words
-    if steps.get(kind, kind) != steps.get(vocabulary.splitter, vocabulary.splitter):
-        message = f"llama.cpp will split text as for {vocabulary.splitter}, and the source does as for {kind}."
-        return [Finding(PREFIX + "pre", "tokenizer", message, id=finding_id("tokenizer", vocabulary.splitter))]
-    if kind == SENTENCEPIECE:  # its scores stand for the merges, and only what they give can be compared
-        text = default_text()
-        both = (tokenizer.encode(text) for tokenizer in (source.tokenizer, vocabulary.rebuilt()))
-        return report(PREFIX + "scores", "tokenizer", differences(*({"the ids of a sample text": ids} for ids in both)))
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["model"]["merges"]]
-    return report(PREFIX + "merges", "tokenizer", differences({"merges": merges}, {"merges": vocabulary.merges}))
+def _as_float(value: object) -> object:
+    return float(value) if type(value) is int else value
 
 
 def gguf_template_findings(vocabulary: Vocabulary, source: Assets) -> list[Finding]:
-    names = {re.sub(r"[^A-Za-z0-9]", "_", name): name for name in chat_templates(source.files)}
+    names = {template_key(name): name for name in chat_templates(source.files)}
     found = {names.get(name, name): text.replace("\r\n", "\n") for name, text in vocabulary.templates.items()}
     tokenizer = GgufTokenizer(vocabulary, source.tokenizer.encode, source.tokenizer.decode)
     return template_findings(TEMPLATE, found, [tokenizer], source)

@@ -37,12 +37,10 @@ def sample_tokens(source: SourceModel, context: int | None) -> list[int]:
     return make_windows(default_text(), source.assets.tokenizer, min(TOKENS, context or TOKENS), 1)[0]
 
 
-def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_same_keys: bool) -> list[Finding]:
+def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> list[Finding]:
     """Each of torch's blocks is fed llama.cpp's own input to it, so an error shows where it is made."""
     engine = LlamaCppEngine(file, threads)
     tokens = sample_tokens(source, engine.max_context)
-    text = source.assets.tokenizer.decode(tokens, skip_special_tokens=True)
-    splits_alike = engine.tokenizer.encode(text) == source.assets.tokenizer.encode(text)
     outputs, traced = engine.call("trace", tokens, decoded_count(tokens))
     logits = engine.logits(engine.hidden([tokens], [len(tokens)]))
     engine.close()
@@ -66,9 +64,6 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int, has_sa
     if not findings:  # watching a run changes how llama.cpp fuses its operations
         exact, rounded = both([])
         findings = _compare("logits", _centred(logits), exact[-1], rounded[-1], 0, has_experts, singles=0)
-    if has_same_keys and not splits_alike:
-        message = f"llama.cpp splits a plain text otherwise than the file's keys say. {SOUND_FILE}"
-        findings.append(Finding("tokenizer", "runtime", message))
     return findings
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 class GgufTarget(Quantized):
     engines = GGUF_ENGINES
+    setting_noun = "key"
 
     def __init__(self, label: str, file: GgufFile | Callable[[], GgufFile]) -> None:
         """One on the Hub is opened only when it is needed."""
@@ -63,7 +64,11 @@ class GgufTarget(Quantized):
     def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:
         self.file.require_unchanged()  # which opens it
 
+    def verify(self) -> None:
+        self.file.verify()
+
     def load(self, options: RuntimeOptions) -> Engine:
+        self.verify()
         threads = options.resolve().threads
         engine: Engine = self._decoded(threads) if options.engine == "torch" else LlamaCppEngine(self.file, threads)
         require_context(options, engine.max_context, self.label)
@@ -89,9 +94,9 @@ class GgufTarget(Quantized):
         audit = audit_gguf(self.file, source, options, ranking := Ranking(source))
         if audit.findings:  # llama.cpp may not even load it
             runtime = {"engine": options.engine}
-            return Diagnosis(audit.findings, audit.gap, ranking.layers(None, options), runtime)
+            return Diagnosis(audit.findings, audit.gap, ranking.layers(None, options), runtime, notices=audit.notices)
         engine = self.load(options)
-        return Diagnosis([], audit.gap, ranking.layers(lambda: engine, options), engine.runtime)
+        return Diagnosis([], audit.gap, ranking.layers(lambda: engine, options), engine.runtime, notices=audit.notices)
 
     def error_profile(self, source: "SourceModel") -> dict[str, float]:
         from woqtool.evaluation.diagnosis.gguf_weights import WeightAudit

@@ -28,6 +28,7 @@ class Facts:
 
 class Quantized(Target):
     has_weights = True  # that woq can look at
+    setting_noun = "file"  # what holds a part of its config, tokenizer or template
 
     @property
     def origin(self) -> Mapping[str, Any]:

@@ -2,12 +2,15 @@
 
 import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import gguf
 
 from woqtool.errors import DamagedFileError, InputError
+
+T = TypeVar("T")
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 256_000_000
@@ -87,6 +90,21 @@ class _Cursor:
         if kind not in NUMBERS:
             raise damaged(self._label, f"the key {key[:80]} has no type that llama.cpp reads")
         return NUMBERS[kind]
+
+
+def typed_key(keys: Mapping[str, Any], name: str, kind: type[T], label: str) -> T | None:
+    value = keys.get(name)
+    if value is not None and type(value) is not kind:
+        raise damaged(label, f"its key {name} has the wrong type")
+    return value
+
+
+def typed_list(keys: Mapping[str, Any], name: str, kinds: tuple[type, ...], label: str) -> list[Any]:
+    """Returns an empty list if the key is absent. All items of a GGUF's array have one type."""
+    values = typed_key(keys, name, list, label) or []
+    if values and type(values[0]) not in kinds:
+        raise damaged(label, f"its key {name} has the wrong type")
+    return values
 
 
 def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Any], list[TensorInfo], int]:

@@ -8,7 +8,7 @@ import ctypes
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any
 
@@ -53,15 +53,16 @@ class Model:
         count = llama_cpp.llama_tokenize(self._vocabulary, data, len(data), out, len(out), add_special_tokens, True)
         return out[:count]
 
+    def split_each(self, texts: list[str]) -> list[list[int]]:
+        return [self.split(text, False) for text in texts]
+
     def join(self, tokens: list[int], skip_special_tokens: bool) -> str:
         """Piece by piece, as llama-server does."""
-        buffer, text = ctypes.create_string_buffer(1 << 12), b""
-        for token in tokens:
-            count = llama_cpp.llama_token_to_piece(
-                self._vocabulary, token, buffer, len(buffer), 0, not skip_special_tokens
-            )
-            text += ctypes.string_at(buffer, max(count, 0))
-        return text.decode(errors="replace")
+        return b"".join(self._pieces(tokens, not skip_special_tokens)).decode(errors="replace")
+
+    def printed(self) -> list[bytes]:
+        """Returns what each token adds to an answer."""
+        return list(self._pieces(range(self._size), False))
 
     def logits(self, tokens: list[int], count: int) -> NDArray[np.float32]:
         """At the last `count` positions."""
@@ -99,6 +100,12 @@ class Model:
         self._open(BATCH)
         del callback
         return [np.concatenate(parts).reshape(len(tokens), -1) for parts in outputs.values()], np.concatenate(logits)
+
+    def _pieces(self, tokens: Iterable[int], with_special: bool) -> Iterator[bytes]:
+        buffer = ctypes.create_string_buffer(1 << 16)
+        for token in tokens:
+            count = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, with_special)
+            yield ctypes.string_at(buffer, max(count, 0))
 
     def _open(self, length: int, callback: Any = None) -> None:
         if self._context:

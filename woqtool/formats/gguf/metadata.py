@@ -1,7 +1,7 @@
 """What a GGUF says of its model: its settings, its sampling defaults and its tokenizer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,20 +9,16 @@ import gguf
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.config_keys import language_model
 from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.formats.contents import Contents
+from woqtool.formats.gguf.sampling import sampling_keys
 from woqtool.formats.gguf.settings import GgufModel, describe
-from woqtool.formats.gguf.tokenizer import add_tokenizer
+from woqtool.formats.gguf.token_keys import SourceVocabulary
+from woqtool.formats.gguf.token_limits import other_limits, splitting_limits
+from woqtool.formats.gguf.vocabulary import Vocabulary
+from woqtool.progress import notice
 from woqtool.text import parse_json
-
-# From a generation config's key to GGUF's general.sampling.*, and its type there.
-SAMPLING: dict[str, tuple[str, type]] = {
-    "temperature": ("temp", float),
-    "top_k": ("top_k", int),
-    "top_p": ("top_p", float),
-    "min_p": ("min_p", float),
-    "repetition_penalty": ("penalty_repeat", float),
-}
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,7 @@ class Description:
     generation: dict[str, Any]
     tokenizer_file: dict[str, Any]
     tokenizer: EmbeddedTokenizer
+    _token_keys: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the embedding's rows
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Description":
@@ -55,21 +52,40 @@ class Description:
     def described(self) -> GgufModel:
         return describe(self.config)
 
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end an answer: the tokenizer's EOS, and then those of the generation config."""
+        homes = (self.generation, self.config, language_model(self.config))
+        stated = next((home["eos_token_id"] for home in homes if home.get("eos_token_id") is not None), [])
+        stops = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        return list(dict.fromkeys(token for token in stops if type(token) is int and token >= 0))
+
+    def vocabulary(self, architecture: str, size: int) -> SourceVocabulary:
+        return SourceVocabulary(self.name, architecture, self.tokenizer_file, self.tokenizer, size, self.stops)
+
     def writer(self, file_type: str, vocabulary: int) -> Any:
-        """A GGUFWriter that has every key, and no file."""
+        """Returns a GGUFWriter that has every key, and no file. `vocabulary` is the number of the embedding's rows."""
         architecture = self.described.architecture.name
         writer = gguf.GGUFWriter(None, architecture)
-        writer.add_name(self.name)
         writer.add_file_type(gguf.LlamaFileType[file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in self.described.settings.items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(f"{architecture}.{key}", value, kind)
-        for key, (theirs, convert) in SAMPLING.items():
-            if type(value := self.generation.get(key)) in (int, float):
-                getattr(writer, f"add_sampling_{theirs}")(convert(value))
-        stops: Any = (self.generation or {**self.described.config, **self.config}).get("eos_token_id")
-        add_tokenizer(
-            writer, self.tokenizer_file, self.tokenizer, vocabulary, stops if type(stops) is list else [stops]
-        )
+        add_keys(writer, {f"{architecture}.{key}": value for key, value in self.described.settings.items()})
+        for key, value in sampling_keys(self.generation).items():  # whose integers are signed
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if vocabulary not in self._token_keys:
+            self._token_keys[vocabulary] = _keys_with_notices(self.vocabulary(architecture, vocabulary))
+        add_keys(writer, self._token_keys[vocabulary])
         return writer
+
+
+def add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
+    for key, value in keys.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+
+
+def _keys_with_notices(source: SourceVocabulary) -> dict[str, Any]:
+    written = Vocabulary(source)
+    for message in (*other_limits(source, written), *(limit.notice for limit in splitting_limits(source, written))):
+        notice(message)
+    return source.keys

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from woqtool.checkpoint.container import TensorSpec, row_runs
 from woqtool.checkpoint.format import METADATA_KEY
-from woqtool.errors import InputError, Unsupported
-from woqtool.formats.gguf.header import MAX_HEADER_BYTES, TensorInfo, damaged, read_header
+from woqtool.errors import DamagedFileError, InputError, Unsupported
+from woqtool.formats.gguf.header import MAX_HEADER_BYTES, TensorInfo, damaged, read_header, typed_key
 from woqtool.models.model_files import ModelFiles
 from woqtool.progress import progress
-from woqtool.text import parse_json
+from woqtool.text import parse_json, some_of
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ MERGED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
 }
-MOST_SPARE_BLOCKS = 16
+MOST_SPARE_BLOCKS, MOST_SHARING_BLOCKS = 16, 1024
 HASH_CHUNK_BYTES = 1 << 24
 
 
@@ -53,16 +53,7 @@ class GgufFile:
         return sum(self.sizes.values())
 
     def key(self, name: str, kind: type[T]) -> T | None:
-        value = self.keys.get(name)
-        if value is not None and type(value) is not kind:
-            raise damaged(self.label, f"its key {name} has the wrong type")
-        return value
-
-    def strings(self, name: str) -> list[str]:
-        values = self.key(name, list) or []
-        if values and not isinstance(values[0], str):
-            raise damaged(self.label, f"its key {name} has the wrong type")
-        return values
+        return typed_key(self.keys, name, kind, self.label)
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -78,12 +69,19 @@ class GgufFile:
         return {}
 
     def used_tensors(self) -> set[str]:
-        """Without the blocks that predict further tokens."""
-        depth, spare = (
-            self.key(f"{self.architecture}.{key}", int) or 0 for key in ("block_count", "nextn_predict_layers")
+        """Returns the names of the tensors that llama.cpp computes the next token with.
+
+        That leaves out the blocks that predict further tokens. It also leaves out the key and value weights that
+        Gemma 4's published files keep for the layers that read an earlier layer's KV cache.
+        """
+        depth, spare, shared = (
+            self.key(f"{self.architecture}.{key}", int) or 0
+            for key in ("block_count", "nextn_predict_layers", "attention.shared_kv_layers")
         )
-        unused = tuple(f"blk.{depth - 1 - index}." for index in range(min(spare, MOST_SPARE_BLOCKS)))
-        return {name for name in self.tensors if not name.startswith(unused)}
+        unused = [f"blk.{depth - 1 - index}." for index in range(min(spare, MOST_SPARE_BLOCKS))]
+        sharing = range(depth - min(shared, MOST_SHARING_BLOCKS), depth)
+        unused += [f"blk.{index}.{module}." for index in sharing for module in ("attn_k", "attn_v", "attn_k_norm")]
+        return {name for name in self.tensors if not name.startswith(tuple(unused))}
 
     def paths(self) -> dict[str, Path]:
         """On this machine. The first is the one to load."""
@@ -141,6 +139,13 @@ class GgufFile:
             return []
         found = {name: [tensor.kind, self.checksums[name]] for name, tensor in self.tensors.items()}
         return [name for name in found | self.record["tensors"] if found.get(name) != self.record["tensors"].get(name)]
+
+    def verify(self) -> None:
+        if changed := self.changed_tensors():
+            raise DamagedFileError(
+                f"{self.label} is damaged: the checksum fails for {some_of(changed)}. "
+                "Copy it again, or quantize the model again."
+            )
 
     def _read(self, name: str, start: int, count: int) -> bytes:
         with self._location.open(self._homes[name]) as file:

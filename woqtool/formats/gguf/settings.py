@@ -58,13 +58,13 @@ class GgufModel:
         stated = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
         stated = {key: self.settings[key] for key in self.architecture.optional if key in self.settings} | stated
         expected, found = completed(self.settings), completed(stated)
-        # Converters differ over whether a sliding window cuts the context, and whether YaRN stretches it.
-        if found.get("context_length") in self.contexts:
+        # Converters differ over whether YaRN stretches the context. It may never pass a window that llama.cpp ignores.
+        if found.get("context_length") in self.contexts and found["context_length"] <= expected["context_length"]:
             found["context_length"] = expected["context_length"]
         if "feed_forward_length" not in expected:  # only experts have one
             found.pop("feed_forward_length", None)
         pairs = {key: (expected.get(key), found.get(key)) for key in expected | found}
-        return {key: pair for key, pair in pairs.items() if not _are_alike(*pair)}
+        return {key: pair for key, pair in pairs.items() if not are_alike(*pair)}
 
 
 def describe(outer: Config) -> GgufModel:
@@ -169,5 +169,5 @@ def completed(stated: Settings) -> Settings:
     return found
 
 
-def _are_alike(a: Any, b: Any) -> bool:
+def are_alike(a: Any, b: Any) -> bool:
     return math.isclose(a, b, rel_tol=TOLERANCE) if type(a) is type(b) is float else a == b

@@ -9,7 +9,7 @@ from woqtool.checkpoint.container import TensorSpec
 from woqtool.checkpoint.format import IMPORTED, METADATA_KEY
 from woqtool.checkpoint.summary import summarize
 from woqtool.errors import Unsupported
-from woqtool.formats.gguf.metadata import SAMPLING
+from woqtool.formats.gguf import sampling
 from woqtool.formats.gguf.reader import GgufFile
 from woqtool.progress import notice_once, progress
 from woqtool.quant.floats import BF16
@@ -53,7 +53,8 @@ def plain_keys(file: GgufFile) -> dict[str, Any]:
 
 def stated_sampling(file: GgufFile) -> dict[str, Any]:
     """Returns the file's sampling settings under the names that a generation config has for them."""
-    found = {ours: file.key(f"general.sampling.{theirs}", kind) for ours, (theirs, kind) in SAMPLING.items()}
+    shared = {name: setting for name, setting in sampling.SETTINGS.items() if setting.transformers_default is not None}
+    found = {x.source_key: file.key(sampling.PREFIX + name, type(x.transformers_default)) for name, x in shared.items()}
     return {name: value for name, value in found.items() if value is not None}
 
 

@@ -1,8 +1,9 @@
-"""What a GGUF's keys say of its tokenizer, as llama.cpp takes them, and a tokenizer made from that."""
+"""What llama.cpp makes of a GGUF's tokenizer keys, worked out without llama.cpp, and a tokenizer made from that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from gguf import TokenType
@@ -10,63 +11,144 @@ from gguf import TokenType
 from woqtool.engine.chat import apply_templates
 from woqtool.engine.interface import Tokens
 from woqtool.errors import Unsupported
-from woqtool.formats.gguf.header import damaged
-from woqtool.formats.gguf.reader import GgufFile
-from woqtool.formats.gguf.tokenizer import ALIASES, KNOWN_STOPS, SENTENCEPIECE, SPLITTERS
+from woqtool.formats.gguf import token_rules as rules
+from woqtool.formats.gguf.header import damaged, typed_key, typed_list
+from woqtool.formats.gguf.token_keys import BYTE_TOKENS, NAME, PREFIX, TEMPLATE
+from woqtool.formats.gguf.tokenizer import ALIASES, GEMMA4, SENTENCEPIECE, SPLITTERS
 
-PREFIX = "tokenizer.ggml."
-TEMPLATE = "tokenizer.chat_template"
+if TYPE_CHECKING:
+    from woqtool.formats.gguf.reader import GgufFile
+    from woqtool.formats.gguf.token_keys import SourceVocabulary
+
 STARTS_WITH_BOS = (SENTENCEPIECE, "llama-bpe", "tekken")  # unless a key says otherwise
-ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
+ADDED = (*HIDDEN, TokenType.USER_DEFINED)
+# The ids that llama.cpp assumes for each kind of tokenizer where their keys are absent.
+DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
+OLD_ID_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
+# Byte-level BPE spells the printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHARACTER = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)), 0x100))
+
+
+def bytes_of_piece(piece: str, is_byte_level: bool) -> bytes:
+    """Returns what an ordinary token of a vocabulary stands for."""
+    if is_byte_level:
+        return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
+    return piece.replace("▁", " ").encode()
 
 
 class Vocabulary:
-    def __init__(self, file: GgufFile) -> None:
-        self.tokens, self.merges = file.strings(PREFIX + "tokens"), file.strings(PREFIX + "merges")
-        self.types = file.key(PREFIX + "token_type", list) or [TokenType.NORMAL] * len(self.tokens)
-        self.scores = file.key(PREFIX + "scores", list) or [0.0] * len(self.tokens)
-        if not len(self.tokens) == len(self.types) == len(self.scores) or str in map(type, self.scores[:1]):
-            raise damaged(file.label, "its tokens, their types and their scores don't go together")
-        model, named = file.key(PREFIX + "model", str), file.key(PREFIX + "pre", str)
-        usual = next((name for name, others in ALIASES.items() if named in others.split()), named)
-        if model == "gpt2":
-            self.splitter = usual if usual not in (None, SENTENCEPIECE) else "llama.cpp's fallback"
-        else:
-            self.splitter = SENTENCEPIECE if model in ("llama", "gemma4") else f"the model {model}"
-        self.ids = {
-            name: number
-            for name in ("bos", "eos", "eot", "eom", "unknown", "padding")
-            if (number := file.key(f"{PREFIX}{name}_token_id", int)) is not None and 0 <= number < len(self.tokens)
-        }
-        if self.splitter == SENTENCEPIECE and len(self.tokens) > 2:
-            self.ids = {"unknown": 0, "bos": 1, "eos": 2} | self.ids
-        adds_bos = file.key(PREFIX + "add_bos_token", bool)
-        self.adds_bos = self.splitter in STARTS_WITH_BOS if adds_bos is None else adds_bos
-        self.adds_eos = bool(file.key(PREFIX + "add_eos_token", bool))
-        self.adds_space = file.key(PREFIX + "add_space_prefix", bool) is not False and model == "llama"
-        keys = {key.removeprefix(TEMPLATE)[1:] or "default": key for key in file.keys if key.startswith(TEMPLATE)}
-        keys = {name: key for name, key in keys.items() if key != TEMPLATE + "s"}  # which lists the names
-        self.templates = {name: text for name, key in keys.items() if (text := file.key(key, str))}
+    def __init__(self, holder: "GgufFile | SourceVocabulary") -> None:
+        keys, label = holder.keys, holder.label
 
-    @property
+        def key(name: str, kind: type[Any]) -> Any:
+            return typed_key(keys, PREFIX + name, kind, label)
+
+        self.tokens, self.merges = (typed_list(keys, PREFIX + name, (str,), label) for name in ("tokens", "merges"))
+        count = len(self.tokens)
+        self.types = typed_list(keys, PREFIX + "token_type", (int,), label) or [TokenType.NORMAL] * count
+        self.scores = typed_list(keys, PREFIX + "scores", (int, float), label) or [0.0] * count
+        if not count == len(self.types) == len(self.scores):
+            raise damaged(label, "its tokens, their types and their scores don't go together")
+        self.model = key("model", str)
+        self.splitter = _splitter(self.model, key("pre", str))
+        stated = {
+            name.removeprefix(PREFIX).removesuffix("_token_id"): typed_key(keys, name, int, label)
+            for name in keys
+            if name.startswith(PREFIX) and name.endswith("_token_id")
+        }
+        self.stated_ids = {
+            name: number for name, number in stated.items() if number is not None and 0 <= number < count
+        }
+        ids = [*DEFAULT_IDS.get(self.model, {}).items(), *self.stated_ids.items()]
+        self.ids = {OLD_ID_NAMES.get(name, name): number for name, number in ids if number < count}
+        self._pre = key("pre", str)
+        adds_bos = key("add_bos_token", bool)
+        self.adds_bos = self.splitter == GEMMA4 or (self.splitter in STARTS_WITH_BOS if adds_bos is None else adds_bos)
+        self.adds_eos = bool(key("add_eos_token", bool))
+        self.adds_space = key("add_space_prefix", bool) is not False and self.model == "llama"
+        self.starts_with_space = key("metaspace.prepend_scheme", str) == "first" and self.model != "llama"
+        self.has_phi3_name = bool(rules.PHI3_NAME.search(typed_key(keys, NAME, str, label) or ""))
+        names = {name.removeprefix(TEMPLATE)[1:] or "default": name for name in keys if name.startswith(TEMPLATE)}
+        names = {name: full for name, full in names.items() if full != TEMPLATE + "s"}  # which lists the names
+        self.templates = {name: text for name, full in names.items() if (text := typed_key(keys, full, str, label))}
+
+    def behaves_as(self, other: "Vocabulary") -> bool:
+        """Whether every key by which llama.cpp splits, prints and stops is the same in both."""
+        names = "model _pre tokens types scores merges ids adds_space starts_with_space has_phi3_name"
+        return all(getattr(self, name) == getattr(other, name) for name in names.split())
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {token: number for number, token in enumerate(self.tokens)}
+
+    @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        by_text = (number for number, token in enumerate(self.tokens) if token in KNOWN_STOPS)
-        return frozenset([*by_text, *(self.ids[name] for name in ("eos", "eot", "eom") if name in self.ids)])
+        ids = self._infill_ids | self.ids
+        stops = {*self._numbers_of(rules.STOPS), *(ids[name] for name in rules.STOP_KEYS if name in ids)}
+        return frozenset(stops.difference(self._numbers_of(rules.false_stops({self.tokens[x] for x in stops}))))
+
+    @cached_property
+    def applied_types(self) -> list[int]:
+        """The tokens' types, once llama.cpp has changed those that it knows by their text."""
+        types = list(self.types)
+        for number in (*self._numbers_of(rules.STOPS), *self._infill_ids.values()):
+            types[number] = TokenType.CONTROL
+        for number in self._numbers_of(rules.ALWAYS_PRINTED):
+            types[number] = TokenType.USER_DEFINED
+        for text, kind in (("<|end|>", TokenType.USER_DEFINED), ("</s>", TokenType.NORMAL)):
+            if text in self.numbers and self.numbers[text] not in self.stop_tokens:
+                types[self.numbers[text]] = kind
+        return types
+
+    @cached_property
+    def strips_after(self) -> frozenset[int]:
+        """The tokens that swallow the white space after them."""
+        added = (number for number, kind in enumerate(self.applied_types) if kind in ADDED and self.has_phi3_name)
+        return frozenset(added).difference(self._numbers_of(rules.PHI3_KEEPS_SPACE))
+
+    def printed(self) -> list[bytes]:
+        """Returns what each token adds to the text of an answer."""
+
+        def piece(token: str, kind: int) -> bytes:
+            if kind == TokenType.NORMAL:
+                return bytes_of_piece(token, self.splitter not in (SENTENCEPIECE, GEMMA4))
+            if kind == TokenType.BYTE:
+                return BYTE_TOKENS.get(token, b"")
+            return token.encode() if kind == TokenType.USER_DEFINED else b""
+
+        return list(map(piece, self.tokens, self.applied_types))
 
     def rebuilt(self) -> "GgufTokenizer":
-        """Without llama.cpp. Raises Unsupported for a way of splitting that woq doesn't know."""
-        backend = self._sentencepiece() if self.splitter == SENTENCEPIECE else self._byte_level()
-        for token, kind in zip(self.tokens, self.types, strict=True):
-            if kind in ADDED:
-                backend.add_tokens([tokenizers.AddedToken(token, special=kind != ADDED[1], normalized=False)])
+        """Raises Unsupported for a way of splitting that woq doesn't know."""
+        backend = self._sentencepiece() if self.splitter in (SENTENCEPIECE, GEMMA4) else self._byte_level()
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(token, special=kind in HIDDEN, normalized=False, rstrip=x in self.strips_after)
+                for x, (token, kind) in enumerate(zip(self.tokens, self.applied_types, strict=True))
+                if kind in ADDED
+            ]
+        )
         first = [self.ids["bos"]] if self.adds_bos and "bos" in self.ids else []
         last = [self.ids["eos"]] if self.adds_eos and "eos" in self.ids else []
 
         def encode(text: str, add_special_tokens: bool) -> list[int]:
             tokens = backend.encode(text).ids
+            if self.starts_with_space and tokens and self.applied_types[tokens[0]] not in ADDED and text[0] != " ":
+                tokens = backend.encode(f"▁{text}").ids
             return first + tokens + last if add_special_tokens else tokens
 
         return GgufTokenizer(self, encode, backend.decode)
+
+    @cached_property
+    def _infill_ids(self) -> dict[str, int]:
+        """The fill-in-the-middle tokens that no key names."""
+        unnamed = {name: texts.split() for name, texts in rules.INFILL_TOKENS.items() if name not in self.ids}
+        return {name: found[0] for name, texts in unnamed.items() if (found := self._numbers_of(texts))}
+
+    def _numbers_of(self, texts: Iterable[str]) -> list[int]:
+        return [self.numbers[text] for text in texts if text in self.numbers]
 
     def _byte_level(self) -> tokenizers.Tokenizer:
         found = next((key for key, name in SPLITTERS.items() if name == self.splitter), None)
@@ -84,12 +166,13 @@ class Vocabulary:
         return backend
 
     def _sentencepiece(self) -> tokenizers.Tokenizer:
-        """Without merges, it joins the pair whose token scores highest."""
+        """Where llama.cpp reads no merges, it joins the pair whose token scores highest."""
         by_score = sorted(range(len(self.tokens)), key=lambda number: -self.scores[number])
-        pieces = [self.tokens[number] for number in by_score if self.types[number] == TokenType.NORMAL]
-        pairs = [merge.partition(" ")[::2] for merge in self.merges] or [
-            (piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), 64))
-        ]
+        pieces = [self.tokens[number] for number in by_score]
+        if self.splitter == GEMMA4:
+            pairs = [merge.partition(" ")[::2] for merge in self.merges]
+        else:
+            pairs = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), 64))]
         backend, normalizers, decoders = (
             self._bpe(pairs, byte_fallback=True),
             tokenizers.normalizers,
@@ -102,9 +185,17 @@ class Vocabulary:
         return backend
 
     def _bpe(self, pairs: list[tuple[str, str]], **options: bool) -> tokenizers.Tokenizer:
-        numbers = {token: number for number, token in enumerate(self.tokens)}
+        numbers = self.numbers
         merges = [(a, b) for a, b in pairs if a in numbers and b in numbers and a + b in numbers]
         return tokenizers.Tokenizer(tokenizers.models.BPE(numbers, merges, **options))
+
+
+def _splitter(model: str | None, named: str | None) -> str:
+    """Returns woq's name for the way in which llama.cpp splits text, given the keys `model` and `pre`."""
+    if model != "gpt2":
+        return {"llama": SENTENCEPIECE, GEMMA4: GEMMA4}.get(model or "", f"the model {model}")
+    usual = next((name for name, others in ALIASES.items() if named in others.split()), named)
+    return "llama.cpp's fallback" if usual is None or usual == SENTENCEPIECE else usual
 
 
 @dataclass(frozen=True)

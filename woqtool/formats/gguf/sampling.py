@@ -1,0 +1,47 @@
+"""A source's generation config as the keys by which a GGUF sets llama.cpp's default sampling."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+PREFIX = "general.sampling."
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
+
+
+class Setting(NamedTuple):
+    source_key: str
+    llama_cpp_default: float | None
+    transformers_default: float | None = None  # whose type is the key's. None if transformers has no such setting
+
+
+SETTINGS = {
+    "temp": Setting("temperature", 0.8, 1.0),
+    "top_k": Setting("top_k", 40, 50),
+    "top_p": Setting("top_p", 0.95, 1.0),
+    "min_p": Setting("min_p", 0.05, 0.0),
+    "penalty_repeat": Setting("repetition_penalty", 1.0, 1.0),
+    "penalty_last_n": Setting("penalty_last_n", 64),
+    "xtc_probability": Setting("xtc_probability", 0.0),
+    "xtc_threshold": Setting("xtc_threshold", 0.1),
+    "mirostat": Setting("mirostat", 0),
+    "mirostat_tau": Setting("mirostat_tau", 5.0),
+    "mirostat_eta": Setting("mirostat_eta", 0.1),
+    "sequence": Setting("sequence", None),
+}
+
+
+def sampling_keys(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """A model that samples gets transformers' defaults for what it leaves unset, since llama.cpp's own differ."""
+    keys: dict[str, Any] = {}
+    for name, (source_key, theirs, default) in SETTINGS.items():
+        value = generation.get(source_key)
+        if default is not None and type(value) in (int, float):
+            keys[PREFIX + name] = type(default)(value)  # type: ignore[arg-type]
+        elif default not in (None, theirs) and generation.get("do_sample"):
+            keys[PREFIX + name] = default
+    suppressed = suppressed_tokens(generation)
+    return keys | ({SUPPRESSED: suppressed} if suppressed else {})
+
+
+def suppressed_tokens(generation: Mapping[str, Any]) -> list[int]:
+    listed = generation.get("suppress_tokens")
+    return sorted({token for token in listed if type(token) is int}) if isinstance(listed, list) else []
