@@ -12,11 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import woqtool
-from tests import oracles, tiny
+from tests import families, oracles, tiny
 from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engine.interface import greedy_tokens
 from woqtool.engine.sampling import Sampling
+from woqtool.engine.scheduler import Scheduler, Sequence
+from woqtool.engine.text_stream import TextStream
 from woqtool.engine.tokenizer import EmbeddedTokenizer
-from woqtool.generation import TextStream
+from woqtool.models.engines import load_checkpoint_engine
+from woqtool.models.torch_backend import TorchBackend
+from woqtool.runtime.options import RuntimeOptions
 
 PROMPT = "The ferry left at"
 
@@ -239,3 +244,21 @@ def test_the_torch_engine_samples_as_the_native_one_and_leaves_torchs_generator_
     on_torch._engine.model.model.norm.weight[0] = torch.nan
     with pytest.raises(woqtool.InputError, match="NaN"):
         on_torch.generate("A")
+
+
+def test_longrope_takes_the_long_factors_only_once_the_sequence_is_long(tmp_path):
+    path = woqtool.quantize(folder := families.save("phi-4-mini", tmp_path / "model")).path
+    oracle, checkpoint = oracles.dequantized_model(folder, path), Checkpoint(path)
+    tokens = np.random.default_rng(0).integers(1, tiny.VOCABULARY, 192).tolist()  # The short context is 200.
+    for _ in range(16):
+        tokens.append(int(oracle(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+    native, other = (
+        load_checkpoint_engine(checkpoint, RuntimeOptions(compute="fp32", engine=x)) for x in ("native", "torch")
+    )
+    for backend in (native, TorchBackend(other)):
+        scheduler = Scheduler(backend)
+        sequence = scheduler.add(Sequence(tokens[:192], sampling=Sampling(), max_new_tokens=16))
+        while scheduler.running:
+            scheduler.step()
+        assert sequence.tokens == tokens
+    assert greedy_tokens(other, [tokens[:192]], 16) == [tokens[192:]]

@@ -4,19 +4,23 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from woqtool.calls import public, require_keywords
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
+from woqtool.engine.chat_format import ChatFormat, Conversation
 from woqtool.engine.interface import Decoding, Tokens
 from woqtool.engine.kv_cache import PrefixCache
-from woqtool.engine.prompts import chat_prompt, prompt_tokens
+from woqtool.engine.prompts import prompt_tokens
+from woqtool.engine.reply_formats import THINK
 from woqtool.engine.sampling import GenerationOptions, Sampling
 from woqtool.engine.text_stream import TextStream
 from woqtool.errors import InputError
 from woqtool.models.engines import load_checkpoint_engine
+from woqtool.models.readers import TemplateReader, ThinkWriter
 from woqtool.option import as_tuple, options_of, select, with_keywords
 from woqtool.progress import notice
 from woqtool.runtime.options import RuntimeOptions
@@ -38,6 +42,12 @@ class Generation:
     runtime: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _Encoded:
+    tokens: list[int]
+    chat_text: str | None = None  # The rendered chat, if a new answer follows it.
+
+
 class Generator:
     """A loaded checkpoint. The keywords are `woq generate`'s options."""
 
@@ -48,6 +58,7 @@ class Generator:
         checkpoint = Checkpoint(path)
         self._engine = load_checkpoint_engine(checkpoint, chosen)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
+        self._files = checkpoint.files()
         self._prefixes = PrefixCache(KEPT_PREFIXES)
         self._context = chosen.context or self._engine.max_context
 
@@ -67,14 +78,14 @@ class Generator:
     @public
     def count_tokens(self, prompt: Prompt, **options: Any) -> int:
         """Of the prompt, as `generate` would write it."""
-        return len(self._encode(prompt, _checked(options)))
+        return len(self._encode(prompt, _checked(options)).tokens)
 
     @public
     def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
         """`on_text` gets the text as it comes. The other keywords are those of `generate_batch`."""
         request = _checked(options)
-        tokens = self._encode(prompt, request)
-        return self._generate([tokens], self._room(len(tokens), request.max_new_tokens), on_text, request)[0]
+        encoded = self._encode(prompt, request)
+        return self._generate([encoded], self._room(len(encoded.tokens), request.max_new_tokens), on_text, request)[0]
 
     @public
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
@@ -82,7 +93,7 @@ class Generator:
         top_k, top_p, min_p, repetition_penalty, thinking and seed."""
         request = _checked(options)
         encoded = [self._encode(prompt, request) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        rooms = [self._room(len(tokens), request.max_new_tokens) for tokens in encoded]
+        rooms = [self._room(len(prompt.tokens), request.max_new_tokens) for prompt in encoded]
         batches = {  # one, unless some prompts nearly fill the context
             room: iter(
                 self._generate([t for t, r in zip(encoded, rooms, strict=True) if r == room], room, None, request)
@@ -92,26 +103,36 @@ class Generator:
         return [next(batches[room]) for room in rooms]
 
     def _generate(
-        self, encoded: list[list[int]], most: int, on_text: Callable[[str], object] | None, request: GenerationOptions
+        self, encoded: list[_Encoded], most: int, on_text: Callable[[str], object] | None, request: GenerationOptions
     ) -> list[Generation]:
         engine, stops = self._engine, as_tuple(request.stop or ())
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
-        streams, times = [TextStream(engine.tokenizer, prompt, stops) for prompt in encoded], []
+        prompts, writers = [prompt.tokens for prompt in encoded], list(map(self._think_writer, encoded))
+        streams = [
+            TextStream(engine.tokenizer, prompt, stops, special=writer is not None)
+            for prompt, writer in zip(prompts, writers, strict=True)
+        ]
+        texts, times = [""] * len(encoded), []
+
+        def give(index: int, text: str, is_last: bool) -> None:
+            text = writer.read(text, is_last) if (writer := writers[index]) else text
+            texts[index] += text
+            if text and on_text:
+                on_text(text)
 
         def done(index: int, tokens: Tokens) -> bool:
             times.append(time.perf_counter())
             if tokens[-1] in engine.stop_tokens:
                 return True
-            if (text := streams[index].push(tokens[-1])) and on_text:
-                on_text(text)
+            if not writers[index] or self._chat.is_shown(tokens[-1]):
+                give(index, streams[index].push(tokens[-1]), is_last=False)
             return streams[index].stopped
 
         started = time.perf_counter()
         prefixes = self._prefixes if len(encoded) == 1 else None
-        outputs = engine.generate(encoded, Decoding(most, done, request.sampling.to_transformers(), seed, prefixes))
-        for stream in streams:
-            if (text := stream.finish()) and on_text:
-                on_text(text)
+        outputs = engine.generate(prompts, Decoding(most, done, request.sampling.to_transformers(), seed, prefixes))
+        for index, stream in enumerate(streams):
+            give(index, stream.finish(), is_last=True)
         first, later = times[len(encoded) - 1], len(times) - len(encoded)
 
         def reason(stream: TextStream, tokens: Tokens) -> str:
@@ -123,7 +144,7 @@ class Generator:
 
         return [
             Generation(
-                stream.text,
+                text,
                 tokens,
                 len(prompt),
                 reason(stream, tokens),
@@ -132,16 +153,32 @@ class Generator:
                 later / (times[-1] - first) if later else None,
                 engine.runtime,
             )
-            for prompt, tokens, stream in zip(encoded, outputs, streams, strict=True)
+            for prompt, tokens, stream, text in zip(prompts, outputs, streams, texts, strict=True)
         ]
 
-    def _encode(self, prompt: Prompt, request: GenerationOptions) -> list[int]:
-        tokenizer, is_chat = self._engine.tokenizer, request.chat or not isinstance(prompt, str)
-        request.require_chat_where_needed(is_chat)
-        text = self._in_template(prompt, request) if is_chat else str(prompt)
-        return prompt_tokens(tokenizer, text, not is_chat, self._context)
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return ChatFormat(self._engine.tokenizer, self._files, self._engine.stop_tokens)
 
-    def _in_template(self, prompt: Prompt, request: GenerationOptions) -> str:
+    def _think_writer(self, prompt: _Encoded) -> ThinkWriter | None:
+        """Returns one where the model's own marks of reasoning would be unreadable, or be left out of the text."""
+        if prompt.chat_text is None or not (thought := self._chat.replies.thought):
+            return None
+        if thought == THINK and THINK[1] not in self._chat.special.values():
+            return None
+        template = self._chat.replies.for_request(has_tools=False)
+        return ThinkWriter(TemplateReader(template, prompt.chat_text, [])) if template else None
+
+    def _encode(self, prompt: Prompt, request: GenerationOptions) -> _Encoded:
+        is_chat = request.chat or not isinstance(prompt, str)
+        request.require_chat_where_needed(is_chat)
+        if not is_chat:
+            return _Encoded(prompt_tokens(self._engine.tokenizer, str(prompt), True, self._context))
+        conversation = self._conversation(prompt, request)
+        written = self._chat.prompt(conversation, self._context)
+        return _Encoded(written.tokens, None if conversation.goes_on else written.text)
+
+    def _conversation(self, prompt: Prompt, request: GenerationOptions) -> Conversation:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
             raise InputError(
@@ -153,10 +190,10 @@ class Generator:
             raise InputError(f"{self._engine.label} has no chat template. {way_out}")
         if request.system is not None:
             messages = [{"role": "system", "content": request.system}, *messages]
-        variables = {"enable_thinking": request.thinking == "on"} if request.thinking else {}
-        if request.thinking == "on" and "enable_thinking" not in str(self._engine.tokenizer.chat_template):
+        variables = self._chat.thinking_switch(request.thinking == "on") if request.thinking else {}
+        if request.thinking == "on" and not variables:
             raise InputError(f"The chat template of {self._engine.label} has no switch for thinking. Leave it out.")
-        return chat_prompt(self._engine.tokenizer, messages, messages[-1]["role"] == "assistant", **variables)
+        return Conversation(messages, variables, goes_on=messages[-1]["role"] == "assistant")
 
     def _room(self, used: int, wanted: int) -> int:
         if self._context is None:

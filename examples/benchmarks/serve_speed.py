@@ -35,7 +35,7 @@ client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", m
 
 def complete(prompt: list[int], count: int = NEW_TOKENS) -> tuple[float, int]:
     """Seconds to the first token, and how many were written."""
-    options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True, "cache_salt": "benchmark"}}
     started = time.perf_counter()
     stream = client.completions.create(
         model="model", prompt=prompt, max_tokens=count, temperature=0, stream=True, **options

@@ -4,8 +4,9 @@ import shutil
 import pytest
 
 import woqtool
-from tests import tiny
+from tests import templates, tiny
 from woqtool.cli import chat as command
+from woqtool.engine.native.cpu import NativeEngine
 
 
 @pytest.fixture
@@ -55,3 +56,21 @@ def test_a_full_context_forgets_the_oldest_turns(chat):
     result = chat("Tell me more about it\n" * 8)
     assert (result.code, "forgotten" in result.err) == (0, True)
     chat("word " * 200).fails(2, "context")
+
+
+def test_channels_are_printed_as_a_thought_and_an_answer(chat, tmp_path, monkeypatch):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"<|{name}|>" for name in ("start", "end", "channel", "message")], special_tokens=True)
+    tokenizer.chat_template = templates.published("openai-gpt-oss-120b")
+    tiny.build("llama", vocab_size=len(tokenizer), max_position_embeddings=1024).save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    said = "<|channel|>analysis<|message|>Greet.<|end|><|start|>assistant<|channel|>final<|message|>Hello!"
+    script, prompts = [*tokenizer.encode(said), tokenizer.eos_token_id], []
+
+    def recite(_, batch, decoding):
+        prompts.append(tokenizer.decode(batch[0]))
+        return [next(script[:count] for count in range(1, len(script) + 1) if decoding.done(0, script[:count]))]
+
+    monkeypatch.setattr(NativeEngine, "generate", recite)
+    assert chat("Hi\nBye\n", path=woqtool.quantize("model").path).out == "<think>Greet.</think>\n\nHello!\n" * 2
+    assert "Hi<|end|><|start|>assistant<|channel|>final<|message|>Hello!<|end|>" in prompts[1]

@@ -31,11 +31,11 @@ class Server:
         messages = [{"role": "user", "content": said}] if isinstance(said, str) else said
         return self.client.chat.completions.create(model=self.name, messages=messages, **options)
 
-    def send(self, path, body=None, **headers):
+    def send(self, path, body=None, method=None, **headers):
         """The connection, with the request sent."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         body = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, body, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
         return connection
 
     def ask(self, path, body=None, **headers):

@@ -21,6 +21,7 @@ PROMPT = "The history of the telescope begins"
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 20}
 IDS = {"logprobs": 1, "extra_body": {"return_tokens_as_token_ids": True, "ignore_eos": True}}
+SALTED = IDS | {"extra_body": IDS["extra_body"] | {"cache_salt": "one caller"}}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
 
@@ -94,7 +95,7 @@ def test_a_request_gets_the_same_bits_alone_under_load_and_cached(checkpoint):
     prompts = [start[: random.integers(20, 300)] + random.integers(1, 300, 7 * i).tolist() for i in range(24)]
 
     def ask(server, index):
-        reply = server.complete(prompts[index], seed=index, max_tokens=24, **IDS)
+        reply = server.complete(prompts[index], seed=index, max_tokens=24, **SALTED)
         return reply.choices[0].logprobs, reply.usage.prompt_tokens_details.cached_tokens
 
     with serving(checkpoint, "--max-sequences=8") as server:
@@ -112,13 +113,15 @@ def test_a_request_gets_the_same_bits_alone_under_load_and_cached(checkpoint):
 @pytest.mark.parametrize("name", ["gemma 3", "qwen3.5", "lfm2"])
 def test_a_cache_that_cannot_go_back_is_reused_for_the_next_turn(name, tmp_path):
     path = woqtool.quantize(families.save(name, tmp_path / "model"), "model.safetensors").path
-    first = np.random.default_rng(2).integers(1, tiny.VOCABULARY, 150).tolist()
-    second = first[:-3] + list(range(40, 60))
+    first = [{"role": "user", "content": " ".join(tiny.sentences(3))}]
+    second = [*first, {"role": "assistant", "content": "Yes."}, *HELLO]
     with serving(path) as server:
-        server.complete(first, **GREEDY, **IDS)
-        cached, fresh = (server.complete(second, echo=echo, **GREEDY, **IDS) for echo in (False, True))
-    assert cached.usage.prompt_tokens_details.cached_tokens >= 130
-    assert cached.choices[0].logprobs.token_logprobs == fresh.choices[0].logprobs.token_logprobs[-20:]
+        length = server.chat(first, **GREEDY).usage.prompt_tokens
+        cached, fresh = (
+            server.chat(second, logprobs=True, extra_body=x, **GREEDY) for x in ({}, {"cache_prompt": False})
+        )
+    assert cached.usage.prompt_tokens_details.cached_tokens >= length - 16 > 80
+    assert (fresh.usage.prompt_tokens_details.cached_tokens, fresh.choices) == (0, cached.choices)
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "mamba"])
@@ -184,10 +187,11 @@ def test_lambada_through_lm_evals_client_is_woq_evals(server, checkpoint, source
         (TEXT, {"prompt": "word " * 2000}, "context"),
         (TEXT, {"max_tokens": 1024}, "context"),
         (TEXT, {"logit_bias": {"999": 1}}, "logit_bias"),
-        (TEXT, {"stream_options": {"include_usage": True}}, "stream"),
+        (TEXT, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "differ"),
         (CHAT, {"audio": {}}, "audio"),
-        (CHAT, {"store": True}, "store"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+        (CHAT, {"temprature": 0}, "temprature"),
+        (CHAT, {"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "images"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
         (CHAT, {"tool_choice": "required"}, "tool"),

@@ -46,6 +46,15 @@ def test_a_key_guards_all_but_health_and_metrics(checkpoint, server):
         keys = ("", "Bearer sesam", "Bearer sesame")
         assert [guarded.ask(TEXT, {"prompt": "A"}, Authorization=key)[0] for key in keys] == [401, 401, 200]
 
+        def from_page(path, body=None, method=None, **headers):
+            response = guarded.send(path, body, method, Origin="http://page.example", **headers).getresponse()
+            return response.status, response.getheader("Access-Control-Allow-Origin")
+
+        asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-client"}
+        assert from_page(TEXT, method="OPTIONS", **asks) == (200, "*")
+        assert [from_page(TEXT, {"prompt": "A"}, Authorization=key) for key in keys[1:]] == [(401, "*"), (200, "*")]
+        assert from_page("/metrics") == (200, None)
+
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(checkpoint, stream):
@@ -58,6 +67,8 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(checkpoi
         server.wait_until("woq_sequences_running", 0)
         assert server.metric("woq_generated_tokens_total") < 90_000
         assert server.ask(TEXT, {"prompt": "A", "n": 100, "max_tokens": 1})[0] == 200
+        server.process.terminate()
+        assert ["client left" in line for line in server.process.stderr] == [True]
 
 
 def test_sequences_wait_for_kv_memory(checkpoint, woq):

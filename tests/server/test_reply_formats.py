@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.server.conftest import TEMPLATE
-from woqtool.server.readers import TemplateReader
-from woqtool.server.reply_formats import reply_format
+from woqtool.engine.reply_formats import reply_format
+from woqtool.models.readers import TemplateReader
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 FUNCTION = {

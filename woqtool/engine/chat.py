@@ -49,10 +49,16 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
     """`options` are those of transformers' `apply_chat_template`, and the template's variables.
 
     A tokenizer's template takes each content as text, and a processor's as a list of parts. Given the other, it fails
-    or silently drops the words. So text is tried first, and parts if that loses it.
+    or silently drops the words. So text is tried first, and parts if that loses it. A content of None becomes
+    empty text, unless the option `null_content` keeps it.
     """
-    as_text = [{**message, "content": _text_of(message.get("content"))} for message in messages]
-    as_parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in as_text]
+    null_content = options.pop("null_content", False)
+    as_text, as_parts = list(messages), list(messages)
+    for place, message in enumerate(messages):
+        if not null_content or message.get("content") is not None:
+            content = text_of(message.get("content"))
+            as_text[place] = {**message, "content": content}
+            as_parts[place] = {**message, "content": [{"type": "text", "text": content}]}
     words = next((message["content"].strip() for message in reversed(as_text) if message.get("role") == "user"), "")
     try:
         text = tokenizer.apply_chat_template(as_text, tokenize=False, **options)
@@ -136,7 +142,7 @@ def _limited_steps() -> Iterator[None]:
         sys.settrace(earlier)
 
 
-def _text_of(content: Any) -> str:
+def text_of(content: Any) -> str:
     if isinstance(content, list):
         if other := next((part for part in content if not isinstance(part, Mapping) or "text" not in part), None):
             raise ValueError(f"woq takes only text, and a message has {str(other)[:60]}")

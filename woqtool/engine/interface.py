@@ -33,6 +33,18 @@ class Tokenizer(Protocol):
     def apply_chat_template(self, conversation: Any, *, tokenize: bool, **options: Any) -> str: ...
 
 
+def backend_of(tokenizer: Tokenizer) -> Any:
+    """Returns the `tokenizers.Tokenizer` behind it, or None for one that transformers implements in Python."""
+    found = getattr(tokenizer, "backend_tokenizer", None) or getattr(tokenizer, "backend", None)
+    return None if isinstance(found, str) else found
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[int, Any]:
+    """Returns each `tokenizers.AddedToken` by its id."""
+    backend = backend_of(tokenizer)
+    return backend.get_added_tokens_decoder() if backend else getattr(tokenizer, "added_tokens_decoder", {})
+
+
 @dataclass(frozen=True)
 class Decoding:
     max_new_tokens: int

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from woqtool.engine.chat import Message, render_chat
-from woqtool.engine.interface import Tokenizer, leading_tokens
+from woqtool.engine.interface import Tokenizer, Tokens, leading_tokens
 from woqtool.errors import InputError, first_line
 
 MAX_PROMPT_CHARACTERS = 10_000_000
@@ -16,14 +16,17 @@ class TooLong(InputError):
     """A prompt that the context doesn't hold."""
 
 
+class TemplateRefusal(InputError):
+    """A conversation on which the chat template fails."""
+
+
 def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], goes_on: bool, **variables: Any) -> str:
-    """If it `goes_on`, the last message is the start of the answer."""
+    """If it `goes_on`, the last message is the start of the answer. To tokenize a user's chat, use `ChatFormat`."""
+    options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
     try:
-        return render_chat(
-            tokenizer, messages, add_generation_prompt=not goes_on, continue_final_message=goes_on, **variables
-        )
+        return render_chat(tokenizer, messages, **options | variables)
     except Exception as error:
-        raise InputError(f"The chat template refuses this conversation: {first_line(error)}.") from error
+        raise TemplateRefusal(f"The chat template refuses this conversation: {first_line(error)}.") from error
 
 
 def prompt_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, context: int | None) -> list[int]:
@@ -36,6 +39,10 @@ def prompt_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, con
     tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if not tokens:
         raise InputError("The prompt is empty, and this model has no token to start from. Give some text.")
+    require_room(tokens, context)
+    return tokens
+
+
+def require_room(tokens: Tokens, context: int | None) -> None:
     if context and len(tokens) > context:
         raise TooLong(f"The prompt has {len(tokens)} tokens, and the context holds {context}. Shorten it.")
-    return tokens

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.engine.interface import Tokens
-from woqtool.engine.kv_cache import KvCache, Prefix, PrefixCache
+from woqtool.engine.kv_cache import KvCache, Prefix, PrefixCache, Sharing
 from woqtool.engine.sampling import Sampling
 
 # A template may write the opening of an answer otherwise once that is history. No opening has more tokens than this.
@@ -33,6 +33,7 @@ class Sequence:
     new_tokens: list[int] = field(default_factory=list)
     # For one that samples: it is given the head's input at each position of the prompt but the last, in order.
     on_prompt: Callable[[NDArray[np.float32]], None] | None = None
+    sharing: Sharing = field(default_factory=Sharing)
 
     @property
     def cached(self) -> int:
@@ -60,8 +61,8 @@ class Sequence:
 class Backend(Protocol):
     can_rewind: bool  # whether a cache can always be truncated
 
-    def is_long(self, longest: int) -> bool:
-        """LongRoPE turns all of a sequence otherwise if it can grow past the length that the model first had."""
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of this length uses LongRoPE's long factors."""
 
     def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
         """With room for at least `needed` positions, and a copy of `start`."""
@@ -81,12 +82,16 @@ class Scheduler:
 
     def add(self, sequence: Sequence, like: Sequence | None = None) -> Sequence:
         """What it has in common with `like`, which has been run, is not computed again if that cache can go back."""
-        start, is_long = sequence.tokens[: -sequence.scored], self._backend.is_long(sequence.longest)
+        most, is_long = len(sequence.tokens) - sequence.scored, self._backend.is_long(len(sequence.tokens))
+
+        def reusable(prefix: Prefix) -> int:
+            return prefix.reusable(sequence.tokens, most, is_long, sequence.sharing)
+
         prefix = Prefix(like.tokens, like.cache) if like and like.cache else None
         if self._prefixes is not None and sequence.on_prompt is None:
-            busy = (Prefix(other.tokens, other.cache) for other in self.running if other.cache)
-            prefix = prefix or self._prefixes.nearest(start, is_long, busy)
-        if prefix and (shared := prefix.reusable(start, is_long)):
+            busy = (Prefix(other.tokens, other.cache, other.sharing) for other in self.running if other.cache)
+            prefix = prefix or self._prefixes.nearest(reusable, busy)
+        if prefix and (shared := reusable(prefix)):
             needed = max(len(sequence.tokens), prefix.cache.length)
             sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), prefix.cache)
             sequence.cache.truncate(shared)
@@ -103,6 +108,7 @@ class Scheduler:
 
         Prompts share a `budget` of tokens, in the order of their coming, so that none holds up those that write.
         """
+        self._restart_outgrown()
         scoring = [sequence for sequence in self.running if sequence.sampling is None]
         ends = self._plan([sequence for sequence in self.running if sequence.sampling is not None], budget)
         self._score(scoring, {sequence: end for sequence, end in ends.items() if sequence.on_prompt})
@@ -127,12 +133,20 @@ class Scheduler:
         self.running = [sequence for sequence in self.running if sequence not in ended]
         return ended
 
+    def _restart_outgrown(self) -> None:
+        """Has a sequence read again with LongRoPE's long factors once it passes the short context."""
+        for sequence in self.running:
+            if sequence.cache and sequence.cache.is_long != self._backend.is_long(len(sequence.tokens)):
+                sequence.cache, sequence.on_prompt = None, None
+
     def _plan(self, sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
-        """Up to where each is fed in this step, if at all."""
-        ends = {sequence: len(sequence.tokens) for sequence in sequences if sequence.new_tokens}
+        """Returns the position up to which this step reads each sequence."""
+        ends = {
+            sequence: len(sequence.tokens) for sequence in sequences if sequence.new_tokens and sequence.pending == 1
+        }
         budget = max(budget - len(ends), budget // 2)
         for sequence in sequences:
-            if not sequence.new_tokens and budget > 0:
+            if sequence not in ends and budget > 0:
                 pause = self._pause(sequence)
                 ends[sequence] = min(
                     pause if pause > sequence.cached else len(sequence.tokens), sequence.cached + budget
@@ -163,10 +177,10 @@ class Scheduler:
     def _keep(self, sequence: Sequence, as_copy: bool = False) -> None:
         if self._prefixes is not None and (cache := sequence.cache) is not None:
             cache = self._backend.new_cache(cache.length, cache.length, cache) if as_copy else cache
-            self._prefixes.keep(Prefix(sequence.tokens[: cache.length], cache))
+            self._prefixes.keep(Prefix(list(sequence.tokens), cache, sequence.sharing))
 
     def _segment(self, sequence: Sequence, end: int, wanted: int) -> Segment:
         if sequence.cache is None or sequence.cache.capacity < len(sequence.tokens):
             sequence.cache = self._backend.new_cache(len(sequence.tokens), sequence.longest, sequence.cache)
-            sequence.cache.is_long = self._backend.is_long(sequence.longest)
+            sequence.cache.is_long = self._backend.is_long(len(sequence.tokens))
         return sequence.cache, sequence.tokens[sequence.cache.length : end], wanted

@@ -1,8 +1,28 @@
 """Turns tokens into text as they come."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
-from woqtool.engine.interface import Tokenizer, Tokens
+from woqtool.engine.interface import Tokenizer, Tokens, backend_of
+
+
+def decode(tokenizer: Tokenizer, tokens: Tokens, skip_special_tokens: bool = False) -> str:
+    """Decodes as the tokenizer does, but gives an added token as it was typed.
+
+    A byte-level decoder takes the accented letters of an added token for the bytes that they stand for elsewhere.
+    """
+    backend = backend_of(tokenizer)
+    if backend is None or backend.decoder is None or backend.decoder.decode(["\xc3\xa9"]) != "\xe9":
+        return tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def typed(token: int) -> str:
+        added = backend.id_to_token(token) if backend.model.id_to_token(token) is None else None
+        return added if added and not added.isascii() and backend.decode([token], skip_special_tokens) else ""
+
+    return "".join(
+        text * len(list(run)) if text else tokenizer.decode(list(run), skip_special_tokens=skip_special_tokens)
+        for text, run in groupby(tokens, typed)
+    )
 
 
 class TextStream:
@@ -47,4 +67,4 @@ class TextStream:
         return text
 
     def _decode(self, tokens: Tokens) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=not self._special)
+        return decode(self._tokenizer, tokens, skip_special_tokens=not self._special)

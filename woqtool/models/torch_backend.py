@@ -1,5 +1,6 @@
 """The torch engine as a scheduler's back end."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from woqtool.engine.kv_cache import KvCache
+from woqtool.engine.rope import ORIGINAL
 from woqtool.engine.scheduler import Segment, Sequence
 from woqtool.models.tensors import to_numpy
 from woqtool.models.torch_engine import TorchEngine
@@ -40,9 +42,11 @@ class TorchBackend:
 
     def __init__(self, engine: TorchEngine) -> None:
         self._model, self._kv_values = engine.model, engine.assets.kv_values
+        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
+        self._short_limit = rope[ORIGINAL] if rope.get("rope_type") == "longrope" else math.inf
 
-    def is_long(self, longest: int) -> bool:
-        return False
+    def is_long(self, length: int) -> bool:
+        return length > self._short_limit
 
     def cache_bytes(self, capacity: int) -> int:
         return 4 * self._kv_values * capacity

@@ -12,9 +12,10 @@ import fastapi
 import prometheus_client
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from woqtool.engine.prompts import TooLong
 from woqtool.errors import InputError
@@ -38,7 +39,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: str | None) -> fastapi.FastAPI:
+def make_app(model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: str | None) -> ASGIApp:
     app = fastapi.FastAPI(openapi_url=None)
     card = {"id": model.names[0], "object": "model", "created": int(time.time()), "owned_by": "woq"}
     card["max_model_len"] = model.context
@@ -74,7 +75,19 @@ def make_app(model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: st
     completions = Completions(model, batcher, metrics, api_key)
     for path in COMPLETIONS:
         app.router.add_route(path, completions, ["POST"])  # type: ignore[arg-type]
-    return app
+    return app if api_key is None else _open_to_pages(app)
+
+
+def _open_to_pages(app: ASGIApp) -> ASGIApp:
+    """Lets any web page call the routes that need the key. A browser never sends a bearer token on its own."""
+    shared = CORSMiddleware(
+        app, ["*"], ["GET", "POST"], ["*"], allow_private_network=True, expose_headers=["Retry-After"]
+    )
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        await (shared if scope["path"].startswith("/v1/") else app)(scope, receive, send)
+
+    return route
 
 
 class Completions:
@@ -90,6 +103,7 @@ class Completions:
             status = await self._answer(fastapi.Request(scope, receive), send)
         except ClientDisconnect:
             status = CLIENT_LEFT
+            notice("A client left before its answer was complete.")
         except Exception as error:
             refusal = _explained(error)
             status = refusal.status
@@ -115,7 +129,7 @@ class Completions:
         self._batcher.submit(reply.choices)
         watcher = asyncio.create_task(_watch(http.receive, events))
         try:
-            deltas = _deltas(events, len(reply.choices))
+            deltas = _deltas(events, len(reply.choices), watcher)
             if reply.request.stream:
                 return await _stream(reply, deltas, send)
             whole = await run_in_threadpool(reply.whole, [delta async for delta in deltas])
@@ -164,8 +178,14 @@ async def _watch(receive: Receive, events: asyncio.Queue[Delta | Exception]) -> 
     events.put_nowait(ClientDisconnect())
 
 
-async def _deltas(events: asyncio.Queue[Delta | Exception], choices: int) -> AsyncIterator[Delta]:
+async def _deltas(
+    events: asyncio.Queue[Delta | Exception], choices: int, watcher: asyncio.Task[None]
+) -> AsyncIterator[Delta]:
     while choices:
+        # A backlog of events would otherwise be written to a closed socket, and asyncio logs each such write.
+        await asyncio.sleep(0)
+        if watcher.done():
+            raise ClientDisconnect
         event = await events.get()
         if isinstance(event, Exception):
             raise event

@@ -9,16 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.engine.interface import Tokens, to_log_probabilities
+from woqtool.engine.kv_cache import Sharing
 from woqtool.engine.sampling import not_finite
 from woqtool.engine.scheduler import Sequence
 from woqtool.engine.text_stream import TextStream
 from woqtool.errors import InputError
 from woqtool.evaluation.batching import logit_chunks
+from woqtool.models.readers import Parts, PlainReader
+from woqtool.server.call_readers import StrictCallReader
+from woqtool.server.constraints import Constraint
 from woqtool.server.errors import ApiError, internal
 from woqtool.server.model import ServedModel
-from woqtool.server.readers import Parts, PlainReader, TemplateReader
 from woqtool.server.schema import Request
-from woqtool.server.vocabulary import Constraint
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -46,6 +48,7 @@ class Task:
     """What a request asks of each of its choices for one prompt."""
 
     prompt: list[int]
+    sharing: Sharing
     max_tokens: int
     top_count: int | None = None  # None for no log-probabilities at all
     echo: str | None = None  # the prompt's text, if the reply starts with it
@@ -72,11 +75,13 @@ class Choice(Sequence):
             random=np.random.default_rng([seed, index % request.n]),
             max_new_tokens=max(task.max_tokens, 1),
             done=self._take,
+            sharing=task.sharing,
         )
         self._model, self._request, self.task, self._index, self._send = model, request, task, index, send
         self._constraint = task.constraint.copy() if task.constraint else None
         self._reader = task.new_reader()
-        marked = isinstance(self._reader, TemplateReader)
+        self._strict = self._reader if isinstance(self._reader, StrictCallReader) else None
+        marked = type(self._reader) is not PlainReader
         self._stream = TextStream(model.engine.tokenizer, task.prompt, request.stop, special=marked)
         self._counts: Counter[int] = Counter()
         self._scored: list[Scored] = []
@@ -101,8 +106,8 @@ class Choice(Sequence):
             counts = np.array(list(self._counts.values()), np.float32)
             logits[list(self._counts)] -= request.presence_penalty + request.frequency_penalty * counts
         try:
-            if self._constraint:
-                self._constraint.apply(logits)
+            if constraint := self._strict.constraint if self._strict else self._constraint:
+                constraint.apply(logits)
             chosen = super().choose(logits)
         except InputError as error:  # the other sequences go on
             self._error = error if isinstance(error, ApiError) else internal(error)
@@ -116,7 +121,7 @@ class Choice(Sequence):
         self._send(error)
 
     def release(self) -> None:
-        """Its callbacks refer to it, and the collector seldom runs."""
+        """Breaks the reference cycle, so that the KV cache is freed at once."""
         self.cache, self.on_prompt, self.done = None, None, bool
 
     def _score_prompt(self, hidden: NDArray[np.float32]) -> None:
@@ -139,10 +144,14 @@ class Choice(Sequence):
             return True
         task, token = self.task, tokens[-1]
         is_eos = token in self._model.engine.stop_tokens and not self._request.ignore_eos
-        has_ended = is_eos or self._model.vocabulary.special.get(token) in self._request.stop
-        is_text = task.max_tokens and not has_ended and self._is_shown(token)
+        has_ended = is_eos or self._model.chat.special.get(token) in self._request.stop
+        is_text = task.max_tokens and not has_ended and self._model.chat.is_shown(token)
         text = self._stream.push(token) if is_text else ""
         has_ended |= self._stream.stopped or bool(self._constraint and self._constraint.accept(token))
+        if self._strict:
+            self._strict.accept(token)
+        if is_eos:
+            self.sharing = replace(self.sharing, answer_end=len(self.tokens))
         if is_last := has_ended or len(tokens) == self.max_new_tokens:
             text += self._stream.finish()
             has_ended |= self._stream.stopped
@@ -159,8 +168,3 @@ class Choice(Sequence):
         self._send(Delta(self._index, parts, self._scored, written, reason if is_last else None))
         self._scored = []
         return is_last
-
-    def _is_shown(self, token: int) -> bool:
-        """A reader needs the special tokens that are its marks."""
-        special = self._model.vocabulary.special.get(token)
-        return special is None or self._model.reply_format.mentions(special)

@@ -6,17 +6,17 @@ from typing import Any, cast
 
 from woqtool.checkpoint import format as fmt
 from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.chat import chat_templates
+from woqtool.engine.chat_format import ChatFormat
 from woqtool.engine.native.cpu import NativeEngine
 from woqtool.engine.native.sycl import DeviceEngine
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import InputError
 from woqtool.models.engines import load_checkpoint_engine
+from woqtool.models.readers import TemplateReader
 from woqtool.progress import notice
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.errors import ApiError
-from woqtool.server.reply_formats import reply_format
 from woqtool.server.settings import DEFAULT_CONTEXT, KV_MEMORY_SHARE, ServerSettings
 from woqtool.server.vocabulary import Vocabulary
 from woqtool.text import human_bytes
@@ -36,9 +36,9 @@ class ServedModel:
         generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
         own = Sampling.of_model(generation_config)
         self.sampling = own if own.temperature else replace(own, temperature=1.0)  # OpenAI's default
-        self.template = "\n".join(chat_templates(checkpoint.files()).values())
-        declared = checkpoint.json_file(fmt.FILES + "tokenizer_config.json").get("response_template")
-        self.reply_format = reply_format(engine.tokenizer, self.template, declared)
+        self.chat = ChatFormat(engine.tokenizer, checkpoint.files(), engine.stop_tokens)
+        if template := self.chat.replies.for_request(has_tools=True):
+            TemplateReader(template, "", [])  # This imports the parser and checks the template, before any request.
 
         self.context = options.context or min(engine.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
         self.max_sequences, self.step_tokens, self.keeps_prefixes = settings.max_sequences, STEP_TOKENS, True

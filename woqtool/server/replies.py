@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from woqtool.models.readers import Parts
 from woqtool.server.choice import Choice, Delta, Scored
 from woqtool.server.model import ServedModel
-from woqtool.server.readers import Parts
 from woqtool.server.schema import Request
 
 Json = dict[str, Any]
@@ -86,7 +86,7 @@ class CompletionReply(Reply):
         offsets, echo = [], self.choices[delta.index].task.echo or ""
         for scored in delta.scored:
             offsets.append(self._offsets[delta.index])
-            if not echo.startswith(self._model.vocabulary.special.get(scored.token, ""), min(offsets[-1], len(echo))):
+            if not echo.startswith(self._model.chat.special.get(scored.token, ""), min(offsets[-1], len(echo))):
                 continue  # a special token is in the text only where the prompt spells it out
             written = self._model.vocabulary.bytes_of(scored.token)
             self._offsets[delta.index] += sum(not 0x80 <= byte < 0xC0 for byte in written)  # characters that start

@@ -28,8 +28,6 @@ def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: Runtim
         if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
             notice(f"Anyone who can reach port {port} can use this model. Set WOQ_API_KEY, or leave out --host.")
         model, metrics = ServedModel(checkpoint, settings, options), Metrics()
-        if model.reply_format.for_request(has_tools=True):
-            import transformers.utils.chat_parsing  # noqa: F401 (now, and not in the first request)
         batcher = Batcher(model, settings.max_queue, metrics)
         app = make_app(model, batcher, metrics, settings.api_key)
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", ws="none"))

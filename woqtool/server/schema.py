@@ -1,8 +1,8 @@
-"""The bodies of requests. A key that isn't here is refused."""
+"""The bodies of requests. A parameter that isn't here is refused, since it might have changed the answer."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from woqtool.server.errors import ApiError, unsupported
 from woqtool.server.settings import MAX_KEYS, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LOGPROBS
@@ -17,6 +17,8 @@ TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
@@ -41,26 +43,40 @@ def _as_parts(value: Any) -> Any:
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # These keys can't change the answer.
+    ignored: ClassVar[tuple[str, ...]] = ()
+    # These ask for what woq lacks, unless they have the value that is given here.
+    idle: ClassVar[dict[str, Any]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _without_idle_keys(cls, given: Any) -> Any:
         """Clients send null for what they leave unset."""
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in _few_keys(given).items() if value is not None}
+        kept = {key: value for key, value in _few_keys(given).items() if value not in (None, cls.idle.get(key))}
+        if cls.model_config["extra"] == "ignore" and (lacking := kept.keys() & cls.idle):
+            raise ValueError(f"{min(lacking)} is not supported")
+        return {key: value for key, value in kept.items() if key not in cls.ignored}
+
+
+class Echoed(Strict):
+    """A part of a conversation, which clients send back with notes of their own that no template reads."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 class StreamOptions(Strict):
+    ignored = ("include_obfuscation",)
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
 
 
 class JsonSchema(Strict):
     name: str = ""
     description: str = ""
-    strict: bool = True  # it always is
+    strict: bool = True
     schema_: dict[str, Any] = Field(alias="schema")
 
 
@@ -70,6 +86,12 @@ class ResponseFormat(Strict):
 
 
 class Request(Strict):
+    ignored = (
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "verbosity"),
+        *("prompt_cache_retention", "prompt_cache_options", "include_reasoning", "request_id", "keep_alive"),
+    )
+    idle: ClassVar[dict[str, Any]] = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": []}
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -77,18 +99,28 @@ class Request(Strict):
     stop: Annotated[Items[Stop], BeforeValidator(_as_list), Field(max_length=MAX_STOPS)] = []
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_few_keys)] = {}
     response_format: ResponseFormat = ResponseFormat()
-    user: str = ""  # a label, which asks for nothing
-    # Beyond OpenAI's, under vLLM's names.
+    prompt_cache_key: str = ""
+    # The rest go beyond OpenAI's, under the names of vLLM or llama-server.
+    cache_salt: str = ""
+    cache_prompt: bool = True
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool = False
     return_tokens_as_token_ids: bool = False
+
+    @model_validator(mode="after")
+    def _with_one_penalty(self) -> Self:
+        if len({self.repetition_penalty, self.repeat_penalty} - {None}) > 1:
+            raise ApiError("repetition_penalty and repeat_penalty differ. Give only one.", "repeat_penalty")
+        self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
+        return self
 
 
 class CompletionRequest(Request):
@@ -96,48 +128,65 @@ class CompletionRequest(Request):
     max_tokens: Count | None = None
     echo: bool = False
     logprobs: TopCount | None = None
-    best_of: Literal[1] = 1
     add_special_tokens: bool = True
 
 
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
+class TextPart(Echoed):
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class Call(Strict):
+class Call(Echoed):
     name: str
-    arguments: str
-    parsed_arguments: Any = None  # the openai package adds it to a message that it has parsed
+    arguments: str = ""
 
 
-class ToolCall(Strict):
+class ToolCall(Echoed):
     id: str
     type: Literal["function"] = "function"
     function: Call
-    index: int = 0
 
 
-class Message(Strict):
+class Message(Echoed):
+    idle: ClassVar[dict[str, Any]] = {"audio": None, "images": [], "function_call": None}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[TextPart], BeforeValidator(_as_parts)] | None = None
+    refusal: str = ""
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    annotations: Annotated[Items[Any], Field(max_length=0)] = []
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
 
 
-class Function(Strict):
+class Function(Echoed):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
     strict: bool = False
 
 
-class Tool(Strict):
+class Tool(Echoed):
     type: Literal["function"]
     function: Function
+
+
+class ToolSubset(Strict):
+    mode: Literal["auto", "required"]
+    tools: Annotated[Items[Tool], Field(max_length=128)]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class Reasoning(Strict):
+    ignored = ("summary",)
+
+    effort: Effort | None = None
 
 
 class ChatRequest(Request):
@@ -147,11 +196,11 @@ class ChatRequest(Request):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: Annotated[Items[Tool], Field(max_length=128)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
-    store: Literal[False] = False
-    chat_template_kwargs: Annotated[dict[str, str | bool | int], BeforeValidator(_few_keys)] = {}
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_few_keys)] = {}
     continue_final_message: bool = False
 
 

@@ -90,8 +90,8 @@ class NativeEngine:
             pieces += [runs[index].hidden] if index in runs else []
         return np.concatenate(pieces)
 
-    def is_long(self, longest: int) -> bool:
-        return longest > self._short_limit
+    def is_long(self, length: int) -> bool:
+        return length > self._short_limit
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         out = np.empty((len(hidden), self.vocabulary), np.float32)

@@ -5,13 +5,14 @@ A model that ships such a template is read by it. For the others, the chat templ
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from woqtool.engine.chat import Message
 from woqtool.engine.interface import Tokenizer
 from woqtool.engine.prompts import chat_prompt
-from woqtool.errors import InputError, first_line
+from woqtool.errors import InputError
 
 NAME = r"(?P<name>[\w.-]+)"
 NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
@@ -69,17 +70,17 @@ CALLS: dict[str, dict[str, Any]] = {
         "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
     },
 }
+THINK = ("<think>", "</think>")
 # What opens and closes reasoning, by a mark in the chat template.
 THOUGHTS = {
     "<|channel|>analysis": ("<|channel|>analysis<|message|>", "<|end|>"),
     "<|channel>thought": ("<|channel>thought", "<channel|>"),
     "[THINK]": ("[THINK]", "[/THINK]"),
-    "</think>": ("<think>", "</think>"),
+    "</think>": THINK,
 }
 CHANNELS = {"open": ["<|channel|>final<|message|>", "<|channel|>commentary<|message|>"], "close": "<|end|>"}
 
 TOOL = {"name": "probe", "description": "A test.", "parameters": {"type": "object", "properties": {}}}
-CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
 QUESTION = {"role": "user", "content": "Go."}
 
 
@@ -87,10 +88,41 @@ QUESTION = {"role": "user", "content": "Go."}
 class ReplyFormat:
     template: Mapping[str, Any]
     shows_tools: bool  # whether the chat template tells the model of them
+    thought: tuple[str, str] | None  # What opens and closes the model's reasoning.
+    sample: str  # What the chat template writes for a tool, a call and its result.
 
     @property
-    def reads_calls(self) -> bool:
-        return "tool_calls" in self.template["fields"]
+    def call_field(self) -> Mapping[str, Any] | None:
+        """The response template's rule for a tool call, if it is known how the model writes one."""
+        return self.template["fields"].get("tool_calls")
+
+    @property
+    def lists_calls(self) -> bool:
+        """Whether one opening mark is followed by a list of calls."""
+        return bool(self.call_field and self.call_field.get("transform_each"))
+
+    @property
+    def writes_bare_calls(self) -> bool:
+        """Whether a call is JSON with no mark before it and its arguments under `parameters`, as Llama 3's is."""
+        return "content.parameters" in json.dumps(self.call_field)
+
+    def call_opening(self, marks: Mapping[int, str]) -> int | None:
+        """Returns the one of these tokens with which a call starts, if there is one."""
+        field = self.call_field or {}
+        opening = field.get("open") or field.get("open_pattern", "").removeprefix(r"\s*").replace("\\", "")
+        first = opening if isinstance(opening, str) else opening[0]
+        return next((token for token, mark in marks.items() if first.startswith(mark)), None)
+
+    def written_calls(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """Writes calls as the model does, for a chat template that takes them only as an answer's text."""
+        field = self.call_field or {}
+        calls = [{"name": function.get("name"), "arguments": function.get("arguments", {})} for function in functions]
+        if field.get("content") == "python-call-list":
+            return f"{field['open']}[{', '.join(map(_python_call, calls))}]{field['close']}"
+        if self.lists_calls:
+            return field.get("open", "") + json.dumps(calls, ensure_ascii=False)
+        form = "<tool_call>\n{}\n</tool_call>" if field.get("close") == "</tool_call>" else "{}"
+        return "\n".join(form.format(json.dumps(call, ensure_ascii=False)) for call in calls)
 
     def for_request(self, has_tools: bool) -> dict[str, Any] | None:
         """None if there is only content to read."""
@@ -103,36 +135,48 @@ class ReplyFormat:
 
 
 def reply_format(tokenizer: Tokenizer, chat_template: str, declared: Any) -> ReplyFormat:
-    asked = _written(tokenizer, [QUESTION])
+    """`declared` is the response template in the tokenizer's config, if it has one."""
+    asked, call = written_sample(tokenizer, [QUESTION]), sample_call("value", 0)
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    answered = written_sample(tokenizer, [QUESTION, answer])
+    result = {"role": "tool", "content": "Done.", "tool_call_id": call["id"]}
+    sample = "\n".join([asked, answered, written_sample(tokenizer, [QUESTION, answer, result])])
+    thought = next((marks for mark, marks in THOUGHTS.items() if mark in chat_template), None)
     if declared:
-        return ReplyFormat(_checked(declared), "probe" in asked)
-    answered = _written(tokenizer, [QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL]}])
+        if not isinstance(declared, Mapping) or not isinstance(declared.get("fields"), Mapping):
+            raise unreadable_template("it has no fields")
+        return ReplyFormat(declared, "probe" in asked, thought, sample)
     fields: dict[str, Any] = {"content": CHANNELS if "<|channel|>final" in chat_template else {}}
     if calls := next((field for mark, field in CALLS.items() if mark in asked + answered), None):
         fields["tool_calls"] = calls | {"repeats": True}
     opened = ""
-    if thought := next((marks for mark, marks in THOUGHTS.items() if mark in chat_template), None):
+    if thought:
         fields["reasoning_content"] = {"open": thought[0], "close": thought[1]}
         opened = rf"(?:{re.escape(thought[0])}\s*)?"
     # Of the prompt, the parser needs only a thought that the template has opened.
-    return ReplyFormat({"start_anchor_pattern": rf"\A.*?(?={opened}\Z)", "fields": fields}, "probe" in asked)
+    template = {"start_anchor_pattern": rf"\A.*?(?={opened}\Z)", "fields": fields}
+    return ReplyFormat(template, "probe" in asked, thought, sample)
 
 
-def _written(tokenizer: Tokenizer, messages: list[Any]) -> str:
+def sample_call(value: str, place: int) -> dict[str, Any]:
+    return {"id": f"12345678{place}", "type": "function", "function": {"name": "probe", "arguments": {"key": value}}}
+
+
+def written_sample(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> str:
+    """Returns what the chat template writes for these messages and a tool, or nothing if it refuses them."""
     try:
-        return chat_prompt(tokenizer, messages, False, tools=[{"type": "function", "function": TOOL}])
+        return chat_prompt(tokenizer, messages, False, tools=[{"type": "function", "function": TOOL}], **options)
     except InputError:
         return ""
 
 
-def _checked(declared: Any) -> Mapping[str, Any]:
-    from transformers.utils.chat_parsing import ResponseParser
+def unreadable_template(cause: str) -> InputError:
+    return InputError(
+        f"The response_template in tokenizer_config.json can't be read: {cause}. Mend it, and quantize the model again."
+    )
 
-    try:
-        ResponseParser(declared, prefix="")
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"The response_template in tokenizer_config.json can't be read: {first_line(error)}. "
-            "Mend it, and quantize the model again."
-        ) from error
-    return declared
+
+def _python_call(call: Mapping[str, Any]) -> str:
+    arguments = call["arguments"].items() if isinstance(call["arguments"], Mapping) else ()
+    values = (f"{key}={json.dumps(x, ensure_ascii=False) if isinstance(x, str) else repr(x)}" for key, x in arguments)
+    return f"{call['name']}({', '.join(values)})"

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from woqtool.engine.reply_formats import THINK, unreadable_template
+from woqtool.errors import first_line
+
 FIELDS = {"content": "content", "reasoning_content": "reasoning", "reasoning": "reasoning", "thinking": "reasoning"}
 PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
 
@@ -24,27 +27,19 @@ class PlainReader:
         """The next text is the last, though the model has not ended its answer."""
 
 
-class ForcedCallReader(PlainReader):
-    """For an answer that a schema holds to one call. One that is cut short is no call, and becomes content."""
-
-    def __init__(self) -> None:
-        self._text = ""
-
-    def read(self, text: str, is_last: bool) -> Parts:
-        self._text += text
-        try:
-            return Parts(calls=_calls({"function": json.loads(self._text)}) if is_last else [])
-        except PARSE_ERRORS:
-            return Parts(self._text)
-
-
 class TemplateReader(PlainReader):
     """A call that can't be parsed, or is cut short, becomes content, as does all that follows it."""
 
     def __init__(self, template: Mapping[str, Any], prompt: str, tools: list[Any]) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._parser: Any = ResponseParser(dict(template), prefix=prompt, tools=tools)
+        try:
+            self._parser: Any = ResponseParser(dict(template), prefix=prompt, tools=tools)
+        except (ValueError, TypeError) as error:
+            raise unreadable_template(first_line(error)) from error
+        self.is_reasoning = False
+        for event in self._parser.initial_events:
+            self._follow(event)
         self._call = ""  # the text of the one that is open
         self._begun: set[str] = set()
         self._is_cut = self._is_closing = False
@@ -71,13 +66,17 @@ class TemplateReader(PlainReader):
             self._parser = None
         return self._parser is not None
 
+    def _follow(self, event: Mapping[str, Any]) -> None:
+        self.is_reasoning = FIELDS.get(event["field"]) == "reasoning" and event["type"] != "region_close"
+
     def _add(self, event: Mapping[str, Any], parts: Parts) -> None:
+        self._follow(event)
         if event["field"] == "tool_calls":
             self._call += event.get("text", "")
             if event["type"] == "region_close":
                 if self._is_cut and self._is_closing:
                     raise ValueError("the call may lack arguments")
-                parts.calls += _calls(event["value"])
+                parts.calls += calls_of(event["value"])
                 self._call = ""
         elif event["type"] == "region_chunk":
             part = FIELDS.get(event["field"], "content")
@@ -86,7 +85,22 @@ class TemplateReader(PlainReader):
                 setattr(parts, part, getattr(parts, part) + text)
 
 
-def _calls(parsed: Any) -> list[dict[str, str]]:
+class ThinkWriter:
+    """Writes a model's reasoning between <think> and </think>, whichever marks the model itself uses."""
+
+    def __init__(self, reader: TemplateReader) -> None:
+        self._reader, self._is_open = reader, False
+
+    def read(self, text: str, is_last: bool) -> str:
+        parts = self._reader.read(text, is_last)
+        written = THINK[0] * bool(parts.reasoning and not self._is_open) + parts.reasoning
+        self._is_open |= bool(parts.reasoning)
+        if self._is_open and (parts.content or not self._reader.is_reasoning) and (parts.content or not is_last):
+            written, self._is_open = f"{written}{THINK[1]}\n\n", False
+        return written + parts.content
+
+
+def calls_of(parsed: Any) -> list[dict[str, str]]:
     functions = [call["function"] for call in (parsed if isinstance(parsed, list) else [parsed])]
     if not all(isinstance(function["name"], str) for function in functions):
         raise TypeError("a call has no name")
