@@ -98,8 +98,9 @@ build/peers/.installed: constraints.txt
 	build/peers/bin/pip install --quiet -c constraints.txt llmcompressor==0.15.0 auto-round==0.16.1
 	touch $@
 
-test-peers: install $(VENV)/.test build/peers/.installed
-	WOQ_PEERS_PYTHON=$(abspath build/peers/bin/python) $(BIN)/pytest -m peers tests/formats
+test-peers: llama-cpp $(VENV)/.test build/peers/.installed build/llama.cpp
+	WOQ_PEERS_PYTHON=$(abspath build/peers/bin/python) LLAMA_CPP_SOURCE=$(abspath build/llama.cpp) \
+		OMP_NUM_THREADS=1 $(BIN)/pytest -m peers -n auto --maxprocesses 4 --dist loadfile
 
 test-packaging: install $(VENV)/.test
 	$(BIN)/pytest -m packaging
