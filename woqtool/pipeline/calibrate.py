@@ -35,6 +35,7 @@ from woqtool.models.source import SourceModel
 from woqtool.models.torch_threads import use_threads
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.memory_estimate import MemoryEstimate
+from woqtool.pipeline.scale_range import require_no_underflow
 from woqtool.pipeline.self_text import sample_text, widest_copy
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.pipeline.sizing import Plan, fitted, forms_of
@@ -76,6 +77,9 @@ def write_calibrated(
     _require_disk(estimate, spare, cache, already=cache.unfinished_bytes())
 
     fingerprint = rehearse(source, plan, runtime)
+    chooses_forms = settings.is_sized or settings.target_bits is not None
+    if not chooses_forms:
+        require_no_underflow(source, plan, runtime)
     key = ["calibration", fingerprint, plan.settings, _record(windows), required, runtime.isa, runtime.threads]
     with cache.entry(key, UNFINISHED) as folder:
         _require_disk(estimate, spare, cache, already=size_of(folder))
@@ -106,8 +110,9 @@ def write_calibrated(
                 settings.solves_ends,
                 is_quick,
             )
-            if settings.is_sized or settings.target_bits is not None:
+            if chooses_forms:
                 plan = fitted(plan, settings, _costs(job, forms_of(plan.layers, settings), module is not None))
+                require_no_underflow(source, plan, runtime)
                 job = replace(job, layers=_quantized(plan))
             solution = importlib.import_module(module).solve(job) if module else {}
         final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in plan.layers]

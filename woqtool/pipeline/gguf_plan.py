@@ -26,6 +26,7 @@ from woqtool.formats.gguf.types import F16, F32, MXFP4, TYPES, BlockLayer, Block
 from woqtool.formats.gguf.writer import GgufTensor, GgufWriter, aligned
 from woqtool.models.mxfp4 import Mxfp4Stack
 from woqtool.models.source import SourceModel
+from woqtool.pipeline.gguf_range import require_no_gguf_underflow
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.progress import notice_once
 from woqtool.quant.floats import to_float32
@@ -163,4 +164,6 @@ def write_gguf(
 
     with atomic_write(output, force) as file:  # opened before the download, so that a bad path fails at once
         source.download()
+        if not solved:  # A method's run has checked this at its start.
+            require_no_gguf_underflow(source, plan, runtime)
         plan.writer(runs).write(file, "Writing" if solved else "Quantizing", facts)

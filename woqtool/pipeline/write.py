@@ -16,6 +16,7 @@ from woqtool.checkpoint.writer import CheckpointWriter, Manifest
 from woqtool.files import atomic_write, require_disk
 from woqtool.models.site import Site
 from woqtool.models.source import SourceModel
+from woqtool.pipeline.scale_range import require_no_underflow
 from woqtool.progress import progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.rounding import not_finite, round_to_nearest
@@ -52,6 +53,8 @@ def write_file(
         write_gguf(source, plan, output, runtime, force, solved or {})
         return
     with atomic_write(output, force) as file:  # opened before the download, so that a bad path fails at once
+        if not solved:  # A method's run has checked this at its start.
+            require_no_underflow(source, plan, runtime)
         _write(source, plan, file, runtime, solved or {}, "Writing" if solved else "Quantizing")
 
 
@@ -59,7 +62,12 @@ def rehearse(source: SourceModel, plan: "AnyPlan", runtime: Runtime) -> str:
     """Finds any fault of the source before the long work does. Returns the source's fingerprint."""
     with Path(os.devnull).open("wb") as nowhere:
         manifest = plan if isinstance(plan, Manifest) else plan.base
-        return _write(source, manifest, nowhere, runtime, {}, f"Checking {source.label}")
+        fingerprint = _write(source, manifest, nowhere, runtime, {}, f"Checking {source.label}")
+    if not isinstance(plan, Manifest):
+        from woqtool.pipeline.gguf_range import require_no_gguf_overflow
+
+        require_no_gguf_overflow(source, plan)
+    return fingerprint
 
 
 @contextmanager

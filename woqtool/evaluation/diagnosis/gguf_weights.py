@@ -24,6 +24,7 @@ from woqtool.formats.gguf.header import TensorInfo
 from woqtool.formats.gguf.names import Place, paired_rows, source_places, source_rows
 from woqtool.formats.gguf.reader import FLOAT_KINDS, GgufFile
 from woqtool.formats.gguf.settings import ROPE_TENSORS, describe
+from woqtool.formats.gguf.types import TYPES
 from woqtool.models.source import SourceModel
 from woqtool.progress import notice_once, progress
 from woqtool.quant.floats import contiguous, to_float32
@@ -38,6 +39,9 @@ MOST_CALIBRATED, MOST_MOVED, MOST_GROWTH = 2.5, 0.35, 1.15  # that median; then 
 LEAST_BITS = 2.1  # below this, rounding leaves too little of a weight for those bounds
 STRETCH = 32  # weights
 FLOAT_STEP, FLOAT_LEAST = 2**-8 + 2**-10, 2**-24  # a float may have gone through both bf16 and fp16
+# fp16's steps can't follow weights below this. A part of a tensor may be so small, such as a dead expert or the rows
+# of unused tokens. It then counts towards the whole tensor's error only.
+LEAST_WEIGHT = 2**-20
 HEAD, EMBEDDING = "output.weight", "token_embd.weight"
 
 
@@ -61,9 +65,16 @@ class Distance:
         if self.tensor.kind in FLOAT_KINDS:
             self.changed_floats += int((~(np.abs(error) <= FLOAT_STEP * np.abs(source) + FLOAT_LEAST)).sum())
         elif (block := gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.tensor.kind]][0]) % STRETCH == 0:
-            self.worst_stretch = max(self.worst_stretch, _worst_stretch(source, error, block))
+            self.worst_stretch = max(self.worst_stretch, _worst_stretch(source, error, block, self._coarse_size))
         sizes, overlaps = ((source * values).sum(-1) for values in (source, stored))
-        self.lost_rows += int(((overlaps <= 0) & (sizes > sizes.mean() / 4)).sum())
+        is_sizeable = sizes > max(sizes.mean() / 4, source.shape[-1] * LEAST_WEIGHT**2)
+        self.lost_rows += int(((overlaps <= 0) & is_sizeable).sum())
+
+    @property
+    def _coarse_size(self) -> float:
+        """A block whose largest weight is below this has a step that fp16 rounds by a quarter or more."""
+        kind = TYPES.get(self.tensor.kind)
+        return max(LEAST_WEIGHT, 2 * FLOAT_LEAST * kind.steps_to_largest if kind else 0)
 
     @property
     def relative(self) -> float:
@@ -108,12 +119,12 @@ class Distance:
         return f"Its values are {self.relative:.1%} from the source, which no method explains"
 
 
-def _worst_stretch(source: Floats, error: Floats, block: int) -> float:
+def _worst_stretch(source: Floats, error: Floats, block: int, least: float) -> float:
     """The median error, over its block's largest weight or a usual block's. An importance matrix may give up any
-    single weight."""
+    single weight. No block counts as smaller than `least`."""
     sizes = np.abs(source).reshape(-1, block).max(1, keepdims=True)
     medians = np.sort(np.abs(error).reshape(len(sizes), -1, STRETCH))[..., STRETCH // 2]
-    return float(np.nan_to_num(medians / np.maximum(sizes, sizes.mean() + 1e-30), nan=np.inf).max())
+    return float(np.nan_to_num(medians / np.maximum(sizes, max(sizes.mean(), least)), nan=np.inf).max())
 
 
 class WeightAudit:

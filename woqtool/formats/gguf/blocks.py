@@ -20,6 +20,7 @@ Feedback = tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]]
 
 LARGEST_FP16 = 65504
 PLAIN_BREADTH = 4
+OUT_OF_RANGE_ADVICE = "Leave out --gguf-type. For a GGUF, also --skip that layer, and then use `woq export`."
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ def within_fp16(name: str, weights: NDArray[Any]) -> NDArray[np.float32]:
     if not np.isfinite(largest := np.abs(values).max()):
         raise not_finite(name)
     if largest > LARGEST_FP16:
-        raise InputError(f"{name} holds {largest:.3g}, too large for GGUF's 16-bit floats. Leave out --gguf-type.")
+        raise InputError(f"{name} holds {largest:.3g}, too large for GGUF's 16-bit floats. {OUT_OF_RANGE_ADVICE}")
     return values
 
 

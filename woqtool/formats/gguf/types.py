@@ -24,6 +24,11 @@ class BlockType:
     def bits(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
+    @property
+    def steps_to_largest(self) -> int:
+        """Returns how many times its step a block's largest weight is."""
+        return max(map(abs, self.levels), default=1) * self.multiples[1]
+
     def row_bytes(self, k: int) -> int:
         return k // self.block_size * self.block_bytes
 
