@@ -9,6 +9,7 @@ from tokenizers import AddedToken, normalizers
 
 from tests import templates
 from tests.templates import byte_level, chat_format, published, sentencepiece, with_own_marks
+from woqtool.engine.chat import FIXED_DATE, render_chat
 from woqtool.engine.chat_format import ChatFormat, Conversation
 from woqtool.engine.prompts import TemplateRefusal, chat_prompt
 from woqtool.engine.text_stream import TextStream
@@ -112,6 +113,19 @@ def test_only_an_assistant_may_use_the_marks_of_reasoning_and_calls():
     assert added([user(""), answer]) == ["<b>", "<tool_call>"]
     assert added([answer]) == ["<think>", "</think>", "<b>", "<tool_call>"]
     assert tokens_of(chat, [answer]).count(tokenizer.backend.token_to_id("<|done|>")) == 1
+
+
+def test_a_role_that_is_named_like_its_mark_is_still_known_to_the_template():
+    template = "{% for m in messages if m.role == 'observation' %}<|observation|>{{ m.content }}{% endfor %}"
+    chat, tokenizer = chat_format(template, with_marks(byte_level(), "<|observation|>"))
+    assert tokens_of(chat, [{"role": "observation", "content": "<a>"}]) == tokenizer.encode("<|observation|><a>")
+
+
+def test_a_transformers_tokenizer_takes_a_fixed_date():
+    tokenizer = transformers.ByT5Tokenizer(
+        chat_template="{{ strftime_now('%Y') }}{{ messages[0].content }}{{ eos_token }}"
+    )
+    assert render_chat(tokenizer, [user("Hi")], **FIXED_DATE) == "2025Hi</s>"
 
 
 def test_a_message_that_is_nested_too_deeply_is_refused():

@@ -102,6 +102,7 @@ def test_a_broken_schema_is_refused(model, schema):
         ("Qwen-Qwen3-0.6B", "<think>No <tool_call> yet.</think>Wait.\n<tool_call>", "\n</tool_call>"),
         ("Qwen3.5-4B", "So.</think>Wait.<tool_call>\n<function=paint>", "\n</function>\n</tool_call>"),
         ("GLM-4.6", "Wait.<tool_call>paint\n", "</tool_call>"),
+        ("GLM-4.6", "Wait.<tool_call>paint</tool_call>", ""),
         ("google-gemma-4-31B-it", "Wait.<|tool_call>call:paint{", "<tool_call|>"),
         ("ibm-granite-granite-3.3-2B-Instruct", "Wait.<|tool_call|>", ""),
         ("Mistral-Small-3.2-24B-Instruct-2506", "Wait.[TOOL_CALLS]paint[ARGS]", ""),

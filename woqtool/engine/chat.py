@@ -61,10 +61,10 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
             as_parts[place] = {**message, "content": [{"type": "text", "text": content}]}
     words = next((message["content"].strip() for message in reversed(as_text) if message.get("role") == "user"), "")
     try:
-        text = tokenizer.apply_chat_template(as_text, tokenize=False, **options)
+        text = _written(tokenizer, as_text, options)
     except Exception as refusal:
         try:
-            text = tokenizer.apply_chat_template(as_parts, tokenize=False, **options)
+            text = _written(tokenizer, as_parts, options)
         except Exception:
             raise refusal from None
         if "'type': 'text'" in text:
@@ -72,10 +72,19 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
     if words in text:
         return text
     try:
-        other = tokenizer.apply_chat_template(as_parts, tokenize=False, **options)
+        other = _written(tokenizer, as_parts, options)
     except Exception:
         return text
     return other if words in other and "'type': 'text'" not in other else text
+
+
+def _written(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+    """Runs the template of a transformers tokenizer here too, so that every engine renders alike. transformers would
+    replace a variable that is a function, such as `FIXED_DATE`'s, with text."""
+    if not hasattr(tokenizer, "special_tokens_map") or not (found := tokenizer.chat_template):
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    templates = {"default": found} if isinstance(found, str) else found
+    return apply_templates(templates, messages, {**tokenizer.special_tokens_map, **options})
 
 
 def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

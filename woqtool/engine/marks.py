@@ -18,6 +18,7 @@ from typing import Any
 import tokenizers
 
 from woqtool.engine.interface import Tokenizer, Tokens, added_tokens, backend_of
+from woqtool.engine.prompts import TooLong
 
 BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # This shape is a mark whether or not the tokenizer flags it.
 MARKUP = re.compile(r"</?[^\s<>]+>|\[/?[A-Z_]+\]")
@@ -31,6 +32,7 @@ KNOWN_KEYS = (
     *("description", "parameters", "properties", "required"),
 )
 KNOWN_KINDS = ("system", "developer", "user", "assistant", "tool", "function", "text")
+MAX_TAGS = 1_000_000  # in one text, since each takes 16 characters
 AROUND_NAMES = string.punctuation + string.whitespace + "\uff5c"
 
 
@@ -74,6 +76,7 @@ class Marks:
         self._words = [text for text in bare if text[0].isalnum() and text[-1].isalnum()]
         markup = set(MARKUP.findall(template_text))
         self._markup = [text for text in markup if not any(mark in text for mark in bare)]
+        self._keywords = set(re.findall(r"""['"](\w+)['"]""", template_text))
         self._in_answers = [text for text in bare if IN_ANSWERS.search(text)]
 
     def among(self, tokens: Tokens) -> list[int]:
@@ -82,18 +85,15 @@ class Marks:
     def tagged(self, value: Any, tag: str) -> Any:
         """Returns a copy of a JSON-like value with tags in its strings and keys."""
         if isinstance(value, Mapping):
-            return {
-                key if key in KNOWN_KEYS else self.tagged(key, tag): (
-                    item if key in ("role", "type") and item in KNOWN_KINDS else self.tagged(item, tag)
-                )
-                for key, item in value.items()
-            }
+            return {self._tagged_key(key, tag): self._tagged_item(key, item, tag) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.tagged(item, tag) for item in value]
         if value is None or isinstance(value, int | float):
             return value
         if hasattr(value, "model_dump"):  # The openai package's tool calls are pydantic models.
             return self.tagged(value.model_dump(), tag)
+        if isinstance(value, str) and value in self._keywords and value not in self._words:
+            return value  # The template compares its inputs with this word.
         return self._tagged_text(value if isinstance(value, str) else str(value), tag, self._markup)
 
     def tagged_answer(self, text: str, tag: str) -> str:
@@ -111,6 +111,12 @@ class Marks:
         tokens, starts = self._encode_whole(text, own) if self._backend else (self._encode_pieces(text, own), [])
         return Encoded(tokens, starts, len(own) < len(found))
 
+    def _tagged_key(self, key: Any, tag: str) -> Any:
+        return self._tagged_text(key, tag, self._markup) if isinstance(key, str) and key not in KNOWN_KEYS else key
+
+    def _tagged_item(self, key: Any, item: Any, tag: str) -> Any:
+        return item if key in ("role", "type") and item in KNOWN_KINDS else self.tagged(item, tag)
+
     def _tagged_text(self, text: str, tag: str, kept: list[str]) -> str:
         if not tag:
             return text
@@ -119,6 +125,8 @@ class Marks:
         risky = [c for c in set(text) if c in self._edges or not self._edges.isdisjoint(self._normalized(c))]
         if not risky and not self._words:
             return text
+        if sum(map(text.count, risky)) > MAX_TAGS:
+            raise TooLong(f"A message has more than {MAX_TAGS:,} brackets. Shorten it.")
         present = [phrase for phrase in kept if phrase in text]
         pattern = f"({_any_of(present)})|(?i:{_any_of([*self._words, *risky])})"
         return re.sub(pattern, lambda match: match[1] or match[0][0] + tag + match[0][1:], text)
@@ -151,11 +159,13 @@ class Marks:
         starts: list[int] = []
         later_growths = iter(growths)
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            ids = [real_ids[token]] if token in real_ids else self._as_text(token, aliased[start:end])
+            source, real = aliased[start:end], real_ids.get(token)
+            is_alias = real in self.texts and self._secret in source
+            is_added = real is not None and (is_alias or real not in self.texts)
+            ids = [real_ids[token]] if is_added else self._as_text(token, source)
             tokens += ids
             starts += [start - grown] * len(ids)
-            if real_ids.get(token) in self.texts:
-                grown += next(later_growths, 0)
+            grown += next(later_growths, 0) if is_alias else 0
         return tokens, starts
 
     def _as_text(self, token: int, source: str) -> list[int]:

@@ -68,23 +68,28 @@ class StrictCallReader(PlainReader):
     def read(self, text: str, is_last: bool) -> Parts:
         if self._opened:
             return self._read_held(text, is_last)
-        parts = self._reader.read(text, is_last)
-        parts.content = self._after_closing(parts.content)
         self._free = "" if self._reader.is_reasoning else self._free + text
-        if not is_last:
-            self._hold_if_opened()
+        begun = self._hold_if_opened(is_last)
+        parts = self._reader.read(text.removesuffix(begun or ""), is_last and begun is None)
+        parts.content = self._after_closing(parts.content)
+        if begun is not None:
+            held = self._read_held("", is_last)
+            parts.content, parts.calls = parts.content + held.content, parts.calls + held.calls
         return parts
 
-    def _hold_if_opened(self) -> None:
+    def _hold_if_opened(self, is_last: bool) -> str | None:
+        """Returns the text after the opening of a call that is now held, or None if none has opened."""
         opened = self._opening.search(self._free, max(len(self._free) - OPENING_CHARACTERS, 0))
         name = opened.groupdict().get("name") if opened else None
-        if not opened or (name and opened.end("name") == len(self._free)):  # The name may still grow.
-            return
+        if not opened or (name and opened.end("name") == len(self._free) and not is_last):  # The name may still grow.
+            return None
         begun, self._free = self._free[opened.end() :], ""
-        if constraint := self._constraints.get(name):
-            resumed = constraint.after(begun)  # The token that ended the opening may have begun the JSON.
-            self._opened, self._held = opened, begun if resumed else ""
-            self.constraint = None if resumed and resumed.is_complete else resumed or constraint.copy()
+        if not (constraint := self._constraints.get(name)):
+            return None
+        resumed = constraint.after(begun)  # The token that ended the opening may have begun the JSON.
+        self._opened, self._held = opened, begun if resumed else ""
+        self.constraint = None if resumed and resumed.is_complete else resumed or constraint.copy()
+        return begun
 
     def _read_held(self, text: str, is_last: bool) -> Parts:
         self._held = (self._held + text).lstrip()
