@@ -94,6 +94,12 @@ def test_a_turn_that_would_not_be_scored_is_refused(woq, packed, reply, cause):
     woq("eval", packed, "--task", "chat_fidelity", "--data", "a.jsonl").fails(2, cause)
 
 
+@pytest.mark.parametrize(("task", "cause"), [("lambada_openai", "no text"), ("wikitext", "no tokens")])
+def test_data_without_text_is_refused(woq, packed, task, cause):
+    Path("a.jsonl").write_text(json.dumps({"text": " ", "page": ""}))
+    woq("eval", packed, "--task", task, "--data", "a.jsonl").fails(2, cause)
+
+
 def target_of(template, reply):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = template

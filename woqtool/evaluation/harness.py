@@ -155,6 +155,8 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
     """The file is the split that is scored. Few-shot examples come from its other records."""
     if task.startswith("lambada"):  # a passage's last word is its answer, so stray spaces would change it
         records: list[Any] = [{"text": text.rstrip()} for text in read_passages(path, task) if text.strip()]
+        if not records:
+            raise InputError(f"{path} holds no text. Give a file with at least one passage.")
     else:
         records = read_records(path, task)
     try:

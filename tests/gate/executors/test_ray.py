@@ -16,6 +16,10 @@ cluster = pytest.importorskip("woqtool.gate.executors.ray")
 def nodes(monkeypatch, tmp_path):
     """`add(**environment)` starts another."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Even so, Ray's head reports that it is off, and without a cluster's config it asks cloud metadata servers.
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 1\n")
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests starve its workers
     # Otherwise Ray swaps 127.0.0.1 for an outside address.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
