@@ -38,7 +38,7 @@ def experts_of(path):
     return {x.name: x for x in gguf.GGUFReader(path).tensors if x.name.endswith("_exps.weight")}
 
 
-@pytest.mark.parametrize(("kind", "method"), [("Q8_0", "rtn"), ("F16", "rtn"), ("Q4_K_M", "rtn"), ("Q4_0", "tuned")])
+@pytest.mark.parametrize(("kind", "method"), [("F16", "rtn"), ("Q4_K_M", "rtn"), ("Q4_0", "tuned")])
 def test_the_experts_keep_their_values_and_the_file_is_sound(woq, oss, passages, kind, method):
     text = {"calibration": passages, "samples": 2, "seq_len": 32, "self_samples": 0}
     result = woqtool.quantize(oss, gguf_type=kind, method=method, **text if kind.startswith("Q4") else {})

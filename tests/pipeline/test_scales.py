@@ -9,6 +9,7 @@ import woqtool
 from tests import ggufs, tiny
 from woqtool.evaluation.diagnosis.gguf_weights import WeightAudit
 from woqtool.evaluation.targets.opening import open_target
+from woqtool.runtime.options import RuntimeOptions
 
 LAYER = "model.layers.1.mlp.down_proj"
 
@@ -57,3 +58,11 @@ def test_a_dead_expert_is_no_fault(factor):
     stored = torch.tensor(ggufs.decoded(path)["blk.1.ffn_down_exps.weight"][0])
     assert (stored - model.model.layers[1].mlp.experts.down_proj[0]).abs().max() < 1e-5
     assert weight_findings(path, source) == []
+
+
+def test_nearly_dead_neurons_do_not_grow_to_make_up_for_the_live_ones(passages):
+    model = tiny.build("llama", hidden_size=256, intermediate_size=256, initializer_range=0.05).requires_grad_(False)
+    model.model.layers[1].mlp.up_proj.weight[64:] *= 1e-8
+    source = tiny.save(model, Path("model"))
+    woqtool.quantize(source, method="gptq", calibration=passages, samples=4, seq_len=96)
+    assert open_target("packed.safetensors").audit(open_target(source).model, RuntimeOptions()).findings == []

@@ -18,6 +18,7 @@ from woqtool.methods.tensor_grids import grouped
 INPUT_DAMPING = 0.07
 OUTPUT_DAMPING = 0.4  # and more for a layer that widens, whose outputs are seldom active together
 FLOOR = 0.003
+DEAD_SHARE = 0.005  # A channel below this share of the 90th percentile counts as nearly dead.
 ROW_STAGES = 18  # the rows of one stage are solved side by side, and can't make up for each other
 
 
@@ -25,10 +26,9 @@ class Moment:
     """A second moment, damped, and factored with its largest diagonal entries first."""
 
     def __init__(self, total: Tensor, damping: float, floor: float, together: int = 1) -> None:
-        """A share of each diagonal entry is added to it, and a share of a typical one. That is the median, since a few
-        channels can be a million times the rest. Each run of `together` columns stays whole in the order."""
-        diagonal = total.diagonal().cpu()
-        self.unit = max(float(diagonal[diagonal > 0].median()), 1e-12 * float(diagonal.max()))
+        """A share of each diagonal entry is added to it, and a share of a typical one. Each run of `together`
+        columns stays whole in the order."""
+        self.unit = _typical(total.diagonal().cpu())
         self.extra_damping = False
         while True:
             self.matrix = total / self.unit
@@ -54,6 +54,18 @@ class Moment:
         """values @ inverse(the damped total)."""
         half = torch.linalg.solve_triangular(self.upper.T, values[:, self.order] / self.unit, upper=False, left=False)
         return torch.linalg.solve_triangular(self.upper, half, upper=True, left=False)[:, self.order.argsort()]
+
+
+def _typical(diagonal: Tensor) -> float:
+    """Returns the median of the live channels. It is no mean, since a few channels can be a million times the rest.
+
+    If most channels are nearly dead, their median would damp nothing, and their weights would grow without bound to
+    make up for the others' errors.
+    """
+    positive = diagonal[diagonal > 0]
+    least_live = DEAD_SHARE * positive.quantile(0.9)
+    live = positive if positive.median() >= least_live else positive[positive >= least_live]
+    return max(float(live.median()), 1e-12 * float(diagonal.max()))
 
 
 def _largest_first(sizes: Tensor, together: int) -> Tensor:
