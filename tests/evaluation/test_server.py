@@ -1,6 +1,8 @@
 """Scoring through a server: a small one on loopback, which answers from transformers in vLLM's shapes."""
 
 import json
+import pickle
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +14,10 @@ import torch
 import woqtool
 from tests import ggufs, oracles, tiny
 from woqtool.engine import client
+from woqtool.engine.interface import Decoding
+from woqtool.evaluation.targets.opening import open_target
+from woqtool.models.locate import locate
+from woqtool.runtime.options import RuntimeOptions
 
 KEY = "sk-not-for-reports"
 
@@ -27,7 +33,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.respond({"usage": {"prompt_tokens": len(server.tokenizer.encode(text + server.after_prompt))}})
         if body.get("logprobs", 0) > server.most or ("return_tokens_as_token_ids" in body and not server.has_ids):
             return self.respond({"error": "unsupported"}, 400)
-        ids = torch.tensor([body["prompt"]])
+        if server.known_fields and not body.keys() <= server.known_fields:
+            return self.respond({"error": "unknown field"}, 400)
+        server.latest_body, ids = body, torch.tensor([body["prompt"]])
         with server.lock, torch.no_grad():
             if not body.get("echo"):
                 new = server.model.generate(ids, max_new_tokens=body["max_tokens"], do_sample=False)[0, ids.shape[1] :]
@@ -47,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def respond(self, value, status=200):
         self.server.keys.add(self.headers["Authorization"])
+        self.server.keys_by_path.add((self.path.partition("/v")[0], self.headers["Authorization"]))
         data = json.dumps(value).encode()
         match self.server.trouble(self.path):
             case "slow":
@@ -74,11 +83,12 @@ def server(llama, packed, monkeypatch):
     server.model, server.tokenizer = oracles.dequantized_model(llama, packed), tiny.tokenizer()
     server.names, server.most, server.has_ids, server.after_prompt = ["tiny"], 20, True, ""
     server.keys, server.trouble, server.lock = set(), lambda _: None, threading.Lock()
+    server.keys_by_path, server.known_fields = set(), None
     server.url = f"http://127.0.0.1:{server.server_port}/v1"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setattr(client, "WAITS", (0,) * 5)
     monkeypatch.setenv("WOQ_TARGET_API_KEY", KEY)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("WOQ_API_KEY", "the-key-of-woq-serve")
     yield server
     server.shutdown()
     server.server_close()
@@ -138,17 +148,121 @@ def test_mistakes_are_told_before_the_run(woq, server, llama):
         assert KEY not in result.err
 
 
-@ggufs.needs_llama_cpp
-def test_llama_server_can_generate_and_is_told_apart_for_the_rest(woq, wide, ours, passages, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    Path("tasks").mkdir()
+def test_the_key_of_woq_serve_is_never_sent_and_its_error_gives_the_upgrade_step(woq, server, llama, monkeypatch):
+    monkeypatch.delenv("WOQ_TARGET_API_KEY")
+    server.trouble = lambda _: 401
+    result = woq("eval", server.url, "--task", "fidelity", "--source", llama)
+    result.fails(2, "WOQ_API_KEY is now only the key of `woq serve`", "Set WOQ_TARGET_API_KEY")
+    assert server.keys == {None}
+
+
+def test_each_of_several_servers_gets_only_its_own_key(woq, server, llama, recipe, monkeypatch):
+    a, b = (server.url.replace("/v1", f"/{name}/v1") for name in "ab")
+    assert woq("eval", a, "--baseline", b, "--source", llama, "--task", "fidelity", "--limit", 1).code == 0
+    assert server.keys_by_path == {("/a", f"Bearer {KEY}"), ("/b", None)}
+
+    path = recipe(variants=[{"name": "a", "checkpoint": a}, {"name": "b", "checkpoint": b}])
+    server.keys, server.trouble = set(), lambda _: 401
+    woq("run", path).fails(2, f"{a}=KEY")
+    assert server.keys == {None}
+    monkeypatch.setenv("WOQ_TARGET_API_KEY", f"{a}=key-of-a {b}=key-of-b")
+    server.keys_by_path, server.trouble = set(), lambda _: None
+    woq("run", path, "--check")
+    assert server.keys_by_path == {("/a", "Bearer key-of-a"), ("/b", "Bearer key-of-b")}
+
+
+def test_a_cluster_is_not_sent_the_key_and_uses_no_other(server, llama, monkeypatch):
+    def shipped():
+        return pickle.dumps(open_target(server.url, None, lambda: locate(llama)).shipment()[1])
+
+    with_key = shipped()
+    assert KEY.encode() not in with_key
+    pickle.loads(with_key)(llama).load(RuntimeOptions())
+    assert server.keys == {f"Bearer {KEY}"}
+    monkeypatch.delenv("WOQ_TARGET_API_KEY")
+    without_key, server.keys = shipped(), set()
+    monkeypatch.setenv("WOQ_TARGET_API_KEY", "a-key-of-the-node")
+    pickle.loads(without_key)(llama).load(RuntimeOptions())
+    assert server.keys == {None}
+
+
+def test_no_proxy_reads_the_key(woq, server, llama, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))  # A proxy is asked for whole URLs.
+    command = ("eval", "--task", "fidelity", "--source", llama, "--limit", 1, "--context", 16)
+    woq(*command, "http://model.invalid/v1").fails(2, "would read the key", "no_proxy")
+    assert not server.keys
+    assert woq(*command, server.url).code == 0
+    assert {path for path, _ in server.keys_by_path} == {""}
+
+
+def writing_task(passages, **generation):
+    """Returns the options of `woq eval` for a task that generates."""
+    Path("tasks").mkdir(exist_ok=True)
     task = {"task": "write", "dataset_path": "json", "output_type": "generate_until", "doc_to_text": "{{text}}"}
-    task |= {"doc_to_target": "a", "generation_kwargs": {"until": ["."], "max_gen_toks": 3}, "test_split": "test"}
+    task |= {"doc_to_target": "a", "generation_kwargs": {"until": ["@@"], **generation}, "test_split": "test"}
     Path("tasks/write.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "exact_match"}]}))
-    with ggufs.llama_server(ours) as post:
-        command = ("eval", post.url, "--source", wide, "--data", passages, "--limit", 2)
-        woq(*command, "--task", "lambada_openai").fails(2, "log-probabilities of a prompt")
-        assert woq(*command, "--task", "write", "--include-path", "tasks", "--json").json["passages"] == {"write": 2}
+    return "--task", "write", "--include-path", "tasks", "--data", passages, "--limit", 2
+
+
+def with_settings(folder, **settings):
+    copy = Path(shutil.copytree(folder, "source"))
+    tiny.edit_json(copy / "generation_config.json", **settings)
+    return copy
+
+
+def test_a_strict_server_gets_the_fields_that_it_knows_or_is_refused(woq, server, llama, passages):
+    command = ("eval", server.url, *writing_task(passages, max_gen_toks=2), "--source")
+    source = with_settings(llama, repetition_penalty=1.5)
+    plain = {"model", "prompt", "seed", "max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty"}
+    server.known_fields = plain | {"top_k", "min_p", "repetition_penalty"}
+    assert woq(*command, source).code == 0 and server.latest_body["repetition_penalty"] == 1.5
+    server.known_fields = plain
+    woq(*command, source).fails(2, "sampling settings")
+    assert woq(*command, llama).code == 0
+
+
+@pytest.mark.parametrize("engine", [pytest.param("llama.cpp", marks=ggufs.needs_bindings), "torch"])
+def test_a_gguf_generates_with_the_float_models_penalty(woq, llama, passages, engine):
+    source = with_settings(llama, repetition_penalty=0.3)  # Below 1 it changes even a random model's answers.
+    own = woqtool.quantize(source, gguf_type="F16", head_bits="none").path
+    unstated = ggufs.rewrite(own, "other.gguf", {"general.sampling.penalty_repeat": None})
+
+    def answers(*arguments):
+        Path("log.jsonl").unlink(missing_ok=True)
+        assert woq("eval", *arguments, *writing_task(passages, max_gen_toks=6), "--log-samples", "log.jsonl").code == 0
+        return [json.loads(line)["answer"] for line in Path("log.jsonl").read_text().splitlines()]
+
+    expected = answers(source)
+    assert answers(own, "--engine", engine) == answers(unstated, "--engine", engine, "--source", source) == expected
+    assert answers(unstated, "--engine", engine) != expected
+
+
+@ggufs.needs_llama_cpp
+def test_llama_server_samples_as_the_float_model_and_is_told_apart_for_the_rest(woq, passages):
+    tokenizer, model = tiny.tokenizer(), tiny.build("llama").requires_grad_(False)
+    for token in range(tiny.VOCABULARY):  # llama-server fails on an answer that is not UTF-8.
+        model.lm_head.weight[token] *= tokenizer.decode([token]).strip().isalpha()
+    model.generation_config.repetition_penalty = 0.3
+    source = tiny.save(model, Path("source"))
+    stated = {"general.sampling.penalty_repeat": 3.0, "general.sampling.min_p": 0.99, "general.sampling.mirostat": 2}
+    path = ggufs.rewrite(woqtool.quantize(source, gguf_type="F16", head_bits="none").path, "other.gguf", stated)
+    # The penalty must reach further back than llama-server's own window of 64 tokens.
+    prompt = tokenizer.encode(" ".join(tiny.sentences(3)))[:30] + tokenizer.encode("e", add_special_tokens=False) * 70
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, len(prompt) :]
+    with ggufs.llama_server(path) as post:
+        command = ("eval", post.url, "--source", source)
+        woq(*command, "--task", "lambada_openai", "--data", passages).fails(2, "log-probabilities of a prompt")
+        assert woq(*command, *writing_task(passages, max_gen_toks=3), "--json").json["passages"] == {"write": 2}
+        engine = open_target(post.url, None, lambda: locate(source)).load(RuntimeOptions())
+        (greedy,) = engine.generate([prompt], Decoding(6, lambda *_: False, {"do_sample": False}))
+        settings = {"do_sample": True, "temperature": 2.0, "top_k": 4, "repetition_penalty": 1.0}
+        drawn = engine.generate([prompt[:30]] * 40, Decoding(1, lambda *_: False, settings))
+    assert tokenizer.decode(greedy) == tokenizer.decode(expected)
+    likeliest = model(torch.tensor([prompt[:30]])).logits[0, -1].topk(4).indices
+    texts = {tokenizer.decode(tokens) for tokens in drawn}
+    assert len(texts) > 1 and texts <= {tokenizer.decode([token]) for token in likeliest}
 
 
 def test_a_server_is_gated_and_locked_and_never_cached(woq, server, recipe):

@@ -1,17 +1,21 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
+import woqtool
 from tests import tiny
 from woqtool.cache import Cache
 from woqtool.calibration.workspace import Workspace
+from woqtool.checkpoint.reader import Checkpoint
 from woqtool.methods.gptq import solve as gptq
 from woqtool.methods.gptq.block_solver import BlockSolver
 from woqtool.methods.tuned import solve as tuned
 from woqtool.pipeline import calibrate as pipeline
+from woqtool.pipeline import self_text
 
 SMALL = {"samples": 6, "seq_len": 32}
 
@@ -75,6 +79,35 @@ def test_a_run_keeps_its_text_when_the_free_memory_changes(deep, calibrate, monk
     monkeypatch.setattr(memory, lambda: memories[1])
     saved = interrupt(monkeypatch, gptq, "_save_block", 0)
     assert calibrate(deep, **options).read_bytes() == expected and len(saved) == 2
+
+
+@pytest.mark.parametrize("shortage", ["no whole steps", "no own text", "a narrower copy"])
+def test_a_gate_does_not_reuse_what_it_made_with_less_memory(woq, llama, recipe, text, monkeypatch, shortage):
+    options = SMALL | {"method": "tuned", "calibration": str(text), "samples": 2}
+    path = recipe(quantize=options, eval={"tasks": ["fidelity"], "limit": 1, "context": 16})
+    copy_bytes = woqtool.quantize(llama, bits=8, dry_run=True).file_bytes
+
+    def files_after_a_run(is_short):
+        with monkeypatch.context() as patch:
+            if is_short and shortage == "no whole steps":
+                patch.setattr(pipeline, "_free_memory", lambda _: 0)
+            elif is_short:
+                patch.setattr(self_text, "available_memory", lambda: copy_bytes if "copy" in shortage else 0)
+                patch.setattr(self_text, "COPY_MEMORY_SHARE", 0.99)
+            woq("run", path)
+        return {file.read_bytes() for file in Cache().folder.glob("*.safetensors")}
+
+    (lesser,) = files_after_a_run(is_short=True)
+    (fuller,) = files_after_a_run(is_short=False) - {lesser}
+    monkeypatch.setenv("WOQ_CACHE_DIR", "another cache")
+    assert woqtool.quantize(llama, **options).path.read_bytes() == fuller
+
+
+def test_a_gate_makes_its_file_again_for_a_source_with_another_name(woq, llama, recipe):
+    for name in ("first", "second"):
+        shutil.copytree(llama, name)
+        woq("run", recipe(model=f"./{name}", eval={"tasks": ["fidelity"], "limit": 1, "context": 16}))
+    assert {Checkpoint(file).source["folder"] for file in Cache().folder.glob("*.safetensors")} == {"first", "second"}
 
 
 @pytest.mark.parametrize(
