@@ -24,8 +24,18 @@ from woqtool.files import remove, size_of
 from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
-LIBRARIES = ("torch", "transformers", "lm-eval", "datasets", "tokenizers", "numpy")
-LIBRARIES += ("gguf", "peft", "sentencepiece", "jinja2")
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "lm-eval",
+    "datasets",
+    "tokenizers",
+    "numpy",
+    "gguf",
+    "peft",
+    "sentencepiece",
+    "jinja2",
+)
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work|unfinished)")
 PARTIAL_NAME = re.compile(rf"\.({ENTRY_NAME.pattern})(\.[0-9a-f-]+)?\.partial")
 # Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.

@@ -103,8 +103,8 @@ class HarnessModel(Prompter, TemplateLM):
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
-        for (texts, _, _), pair in zip(requests, pairs, strict=True):
-            self._count_scored(texts, [pair], self._context)
+        for request, pair in zip(requests, pairs, strict=True):
+            self._count_scored(request[0], [pair], self._context)
         self._note_truncated(sum(len(a) + len(b) - 1 > self._context for a, b in pairs))
         return self._score(pairs, self._context)
 
