@@ -25,10 +25,13 @@ pytestmark = [
     ggufs.needs_bindings,
 ]
 # What the audit rightly finds in the converter's files. It leaves a space after each of Mistral's marks, it takes
-# Phi-3's rules from the folder's name, and it loses a stop token of Phi-3's.
+# Phi-3's rules from the folder's name, and it loses a stop token of Phi-3's. It guesses the pre-tokenizer from the ids
+# of one text, which tell neither that SmolLM3 takes whole words nor Qwen3.5's pattern on Qwen2's tokens.
 CONVERTERS_FAULTS = {
     "Mistral": {"tokenizer.ggml.add_space_prefix"},
     "Phi-3": {"general.name", "tokenizer.ggml.eom_token_id"},
+    "SmolLM3": {"tokenizer.ggml.pre"},
+    "Qwen3.5": {"tokenizer.ggml.pre"},
 }
 
 
@@ -53,7 +56,8 @@ def made(request, folders):
 
 def test_it_has_the_converters_tokens_and_types(made):
     ours, theirs = map(Vocabulary, made[2:])
-    assert (ours.model, ours.splitter, ours.adds_bos) == (theirs.model, theirs.splitter, theirs.adds_bos)
+    assert (ours.model, ours.adds_bos) == (theirs.model, theirs.adds_bos)
+    assert ours.splitter == theirs.splitter or "tokenizer.ggml.pre" in CONVERTERS_FAULTS[made[0]]
     assert ours.tokens == theirs.tokens and ours.applied_types == theirs.applied_types and ours.merges == theirs.merges
 
 
