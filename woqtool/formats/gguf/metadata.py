@@ -56,7 +56,7 @@ class Description:
     def stops(self) -> list[int]:
         """The tokens that end an answer: the tokenizer's EOS, and then those of the generation config."""
         homes = (self.generation, self.config, language_model(self.config))
-        stated = next((home["eos_token_id"] for home in homes if home.get("eos_token_id") is not None), [])
+        stated: Any = next((home["eos_token_id"] for home in homes if home.get("eos_token_id") is not None), [])
         stops = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
         return list(dict.fromkeys(token for token in stops if type(token) is int and token >= 0))
 
