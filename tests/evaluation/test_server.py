@@ -247,6 +247,7 @@ def test_llama_server_samples_as_the_float_model_and_is_told_apart_for_the_rest(
     model.generation_config.repetition_penalty = 0.3
     source = tiny.save(model, Path("source"))
     stated = {"general.sampling.penalty_repeat": 3.0, "general.sampling.min_p": 0.99, "general.sampling.mirostat": 2}
+    stated["general.sampling.sequence"] = "min_p;temperature"
     path = ggufs.rewrite(woqtool.quantize(source, gguf_type="F16", head_bits="none").path, "other.gguf", stated)
     # The penalty must reach further back than llama-server's own window of 64 tokens.
     prompt = tokenizer.encode(" ".join(tiny.sentences(3)))[:30] + tokenizer.encode("e", add_special_tokens=False) * 70
