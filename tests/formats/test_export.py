@@ -173,7 +173,6 @@ def test_for_picks_what_is_exact(woq, llama, destination, format_name):
         (("gguf", "--scale-dtype", "fp32"), "--scale-dtype fp16"),
         (("gguf", "--bits", 8, "--scheme", "asym"), "--scheme sym"),
         (("gguf", "--target-bits", 4, "--scheme", "asym"), "--scheme sym"),
-        (("vllm", "--bits", 3, "--method", "tuned"), "--bits 4"),
         (("vllm", "--skip", "*.k_proj"), "Skip both"),
         (("tgi",), "gguf, vllm"),
     ],
@@ -242,8 +241,8 @@ def test_tensors_that_transformers_ignores_are_declared_as_floats(llama, tmp_pat
         (4, "sym", {"compressed-tensors", "gptq", "awq"}),
         (4, "asym", {"compressed-tensors", "awq"}),
         (8, "sym", {"compressed-tensors", "gptq"}),
-        (8, "asym", set()),
-        (2, "sym", set()),
+        (8, "asym", {"compressed-tensors"}),
+        (2, "sym", {"compressed-tensors"}),
     ],
 )
 def test_each_export_says_which_runtimes_load_it(woq, llama, bits, scheme, in_vllm):
@@ -251,4 +250,5 @@ def test_each_export_says_which_runtimes_load_it(woq, llama, bits, scheme, in_vl
     exports = woq("quantize", llama, *options, "--json").json["exports"]
     assert {name for name, found in exports.items() if "vLLM" in found["runtimes"]} == in_vllm | {"dense"}
     assert ("not in vLLM" in woq("export", "--format", "gptq", "-o", "out").err) == ("gptq" not in in_vllm)
-    assert (woq("quantize", llama, *options, "--for", "vllm", "--dry-run").code == 0) == bool(in_vllm)
+    assert ("NVIDIA" in " ".join(exports["compressed-tensors"]["remarks"])) == (len(in_vllm) == 1)
+    assert woq("quantize", llama, *options, "--for", "vllm", "--dry-run").code == 0
