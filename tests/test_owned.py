@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from woqtool.cache import Cache
 from woqtool.errors import ChangedError, InputError
 from woqtool.evaluation.sample_log import require_log_path, write_log
 from woqtool.evaluation.scores import TaskScores
@@ -161,3 +162,18 @@ def test_an_export_leaves_other_files_and_an_edited_card(woq, packed):
         Path("out", name).write_text(before + " ")
         woq(*command, "--force").fails(2, name, "has changed")
         Path("out", name).write_text(before)
+
+
+def test_the_cache_trims_only_its_own_entries(monkeypatch):
+    monkeypatch.setenv("WOQ_CACHE_MAX_GB", "0")
+    cache = Cache()
+    cache.value("key", lambda: 1)
+    (entry,) = cache.folder.glob("*.json")
+    theirs = [
+        cache.folder / name for name in ("a" * 32 + ".json", "novel.unfinished", "." + "b" * 32 + ".gguf.partial")
+    ]
+    for path in theirs:
+        path.write_text("mine")
+        os.utime(path, (0, 0))
+    cache.trim()
+    assert not entry.exists() and all(path.exists() for path in theirs)

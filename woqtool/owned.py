@@ -148,4 +148,4 @@ def _digest(path: Path) -> str:
 def _binary_digest(path: Path, state: object) -> str:
     """`state` is only part of the cache's key, so that a large file is read once while it stays as it is."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

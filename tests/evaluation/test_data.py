@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import datasets
+import lm_eval
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,7 +91,7 @@ def test_a_task_gets_the_numbers_and_lists_that_it_needs(target, choices, cells,
 
 
 def test_a_task_written_in_python_gets_what_it_can_read():
-    tasks = Tasks(["winogrande", "hellaswag"], None)
+    tasks = Tasks(["winogrande", "hellaswag"], Path(lm_eval.__file__).parent / "tasks/winogrande")
     row = {"sentence": "It is _.", "option1": "1", "option2": "2", "answer": "2"}
     assert docs(table(row, row.values()), tasks.whole_config("winogrande")) == [row]
     row = {"activity_label": "7", "ctx_a": "a", "ctx_b": "b", "endings": '["c", "d"]', "label": "1"}

@@ -9,11 +9,15 @@ from pathlib import Path
 import xxhash
 
 from woqtool.checkpoint.format import source_name
+from woqtool.engine.interface import added_prefix
 from woqtool.errors import InputError
 from woqtool.evaluation.targets.float_model import FloatTarget
+from woqtool.evaluation.targets.gguf import GgufTarget
 from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.files import require_disk
 from woqtool.formats.card import gguf_card
+from woqtool.formats.gguf.metadata import Description
+from woqtool.formats.ollama.modelfile import Modelfile, modelfile
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.models.model_files import CARD, hub_cache
@@ -55,13 +59,23 @@ def ship(
     gate = asdict(report) | {"verdict": report.verdict, "recipe": recipe.path.name}
     gate |= {"baseline": run.baseline["results"], "passages": run.passages}
     require_disk(variant.ship, report.file_bytes or 0, f"Writing {variant.ship}", "change `ship`")
+    for_ollama = _modelfile(names, variant, target, model)
+    card = gguf_card(source, target.settings, names[0], gate, for_ollama.differences)
     with _shipped(recipe, variant).writing() as folder:
         for part, name in zip(parts, names, strict=True):
             shutil.copyfile(part, folder / name)
         target.require_unchanged()
-        (folder / CARD).write_bytes(gguf_card(source, target.settings, names[0], gate).encode())
-        (folder / MODELFILE).write_bytes(f"FROM ./{names[0]}\n".encode())
+        (folder / CARD).write_bytes(card.encode())
+        (folder / MODELFILE).write_bytes(for_ollama.text.encode())
     report.shipped = str(variant.ship / names[0])
+
+
+def _modelfile(names: list[str], variant: Variant, target: Quantized, model: FloatTarget) -> Modelfile:
+    assert isinstance(target, GgufTarget)  # a recipe ships nothing else
+    assets = model.model.assets
+    tokenizer = Description.of_files(model.label, assets.embedded()).tokenizer
+    added = added_prefix(target.tokenizer(variant.options))
+    return modelfile(names, target.file.architecture, tokenizer, assets.sampling_config(), added)
 
 
 def _file_names(model: FloatTarget, parts: int) -> list[str]:

@@ -1,0 +1,130 @@
+"""Writes the Modelfile of a shipped GGUF, and says what Ollama will still do otherwise than the source."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from woqtool.engine.chat import render_chat
+from woqtool.engine.interface import stop_tokens
+from woqtool.engine.sampling import Sampling
+from woqtool.engine.tokenizer import EmbeddedTokenizer
+from woqtool.formats.ollama.template import derive_template
+
+VERSION = "0.24"  # the release of Ollama that these facts are from
+# Ollama runs these on an engine of its own, and the rest on llama.cpp. The two sample differently.
+OWN_ENGINE = (
+    *("deepseek2", "gemma3", "gemma3n", "gemma4", "gpt-oss", "laguna", "lfm2", "lfm2moe", "llama4", "mistral3"),
+    *("nemotron_h", "nemotron_h_moe", "olmo3", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl"),
+)
+# For these, Ollama ignores any template, and writes the prompt with a renderer of its own.
+BUILT_IN = ("gemma4", "laguna", "nemotron_h", "nemotron_h_moe")
+GEMMA_4_PROMPTS = {  # for a lone question, with thinking off
+    "gemma4-small": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n",
+    "gemma4-large": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
+}
+WHOLE_CONTEXT = 1 << 17  # transformers penalizes every earlier token, and Ollama by default only the last 64
+# Settings of a generation config that no Modelfile can give, with the value at which each does nothing.
+NOT_IN_OLLAMA = {
+    **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "top_h")),
+}
+QUESTION = [{"role": "user", "content": "Hi"}]
+
+
+@dataclass(frozen=True)
+class Modelfile:
+    text: str
+    differences: list[str]  # sentences, for the model card
+
+
+def modelfile(
+    file_names: Sequence[str],
+    architecture: str,
+    tokenizer: EmbeddedTokenizer,
+    generation: Mapping[str, Any],
+    added_tokens: Sequence[int],
+) -> Modelfile:
+    """`tokenizer` and `generation` are the source's. `added_tokens` are those that the GGUF puts before every text."""
+    sections = [
+        _files(file_names),
+        _sampling(generation, architecture),
+        _stops(tokenizer, generation),
+        _prompt(tokenizer, architecture, tokenizer.decode(added_tokens)),
+    ]
+    text = "\n\n".join(section.text for section in sections if section.text) + "\n"
+    return Modelfile(text, [f"In Ollama {VERSION}: {note}" for section in sections for note in section.differences])
+
+
+def _files(names: Sequence[str]) -> Modelfile:
+    note = (
+        f"A split GGUF doesn't load. Join its parts with `llama-gguf-split --merge {names[0]} whole.gguf`, and name "
+        "that file in the Modelfile's one FROM line. A release that takes split files needs no change."
+    )
+    return Modelfile("\n".join(f"FROM ./{name}" for name in names), [note] if names[1:] else [])
+
+
+def _sampling(generation: Mapping[str, Any], architecture: str) -> Modelfile:
+    """Every setting is given, since Ollama's defaults are not those of transformers. A source that decodes greedily
+    still gets its limits, for a request that raises the temperature."""
+    drawn = Sampling.from_transformers({"do_sample": True}, generation)
+    temperature = drawn.temperature if generation.get("do_sample") else 0
+    settings = {
+        "temperature": temperature,
+        "top_k": drawn.top_k or 0,
+        "top_p": drawn.top_p,
+        "min_p": drawn.min_p,
+        "repeat_penalty": drawn.repetition_penalty,
+    }
+    settings |= {"repeat_last_n": WHOLE_CONTEXT} if drawn.repetition_penalty != 1 else {}
+    notes = []
+    if architecture in OWN_ENGINE and drawn.repetition_penalty != 1:
+        notes.append("The source's repetition penalty is not applied to this architecture.")
+    if architecture not in OWN_ENGINE and temperature not in (0, 1) and (drawn.top_p < 1 or drawn.min_p):
+        notes.append("top_p and min_p are applied before the temperature, where transformers applies them after it.")
+    if others := [key for key, neutral in NOT_IN_OLLAMA.items() if generation.get(key) not in (None, neutral, [])]:
+        notes.append(f"The source's generation config also sets {', '.join(others)}, which is not applied.")
+    return Modelfile("\n".join(f"PARAMETER {name} {value}" for name, value in settings.items()), notes)
+
+
+def _stops(tokenizer: EmbeddedTokenizer, generation: Mapping[str, Any]) -> Modelfile:
+    tokens = sorted(stop_tokens(generation.get("eos_token_id"), tokenizer))
+    strings = generation.get("stop_strings") or []
+    stops = [*(tokenizer.decode([token]) for token in tokens), *([strings] if isinstance(strings, str) else strings)]
+    lines, notes = [], []
+    for stop in filter(None, dict.fromkeys(stops)):
+        # A Modelfile has no escapes, so a value can't hold its own closing quotes or an unprintable character.
+        quotes = '"""' if '"' in stop else '"'
+        if '"""' not in stop and not stop.endswith('"') and stop.replace("\n", "").replace("\t", "").isprintable():
+            lines.append(f"PARAMETER stop {quotes}{stop}{quotes}")
+        else:
+            notes.append(f"The stop text {stop!r} can't be written in a Modelfile.")
+    return Modelfile("\n".join(lines), notes)
+
+
+def _prompt(tokenizer: EmbeddedTokenizer, architecture: str, added: str) -> Modelfile:
+    if not tokenizer.chat_template:
+        return Modelfile("TEMPLATE {{ .Prompt }}", [])
+    question = ""
+    with suppress(Exception):  # the derivation reports a template that refuses it
+        question = render_chat(tokenizer, QUESTION, add_generation_prompt=True)
+    if architecture in BUILT_IN:
+        return _built_in(architecture, question)
+    template = derive_template(tokenizer, added)
+    lines = [f"PARSER {template.parser}"] if template.parser else []
+    lines += [f'TEMPLATE """{template.text}"""'] if template.text else []
+    notes = ["Messages of one role that follow each other are joined into one, except for the results of tools."]
+    notes += [] if question.startswith(added) else [f"Every prompt starts with {added}, which the source's doesn't."]
+    return Modelfile("\n".join(lines), [*template.differences, *notes])
+
+
+def _built_in(architecture: str, question: str) -> Modelfile:
+    """Left alone, Ollama would choose between Gemma 4's two renderers by the model's name and size."""
+    note = (
+        "The prompt for this architecture comes from a renderer of Ollama's own, whatever the chat template says. "
+        "It has the model think unless a request sets `think` to false."
+    )
+    if renderer := next((name for name, prompt in GEMMA_4_PROMPTS.items() if prompt == question), None):
+        return Modelfile(f"RENDERER {renderer}\nPARSER gemma4", [note])
+    return Modelfile("", [note, *(["This model's prompt is not that one."] if architecture == "gemma4" else [])])

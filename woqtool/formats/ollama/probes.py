@@ -1,0 +1,110 @@
+"""Makes up conversations and lists of tools whose every value is a unique marker. The same seed gives the same ones."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from woqtool.formats.ollama.rules import marker, numeric_marker
+from woqtool.formats.ollama.tools import TYPES, Tool
+from woqtool.formats.ollama.turns import Chat, Habits
+
+# A shape has a letter for each message: the user, the assistant, the assistant with thinking, one tool call with its
+# result, two calls with theirs, and a system message.
+SHORT_SHAPES = ("u", "uau", "uc", "ua")
+LONG_SHAPES = ("uauau", "utu", "ucau", "uauc", "ucc", "up", "upau", "uasu", "uaua", "uca", "uctu", "ucaucau", "ututu")
+# More line breaks than a template writes beside a message, so that each way of trimming it looks different.
+PADDED = "\n\n\n\n\t{}\t\n\n\n\n"
+
+
+class Probes:
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._numbers = itertools.count()
+        self._habits, self._padded = Habits(), True
+
+    def word(self) -> str:
+        """Later words sort after earlier ones, as Ollama sorts the keys of a mapping."""
+        return marker(next(self._numbers) % 100_000)
+
+    def tools(self, count: int) -> list[Tool]:
+        return [self._tool() for _ in range(count)]
+
+    def chats(
+        self, tools: Sequence[Tool], modes: Sequence[str], habits: Habits, long_ones: int, padded: bool
+    ) -> list[Chat]:
+        """Returns every short shape under every setting, and longer ones under settings drawn at random. A probe
+        without padding can check a template, but not teach one."""
+        self._habits, self._padded = habits, padded
+        systems = [None, "", PADDED, *habits.switches, *(PADDED.format("{}" + switch) for switch in habits.switches)]
+        settings = list(itertools.product(systems, [(), tools] if tools else [()], [None, *modes]))
+        shapes = itertools.islice(itertools.cycle(LONG_SHAPES), long_ones)
+        drawn = [(shape, self._random.choice(settings)) for shape in shapes]
+        chats = []
+        for shape, (system, offered, mode) in [*itertools.product(SHORT_SHAPES, settings), *drawn]:
+            start = [] if system is None else [{"role": "system", "content": system.replace("{}", self.word())}]
+            chats.append(Chat([*start, *self.messages(shape)], offered, mode))
+        self._habits, self._padded = Habits(), True
+        return chats
+
+    def messages(self, shape: str) -> list[dict[str, Any]]:
+        messages: list[dict[str, Any]] = []
+        for letter in shape:
+            if letter in "cp":
+                messages += self._calls(1 if letter == "c" else self._random.choice((2, 3)))
+            elif letter == "t" and (tags := self._habits.inline_tags) and self._random.random() < 0.6:
+                opening = self._random.choice([tags[0], ""])
+                text = f"{opening}{self._text()}{tags[1]}{self._text()}"
+                messages.append({"role": "assistant", "content": text})
+            else:
+                role = {"u": "user", "s": "system"}.get(letter, "assistant")
+                messages.append({"role": role, "content": self._text()} | (self._thinking() if letter == "t" else {}))
+        return messages
+
+    def _text(self) -> str:
+        return PADDED.format(self.word()) if self._padded else f"{self.word()} é"
+
+    def _thinking(self) -> dict[str, str]:
+        """Templates have three names for it."""
+        return dict.fromkeys(("thinking", "reasoning_content", "reasoning"), self._text())
+
+    def _calls(self, count: int) -> list[dict[str, Any]]:
+        draw = self._random
+        calls: list[dict[str, Any]] = [
+            {"id": self.word(), "type": "function", "function": {"name": self.word(), "arguments": self._arguments()}}
+            for _ in range(count)
+        ]
+        asking = {"role": "assistant", "content": self._text() if draw.random() < 0.4 else "", "tool_calls": calls}
+        # Where the two ids may differ, they do, which shows which of them is printed where.
+        results = [
+            {"role": "tool", "content": self._text(), "name": call["function"]["name"]}
+            | {"tool_call_id": call["id"] if self._habits.pairs_by_id else self.word()}
+            for call in calls
+        ]
+        return [asking | (self._thinking() if draw.random() < 0.4 else {}), *results]
+
+    def _arguments(self) -> dict[str, Any]:
+        def value() -> Any:
+            number = numeric_marker(next(self._numbers) % 100_000)
+            return self._random.choice([self._text(), self._text(), number, True, False, [self.word(), {"a": None}]])
+
+        return {self.word(): value() for _ in range(self._random.choice((0, 1, 1, 2, 3)))}
+
+    def _tool(self) -> Tool:
+        draw, name, description = self._random, self.word(), self.word()
+        fields = {self.word(): self._parameter() for _ in range(draw.choice((0, 1, 2, 3)))}
+        required = [field for field in fields if draw.random() < 0.5]
+        schema = {"type": "object", "properties": fields} | ({"required": required} if required else {})
+        return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
+
+    def _parameter(self) -> dict[str, Any]:
+        """Its keys are in the order in which Ollama keeps them."""
+        draw = self._random
+        field: dict[str, Any] = {"type": draw.choice((*TYPES, "string", "array"))}
+        if field["type"] == "array":
+            field["items"] = {"type": draw.choice(TYPES[:4])}
+        if draw.random() < 0.7:
+            field["description"] = self.word()
+        if field["type"] == "string" and draw.random() < 0.5:
+            field["enum"] = [self.word() for _ in range(draw.choice((1, 2, 3)))]
+        return field

@@ -1,0 +1,90 @@
+"""The list of tools in a prompt, as steps. A template prints each tool as JSON, or else field by field."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from woqtool.formats.ollama.go import Slot, Spellings, json_spellings
+from woqtool.formats.ollama.rules import Step
+
+Tool = Mapping[str, Any]
+
+TYPES = ("string", "integer", "number", "boolean", "object", "array")
+# Ollama puts `required` before `properties`. This writes them in the order that clients and transformers use.
+SKELETON = r"""{{- $last := "" }}{{ $type := "" }}{{ $items := "" }}{{ $needed := false }}{{ $required := "" }}
+{{- $lastType := "" }}{{ $lastItems := "" }}{{ $lastNeeded := false }}{{ $lastRequired := "" }}
+{{- $hadChoices := false }}{{ $hadDescription := false }}
+{{- range $tool := . }}
+  {{- $f := $tool.Function }}{{ $p := $f.Parameters }}
+  {{- $schema := printf "{\"type\":%s,\"properties\":%s" (json $p.Type) $p.Properties.String }}
+  {{- $required = "" }}
+  {{- if $p.Required }}{{ $required = json $p.Required }}
+    {{- $schema = print $schema ",\"required\":" $required }}
+  {{- end }}
+  {{- if $p.Defs }}{{ $schema = print $schema ",\"$defs\":" (json $p.Defs) }}{{ end }}
+  {{- $schema = print $schema "}" }}
+  {{- $function := print "{\"name\":" (json $f.Name) }}
+  {{- if $f.Description }}{{ $function = print $function ",\"description\":" (json $f.Description) }}{{ end }}
+  {{- $function = print $function ",\"parameters\":" $schema "}" }}
+  {{- $whole := print "{\"type\":\"function\",\"function\":" $function "}" }}
+  @tool
+  {{- $last = "tool" }}{{ $lastType = "" }}{{ $lastItems = "" }}{{ $lastRequired = $required }}
+  {{- $lastNeeded = false }}{{ $hadChoices = false }}{{ $hadDescription = false }}
+  {{- range $name, $field := $p.Properties }}
+    {{- $type = $field.Type.String }}{{ $items = "" }}{{ $needed = false }}
+    {{- if eq (printf "%T" $field.Items) "map[string]interface {}" }}
+      {{- $items = print (index $field.Items "type") }}
+    {{- end }}
+    {{- range $p.Required }}{{ if eq . $name }}{{ $needed = true }}{{ end }}{{ end }}
+    @parameter
+    {{- $last = "parameter" }}{{ $lastType = $type }}{{ $lastItems = $items }}{{ $lastNeeded = $needed }}
+    {{- $hadChoices = $field.Enum }}{{ $hadDescription = $field.Description }}
+    {{- range $choice := $field.Enum }}
+      @choice
+      {{- $last = "choice" }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+@end
+"""
+
+
+def tool_steps(tools: Sequence[Tool]) -> Iterator[Step]:
+    """Walks the tools as `SKELETON` does."""
+    last, earlier = "", _earlier({}, False)
+    required: Spellings = {}
+
+    def step(kind: str, own: Sequence[Spellings], more: Mapping[str, bool]) -> Step:
+        facts = {f'eq $last "{name}"': last == name for name in ("", "tool", "parameter", "choice")}
+        return Step(kind, facts | {**more, **earlier, "$lastRequired": bool(required)}, own, [required])
+
+    for tool in tools:
+        function, schema = tool["function"], tool["function"]["parameters"]
+        as_json = {"$whole": tool, "$function": function, "$schema": schema}
+        own = [json_spellings(variable, value) for variable, value in as_json.items()]
+        own += [{Slot("$f.Name"): function["name"]}, {Slot("$f.Description"): function["description"]}]
+        yield step("tool", own, {"$p.Properties": bool(schema["properties"])})
+        last, earlier = "tool", _earlier({}, False)
+        required = json_spellings("$lastRequired", schema["required"]) if "required" in schema else {}
+        for name, field in schema["properties"].items():
+            is_needed = name in schema.get("required", ())
+            own = [{Slot("$name"): name}, {Slot("$field.Description"): field.get("description", "")}]
+            own += [json_spellings("(json $field.Enum)", field["enum"])] if "enum" in field else []
+            facts = {"$field.Description": "description" in field, "$field.Enum": "enum" in field}
+            yield step("parameter", own, facts | _types(field, "$type", "$items") | {"$needed": is_needed})
+            last, earlier = "parameter", _earlier(field, is_needed)
+            for choice in field.get("enum", ()):
+                yield step("choice", [{Slot("$choice"): choice}], {})
+                last = "choice"
+    yield step("end", [], {})
+
+
+def _earlier(field: Mapping[str, Any], is_needed: bool) -> dict[str, bool]:
+    """Returns the facts about the parameter that came last, whose ending is part of the next step's pattern."""
+    facts = {"$hadDescription": "description" in field, "$hadChoices": "enum" in field, "$lastNeeded": is_needed}
+    return facts | _types(field, "$lastType", "$lastItems")
+
+
+def _types(field: Mapping[str, Any], kind: str, items: str) -> dict[str, bool]:
+    """`kind` and `items` are the Go variables that hold a parameter's type, and the type of its items."""
+    facts = {f'eq {kind} "{name}"': field.get("type") == name for name in TYPES}
+    return facts | {f'eq {items} "{name}"': field.get("items") == {"type": name} for name in TYPES}

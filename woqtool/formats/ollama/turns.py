@@ -1,0 +1,245 @@
+"""A conversation as steps, walked in the same way in Python and in the Go template."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from woqtool.formats.ollama.go import Slot, Spellings, filled, json_spellings, quoted, text_spellings
+from woqtool.formats.ollama.rules import Step
+from woqtool.formats.ollama.tools import Tool
+
+ROLES = ("user", "assistant", "tool", "system")
+VALUE_KINDS = ("text", "number", "true", "false", "structure")
+# The values of a request's `think`, by the Go condition that tests each, as the variables that chat templates read.
+NO_THINKING = "and $.IsThinkSet (not $.Think)"
+MODES: dict[str, dict[str, Any]] = {
+    NO_THINKING: {"enable_thinking": False, "thinking": False},
+    'eq $.ThinkLevel "low"': {"reasoning_effort": "low"},
+    'eq $.ThinkLevel "high"': {"reasoning_effort": "high"},
+}
+
+START = """{{- $turns := $.Messages }}{{ $system := "" }}{{ $hasSystem := eq (index $turns 0).Role "system" }}
+{{- if $hasSystem }}{{ $system = (index $turns 0).Content }}{{ $turns = slice $turns 1 }}{{ end }}
+"""
+# A switch, such as /no_think, is looked for at each byte of the system prompt, and taken out of it.
+SWITCH = """{{- $switch@N := false }}
+{{- with $given := $system }}{{ $system = "" }}{{ $skip := "" }}
+  {{- range $i := len $given }}
+    {{- $rest := slice $given $i }}
+    {{- if and (not $skip) (ge (len $rest) (len @TEXT)) (eq (slice $rest 0 (len @TEXT)) @TEXT) }}
+      {{- $switch@N = true }}{{ $skip = @TEXT }}
+    {{- end }}
+    {{- if $skip }}{{ $skip = slice $skip 1 }}{{ else }}{{ $system = print $system (slice $rest 0 1) }}{{ end }}
+  {{- end }}
+{{- end }}
+"""
+# An earlier answer may still hold its thinking, between tags. This takes the two apart.
+INLINE = """{{- range $j := len $m.Content }}
+      {{- $rest := slice $m.Content $j }}
+      {{- if and (not $thinking) (ge (len $rest) (len @CLOSING)) (eq (slice $rest 0 (len @CLOSING)) @CLOSING) }}
+        {{- $inline = true }}{{ $thinking = slice $m.Content 0 $j }}{{ $content = slice $rest (len @CLOSING) }}
+        {{- $tagged = and (ge $j (len @OPENING)) (eq (slice $thinking 0 (len @OPENING)) @OPENING) }}
+        {{- if $tagged }}{{ $thinking = or (slice $thinking (len @OPENING)) "\\n" }}{{ end }}
+      {{- end }}
+    {{- end }}"""
+SKELETON = """{{- $lastUser := -1 }}{{ $lastAssistant := -1 }}{{ $lastAnswer := -1 }}
+{{- range $i, $m := $turns }}
+  {{- if eq $m.Role "user" }}{{ $lastUser = $i }}
+  {{- else if eq $m.Role "assistant" }}{{ $lastAssistant = $i }}{{ if not $m.ToolCalls }}{{ $lastAnswer = $i }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- $last := "" }}{{ $previous := "" }}{{ $secondLast := "" }}
+{{- $hadText := false }}{{ $hadThinking := false }}{{ $calls := "" }}
+{{- $results := "" }}{{ $call := "" }}{{ $firstCall := "" }}
+{{- $id := "" }}{{ $lastId := "" }}{{ $lastKey := "" }}
+{{- range $i, $m := $turns }}
+  {{- $isLast := eq (len (slice $turns $i)) 1 }}
+  {{- $content := $m.Content }}{{ $thinking := $m.Thinking }}{{ $inline := false }}{{ $tagged := false }}
+  {{- if eq $m.Role "assistant" }}
+    @inline
+    {{- if $thinking }}
+      @thinking
+      {{- $last = "thinking" }}
+    {{- end }}
+    {{- if or $content (not $m.ToolCalls) }}
+      @assistant
+      {{- $last = "assistant" }}
+    {{- end }}
+    {{- range $n, $c := $m.ToolCalls }}
+      @further
+      {{- $id = $c.ID }}
+      @call
+      {{- $last = "call" }}{{ $call = $c.Function.Name }}{{ $lastId = $id }}
+      {{- if not $n }}{{ $firstCall = $call }}{{ end }}
+      {{- range $key, $value := $c.Function.Arguments }}
+        {{- $kind := "structure" }}{{ $type := printf "%T" $value }}
+        {{- if eq $type "string" }}{{ $kind = "text" }}{{ else if eq $type "float64" }}{{ $kind = "number" }}
+        {{- else if eq $type "bool" }}{{ $kind = print $value }}{{ end }}
+        @argument
+        {{- $last = $kind }}{{ $lastKey = $key }}
+      {{- end }}
+    {{- end }}
+    {{- $calls = $m.ToolCalls }}{{ $results = "" }}
+  {{- else if eq $m.Role "tool" }}
+    {{- $name := $m.ToolName }}{{ $id = $m.ToolCallID }}
+    {{- if lt (len $results) (len $calls) }}
+      {{- with index $calls (len $results) }}{{ $name = or $name .Function.Name }}{{ $id = or $id .ID }}{{ end }}
+    {{- end }}
+    @tool
+    {{- $last = "tool" }}{{ $results = print $results "." }}{{ $lastId = $id }}
+  {{- else if eq $m.Role "system" }}
+    @system
+    {{- $last = "system" }}
+  {{- else }}
+    @user
+    {{- $last = "user" }}
+  {{- end }}
+  {{- $secondLast = $previous }}{{ $previous = $m.Role }}{{ $hadText = $content }}{{ $hadThinking = $thinking }}
+{{- end }}
+@end
+"""
+
+
+@dataclass(frozen=True)
+class Chat:
+    """One request, with its messages in the form that transformers takes."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Tool] = ()
+    mode: str | None = None  # a key of MODES
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a chat template does that changes the steps themselves, and not only their patterns."""
+
+    switches: Sequence[str] = ()  # words in a system prompt that set a mode, as SmolLM3's /no_think does
+    inline_tags: tuple[str, str] | None = None  # by which it finds thinking in the text of an earlier answer
+    first_call_only: bool = False  # it leaves out a message's further calls, as gpt-oss's does
+    pairs_by_id: bool = True  # it looks up the call of a result by its id
+
+
+def opening(habits: Habits) -> str:
+    """Returns the Go that sets the system prompt apart from the turns."""
+    switches = enumerate(habits.switches)
+    return START + "".join(filled(SWITCH, n=str(number), text=quoted(text)) for number, text in switches)
+
+
+def optional_parts(habits: Habits) -> dict[str, str]:
+    """Returns the Go for the lines of `SKELETON` that only some templates need."""
+    parts = {"further": "{{- if $n }}{{ break }}{{ end }}"} if habits.first_call_only else {}
+    if tags := habits.inline_tags:
+        parts["inline"] = filled(INLINE, opening=quoted(tags[0]), closing=quoted(tags[1]))
+    return parts
+
+
+@dataclass
+class Walk:
+    """The state that `SKELETON` keeps in its variables as it goes through one chat."""
+
+    chat: Chat
+    habits: Habits
+    shared: Sequence[Spellings]  # the list of tools and the date, which any step may print
+    _last: str = ""
+    _previous: Mapping[str, Any] = field(default_factory=dict)
+    _second_last: str = ""
+    _earlier: dict[str, str] = field(default_factory=dict)  # by Go variable, the names and ids that came before
+
+    def steps(self) -> Iterator[Step]:
+        messages = self.chat.messages
+        has_system = messages[0]["role"] == "system"
+        system, turns = messages[0]["content"] if has_system else "", messages[has_system:]
+        found = {}
+        for number, text in enumerate(self.habits.switches):
+            found[f"$switch{number}"], system = text in system, system.replace(text, "")
+        self._everywhere = [text_spellings("$system", system) if system else {}, *self.shared]
+        self._settings = {"$.Tools": bool(self.chat.tools), "$hasSystem": has_system, "$system": bool(system)}
+        self._settings |= {mode: mode == self.chat.mode for mode in MODES} | found
+        for index, message in enumerate(turns):
+            message, inline = self._split(message)
+            yield from self._message(message, _position(index, turns) | inline)
+            self._second_last, self._previous = self._previous.get("role", ""), message
+        yield self._step("end", [], {})
+
+    def _split(self, message: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, bool]]:
+        """Does as `INLINE` does."""
+        tags = self.habits.inline_tags
+        if not tags or tags[1] not in message["content"]:
+            return message, {"$inline": False, "$tagged": False}
+        thinking, _, content = message["content"].partition(tags[1])
+        parts = {"thinking": thinking.removeprefix(tags[0]), "content": content}
+        return {**message, **parts}, {"$inline": True, "$tagged": thinking.startswith(tags[0])}
+
+    def _message(self, message: Mapping[str, Any], facts: dict[str, bool]) -> Iterator[Step]:
+        role, calls = message["role"], message.get("tool_calls", [])
+        content = [text_spellings("$content", message["content"])]
+        if role == "tool":
+            named = [{Slot("$name"): message["name"]}, {Slot("$id"): message["tool_call_id"]}]
+            yield self._step(role, content, facts, named)
+            self._earlier["$lastId"] = message["tool_call_id"]
+        elif role != "assistant":
+            yield self._step(role, content, facts)
+        else:
+            facts |= {"$thinking": "thinking" in message, "$m.ToolCalls": bool(calls)}
+            facts |= {"$content": bool(message["content"])}
+            if "thinking" in message:
+                yield self._step("thinking", [text_spellings("$thinking", message["thinking"])], facts)
+            if message["content"] or not calls:
+                yield self._step(role, content, facts)
+            for number, call in enumerate(calls[:1] if self.habits.first_call_only else calls):
+                yield from self._call(call, facts | {"eq $n 0": not number})
+
+    def _call(self, call: Mapping[str, Any], facts: dict[str, bool]) -> Iterator[Step]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        own = [{Slot("$c.Function.Name"): name}]
+        own += [json_spellings("$c.Function.Arguments.String", arguments)] if arguments else []
+        yield self._step("call", own, facts | {"$c.Function.Arguments": bool(arguments)}, [{Slot("$id"): call["id"]}])
+        self._earlier |= {"$call": name, "$lastId": call["id"]}
+        self._earlier |= {"$firstCall": name} if facts["eq $n 0"] else {}
+        for key, value in arguments.items():
+            kind, spellings = _argument(value)
+            kinds = {f'eq $kind "{other}"': other == kind for other in VALUE_KINDS}
+            yield self._step("argument", [{Slot("$key"): key}, spellings], kinds | facts)
+            self._last, self._earlier["$lastKey"] = kind, key
+
+    def _step(
+        self, kind: str, own: Sequence[Spellings], more: Mapping[str, bool], near: Sequence[Spellings] = ()
+    ) -> Step:
+        last, previous = self._last, self._previous
+        facts = {f'eq $last "{name}"': last == name for name in ("", *ROLES, "thinking", "call", *VALUE_KINDS)}
+        facts |= {f'eq $previous "{role}"': previous.get("role", "") == role for role in ("", *ROLES)}
+        facts |= {
+            **self._settings,
+            **more,
+            "$hadText": bool(previous.get("content")),
+            "$hadThinking": "thinking" in previous,
+        }
+        facts |= {f'eq $secondLast "{role}"': self._second_last == role for role in ("", *ROLES)}
+        earlier = [{Slot(variable): text} for variable, text in self._earlier.items()]
+        self._last = kind
+        return Step(kind, facts, own, [*near, *earlier, *self._everywhere])
+
+
+def _position(index: int, turns: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
+    def last(role: str, with_calls: bool = True) -> int:
+        fits = (n for n, turn in enumerate(turns) if turn["role"] == role and (with_calls or "tool_calls" not in turn))
+        return max(fits, default=-1)
+
+    return {
+        "$isLast": index == len(turns) - 1,
+        "eq $i $lastUser": index == last("user"),
+        "gt $i $lastUser": index > last("user"),
+        "eq $i $lastAssistant": index == last("assistant"),
+        "gt $i $lastAnswer": index > last("assistant", with_calls=False),
+    }
+
+
+def _argument(value: Any) -> tuple[str, Spellings]:
+    """A truth value can't be a marker, so its spelling is learned as part of the next step's pattern."""
+    if isinstance(value, bool):
+        return str(value).lower(), {}
+    if isinstance(value, str):
+        return "text", text_spellings("$value", value)
+    if isinstance(value, int):
+        return "number", {Slot("json $value"): str(value)}
+    return "structure", json_spellings("(json $value)", value)
