@@ -10,6 +10,7 @@ from hypothesis import settings
 import woqtool
 from tests import tiny
 from woqtool.cli.main import run
+from woqtool.progress import notice_once
 
 settings.register_profile("woq", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("woq")
@@ -25,6 +26,7 @@ def isolated(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     monkeypatch.chdir(tmp_path)
+    notice_once.cache_clear()  # An earlier test may have used up a notice that this one expects.
     for name in SETTINGS:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("WOQ_CACHE_DIR", str(tmp_path / ".cache"))
