@@ -74,6 +74,14 @@ def test_a_templates_text_stays_text_and_its_bos_is_left_to_ollama():
     assert "<s>" not in template
 
 
+def test_gemma_4_gets_the_renderer_and_the_default_system_prompt_that_give_its_prompt():
+    turn = "<|turn>user\n{{ messages[0].content }}<turn|>\n<|turn>model\n{{ '' }}"
+    assert written("<bos>" + turn, "gemma4").text.endswith("RENDERER gemma4-small\nPARSER gemma4\n")
+    tuned = written("<bos><|turn>system\nBe kind.<turn|>\n" + turn + "<|channel>thought\n<channel|>", "gemma4")
+    assert tuned.text.endswith('RENDERER gemma4-large\nPARSER gemma4\nSYSTEM "Be kind."\n')
+    assert "not that one" in written("Q: " + turn, "gemma4").differences[-1]
+
+
 @given(st.text(st.sampled_from('"\\\n\r{}') | st.characters(codec="utf-8")))
 def test_any_text_makes_a_literal_that_a_modelfile_keeps(text):
     literal = quoted(text)

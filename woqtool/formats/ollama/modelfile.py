@@ -1,5 +1,6 @@
 """Writes the Modelfile of a shipped GGUF, and says what Ollama will still do otherwise than the source."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ GEMMA_4_PROMPTS = {  # for a lone question, with thinking off
     "gemma4-small": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n",
     "gemma4-large": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
 }
+GEMMA_4_SYSTEM = re.compile(r"<\|turn>system\n(.+?)<turn\|>\n", re.DOTALL)
 WHOLE_CONTEXT = 1 << 17  # transformers penalizes every earlier token, and Ollama by default only the last 64
 # Settings of a generation config that no Modelfile can give, with the value at which each does nothing.
 NOT_IN_OLLAMA = {
@@ -94,13 +96,18 @@ def _stops(tokenizer: EmbeddedTokenizer, generation: Mapping[str, Any]) -> Model
     stops = [*(tokenizer.decode([token]) for token in tokens), *([strings] if isinstance(strings, str) else strings)]
     lines, notes = [], []
     for stop in filter(None, dict.fromkeys(stops)):
-        # A Modelfile has no escapes, so a value can't hold its own closing quotes or an unprintable character.
-        quotes = '"""' if '"' in stop else '"'
-        if '"""' not in stop and not stop.endswith('"') and stop.replace("\n", "").replace("\t", "").isprintable():
-            lines.append(f"PARAMETER stop {quotes}{stop}{quotes}")
+        if value := _value(stop):
+            lines.append(f"PARAMETER stop {value}")
         else:
             notes.append(f"The stop text {stop!r} can't be written in a Modelfile.")
     return Modelfile("\n".join(lines), notes)
+
+
+def _value(text: str) -> str | None:
+    """Quotes a text, if it can be. A Modelfile has no escape for closing quotes or an unprintable character."""
+    if '"""' in text or text.endswith('"') or not text.replace("\n", "").replace("\t", "").isprintable():
+        return None
+    return f'"""{text}"""' if '"' in text else f'"{text}"'
 
 
 def _prompt(tokenizer: EmbeddedTokenizer, architecture: str, added: str) -> Modelfile:
@@ -125,6 +132,9 @@ def _built_in(architecture: str, question: str) -> Modelfile:
         "The prompt for this architecture comes from a renderer of Ollama's own, whatever the chat template says. "
         "It has the model think unless a request sets `think` to false."
     )
+    lines = []
+    if (default := GEMMA_4_SYSTEM.search(question)) and (value := _value(default[1])):  # a fine-tune may have one
+        lines, question = [f"SYSTEM {value}"], question.replace(default[0], "", 1)
     if renderer := next((name for name, prompt in GEMMA_4_PROMPTS.items() if prompt == question), None):
-        return Modelfile(f"RENDERER {renderer}\nPARSER gemma4", [note])
+        return Modelfile("\n".join([f"RENDERER {renderer}", "PARSER gemma4", *lines]), [note])
     return Modelfile("", [note, *(["This model's prompt is not that one."] if architecture == "gemma4" else [])])
