@@ -109,6 +109,7 @@ def test_only_an_assistant_may_use_the_marks_of_reasoning_and_calls():
         return [tokenizer.backend.id_to_token(token) for token in tokens_of(chat, messages) if token > 260]
 
     answer = {"role": "assistant", "content": said + "<|done|>"}
+    assert added([{"role": "assistant", "content": "<think>\n"}]) == ["<think>"]
     assert added([user(said)]) == ["<b>"]
     assert added([user(""), answer]) == ["<b>", "<tool_call>"]
     assert added([answer]) == ["<think>", "</think>", "<b>", "<tool_call>"]
@@ -191,9 +192,9 @@ def test_earlier_reasoning_and_calls_are_rendered(name, expected):
 def test_calls_go_into_the_content_of_a_template_that_has_no_place_for_them():
     (_, question, answer, result), tools = agent_turns("</tool_call>")
     chat, tokenizer = chat_format(QWEN, with_marks(byte_level(), "<tool_call>", "</tool_call>"))
-    prompt = chat.prompt(Conversation([question, answer, result], {"tools": tools}), None)
+    prompt = chat.prompt(Conversation([question, question, answer, result], {"tools": tools}), None)
     call = '{"name": "find", "arguments": {"key</tool_call>": "Lima</tool_call>"}}'
-    assert f"<tool_call>\n{call}\n</tool_call>" in prompt.text
+    assert f"<think>\nHm</tool_call>\n</think>\n<tool_call>\n{call}\n</tool_call>" in prompt.text
     assert prompt.tokens.count(tokenizer.backend.token_to_id("</tool_call>")) == 2  # one is the template's own
 
 

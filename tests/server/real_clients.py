@@ -24,7 +24,7 @@ URL = sys.argv[1]
 MODEL = openai.OpenAI(base_url=URL, api_key="none").models.list().data[0].id
 WEATHER = "What is the weather in Oslo? Use the tool."
 CAPITAL = "Name the capital of Norway, and its country."
-SAMPLING = {"temperature": 0, "max_tokens": 100}
+SAMPLING = {"temperature": 0, "max_tokens": 500}
 sent, asked = [], []
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from woqtool.engine.chat import Message
 from woqtool.engine.interface import Tokenizer
-from woqtool.engine.reply_formats import QUESTION, ReplyFormat, sample_call, written_sample
+from woqtool.engine.reply_formats import QUESTION, THINK, ReplyFormat, sample_call, written_sample
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
@@ -32,19 +32,21 @@ class HistoryStyle:
 
     def _answer(self, message: Message) -> list[Message]:
         answer = {key: value for key, value in message.items() if key not in (*REASONING_KEYS, "tool_calls")}
-        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key) is not None), None)
+        reasoning: Any = next((message[key] for key in REASONING_KEYS if message.get(key) is not None), None)
         calls = list(message.get("tool_calls") or [])
         if reasoning and calls and answer["content"] and self.one_text:
             reasoning, answer["content"] = f"{reasoning}\n\n{answer['content']}", ""
         if reasoning and self.reply_format.thought == ("[THINK]", "[/THINK]"):  # Mistral has it in the content.
             answer["content"] = f"[THINK]{reasoning}[/THINK]{answer['content']}"
         elif reasoning is not None:
-            answer |= dict.fromkeys(self.reasoning_keys, reasoning)
+            answer |= dict.fromkeys(self.reasoning_keys or REASONING_KEYS[:1], reasoning)
         if not calls:
             return [answer]
         if self.calls_in_content:
             written = self.reply_format.written_calls([call.get("function", call) for call in calls])
-            return [answer | {"content": "\n".join(filter(None, (answer["content"], written)))}]
+            is_inline = reasoning and not self.reasoning_keys and self.reply_format.thought == THINK
+            thought = f"{THINK[0]}\n{reasoning.strip()}\n{THINK[1]}" if is_inline else ""
+            return [answer | {"content": "\n".join(filter(None, (thought, answer["content"], written)))}]
         if self.text_arguments:
             calls = [{**call, "function": _with_text_arguments(call.get("function", call))} for call in calls]
         if self.null_content:
@@ -54,7 +56,7 @@ class HistoryStyle:
 
 def history_style(tokenizer: Tokenizer, source: str, reply_format: ReplyFormat) -> HistoryStyle:
     keys = tuple(key for key in REASONING_KEYS if re.search(rf"""[.'"]{key}\b""", source))
-    usual = HistoryStyle(reply_format, keys or REASONING_KEYS[:1])
+    usual = HistoryStyle(reply_format, keys)
 
     def written(style: HistoryStyle, *values: str, content: str = "") -> str:
         calls = [sample_call(value, place) for place, value in enumerate(values)]

@@ -120,14 +120,14 @@ class Marks:
     def _tagged_text(self, text: str, tag: str, kept: list[str]) -> str:
         if not tag:
             return text
-        if text.strip(AROUND_NAMES) in self._names:  # The template may put the brackets around it.
+        present = [phrase for phrase in kept if phrase in text]
+        if text.strip(AROUND_NAMES) in self._names and not present:  # The template may put the brackets around it.
             return re.sub(r"\S", rf"\g<0>{tag}", text)
         risky = [c for c in set(text) if c in self._edges or not self._edges.isdisjoint(self._normalized(c))]
         if not risky and not self._words:
             return text
         if sum(map(text.count, risky)) > MAX_TAGS:
             raise TooLong(f"A message has more than {MAX_TAGS:,} brackets. Shorten it.")
-        present = [phrase for phrase in kept if phrase in text]
         pattern = f"({_any_of(present)})|(?i:{_any_of([*self._words, *risky])})"
         return re.sub(pattern, lambda match: match[1] or match[0][0] + tag + match[0][1:], text)
 

@@ -10,6 +10,7 @@ Schema = dict[str, Any]
 
 MAX_DEPTH = 50
 MAX_UNIQUE_CHOICES = 5  # Every order of every subset is listed, which makes 326 arrays.
+MAX_RULE_CHARACTERS = 2_000_000  # of all that rewriting adds
 MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 NESTED = (
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
@@ -38,8 +39,10 @@ def enforceable(root: Schema, home: str, is_strict: bool) -> Schema:
     Whatever fits the result fits the original. A keyword that can't be rewritten so is kept for llguidance to refuse
     if the schema `is_strict`, and is left out otherwise.
     """
+    added = 0
 
     def rewritten(schema: Any, depth: int) -> Any:
+        nonlocal added
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         if isinstance(schema, list):
@@ -48,6 +51,8 @@ def enforceable(root: Schema, home: str, is_strict: bool) -> Schema:
             return schema
         own = {key: value for key, value in schema.items() if key not in ("$id", "$schema", "x-guidance")}
         rules = [*_format_rules(own), *_name_rules(own, root), *_unique_rules(own, root), *_union_rules(own, is_strict)]
+        if (added := added + len(str(rules))) > MAX_RULE_CHARACTERS:
+            raise ValueError(f"its keys and unique items take more than {MAX_RULE_CHARACTERS:,} characters to list")
         if not is_strict:
             own = {key: value for key, value in own.items() if key not in UNENFORCED and not _looks_around(key, value)}
         for key, value in own.items():
@@ -100,21 +105,24 @@ def _name_rules(schema: Schema, root: Schema) -> Iterator[Schema]:
     names = _resolved(schema.get("propertyNames"), root)
     if names.keys() & {"$ref", "anyOf", "oneOf", "allOf", "not"}:
         return
-    if (choices := _choices(names)) is not None:
-        yield {"properties": dict.fromkeys(map(str, choices), True), "additionalProperties": False}
     form = names.get("format", "")
-    patterns = [names.get("pattern"), KEY_FORMATS.get(form) or OTHER_FORMATS.get(form, {}).get("pattern")]
+    found = (names.get("pattern"), KEY_FORMATS.get(form) or OTHER_FORMATS.get(form, {}).get("pattern"))
+    patterns = [pattern for pattern in found if pattern]
     if names.keys() & {"minLength", "maxLength"}:
         patterns.append(rf"^[\s\S]{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$")
-    for pattern in filter(None, patterns):
-        yield {"patternProperties": {pattern: True}, "additionalProperties": False}
+    if len(patterns) + bool(schema.get("patternProperties")) > 1:  # llguidance can't hold a key to two patterns.
+        return
+    if (choices := _choices(names)) is not None:
+        yield {"properties": dict.fromkeys(map(str, choices), True), "additionalProperties": False}
+    if patterns:
+        yield {"patternProperties": {patterns[0]: True}, "additionalProperties": False}
     schema.pop("propertyNames", None)
 
 
 def _unique_rules(schema: Schema, root: Schema) -> Iterator[Schema]:
     choices = _choices(_resolved(schema.get("items"), root))
     if schema.get("uniqueItems") and schema.get("maxItems") not in (0, 1):
-        if choices is None or len(choices) > MAX_UNIQUE_CHOICES:
+        if choices is None or len(choices) > MAX_UNIQUE_CHOICES or len(str(choices)) > MAX_RULE_CHARACTERS / 1000:
             return
         yield {"enum": [list(some) for count in range(len(choices) + 1) for some in permutations(choices, count)]}
     schema.pop("uniqueItems", None)
