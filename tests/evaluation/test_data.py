@@ -99,6 +99,17 @@ def test_a_task_written_in_python_gets_what_it_can_read():
     assert (doc["endings"], int(doc["label"]), doc["activity_label"]) == (["c", "d"], 1, "7")
 
 
+def test_a_space_after_a_separator_is_text_unless_the_header_has_it_too():
+    for header, cell in {"question, answer": "1.50", "question,answer": " 1.50"}.items():
+        Path("a.csv").write_text(f"{header}\nPrice?, 1.50\n")
+        assert read_records(Path("a.csv"), "task") == [{"question": "Price?", "answer": cell}]
+
+
+def test_an_empty_question_is_named():
+    with pytest.raises(InputError, match=r"question \(empty\), answer"):
+        list(open_documents(table(("question", "answer"), ("", "b")).name))
+
+
 def test_a_repeated_column_is_refused():
     with pytest.raises(InputError, match="two columns named answer"):
         read_records(table(("answer", "answer"), ("a", "b")), "task")

@@ -13,7 +13,7 @@ from woqtool.engine.chat import FIXED_DATE, render_chat
 from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
-from woqtool.evaluation.records import SHAPES, Conversation, read_record
+from woqtool.evaluation.records import SHAPES, Conversation, field_names, read_record
 from woqtool.progress import notice, notice_once
 from woqtool.text import counted
 
@@ -58,7 +58,7 @@ def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Doc
     for number, record in enumerate(records, 1):
         document = read_record(record)
         if document is None:
-            raise InputError(f"Record {number} of {label} is not {SHAPES}. Its fields are: {', '.join(record)}.")
+            raise InputError(f"Record {number} of {label} is not {SHAPES}. Its fields are: {field_names(record)}.")
         document = "" if isinstance(document, str) and not document.strip() else document
         empty = 0 if document else empty + 1
         if document:

@@ -140,8 +140,10 @@ def _table_records(text: str, usual_delimiter: str, path: Path) -> list[Record]:
     header = text.lstrip("\n ").partition("\n")[0]
     delimiter = max(usual_delimiter + DELIMITERS, key=header.count)
     csv.field_size_limit(MAX_DATA_BYTES)
+    is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # then the space is no part of a cell
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
-        rows = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter, strict=True) if "".join(row).strip()]
+        rows = [row for row in reader if "".join(row).strip()]
     except csv.Error as error:
         raise InputError(f"{path} is not a valid table ({first_line(error)}). Check its quotes.") from error
     for number, row in enumerate(rows[1:], 1):

@@ -82,6 +82,11 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
     return "" if any(name in named and name not in fields for name in known) else None
 
 
+def field_names(record: Mapping[str, Any]) -> str:
+    """Lists a record's fields for a message. An empty one is marked, since it counts as absent."""
+    return ", ".join(f"{name} (empty)" if value in (None, "", []) else name for name, value in record.items())
+
+
 def _unpacked(name: str, value: Any) -> Any:
     """A table's cell stays as typed, unless it holds messages, or its column is one that can only hold a list."""
     if not isinstance(value, Cell):

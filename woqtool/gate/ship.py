@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import xxhash
 
 from woqtool.checkpoint.format import source_name
 from woqtool.engine.interface import added_prefix
-from woqtool.errors import InputError
+from woqtool.errors import InputError, MachineError
 from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.gguf import GgufTarget
 from woqtool.evaluation.targets.quantized import Quantized
@@ -40,7 +41,9 @@ def require_room(recipe: Recipe, variant: Variant, model: FloatTarget | None) ->
     """Checks that no other file has the GGUF's name, which is known once the float model has been found."""
     if model is None:
         raise InputError(f"{variant.name} has `ship`, which needs its float model. Name that with `model`.")
-    parts = len(variant.given.shipment()[0]) if variant.given else 1
+    parts = 1
+    with suppress(MachineError):  # a file that can't be fetched is that variant's error, and the others go on
+        parts = len(variant.given.file.sizes) if isinstance(variant.given, GgufTarget) else 1
     _shipped(recipe, variant).require_free(_file_names(model, parts))
 
 
