@@ -100,7 +100,7 @@ build/peers/.installed: constraints.txt
 
 test-peers: llama-cpp $(VENV)/.test build/peers/.installed build/llama.cpp
 	WOQ_PEERS_PYTHON=$(abspath build/peers/bin/python) LLAMA_CPP_SOURCE=$(abspath build/llama.cpp) \
-		OMP_NUM_THREADS=1 $(BIN)/pytest -m peers -n auto --maxprocesses 4 --dist loadfile
+		OMP_NUM_THREADS=1 $(BIN)/pytest -m peers -n auto --maxprocesses 4 --dist worksteal
 
 test-packaging: install $(VENV)/.test
 	$(BIN)/pytest -m packaging

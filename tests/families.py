@@ -11,6 +11,9 @@ WINDOW = {"sliding_window": 37}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 FACTORS = {"short_factor": [1 + i / 20 for i in range(9)], "long_factor": [1.5 + i for i in range(9)]}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 80}
+# llama.cpp rounds the ends of YaRN's ramp, which gpt-oss doesn't. With the published values, that matters little.
+PUBLISHED_YARN = {"rope_theta": 150_000.0, "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+PUBLISHED_GPT_OSS = {"head_dim": 64, "rope_parameters": YARN | PUBLISHED_YARN}
 GEMMA3 = WINDOW | {
     "head_dim": 32,
     "query_pre_attn_scalar": 32,

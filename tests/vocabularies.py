@@ -300,6 +300,7 @@ PUBLISHED = {
         "<|startoftext|>",
         marks=("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>"),
         pre="gpt-4o",
+        config=families.PUBLISHED_GPT_OSS,
     ),
 }
 

@@ -22,9 +22,7 @@ from woqtool.runtime.options import RuntimeOptions
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 # llama.cpp takes LongRoPE's second factors by the size of its context, which is 512 at least.
 CHANGES = {"phi-4-mini": {"original_max_position_embeddings": 512, "max_position_embeddings": 2048}}
-# It rounds the ends of YaRN's ramp, which gpt-oss doesn't. With the published values, that matters little.
-PUBLISHED_YARN = {"rope_theta": 150_000.0, "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
-CHANGES["gpt-oss"] = {"head_dim": 64, "rope_parameters": families.YARN | PUBLISHED_YARN}
+CHANGES["gpt-oss"] = families.PUBLISHED_GPT_OSS
 
 pytestmark = pytest.mark.parametrize("name", families.MODELS)
 

@@ -35,21 +35,12 @@ CONVERTERS_FAULTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    parent = tmp_path_factory.mktemp("published")
-    folders = {name: parent / f"model{number}" for number, name in enumerate(vocabularies.PUBLISHED)}
-    for name, folder in folders.items():
-        vocabularies.save(name, folder)
-    converter = Path(vocabularies.__file__).with_name("convert.py")
-    subprocess.run([sys.executable, converter, vocabularies.SOURCE, *folders.values()], check=True)
-    return folders
-
-
 @pytest.fixture(scope="module", params=vocabularies.PUBLISHED)
-def made(request, folders):
+def made(request, tmp_path_factory):
     """The family's name, its source, woq's file and the converter's."""
-    folder = folders[request.param]
+    vocabularies.save(request.param, folder := tmp_path_factory.mktemp("published") / "model")
+    converter = Path(vocabularies.__file__).with_name("convert.py")
+    subprocess.run([sys.executable, converter, vocabularies.SOURCE, folder], check=True)
     ours = woqtool.quantize(folder, folder.with_suffix(".gguf"), gguf_type="Q8_0").path
     return request.param, open_target(folder).model, open_file(ours), open_file(folder.with_suffix(".theirs"))
 
