@@ -42,6 +42,7 @@ def test_fields_that_cannot_change_the_answer_are_ignored(marked):
     notes = {"parsed": {}, "provider_specific_fields": {"a": 1}, "reasoning": "Hm", "annotations": [{}], "images": []}
     fields = {"metadata": {"a": "b"}, "service_tier": "auto", "safety_identifier": "x", "store": True}
     fields |= {"reasoning_effort": "xhigh", "modalities": ["text"], "chat_template_kwargs": {"enable_thinking": True}}
+    fields |= {"add_generation_prompt": True, "skip_special_tokens": True, "min_tokens": 0, "stop": "", "priority": 1}
     expected = answer(marked, messages=[*HELLO, earlier, *HELLO])
     assert answer(marked, messages=[*HELLO, earlier | notes, *HELLO], **fields) == expected
 
@@ -91,6 +92,7 @@ def test_a_forced_tool_whose_parameters_are_a_reference_to_themselves(marked):
 @pytest.mark.parametrize("begun", ['{"a": ', '{\n  "a":', '{"a": [1, 2]}'])
 def test_an_answer_that_was_begun_goes_on_within_its_schema(marked, begun):
     fields = {"continue_final_message": True, "response_format": held_to({"const": {"a": [1, 2]}}), "max_tokens": 400}
+    fields |= {"add_generation_prompt": False}  # vLLM requires it.
     rest = answer(marked, messages=[*HELLO, {"role": "assistant", "content": begun}], **fields)["content"]
     assert json.loads(begun + rest) == {"a": [1, 2]}
     assert marked.ask(CHAT, fields | {"messages": [*HELLO, {"role": "assistant", "content": "Sure"}]})[0] == 400

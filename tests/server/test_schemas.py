@@ -14,6 +14,7 @@ import pytest
 from pydantic import Field
 
 from tests.templates import byte_level, chat_format, published, with_own_marks
+from woqtool.engine.text_stream import decode
 from woqtool.server.chat_task import answer_rules, conversation_of, format_constraint
 from woqtool.server.errors import ApiError
 from woqtool.server.schema import ChatRequest
@@ -61,7 +62,7 @@ def written(model, schema, seed, **options):
         constraint.apply(logits)
         tokens.append(int(logits.argmax()))
         constraint.accept(tokens[-1])
-    return model.engine.tokenizer.decode(tokens, skip_special_tokens=True)
+    return decode(model.engine.tokenizer, tokens, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -72,6 +73,21 @@ def test_pydantics_types(model, name):
     for text in texts:
         adapter.validate_json(text)
         jsonschema.validate(json.loads(text), adapter.json_schema())
+
+
+@pytest.mark.parametrize("text", ["</s>", "a<b>", "Gr\u00f6\u00dfe"])
+def test_a_schema_may_spell_an_added_token(text):
+    backend = byte_level()
+    backend.add_special_tokens(["</s>"])
+    backend.add_tokens(["<b>", "Gr\u00f6\u00dfe"])
+    assert json.loads(written(served(*chat_format("", backend)), {"const": text}, 0)) == text
+
+
+def test_a_union_of_key_names_and_of_a_decimals_forms(model):
+    decimal = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]}
+    names = {"anyOf": [{"const": "a"}, {"enum": ["b"]}]}
+    schema = {"type": "object", "propertyNames": names, "additionalProperties": decimal, "minProperties": 1}
+    jsonschema.validate(json.loads(written(model, schema, 0)), schema)
 
 
 def test_what_cannot_be_enforced_is_refused_unless_strict_is_false(model):

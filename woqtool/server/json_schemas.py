@@ -53,6 +53,8 @@ def enforceable(root: Schema, home: str, is_strict: bool) -> Schema:
         rules = [*_format_rules(own), *_name_rules(own, root), *_unique_rules(own, root), *_union_rules(own, is_strict)]
         if (added := added + len(str(rules))) > MAX_RULE_CHARACTERS:
             raise ValueError(f"its keys and unique items take more than {MAX_RULE_CHARACTERS:,} characters to list")
+        if any(branch.get("type") == "number" for branch in own.get("anyOf", []) if isinstance(branch, dict)):
+            own["anyOf"] = [branch for branch in own["anyOf"] if not _has_lookaround(branch)]  # pydantic's Decimal
         if not is_strict:
             own = {key: value for key, value in own.items() if key not in UNENFORCED and not _looks_around(key, value)}
         for key, value in own.items():
@@ -103,6 +105,9 @@ def _format_rules(schema: Schema) -> Iterator[Schema]:
 
 def _name_rules(schema: Schema, root: Schema) -> Iterator[Schema]:
     names = _resolved(schema.get("propertyNames"), root)
+    branches = [_choices(_resolved(branch, root)) or [] for branch in names.get("anyOf", [])]
+    if names.keys() == {"anyOf"} and all(branches):
+        names = {"enum": [name for branch in branches for name in branch]}
     if names.keys() & {"$ref", "anyOf", "oneOf", "allOf", "not"}:
         return
     form = names.get("format", "")
@@ -136,6 +141,10 @@ def _union_rules(schema: Schema, is_strict: bool) -> Iterator[Schema]:
         return
     if "oneOf" in schema and "anyOf" not in schema:
         schema["anyOf"] = schema.pop("oneOf")
+
+
+def _has_lookaround(schema: Any) -> bool:
+    return isinstance(schema, dict) and _looks_around("pattern", schema.get("pattern"))
 
 
 def _looks_around(key: str, value: Any) -> bool:

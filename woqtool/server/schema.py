@@ -89,8 +89,25 @@ class Request(Strict):
     ignored = (
         *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "verbosity"),
         *("prompt_cache_retention", "prompt_cache_options", "include_reasoning", "request_id", "keep_alive"),
+        *("provider_specific_fields", "extra_headers", "priority", "timings_per_token", "usage"),
     )
-    idle: ClassVar[dict[str, Any]] = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": []}
+    idle: ClassVar[dict[str, Any]] = {
+        "modalities": ["text"],
+        "suffix": "",
+        "best_of": 1,
+        "functions": [],
+        "stop": "",
+        "echo": False,
+        "min_tokens": 0,
+        "stop_token_ids": [],
+        "skip_special_tokens": True,
+        "use_beam_search": False,
+        "length_penalty": 1,
+        "typical_p": 1,
+        "mirostat": 0,
+        "extra_body": {},
+        "function_call": "none",
+    }
 
     model: str | None = None
     stream: bool = False
@@ -184,7 +201,7 @@ class AllowedTools(Strict):
 
 
 class Reasoning(Strict):
-    ignored = ("summary",)
+    ignored = ("summary", "exclude")
 
     effort: Effort | None = None
 
@@ -202,6 +219,14 @@ class ChatRequest(Request):
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_few_keys)] = {}
     continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # vLLM's clients must turn it off to continue a message.
+
+    @model_validator(mode="after")
+    def _with_an_answer_to_write(self) -> Self:
+        if self.add_generation_prompt == self.continue_final_message:
+            message = "add_generation_prompt must be the opposite of continue_final_message. Leave it out."
+            raise ApiError(message, "add_generation_prompt")
+        return self
 
 
 def parse_body(kind: type[Body], body: bytes) -> Body:

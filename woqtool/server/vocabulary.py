@@ -4,7 +4,7 @@ from functools import cached_property, lru_cache
 
 import llguidance
 
-from woqtool.engine.interface import Engine, backend_of
+from woqtool.engine.interface import Engine, Tokenizer, added_tokens, backend_of
 from woqtool.engine.text_stream import decode
 
 
@@ -33,6 +33,30 @@ class Vocabulary:
         try:
             stops = sorted(self._engine.stop_tokens) or None
             size = max(self._engine.vocabulary, self._backend.get_vocab_size())
-            return llguidance.LLTokenizer(self._backend.to_str(), n_vocab=size, eos_token=stops)
+            read = llguidance.LLTokenizer(self._backend.to_str(), n_vocab=size, eos_token=stops, slices=[])
         except (AttributeError, ValueError):
             return None
+        wrapped = llguidance.TokenizerWrapper(_TextTokenizer(self._engine.tokenizer, read))
+        return llguidance.LLTokenizer(wrapped, eos_token=stops)
+
+
+class _TextTokenizer:
+    """Corrects llguidance's reading of a tokenizer. That has wrong bytes for an added token with accents, and it makes
+    a special token of a schema's text that spells one."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, read: llguidance.LLTokenizer) -> None:
+        self._read, self.eos_token_id = read, read.eos_token
+        backend, ids = backend_of(tokenizer), range(read.vocab_size)
+        self.tokens = [read.decode_bytes([token]) if backend.id_to_token(token) else b"" for token in ids]
+        self.special_token_ids = [token for token in ids if read.is_special_token(token)]
+        for token, entry in added_tokens(tokenizer).items():
+            if not entry.content.isascii() and decode(tokenizer, [token]) == entry.content:
+                self.tokens[token] = entry.content.encode()
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = self._read.tokenize_bytes(text)
+        is_text = not any(map(self._read.is_special_token, tokens))
+        is_exact = b"".join(self.tokens[token] for token in tokens) == text
+        return tokens if is_text and is_exact else self._read.greedy_tokenize(text.decode())
