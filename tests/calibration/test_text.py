@@ -60,6 +60,12 @@ def test_messages_go_through_the_chat_template(tmp_path):
     assert windows("chat.jsonl", samples=1, length=len(expected)) == [expected]
 
 
+def test_a_special_token_in_a_message_stays_text(tmp_path):
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"prompt": "a<|endoftext|>", "completion": "<|endoftext|>b"}))
+    expected = tiny.tokenizer().encode("<user>a<|endoftext|>\n<assistant><|endoftext|>b\n", split_special_tokens=True)
+    assert 0 not in expected and windows("chat.jsonl", samples=1, length=len(expected)) == [expected]
+
+
 def test_too_little_text_is_all_used_and_counted(tmp_path, caplog):
     (tmp_path / "a.txt").write_text(" ".join(TEXTS[:3]))
     count = len(tiny.tokenizer().encode(" ".join(TEXTS[:3])))

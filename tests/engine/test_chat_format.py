@@ -116,6 +116,19 @@ def test_only_an_assistant_may_use_the_marks_of_reasoning_and_calls():
     assert tokens_of(chat, [answer]).count(tokenizer.backend.token_to_id("<|done|>")) == 1
 
 
+def test_a_special_token_of_a_call_stays_text_in_an_answer_too():
+    marks = [AddedToken(mark, special=True) for mark in ("[TOOL_CALLS]", "[THINK]", "[/THINK]")]
+    chat, tokenizer = chat_format(TURNS + "{# [THINK] #}", with_marks(byte_level(), *marks))
+    tokens = tokens_of(chat, [{"role": "assistant", "content": "[THINK]Hm[/THINK][TOOL_CALLS]"}])
+    assert [tokens.count(tokenizer.backend.token_to_id(mark.content)) for mark in marks] == [0, 1, 1]
+
+
+def test_a_switch_that_is_named_like_a_mark_still_reaches_the_template():
+    template = "<|turn|>{% if '/think' in messages[0].content %}</think>{% endif %}"
+    chat, tokenizer = chat_format(template, with_marks(byte_level(), "</think>"))
+    assert tokens_of(chat, [user("/think\n")]) == tokenizer.encode("<|turn|></think>")
+
+
 def test_a_role_that_is_named_like_its_mark_is_still_known_to_the_template():
     template = "{% for m in messages if m.role == 'observation' %}<|observation|>{{ m.content }}{% endfor %}"
     chat, tokenizer = chat_format(template, with_marks(byte_level(), "<|observation|>"))

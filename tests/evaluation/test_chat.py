@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import astuple
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +45,16 @@ def test_each_of_the_assistants_turns_is_scored(woq, llama, packed):
     assert written["kl"] == pytest.approx(kl_on(llama, packed, second, answer), rel=1e-3)
     Path("a.jsonl").write_text(json.dumps({"messages": CONVERSATION}))
     assert woqtool.evaluate(packed, "chat_fidelity", data="a.jsonl").passages == {"chat_fidelity": 2}
+
+
+def test_a_special_token_in_the_data_stays_text_on_both_sides():
+    tokenizer, said = tiny.tokenizer(), "a<|endoftext|>b"
+    reference = SimpleNamespace(engine=SimpleNamespace(tokenizer=tokenizer, max_context=128, stop_tokens={0}))
+    question, reply = ({"role": role, "content": said} for role in ("user", "assistant"))
+    turns, settings = [{"messages": [question], "tools": None, "reply": reply}], EvalSettings(("chat_fidelity",))
+    (passage,) = chat_fidelity.passages(turns, reference, tiny.tokenizer(), settings, None)
+    prompt, answer = (tokenizer.encode(x, split_special_tokens=True) for x in (f"<user>{said}\n<assistant>", said))
+    assert astuple(passage)[:2] == (prompt + answer, prompt + answer) and passage.record["target"] == f"{said}\n"
 
 
 def test_a_wrong_template_shows_in_the_score_and_in_the_answers(woq, llama, packed):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.engine.chat import FIXED_DATE, render_chat
+from woqtool.engine.chat import FIXED_DATE, Message, render_chat
+from woqtool.engine.chat_format import RecordedChats
 from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
@@ -75,11 +77,19 @@ def cut_windows(
     step = max(length - len(prefix), 1)
     wanted = samples * step
     tokens: list[int] = []
+    chats = cache(lambda: RecordedChats(tokenizer))
+
+    def write(messages: list[Message], tools: Any) -> str:
+        return _as_text(tokenizer, Conversation(messages, tools), label)[0]
+
     for document in documents:
         text, is_chat = _as_text(tokenizer, document, label)
         if not is_chat and tokens and tokenizer.eos_token_id is not None:
             tokens.append(tokenizer.eos_token_id)
-        added = leading_tokens(text, tokenizer, wanted + len(prefix) + 1 - len(tokens)) if text.strip() else []
+        room = wanted + len(prefix) + 1 - len(tokens)
+        added = leading_tokens(text, tokenizer, room) if text.strip() else []
+        if is_chat and isinstance(document, Conversation):
+            added = (chats().escaped_tokens(write, document.messages, document.tools) or added)[:room]
         tokens += added
         if is_chat and prefix and tokens[: len(prefix)] == prefix:  # the template's own BOS
             del tokens[: len(prefix)]

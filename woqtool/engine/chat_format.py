@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from woqtool.engine.history import REASONING_KEYS, history_style
 from woqtool.engine.interface import Tokenizer, added_tokens
 from woqtool.engine.marks import Marks, new_tag, without_tags
 from woqtool.engine.prompts import TemplateRefusal, chat_prompt, prompt_tokens, require_room
-from woqtool.engine.reply_formats import QUESTION, THINK, reply_format, written_sample
+from woqtool.engine.reply_formats import QUESTION, THINK, ReplyFormat, reply_format, written_sample
 from woqtool.errors import InputError
 from woqtool.text import parse_json
 
@@ -41,10 +41,10 @@ class ChatFormat:
         settings = parse_json(files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
         self.replies = reply_format(tokenizer, self.source, settings.get("response_template"))
         self._history = history_style(tokenizer, self.source, self.replies)
-        chats = (SAMPLE_CHAT, [{"role": "system", "content": "Help."}, *SAMPLE_CHAT])
-        samples = [written_sample(tokenizer, chat) for chat in chats]
-        self.marks = Marks(tokenizer, "\n".join([self.source, self.replies.sample, *samples]), stop_tokens)
         self.special = {token: entry.content for token, entry in added_tokens(tokenizer).items() if entry.special}
+        # Of the special tokens, an answer keeps those of reasoning, since templates look for them there.
+        not_reasoning = {text for text in self.special.values() if text not in "".join(self.replies.thought or ())}
+        self.marks = Marks(tokenizer, _template_text(tokenizer, self.source, self.replies), stop_tokens, not_reasoning)
 
     def is_shown(self, token: int) -> bool:
         """Whether a reader of the answer gets this token's text. Of the special tokens, it needs only its own marks."""
@@ -128,3 +128,32 @@ class ChatFormat:
         return chat_prompt(
             self._tokenizer, messages, conversation.goes_on, null_content=null_content, **conversation.variables
         )
+
+
+class RecordedChats:
+    """Keeps the text of a data file's conversations from becoming marks. They reach the template as they are given,
+    and an assistant's turn may spell its reasoning and its calls as the model writes them."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_tokens: Collection[int] = ()) -> None:
+        source = str(tokenizer.chat_template)
+        text = _template_text(tokenizer, source, reply_format(tokenizer, source, None))
+        self._marks = Marks(tokenizer, text, stop_tokens, ())
+
+    def escaped_tokens(
+        self, write: Callable[[list[Message], Any], str], messages: Sequence[Message], tools: Any
+    ) -> list[int] | None:
+        """Encodes what `write` makes of the messages and tools, or returns None if they spell no mark."""
+        tag, marks = new_tag(), self._marks
+        tagged = [
+            marks.tagged(message, tag) | {"content": marks.tagged_answer(text_of(message.get("content")), tag)}
+            if message["role"] == "assistant"
+            else marks.tagged(message, tag)
+            for message in messages
+        ]
+        text, tags = without_tags(write(tagged, marks.tagged(tools, tag)), tag)
+        return encoded.tokens if tags and (encoded := marks.encode(text, tags)).has_quoted_marks else None
+
+
+def _template_text(tokenizer: Tokenizer, source: str, replies: ReplyFormat) -> str:
+    chats = (SAMPLE_CHAT, [{"role": "system", "content": "Help."}, *SAMPLE_CHAT])
+    return "\n".join([source, replies.sample, *(written_sample(tokenizer, chat) for chat in chats)])

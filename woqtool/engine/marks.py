@@ -56,8 +56,11 @@ class Encoded:
 
 
 class Marks:
-    def __init__(self, tokenizer: Tokenizer, template_text: str, stop_tokens: Collection[int]) -> None:
-        """`template_text` is the template's source, together with samples of what it writes."""
+    def __init__(
+        self, tokenizer: Tokenizer, template_text: str, stop_tokens: Collection[int], text_in_answers: Collection[str]
+    ) -> None:
+        """`template_text` is the template's source, together with samples of what it writes. The marks among
+        `text_in_answers` become text even in an assistant's message."""
         self._tokenizer: Any = tokenizer
         self._backend = backend_of(tokenizer)
         self._normalizer = self._backend.normalizer if self._backend else None
@@ -76,8 +79,8 @@ class Marks:
         self._words = [text for text in bare if text[0].isalnum() and text[-1].isalnum()]
         markup = set(MARKUP.findall(template_text))
         self._markup = [text for text in markup if not any(mark in text for mark in bare)]
-        self._keywords = set(re.findall(r"""['"](\w+)['"]""", template_text))
-        self._in_answers = [text for text in bare if IN_ANSWERS.search(text)]
+        self._keywords = set(re.findall(r"""['"](/?\w+)['"]""", template_text))
+        self._in_answers = [text for text in bare if IN_ANSWERS.search(text) and text not in text_in_answers]
 
     def among(self, tokens: Tokens) -> list[int]:
         return [token for token in tokens if token in self.texts]
@@ -92,7 +95,7 @@ class Marks:
             return value
         if hasattr(value, "model_dump"):  # The openai package's tool calls are pydantic models.
             return self.tagged(value.model_dump(), tag)
-        if isinstance(value, str) and value in self._keywords and value not in self._words:
+        if isinstance(value, str) and value.strip() in self._keywords and value.strip() not in self._words:
             return value  # The template compares its inputs with this word.
         return self._tagged_text(value if isinstance(value, str) else str(value), tag, self._markup)
 

@@ -1,7 +1,8 @@
 """The task `chat_fidelity`: divergence from the float model on the assistant's turns. Each turn is a passage.
 
 Each side writes and tokenizes the conversation so far with its own files, so a wrong template shows as a loss. The
-turn itself is the float model's tokens on both sides, since positions must match.
+turn itself is the float model's tokens on both sides, since positions must match. A special token that
+the data spells is read as text, as `woq serve` reads it.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from woqtool.engine.chat import Message, render_chat
+from woqtool.engine.chat_format import RecordedChats
 from woqtool.engine.interface import Engine, Tokenizer
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import read_records
@@ -70,7 +72,13 @@ def passages(
     engine, turns = reference.engine, turns[: settings.limit_of(TASK)]
     context = context or min(CONTEXT, engine.max_context or CONTEXT)
     variables, most = settings.template_variables(), min(ANSWER_TOKENS, context // 2)
-    prompts = [prompt_tokens(engine.tokenizer, turn, variables) for turn in turns]
+    parsed = [prompt_tokens(engine.tokenizer, turn, variables) for turn in turns]
+    chats = RecordedChats(engine.tokenizer, engine.stop_tokens)
+
+    def write(messages: list[Message], tools: Any) -> str:
+        return _render(engine.tokenizer, messages, tools=tools, add_generation_prompt=True, **variables)
+
+    prompts = [chats.escaped_tokens(write, x["messages"], x["tools"]) or y for x, y in zip(turns, parsed, strict=True)]
     open_ended = [prompt[most - context :] for prompt, turn in zip(prompts, turns, strict=True) if not turn["reply"]]
     written: list[list[int]] = []
     with progress("The float model's answers", len(open_ended)) as advance:
@@ -78,14 +86,17 @@ def passages(
             written += reference.answers(batch := open_ended[start : start + ANSWERS_AT_ONCE], most)
             advance(len(batch))
     made, answers = [], iter(written)
-    for turn, prompt in zip(turns, prompts, strict=True):
-        answer = _reply_tokens(engine, turn, variables) if turn["reply"] else next(answers)
+    for turn, prompt, unescaped in zip(turns, prompts, parsed, strict=True):
+        answer = _reply_tokens(engine, chats, turn, variables) if turn["reply"] else next(answers)
         answer = answer[: max(context - len(prompt), context // 2)]
         record = {
             "prompt": str(turn["messages"][-1]["content"])[-RECORD_CHARACTERS:],
             "target": engine.tokenizer.decode(answer, skip_special_tokens=True),
         }
+        # llama.cpp can't keep a mark as text. So a side that agrees takes the float model's tokens, and one that
+        # differs is compared with a prompt that is parsed as its own is.
         own = prompt_tokens(tokenizer, turn, variables)
+        own, prompt = (prompt, prompt) if own == unescaped else (own, unescaped)
         made.append(Passage((own + answer[:-1])[-context:], (prompt + answer[:-1])[-context:], len(answer), record))
     return made
 
@@ -98,11 +109,15 @@ def prompt_tokens(tokenizer: Tokenizer, turn: Turn, variables: dict[str, Any]) -
     return tokens
 
 
-def _reply_tokens(engine: Engine, turn: Turn, variables: dict[str, Any]) -> list[int]:
+def _reply_tokens(engine: Engine, chats: RecordedChats, turn: Turn, variables: dict[str, Any]) -> list[int]:
     """The given reply as the template writes it, up to its stop token. Refuses a reply that the template drops."""
     tokenizer = engine.tokenizer
-    text = _reply_text(tokenizer, turn, {"tools": turn["tools"], **variables})
-    tokens = tokenizer.encode(text, add_special_tokens=False)
+
+    def write(messages: list[Message], tools: Any) -> str:
+        return _reply_text(tokenizer, {"messages": messages[:-1], "reply": messages[-1]}, {"tools": tools, **variables})
+
+    given = [*turn["messages"], turn["reply"]], turn["tools"]
+    tokens = chats.escaped_tokens(write, *given) or tokenizer.encode(write(*given), add_special_tokens=False)
     end = next((place for place, token in enumerate(tokens) if token in engine.stop_tokens), len(tokens))
     if not tokenizer.decode(tokens[:end]).strip():
         raise InputError(
