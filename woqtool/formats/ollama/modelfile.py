@@ -61,8 +61,8 @@ def modelfile(
 
 def _files(names: Sequence[str]) -> Modelfile:
     note = (
-        f"A split GGUF doesn't load. Join its parts with `llama-gguf-split --merge {names[0]} whole.gguf`, and name "
-        "that file in the Modelfile's one FROM line. A release that takes split files needs no change."
+        "A split GGUF doesn't load. Join its parts, and name the result in the Modelfile's one FROM line. "
+        f"This joins them: llama-gguf-split --merge {names[0]} whole.gguf"
     )
     return Modelfile("\n".join(f"FROM ./{name}" for name in names), [note] if names[1:] else [])
 
@@ -130,7 +130,7 @@ def _built_in(architecture: str, question: str) -> Modelfile:
     """Left alone, Ollama would choose between Gemma 4's two renderers by the model's name and size."""
     note = (
         "The prompt for this architecture comes from a renderer of Ollama's own, whatever the chat template says. "
-        "It has the model think unless a request sets `think` to false."
+        "It has the model think unless a request switches that off."
     )
     lines = []
     if (default := GEMMA_4_SYSTEM.search(question)) and (value := _value(default[1])):  # a fine-tune may have one

@@ -11,8 +11,8 @@ from woqtool.formats.ollama.turns import NO_THINKING, Chat
 THINKING_TAG = re.compile(r"<(\w*:?think\w*)>|\[(THINK)\]")
 CALL_TAG = re.compile(r"[<\[][\w|:▁\uff5c]*(?:call|action)[\w|:▁\uff5c]*[>\]]", re.IGNORECASE)
 THINKS_IF_ASKED = (
-    "The source thinks only when it is asked to. Ollama takes a request without `think` for one that asks, so the "
-    "Modelfile keeps thinking off, and a request for it is refused."
+    "The source thinks only when it is asked to. Ollama takes a request that doesn't say for one that asks, so "
+    "the Modelfile keeps thinking off, and a request for it is refused."
 )
 NO_PARSER = "There is no parser for this model's tool calls, so they come back as text."
 
