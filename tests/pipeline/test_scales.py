@@ -60,9 +60,10 @@ def test_a_dead_expert_is_no_fault(factor):
     assert weight_findings(path, source) == []
 
 
-def test_nearly_dead_neurons_do_not_grow_to_make_up_for_the_live_ones(passages):
+@pytest.mark.parametrize("live", [64, 8])
+def test_nearly_dead_neurons_do_not_grow_to_make_up_for_the_live_ones(passages, live):
     model = tiny.build("llama", hidden_size=256, intermediate_size=256, initializer_range=0.05).requires_grad_(False)
-    model.model.layers[1].mlp.up_proj.weight[64:] *= 1e-8
+    model.model.layers[1].mlp.up_proj.weight[live:] *= 1e-8
     source = tiny.save(model, Path("model"))
     woqtool.quantize(source, method="gptq", calibration=passages, samples=4, seq_len=96)
     assert open_target("packed.safetensors").audit(open_target(source).model, RuntimeOptions()).findings == []

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from woqtool.methods.gptq.feedback import Feedback
-from woqtool.methods.gptq.grid import Grid, Stored
+from woqtool.methods.gptq.grid import Codes, Grid, Stored
 from woqtool.methods.tensor_grids import grouped
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
@@ -68,6 +68,13 @@ def _typical(diagonal: Tensor) -> float:
     return max(float(live.median()), 1e-12 * float(diagonal.max()))
 
 
+def _levelled(total: Tensor) -> Tensor:
+    """Adds the mean of the diagonal to each of its entries, so that no channel counts as dead."""
+    levelled = total.clone()
+    levelled.diagonal().add_(total.diagonal().mean())
+    return levelled
+
+
 def _largest_first(sizes: Tensor, together: int) -> Tensor:
     runs, within = grouped(sizes[None], together)[0].sort(descending=True, stable=True)
     order = runs.sum(1).argsort(descending=True, stable=True)
@@ -89,9 +96,19 @@ class Solver:
         self.extra_damping = False
 
     def solve(self, weights: Tensor, grid: Grid[Stored], outputs: Tensor | None = None) -> Stored:
-        n, feedback = len(weights), self._feedback(grid.together)
+        """If nearly every channel is dead, the few live ones look like outliers, and the dead ones are hardly damped.
+        Their weights then grow beyond the layer's own size, so it is solved again with every channel damped."""
+        codes = self._search(weights, grid, outputs, self._feedback(grid.together))
+        if (torch.from_numpy(grid.decode(codes)).to(weights.device) - weights).norm() > weights.norm():
+            feedback = self._new_feedback(_levelled(self._total), grid.together)
+            codes = self._search(weights, grid, None if outputs is None else _levelled(outputs), feedback)
+        return grid.store(codes)
+
+    @staticmethod
+    def _search(weights: Tensor, grid: Grid[Stored], outputs: Tensor | None, feedback: Feedback) -> Codes:
         if outputs is None or not usable(outputs):
-            return grid.store(grid.search(weights, feedback))
+            return grid.search(weights, feedback)
+        n = len(weights)
         moment = Moment(outputs, OUTPUT_DAMPING * max(1, n / weights.shape[1]), FLOOR)
         ordered, errors, stages = weights[moment.order], torch.empty_like(weights), []
         step = -(-n // (32 * ROW_STAGES)) * 32
@@ -106,7 +123,7 @@ class Solver:
             stages.append(found := grid.search(targets, feedback))
             errors[rows] = ordered[rows] - torch.from_numpy(grid.decode(found)).to(weights.device)
         places = moment.order.argsort().cpu().numpy()
-        return grid.store(tuple(np.concatenate(part)[places] for part in zip(*stages, strict=True)))
+        return tuple(np.concatenate(part)[places] for part in zip(*stages, strict=True))
 
     def solve_in_runs(self, runs: Iterable[Tensor], grid: Grid[Stored]) -> Stored:
         """For a weight too large to hold as floats."""
@@ -116,9 +133,12 @@ class Solver:
     def _feedback(self, together: int) -> Feedback:
         if self._latest is None or self._latest[0] != together:
             self._latest = None  # so that two are never in memory
-            inputs = Moment.of_inputs(self._total, self._tokens, together=together)
-            self.extra_damping |= inputs.extra_damping
-            diagonal = inputs.upper.diagonal()
-            shares = (inputs.upper / diagonal).T.contiguous()
-            self._latest = together, Feedback(inputs.matrix, inputs.order, shares, diagonal.square())
+            self._latest = together, self._new_feedback(self._total, together)
         return self._latest[1]
+
+    def _new_feedback(self, total: Tensor, together: int) -> Feedback:
+        inputs = Moment.of_inputs(total, self._tokens, together=together)
+        self.extra_damping |= inputs.extra_damping
+        diagonal = inputs.upper.diagonal()
+        shares = (inputs.upper / diagonal).T.contiguous()
+        return Feedback(inputs.matrix, inputs.order, shares, diagonal.square())
