@@ -154,6 +154,7 @@ def test_a_run_takes_passages_until_it_can_decide(woq, unsure, recipe, monkeypat
     result = woq("run", unsure(None, gates=gates), "--json")
     assert result.json["variants"][0]["checks"][0]["verdict"] != "undecided"
     assert result.json["passages"]["fidelity"] in (8, 16, 32, 64, 128)
+    assert max(moved["passage"] for moved in result.json["variants"][0]["moved"]) > 128  # they come from all the data
     with_bound = woq("run", unsure(None, gates=[*gates, {"metric": "fidelity.kl", "max": 5}]), "--json")
     assert with_bound.json["passages"]["fidelity"] > 500
 
@@ -168,3 +169,12 @@ def test_a_task_of_lm_eval_grows_to_its_end_and_scores_as_at_once(woq, recipe, p
     assert grown.json["passages"] == {"lambada_openai": len(tiny.sentences(24))}
     assert grown.json["variants"][0]["results"] == whole.json["variants"][0]["results"]
     assert grown.json["tested"] == whole.json["tested"]
+
+
+def test_an_early_look_samples_all_of_sorted_data(woq, recipe, passages, monkeypatch):
+    monkeypatch.setattr(sampling, "FIRST_LOOK", 6)
+    gates = [{"metric": "lambada_openai.perplexity", "max_ratio": 1000}]
+    report = woq("run", recipe(eval={"tasks": "lambada_openai", "data": str(passages)}, gates=gates), "--json").json
+    moved, texts = report["variants"][0]["moved"], tiny.sentences(24)
+    assert report["passages"] == {"lambada_openai": 6} and max(x["passage"] for x in moved) >= 6
+    assert all(x["prompt"] in " ".join(texts[x["passage"]].split()) for x in moved)

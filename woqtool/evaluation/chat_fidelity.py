@@ -69,7 +69,8 @@ def _turns(path: Path) -> Iterator[Turn]:
 def passages(
     turns: list[Turn], reference: Reference, tokenizer: Tokenizer, settings: "EvalSettings", context: int | None
 ) -> list[Passage]:
-    engine, turns = reference.engine, turns[: settings.limit_of(TASK)]
+    engine, places = reference.engine, settings.places(TASK, len(turns))
+    turns = [turns[place] for place in places]
     context = context or min(CONTEXT, engine.max_context or CONTEXT)
     variables, most = settings.template_variables(), min(ANSWER_TOKENS, context // 2)
     parsed = [prompt_tokens(engine.tokenizer, turn, variables) for turn in turns]
@@ -86,10 +87,11 @@ def passages(
             written += reference.answers(batch := open_ended[start : start + ANSWERS_AT_ONCE], most)
             advance(len(batch))
     made, answers = [], iter(written)
-    for turn, prompt, unescaped in zip(turns, prompts, parsed, strict=True):
+    for place, turn, prompt, unescaped in zip(places, turns, prompts, parsed, strict=True):
         answer = _reply_tokens(engine, chats, turn, variables) if turn["reply"] else next(answers)
         answer = answer[: max(context - len(prompt), context // 2)]
         record = {
+            "passage": place,
             "prompt": str(turn["messages"][-1]["content"])[-RECORD_CHARACTERS:],
             "target": engine.tokenizer.decode(answer, skip_special_tokens=True),
         }

@@ -60,7 +60,9 @@ def passages(
 ) -> list[Passage]:
     tokenizer = reference.engine.tokenizer
     size = context or min(WINDOW_TOKENS, reference.engine.max_context or WINDOW_TOKENS)
+    windows = make_windows(text, tokenizer, size, None if settings.spread else settings.limit_of("fidelity"))
+    chosen = {place: windows[place] for place in settings.places("fidelity", len(windows))}
     return [
-        Passage(window, window, len(window), {"prompt": tokenizer.decode(window)[-RECORD_CHARACTERS:]})
-        for window in make_windows(text, tokenizer, size, settings.limit_of("fidelity"))
+        Passage(ids, ids, len(ids), {"passage": place, "prompt": tokenizer.decode(ids)[-RECORD_CHARACTERS:]})
+        for place, ids in chosen.items()
     ]

@@ -99,10 +99,11 @@ class HarnessTask:
         settings = self._settings
         if settings.chat and not engine.tokenizer.chat_template:
             raise InputError(f"{engine.label} has no chat template. Leave out --chat.")
-        return self.score_with(HarnessModel(engine, self.name, context, settings, generation_config), self.limit)
+        return self.score_with(HarnessModel(engine, self.name, context, settings, generation_config), settings)
 
-    def score_with(self, model: Prompter, limit: int | None) -> dict[str, TaskScores]:
-        settings = self._settings
+    def score_with(self, model: Prompter, settings: EvalSettings) -> dict[str, TaskScores]:
+        """`settings` may choose other passages than those that the task was loaded with."""
+        places = {name: settings.places(self.name, len(task.eval_docs)) for name, task in self._loaded["tasks"].items()}
         model.template_variables = self.template_variables
         random.seed(0)
         np.random.seed(SEED)
@@ -113,7 +114,8 @@ class HarnessTask:
                 output = evaluator.evaluate(
                     model,
                     self._loaded,
-                    limit=limit,
+                    limit=None if settings.spread else settings.limit_of(self.name),
+                    samples=places if settings.spread else None,
                     bootstrap_iters=BOOTSTRAP_ROUNDS,
                     apply_chat_template=settings.chat,
                     fewshot_as_multiturn=settings.chat,
@@ -267,7 +269,7 @@ def _dataset_name(config: dict[str, Any]) -> str:
 
 def _record(sample: dict[str, Any]) -> Record:
     requests, responses = sample["arguments"], sample["filtered_resps"]
-    record: Record = {"prompt": str(requests[0][0])[-RECORD_CHARACTERS:]}
+    record: Record = {"passage": sample["doc_id"], "prompt": str(requests[0][0])[-RECORD_CHARACTERS:]}
     target = sample["target"]
     if len(requests) > 1 and all(isinstance(response, tuple | list) for response in responses):  # a choice
         choices = [str(request[1]) for request in requests]

@@ -1,5 +1,6 @@
 """The options of `woq eval` that decide what is scored."""
 
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -56,6 +57,7 @@ class EvalSettings:
     num_fewshot: int | None = option(None, whole(least=0), "Examples before each question.")
     include_path: Path | None = None
     allow_code: bool = False
+    spread: bool = False  # whether `limit` takes a sample of all the data, and not its start
 
     def __post_init__(self) -> None:
         if not self.tasks:
@@ -78,6 +80,13 @@ class EvalSettings:
 
     def limit_of(self, task: str) -> int | None:
         return self.limit.get(task, self.limit.get(EVERY_TASK)) if isinstance(self.limit, Mapping) else self.limit
+
+    def places(self, task: str, count: int) -> list[int]:
+        """Returns which of `count` passages are scored. A sample is seeded, and holds each smaller one."""
+        places = list(range(count))
+        if self.spread:
+            random.Random(0).shuffle(places)
+        return sorted(places[: self.limit_of(task)])
 
     def template_variables(self, generates: bool = False) -> dict[str, Any]:
         """A task that generates gives few tokens, which thinking would use up."""

@@ -11,8 +11,8 @@ from woqtool.evaluation.scores import Record, Scores, TaskScores
 SHOWN = 3  # of each kind, for each task
 SHOWN_CHARACTERS = 200
 
-# The greedy answers to some of a task's passages, by their places, with their records.
-Answerer = Callable[[str, dict[int, Record]], list[str]]
+# The greedy answers to some of a task's passages, given their records.
+Answerer = Callable[[str, list[Record]], list[str]]
 
 
 def moved_passages(scores: Scores, baseline: Scores) -> list[dict[str, Any]]:
@@ -32,8 +32,8 @@ def changed_answers(scores: Scores, baseline: Scores, ours: Answerer, theirs: An
     changed = []
     for task in (task for task in scores if task in baseline):
         _, places = _largest_losses(scores[task], baseline[task], binary=task != chat_fidelity.TASK)
-        records = {place: scores[task].records[place] for place in places}
-        if places and "answer" in records[places[0]]:
+        records = [scores[task].records[place] for place in places]
+        if places and "answer" in records[0]:
             answers = [[side[task].records[place]["answer"] for place in places] for side in (baseline, scores)]
         else:
             answers = [ask(task, records) if places else [] for ask in (theirs, ours)]
@@ -65,7 +65,7 @@ def _of_each(scores: TaskScores, name: str) -> list[float]:
 def _example(task: str, place: int, scores: TaskScores) -> dict[str, Any]:
     prompt = " ".join(scores.records[place]["prompt"].split())
     shown = prompt if len(prompt) <= SHOWN_CHARACTERS else f"…{prompt[-SHOWN_CHARACTERS:].split(' ', 1)[-1]}"
-    return {"task": task, "passage": place, "prompt": shown}
+    return {"task": task, "passage": scores.records[place]["passage"], "prompt": shown}
 
 
 def _start(answer: str) -> str:

@@ -7,6 +7,7 @@ from woqtool.engine.interface import Tokenizer
 from woqtool.evaluation.harness import HarnessTask
 from woqtool.evaluation.harness_model import Prompter, request_key
 from woqtool.evaluation.scores import TaskScores
+from woqtool.evaluation.settings import EvalSettings
 from woqtool.gate.inputs import LM_EVAL
 
 # From a kind of request and each one's arguments, to each one's answer and token counts.
@@ -44,14 +45,14 @@ class _Proxy(Prompter):
 
 
 def score_task(
-    task: HarnessTask, limit: int | None, ask: Ask, tokenizer: Tokenizer | None, alone: bool
+    task: HarnessTask, settings: EvalSettings, ask: Ask, tokenizer: Tokenizer | None, alone: bool
 ) -> dict[str, TaskScores]:
     """Unless it is `alone`, a variant leaves lm-eval to others while it waits, and starts again with the answers."""
     proxy = _Proxy(task.name, ask, tokenizer, waits=alone)
     while True:
         try:
             with LM_EVAL:
-                return task.score_with(proxy, limit)
+                return task.score_with(proxy, settings)
         except _Unanswered as wanted:
             kind, asked = wanted.args
         proxy.answers[kind] = ask(kind, asked)

@@ -110,9 +110,9 @@ class Results:
         return self._score(tasks, group, key, lambda: nullcontext(model), self._float_options)[0]
 
     @_on_any_group
-    def answers(self, side: Variant | FloatTarget, task: str, records: dict[int, Record]) -> list[str]:
+    def answers(self, side: Variant | FloatTarget, task: str, records: list[Record]) -> list[str]:
         is_chat = task == chat_fidelity.TASK
-        asked = [self._tasks.data(task)[place] if is_chat else record["prompt"] for place, record in records.items()]
+        asked = [self._tasks.data(task)[record["passage"]] if is_chat else record["prompt"] for record in records]
         settings, opener = self._portable_settings(task), functools.partial(self._open_any, side)
         if isinstance(side, Variant):
             options, group = side.options, self._executor.group(side.options, side.weights)
@@ -167,8 +167,8 @@ class Results:
 
     def _portable_settings(self, task: str) -> EvalSettings:
         """Without this machine's paths, and with the task's limit at this look."""
-        settings = self._tasks.settings
-        return replace(settings, data={}, include_path=None, limit=self.looks.limits.get(task, settings.limit_of(task)))
+        settings, look = self._tasks.settings, self.looks.limits.get(task)
+        return replace(settings, data={}, include_path=None, limit=look or settings.limit_of(task), spread=bool(look))
 
     @property
     def _float_model(self) -> FloatTarget:
@@ -284,7 +284,7 @@ class Results:
         harness = self._tasks.harness(task)
         # A task that samples asks the same question several times.
         asker = ask_new if self.looks.may_grow(task) and not harness.repeats else ask
-        return score_task(harness, settings.limit_of(task), asker, tokenizer, alone=self._executor.width == 1)
+        return score_task(harness, settings, asker, tokenizer, alone=self._executor.width == 1)
 
     def _builtin(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
         model, data = self._float_model, self._tasks.data(task)

@@ -1,7 +1,8 @@
 """How many passages a run takes of each task, where the recipe doesn't say: more, until its checks are decided.
 
 Each look is another chance to err. The last, at all the data, uses the usual 95% interval, which errs 2.5% of the time
-on either side. The early looks share another 2.5%, so the whole stays within 5%.
+on either side. The early looks share another 2.5%, so the whole stays within 5%. That holds for sorted data too,
+since an early look takes a random sample of all of it.
 """
 
 from collections.abc import Collection
