@@ -95,9 +95,9 @@ def pointed(name, token):
     return lambda _, number_of: {f"{KEY}{name}_token_id": number_of(token)}
 
 
-def hijacked_row(file, number_of):
+def hijacked_row(word):
     user_defined = changed("token_type", -1, int(TokenType.USER_DEFINED))
-    return changed("tokens", -1, "ferry")(file, number_of) | user_defined(file, number_of)
+    return lambda *file: changed("tokens", -1, word)(*file) | user_defined(*file)
 
 
 TYPES = KEY + "token_type"
@@ -110,7 +110,8 @@ FAULTS = {
     "a word that splits texts": (changed("token_type", "he", 4), TYPES, "splits every text"),
     "a word left as bytes": (changed("token_type", "Ġthe", 4), KEY + "tokens", 'as "Ġthe"'),
     "an added word that is never found": (changed("token_type", "ledger", 1), TYPES, 'source has "a" "ledger"'),
-    "a spare row that takes a word": (hijacked_row, KEY + "tokens", "ferry"),
+    "a spare row that takes a word": (hijacked_row("ferry"), KEY + "tokens", "ferry"),
+    "a spare row that takes a tag": (hijacked_row("<table>"), KEY + "tokens", "<table>"),
     "a lost stop": (lambda *_: {KEY + "eom_token_id": None}, KEY + "eom_token_id", 'goes on after "<|end_turn|>"'),
     "no EOS, so that of GPT-2's kind": (
         lambda *_: {KEY + "eos_token_id": None},
@@ -120,6 +121,7 @@ FAULTS = {
     "a turn's start that stops": (pointed("eot", "<|im_start|>"), KEY + "eot_token_id", "ends an answer"),
     "a tool call that stops": (pointed("fim_sep", "<tool_call>"), KEY + "fim_sep_token_id", "ends an answer"),
     "a word for padding": (pointed("padding", "he"), KEY + "padding_token_id", "ordinary token"),
+    "a tool call for BOS": (pointed("bos", "<tool_call>"), KEY + "bos_token_id", "ordinary token"),
     "a word in Ollama's stops": (lambda *_: {KEY + "eos_token_ids": [7]}, KEY + "eos_token_ids", "Ollama"),
     "Phi-3's name": (lambda *_: {"general.name": "Phi3-student"}, "general.name", "won't load it"),
     "another temperature": (lambda *_: {"general.sampling.temp": 5.0}, "general.sampling.temp", "is 5 for every"),
@@ -164,6 +166,7 @@ def test_an_accepted_fault_does_not_stand_for_a_second_one(chat):
         ("general.quantized_by", "someone", True),
         ("acme.quantize_version", "2", True),
         (KEY + "clean_spaces", False, True),
+        ("tokenizer.chat_templates", ["default"], True),
     ],
 )
 def test_a_key_that_may_change_the_output_leaves_the_audit_not_whole(chat, key, value, is_whole):
@@ -243,6 +246,26 @@ def test_what_no_gguf_can_say_is_a_notice_with_a_true_example(caplog, word, norm
     result = audit(path, "model")
     assert not result.findings and json.dumps(example) in caplog.text
     assert any(json.dumps(example) in notice for notice in result.notices)
+
+
+def test_a_source_without_eos_does_not_stop_at_a_comma(chat):
+    folder = shutil.copytree(chat[0], Path("model"))
+    (folder / "generation_config.json").unlink()
+    tiny.edit_json(folder / "tokenizer_config.json", eos_token=None)
+    written = Vocabulary(open_file(write(folder)))
+    assert {written.tokens[number] for number in written.stop_tokens} == {MARKS[0], MARKS[2]}
+
+
+def test_added_ends_and_settings_without_a_key_are_notices(caplog):
+    backend, marks = byte_level(), [(mark, 259 + place) for place, mark in enumerate(MARKS)]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(f"{MARKS[0]} {MARKS[1]} $A", special_tokens=marks)
+    chat_model("model", backend, words=["[MASK]"])
+    tiny.edit_json(Path("model/generation_config.json"), stop_strings=["User:"], num_beams=1)
+    result = audit(path := write("model"), "model")
+    for told in (caplog.text, " ".join(result.notices)):
+        assert "<|im_start|>Hello" in told and "stop_strings of ['User:']" in told and "num_beams" not in told
+    renamed = ggufs.rewrite(path, "theirs.gguf", {"general.name": "Modern-BERT"})
+    assert not result.findings and [finding.layer for finding in findings(renamed, "model")] == ["general.name"]
 
 
 @ggufs.needs_bindings

@@ -19,6 +19,7 @@ from woqtool.evaluation.diagnosis.runtime import SOUND_FILE, llama_cpp_findings
 from woqtool.formats.gguf.behaviour import Behaviour, asked, asked_of_keys, worked_out
 from woqtool.formats.gguf.metadata import Description
 from woqtool.formats.gguf.reader import GgufFile
+from woqtool.formats.gguf.sampling import sampling_limits
 from woqtool.formats.gguf.settings import describe
 from woqtool.formats.gguf.token_keys import SourceVocabulary
 from woqtool.formats.gguf.vocabulary import Vocabulary
@@ -37,7 +38,7 @@ def audit_gguf(file: GgufFile, source: SourceModel, options: RuntimeOptions, ran
     on_llama_cpp, strange = options.engine != "torch", unknown_keys(file)
     description = Description.of_files("the source", assets.embedded())
     findings: list[Finding] = []
-    notices: list[str] = []
+    notices = sampling_limits(description.generation)
     unknown: list[str] = []
 
     def attempt(check: Callable[[], list[Finding]]) -> None:

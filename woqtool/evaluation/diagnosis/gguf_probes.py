@@ -24,7 +24,8 @@ AWKWARD_TEXTS = (
     *("🙂👍🏽", "👩\u200d👩\u200d👧", "a\u200bb\ufeffc", "\x07\x1b[0m\x7f", "\U00020000\ue000"),
 )
 WORDS_IN_A_TEXT = 500
-FILLER = re.compile(r"[<\[].{4,}[>\]]")  # how converters spell a row that has no token
+MARK = re.compile(r"[<\[].{3,}[>\]]")
+FILLER = re.compile(r"[<\[].{3,}\d\|?[>\]]")  # how converters spell a row that has no token, such as [PAD32001]
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}}

@@ -20,7 +20,7 @@ from woqtool.formats.gguf.behaviour import Behaviour
 from woqtool.formats.gguf.token_keys import BYTE_TOKENS, NAME, PREFIX, SourceVocabulary
 from woqtool.formats.gguf.token_limits import Limit, other_limits, splitting_limits
 from woqtool.formats.gguf.tokenizer import GEMMA4, SENTENCEPIECE, SPLITTERS
-from woqtool.formats.gguf.vocabulary import ADDED, Vocabulary, bytes_of_piece
+from woqtool.formats.gguf.vocabulary import ADDED, HIDDEN, Vocabulary, bytes_of_piece
 from woqtool.progress import progress
 from woqtool.text import counted, some_of
 
@@ -57,7 +57,7 @@ class VocabularyAudit:
 
     def check_start_and_end(self, tokenizer_config: Mapping[str, Any]) -> None:
         file, tokenizer = self._file, self._source.tokenizer
-        expected, found = added_prefix(tokenizer), [file.ids.get("bos")] if file.adds_bos else []
+        expected, found = added_prefix(tokenizer)[:1], [file.ids.get("bos")] if file.adds_bos else []
         # DeepSeek's distilled models ask for BOS in tokenizer_config.json alone, which transformers overrules.
         wants_bos = tokenizer_config.get("add_bos_token") is True or file.splitter == GEMMA4
         if expected or not wants_bos or found != [tokenizer.bos_token_id]:
@@ -90,12 +90,8 @@ class VocabularyAudit:
             texts = some_of([self._text_of(number) for number in lost])
             self._find(f"{PREFIX}{name}_token_id", f"llama.cpp goes on after {texts}, and the source stops.", lost)
         for name, number in file.stated_ids.items():
-            is_word = number in source.texts and not source.is_special(number) and not _looks_like_mark(source, number)
-            if is_word and number not in (
-                *source.stops,
-                self._written.ids.get(name),
-                config.get(f"{name[:3]}_token_id"),
-            ):
+            fitting = (*source.stops, self._written.ids.get(name), config.get(f"{name[:3]}_token_id"))
+            if self._is_word(number) and number not in fitting:
                 self._find(f"{PREFIX}{name}_token_id", f"It names the ordinary token {self._text_of(number)}.", number)
 
     def check_splitter(self) -> None:
@@ -183,6 +179,16 @@ class VocabularyAudit:
         )
         return plain, with_tools - plain
 
+    def _is_word(self, number: int) -> bool:
+        """Whether answers may hold the token. Some tokenizers don't call their marks special, such as `<unk>`."""
+        source = self._source
+        if number not in source.texts or source.is_special(number):
+            return False
+        if number in source.added and number < source.size:
+            is_named = source.texts[number] in source.tokenizer.special_tokens.values()
+            return not is_named and self._written.applied_types[number] not in HIDDEN
+        return not probes.MARK.fullmatch(source.texts[number].lstrip("▁"))
+
     def _fit_to_print(self, number: int) -> list[bytes]:
         """Returns what the source prints for a token, and then anything else that would do no harm."""
         source, text = self._source, self._source.texts[number]
@@ -218,6 +224,7 @@ class VocabularyAudit:
         file, written = self._file, self._written
         for key, attribute in (
             (NAME, "has_phi3_name"),
+            (NAME, "strips_before"),
             (PREFIX + "add_space_prefix", "adds_space"),
             (PREFIX + "metaspace.prepend_scheme", "starts_with_space"),
         ):
@@ -253,10 +260,6 @@ class VocabularyAudit:
 
     def _report(self, key: str, changes: Mapping[str, tuple[Any, Any]]) -> None:
         self.findings |= {finding.layer: finding for finding in report(key, STAGE, changes)}
-
-
-def _looks_like_mark(source: SourceVocabulary, number: int) -> bool:
-    return probes.FILLER.fullmatch(source.texts[number].lstrip("▁")) is not None
 
 
 def _misprint(token: str, found: bytes, expected: bytes) -> str:

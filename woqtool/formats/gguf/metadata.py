@@ -12,7 +12,7 @@ from woqtool.checkpoint.reader import Checkpoint
 from woqtool.engine.config_keys import language_model
 from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.formats.contents import Contents
-from woqtool.formats.gguf.sampling import sampling_keys
+from woqtool.formats.gguf.sampling import sampling_keys, sampling_limits
 from woqtool.formats.gguf.settings import GgufModel, describe
 from woqtool.formats.gguf.token_keys import SourceVocabulary
 from woqtool.formats.gguf.token_limits import other_limits, splitting_limits
@@ -73,19 +73,19 @@ class Description:
         for key, value in sampling_keys(self.generation).items():  # whose integers are signed
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         if vocabulary not in self._token_keys:
-            self._token_keys[vocabulary] = _keys_with_notices(self.vocabulary(architecture, vocabulary))
+            self._token_keys[vocabulary] = self._keys_with_notices(self.vocabulary(architecture, vocabulary))
         add_keys(writer, self._token_keys[vocabulary])
         return writer
+
+    def _keys_with_notices(self, source: SourceVocabulary) -> dict[str, Any]:
+        written = Vocabulary(source)
+        splitting = [limit.notice for limit in splitting_limits(source, written)]
+        for message in (*other_limits(source, written), *splitting, *sampling_limits(self.generation)):
+            notice(message)
+        return source.keys
 
 
 def add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
     for key, value in keys.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
-
-
-def _keys_with_notices(source: SourceVocabulary) -> dict[str, Any]:
-    written = Vocabulary(source)
-    for message in (*other_limits(source, written), *(limit.notice for limit in splitting_limits(source, written))):
-        notice(message)
-    return source.keys

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from woqtool.text import some_of
+
 PREFIX = "general.sampling."
 SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
@@ -27,6 +29,25 @@ SETTINGS = {
     "mirostat_eta": Setting("mirostat_eta", 0.1),
     "sequence": Setting("sequence", None),
 }
+# The settings that change a source's answers and that no key can hold, each with its idle value.
+WITHOUT_A_KEY = {
+    "stop_strings": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "begin_suppress_tokens": None,
+    "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
+
+
+def sampling_limits(generation: Mapping[str, Any]) -> list[str]:
+    """Returns a notice if the source has any of those settings."""
+    lost = [f"{key} of {x!r:.60}" for key, idle in WITHOUT_A_KEY.items() if (x := generation.get(key)) and x != idle]
+    return [f"No GGUF can hold the source's {some_of(lost)}, so llama.cpp generates without that."] if lost else []
 
 
 def sampling_keys(generation: Mapping[str, Any]) -> dict[str, Any]:

@@ -169,12 +169,18 @@ class SourceVocabulary:
     def _stop_ids(self) -> dict[str, int]:
         """llama.cpp finds the usual ends of a turn by their text, so the keys after EOS go to the other stop tokens.
         Those that only a recent llama.cpp knows get what is left of the keys for the end of a message or turn."""
-        stops = [number for number in self.stops if number in self.texts]
+        stops = [number for number in self.stops if number in self.texts] or self._stand_in_for_eos()
         unknown = [number for number in stops[1:] if self.texts[number] not in rules.STOPS]
         recent = [x for x in stops[1:] if x not in unknown and self.texts[x] not in rules.LONG_KNOWN_STOPS]
         named = [*stops[:1], *unknown]
         named += recent[: max(rules.STOP_KEYS.index("eot") + 1 - len(named), 0)]
         return dict(zip(rules.STOP_KEYS, named, strict=False))
+
+    def _stand_in_for_eos(self) -> list[int]:
+        """Without the key, llama.cpp takes a fixed id for EOS, which is often a comma. A token at which it stops anyway
+        does no harm, and a special token does the least."""
+        special = [number for number in self.added if number < self.size and self.is_special(number)]
+        return sorted(special, key=lambda number: self.texts[number] not in rules.STOPS)[:1]
 
     def _template_keys(self) -> dict[str, Any]:
         templates = self.tokenizer.chat_templates

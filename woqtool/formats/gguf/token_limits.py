@@ -95,7 +95,12 @@ def other_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[str]
     """Yields a notice for each thing that the GGUF loses of the source's tokens."""
     if beyond := [text for number, text in sorted(source.texts.items()) if number >= source.size]:
         yield f"The embedding has no row for the tokens {some_of(beyond)}, so llama.cpp will read them as plain text."
-    if written.adds_bos and not added_prefix(source.tokenizer):
+    first = [written.ids["bos"]] if written.adds_bos else []
+    last = [written.ids["eos"]] if written.adds_eos else []
+    if first and not added_prefix(source.tokenizer):
         yield 'llama.cpp puts the token BOS before any plain text, such as "Hello", and the source does not.'
+    elif (whole := source.tokenizer.encode("Hello")) != first + source.tokenizer.encode("Hello", False) + last:
+        example = json.dumps(source.tokenizer.decode(whole))
+        yield f'The source reads the text "Hello" as {example}, and a GGUF can add no tokens but one BOS and one EOS.'
     if lost := [source.texts[x] for x in source.stops if x in source.texts and x not in written.stop_tokens]:
         yield f"A GGUF can't make llama.cpp stop at the tokens {some_of(lost)}. Give them to it as stop strings."

@@ -79,6 +79,8 @@ def tokenizer_kind(tokenizer: Mapping[str, Any]) -> str:
         spaces = [part for part in splitters + normalizers if "▁" in part.values()]
         if spaces and len(spaces) == len(splitters + normalizers) and not any(part.get("split") for part in spaces):
             return SENTENCEPIECE
+    elif not model.get("merges"):  # llama.cpp needs that key, and the gguf package writes no empty list
+        raise Unsupported("a byte-level tokenizer without merges")
     elif all(part["type"] == "NFC" for part in normalizers):
         steps = tuple(step for part in splitters for step in _steps(part))
         if kind := SPLITTERS.get((steps, bool(model.get("ignore_merges")))):

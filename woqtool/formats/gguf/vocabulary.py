@@ -69,14 +69,18 @@ class Vocabulary:
         self.adds_eos = bool(key("add_eos_token", bool))
         self.adds_space = key("add_space_prefix", bool) is not False and self.model == "llama"
         self.starts_with_space = key("metaspace.prepend_scheme", str) == "first" and self.model != "llama"
-        self.has_phi3_name = bool(rules.PHI3_NAME.search(typed_key(keys, NAME, str, label) or ""))
-        names = {name.removeprefix(TEMPLATE)[1:] or "default": name for name in keys if name.startswith(TEMPLATE)}
-        names = {name: full for name, full in names.items() if full != TEMPLATE + "s"}  # which lists the names
+        model_name = typed_key(keys, NAME, str, label) or ""
+        self.has_phi3_name = bool(rules.PHI3_NAME.search(model_name))
+        is_modern_bert = rules.MODERN_BERT_NAME.search(model_name) and not self.has_phi3_name
+        # The tokens that swallow the white space before them.
+        self.strips_before = self._numbers_of(["[MASK]"]) if is_modern_bert else []
+        template_keys = [name for name in keys if f"{name}.".startswith(f"{TEMPLATE}.")]
+        names = {name.removeprefix(TEMPLATE)[1:] or "default": name for name in template_keys}
         self.templates = {name: text for name, full in names.items() if (text := typed_key(keys, full, str, label))}
 
     def behaves_as(self, other: "Vocabulary") -> bool:
         """Whether every key by which llama.cpp splits, prints and stops is the same in both."""
-        names = "model _pre tokens types scores merges ids adds_space starts_with_space has_phi3_name"
+        names = "model _pre tokens types scores merges ids adds_space starts_with_space has_phi3_name strips_before"
         return all(getattr(self, name) == getattr(other, name) for name in names.split())
 
     @cached_property
@@ -125,7 +129,13 @@ class Vocabulary:
         backend = self._sentencepiece() if self.splitter in (SENTENCEPIECE, GEMMA4) else self._byte_level()
         backend.add_tokens(
             [
-                tokenizers.AddedToken(token, special=kind in HIDDEN, normalized=False, rstrip=x in self.strips_after)
+                tokenizers.AddedToken(
+                    token,
+                    special=kind in HIDDEN,
+                    normalized=False,
+                    lstrip=x in self.strips_before,
+                    rstrip=x in self.strips_after,
+                )
                 for x, (token, kind) in enumerate(zip(self.tokens, self.applied_types, strict=True))
                 if kind in ADDED
             ]
