@@ -110,6 +110,13 @@ def test_an_empty_question_is_named():
         list(open_documents(table(("question", "answer"), ("", "b")).name))
 
 
+def test_an_empty_answer_is_never_skipped_silently(caplog):
+    Path("qa.csv").write_text("question,answer\nOne?,1\n,\nTwo?,\n")
+    with pytest.raises(InputError, match=r"Record 2 .* empty answer"):
+        chat_fidelity.read(Path("qa.csv"), None)
+    assert len(list(open_documents("qa.csv"))) == 1 and "empty answer" in caplog.text
+
+
 def test_a_repeated_column_is_refused():
     with pytest.raises(InputError, match="two columns named answer"):
         read_records(table(("answer", "answer"), ("a", "b")), "task")

@@ -15,7 +15,7 @@ from woqtool.engine.chat_format import RecordedChats
 from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
-from woqtool.evaluation.records import SHAPES, Conversation, field_names, read_record
+from woqtool.evaluation.records import SHAPES, Conversation, field_names, has_question, read_record
 from woqtool.progress import notice, notice_once
 from woqtool.text import counted
 
@@ -61,6 +61,8 @@ def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Doc
         document = read_record(record)
         if document is None:
             raise InputError(f"Record {number} of {label} is not {SHAPES}. Its fields are: {field_names(record)}.")
+        if document == "" and has_question(record):
+            notice_once(f"Records of {label} that have a question and an empty answer are left out.")
         document = "" if isinstance(document, str) and not document.strip() else document
         empty = 0 if document else empty + 1
         if document:

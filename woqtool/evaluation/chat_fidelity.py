@@ -18,7 +18,7 @@ from woqtool.engine.interface import Engine, Tokenizer
 from woqtool.errors import InputError, first_line
 from woqtool.evaluation.data import read_records
 from woqtool.evaluation.divergence import Passage, Reference
-from woqtool.evaluation.records import Conversation, read_record
+from woqtool.evaluation.records import Conversation, has_question, read_record
 from woqtool.evaluation.scores import RECORD_CHARACTERS
 from woqtool.progress import progress
 
@@ -47,6 +47,11 @@ def read(path: Path | None, limit: int | None) -> list[Turn]:
 def _turns(path: Path) -> Iterator[Turn]:
     for number, record in enumerate(read_records(path, TASK), 1):
         found = read_record(record)
+        if found == "" and has_question(record):
+            raise InputError(
+                f"Record {number} of {path} has an empty answer, so {TASK} has nothing to score there. Fill it in, or "
+                "remove the record. For the float model to answer, leave out the answer's field."
+            )
         if isinstance(found, str):
             found = Conversation([{"role": "user", "content": found}] if found.strip() else [])
         if found is None:

@@ -82,6 +82,11 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
     return "" if any(name in named and name not in fields for name in known) else None
 
 
+def has_question(record: Mapping[str, Any]) -> bool:
+    """Tells a record that was read as empty because it lacks its answer from one that is blank."""
+    return any(name.strip().lower() in QUESTION_FIELDS and value for name, value in record.items())
+
+
 def field_names(record: Mapping[str, Any]) -> str:
     """Lists a record's fields for a message. An empty one is marked, since it counts as absent."""
     return ", ".join(f"{name} (empty)" if value in (None, "", []) else name for name, value in record.items())
