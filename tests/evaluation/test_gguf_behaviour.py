@@ -229,6 +229,14 @@ def test_a_chat_keeps_its_ids_where_no_space_follows_a_special_token(engine, cap
     assert [finding.layer for finding in findings(spaced, "model", "torch")] == [KEY + "add_space_prefix"]
 
 
+def test_scores_that_reorder_two_rare_merges_are_a_fault():
+    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "q", "x", "z", "qx", "xz"]
+    tokenizer = chat_model("model", vocabularies.sentencepiece(pieces, [("q", "x"), ("x", "z")], None))
+    keys = changed("scores", "xz", 1.0)(open_file(path := write("model")), tokenizer.convert_tokens_to_ids)
+    [finding] = findings(ggufs.rewrite(path, "bad.gguf", keys), "model")
+    assert finding.layer == KEY + "scores" and "qxz" in finding.message
+
+
 @pytest.mark.parametrize(
     ("word", "normalizer", "example"),
     [

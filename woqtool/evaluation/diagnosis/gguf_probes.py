@@ -61,7 +61,8 @@ def everyday_texts(tokenizer: Tokenizer) -> list[str]:
 
 
 def vocabulary_texts(source: SourceVocabulary, file: Vocabulary) -> Iterator[str]:
-    """Yields texts that hold every token of the source, and any word that only the file takes for a token."""
+    """Yields texts that hold every token of the source, any word that only the file takes for a token, and any
+    merges that it orders otherwise."""
     for number in source.added:
         if number < source.size:
             yield from (form.format(source.spelling(number)) for form in ("a{}b", "a {0} b{0}\n\nc"))
@@ -70,6 +71,22 @@ def vocabulary_texts(source: SourceVocabulary, file: Vocabulary) -> Iterator[str
             yield f"a{token}b"
     pieces = [text for number, text in sorted(source.texts.items()) if number not in source.added]
     is_byte_level = source.kind != SENTENCEPIECE
+    pieces += _contested(source, file) if file.model == "llama" and not is_byte_level else []
     words = [bytes_of_piece(x, is_byte_level).decode(errors="ignore") for x in pieces if x not in BYTE_TOKENS]
     for start in range(0, len(words), WORDS_IN_A_TEXT):
         yield "\n".join(words[start : start + WORDS_IN_A_TEXT])
+
+
+def _contested(source: SourceVocabulary, file: Vocabulary) -> Iterator[str]:
+    """Yields texts in which two merges want the same piece, and the file's scores don't favour the source's first."""
+    weakest: dict[tuple[str, bool], tuple[float, str]] = {}  # of the merges so far, by a piece and its side in them
+    for left, _, right in (merge.partition(" ") for merge in source.merges):
+        if (token := left + right) not in file.numbers:
+            continue
+        entry = file.scores[file.numbers[token]], token
+        if (before := weakest.get((left, True))) and before[0] < entry[0]:
+            yield before[1] + right
+        if (after := weakest.get((right, False))) and after[0] <= entry[0]:  # the left one wins a tie
+            yield left + after[1]
+        for place in ((left, False), (right, True)):
+            weakest[place] = min(weakest.get(place, entry), entry)
