@@ -256,6 +256,16 @@ def test_what_no_gguf_can_say_is_a_notice_with_a_true_example(caplog, word, norm
     assert any(json.dumps(example) in notice for notice in result.notices)
 
 
+def test_printing_and_stops_are_judged_where_splitting_cannot_be(chat):
+    folder = shutil.copytree(chat[0], Path("model"))
+    tiny.edit_json(folder / "tokenizer.json", normalizer={"type": "NFKC"})
+    file = open_file(chat[2]), chat[1].convert_tokens_to_ids
+    faults = pointed("eot", "he")(*file) | changed("token_type", "ledger", 1)(*file)
+    sound, bad = (audit(path, folder) for path in (chat[2], ggufs.rewrite(chat[2], "bad.gguf", faults)))
+    assert not sound.findings and "way of splitting" in sound.gap
+    assert {finding.layer for finding in bad.findings} == {KEY + "eot_token_id", TYPES}
+
+
 def test_a_source_without_eos_does_not_stop_at_a_comma(chat):
     folder = shutil.copytree(chat[0], Path("model"))
     (folder / "generation_config.json").unlink()

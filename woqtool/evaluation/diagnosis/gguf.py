@@ -22,6 +22,7 @@ from woqtool.formats.gguf.reader import GgufFile
 from woqtool.formats.gguf.sampling import sampling_limits
 from woqtool.formats.gguf.settings import describe
 from woqtool.formats.gguf.token_keys import SourceVocabulary
+from woqtool.formats.gguf.tokenizer import SENTENCEPIECE, tokenizer_kind
 from woqtool.formats.gguf.vocabulary import Vocabulary
 from woqtool.models.assets import Assets
 from woqtool.models.source import SourceModel
@@ -85,6 +86,12 @@ def audit_vocabulary(
         source.require_rows()
     except InputError as error:
         return Audit([Finding(TOKENS, STAGE, str(error))])
+    gap = None
+    try:
+        tokenizer_kind(source.described)
+    except Unsupported as feature:  # what tokens print and where answers end can be judged all the same
+        kinds = {"llama": SENTENCEPIECE, "gpt2": "gpt-2" if source.merges else None}
+        gap, source = str(feature), replace(source, assumed_kind=kinds.get(vocabulary.model))
     with ExitStack() as processes:
         real = None
         with suppress(InputError):  # the runtime stage tells of that
@@ -97,13 +104,13 @@ def audit_vocabulary(
                 return behaviour
             return processes.enter_context(asked_of_keys(source.keys)) if real else worked_out(written)
 
-        audit, gap = VocabularyAudit(vocabulary, behaviour, source, best), None
+        audit = VocabularyAudit(vocabulary, behaviour, source, best)
         settings = parse_json(assets.files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
         for check in (
             audit.check_spelling,
             partial(audit.check_start_and_end, settings),
             partial(audit.check_stops, assets.text_config.to_dict()),
-            *(audit.check_splitter, audit.check_printing, audit.check_ids),
+            *([audit.check_printing] if gap else [audit.check_splitter, audit.check_printing, audit.check_ids]),
         ):
             try:
                 check()

@@ -128,6 +128,8 @@ class VocabularyAudit:
                     wrong[TOKENS if found and expected else TYPES][number] = fault
             elif not is_added and file.types[number] in ADDED and self._written.applied_types[number] not in ADDED:
                 wrong[TYPES][number] = f"splits every text at {self._text_of(number)}, which is an ordinary token"
+            elif is_added and source.assumed_kind and file.applied_types[number] not in ADDED:  # no ids will show it
+                wrong[TYPES][number] = f"doesn't look for the added token {self._text_of(number)} in a text"
         for key, faults in wrong.items():
             content = {number: [file.tokens[number], file.types[number]] for number in faults}
             self._find(key, f"llama.cpp {_first_of(list(faults.values()))}", content)

@@ -33,10 +33,11 @@ class SourceVocabulary:
     tokenizer: EmbeddedTokenizer
     size: int  # the rows of the embedding
     stops: Sequence[int]  # EOS comes first
+    assumed_kind: str | None = None  # stands in for a kind that woq has no name for, where splitting doesn't matter
 
     @cached_property
     def kind(self) -> str:
-        return tokenizer_kind(self.described)
+        return self.assumed_kind or tokenizer_kind(self.described)
 
     @cached_property
     def added(self) -> dict[int, AddedToken]:
@@ -49,7 +50,7 @@ class SourceVocabulary:
 
     @cached_property
     def merges(self) -> list[str]:
-        return [merge if isinstance(merge, str) else " ".join(merge) for merge in self.described["model"]["merges"]]
+        return [x if isinstance(x, str) else " ".join(x) for x in self.described["model"].get("merges", ())]
 
     @cached_property
     def metaspace_scheme(self) -> str | None:
@@ -157,7 +158,7 @@ class SourceVocabulary:
 
     def _id_keys(self) -> dict[str, Any]:
         tokenizer, model = self.tokenizer, self.described["model"]
-        unknown = model["vocab"].get(model.get("unk_token")) if self.kind == SENTENCEPIECE else None
+        unknown = tokenizer.backend.token_to_id(model.get("unk_token") or "") if self.kind == SENTENCEPIECE else None
         ids = {"bos": self._first_token, "unknown": unknown, "padding": tokenizer.special_id("pad_token")}
         ids |= self._stop_ids()
         keys = {f"{name}_token_id": x for name, x in ids.items() if x is not None and x < self.size}
