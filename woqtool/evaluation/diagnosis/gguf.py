@@ -106,12 +106,13 @@ def audit_vocabulary(
 
         audit = VocabularyAudit(vocabulary, behaviour, source, best)
         settings = parse_json(assets.files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
-        for check in (
+        checks: list[Callable[[], None]] = [
             audit.check_spelling,
             partial(audit.check_start_and_end, settings),
             partial(audit.check_stops, assets.text_config.to_dict()),
             *([audit.check_printing] if gap else [audit.check_splitter, audit.check_printing, audit.check_ids]),
-        ):
+        ]
+        for check in checks:
             try:
                 check()
             except Unsupported as feature:
