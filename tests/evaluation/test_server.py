@@ -251,13 +251,14 @@ def test_llama_server_samples_as_the_float_model_and_is_told_apart_for_the_rest(
     path = ggufs.rewrite(woqtool.quantize(source, gguf_type="F16", head_bits="none").path, "other.gguf", stated)
     # The penalty must reach further back than llama-server's own window of 64 tokens.
     prompt = tokenizer.encode(" ".join(tiny.sentences(3)))[:30] + tokenizer.encode("e", add_special_tokens=False) * 70
-    expected = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, len(prompt) :]
+    # The sixth token would be a tie, which fp16 may break either way.
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)[0, len(prompt) :]
     with ggufs.llama_server(path) as post:
         command = ("eval", post.url, "--source", source)
         woq(*command, "--task", "lambada_openai", "--data", passages).fails(2, "log-probabilities of a prompt")
         assert woq(*command, *writing_task(passages, max_gen_toks=3), "--json").json["passages"] == {"write": 2}
         engine = open_target(post.url, None, lambda: locate(source)).load(RuntimeOptions())
-        (greedy,) = engine.generate([prompt], Decoding(6, lambda *_: False, {"do_sample": False}))
+        (greedy,) = engine.generate([prompt], Decoding(5, lambda *_: False, {"do_sample": False}))
         settings = {"do_sample": True, "temperature": 2.0, "top_k": 4, "repetition_penalty": 1.0}
         drawn = engine.generate([prompt[:30]] * 40, Decoding(1, lambda *_: False, settings))
     assert tokenizer.decode(greedy) == tokenizer.decode(expected)
