@@ -84,6 +84,12 @@ def test_ruin_is_found_where_the_recipes_task_cannot_show_it(run, passages):
     assert (result.code, ruined(result)) == (1, ["bad"])
 
 
+def test_a_gate_that_allows_anything_does_not_hide_ruin(run, passages):
+    section = {"tasks": "lambada_openai", "data": str(passages), "limit": 2}
+    result = run(variants=[BAD], eval=section, gates=[{"metric": "lambada_openai.acc", "min": 0}])
+    assert result.code == 0 and any("ruinous" in reason for reason in result.json["summary"]["why"])
+
+
 def test_a_gate_on_a_sound_task_does_not_allow_the_ruin_of_another(woq, run, fragile):
     other = shutil.copytree(fragile, "other")
     Path(other, "chat_template.jinja").write_text("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")

@@ -325,12 +325,13 @@ class Run:
 
     def _could_miss_ruin(self, variant: Variant, scores: Scores) -> bool:
         """Whether no KL is measured, and no gate holds it to a number or to the float model. An accuracy alone can't
-        show ruin: on a task of two choices, a model that guesses keeps most of its score."""
+        show ruin: on a task of two choices, a model that guesses keeps most of its score. Nor does a `min` of 0
+        tell anything."""
         recipe, metrics = self.recipe, by_name(scores)
         return not recipe.eval.builtin_tasks and not any(
             not rule.is_paired or (rule.peer is None and recipe.baseline is None)
             for rule in recipe.rules
-            if rule.variant == variant.name and rule.limits_loss(metrics)
+            if rule.variant == variant.name and rule.limits_loss(metrics) and (rule.kind != "min" or rule.amount > 0)
         )
 
     def _record_findings(self, report: VariantReport, findings: list[dict[str, Any]]) -> None:
