@@ -93,7 +93,8 @@ def test_doctor_agrees_with_the_kernels_own_account_of_the_cpu(woq):
 @pytest.mark.parametrize(
     ("cpu", "isas"), [("Nehalem", ["scalar"]), ("Haswell,-xsave", ["scalar"]), ("Haswell", ["scalar", "avx2"])]
 )
-def test_an_old_cpu_meets_no_illegal_instruction(cpu, isas):
+def test_an_old_cpu_meets_no_illegal_instruction(cpu, isas, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would force the host's kernels on the emulated CPU.
     script = (
         "from woqtool.runtime import hardware, selftest\n"
         "print(isas := hardware.usable_isas(), selftest.disagreement(isas[-1]))"
