@@ -50,6 +50,7 @@ def logits(path, engine, tokens=TOKENS):
     return loaded.logits(loaded.hidden([tokens], [len(tokens)]))
 
 
+@pytest.mark.peers
 def test_it_has_the_converters_tensors_and_keys(folders, converted, name):
     ours = open_file(woqtool.quantize(folders[name], gguf_type="F16", head_bits="none").path)
     theirs, source = open_file(folders[name].with_suffix(".theirs")), open_target(folders[name]).model
@@ -80,6 +81,7 @@ def test_an_export_has_its_checkpoints_values(folders, name):
     assert oracles.relative_error(logits("out.gguf", "torch", TOKENS[:60]), expected) < 1e-4
 
 
+@pytest.mark.peers
 @ggufs.needs_bindings
 def test_a_calibrated_file_of_a_given_size_is_diagnosed_as_sound(woq, folders, passages, name):
     size = woqtool.quantize(folders[name], gguf_type="Q5_0", dry_run=True).file_bytes
