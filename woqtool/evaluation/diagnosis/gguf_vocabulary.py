@@ -7,7 +7,7 @@ apart, the same question is put to the vocabulary that woq itself would write fo
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -145,6 +145,7 @@ class VocabularyAudit:
         texts = [*everyday, *examples, *probes.AWKWARD_TEXTS, *probes.vocabulary_texts(source, self._file)]
         wrong: dict[str, list[str]] = defaultdict(list)
         met: dict[Limit | None, str] = {}
+        by_keys = cache(self._written.rebuilt)
         for text, expected, found, best in self._mismatches(texts):
             limits = [limit for limit in self._limits if limit.applies_to(text)]
             example = self._example(expected, found)
@@ -152,7 +153,7 @@ class VocabularyAudit:
                 wrong[self._cause(found, best)].append(self._example(best, found) if best != expected else example)
             elif limits or text not in everyday:
                 met.setdefault(next((x for x in limits if x.example == text), next(iter(limits), None)), example)
-            elif self._written.rebuilt().encode(text, False) == expected:
+            elif by_keys().encode(text, False) == expected:
                 message = f"llama.cpp splits a plain text otherwise than the file's keys say: it {example}."
                 self.findings.setdefault("tokenizer", Finding("tokenizer", "runtime", message))
             else:

@@ -51,8 +51,8 @@ class Vocabulary:
         self.scores = typed_list(keys, PREFIX + "scores", (int, float), label) or [0.0] * count
         if not count == len(self.types) == len(self.scores):
             raise damaged(label, "its tokens, their types and their scores don't go together")
-        self.model = key("model", str)
-        self.splitter = _splitter(self.model, key("pre", str))
+        self.model, self._pre = key("model", str), key("pre", str)
+        self.splitter = _splitter(self.model, self._pre)
         stated = {
             name.removeprefix(PREFIX).removesuffix("_token_id"): typed_key(keys, name, int, label)
             for name in keys
@@ -63,7 +63,6 @@ class Vocabulary:
         }
         ids = [*DEFAULT_IDS.get(self.model, {}).items(), *self.stated_ids.items()]
         self.ids = {OLD_ID_NAMES.get(name, name): number for name, number in ids if number < count}
-        self._pre = key("pre", str)
         adds_bos = key("add_bos_token", bool)
         self.adds_bos = self.splitter == GEMMA4 or (self.splitter in STARTS_WITH_BOS if adds_bos is None else adds_bos)
         self.adds_eos = bool(key("add_eos_token", bool))
