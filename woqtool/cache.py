@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 import woqtool
 from woqtool import _native, checksummed
 from woqtool.errors import InputError
-from woqtool.files import remove, size_of
+from woqtool.files import file_digest, remove, size_of
 from woqtool.progress import notice
 
 DEFAULT_MAX_GB = 20.0
@@ -41,14 +41,6 @@ PARTIAL_NAME = re.compile(rf"\.({ENTRY_NAME.pattern})(\.[0-9a-f-]+)?\.partial")
 # Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
 UNFINISHED = ".unfinished"
 UNFINISHED_SECONDS = 30 * 86400
-
-
-def file_digest(path: Path) -> str:
-    total = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 24):
-            total.update(piece)
-    return total.hexdigest()
 
 
 def folder_digest(folder: Path) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import psutil
+import xxhash
 
 from woqtool.errors import ChangedError, MachineError
 from woqtool.text import human_bytes
@@ -26,6 +27,14 @@ def file_state(path: Path) -> tuple[int, ...] | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     return found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+
+
+def file_digest(path: Path) -> str:
+    total = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 24):
+            total.update(piece)
+    return total.hexdigest()
 
 
 class Watch:

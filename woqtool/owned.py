@@ -5,7 +5,6 @@ on another machine.
 """
 
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from pathlib import Path
 import xxhash
 
 from woqtool.errors import ChangedError, InputError
-from woqtool.files import existing_ancestor, file_state, free_name, partial_path, sync, write_text
+from woqtool.files import existing_ancestor, file_digest, file_state, free_name, partial_path, sync, write_text
 
 MAX_RECORD_BYTES = 1_000_000
 BINARY_SUFFIXES = (".gguf", ".safetensors")
@@ -147,5 +146,4 @@ def _digest(path: Path) -> str:
 @functools.lru_cache(256)
 def _binary_digest(path: Path, state: object) -> str:
     """`state` is only part of the cache's key, so that a large file is read once while it stays as it is."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return file_digest(path)

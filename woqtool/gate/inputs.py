@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from woqtool.cache import Cache, file_digest, folder_digest
+from woqtool.cache import Cache, folder_digest
 from woqtool.calibration.text import is_file_name
 from woqtool.evaluation.builtin import read_data
 from woqtool.evaluation.data import find_data
 from woqtool.evaluation.divergence import METRICS
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.files import Watch
+from woqtool.files import Watch, file_digest
 from woqtool.models.hub import dataset_commit
 from woqtool.pipeline.settings import SELF
 

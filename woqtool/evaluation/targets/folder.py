@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import xxhash
 
 from woqtool.advice import is_importable
-from woqtool.cache import Cache, file_digest
+from woqtool.cache import Cache
 from woqtool.engine.interface import Engine, Tokenizer
 from woqtool.errors import InputError, Lacking
 from woqtool.evaluation.diagnosis.finding import Audit, Diagnosis
@@ -16,7 +16,7 @@ from woqtool.evaluation.targets.checkpoint import CheckpointTarget
 from woqtool.evaluation.targets.float_model import shipment_of
 from woqtool.evaluation.targets.interface import Engines, Shipment
 from woqtool.evaluation.targets.quantized import Facts, Quantized
-from woqtool.files import require_disk
+from woqtool.files import file_digest, require_disk
 from woqtool.models.engines import require_context
 from woqtool.models.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions

@@ -17,11 +17,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.cache import file_digest
 from woqtool.engine.interface import Decoding, Tokens, require_known, score_logits
 from woqtool.engine.outside import RUNTIME_KEYS, OutsideEngine, spans
 from woqtool.engine.sampling import Sampling
 from woqtool.errors import InputError, MachineError, WoqError
+from woqtool.files import file_digest
 from woqtool.formats.gguf.reader import GgufFile
 from woqtool.formats.gguf.vocabulary import GgufTokenizer, Vocabulary
 from woqtool.runtime.versions import require_llama_cpp

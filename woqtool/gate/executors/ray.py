@@ -15,10 +15,9 @@ from urllib.parse import urlsplit
 
 import xxhash
 
-from woqtool.cache import file_digest
 from woqtool.errors import InputError, Lacking, MachineError, first_line
 from woqtool.evaluation.targets.interface import Target
-from woqtool.files import atomic_write
+from woqtool.files import atomic_write, file_digest
 from woqtool.gate.executors.interface import GroupLost, WorkerGroup, side_by_side
 from woqtool.gate.executors.ray_node import PIECE_BYTES, Node, Parcel, source_digest
 from woqtool.progress import notice, notice_once

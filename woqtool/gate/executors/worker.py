@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from woqtool.cache import Cache, build_id, file_digest
+from woqtool.cache import Cache, build_id
 from woqtool.engine.interface import Engine, added_prefix, encode_prompt, greedy_tokens
 from woqtool.errors import MachineError
 from woqtool.evaluation import chat_fidelity
@@ -18,6 +18,7 @@ from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.targets.float_model import FloatTarget
 from woqtool.evaluation.targets.interface import Target
 from woqtool.evaluation.targets.quantized import Quantized
+from woqtool.files import file_digest
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.quantize import make_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
