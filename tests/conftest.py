@@ -9,8 +9,8 @@ from hypothesis import settings
 
 import woqtool
 from tests import tiny
+from woqtool.base.progress import notice_once
 from woqtool.cli.main import run
-from woqtool.progress import notice_once
 
 settings.register_profile("woq", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("woq")

@@ -3,10 +3,10 @@
 import transformers
 
 from tests import families
-from woqtool.engine.native.config import interpret
-from woqtool.engine.native.families import FAMILIES
-from woqtool.formats.gguf.architectures import ARCHITECTURES
-from woqtool.models.assets import Assets
+from woqtool.families.architectures import ARCHITECTURES
+from woqtool.families.decoder import interpret
+from woqtool.families.table import FAMILIES
+from woqtool.sources.assets import Assets
 
 REAL = {"llama": "SmolLM2-135M", "gpt2": "GPT-2", "granite": "Granite 3.3 2B", "smollm3": "SmolLM3-3B"}
 

@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 
 from tests import faults, oracles
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.container import read_header
-from woqtool.checkpoint.reader import Checkpoint
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.safetensors import read_header
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ def pick(random, items):
 def with_codes(change):
     def fault(weight, random):
         codes = weight.codes()
-        change(codes, random, 2**weight.scheme.bits)
-        return replace(weight, packed=oracles.pack(codes, weight.scheme.bits))
+        change(codes, random, 2**weight.grid.bits)
+        return replace(weight, packed=oracles.pack(codes, weight.grid.bits))
 
     return fault
 

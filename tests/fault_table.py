@@ -17,8 +17,8 @@ import yaml
 
 import woqtool
 from tests import fault_generator
+from woqtool.base.text import markdown_table
 from woqtool.evaluation.fidelity import default_text
-from woqtool.text import markdown_table
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 GRIDS = [

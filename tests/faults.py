@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from tests import oracles
-from woqtool import cache
+from woqtool.base import cache
 from woqtool.pipeline import write
 from woqtool.quant.floats import BF16
 from woqtool.runtime.matrix import Matrix
 
 
 def zeros_off_by_one(weight):
-    return weight if weight.zeros is None else replace(weight, zeros=(weight.zeros + 1) & 2**weight.scheme.bits - 1)
+    return weight if weight.zeros is None else replace(weight, zeros=(weight.zeros + 1) & 2**weight.grid.bits - 1)
 
 
 def scales_shifted(weight):
@@ -33,12 +33,12 @@ def zeros_ignored(weight):
 def bf16_read_as_fp16(weight):
     if weight.scales.dtype != BF16:
         return weight
-    return replace(weight, scheme=replace(weight.scheme, scale_dtype="fp16"), scales=weight.scales.view(np.float16))
+    return replace(weight, grid=replace(weight.grid, scale_dtype="fp16"), scales=weight.scales.view(np.float16))
 
 
 def short_group_dropped(weight):
     scales = weight.scales.copy()
-    scales[:, weight.k // weight.scheme.group_size :] = 0
+    scales[:, weight.k // weight.grid.group_size :] = 0
     return replace(weight, scales=scales)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from tests import ggufs
 from woqtool.evaluation.divergence import Passage, Reference, measure
-from woqtool.evaluation.targets.opening import open_target
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.opening import open_target
 
 GPT2, SMOL = "GPT-2", "SmolLM2-135M-Instruct"
 MODELS = {SMOL: "HuggingFaceTB/SmolLM2-135M-Instruct", GPT2: "openai-community/gpt2"}

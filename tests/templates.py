@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from woqtool.engine.chat_format import ChatFormat
-from woqtool.engine.tokenizer import EmbeddedTokenizer
+from woqtool.tokenization.chat_format import ChatFormat
+from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 PUBLISHED = sorted(path.stem for path in Path(SOURCE, "models/templates").glob("*.jinja")) if SOURCE else []

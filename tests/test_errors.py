@@ -103,8 +103,8 @@ def test_piped_tables_fit_100_columns_and_keep_names_whole(woq, llama, packed):
 
 
 def test_what_is_far_too_long_is_refused_without_tokenizing_it_all(woq, packed, monkeypatch):
-    from woqtool.engine.tokenizer import EmbeddedTokenizer
     from woqtool.evaluation.fidelity import default_text, make_windows
+    from woqtool.tokenization.embedded import EmbeddedTokenizer
 
     lengths, encode = [], EmbeddedTokenizer.encode
     monkeypatch.setattr(

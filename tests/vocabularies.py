@@ -19,7 +19,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 from transformers.tokenization_utils_base import generate_merges
 
 from tests import families, tiny
-from woqtool.formats.gguf.header import read_header
+from woqtool.storage.gguf.header import read_header
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 MODELS = Path(SOURCE or ".", "models")

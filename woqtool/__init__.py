@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from woqtool.errors import InputError, MachineError, WoqError
+from woqtool.base.errors import InputError, MachineError, WoqError
 
 if TYPE_CHECKING:
     from woqtool.api import evaluate, export, import_checkpoint, load, quantize, run_recipe
-    from woqtool.evaluation.evaluate import Evaluation
+    from woqtool.engines.generation import Generation, Generator
     from woqtool.gate.report import RunReport
-    from woqtool.generation import Generation, Generator
+    from woqtool.pipeline.evaluate import Evaluation
     from woqtool.pipeline.export import ExportResult
     from woqtool.pipeline.quantize import QuantizeResult
 
@@ -35,6 +35,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """They are imported when they are first used, so that `import woqtool` is quick."""
     if name in __all__:
-        module = "generation" if name in ("Generation", "Generator") else "api"
+        module = "engines.generation" if name in ("Generation", "Generator") else "api"
         return getattr(import_module(f"woqtool.{module}"), name)
     raise AttributeError(f"module 'woqtool' has no attribute {name!r}")

@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from woqtool.calls import public
-from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
-from woqtool.errors import InputError
-from woqtool.evaluation.evaluate import Evaluation, evaluate_model
+from woqtool.base.calls import public
+from woqtool.base.errors import InputError
+from woqtool.base.option import as_tuple, select, take, with_keywords
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.gate.report import RunReport
-from woqtool.option import as_tuple, select, take, with_keywords
+from woqtool.pipeline.evaluate import Evaluation, evaluate_model
 from woqtool.pipeline.export import ExportResult, export_checkpoint
 from woqtool.pipeline.importing import import_model
 from woqtool.pipeline.quantize import QuantizeResult, quantize_model
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH, Checkpoint
 
 
 @public
@@ -84,8 +84,8 @@ def load(path: str | Path = DEFAULT_PATH, **options: Any) -> Any:
     runtime = RuntimeOptions(**options).resolve()
     checkpoint = Checkpoint(path)
 
-    from woqtool.models.assets import Assets
-    from woqtool.models.loading import load_checkpoint
+    from woqtool.engines.torch.loading import load_checkpoint
+    from woqtool.sources.assets import Assets
 
     assets = Assets(checkpoint.files(), str(path))
     model = load_checkpoint(checkpoint, assets, runtime)

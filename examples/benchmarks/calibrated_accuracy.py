@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from woqtool.cache import Cache
+from woqtool.base.cache import Cache
+from woqtool.data.files import read_text
 from woqtool.evaluation.batching import logit_chunks
-from woqtool.evaluation.data import read_text
 from woqtool.evaluation.fidelity import make_windows
 from woqtool.evaluation.harness import prepare_tasks
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets.opening import open_target
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.opening import open_target
 
 TASK = "lambada_openai"
 

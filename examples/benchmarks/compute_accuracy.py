@@ -8,11 +8,11 @@ import torch
 import transformers
 
 import woqtool
-from woqtool.checkpoint.reader import Checkpoint
+from woqtool.engines.choice import load_checkpoint_engine
 from woqtool.evaluation import builtin, divergence
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.models.engines import load_checkpoint_engine
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 PROMPT = "The history of the telescope begins"
 

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 import woqtool
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.models.engines import load_checkpoint_engine
+from woqtool.engines.choice import load_checkpoint_engine
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 WINDOW, WINDOWS = 256, 4

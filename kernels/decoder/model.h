@@ -1,4 +1,4 @@
-// A decoder-only transformer as data. No model family is named here: woqtool/engine/native/families.py fills this in.
+// A decoder-only transformer as data. No model family is named here: woqtool/families/ fills this in.
 #pragma once
 
 #include <algorithm>

@@ -15,7 +15,7 @@ using device::Device;
 using device::kLanes;
 using device::Linear;
 
-// woqtool/engine/sycl.py refuses a module that was built for another.
+// woqtool/runtime/sycl.py refuses a module that was built for another.
 constexpr int kInterface = 2;
 
 nb::list describe_devices() {
@@ -124,7 +124,7 @@ class Scratch {
 
 void translate(const std::exception_ptr& error, void* /*payload*/) {
   const auto raise = [](const std::exception& cause) {
-    const nb::object type = nb::module_::import_("woqtool.errors").attr("MachineError");
+    const nb::object type = nb::module_::import_("woqtool.base.errors").attr("MachineError");
     PyErr_Format(type.ptr(), "The SYCL device failed: %.300s. Check it with `woq doctor`.", cause.what());
   };
   try {

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from woqtool.bench import limits, model
-from woqtool.engine.native.cpu import NativeEngine
-from woqtool.models.torch_engine import TorchEngine
+from woqtool.engines.native.cpu import NativeEngine
+from woqtool.engines.torch.engine import TorchEngine
 
 
 @pytest.fixture(autouse=True)

@@ -12,16 +12,16 @@ import torch
 import transformers
 
 from tests import tiny
-from woqtool.cache import Cache
+from woqtool.base.cache import Cache
+from woqtool.base.errors import InputError, MachineError
 from woqtool.calibration.text import bundled_documents, cut_windows, open_documents
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.native.cpu import NativeEngine
-from woqtool.errors import InputError, MachineError
-from woqtool.models.locate import locate
-from woqtool.models.source import SourceModel
+from woqtool.engines.native.cpu import NativeEngine
+from woqtool.locations.locate import locate
 from woqtool.pipeline import self_text
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 TEXTS = tiny.sentences(12)
 

@@ -6,7 +6,7 @@ import pytest
 import woqtool
 from tests import templates, tiny
 from woqtool.cli import chat as command
-from woqtool.engine.native.cpu import NativeEngine
+from woqtool.engines.native.cpu import NativeEngine
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests import oracles
-from woqtool.checkpoint.reader import Checkpoint
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 
 @pytest.mark.parametrize(

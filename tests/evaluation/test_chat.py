@@ -12,7 +12,7 @@ import transformers
 
 import woqtool
 from tests import oracles, tiny
-from tests.gate.test_audit import with_template
+from tests.audit.test_audit import with_template
 from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.harness_model import HarnessModel
 from woqtool.evaluation.settings import EvalSettings

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import woqtool
 from tests import oracles, tiny
+from woqtool.engines.torch import engine as torch_engine
 from woqtool.evaluation import batching
 from woqtool.evaluation.fidelity import default_text, make_windows
-from woqtool.models import torch_engine
 
 
 @pytest.mark.parametrize("streamed", [False, True])

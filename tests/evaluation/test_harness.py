@@ -10,8 +10,8 @@ from lm_eval.tasks import TaskManager
 
 import woqtool
 from tests import oracles, tiny
-from woqtool.evaluation.data import read_records
-from woqtool.models import torch_engine
+from woqtool.data.files import read_records
+from woqtool.engines.torch import engine as torch_engine
 
 TASKS = {
     "last_word": {

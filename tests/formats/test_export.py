@@ -13,8 +13,8 @@ from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQCon
 
 import woqtool
 from tests import oracles, tiny
-from woqtool.checkpoint.reader import Checkpoint
 from woqtool.formats import shards
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 IDS = torch.arange(1, 40)[None]
 EXPERTS = {
@@ -84,7 +84,7 @@ def test_mixed_widths_where_names_on_disk_differ(tmp_path, monkeypatch):
 
 def test_mixed_widths_in_shards(llama, tmp_path, monkeypatch):
     path = woqtool.quantize(llama, target_bits=4.2, samples=2, seq_len=32).path
-    assert len({layer.scheme.bits for layer in Checkpoint(path).layers.values()}) > 2
+    assert len({layer.grid.bits for layer in Checkpoint(path).layers.values()}) > 2
     monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
     result = woqtool.export(path, "out", format="compressed-tensors")
     assert len(list(result.path.glob("model-*"))) > 2 and "dequantize=True" in " ".join(result.notes)

@@ -9,7 +9,7 @@ import torch
 import woqtool
 from tests import oracles, tiny
 from tests.formats.test_export import EXPERTS, IDS, assert_stock_transformers_loads
-from woqtool.checkpoint.reader import Checkpoint
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 
 def write_gptq(source, folder, bits=4, stored_as="gptq", declared=None, act_order=False, grid="asym"):

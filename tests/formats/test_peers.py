@@ -11,7 +11,7 @@ import torch
 import woqtool
 from tests import oracles, tiny
 from tests.formats.test_import import assert_values
-from woqtool.checkpoint.reader import Checkpoint
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 pytestmark = pytest.mark.peers
 OURS = [(bits, scheme) for bits in (2, 3, 4, 8) for scheme in ("sym", "asym")]

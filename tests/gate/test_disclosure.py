@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from woqtool.evaluation.diagnosis.finding import Audit
-from woqtool.evaluation.targets.checkpoint import CheckpointTarget
+from woqtool.audit.finding import Audit
+from woqtool.base.text import without_locations
 from woqtool.formats.card import gguf_card
-from woqtool.text import without_locations
+from woqtool.targets.checkpoint import CheckpointTarget
 
 SECRET = "quokka"
 

@@ -12,9 +12,9 @@ import yaml
 
 import woqtool
 from tests import faults, oracles, tiny
-from woqtool.checkpoint.reader import Checkpoint
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import COMPUTES
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 REAL_MODEL = os.environ.get("WOQ_TEST_MODEL")
 GROUP_SIZE = 512 if REAL_MODEL else 64  # leaves a short group in all but the MLP's second layer
@@ -82,7 +82,7 @@ def test_bf16_scales_read_as_fp16(woq, locked, monkeypatch):
 
 def test_the_short_last_group_dropped_on_one_isa(woq, locked, monkeypatch):
     faults.break_kernel(monkeypatch, faults.short_group_dropped, lambda isa, compute: isa == BEST_ISA)
-    short = [name for name, layer in locked[1].items() if layer.k % layer.scheme.group_size]
+    short = [name for name, layer in locked[1].items() if layer.k % layer.grid.group_size]
     assert 0 < len(short) < len(linears(locked[1]))
     findings = assert_caught(woq, locked[0], "kernel", short, "last_group_dropped")
     assert BEST_ISA == "scalar" or "scalar int8" in findings[0]["message"]

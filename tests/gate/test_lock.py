@@ -7,8 +7,8 @@ import pytest
 
 import woqtool
 from tests import faults
-from tests.engine.native.test_cpu import TOKENS, native, save
-from woqtool.engine.native.cpu import NativeEngine
+from tests.engines.native.test_cpu import TOKENS, native, save
+from woqtool.engines.native.cpu import NativeEngine
 from woqtool.gate.lock import read_lock
 from woqtool.runtime.hardware import usable_isas
 

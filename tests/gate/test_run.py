@@ -10,11 +10,11 @@ import yaml
 
 import woqtool
 from tests import faults, oracles, tiny
-from woqtool import cache
+from woqtool.base import cache
+from woqtool.engines.torch.engine import TorchEngine
 from woqtool.evaluation import builtin
 from woqtool.gate.lock import Lock, read_lock
 from woqtool.gate.results import Results
-from woqtool.models.torch_engine import TorchEngine
 from woqtool.runtime import hardware
 
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import woqtool
 from tests import tiny
-from woqtool.checkpoint.format import Layer
-from woqtool.checkpoint.summary import bits_per_weight
 from woqtool.methods.mixed_bits.allocation import allocate
 from woqtool.methods.mixed_bits.widths import at_width
 from woqtool.quant.scheme import BITS, Scheme
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.summary import bits_per_weight
 
 
 @pytest.fixture(scope="module")
@@ -27,13 +27,13 @@ def uneven(tmp_path_factory):
 def test_the_choice_is_the_best_that_fits(seed, target):
     random = np.random.default_rng(seed)
     layers = [
-        Layer(f"b.{i}.out", int(random.integers(1, 5)) * 32, 64, Scheme(4, 32, False, "bf16"), "rtn", "linear")
+        PackedLayer(f"b.{i}.out", int(random.integers(1, 5)) * 32, 64, Scheme(4, 32, False, "bf16"), "rtn", "linear")
         for i in range(4)
     ]
     costs = {layer.name: random.lognormal(0, 2) * 4.0 ** -np.array(BITS) for layer in layers}
 
     def loss(chosen):
-        return sum(costs[layer.name][BITS.index(layer.scheme.bits)] for layer in chosen)
+        return sum(costs[layer.name][BITS.index(layer.grid.bits)] for layer in chosen)
 
     every = [list(map(at_width, layers, widths)) for widths in itertools.product(BITS, repeat=4)]
     forms = {layer.name: [at_width(layer, bits) for bits in BITS] for layer in layers}

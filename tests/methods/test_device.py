@@ -10,8 +10,8 @@ from woqtool import _native
 from woqtool.calibration import network
 from woqtool.calibration.products import Gram, Products
 from woqtool.calibration.workspace import Workspace
-from woqtool.checkpoint.reader import Checkpoint
 from woqtool.pipeline import calibrate as pipeline
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 FIRST = "model.layers.0.self_attn.q_proj"
 ELSEWHERE, HOST = torch.device("meta"), torch.device("cpu")

@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 
 from tests import faults, oracles
-from woqtool.checkpoint.format import Layer
-from woqtool.checkpoint.writer import CheckpointWriter
-from woqtool.evaluation.diagnosis.weights import WeightCheck
+from woqtool.audit.weights import WeightCheck
 from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import from_codes
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.checkpoint.plan import CheckpointWriter
 
 LAYER = "model.layers.1.self_attn.o_proj"
 
 
 def transposed(weight):
-    scheme = weight.scheme
+    scheme = weight.grid
     codes, scales, zeros = oracles.round_to_nearest(
         weight.dequantize().T, scheme.bits, scheme.group_size, "asym", "fp32"
     )
@@ -49,7 +49,7 @@ def test_a_channel_shrunk_to_almost_nothing_is_no_fault_and_a_lost_layer_is(meth
     )
     errors = []
     for values in (stored, 0 * stored, np.roll(stored, 1, axis=0)):
-        check = WeightCheck(Layer("", 64, 64, Scheme(2, 32, False, "bf16"), method, "linear"), "full")
+        check = WeightCheck(PackedLayer("", 64, 64, Scheme(2, 32, False, "bf16"), method, "linear"), "full")
         check.add(source, values)
         errors.append(check.relative_error)
     assert errors[0] < 0.5 and min(errors[1:]) > 0.95
@@ -62,7 +62,7 @@ def test_a_layer_that_calibration_moved_by_its_whole_size_is_no_fault_and_a_doub
     scheme = Scheme(8, 32, True, "fp16")
     for values, is_sound in ((source + noise, True), (2 * source, False), (noise, False), (0.2 * source, False)):
         weight = from_codes(scheme, *oracles.round_to_nearest(values, 8, 32, "full", "fp32"))
-        check = WeightCheck(Layer("", 64, 64, scheme, "gptq", "linear"), "full")
+        check = WeightCheck(PackedLayer("", 64, 64, scheme, "gptq", "linear"), "full")
         check.add(source, weight.dequantize())
         with np.errstate(all="ignore"):
             assert (check.verdict(weight, source.__getitem__) is None) == is_sound

@@ -7,11 +7,11 @@ import torch
 
 import woqtool
 from tests import oracles, tiny
-from woqtool.checkpoint.reader import Checkpoint
 from woqtool.methods.gptq import solve as gptq
 from woqtool.methods.tuned import solve as tuned
 from woqtool.methods.tuned.learner import learner_of
 from woqtool.pipeline import calibrate as pipeline
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 
 def plain(model, **options):
@@ -45,7 +45,7 @@ def test_plain_rounding_to_few_bits_points_to_quick(woq, llama):
 
 
 def test_a_model_whose_blocks_cannot_be_run_apart(llama, calibrate, divergence, monkeypatch, caplog):
-    monkeypatch.setattr("woqtool.models.blocks._same", lambda *_: False)
+    monkeypatch.setattr("woqtool.engines.torch.blocks._same", lambda *_: False)
     path = calibrate(llama, method="tuned", seq_len=32, samples=12)
     assert "can't be run apart" in caplog.text and divergence(llama, path) < 0.9 * divergence(llama, plain(llama))
 

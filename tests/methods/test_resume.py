@@ -8,14 +8,14 @@ import pytest
 
 import woqtool
 from tests import tiny
-from woqtool.cache import Cache
+from woqtool.base.cache import Cache
 from woqtool.calibration.workspace import Workspace
-from woqtool.checkpoint.reader import Checkpoint
 from woqtool.methods.gptq import solve as gptq
 from woqtool.methods.gptq.block_solver import BlockSolver
 from woqtool.methods.tuned import solve as tuned
 from woqtool.pipeline import calibrate as pipeline
 from woqtool.pipeline import self_text
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 SMALL = {"samples": 6, "seq_len": 32}
 

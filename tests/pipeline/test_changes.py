@@ -8,9 +8,9 @@ import pytest
 
 import woqtool
 from tests import tiny
-from woqtool.checkpoint.writer import CheckpointWriter
 from woqtool.gate import results
 from woqtool.methods.gptq.block_solver import BlockSolver
+from woqtool.storage.checkpoint.plan import CheckpointWriter
 
 GPTQ = ("--method", "gptq", "--samples", 2, "--seq-len", 16)
 
@@ -87,7 +87,7 @@ def test_an_output_that_appears_meanwhile_is_kept_and_so_is_the_work(woq, model,
     ("format", "theirs", "ours"), [("gguf", "out", "out-2"), ("dense", "out/README.md", "out/woq-result")]
 )
 def test_an_export_keeps_what_appears_meanwhile_even_with_force(woq, packed, monkeypatch, format, theirs, ours):
-    from woqtool.checkpoint.reader import Checkpoint
+    from woqtool.storage.checkpoint.reader import Checkpoint
 
     def appear():
         Path(theirs).parent.mkdir(exist_ok=True)

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from tests import tiny
-from woqtool.errors import MachineError
-from woqtool.models.blocks import Whole
-from woqtool.models.locate import locate
-from woqtool.models.source import SourceModel
+from woqtool.base.errors import MachineError
+from woqtool.engines.torch.blocks import Whole
+from woqtool.locations.locate import locate
 from woqtool.pipeline import calibrate
 from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.sources.source import SourceModel
 
 GPTQ = ("--method", "gptq", "--samples", 32, "--seq-len", 32)
 

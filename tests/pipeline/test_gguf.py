@@ -11,16 +11,16 @@ import transformers
 import woqtool
 from tests import ggufs, oracles, tiny
 from woqtool.evaluation.fidelity import default_text
-from woqtool.evaluation.targets.opening import open_target
-from woqtool.formats.gguf.mixes import MIXES
-from woqtool.formats.gguf.types import TYPES
-from woqtool.models.locate import locate
-from woqtool.models.source import SourceModel
+from woqtool.locations.locate import locate
 from woqtool.pipeline.inspecting import inspect_model
 from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.write import write_file
+from woqtool.quant.block_types import TYPES
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.source import SourceModel
+from woqtool.storage.gguf.mixes import MIXES
+from woqtool.targets.opening import open_target
 
 RUNTIME = RuntimeOptions().resolve()
 

@@ -9,9 +9,9 @@ import pytest
 
 import woqtool
 from tests import oracles, tiny
-from woqtool.checkpoint import container
-from woqtool.checkpoint.writer import CheckpointWriter
 from woqtool.runtime.hardware import usable_isas
+from woqtool.storage import safetensors as container
+from woqtool.storage.checkpoint.plan import CheckpointWriter
 
 
 def test_the_bytes_depend_on_neither_isa_nor_threads_nor_chunks(llama, monkeypatch):
@@ -103,8 +103,8 @@ def test_a_failure_leaves_the_older_file_and_nothing_else(woq, llama, tmp_path, 
 def test_after_kill_9_the_older_file_survives_and_the_next_run_tidies_up(llama, tmp_path):
     (output := tmp_path / "packed.safetensors").write_text("older")
     dying = (
-        "import os, pathlib, woqtool.files\n"
-        "with woqtool.files.atomic_write(pathlib.Path('packed.safetensors')) as file:\n"
+        "import os, pathlib, woqtool.base.files\n"
+        "with woqtool.base.files.atomic_write(pathlib.Path('packed.safetensors')) as file:\n"
         "    file.write(b'half'), file.flush(), os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", dying]).returncode == -signal.SIGKILL

@@ -7,9 +7,9 @@ import torch
 
 import woqtool
 from tests import ggufs, tiny
-from woqtool.evaluation.diagnosis.gguf_weights import WeightAudit
-from woqtool.evaluation.targets.opening import open_target
+from woqtool.audit.gguf.weights import WeightAudit
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.opening import open_target
 
 LAYER = "model.layers.1.mlp.down_proj"
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests import oracles
 from woqtool import _native
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
 from woqtool.quant import packing
 from woqtool.quant.floats import FLOAT_TYPES, to_float32
 from woqtool.quant.rounding import round_to_nearest

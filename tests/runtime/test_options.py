@@ -11,8 +11,8 @@ import yaml
 
 from tests import faults
 from woqtool import _native
-from woqtool.errors import InputError, MachineError
-from woqtool.progress import notice_once
+from woqtool.base.errors import InputError, MachineError
+from woqtool.base.progress import notice_once
 from woqtool.runtime import hardware, selftest
 from woqtool.runtime.options import ISAS, RuntimeOptions
 

@@ -5,16 +5,16 @@ import types
 import pytest
 import transformers
 
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.checkpoint.format import Layer
-from woqtool.engine.native import config as native_config
-from woqtool.engine.native.sycl_memory import plan_memory
-from woqtool.models.assets import Assets
-from woqtool.models.structure import Structure
+from woqtool.engines.native.sycl_memory import plan_memory
+from woqtool.families import decoder as native_config
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.quant.floats import BF16
 from woqtool.runtime import sycl
 from woqtool.runtime.options import Runtime
+from woqtool.sources.assets import Assets
+from woqtool.sources.structure import Structure
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.safetensors import TensorSpec
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_llama_2_7b_is_planned_in_under_5_gb(kv_cache, expected):
     structure = Structure(Assets({"config.json": config.to_json_string().encode()}, "7B"))
     settings = QuantizeSettings(group_size=128)
     layers = {
-        name: Layer(name, site.n, site.k, settings.scheme_for(site.role, site.k), "rtn", site.role)
+        name: PackedLayer(name, site.n, site.k, settings.scheme_for(site.role, site.k), "rtn", site.role)
         for name, site in structure.sites.items()
     }
     assert sum(layer.n * layer.k for layer in layers.values()) == pytest.approx(6.74e9, rel=1e-3)

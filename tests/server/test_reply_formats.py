@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.server.conftest import TEMPLATE
-from woqtool.engine.reply_formats import reply_format
-from woqtool.models.readers import TemplateReader
+from woqtool.engines.readers import TemplateReader
+from woqtool.tokenization.reply_formats import reply_format
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 FUNCTION = {

@@ -14,11 +14,11 @@ import pytest
 from pydantic import Field
 
 from tests.templates import byte_level, chat_format, published, with_own_marks
-from woqtool.engine.text_stream import decode
 from woqtool.server.chat_task import answer_rules, conversation_of, format_constraint
 from woqtool.server.errors import ApiError
 from woqtool.server.schema import ChatRequest
 from woqtool.server.vocabulary import Vocabulary
+from woqtool.tokenization.text_stream import decode
 
 HELLO = [{"role": "user", "content": "Hello"}]
 Colour = enum.StrEnum("Colour", ["red", "green"])

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from woqtool.errors import MachineError
+from woqtool.base.errors import MachineError
 from woqtool.runtime import sycl
 
 REQUIRED = os.environ.get("WOQ_TEST_DEVICE")  # when it is set, nothing here may skip

@@ -7,9 +7,9 @@ import torch
 
 import woqtool
 from tests import families, faults, oracles, tiny
-from tests.engine.native.test_cpu import LENGTH, MODELS, TOKENS, in_pieces, native, save
-from woqtool.engine.interface import Decoding
-from woqtool.engine.sampling import Sampling
+from tests.engines.native.test_cpu import LENGTH, MODELS, TOKENS, in_pieces, native, save
+from woqtool.engines.interface import Decoding
+from woqtool.engines.sampling import Sampling
 from woqtool.runtime import device_matrix, sycl
 
 GREEDY = Sampling().to_transformers()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests import oracles
-from woqtool.errors import MachineError
+from woqtool.base.errors import MachineError
 from woqtool.quant.floats import from_float32, to_float32
 from woqtool.quant.scheme import BITS, Scheme
 from woqtool.quant.weight import from_codes

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from woqtool.base.progress import notice, progress
 from woqtool.bench import limits, peers
 from woqtool.bench.peers import Contender
-from woqtool.checkpoint.format import Layer
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.progress import notice, progress
 from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import hardware
 from woqtool.runtime.options import Runtime, RuntimeOptions
+from woqtool.storage.checkpoint.format import PackedLayer
 
 STREAMED_ROWS = 16  # up to here, memory can be the limit, so the weights must not stay in the cache
 SETTLE_SECONDS = 0.01  # for the last contender's threads to stop spinning
@@ -77,7 +77,7 @@ def _random_weight(k: int, n: int, settings: QuantizeSettings, runtime: Runtime)
 
 
 def _file_bytes(weight: QuantizedWeight) -> int:
-    return Layer("", weight.n, weight.k, weight.scheme, "rtn", "linear").nbytes
+    return PackedLayer("", weight.n, weight.k, weight.grid, "rtn", "linear").nbytes
 
 
 def _time_weights(
@@ -95,9 +95,9 @@ def _time_weights(
                 "m": m,
                 "k": weight.k,
                 "n": weight.n,
-                "bits": weight.scheme.bits,
-                "scheme": weight.scheme.name,
-                "group_size": weight.scheme.group_size,
+                "bits": weight.grid.bits,
+                "scheme": weight.grid.name,
+                "group_size": weight.grid.group_size,
                 "compute": runtime.compute,
                 "device": runtime.device,
                 "ops_per_s": 2 * m * weight.n * weight.k / typical,

@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 import psutil
 
+from woqtool.base.errors import InputError, Unsupported
+from woqtool.base.option import require, whole
+from woqtool.base.progress import progress
 from woqtool.bench import limits
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.engine.interface import Decoding, Engine, Tokens
-from woqtool.engine.native.config import read_decoder_config
-from woqtool.engine.native.cpu import NativeEngine
-from woqtool.engine.native.specs import ExpertsSpec
-from woqtool.errors import InputError, Unsupported
-from woqtool.models.engines import load_checkpoint_engine
-from woqtool.option import require, whole
-from woqtool.progress import progress
+from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.engines.interface import Decoding, Engine
+from woqtool.engines.native.config import read_decoder_config
+from woqtool.engines.native.cpu import NativeEngine
+from woqtool.families.specs import ExpertsSpec
 from woqtool.runtime import hardware, sycl
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.summary import bits_per_weight
+from woqtool.tokenization.interface import Tokens
 
 MOST_SEQUENCES = 256
 

@@ -36,8 +36,8 @@ def torch_dense(weight: QuantizedWeight, dtype: torch.dtype, total_bytes: int) -
 
 
 def torch_int4(weight: QuantizedWeight, total_bytes: int) -> Contender | None:
-    group = weight.scheme.group_size
-    if weight.scheme.bits != 4 or group not in (32, 64, 128, 256) or weight.k % group or weight.n % 16:
+    group = weight.grid.group_size
+    if weight.grid.bits != 4 or group not in (32, 64, 128, 256) or weight.k % group or weight.n % 16:
         return None
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.from_numpy(weight.codes()).int(), 1)
     scales = to_float32(weight.scales)
@@ -58,7 +58,7 @@ def has_onnx_runtime() -> bool:
 
 def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Contender | None:
     """MatMulNBits on its int8 path. All the copies are nodes of one graph, as a model's layers would be."""
-    scheme = weight.scheme
+    scheme = weight.grid
     if (
         not has_onnx_runtime()
         or scheme.bits == 3

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from woqtool.calibration.network import Weight
 from woqtool.calibration.products import Gram, Products, Rows
-from woqtool.models.site import Site
+from woqtool.sources.site import Site
 
 ROUNDED_BLOCKS = (32, 256)  # llama.cpp rounds a packed weight's inputs to 8 bits, in blocks of the weight's own size
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from woqtool.calibration.network import Network
 from woqtool.calibration.workspace import Workspace
-from woqtool.formats.gguf.blocks import AnyWeight
-from woqtool.formats.gguf.types import AnyLayer
+from woqtool.quant.block_types import AnyLayer
+from woqtool.quant.blocks import AnyWeight
 
 # A reader for each layer that was solved. The others get plain rounding.
 Solution = Mapping[str, Callable[[], AnyWeight]]

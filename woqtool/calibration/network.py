@@ -10,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from woqtool.base.progress import notice
 from woqtool.calibration.products import Dense, Products, Rows
-from woqtool.formats.gguf.blocks import AnyWeight, round_blocks
-from woqtool.formats.gguf.types import AnyLayer, BlockLayer
-from woqtool.models.blocks import Whole, find_blocks
-from woqtool.models.loading import load_with
-from woqtool.models.site import Site
-from woqtool.models.source import SourceModel
-from woqtool.models.tensors import to_torch
-from woqtool.progress import notice
+from woqtool.engines.torch.blocks import Whole, find_blocks
+from woqtool.engines.torch.loading import load_with
+from woqtool.quant.block_types import AnyLayer, BlockLayer
+from woqtool.quant.blocks import AnyWeight, round_blocks
 from woqtool.quant.rounding import round_to_nearest
+from woqtool.sources.site import Site
+from woqtool.sources.source import SourceModel
+from woqtool.sources.tensors import to_torch
 
 LOGIT_ELEMENTS = 1 << 22  # at a time: they stay in the cache, and off the system's allocator
 
@@ -92,7 +92,7 @@ class Network:
         values, products = self._source_rows(layer.name, rows), self.products
         if isinstance(layer, BlockLayer):
             return round_blocks(layer.name, values, layer.kind, products.isa, products.team)
-        return round_to_nearest(layer.name, values, layer.scheme, sym_range, products.isa, products.team)
+        return round_to_nearest(layer.name, values, layer.grid, sym_range, products.isa, products.team)
 
     def token_runs(self, hidden: Tensor) -> list[slice]:
         """As many tokens as should have their logits at once."""

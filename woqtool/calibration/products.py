@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from woqtool import _native
-from woqtool.errors import Lacking
+from woqtool.base.errors import Lacking
 from woqtool.runtime.options import Runtime
 
 Prepared = Tensor | _native.Operand

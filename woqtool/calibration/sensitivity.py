@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from woqtool.base.progress import progress
 from woqtool.calibration.effect import Effect, Watched
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Weight
-from woqtool.progress import progress
 
 SWEPT_TOKENS = 6144
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from woqtool.calibration.network import Network
-from woqtool.checkpoint.format import EXPERTS
-from woqtool.models.blocks import extra_outputs, main_output
+from woqtool.engines.torch.blocks import extra_outputs, main_output
+from woqtool.storage.checkpoint.format import EXPERTS
 
 
 @dataclass

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.engine.chat import FIXED_DATE, Message, render_chat
-from woqtool.engine.chat_format import RecordedChats
-from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
-from woqtool.errors import InputError, first_line
-from woqtool.evaluation.data import RECORD_SUFFIXES, read_plain, read_records
-from woqtool.evaluation.records import SHAPES, Conversation, field_names, has_question, read_record
-from woqtool.progress import notice, notice_once
-from woqtool.text import counted
+from woqtool.base.errors import InputError, first_line
+from woqtool.base.progress import notice, notice_once
+from woqtool.base.text import counted
+from woqtool.data.files import RECORD_SUFFIXES, read_plain, read_records
+from woqtool.data.records import SHAPES, Conversation, field_names, has_question, read_record
+from woqtool.tokenization.chat import FIXED_DATE, Message, render_chat
+from woqtool.tokenization.chat_format import RecordedChats
+from woqtool.tokenization.interface import Tokenizer, added_prefix, leading_tokens
 
 FILE_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".md", ".gz")
 MOST_EMPTY_RECORDS = 100_000  # in a row: a Hub data set may never end
@@ -44,7 +44,7 @@ def calibration_file(calibration: str) -> Path:
 
 def open_documents(calibration: str) -> Iterable[Document]:
     if not is_file_name(calibration):
-        from woqtool.models.hub import stream_dataset
+        from woqtool.locations.hub import stream_dataset
 
         return _documents(stream_dataset(calibration), calibration)
     path = calibration_file(calibration)

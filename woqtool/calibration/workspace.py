@@ -13,14 +13,14 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from woqtool import checksummed
-from woqtool.checkpoint.container import as_bytes
-from woqtool.errors import MachineError
-from woqtool.formats.gguf.blocks import AnyWeight, BlockWeight
-from woqtool.formats.gguf.types import AnyLayer, BlockLayer
-from woqtool.progress import notice_once
+from woqtool.base import checksummed
+from woqtool.base.errors import MachineError
+from woqtool.base.progress import notice_once
+from woqtool.quant.block_types import AnyLayer, BlockLayer
+from woqtool.quant.blocks import AnyWeight, BlockWeight
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.safetensors import as_bytes
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Workspace:
         saved = self.load(name)
         if isinstance(layer, BlockLayer):
             return BlockWeight(layer.kind, *(saved[place] for place in sorted(saved)))
-        scheme = layer.scheme
+        scheme = layer.grid
         scales = saved["scales"].view(FLOAT_TYPES[scheme.scale_dtype])
         return QuantizedWeight(scheme, layer.k, saved["packed"], scales, None if scheme.symmetric else saved["zeros"])
 

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.errors import InputError
+from woqtool.base.option import require, whole
+from woqtool.base.text import describe_runtime, human_bytes
 from woqtool.cli import options
 from woqtool.cli.output import print_facts, print_json, print_table, say
-from woqtool.errors import InputError
-from woqtool.option import require, whole
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
-from woqtool.text import describe_runtime, human_bytes
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 # K and N of the attention projection and of the MLP's two.
 SHAPES = {

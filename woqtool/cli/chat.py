@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.errors import InputError
+from woqtool.base.option import options_of, take
+from woqtool.base.progress import notice, status
 from woqtool.cli import options
 from woqtool.cli.output import show_written
-from woqtool.engine.prompts import TooLong
-from woqtool.engine.sampling import GenerationOptions
-from woqtool.errors import InputError
-from woqtool.option import options_of, take
-from woqtool.progress import notice, status
+from woqtool.engines.sampling import GenerationOptions
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
+from woqtool.tokenization.prompts import TooLong
 
 if TYPE_CHECKING:
-    from woqtool.generation import Generator
+    from woqtool.engines.generation import Generator
 
 ANSWER_TOKENS = 2048
 HELP = "Ctrl-C stops an answer. End a line with \\ to go on writing. /clear starts again, and /exit or Ctrl-D leaves."
@@ -31,7 +31,7 @@ def chat(
     **given: Any,
 ) -> None:
     """Talk to a checkpoint in the terminal. It samples as the model's own config says."""
-    from woqtool.generation import Generator
+    from woqtool.engines.generation import Generator
 
     chosen = {name: value for name, value in take(given, GenerationOptions).items() if value is not None}
     GenerationOptions(**chosen)  # checked before the model is loaded

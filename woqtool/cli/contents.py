@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from woqtool.base.text import human_bytes, some_of
 from woqtool.cli.output import print_table
-from woqtool.text import human_bytes, some_of
 
 
 def source_name(source: dict[str, Any]) -> str:

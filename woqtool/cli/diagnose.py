@@ -3,12 +3,12 @@ from typing import Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.text import counted, describe_runtime
 from woqtool.cli import options
 from woqtool.cli.output import print_json, say
 from woqtool.cli.run import show
 from woqtool.runtime.options import RuntimeOptions
-from woqtool.text import counted, describe_runtime
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 
 @options.with_flags(options.RUNTIME)
@@ -24,8 +24,8 @@ def diagnose(
     chosen = RuntimeOptions(**given)
     chosen.resolve()
 
-    from woqtool.evaluation.targets.opening import open_stored
     from woqtool.gate.reports import tables
+    from woqtool.targets.opening import open_stored
 
     target = open_stored(path)
     target.require_engine(chosen)

@@ -2,10 +2,10 @@ from typing import Any
 
 import typer
 
+from woqtool.base.text import human_bytes
 from woqtool.cli import options
 from woqtool.cli.output import print_facts, print_json, say
 from woqtool.runtime.doctor import examine
-from woqtool.text import human_bytes
 
 
 def doctor(json: options.Json = False, debug: options.Debug = False) -> None:

@@ -3,17 +3,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.option import select
+from woqtool.base.text import describe_runtime, describe_tested, figure
 from woqtool.cli import options
 from woqtool.cli.output import print_json, print_table, say
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.settings import LIMITS, EvalSettings, assign_data
-from woqtool.option import select
-from woqtool.text import describe_runtime, describe_tested, figure
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 if TYPE_CHECKING:
-    from woqtool.evaluation.evaluate import Evaluation
+    from woqtool.pipeline.evaluate import Evaluation
 
 
 @options.with_flags(select(EvalSettings), options.RUNTIME)

@@ -3,13 +3,13 @@ from typing import Annotated
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.option import one_of
+from woqtool.base.text import human_bytes
 from woqtool.cli import options
 from woqtool.cli.output import print_json, say, say_next
 from woqtool.formats.table import FORMATS
-from woqtool.option import one_of
 from woqtool.quant.floats import FLOAT_TYPES
-from woqtool.text import human_bytes
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 
 def export(

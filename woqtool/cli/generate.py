@@ -4,15 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.errors import InputError
+from woqtool.base.option import select, take
+from woqtool.base.progress import notice, status
+from woqtool.base.text import describe_runtime
 from woqtool.cli import options
 from woqtool.cli.output import print_json, show_written
-from woqtool.engine.prompts import MAX_PROMPT_CHARACTERS
-from woqtool.engine.sampling import GenerationOptions
-from woqtool.errors import InputError
-from woqtool.option import select, take
-from woqtool.progress import notice, status
-from woqtool.text import describe_runtime
+from woqtool.engines.sampling import GenerationOptions
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
+from woqtool.tokenization.prompts import MAX_PROMPT_CHARACTERS
 
 
 @options.with_flags(select(GenerationOptions), options.RUNTIME)
@@ -24,7 +24,7 @@ def generate(
     **given: Any,
 ) -> None:
     """Write text with a checkpoint."""
-    from woqtool.generation import Generator
+    from woqtool.engines.generation import Generator
 
     request = GenerationOptions(**take(given, GenerationOptions))
     request.require_chat_where_needed(request.chat)

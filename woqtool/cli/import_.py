@@ -2,11 +2,11 @@ from typing import Annotated
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.option import one_of
 from woqtool.cli import contents, options
 from woqtool.cli.output import print_facts, print_json, say, say_next
 from woqtool.formats.gptq import CONVENTIONS
-from woqtool.option import one_of
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 
 def import_(

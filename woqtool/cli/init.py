@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from woqtool import _native
+from woqtool.base.errors import InputError
+from woqtool.base.files import write_text
+from woqtool.base.owned import OwnedFiles
+from woqtool.base.progress import notice
 from woqtool.cli import options
 from woqtool.cli.output import print_json, say
-from woqtool.errors import InputError
-from woqtool.files import write_text
-from woqtool.owned import OwnedFiles
-from woqtool.progress import notice
 
 RECIPES = Path(_native.__file__).parent / "recipes"  # the build installs them beside the compiled module
 SCHEMA = "recipe.schema.json"

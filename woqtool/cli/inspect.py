@@ -2,12 +2,12 @@ from typing import Annotated, Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.errors import VerificationError
+from woqtool.base.progress import notice
+from woqtool.base.text import some_of
 from woqtool.cli import contents, options
 from woqtool.cli.output import print_facts, print_json, say
-from woqtool.errors import VerificationError
-from woqtool.progress import notice
-from woqtool.text import some_of
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 
 def inspect(

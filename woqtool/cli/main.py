@@ -13,6 +13,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from woqtool.base.errors import InputError, WoqError, explain
+from woqtool.base.progress import logger, stderr
+from woqtool.base.text import for_terminal
 from woqtool.cli import (
     bench,
     chat,
@@ -30,9 +33,6 @@ from woqtool.cli import (
 from woqtool.cli import eval as eval_command
 from woqtool.cli import run as run_command
 from woqtool.cli.output import print_json, say
-from woqtool.errors import InputError, WoqError, explain
-from woqtool.progress import logger, stderr
-from woqtool.text import for_terminal
 
 INTERRUPTED = 130
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from woqtool.option import Function, Option, Values, extend_signature, select
+from woqtool.base.option import Function, Option, Values, extend_signature, select
 from woqtool.runtime.options import RuntimeOptions
 
 RUNTIME = select(RuntimeOptions)

@@ -11,7 +11,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from woqtool.text import for_terminal, printable, to_json
+from woqtool.base.text import for_terminal, printable, to_json
 
 PIPED_WIDTH = 100  # a CI log's window, or an issue's
 

@@ -3,12 +3,12 @@ from typing import Annotated, Any
 
 import typer
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
+from woqtool.base.option import select
+from woqtool.base.text import human_bytes
 from woqtool.cli import contents, options
 from woqtool.cli.output import print_facts, print_json, say, say_next
-from woqtool.option import select
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.text import human_bytes
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 
 @options.with_flags(select(QuantizeSettings), options.KERNELS)

@@ -1,12 +1,12 @@
 import os
 from typing import Any
 
-from woqtool.checkpoint.reader import DEFAULT_PATH, Checkpoint
+from woqtool.base.errors import MachineError
+from woqtool.base.option import select, take
 from woqtool.cli import options
-from woqtool.errors import MachineError
-from woqtool.option import select, take
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.settings import ServerSettings
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH, Checkpoint
 
 EXTRA = ("fastapi", "llguidance", "prometheus_client", "starlette", "uvicorn")
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from woqtool.engine.interface import Engine, Tokenizer
+from woqtool.data.files import find_data
+from woqtool.engines.interface import Engine
 from woqtool.evaluation import chat_fidelity, fidelity
-from woqtool.evaluation.data import find_data
 from woqtool.evaluation.divergence import Divergences, Passage, Reference, measure
+from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
     from woqtool.evaluation.settings import EvalSettings

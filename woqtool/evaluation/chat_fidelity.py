@@ -12,15 +12,16 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from woqtool.engine.chat import Message, render_chat
-from woqtool.engine.chat_format import RecordedChats
-from woqtool.engine.interface import Engine, Tokenizer
-from woqtool.errors import InputError, first_line
-from woqtool.evaluation.data import read_records
+from woqtool.base.errors import InputError, first_line
+from woqtool.base.progress import progress
+from woqtool.data.files import read_records
+from woqtool.data.records import Conversation, has_question, read_record
+from woqtool.engines.interface import Engine
 from woqtool.evaluation.divergence import Passage, Reference
-from woqtool.evaluation.records import Conversation, has_question, read_record
 from woqtool.evaluation.scores import RECORD_CHARACTERS
-from woqtool.progress import progress
+from woqtool.tokenization.chat import Message, render_chat
+from woqtool.tokenization.chat_format import RecordedChats
+from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
     from woqtool.evaluation.settings import EvalSettings

@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.cache import Cache
-from woqtool.engine.interface import MOST_PADDING, Engine, greedy_tokens, to_log_probabilities
-from woqtool.errors import InputError
+from woqtool.base.cache import Cache
+from woqtool.base.errors import InputError
+from woqtool.base.progress import progress
+from woqtool.engines.interface import Engine, greedy_tokens, to_log_probabilities
 from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.scores import Metric, Record, Samples, Tail, TaskScores
-from woqtool.progress import progress
+from woqtool.tokenization.interface import MOST_PADDING
 
 METRICS = ("kl", "kl_p99", "top1")
 LEAST_POOL = 1e-6  # what is left of fp32 probabilities that add up to 1 is rounding

@@ -4,11 +4,11 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from woqtool.engine.interface import Tokenizer, added_prefix, leading_tokens
-from woqtool.errors import InputError
-from woqtool.evaluation.data import read_text
+from woqtool.base.errors import InputError
+from woqtool.data.files import read_text
 from woqtool.evaluation.divergence import Passage, Reference
 from woqtool.evaluation.scores import RECORD_CHARACTERS
+from woqtool.tokenization.interface import Tokenizer, added_prefix, leading_tokens
 
 if TYPE_CHECKING:
     from woqtool.evaluation.settings import EvalSettings

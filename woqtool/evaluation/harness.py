@@ -20,19 +20,19 @@ import xxhash
 from huggingface_hub import constants as hub_constants
 from lm_eval import evaluator
 
-from woqtool.engine.interface import Engine
-from woqtool.errors import InputError, MachineError, WoqError, first_line
-from woqtool.evaluation.data import find_data, read_passages, read_records
+from woqtool.base.errors import InputError, MachineError, WoqError, first_line
+from woqtool.base.option import as_tuple
+from woqtool.base.overrides import overridden
+from woqtool.base.progress import notice
+from woqtool.base.text import some_of
+from woqtool.data.files import find_data, read_passages, read_records
+from woqtool.engines.interface import Engine
 from woqtool.evaluation.harness_model import HarnessModel, Prompter, request_key
 from woqtool.evaluation.scores import RECORD_CHARACTERS, Metric, Record, Samples, TaskScores
 from woqtool.evaluation.settings import EvalSettings, unused_data
 from woqtool.evaluation.task_data import task_fields
 from woqtool.evaluation.task_index import Tasks
-from woqtool.models.hub import dataset_info
-from woqtool.option import as_tuple
-from woqtool.overrides import overridden
-from woqtool.progress import notice
-from woqtool.text import some_of
+from woqtool.locations.hub import dataset_info
 
 BOOTSTRAP_ROUNDS = 1000  # for the errors that have no formula; lm-eval's 100,000 take half a minute
 SEED = 1234  # lm-eval's own default

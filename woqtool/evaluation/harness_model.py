@@ -12,13 +12,14 @@ from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from woqtool.engine.chat import render_chat
-from woqtool.engine.interface import Decoding, Engine, Tokens, encode_prompt
-from woqtool.engine.sampling import Sampling, is_plain, sampling_defaults
-from woqtool.errors import InputError, first_line
+from woqtool.base.errors import InputError, first_line
+from woqtool.base.progress import notice, notice_once, progress
+from woqtool.engines.interface import Decoding, Engine
+from woqtool.engines.sampling import Sampling, is_plain, sampling_defaults
 from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.progress import notice, notice_once, progress
+from woqtool.tokenization.chat import render_chat
+from woqtool.tokenization.interface import Tokens, encode_prompt
 
 ROLLING_CONTEXT = 2048
 DEFAULT_NEW_TOKENS = 256

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from woqtool.base.owned import OwnedFiles
+from woqtool.base.text import to_json
 from woqtool.evaluation.scores import TaskScores
-from woqtool.owned import OwnedFiles
-from woqtool.text import to_json
 
 
 def require_log_path(path: Path) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from woqtool.engine.chat import FIXED_DATE
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
+from woqtool.base.option import FLAG, Values, check_options, one_of, option, whole
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.option import FLAG, Values, check_options, one_of, option, whole
+from woqtool.tokenization.chat import FIXED_DATE
 
 COUNT = whole()
 EVERY_TASK = "*"

@@ -16,8 +16,8 @@ import datasets
 import jinja2
 from jinja2 import nodes
 
-from woqtool.evaluation.cells import Cell, Number, as_typed, parse_structure
-from woqtool.evaluation.data import Record
+from woqtool.data.cells import Cell, Number, as_typed, parse_structure
+from woqtool.data.files import Record
 
 TEMPLATES = ("doc_to_text", "doc_to_target", "doc_to_choice", "description", "gen_prefix")
 LABEL_NAME = re.compile(r"label|gold|answer|target|correct|index|idx", re.IGNORECASE)

@@ -9,7 +9,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from woqtool.errors import InputError, nearest
+from woqtool.base.errors import InputError, nearest
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 
 TaskConfig = dict[str, Any]

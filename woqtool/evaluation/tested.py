@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from woqtool.base.text import some_of
+from woqtool.data.files import find_data
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.data import find_data
 from woqtool.evaluation.scores import Scores, TaskScores
-from woqtool.text import some_of
 
 Tested = dict[str, dict[str, Any]]  # by task: `data`, `passages`, `tokens` and `longest`
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.checkpoint.format import Layer
+from woqtool.families.config_keys import CONV1D_TYPES
 from woqtool.formats import vllm
-from woqtool.formats.contents import CONV1D_TYPES, Contents, Fit
+from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, plain_fit, regrouped
 from woqtool.quant.floats import contiguous
 from woqtool.quant.packing import pack, unpack
 from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.safetensors import TensorSpec
 
 BITS = 4
 SCALED_ACTIVATIONS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
@@ -29,7 +30,7 @@ def assess(contents: Contents) -> Fit:
         fit.refuse(linears, "Its loaders don't pack a Conv1D", "Use --format gguf or gptq.")
     if contents.model_type in SCALED_ACTIVATIONS:
         fit.refuse(linears, "Its loaders expect scales for this model's activations", "Use --format gptq.")
-    fit.refuse([x for x in linears if x.scheme.bits != BITS], "It holds only 4 bits", "Quantize with --bits 4.")
+    fit.refuse([x for x in linears if x.grid.bits != BITS], "It holds only 4 bits", "Quantize with --bits 4.")
     ragged = [layer for layer in linears if layer.k % GROUP_UNIT or layer.n % 8]
     fit.refuse(ragged, "It needs inputs in multiples of 32, and outputs of 8", "Use --format compressed-tensors.")
     fit.refuse([layer for layer in linears if layer.permuted], "It has no act-order groups", "Use --format gptq.")
@@ -53,11 +54,11 @@ def _unpacked(words: NDArray[np.int32]) -> NDArray[np.uint8]:
 
 class Writer:
     def __init__(self, contents: Contents) -> None:
-        self.packed: Sequence[Layer] = contents.linears
+        self.packed: Sequence[PackedLayer] = contents.linears
         # Not every loader takes per-channel scales, so those are repeated too.
         self.group = common_group(self.packed) or int(np.gcd.reduce([128, *(layer.k for layer in self.packed)]))
 
-    def specs(self, layer: Layer) -> dict[str, TensorSpec]:
+    def specs(self, layer: PackedLayer) -> dict[str, TensorSpec]:
         words, groups = np.dtype(np.int32), layer.k // self.group
         return {
             "qweight": TensorSpec(words, (layer.k, layer.n // 8)),
@@ -73,7 +74,7 @@ class Writer:
             "scales": fp16_scales(weight).T,
         }
 
-    def config(self, layers: Sequence[Layer], unpacked: Sequence[str]) -> dict[str, Any]:
+    def config(self, layers: Sequence[PackedLayer], unpacked: Sequence[str]) -> dict[str, Any]:
         return {
             "quant_method": "awq",
             "version": "gemm",

@@ -5,11 +5,7 @@ from typing import Any
 
 import yaml
 
-from woqtool.checkpoint.format import source_name
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.runtime.versions import LOADERS
-from woqtool.text import (
+from woqtool.base.text import (
     counted,
     describe_runtime,
     describe_tested,
@@ -19,6 +15,10 @@ from woqtool.text import (
     markdown_text,
     without_locations,
 )
+from woqtool.runtime.versions import LOADERS
+from woqtool.storage.checkpoint.format import source_name
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.summary import bits_per_weight
 
 USAGE = """```python
 from transformers import pipeline

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
+from woqtool.families.config_keys import CONV1D_TYPES
 from woqtool.formats import vllm
-from woqtool.formats.contents import CONV1D_TYPES, Contents, Fit, is_expert
+from woqtool.formats.contents import Contents, Fit, is_expert
 from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, plain_fit, regrouped, with_group
 from woqtool.quant.floats import contiguous, to_float32
 from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.safetensors import TensorSpec
 
 FORMAT = "pack-quantized"
 UNLOADABLE = ("falcon", "gpt_bigcode", "mamba", "rwkv")  # their initializers ask for each `weight`
@@ -33,9 +34,9 @@ def assess(contents: Contents) -> Fit:
         fit.refuse(linears, "transformers would load random weights into a Conv1D", "Use --format gguf or gptq.")
     fit.refuse([x for x in linears if x.permuted], "It has no act-order groups", "Use --format gptq.")
     experts = [layer for layer in linears if is_expert(layer)]
-    asymmetric = [layer for layer in experts if not layer.scheme.symmetric]
+    asymmetric = [layer for layer in experts if not layer.grid.symmetric]
     fit.refuse(asymmetric, "transformers can't load asymmetric experts", "Quantize with --scheme sym.")
-    if len({layer.scheme.bits for layer in experts}) > 1:
+    if len({layer.grid.bits for layer in experts}) > 1:
         fit.refuse(experts, "transformers takes one width for all experts", "Quantize with --bits, not --target-bits.")
     if contents.model_type in UNLOADABLE:
         fit.notes.append("transformers 5.27 fails to load this family when it is packed. --format dense loads.")
@@ -44,20 +45,20 @@ def assess(contents: Contents) -> Fit:
         fit.notes.append(note)
     note_regrouping(fit, linears, size)
     fit.note_float_ends(contents)
-    if len({(layer.scheme.bits, layer.scheme.symmetric) for layer in linears}) > 1:
+    if len({(layer.grid.bits, layer.grid.symmetric) for layer in linears}) > 1:
         fit.notes.append("Widths are mixed: transformers loads them wrongly if it is given dequantize=True.")
     return fit
 
 
 class Writer:
     def __init__(self, contents: Contents) -> None:
-        self.packed: Sequence[fmt.Layer] = contents.linears
+        self.packed: Sequence[fmt.PackedLayer] = contents.linears
         self._group = common_group(self.packed)
         # transformers expands experts in their scales' type, and only fp32 holds the products exactly.
         self._widens = any(map(is_expert, self.packed))
 
-    def specs(self, layer: fmt.Layer) -> dict[str, TensorSpec]:
-        layer = replace(layer, scheme=replace(layer.scheme, scale_dtype="fp32")) if self._widens else layer
+    def specs(self, layer: fmt.PackedLayer) -> dict[str, TensorSpec]:
+        layer = replace(layer, grid=replace(layer.grid, scale_dtype="fp32")) if self._widens else layer
         return {name.rpartition(".")[2]: spec for name, spec in with_group(layer, self._group).tensors().items()}
 
     def encode(self, weight: QuantizedWeight) -> Arrays:
@@ -67,11 +68,11 @@ class Writer:
         }
         return {suffix.lstrip("."): array for suffix, array in arrays.items()}
 
-    def config(self, layers: Sequence[fmt.Layer], unpacked: Sequence[str]) -> dict[str, Any]:
+    def config(self, layers: Sequence[fmt.PackedLayer], unpacked: Sequence[str]) -> dict[str, Any]:
         targets = defaultdict(list)
         for layer in layers:  # transformers finds the experts' scheme by a pattern that names them
             target = f"re:.*{re.escape(fmt.EXPERTS)}.*" if is_expert(layer) else layer.name
-            targets[layer.scheme.bits, layer.scheme.symmetric].append(target)
+            targets[layer.grid.bits, layer.grid.symmetric].append(target)
         groups = {
             f"group_{index}": {
                 "targets": ["Linear"] if len(targets) == 1 else list(dict.fromkeys(names)),

@@ -1,43 +1,33 @@
 """What a checkpoint holds or will hold, and how well a format fits it. Neither needs a weight, or torch."""
 
 import functools
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.checkpoint.format import EXPERTS
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.checkpoint.writer import Manifest
-from woqtool.engine.tokenizer import RESOLVED_TOKENIZER, EmbeddedTokenizer, has_rebuilt_tokenizer
-from woqtool.text import parse_json
+from woqtool.base.text import parse_json
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.format import EXPERTS
+from woqtool.storage.checkpoint.plan import CheckpointPlan
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.safetensors import TensorSpec
 
-CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
 FUSED_EXPERT_TYPES = ("granitemoe", "granitemoeshared", "granitemoehybrid", "granitemoe_swa")
 
 
 @dataclass(frozen=True)
 class Contents:
-    layers: Sequence[fmt.Layer]
+    layers: Sequence[fmt.PackedLayer]
     floats: Mapping[str, TensorSpec]  # those that the model uses
     resolved: Callable[[str], dict[str, Any]]  # config.json or tokenizer.json; empty if there is none
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Contents":
-        floats = checkpoint.used_floats
-
-        def resolved(name: str) -> dict[str, Any]:
-            if fmt.RESOLVED + name == RESOLVED_TOKENIZER and has_rebuilt_tokenizer(checkpoint):
-                return json.loads(EmbeddedTokenizer.of(checkpoint).backend.to_str())
-            return checkpoint.json_file(fmt.RESOLVED + name)
-
-        return cls(list(checkpoint.layers.values()), floats, functools.cache(resolved))
+        return cls(list(checkpoint.layers.values()), checkpoint.used_floats, functools.cache(checkpoint.resolved))
 
     @classmethod
-    def planned(cls, plan: Manifest) -> "Contents":
+    def planned(cls, plan: CheckpointPlan) -> "Contents":
         floats = {name: spec for name, spec in plan.floats.items() if name not in plan.ignored}
         resolved = functools.cache(lambda name: parse_json(plan.blobs.get(fmt.RESOLVED + name, b"{}"), name))
         return cls(plan.layers, floats, resolved)
@@ -47,11 +37,11 @@ class Contents:
         return str(self.resolved("config.json").get("model_type"))
 
     @property
-    def linears(self) -> list[fmt.Layer]:
+    def linears(self) -> list[fmt.PackedLayer]:
         return [layer for layer in self.layers if layer.role == "linear"]
 
     @property
-    def block_linears(self) -> list[fmt.Layer]:
+    def block_linears(self) -> list[fmt.PackedLayer]:
         return [layer for layer in self.linears if _stack_of(layer.name)]
 
     @property
@@ -63,14 +53,14 @@ class Contents:
         names = [name.removesuffix(".weight") for name in (*matrices, *experts)]
         return [name for name in names if _stack_of(name) in stacks and name.split(".")[-1] not in fmt.ROUTERS]
 
-    def float_bytes(self, packed: Sequence[fmt.Layer]) -> int:
+    def float_bytes(self, packed: Sequence[fmt.PackedLayer]) -> int:
         """Of all that an export with these packed layers holds as floats."""
         names = {layer.name for layer in packed}
         expanded = sum(4 * layer.n * layer.k for layer in self.layers if layer.name not in names)
         return expanded + sum(spec.nbytes for spec in self.floats.values())
 
 
-def is_expert(layer: fmt.Layer) -> bool:
+def is_expert(layer: fmt.PackedLayer) -> bool:
     return EXPERTS in layer.name
 
 
@@ -86,16 +76,16 @@ class Fit:
     notes: list[str] = field(default_factory=list)  # what changes in form, and not in value
     rounding: str | None = None  # what changes in value, with its way out
     runtimes: list[str] = field(default_factory=list)  # those that load it
-    fp16_scales: Sequence[fmt.Layer] = ()  # the layers whose scales become fp16
+    fp16_scales: Sequence[fmt.PackedLayer] = ()  # the layers whose scales become fp16
 
-    def refuse(self, layers: Sequence[fmt.Layer], reason: str, way_out: str) -> None:
+    def refuse(self, layers: Sequence[fmt.PackedLayer], reason: str, way_out: str) -> None:
         """If there are any such layers."""
         if layers:
             self.problems.append(f"{reason}, as in {layers[0].name}. {way_out}")
 
-    def need_fp16_scales(self, layers: Sequence[fmt.Layer]) -> None:
+    def need_fp16_scales(self, layers: Sequence[fmt.PackedLayer]) -> None:
         self.fp16_scales = layers
-        if any(layer.scheme.scale_dtype == "fp32" for layer in layers):
+        if any(layer.grid.scale_dtype == "fp32" for layer in layers):
             self.rounding = "fp32 scales are rounded to fp16. Quantize with --scale-dtype fp16 to avoid that."
 
     def note_float_ends(self, contents: Contents) -> None:

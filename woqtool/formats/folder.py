@@ -12,21 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from woqtool.checkpoint.container import TensorSpec, row_runs
-from woqtool.checkpoint.format import ROUTERS, Layer
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
+from woqtool.base.text import parse_json, to_json
+from woqtool.engines.torch.loading import require_fit
 from woqtool.formats.packing import Packing
 from woqtool.formats.shards import Bundle, write_shards
-from woqtool.models.assets import Assets
-from woqtool.models.loading import require_fit
-from woqtool.models.model_files import CONFIG
-from woqtool.models.renaming import DiskNames
-from woqtool.models.site import Site
-from woqtool.models.structure import Structure
+from woqtool.locations.model_files import CONFIG
 from woqtool.quant.floats import FLOAT_TYPES, from_float32
 from woqtool.quant.weight import QuantizedWeight
-from woqtool.text import parse_json, to_json
+from woqtool.sources.assets import Assets
+from woqtool.sources.renaming import DiskNames
+from woqtool.sources.site import Site
+from woqtool.sources.structure import Structure
+from woqtool.storage.checkpoint.format import ROUTERS, PackedLayer
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.safetensors import TensorSpec, row_runs
 
 
 class ModelFolder:
@@ -39,7 +39,7 @@ class ModelFolder:
         self._names = DiskNames(structure.model)
         self._packed = {layer.name for layer in packing.packed} if packing else set()
         self._weight = functools.lru_cache(1)(checkpoint.weight)
-        self._on_disk: list[Layer] = []
+        self._on_disk: list[PackedLayer] = []
         self.bundles = [self._copied(name) for name in checkpoint.floats]
         for name in dict.fromkeys(structure.sites[layer].weight for layer in checkpoint.layers):
             self.bundles += self._quantized(name, structure.sites_of(name))

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.errors import InputError, first_line
+from woqtool.base.errors import InputError, first_line
+from woqtool.base.text import parse_json
 from woqtool.formats import awq, compressed_tensors, gptq
 from woqtool.formats.packing import Incoming
-from woqtool.models import model_files
-from woqtool.models.fp8 import has_fp8
-from woqtool.models.renaming import ConvertedTensor
-from woqtool.models.site import Site
-from woqtool.models.source import SourceModel
-from woqtool.models.stored import LazyTensor
+from woqtool.locations import model_files
 from woqtool.quant.weight import QuantizedWeight, stack
-from woqtool.text import parse_json
+from woqtool.sources.fp8 import has_fp8
+from woqtool.sources.renaming import ConvertedTensor
+from woqtool.sources.site import Site
+from woqtool.sources.source import SourceModel
+from woqtool.sources.stored import LazyTensor
+from woqtool.storage.safetensors import TensorSpec
 
 OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 OLD_WEIGHT_FILES = ("gptq_model*.safetensors", "gptq_model*.bin", "*.safetensors")
@@ -72,7 +72,7 @@ class ForeignModel(SourceModel):
         self.download()
         modules = self._modules_of(site)
         parts = [self._reader.decode(_incoming(module, site.n // len(modules), site.k)) for module in modules]
-        if any(part.scheme != parts[0].scheme or not np.array_equal(part.order, parts[0].order) for part in parts):  # type: ignore[arg-type]
+        if any(part.grid != parts[0].grid or not np.array_equal(part.order, parts[0].order) for part in parts):  # type: ignore[arg-type]
             names = " and ".join(module.name for module in modules)
             raise InputError(f"{names} differ in their groups, and woq joins them. Use the float model.")
         return stack(parts)

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.checkpoint.format import Layer
 from woqtool.formats import vllm
 from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, plain_fit, regrouped
@@ -17,6 +15,8 @@ from woqtool.quant.floats import contiguous
 from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.safetensors import TensorSpec
 
 CONVENTIONS = ("gptq", "gptq_v2")
 WORDS, HALVES = np.dtype(np.int32), np.dtype(np.float16)
@@ -30,9 +30,9 @@ def assess(contents: Contents) -> Fit:
         fit.problems.append(
             f"Its loaders expect every linear of a block packed, and not {skipped[0]}. Leave out --skip."
         )
-    others = [layer for layer in linears if layer.scheme.bits != linears[0].scheme.bits]
+    others = [layer for layer in linears if layer.grid.bits != linears[0].grid.bits]
     fit.refuse(others, "It has one width for all layers", "Quantize with --bits, or use --format compressed-tensors.")
-    ragged = [layer for layer in linears if layer.k % GROUP_UNIT or layer.n * layer.scheme.bits % 32]
+    ragged = [layer for layer in linears if layer.k % GROUP_UNIT or layer.n * layer.grid.bits % 32]
     fit.refuse(ragged, "It needs sides that are multiples of 32", "Use --format compressed-tensors.")
     if any(layer.n % GROUP_UNIT for layer in linears):
         fit.notes.append("Some layers' outputs are no multiple of 32, which older loaders refuse.")
@@ -40,7 +40,7 @@ def assess(contents: Contents) -> Fit:
     fit.need_fp16_scales(linears)
     note_regrouping(fit, linears, common_group(linears))
     fit.note_float_ends(contents)
-    if not all(layer.scheme.symmetric for layer in linears):
+    if not all(layer.grid.symmetric for layer in linears):
         fit.notes.append("Groups whose zero point is 0 are mirrored. GPTQModel's fast kernels need --scheme sym.")
     fit.loads_in(["transformers", "GPTQModel"], vllm.gptq_refusal(linears))
     return fit
@@ -50,11 +50,11 @@ class Writer:
     """Version 1, which is the one that most loaders read."""
 
     def __init__(self, contents: Contents) -> None:
-        self.packed: Sequence[Layer] = contents.block_linears
+        self.packed: Sequence[PackedLayer] = contents.block_linears
         self._group = common_group(self.packed)
 
-    def specs(self, layer: Layer) -> dict[str, TensorSpec]:
-        bits, groups = layer.scheme.bits, layer.k // (self._group or layer.k)
+    def specs(self, layer: PackedLayer) -> dict[str, TensorSpec]:
+        bits, groups = layer.grid.bits, layer.k // (self._group or layer.k)
         return {
             "qweight": TensorSpec(WORDS, (packed_words(layer.k, bits), layer.n)),
             "qzeros": TensorSpec(WORDS, (groups, packed_words(layer.n, bits))),
@@ -64,7 +64,7 @@ class Writer:
 
     def encode(self, weight: QuantizedWeight) -> Arrays:
         weight = regrouped(weight, self._group)
-        bits, size, top = weight.scheme.bits, weight.scheme.group_size, np.uint8(2**weight.scheme.bits - 1)
+        bits, size, top = weight.grid.bits, weight.grid.group_size, np.uint8(2**weight.grid.bits - 1)
         zeros, scales, packed = weight.zero_points(), fp16_scales(weight), weight.packed
         g_idx = np.arange(weight.k, dtype=np.int32) // size
         mirrored = zeros == 0  # (code - 0) * scale is ((top - code) - top) * -scale
@@ -81,13 +81,13 @@ class Writer:
             "g_idx": g_idx,
         }
 
-    def config(self, layers: Sequence[Layer], unpacked: Sequence[str]) -> dict[str, Any]:
+    def config(self, layers: Sequence[PackedLayer], unpacked: Sequence[str]) -> dict[str, Any]:
         return {
             "quant_method": "gptq",
             "checkpoint_format": "gptq",
-            "bits": layers[0].scheme.bits,
+            "bits": layers[0].grid.bits,
             "group_size": self._group or -1,
-            "sym": all(layer.scheme.symmetric for layer in layers),
+            "sym": all(layer.grid.symmetric for layer in layers),
             "desc_act": any(layer.permuted for layer in layers),
             "lm_head": False,
         }

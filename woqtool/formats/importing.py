@@ -3,17 +3,17 @@
 from collections import Counter
 from pathlib import Path
 
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.writer import CheckpointWriter, Manifest
-from woqtool.errors import InputError
-from woqtool.files import atomic_write
+from woqtool.base.errors import InputError
+from woqtool.base.files import atomic_write
+from woqtool.base.progress import notice, progress
 from woqtool.formats.foreign import ForeignModel
 from woqtool.formats.gptq import CONVENTIONS
-from woqtool.progress import notice, progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.plan import CheckpointPlan, CheckpointWriter
 
 
-def write_import(foreign: ForeignModel, plan: Manifest, path: Path, force: bool) -> None:
+def write_import(foreign: ForeignModel, plan: CheckpointPlan, path: Path, force: bool) -> None:
     with atomic_write(path, force) as file, progress("Importing", len(plan.layers) + len(plan.floats)) as advance:
         writer = CheckpointWriter(file, plan)
         for layer in plan.layers:
@@ -27,7 +27,7 @@ def write_import(foreign: ForeignModel, plan: Manifest, path: Path, force: bool)
         foreign.location.require_unchanged()
 
 
-def plan_import(foreign: ForeignModel) -> Manifest:
+def plan_import(foreign: ForeignModel) -> CheckpointPlan:
     """Reads every packed weight once: only its values tell whether it is symmetric, or permuted."""
     sites, layers = foreign.packed_sites(), []
     off_centre: Counter[int] = Counter()
@@ -35,10 +35,12 @@ def plan_import(foreign: ForeignModel) -> Manifest:
         for site in sites:
             weight = foreign.weight(site)
             layers.append(
-                fmt.Layer(site.name, site.n, site.k, weight.scheme, fmt.IMPORTED, site.role, weight.order is not None)
+                fmt.PackedLayer(
+                    site.name, site.n, site.k, weight.grid, fmt.IMPORTED, site.role, weight.order is not None
+                )
             )
             if weight.zeros is not None and weight.zeros.min() == weight.zeros.max():
-                off_centre[int(weight.zeros.max()) - 2 ** (weight.scheme.bits - 1)] += 1
+                off_centre[int(weight.zeros.max()) - 2 ** (weight.grid.bits - 1)] += 1
             advance(1)
     if foreign.format in CONVENTIONS and len(sites) in (off_centre[1], off_centre[-1]):
         other = next(name for name in CONVENTIONS if name != foreign.format)
@@ -56,6 +58,6 @@ def plan_import(foreign: ForeignModel) -> Manifest:
     source = {"imported": named.get("hub_id") or named["folder"], "class": foreign.assets.model_class.__name__}
     source |= {"commit": named["commit"]} if "commit" in named else {}
     ignored = [name for name in foreign.ignored if name in floats]
-    return Manifest(
+    return CheckpointPlan(
         layers, floats, ignored, foreign.assets.embedded(), source, {"method": fmt.IMPORTED, "format": foreign.format}
     )

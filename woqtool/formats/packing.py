@@ -8,14 +8,14 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.checkpoint.format import Layer
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
 from woqtool.formats.contents import FUSED_EXPERT_TYPES, Contents, Fit, is_expert
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.packing import pack, unpack
 from woqtool.quant.scheme import BITS, GROUP_UNIT, Scheme
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.safetensors import TensorSpec
 
 Arrays = dict[str, NDArray[Any]]  # a module's tensors, by the last part of their names
 
@@ -23,11 +23,11 @@ Arrays = dict[str, NDArray[Any]]  # a module's tensors, by the last part of thei
 class Packing(Protocol):
     """How a format holds layers."""
 
-    packed: Sequence[Layer]  # the rest become floats
+    packed: Sequence[PackedLayer]  # the rest become floats
 
-    def specs(self, layer: Layer) -> dict[str, TensorSpec]: ...
+    def specs(self, layer: PackedLayer) -> dict[str, TensorSpec]: ...
     def encode(self, weight: QuantizedWeight) -> Arrays: ...
-    def config(self, layers: Sequence[Layer], unpacked: Sequence[str]) -> dict[str, Any]:
+    def config(self, layers: Sequence[PackedLayer], unpacked: Sequence[str]) -> dict[str, Any]:
         """The config's `quantization_config`. `unpacked` names the linears that are floats."""
 
 
@@ -43,28 +43,28 @@ def plain_fit(contents: Contents, packing: Packing) -> Fit:
     return fit
 
 
-def common_group(layers: Sequence[Layer]) -> int | None:
+def common_group(layers: Sequence[PackedLayer]) -> int | None:
     """The largest size that divides every group. None if all are per-channel."""
-    if all(layer.scheme.group_size >= layer.k for layer in layers):
+    if all(layer.grid.group_size >= layer.k for layer in layers):
         return None
-    return math.gcd(*(math.gcd(layer.scheme.group_size, layer.k) for layer in layers))
+    return math.gcd(*(math.gcd(layer.grid.group_size, layer.k) for layer in layers))
 
 
-def with_group(layer: Layer, size: int | None) -> Layer:
-    return replace(layer, scheme=replace(layer.scheme, group_size=size or layer.k))
+def with_group(layer: PackedLayer, size: int | None) -> PackedLayer:
+    return replace(layer, grid=replace(layer.grid, group_size=size or layer.k))
 
 
-def note_regrouping(fit: Fit, layers: Sequence[Layer], size: int | None) -> None:
-    if size and any(layer.scheme.group_size != size for layer in layers):
+def note_regrouping(fit: Fit, layers: Sequence[PackedLayer], size: int | None) -> None:
+    if size and any(layer.grid.group_size != size for layer in layers):
         fit.notes.append(f"Scales are repeated, for groups of {size} throughout.")
 
 
 def regrouped(weight: QuantizedWeight, size: int | None) -> QuantizedWeight:
     """`size` divides the weight's groups."""
-    old = np.arange(0, weight.k, size or weight.k) // weight.scheme.group_size
+    old = np.arange(0, weight.k, size or weight.k) // weight.grid.group_size
     zeros = None if weight.zeros is None else weight.zeros[:, old]
     scales = weight.scales.view(f"u{weight.scales.itemsize}")[:, old].copy().view(weight.scales.dtype)
-    return replace(weight, scheme=replace(weight.scheme, group_size=size or weight.k), scales=scales, zeros=zeros)
+    return replace(weight, grid=replace(weight.grid, group_size=size or weight.k), scales=scales, zeros=zeros)
 
 
 def fp16_scales(weight: QuantizedWeight) -> NDArray[np.float16]:

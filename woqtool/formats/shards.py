@@ -7,9 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec, TensorWriter, as_bytes, encode_header
-from woqtool.progress import progress
-from woqtool.text import to_json
+from woqtool.base.progress import progress
+from woqtool.base.text import to_json
+from woqtool.storage.safetensors import TensorSpec, TensorWriter, as_bytes, encode_header
 
 SHARD_BYTES = 5_000_000_000
 

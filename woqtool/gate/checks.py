@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from woqtool.base.text import figure
 from woqtool.evaluation.paired import CONFIDENCE, Comparison, compare
 from woqtool.evaluation.scores import Metric
 from woqtool.gate.recipe import DEFAULT_MARGIN, Rule
-from woqtool.text import figure
 
 PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
 LARGE_LOSS = 3  # times the margin. A pass rules that out

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from woqtool.engine.interface import Tokenizer
 from woqtool.evaluation.harness import HarnessTask
 from woqtool.evaluation.harness_model import Prompter, request_key
 from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.gate.inputs import LM_EVAL
+from woqtool.tokenization.interface import Tokenizer
 
 # From a kind of request and each one's arguments, to each one's answer and token counts.
 Ask = Callable[[str, list[Any]], list[Any]]

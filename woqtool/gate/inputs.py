@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from woqtool.cache import Cache, folder_digest
+from woqtool.base.cache import Cache, folder_digest
+from woqtool.base.files import Watch, file_digest
 from woqtool.calibration.text import is_file_name
+from woqtool.data.files import find_data
 from woqtool.evaluation.builtin import read_data
-from woqtool.evaluation.data import find_data
 from woqtool.evaluation.divergence import METRICS
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.files import Watch, file_digest
-from woqtool.models.hub import dataset_commit
+from woqtool.locations.hub import dataset_commit
 from woqtool.pipeline.settings import SELF
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from woqtool.errors import InputError, MachineError
+from woqtool.base.errors import InputError, MachineError
+from woqtool.base.text import some_of
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores, by_name
@@ -15,7 +16,6 @@ from woqtool.gate.recipe import FILE_BYTES, Recipe, Rule
 from woqtool.gate.report import VariantReport
 from woqtool.gate.ruin import Allowance, Ruin, find_ruin
 from woqtool.gate.sampling import Looks
-from woqtool.text import some_of
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from typing import Literal
 import yaml
 from pydantic import Field
 
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
+from woqtool.base.files import write_text
+from woqtool.base.text import figure
 from woqtool.evaluation.paired import t_quantile
 from woqtool.evaluation.scores import Metric, TaskScores, exp
-from woqtool.files import write_text
 from woqtool.gate.checks import Check
 from woqtool.gate.recipe import SHARES
 from woqtool.gate.schema import Number, Strict, validate
 from woqtool.gate.yaml_file import Dumper, YamlFile
-from woqtool.text import figure
 
 HEADER = "# Scores accepted by `woq run --update-lock`. Commit this file: a later run fails if one leaves its range.\n"
 FALSE_ALARM_RATE = 1e-4  # for each score

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice
+from woqtool.base.text import some_of
 from woqtool.evaluation.scores import Scores, by_name
 from woqtool.gate.lock import Digests, Lock, LockedScore, lock_entries, read_lock
 from woqtool.gate.recipe import Recipe, Variant
 from woqtool.gate.report import RunReport
 from woqtool.gate.results import Results
-from woqtool.progress import notice
-from woqtool.text import some_of
 
 
 def write_lock(

@@ -12,25 +12,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from woqtool.base.errors import InputError, nearest
+from woqtool.base.option import flag_of, take
+from woqtool.base.progress import notice
 from woqtool.calibration.text import calibration_file, is_file_name
-from woqtool.checkpoint.format import IMPORTED
-from woqtool.engine.client import is_url
-from woqtool.errors import InputError, nearest
+from woqtool.engines.remote.client import is_url
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.scores import Metric
 from woqtool.evaluation.settings import EvalSettings, assign_data
-from woqtool.evaluation.targets.interface import CHECKPOINT_ENGINES, GGUF_ENGINES
-from woqtool.evaluation.targets.opening import open_quantized
-from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.gate import schema
 from woqtool.gate.yaml_file import Key, YamlFile
-from woqtool.models.locate import GGUF_ON_HUB, locate
-from woqtool.models.model_files import ModelFiles
-from woqtool.option import flag_of, take
+from woqtool.locations.locate import GGUF_ON_HUB, locate
+from woqtool.locations.model_files import ModelFiles
 from woqtool.pipeline.presets import PRESETS
 from woqtool.pipeline.settings import SELF, QuantizeSettings, displaced_by
-from woqtool.progress import notice
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.storage.checkpoint.format import IMPORTED
+from woqtool.targets.interface import CHECKPOINT_ENGINES, GGUF_ENGINES
+from woqtool.targets.opening import open_quantized
+from woqtool.targets.quantized import Quantized
 
 MAX_VARIANTS = 256
 MAX_GATES = 256

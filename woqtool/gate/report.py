@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from woqtool.errors import explain
+from woqtool.base.errors import explain
 
 if TYPE_CHECKING:  # the public API imports this file, and those are slow to import
     from woqtool.evaluation.paired import Comparison

@@ -11,29 +11,29 @@ from typing import Any
 
 import xxhash
 
-from woqtool.cache import Cache
-from woqtool.errors import ChangedError, InputError
+from woqtool.base.cache import Cache
+from woqtool.base.errors import ChangedError, InputError
+from woqtool.base.option import Function
 from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.divergence import summarize
 from woqtool.evaluation.fidelity import WINDOW_TOKENS
 from woqtool.evaluation.scores import Record, Scores, TaskScores
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets.float_model import FloatTarget
-from woqtool.evaluation.targets.interface import Target
-from woqtool.evaluation.targets.opening import open_cached
-from woqtool.evaluation.targets.quantized import Quantized
-from woqtool.evaluation.targets.sampling import generation_config_for
 from woqtool.gate.executors.interface import Executor, GroupLost, WorkerGroup, side_by_side
 from woqtool.gate.executors.worker import Worker
 from woqtool.gate.inputs import TaskSet, calibration_digest
 from woqtool.gate.lock import Digests
 from woqtool.gate.recipe import Recipe, Variant
 from woqtool.gate.sampling import Looks
-from woqtool.option import Function
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.float_model import FloatTarget
+from woqtool.targets.interface import Target
+from woqtool.targets.opening import open_cached
+from woqtool.targets.quantized import Quantized
+from woqtool.targets.sampling import generation_config_for
 
 SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, and all that a lost worker wastes
 

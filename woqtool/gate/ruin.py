@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from woqtool.base.text import figure
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import RUINOUS_KL
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores
 from woqtool.gate.checks import RUINOUS_SHARE
 from woqtool.gate.recipe import Rule
-from woqtool.text import figure
 
 RUINOUS_PERPLEXITY = 10  # times the baseline's. For a word of 1.5 tokens, that is about RUINOUS_KL for each token
 

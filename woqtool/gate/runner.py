@@ -11,18 +11,15 @@ from typing import Any
 
 import xxhash
 
-from woqtool.cache import Cache, build_id
-from woqtool.errors import InputError, Lacking, MachineError, WoqError, explain
+from woqtool.base.cache import Cache, build_id
+from woqtool.base.errors import InputError, Lacking, MachineError, WoqError, explain
+from woqtool.base.files import Watch
+from woqtool.base.progress import notice, status
+from woqtool.base.text import counted, some_of
 from woqtool.evaluation.divergence import reference_scores
-from woqtool.evaluation.evaluate import requests_of
 from woqtool.evaluation.scores import Scores, by_name
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets.float_model import FloatTarget
-from woqtool.evaluation.targets.interface import Target
-from woqtool.evaluation.targets.opening import open_target
-from woqtool.evaluation.targets.quantized import Quantized
 from woqtool.evaluation.tested import what_was_tested
-from woqtool.files import Watch
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
 from woqtool.gate.examples import changed_answers, moved_passages
 from woqtool.gate.executors.interface import Executor, side_by_side
@@ -38,10 +35,13 @@ from woqtool.gate.results import Results
 from woqtool.gate.sampling import Looks
 from woqtool.gate.ship import require_room, require_shippable, ship
 from woqtool.gate.summary import summarize
-from woqtool.models.locate import locate_source
-from woqtool.models.model_files import ModelFiles
-from woqtool.progress import notice, status
-from woqtool.text import counted, some_of
+from woqtool.locations.locate import locate_source
+from woqtool.locations.model_files import ModelFiles
+from woqtool.pipeline.evaluate import requests_of
+from woqtool.targets.float_model import FloatTarget
+from woqtool.targets.interface import Target
+from woqtool.targets.opening import open_target
+from woqtool.targets.quantized import Quantized
 
 SPOT_CHECK = EvalSettings(("fidelity",), limit=4)  # enough to tell ruin, whose KL is many times a sound file's
 

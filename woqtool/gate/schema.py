@@ -5,13 +5,13 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, create_model
 
-from woqtool.errors import nearest
+from woqtool.base.errors import nearest
+from woqtool.base.option import Values, one_of, options_of
+from woqtool.base.text import parse_bytes
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.gate.yaml_file import YamlFile
-from woqtool.option import Values, one_of, options_of
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
-from woqtool.text import parse_bytes
 
 Model = TypeVar("Model", bound=BaseModel)
 

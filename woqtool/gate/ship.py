@@ -9,20 +9,20 @@ from pathlib import Path
 
 import xxhash
 
-from woqtool.checkpoint.format import source_name
-from woqtool.engine.interface import added_prefix
-from woqtool.errors import InputError, MachineError
-from woqtool.evaluation.targets.float_model import FloatTarget
-from woqtool.evaluation.targets.gguf import GgufTarget
-from woqtool.evaluation.targets.quantized import Quantized
-from woqtool.files import require_disk
+from woqtool.base.errors import InputError, MachineError
+from woqtool.base.files import require_disk
+from woqtool.base.owned import OwnedFiles, Owner
 from woqtool.formats.card import gguf_card
-from woqtool.formats.gguf.metadata import Description
 from woqtool.formats.ollama.modelfile import Modelfile, modelfile
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.models.model_files import CARD, hub_cache
-from woqtool.owned import OwnedFiles, Owner
+from woqtool.locations.model_files import CARD, hub_cache
+from woqtool.storage.checkpoint.format import source_name
+from woqtool.storage.gguf.metadata import Description
+from woqtool.targets.float_model import FloatTarget
+from woqtool.targets.gguf import GgufTarget
+from woqtool.targets.quantized import Quantized
+from woqtool.tokenization.interface import added_prefix
 
 MODELFILE = "Modelfile"
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from woqtool.checkpoint.format import IMPORTED, source_name
-from woqtool.evaluation.targets.interface import CHECKPOINT_ENGINES
+from woqtool.base.text import counted, figure, some_of
 from woqtool.gate.checks import FAILED, UNDECIDED
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import CANNOT_TELL, DO_NOT_SHIP, SHIP, RunReport, Summary, VariantReport
-from woqtool.text import counted, figure, some_of
+from woqtool.storage.checkpoint.format import IMPORTED, source_name
+from woqtool.targets.interface import CHECKPOINT_ENGINES
 
 MOST_REASONS = 3
 STAGES = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from woqtool.errors import InputError, first_line
+from woqtool.base.errors import InputError, first_line
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 16

@@ -12,7 +12,11 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.cache import UNFINISHED, Cache
+from woqtool.base.cache import UNFINISHED, Cache
+from woqtool.base.errors import MachineError, first_line
+from woqtool.base.files import Watch, remove, require_disk, size_of
+from woqtool.base.progress import notice, notice_once, status
+from woqtool.base.text import human_bytes
 from woqtool.calibration import text
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Network
@@ -20,19 +24,10 @@ from woqtool.calibration.products import Products, solver_device
 from woqtool.calibration.sensitivity import SWEPT_TOKENS
 from woqtool.calibration.text import calibration_file
 from woqtool.calibration.workspace import Workspace
-from woqtool.checkpoint.container import TensorSpec, row_runs
-from woqtool.checkpoint.solved import solved_record
-from woqtool.checkpoint.writer import Manifest
-from woqtool.engine.interface import require_known
-from woqtool.errors import MachineError, first_line
-from woqtool.files import Watch, remove, require_disk, size_of
-from woqtool.formats.gguf.blocks import AnyWeight
-from woqtool.formats.gguf.types import AnyLayer, is_quantized
+from woqtool.engines.torch.threads import use_threads
 from woqtool.methods.mixed_bits.allocation import Forms
 from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
-from woqtool.models.source import SourceModel
-from woqtool.models.torch_threads import use_threads
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.scale_range import require_no_underflow
@@ -40,11 +35,16 @@ from woqtool.pipeline.self_text import sample_text, widest_copy
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.pipeline.sizing import Plan, fitted, forms_of
 from woqtool.pipeline.write import rehearse, require_room, write_file
-from woqtool.progress import notice, notice_once, status
+from woqtool.quant.block_types import AnyLayer, is_quantized
+from woqtool.quant.blocks import AnyWeight
 from woqtool.quant.floats import to_float32
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime
-from woqtool.text import human_bytes
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint.plan import CheckpointPlan
+from woqtool.storage.checkpoint.solved import solved_record
+from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.tokenization.interface import require_known
 
 ACTIVATION_MEMORY_SHARE = 0.5  # of what the work itself leaves
 QUICK_WINDOW = 256
@@ -117,7 +117,7 @@ def write_calibrated(
             solution = importlib.import_module(module).solve(job) if module else {}
         final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in plan.layers]
         plan = replace(plan, layers=final, settings={**plan.settings, **record})
-        if isinstance(plan, Manifest):  # a GGUF's checksums tell the same
+        if isinstance(plan, CheckpointPlan):  # a GGUF's checksums tell the same
             plan = replace(plan, solved={name: _solved(source, name, read()) for name, read in solution.items()})
         text_file.require_unchanged()
         write_file(source, plan, output, runtime, force, solution)

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.errors import InputError
-from woqtool.files import atomic_path, file_state, require_disk, size_of
+from woqtool.base.errors import InputError
+from woqtool.base.files import atomic_path, file_state, require_disk, size_of
+from woqtool.base.option import one_of, require
+from woqtool.base.owned import OwnedFiles
+from woqtool.base.progress import notice
+from woqtool.base.text import parse_json
+from woqtool.engines.fit import verify_fit
 from woqtool.formats.card import model_card
 from woqtool.formats.contents import Contents, Fit
 from woqtool.formats.table import FOLDERS, FORMATS
-from woqtool.models import model_files
-from woqtool.models.fit import verify_fit
-from woqtool.option import one_of, require
-from woqtool.owned import OwnedFiles
+from woqtool.locations import model_files
 from woqtool.pipeline.output import ready_option, require_writable
-from woqtool.progress import notice
 from woqtool.quant.floats import FLOAT_TYPES, to_float32
-from woqtool.text import parse_json
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 DEFAULT_REPORT = Path("woq-report/report.json")
 MAX_REPORT_BYTES = 256_000_000
@@ -132,7 +132,7 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
 def _scale_rounding(checkpoint: Checkpoint, fit: Fit) -> float:
     """bf16 scales are exact in fp16 too, unless they are tiny."""
     worst = 0.0
-    for layer in (layer for layer in fit.fp16_scales if layer.scheme.scale_dtype != "fp16"):
+    for layer in (layer for layer in fit.fp16_scales if layer.grid.scale_dtype != "fp16"):
         scales = to_float32(checkpoint.read(layer.name + fmt.SCALE)).astype(np.float64)
         with np.errstate(over="ignore"):
             moved = math.sqrt(np.square(scales.astype(np.float16) - scales).sum() / (np.square(scales).sum() or 1))

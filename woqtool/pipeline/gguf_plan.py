@@ -10,38 +10,39 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.base.errors import InputError, Unsupported
+from woqtool.base.files import atomic_write
+from woqtool.base.progress import notice_once
+from woqtool.base.text import counted
 from woqtool.calibration.job import Solution
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.container import TensorSpec
-from woqtool.checkpoint.writer import FINGERPRINT_DIGITS, Manifest
-from woqtool.errors import InputError, Unsupported
-from woqtool.files import atomic_write
 from woqtool.formats.contents import Contents
-from woqtool.formats.gguf.blocks import BlockWeight, pack_mxfp4, round_blocks, within_fp16
 from woqtool.formats.gguf.fit import require_known, runtime_notes
-from woqtool.formats.gguf.metadata import Description
-from woqtool.formats.gguf.mixes import type_in_mix
-from woqtool.formats.gguf.names import Order, Place, places, source_rows
-from woqtool.formats.gguf.types import F16, F32, MXFP4, TYPES, BlockLayer, BlockType, holding
-from woqtool.formats.gguf.writer import GgufTensor, GgufWriter, aligned
-from woqtool.models.mxfp4 import Mxfp4Stack
-from woqtool.models.source import SourceModel
 from woqtool.pipeline.gguf_range import require_no_gguf_underflow
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.progress import notice_once
+from woqtool.quant.block_types import F16, F32, MXFP4, TYPES, BlockLayer, BlockType, holding
+from woqtool.quant.blocks import BlockWeight, pack_mxfp4, round_blocks, within_fp16
 from woqtool.quant.floats import to_float32
 from woqtool.quant.rounding import not_finite
 from woqtool.runtime.options import Runtime
-from woqtool.text import counted
+from woqtool.sources.gguf_places import source_rows
+from woqtool.sources.mxfp4 import Mxfp4Stack
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.plan import FINGERPRINT_DIGITS, CheckpointPlan
+from woqtool.storage.gguf.metadata import Description
+from woqtool.storage.gguf.mixes import type_in_mix
+from woqtool.storage.gguf.names import Order, Place, places
+from woqtool.storage.gguf.writer import GgufTensor, GgufWriter, aligned
+from woqtool.storage.safetensors import TensorSpec
 
 HEAD_TYPES: dict[object, str] = {2: "Q2_K", 3: "Q3_K", 4: "Q4_K", 8: "Q8_0", "auto": "Q8_0"}
 
 
 @dataclass(frozen=True)
 class GgufPlan:
-    """As a checkpoint's Manifest. Matrices that are not among its layers become 16-bit floats."""
+    """As a checkpoint's CheckpointPlan. Matrices that are not among its layers become 16-bit floats."""
 
-    base: Manifest  # a checkpoint of the same model, with the same layers
+    base: CheckpointPlan  # a checkpoint of the same model, with the same layers
     model: Description
     places: Sequence[Place]
     layers: Sequence[BlockLayer]
@@ -93,7 +94,7 @@ class GgufPlan:
         return replace(self, layers=[x if head_is_chosen and x.role != "linear" else typed(x) for x in self.layers])
 
 
-def plan_gguf(source: SourceModel, base: Manifest, settings: QuantizeSettings) -> GgufPlan:
+def plan_gguf(source: SourceModel, base: CheckpointPlan, settings: QuantizeSettings) -> GgufPlan:
     contents = Contents.planned(base)
     try:
         described = require_known(contents)
@@ -103,12 +104,12 @@ def plan_gguf(source: SourceModel, base: Manifest, settings: QuantizeSettings) -
 
     units = {name: place.unit for place in placed for name in place.layers}
 
-    def kind_of(layer: fmt.Layer) -> BlockType:
+    def kind_of(layer: fmt.PackedLayer) -> BlockType:
         if layer.role != "linear":
             return holding(HEAD_TYPES[settings.head_bits], layer.k)
         return holding("Q8_0" if settings.is_sized else str(settings.gguf_type), units[layer.name])
 
-    def typed(x: fmt.Layer) -> BlockLayer:
+    def typed(x: fmt.PackedLayer) -> BlockLayer:
         is_mxfp4 = isinstance(source.tensors[source.structure.sites[x.name].weight], Mxfp4Stack)
         return BlockLayer(x.name, x.n, x.k, F16, settings.method, x.role, units[x.name], is_mxfp4).of_kind(kind_of(x))
 

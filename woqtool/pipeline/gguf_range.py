@@ -4,15 +4,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from woqtool.errors import InputError
-from woqtool.evaluation.diagnosis.gguf_weights import Distance
-from woqtool.formats.gguf.blocks import OUT_OF_RANGE_ADVICE, round_blocks, within_fp16
-from woqtool.formats.gguf.header import TensorInfo
-from woqtool.formats.gguf.names import Place, source_rows
-from woqtool.formats.gguf.types import F16, MXFP4, BlockType
-from woqtool.models.source import SourceModel
+from woqtool.audit.gguf.weights import Distance
+from woqtool.base.errors import InputError
 from woqtool.pipeline.scale_range import SCREENED_ROWS, may_underflow
+from woqtool.quant.block_types import F16, MXFP4, BlockType
+from woqtool.quant.blocks import OUT_OF_RANGE_ADVICE, round_blocks, within_fp16
 from woqtool.runtime.options import Runtime
+from woqtool.sources.gguf_places import source_rows
+from woqtool.sources.source import SourceModel
+from woqtool.storage.gguf.header import TensorInfo
+from woqtool.storage.gguf.names import Place
 
 if TYPE_CHECKING:
     from woqtool.pipeline.gguf_plan import GgufPlan

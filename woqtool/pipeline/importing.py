@@ -4,14 +4,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from woqtool.checkpoint.summary import summarize
-from woqtool.errors import InputError
-from woqtool.files import require_disk
+from woqtool.base.errors import InputError
+from woqtool.base.files import require_disk
+from woqtool.base.option import one_of, require
 from woqtool.formats.gptq import CONVENTIONS
-from woqtool.models.locate import locate
-from woqtool.option import one_of, require
+from woqtool.locations.locate import locate
 from woqtool.pipeline.output import checkpoint_path
 from woqtool.pipeline.quantize import QuantizeResult
+from woqtool.storage.summary import summarize
 
 
 def import_model(

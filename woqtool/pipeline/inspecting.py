@@ -2,19 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.checkpoint.summary import summarize
-from woqtool.errors import DamagedFileError, InputError, VerificationError
-from woqtool.evaluation.targets.checkpoint import CheckpointTarget
-from woqtool.evaluation.targets.folder import FolderTarget
-from woqtool.evaluation.targets.opening import open_stored
+from woqtool.base.errors import DamagedFileError, InputError, VerificationError
+from woqtool.base.progress import notice
+from woqtool.engines.fit import verify_fit
 from woqtool.formats.contents import Contents
 from woqtool.formats.table import assess_all
-from woqtool.models.fit import verify_fit
-from woqtool.progress import notice
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.summary import summarize
+from woqtool.targets.checkpoint import CheckpointTarget
+from woqtool.targets.folder import FolderTarget
+from woqtool.targets.opening import open_stored
 
 if TYPE_CHECKING:  # the gguf package is slow to import
-    from woqtool.formats.gguf.reader import GgufFile
+    from woqtool.storage.gguf.reader import GgufFile
 
 
 def inspect_model(path: str, verify: bool) -> dict[str, Any]:
@@ -52,8 +52,8 @@ def _exports(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _gguf(file: "GgufFile", verify: bool) -> tuple[dict[str, Any], list[str]]:
-    from woqtool.formats.gguf.summary import damaged_tensors, plain_keys, summarize_gguf
-    from woqtool.formats.gguf.writer import file_type_name
+    from woqtool.storage.gguf.summary import damaged_tensors, plain_keys, summarize_gguf
+    from woqtool.storage.gguf.writer import file_type_name
 
     source = file.record.get("source") or {"imported": str(file.keys.get("general.name", file.label))}
     details = {"format": "gguf", "source": {"class": file.architecture} | source, "has_checksums": bool(file.record)}

@@ -7,7 +7,7 @@ from woqtool.calibration.job import BATCH_TOKENS
 from woqtool.calibration.sensitivity import SWEPT_TOKENS
 from woqtool.methods.gptq.device_search import RUN_ELEMENTS
 from woqtool.methods.gptq.solve import has_output_moment
-from woqtool.models.source import SourceModel
+from woqtool.sources.source import SourceModel
 
 
 class MemoryEstimate:

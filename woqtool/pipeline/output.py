@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from woqtool.checkpoint.reader import DEFAULT_PATH
-from woqtool.errors import InputError
-from woqtool.files import existing_ancestor, free_name
-from woqtool.models import model_files
-from woqtool.progress import notice
+from woqtool.base.errors import InputError
+from woqtool.base.files import existing_ancestor, free_name
+from woqtool.base.progress import notice
+from woqtool.locations import model_files
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 OTHER_MODEL_FILES = ("*.index.json", "*-of-*", "gptq_model*", "quant*_config.json")
 

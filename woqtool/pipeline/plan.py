@@ -4,21 +4,21 @@ import fnmatch
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.writer import Manifest
-from woqtool.errors import InputError, nearest
+from woqtool.base.errors import InputError, nearest
+from woqtool.base.progress import notice_once
+from woqtool.base.text import human_bytes
 from woqtool.formats.contents import Contents
 from woqtool.methods.mixed_bits.widths import widest_within
-from woqtool.models.source import SourceModel
 from woqtool.pipeline.presets import require_exportable
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.sizing import fitted, reachable
-from woqtool.progress import notice_once
-from woqtool.text import human_bytes
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.plan import CheckpointPlan
 
 if TYPE_CHECKING:
-    from woqtool.models.structure import Structure
     from woqtool.pipeline.write import AnyPlan
+    from woqtool.sources.structure import Structure
 
 # Convolutions and state matrices of hybrid models stay far below this.
 MAX_UNQUANTIZABLE_SHARE = 0.2
@@ -38,7 +38,7 @@ def make_plan(source: SourceModel, settings: QuantizeSettings) -> "AnyPlan":
     return fitted(plan, settings, {})
 
 
-def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> Manifest:
+def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> CheckpointPlan:
     structure, assets = source.structure, source.assets
     _refuse_large_floats(structure, source.label)
     skipped = _skipped_weights(structure, settings.skip)
@@ -47,7 +47,7 @@ def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> Manifest
         return settings.method if role == "linear" or settings.solves_ends else "rtn"
 
     layers = [
-        fmt.Layer(site.name, site.n, site.k, scheme, method_of(site.role), site.role)
+        fmt.PackedLayer(site.name, site.n, site.k, scheme, method_of(site.role), site.role)
         for site in structure.sites.values()
         if site.weight not in skipped
         and site.name not in structure.routers
@@ -63,7 +63,7 @@ def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> Manifest
         raise InputError(f"{source.label} has a tensor named {clashes[0]}, a name that woq needs. Remove it.")
     if not assets.has_tokenizer and not settings.gguf_type:
         notice_once(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
-    plan = Manifest(
+    plan = CheckpointPlan(
         layers=layers,
         floats={name: spec for name, spec in source.specs.items() if name not in quantized},
         ignored=source.ignored,

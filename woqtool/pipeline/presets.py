@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from woqtool.checkpoint.format import EXPERTS
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice_once
 from woqtool.formats import vllm
 from woqtool.formats.contents import Contents, Fit, is_expert
 from woqtool.formats.table import FORMATS
 from woqtool.methods.mixed_bits.widths import fused_family
-from woqtool.progress import notice_once
+from woqtool.storage.checkpoint.format import EXPERTS
 
 
 def _vllm_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:
@@ -30,7 +30,7 @@ def _vllm_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:
 
 
 def _gguf_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:
-    if chooses_widths and not all(layer.scheme.symmetric for layer in contents.linears):
+    if chooses_widths and not all(layer.grid.symmetric for layer in contents.linears):
         fit.problems.append("--target-bits may choose int8, which it holds only as sym. Use --scheme sym.")
 
 

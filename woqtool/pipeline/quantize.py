@@ -1,30 +1,29 @@
 """`woq quantize`, from its arguments to its result. The quick checks come before the slow imports."""
 
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from woqtool.base.errors import InputError
+from woqtool.base.option import flag_of
+from woqtool.base.progress import notice
 from woqtool.calibration.text import calibration_file
-from woqtool.checkpoint.reader import DEFAULT_PATH
-from woqtool.checkpoint.summary import summarize
-from woqtool.checkpoint.writer import Manifest
-from woqtool.errors import InputError
 from woqtool.formats.contents import Contents
 from woqtool.formats.table import assess_all
-from woqtool.models.locate import locate
-from woqtool.models.model_files import CONFIG
-from woqtool.option import flag_of
+from woqtool.locations.locate import locate
+from woqtool.locations.model_files import CONFIG
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.output import checkpoint_path, ready_option, require_not_input
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.progress import notice
 from woqtool.runtime.options import Runtime, RuntimeOptions
+from woqtool.storage.checkpoint.plan import CheckpointPlan
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
+from woqtool.storage.summary import summarize
 
 if TYPE_CHECKING:
-    from woqtool.models.source import SourceModel
     from woqtool.pipeline.write import AnyPlan
+    from woqtool.sources.source import SourceModel
 
 DEFAULT_GGUF = "packed.gguf"
 
@@ -59,13 +58,11 @@ def quantize_model(
     if location.has_adapter:  # which may have named its base only now
         require_not_input(path, [location.path(CONFIG).parent])
 
-    from woqtool.models.plain_source import open_plain
-    from woqtool.models.source import SourceModel
     from woqtool.pipeline.plan import make_plan
     from woqtool.pipeline.sizing import reachable, target_of
+    from woqtool.sources.source import SourceModel
 
-    needs_torch = settings.needs_text or settings.gguf_type or "transformers" in sys.modules
-    source = (None if needs_torch else open_plain(location)) or SourceModel(location)
+    source = SourceModel(location)
     started = time.perf_counter()
     plan = make_plan(source, settings)
     if not dry_run:
@@ -83,7 +80,7 @@ def quantize_model(
         "settings": plan.settings,
         "dropped": source.stale,
         "seconds": seconds,
-        "exports": assess_all(Contents.planned(plan)) if isinstance(plan, Manifest) else {},
+        "exports": assess_all(Contents.planned(plan)) if isinstance(plan, CheckpointPlan) else {},
         "format": "gguf" if settings.gguf_type else "woq",
     }
     if settings.is_sized:

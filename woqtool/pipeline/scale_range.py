@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import TensorSpec, row_runs
-from woqtool.checkpoint.format import Layer
-from woqtool.checkpoint.writer import Manifest
-from woqtool.errors import InputError
-from woqtool.models.source import SourceModel
+from woqtool.base.errors import InputError
 from woqtool.quant.floats import contiguous, to_float32
 from woqtool.quant.rounding import round_to_nearest
 from woqtool.runtime.options import Runtime
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.checkpoint.plan import CheckpointPlan
+from woqtool.storage.safetensors import TensorSpec, row_runs
 
 if TYPE_CHECKING:
     from woqtool.pipeline.write import AnyPlan
@@ -29,16 +29,16 @@ MOST_GROWTH = 1.5  # This is how many times the error of exact scales a checkpoi
 
 
 def require_no_underflow(source: SourceModel, plan: "AnyPlan", runtime: Runtime) -> None:
-    if not isinstance(plan, Manifest):
+    if not isinstance(plan, CheckpointPlan):
         from woqtool.pipeline.gguf_range import require_no_gguf_underflow  # The gguf package is slow to import.
 
         require_no_gguf_underflow(source, plan, runtime)
         return
-    for layer in (layer for layer in plan.layers if layer.scheme.scale_dtype == "fp16"):
+    for layer in (layer for layer in plan.layers if layer.grid.scale_dtype == "fp16"):
         first_rows = source.matrix(source.structure.sites[layer.name], slice(0, SCREENED_ROWS))
-        if not may_underflow(first_rows, 2**layer.scheme.bits):
+        if not may_underflow(first_rows, 2**layer.grid.bits):
             continue
-        exact = replace(layer, scheme=replace(layer.scheme, scale_dtype="fp32"))
+        exact = replace(layer, grid=replace(layer.grid, scale_dtype="fp32"))
         found, least = (_error(source, form, plan.settings["sym_range"], runtime) for form in (layer, exact))
         if found > MOST_GROWTH * least:
             raise InputError(
@@ -51,10 +51,10 @@ def may_underflow(rows: NDArray[Any], steps: int) -> bool:
     return bool(np.sqrt(np.square(to_float32(contiguous(rows)), dtype=np.float64).mean()) < steps * FINE_SCALE)
 
 
-def _error(source: SourceModel, layer: Layer, sym_range: str, runtime: Runtime) -> float:
+def _error(source: SourceModel, layer: PackedLayer, sym_range: str, runtime: Runtime) -> float:
     """Returns the norm of plain rounding's error."""
     weights, total, team = source.matrix(source.structure.sites[layer.name]), 0.0, runtime.team()
     for rows in row_runs(TensorSpec(weights.dtype, weights.shape)):
-        rounded = round_to_nearest(layer.name, weights[rows], layer.scheme, sym_range, runtime.isa, team)
+        rounded = round_to_nearest(layer.name, weights[rows], layer.grid, sym_range, runtime.isa, team)
         total += np.square(rounded.dequantize() - to_float32(contiguous(weights[rows])), dtype=np.float64).sum()
     return math.sqrt(total)

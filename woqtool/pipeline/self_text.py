@@ -7,26 +7,27 @@ from itertools import cycle, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.cache import Cache, small_file_digests
+from woqtool.base.cache import Cache, small_file_digests
+from woqtool.base.errors import MachineError
+from woqtool.base.files import require_disk
+from woqtool.base.progress import notice, progress
+from woqtool.base.text import human_bytes
 from woqtool.calibration.text import bundled_documents
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.checkpoint.writer import Manifest
-from woqtool.engine.chat import FIXED_DATE, render_chat
-from woqtool.engine.interface import Decoding, Engine, Tokenizer, added_prefix
-from woqtool.engine.sampling import Sampling
-from woqtool.errors import MachineError
-from woqtool.files import require_disk
-from woqtool.models.assets import Assets
-from woqtool.models.engines import load_checkpoint_engine
-from woqtool.models.source import SourceModel
+from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.engines.interface import Decoding, Engine
+from woqtool.engines.sampling import Sampling
 from woqtool.pipeline.effort import COPY_WIDTHS
 from woqtool.pipeline.plan import plan_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.write import write_file
-from woqtool.progress import notice, progress
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime, RuntimeOptions
-from woqtool.text import human_bytes
+from woqtool.sources.assets import Assets
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint.plan import CheckpointPlan
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.tokenization.chat import FIXED_DATE, render_chat
+from woqtool.tokenization.interface import Tokenizer, added_prefix
 
 COPY_MEMORY_SHARE = 0.7
 MOST_BATCH = 64
@@ -79,7 +80,7 @@ def widest_copy(source: SourceModel, settings: QuantizeSettings) -> int:
     )
 
 
-def _plan_copy(source: SourceModel, settings: QuantizeSettings, bits: int) -> Manifest:
+def _plan_copy(source: SourceModel, settings: QuantizeSettings, bits: int) -> CheckpointPlan:
     group_size = "auto" if bits == 8 else 32
     return plan_checkpoint(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
 

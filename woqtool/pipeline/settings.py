@@ -6,12 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from woqtool.calibration.text import is_file_name
-from woqtool.errors import InputError
-from woqtool.formats.gguf.mixes import MIXES
-from woqtool.formats.gguf.types import TYPES
-from woqtool.methods.table import METHODS
-from woqtool.option import (
+from woqtool.base.errors import InputError
+from woqtool.base.option import (
     SIZE,
     Values,
     as_tuple,
@@ -26,7 +22,10 @@ from woqtool.option import (
     texts,
     whole,
 )
+from woqtool.calibration.text import is_file_name
+from woqtool.methods.table import METHODS
 from woqtool.pipeline.presets import PRESETS
+from woqtool.quant.block_types import TYPES
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.scheme import (
     BITS,
@@ -36,6 +35,7 @@ from woqtool.quant.scheme import (
     Scheme,
     resolve_group_size,
 )
+from woqtool.storage.gguf.mixes import MIXES
 
 SELF = "self"
 MAX_CALIBRATION_TOKENS = 2**24

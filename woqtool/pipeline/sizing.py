@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from woqtool.checkpoint.format import Layer
-from woqtool.checkpoint.writer import Manifest
-from woqtool.errors import InputError
-from woqtool.formats.gguf.types import MXFP4, TYPES, AnyLayer, BlockLayer
+from woqtool.base.errors import InputError
+from woqtool.base.text import human_bytes
 from woqtool.methods.mixed_bits.allocation import Forms, allocate
 from woqtool.methods.mixed_bits.widths import at_width
 from woqtool.methods.table import METHODS
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.quant.block_types import MXFP4, TYPES, AnyLayer, BlockLayer
 from woqtool.quant.scheme import BITS
-from woqtool.text import human_bytes
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.checkpoint.plan import CheckpointPlan
 
 if TYPE_CHECKING:
     from woqtool.pipeline.gguf_plan import GgufPlan
 
-Plan = TypeVar("Plan", Manifest, "GgufPlan")
+Plan = TypeVar("Plan", CheckpointPlan, "GgufPlan")
 Costs = Mapping[str, Sequence[float]]  # of each layer's forms
 
 GROUP_SIZES = (128, 64, 32)
@@ -35,7 +35,7 @@ LONGEST_SETTINGS = {
 
 def forms_of(layers: Sequence[AnyLayer], settings: QuantizeSettings) -> Forms:
     if settings.target_bits is not None:
-        linears = [layer for layer in layers if isinstance(layer, Layer) and layer.role == "linear"]
+        linears = [layer for layer in layers if isinstance(layer, PackedLayer) and layer.role == "linear"]
         return {layer.name: [at_width(layer, bits) for bits in BITS] for layer in linears}
     return {layer.name: sorted(_forms(layer, settings), key=lambda form: form.nbytes) for layer in layers}
 
@@ -47,11 +47,11 @@ def _forms(layer: AnyLayer, settings: QuantizeSettings) -> Sequence[AnyLayer]:
         return list(dict.fromkeys(layer.of_kind(kind) for kind in TYPES.values() if layer.unit % kind.block_size == 0))
     sizes = [size for size in GROUP_SIZES if layer.k % size == 0 and settings.group_size == "auto"]
     schemes = [
-        replace(layer.scheme, bits=bits, group_size=size, symmetric=settings.scheme == "sym")
+        replace(layer.grid, bits=bits, group_size=size, symmetric=settings.scheme == "sym")
         for bits in BITS
-        for size in sizes or [layer.scheme.group_size]
+        for size in sizes or [layer.grid.group_size]
     ]
-    return [replace(layer, scheme=scheme) for scheme in schemes]
+    return [replace(layer, grid=scheme) for scheme in schemes]
 
 
 def reachable(plan: Plan, settings: QuantizeSettings) -> tuple[int, int]:
@@ -64,7 +64,7 @@ def reachable(plan: Plan, settings: QuantizeSettings) -> tuple[int, int]:
 
 
 def target_of(plan: Plan, settings: QuantizeSettings) -> int:
-    if settings.target_size is not None or isinstance(plan, Manifest):
+    if settings.target_size is not None or isinstance(plan, CheckpointPlan):
         return settings.target_size or 0
     return plan.in_mix(str(settings.gguf_type), settings.head_bits != "auto").file_bytes
 
@@ -77,7 +77,7 @@ def fitted(plan: Plan, settings: QuantizeSettings, costs: Costs) -> Plan:
         return _with(plan, allocate(forms, costs, math.floor(settings.target_bits * weights / 8 + 1e-6)))
     target, least = target_of(plan, settings), reachable(plan, settings)[0]
     if target < least:
-        ways = ["a larger --group-size"] if isinstance(plan, Manifest) else []
+        ways = ["a larger --group-size"] if isinstance(plan, CheckpointPlan) else []
         ways += ["no --head-bits"] if settings.head_bits != "auto" else []
         ways += ["no --skip"] if settings.skip else []
         raise InputError(
@@ -109,7 +109,7 @@ def _with(plan: Plan, chosen: Mapping[str, Any]) -> Plan:
 
 def _final_bytes(plan: Plan, settings: QuantizeSettings) -> int:
     """At most, once the run has added its facts."""
-    if not isinstance(plan, Manifest):
+    if not isinstance(plan, CheckpointPlan):
         return plan.file_bytes
     solved = {layer.name: LONGEST_SOLVED for layer in plan.layers if METHODS[settings.method].module}
     return replace(plan, solved=solved, settings={**plan.settings, **LONGEST_SETTINGS}).file_bytes

@@ -11,24 +11,24 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.checkpoint.container import CHUNK_ELEMENTS, as_bytes
-from woqtool.checkpoint.writer import CheckpointWriter, Manifest
-from woqtool.files import atomic_write, require_disk
-from woqtool.models.site import Site
-from woqtool.models.source import SourceModel
+from woqtool.base.files import atomic_write, require_disk
+from woqtool.base.progress import progress
 from woqtool.pipeline.scale_range import require_no_underflow
-from woqtool.progress import progress
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.rounding import not_finite, round_to_nearest
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime.hardware import require_memory
 from woqtool.runtime.options import Runtime
+from woqtool.sources.site import Site
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint.plan import CheckpointPlan, CheckpointWriter
+from woqtool.storage.safetensors import CHUNK_ELEMENTS, as_bytes
 
 if TYPE_CHECKING:  # torch and the gguf package are slow to import
     from woqtool.calibration.job import Solution
     from woqtool.pipeline.gguf_plan import GgufPlan
 
-    AnyPlan = Manifest | GgufPlan
+    AnyPlan = CheckpointPlan | GgufPlan
 
 
 def require_room(source: SourceModel, plan: "AnyPlan", output: Path) -> None:
@@ -47,7 +47,7 @@ def write_file(
 ) -> None:
     """Layers that are not among `solved` are rounded plainly."""
     require_room(source, plan, output)
-    if not isinstance(plan, Manifest):
+    if not isinstance(plan, CheckpointPlan):
         from woqtool.pipeline.gguf_plan import write_gguf
 
         write_gguf(source, plan, output, runtime, force, solved or {})
@@ -61,9 +61,9 @@ def write_file(
 def rehearse(source: SourceModel, plan: "AnyPlan", runtime: Runtime) -> str:
     """Finds any fault of the source before the long work does. Returns the source's fingerprint."""
     with Path(os.devnull).open("wb") as nowhere:
-        manifest = plan if isinstance(plan, Manifest) else plan.base
+        manifest = plan if isinstance(plan, CheckpointPlan) else plan.base
         fingerprint = _write(source, manifest, nowhere, runtime, {}, f"Checking {source.label}")
-    if not isinstance(plan, Manifest):
+    if not isinstance(plan, CheckpointPlan):
         from woqtool.pipeline.gguf_range import require_no_gguf_overflow
 
         require_no_gguf_overflow(source, plan)
@@ -86,7 +86,7 @@ def _in_background() -> Iterator[Callable[..., None]]:
 
 
 def _write(
-    source: SourceModel, plan: Manifest, file: BinaryIO, runtime: Runtime, solved: "Solution", description: str
+    source: SourceModel, plan: CheckpointPlan, file: BinaryIO, runtime: Runtime, solved: "Solution", description: str
 ) -> str:
     layers = {layer.name: layer for layer in plan.layers}
     team, sym_range = runtime.team(), plan.settings.get("sym_range", "full")  # a GGUF's settings have none
@@ -106,7 +106,7 @@ def _write(
         def put(name: str, site: Site, runs: Iterable[NDArray[Any]]) -> None:
             for rows in runs:  # a solved layer's are read too, for the fingerprint
                 if site.name not in solved:
-                    rounded = round_to_nearest(name, rows, layers[site.name].scheme, sym_range, runtime.isa, team)
+                    rounded = round_to_nearest(name, rows, layers[site.name].grid, sym_range, runtime.isa, team)
                     start(writer.append_weight, site.name, rounded)
             if site.name in solved:
                 weight = solved[site.name]()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
 from woqtool.quant.floats import FLOAT_NAMES, FLOAT_TYPES, contiguous, to_float32
 from woqtool.quant.packing import packed_words
 from woqtool.quant.scheme import Scheme

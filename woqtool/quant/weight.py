@@ -16,7 +16,7 @@ from woqtool.quant.scheme import Scheme
 class QuantizedWeight:
     """An [n, k] weight (outputs, inputs) whose values are (code - zero) * scale."""
 
-    scheme: Scheme
+    grid: Scheme
     k: int
     packed: NDArray[np.int32]  # [n, words]
     scales: NDArray[Any]  # [n, groups], in the scheme's scale type
@@ -33,16 +33,16 @@ class QuantizedWeight:
         return replace(self, packed=self.packed[which], scales=self.scales[which], zeros=zeros)
 
     def codes(self) -> NDArray[np.uint8]:
-        return unpack(self.packed, self.scheme.bits, self.k)
+        return unpack(self.packed, self.grid.bits, self.k)
 
     def zero_points(self) -> NDArray[np.uint8]:
         if self.zeros is None:
-            return np.full(self.scales.shape, 2 ** (self.scheme.bits - 1), np.uint8)
+            return np.full(self.scales.shape, 2 ** (self.grid.bits - 1), np.uint8)
         return self.zeros
 
     def per_input(self, per_group: NDArray[Any]) -> NDArray[np.float32]:
         """[n, groups] to [n, k]."""
-        repeats = min(self.scheme.group_size, self.k)
+        repeats = min(self.grid.group_size, self.k)
         return np.repeat(to_float32(per_group), repeats, axis=1)[:, : self.k]
 
     def dequantize(self) -> NDArray[np.float32]:

@@ -27,7 +27,7 @@ def dense_bytes(n: int, k: int, itemsize: int) -> int:
 
 def upload_packed(device: sycl.Device, weight: QuantizedWeight, bias: Bias = None) -> list[Any]:
     """As parts of a Linear."""
-    scheme, k = weight.scheme, weight.k
+    scheme, k = weight.grid, weight.k
 
     def part(rows: slice) -> Any:
         some = weight.rows(rows)

@@ -4,7 +4,7 @@ from collections import Counter
 from importlib import metadata
 from typing import Any
 
-from woqtool.errors import MachineError
+from woqtool.base.errors import MachineError
 from woqtool.runtime import hardware, selftest, sycl, topology
 from woqtool.runtime.options import RuntimeOptions
 

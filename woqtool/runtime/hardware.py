@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from woqtool import _native
-from woqtool.errors import MachineError
-from woqtool.text import human_bytes
+from woqtool.base.errors import MachineError
+from woqtool.base.text import human_bytes
 
 
 def usable_isas() -> list[str]:

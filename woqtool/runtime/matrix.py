@@ -17,7 +17,7 @@ class Matrix:
     Every engine, and the diagnosis, reach the kernels through this."""
 
     def __init__(self, weight: QuantizedWeight, isa: str, compute: str, team: _native.ThreadTeam) -> None:
-        scheme, scales = weight.scheme, weight.scales.view(np.uint8)
+        scheme, scales = weight.grid, weight.scales.view(np.uint8)
         self.packed = _native.PackedMatrix(
             weight.packed, scales, weight.zeros, weight.k, scheme.bits, scheme.group_size, scheme.scale_dtype, team
         )

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from woqtool import _native
-from woqtool.errors import InputError, Lacking
-from woqtool.option import check_options, one_of, option, require, whole
-from woqtool.progress import notice_once
+from woqtool.base.errors import InputError, Lacking
+from woqtool.base.option import check_options, one_of, option, require, whole
+from woqtool.base.progress import notice_once
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import hardware, selftest, sycl, topology
 from woqtool.runtime.device_matrix import DeviceMatrix

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
-from woqtool.errors import MachineError
+from woqtool.base.errors import MachineError
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.scheme import BITS, Scheme
@@ -64,7 +64,7 @@ def device_disagreement(name: str) -> str | None:
             matrix, expected = DeviceMatrix(weight, sycl.open_device(name), "fp32"), x @ weight.dequantize().T
             for rows in ROWS:
                 if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():
-                    return f"int{bits} {weight.scheme.name}, at M = {rows}"
+                    return f"int{bits} {weight.grid.name}, at M = {rows}"
     except MachineError as error:
         return str(error)
     return None

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from woqtool import _native
-from woqtool.errors import InputError, Lacking, MachineError, first_line
-from woqtool.text import human_bytes
+from woqtool.base.errors import InputError, Lacking, MachineError, first_line
+from woqtool.base.text import human_bytes
 
 INTERFACE = 2
 DEVICE_NAME = re.compile(r"cpu|sycl(:\d{1,4})?")

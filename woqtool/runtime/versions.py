@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from woqtool.errors import Lacking
+from woqtool.base.errors import Lacking
 
 LOADERS = {
     "compressed-tensors": ("compressed-tensors",),

@@ -17,9 +17,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from woqtool.engine.prompts import TooLong
-from woqtool.errors import InputError
-from woqtool.progress import notice
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice
 from woqtool.server.batcher import Batcher
 from woqtool.server.choice import Choice, Delta
 from woqtool.server.errors import ApiError, internal
@@ -29,6 +28,7 @@ from woqtool.server.replies import ChatReply, CompletionReply, Reply
 from woqtool.server.schema import ChatRequest, CompletionRequest, Request, parse_body
 from woqtool.server.settings import BODY_SECONDS, MAX_BODY_BYTES
 from woqtool.server.tasks import make_tasks
+from woqtool.tokenization.prompts import TooLong
 
 COMPLETIONS: dict[str, tuple[type[Request], type[Reply]]] = {
     "/v1/completions": (CompletionRequest, CompletionReply),

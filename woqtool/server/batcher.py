@@ -4,9 +4,9 @@ import threading
 import time
 from collections import deque
 
-from woqtool.engine.kv_cache import PrefixCache
-from woqtool.engine.scheduler import Scheduler
-from woqtool.progress import notice
+from woqtool.base.progress import notice
+from woqtool.engines.kv_cache import PrefixCache
+from woqtool.engines.scheduler import Scheduler
 from woqtool.server.choice import Choice
 from woqtool.server.errors import ApiError, internal
 from woqtool.server.metrics import Metrics

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from woqtool.models.readers import PARSE_ERRORS, Parts, PlainReader, TemplateReader, calls_of
+from woqtool.engines.readers import PARSE_ERRORS, Parts, PlainReader, TemplateReader, calls_of
 from woqtool.server.constraints import Constraint
 
 OPENING_CHARACTERS = 400  # No opening of a call, with its function's name, is longer.

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from woqtool.engine.chat_format import ChatFormat, ChatPrompt, Conversation
-from woqtool.models.readers import PlainReader, TemplateReader
+from woqtool.engines.readers import PlainReader, TemplateReader
 from woqtool.server.call_readers import JsonCallReader, StrictCallReader
 from woqtool.server.constraints import GAP, INDENTED, ONE_LINE, Constraint, Grammar
 from woqtool.server.errors import ApiError, unsupported
 from woqtool.server.json_schemas import Schema
 from woqtool.server.model import ServedModel
 from woqtool.server.schema import EFFORTS, AllowedTools, ChatRequest, Function, Message, Request, Tool
+from woqtool.tokenization.chat_format import ChatFormat, ChatPrompt, Conversation
 
 # The template's variables that are woq's to set, and transformers' own keywords.
 RESERVED = re.compile(

@@ -8,19 +8,20 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.engine.interface import Tokens, to_log_probabilities
-from woqtool.engine.kv_cache import Sharing
-from woqtool.engine.sampling import not_finite
-from woqtool.engine.scheduler import Sequence
-from woqtool.engine.text_stream import TextStream
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
+from woqtool.engines.interface import to_log_probabilities
+from woqtool.engines.kv_cache import Sharing
+from woqtool.engines.readers import Parts, PlainReader
+from woqtool.engines.sampling import not_finite
+from woqtool.engines.scheduler import Sequence
 from woqtool.evaluation.batching import logit_chunks
-from woqtool.models.readers import Parts, PlainReader
 from woqtool.server.call_readers import StrictCallReader
 from woqtool.server.constraints import Constraint
 from woqtool.server.errors import ApiError, internal
 from woqtool.server.model import ServedModel
 from woqtool.server.schema import Request
+from woqtool.tokenization.interface import Tokens
+from woqtool.tokenization.text_stream import TextStream
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

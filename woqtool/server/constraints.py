@@ -8,7 +8,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.errors import first_line
+from woqtool.base.errors import first_line
 from woqtool.server.errors import ApiError, unsupported
 from woqtool.server.json_schemas import Schema, arguments_schema, enforceable
 from woqtool.server.schema import Function

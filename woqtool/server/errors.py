@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
 
 KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

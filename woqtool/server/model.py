@@ -4,22 +4,22 @@ import sys
 from dataclasses import replace
 from typing import Any, cast
 
-from woqtool.checkpoint import format as fmt
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.engine.chat_format import ChatFormat
-from woqtool.engine.native.cpu import NativeEngine
-from woqtool.engine.native.sycl import DeviceEngine
-from woqtool.engine.sampling import Sampling
-from woqtool.errors import InputError
-from woqtool.models.engines import load_checkpoint_engine
-from woqtool.models.readers import TemplateReader
-from woqtool.progress import notice
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice
+from woqtool.base.text import human_bytes
+from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.engines.native.cpu import NativeEngine
+from woqtool.engines.native.sycl import DeviceEngine
+from woqtool.engines.readers import TemplateReader
+from woqtool.engines.sampling import Sampling
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.errors import ApiError
 from woqtool.server.settings import DEFAULT_CONTEXT, KV_MEMORY_SHARE, ServerSettings
 from woqtool.server.vocabulary import Vocabulary
-from woqtool.text import human_bytes
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.tokenization.chat_format import ChatFormat
 
 STEP_TOKENS = 256  # of prompts, between two tokens of the sequences that are being written
 
@@ -47,7 +47,7 @@ class ServedModel:
             notice("On a SYCL device, requests take turns and no prefix is kept.")
             self.context, self.max_sequences, self.keeps_prefixes = engine.planned_context, 1, False
         elif not isinstance(engine, NativeEngine):
-            from woqtool.models.torch_backend import TorchBackend
+            from woqtool.engines.torch.backend import TorchBackend
 
             self.backend, self.step_tokens, self.keeps_prefixes = TorchBackend(cast(Any, engine)), sys.maxsize, False
         self.kv_memory = self._kv_memory(settings.kv_memory, on_host=not isinstance(engine, DeviceEngine))

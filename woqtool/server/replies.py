@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from woqtool.models.readers import Parts
+from woqtool.engines.readers import Parts
 from woqtool.server.choice import Choice, Delta, Scored
 from woqtool.server.model import ServedModel
 from woqtool.server.schema import Request

@@ -7,16 +7,16 @@ import socket
 
 import uvicorn
 
-from woqtool.checkpoint.reader import Checkpoint
-from woqtool.errors import InputError
-from woqtool.progress import notice, status
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice, status
+from woqtool.base.text import counted, describe_runtime, human_bytes
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.app import make_app
 from woqtool.server.batcher import Batcher
 from woqtool.server.metrics import Metrics
 from woqtool.server.model import ServedModel
 from woqtool.server.settings import BODY_SECONDS, ServerSettings
-from woqtool.text import counted, describe_runtime, human_bytes
+from woqtool.storage.checkpoint.reader import Checkpoint
 
 USUAL_GC_THRESHOLD = 700
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from woqtool.errors import InputError
-from woqtool.option import SIZE, check_options, option, text, whole
+from woqtool.base.errors import InputError
+from woqtool.base.option import SIZE, check_options, option, text, whole
 
 DEFAULT_CONTEXT = 8192  # an answer without a limit has all of it reserved
 KV_MEMORY_SHARE = 0.5  # of what is free once the model is loaded

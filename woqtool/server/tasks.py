@@ -2,9 +2,7 @@
 
 import secrets
 
-from woqtool.engine.kv_cache import Sharing
-from woqtool.engine.prompts import TooLong, prompt_tokens
-from woqtool.engine.text_stream import decode
+from woqtool.engines.kv_cache import Sharing
 from woqtool.server.chat_task import answer_rules, conversation_of, format_constraint
 from woqtool.server.choice import Task
 from woqtool.server.constraints import Constraint
@@ -12,6 +10,8 @@ from woqtool.server.errors import ApiError
 from woqtool.server.model import ServedModel
 from woqtool.server.schema import ChatRequest, CompletionRequest, Request
 from woqtool.server.settings import MAX_LOGPROBS
+from woqtool.tokenization.prompts import TooLong, prompt_tokens
+from woqtool.tokenization.text_stream import decode
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 

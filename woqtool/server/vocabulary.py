@@ -4,8 +4,9 @@ from functools import cached_property, lru_cache
 
 import llguidance
 
-from woqtool.engine.interface import Engine, Tokenizer, added_tokens, backend_of
-from woqtool.engine.text_stream import decode
+from woqtool.engines.interface import Engine
+from woqtool.tokenization.interface import Tokenizer, added_tokens, backend_of
+from woqtool.tokenization.text_stream import decode
 
 
 class Vocabulary:

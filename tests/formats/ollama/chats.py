@@ -3,7 +3,7 @@
 import tokenizers
 import transformers
 
-from woqtool.engine.tokenizer import EmbeddedTokenizer
+from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 TOOLS = [

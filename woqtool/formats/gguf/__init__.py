@@ -1,1 +1,1 @@
-"""llama.cpp's format."""
+"""Exports a checkpoint as a GGUF with the same values."""

@@ -1,18 +1,18 @@
 """Whether llama.cpp computes this model, and in which of its block types each layer's codes are exact."""
 
-from woqtool.checkpoint.format import Layer
-from woqtool.errors import Unsupported
+from woqtool.base.errors import Unsupported
 from woqtool.formats.contents import Contents, Fit
-from woqtool.formats.gguf.settings import GgufModel, describe
-from woqtool.formats.gguf.tokenizer import tokenizer_kind
-from woqtool.formats.gguf.types import TYPES, BlockType
+from woqtool.quant.block_types import TYPES, BlockType
+from woqtool.storage.checkpoint.format import PackedLayer
+from woqtool.storage.gguf.settings import GgufModel, describe
+from woqtool.storage.gguf.tokenizer import tokenizer_kind
 
 BLOCK = 32
 
 
-def block_type(layer: Layer, unit: int = 0) -> BlockType | None:
+def block_type(layer: PackedLayer, unit: int = 0) -> BlockType | None:
     """The smallest that holds its values exactly, in blocks that divide `unit`. None if none can."""
-    scheme, bits = layer.scheme, layer.scheme.bits
+    scheme, bits = layer.grid, layer.grid.bits
     if layer.k % BLOCK or layer.permuted or (bits == 8 and not scheme.symmetric):
         return None
     if bits == 8:
@@ -59,14 +59,14 @@ def assess(contents: Contents) -> Fit:
     fit.refuse(
         [x for x in loose if x.k % BLOCK], "It needs inputs in multiples of 32", "Quantize with --skip for them."
     )
-    fit.refuse([x for x in loose if x.scheme.bits == 8], "It has no asymmetric int8", "Quantize with --scheme sym.")
+    fit.refuse([x for x in loose if x.grid.bits == 8], "It has no asymmetric int8", "Quantize with --scheme sym.")
     fit.need_fp16_scales(list(packed))
-    if wide := next((kind for x, kind in packed.items() if x.scheme.bits == 4 and kind.bits > 4.5), None):
+    if wide := next((kind for x, kind in packed.items() if x.grid.bits == 4 and kind.bits > 4.5), None):
         fit.notes.append(
             f"Asymmetric int4 takes {wide.name}, at {wide.bits:g} bits. "
             "With --scheme sym it is Q4_0: smaller and faster."
         )
-    if any(layer.scheme.bits < 4 and kind.bits > 4 for layer, kind in packed.items()):
+    if any(layer.grid.bits < 4 and kind.bits > 4 for layer, kind in packed.items()):
         fit.notes.append("int2 and int3 take Q4_0, at 4.5 bits, so they save nothing here. Quantize with --gguf-type.")
     if len(packed) + len(loose) < len(contents.layers):
         fit.note_float_ends(contents)

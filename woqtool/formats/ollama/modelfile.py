@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from woqtool.engine.chat import render_chat
-from woqtool.engine.interface import stop_tokens
-from woqtool.engine.sampling import Sampling
-from woqtool.engine.tokenizer import EmbeddedTokenizer
+from woqtool.engines.sampling import Sampling
 from woqtool.formats.ollama.template import derive_template
+from woqtool.tokenization.chat import render_chat
+from woqtool.tokenization.embedded import EmbeddedTokenizer
+from woqtool.tokenization.interface import stop_tokens
 
 VERSION = "0.24"  # the release of Ollama that these facts are from
 # Ollama runs these on an engine of its own, and the rest on llama.cpp. The two sample differently.

@@ -6,10 +6,10 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from woqtool.engine.chat import render_chat
-from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.formats.ollama.probes import Probes
 from woqtool.formats.ollama.turns import MODES, Chat, Habits
+from woqtool.tokenization.chat import render_chat
+from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 PROBE_DAY = date(2041, 11, 23)  # no template holds it by chance
 MOST_SWITCHES = 3

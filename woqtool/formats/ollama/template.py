@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 
-from woqtool.engine.tokenizer import EmbeddedTokenizer
 from woqtool.formats.ollama import turns
 from woqtool.formats.ollama.go import date_spellings, quoted
 from woqtool.formats.ollama.replies import reply_format
@@ -16,6 +15,7 @@ from woqtool.formats.ollama.rules import Pattern, Rules, Step, cut, is_explained
 from woqtool.formats.ollama.source import PROBE_DAY, SourceTemplate
 from woqtool.formats.ollama.tool_rules import learn_tools
 from woqtool.formats.ollama.turns import NO_THINKING, Chat, Walk
+from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 ANOTHER_DAY = date(2052, 2, 14)  # on which a date that was taken for fixed text shows
 LONG_CHATS, ROUNDS = 260, 3  # with these, a template in llama.cpp's source takes a few seconds

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
-from woqtool.cache import Cache
+from woqtool.base.cache import Cache
 from woqtool.gate.executors.interface import R, WorkerGroup
 from woqtool.gate.executors.worker import Worker
 from woqtool.runtime.options import RuntimeOptions

@@ -15,13 +15,13 @@ from urllib.parse import urlsplit
 
 import xxhash
 
-from woqtool.errors import InputError, Lacking, MachineError, first_line
-from woqtool.evaluation.targets.interface import Target
-from woqtool.files import atomic_write, file_digest
+from woqtool.base.errors import InputError, Lacking, MachineError, first_line
+from woqtool.base.files import atomic_write, file_digest
+from woqtool.base.progress import notice, notice_once
 from woqtool.gate.executors.interface import GroupLost, WorkerGroup, side_by_side
 from woqtool.gate.executors.ray_node import PIECE_BYTES, Node, Parcel, source_digest
-from woqtool.progress import notice, notice_once
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.interface import Target
 
 try:
     import ray

@@ -12,11 +12,11 @@ from typing import Any
 import xxhash
 
 import woqtool
-from woqtool.cache import Cache
-from woqtool.errors import Lacking, WoqError, explain
-from woqtool.files import remove
+from woqtool.base.cache import Cache
+from woqtool.base.errors import Lacking, WoqError, explain
+from woqtool.base.files import remove
+from woqtool.base.progress import logger
 from woqtool.gate.executors.worker import Worker
-from woqtool.progress import logger
 from woqtool.runtime import hardware, topology
 from woqtool.runtime.options import RuntimeOptions
 

@@ -8,22 +8,23 @@ from typing import Any
 
 import xxhash
 
-from woqtool.cache import Cache, build_id
-from woqtool.engine.interface import Engine, added_prefix, encode_prompt, greedy_tokens
-from woqtool.errors import MachineError
+from woqtool.base.cache import Cache, build_id
+from woqtool.base.errors import MachineError
+from woqtool.base.files import file_digest
+from woqtool.engines.interface import Engine, greedy_tokens
 from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import compare
 from woqtool.evaluation.divergence import Divergences, Reference
 from woqtool.evaluation.settings import EvalSettings
-from woqtool.evaluation.targets.float_model import FloatTarget
-from woqtool.evaluation.targets.interface import Target
-from woqtool.evaluation.targets.quantized import Quantized
-from woqtool.files import file_digest
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.quantize import make_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime import sycl
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.float_model import FloatTarget
+from woqtool.targets.interface import Target
+from woqtool.targets.quantized import Quantized
+from woqtool.tokenization.interface import added_prefix, encode_prompt
 
 DIGEST_TOKENS = 160  # more than one of attention's chunks of keys
 WORD_TOKENS = 6
@@ -52,7 +53,7 @@ class Worker:
             signature["sycl"] = [file_digest(library), sycl.list_devices(), device.handle.sub_group]
             signature["gpu"] = device.kind == "gpu"
         if options.engine == "llama.cpp":
-            from woqtool.formats.gguf.llama_cpp import library_signature
+            from woqtool.engines.llama_cpp.engine import library_signature
 
             signature["llama.cpp"] = library_signature()
         return signature

@@ -4,12 +4,12 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from woqtool.files import free_name
+from woqtool.base.files import free_name
+from woqtool.base.owned import OwnedFiles
+from woqtool.base.progress import notice
+from woqtool.base.text import to_json
 from woqtool.gate.report import RunReport
 from woqtool.gate.reports import html, junit, markdown, step_summary
-from woqtool.owned import OwnedFiles
-from woqtool.progress import notice
-from woqtool.text import to_json
 
 FORMS = {
     "report.json": lambda report: to_json(report.to_dict()) + "\n",

@@ -8,9 +8,9 @@ from typing import Any
 
 import jinja2
 
+from woqtool.base.text import describe_runtime, figure, printable
 from woqtool.gate.report import RunReport
 from woqtool.gate.reports import tables
-from woqtool.text import describe_runtime, figure, printable
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#7f7f7f", "#6a3d9a")
 LEFT, RIGHT, TOP, BOTTOM = 70, 20, 14, 44

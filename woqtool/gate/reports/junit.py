@@ -4,9 +4,9 @@ from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from woqtool.base.text import describe_tested, figure, printable
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import audit_notes, describe
-from woqtool.text import describe_tested, figure, printable
 
 
 def render(report: RunReport) -> str:

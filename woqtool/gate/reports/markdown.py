@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from woqtool.base.text import markdown_table, markdown_text
 from woqtool.gate.report import RunReport
 from woqtool.gate.reports import tables
-from woqtool.text import markdown_table, markdown_text
 
 ICONS = {"passed": "✅", "failed": "❌", "error": "❌", "undecided": "❓", "skipped": "⏭️"}
 

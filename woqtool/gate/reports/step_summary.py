@@ -4,11 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from woqtool.base.progress import notice
+from woqtool.base.text import markdown_text, without_locations
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports import markdown, tables
 from woqtool.gate.summary import caveats
-from woqtool.progress import notice
-from woqtool.text import markdown_text, without_locations
 
 SUMMARY = "GITHUB_STEP_SUMMARY"
 

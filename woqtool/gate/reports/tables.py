@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from woqtool.base.text import describe_runtime, describe_tested, figure, human_bytes, some_of
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.paired import Comparison
 from woqtool.gate.report import RunReport, VariantReport
-from woqtool.text import describe_runtime, describe_tested, figure, human_bytes, some_of
 
 COSTLIEST_LAYERS = 5
 MOST_FINDINGS = 12

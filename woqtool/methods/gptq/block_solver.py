@@ -11,17 +11,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice_once
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Weight
 from woqtool.calibration.products import Gram
 from woqtool.calibration.stages import Stage, dissect, takes_batches
 from woqtool.calibration.workspace import Store
-from woqtool.errors import InputError
-from woqtool.formats.gguf.blocks import AnyWeight
+from woqtool.engines.torch.blocks import answering
 from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Moment, Solver, usable
-from woqtool.models.blocks import answering
-from woqtool.progress import notice_once
+from woqtool.quant.blocks import AnyWeight
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 CORRECTION = 0.85  # of the way to the weights that best make up for earlier error

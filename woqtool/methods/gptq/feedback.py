@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from woqtool.models.tensors import to_numpy
+from woqtool.sources.tensors import to_numpy
 
 Array = NDArray[Any]
 

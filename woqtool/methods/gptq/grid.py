@@ -10,13 +10,13 @@ from torch import Tensor
 from woqtool import _native
 from woqtool.calibration.job import Job
 from woqtool.calibration.products import Products
-from woqtool.formats.gguf.blocks import AnyWeight, BlockWeight, search_blocks
-from woqtool.formats.gguf.types import AnyLayer, BlockLayer, BlockType
 from woqtool.methods.gptq.device_search import device_search
 from woqtool.methods.gptq.feedback import Feedback
-from woqtool.models.tensors import to_numpy
+from woqtool.quant.block_types import AnyLayer, BlockLayer, BlockType
+from woqtool.quant.blocks import AnyWeight, BlockWeight, search_blocks
 from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight, from_codes
+from woqtool.sources.tensors import to_numpy
 
 Stored = TypeVar("Stored", covariant=True)
 Codes = tuple[NDArray[Any], ...]  # a grid's own arrays, each with a row for each of the weight's
@@ -38,7 +38,7 @@ class Grid(Protocol[Stored]):
 class UniformGrid:
     """woq's own format. Its search runs in native code, or in torch on a GPU."""
 
-    scheme: Scheme
+    grid: Scheme
     sym_range: str
     products: Products
     # Chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
@@ -47,10 +47,10 @@ class UniformGrid:
 
     @property
     def together(self) -> int:
-        return self.scheme.group_size
+        return self.grid.group_size
 
     def search(self, weights: Tensor, feedback: Feedback) -> Codes:
-        scheme, (n, k), products = self.scheme, weights.shape, self.products
+        scheme, (n, k), products = self.grid, weights.shape, self.products
         kind, effort = self.sym_range if scheme.symmetric else "asym", (self.trials, self.sweeps)
         if products.on_device:
             found = device_search(weights, scheme, kind, feedback, *effort)
@@ -69,7 +69,7 @@ class UniformGrid:
         return self.store(codes).dequantize()
 
     def store(self, codes: Codes) -> QuantizedWeight:
-        return from_codes(self.scheme, *codes)
+        return from_codes(self.grid, *codes)
 
 
 @dataclass(frozen=True)
@@ -102,5 +102,5 @@ def grid_of(layer: AnyLayer, job: Job, quick: bool = False) -> Grid[AnyWeight]:
     products = job.network.products
     if isinstance(layer, BlockLayer):
         return BlockGrid(layer.kind, products, breadth=5) if quick else BlockGrid(layer.kind, products)
-    grid = UniformGrid(layer.scheme, job.sym_range, products)
+    grid = UniformGrid(layer.grid, job.sym_range, products)
     return replace(grid, trials=1, sweeps=0) if quick else grid

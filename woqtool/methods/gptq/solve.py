@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from woqtool.base.progress import notice, progress, status
+from woqtool.base.text import human_seconds, some_of
 from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job, Solution
 from woqtool.calibration.network import Weight
 from woqtool.calibration.products import Gram
 from woqtool.calibration.sensitivity import end_effects, sweep
-from woqtool.checkpoint.container import TensorSpec, row_runs
-from woqtool.checkpoint.format import EXPERTS
-from woqtool.formats.gguf.blocks import AnyWeight
-from woqtool.formats.gguf.types import AnyLayer
 from woqtool.methods.gptq.block_solver import BlockSolver, Streams, sensitivity_entry
 from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Solver, usable
-from woqtool.models.site import Site
-from woqtool.models.tensors import to_numpy
-from woqtool.progress import notice, progress, status
-from woqtool.text import human_seconds, some_of
+from woqtool.quant.block_types import AnyLayer
+from woqtool.quant.blocks import AnyWeight
+from woqtool.sources.site import Site
+from woqtool.sources.tensors import to_numpy
+from woqtool.storage.checkpoint.format import EXPERTS
+from woqtool.storage.safetensors import TensorSpec, row_runs
 
 # A layer's outputs make up for each other up to this many, and this many times its inputs. Wider layers feed an
 # activation function, which leaves their outputs' effects almost uncorrelated.

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from woqtool.checkpoint.format import EXPERTS
-from woqtool.formats.gguf.types import AnyLayer, BlockLayer
 from woqtool.methods.mixed_bits.widths import fused_family
+from woqtool.quant.block_types import AnyLayer, BlockLayer
+from woqtool.storage.checkpoint.format import EXPERTS
 
 BUDGET_STEPS = 1 << 16  # of the knapsack's table
 

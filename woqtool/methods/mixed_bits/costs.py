@@ -8,10 +8,10 @@ from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job
 from woqtool.calibration.products import Prepared
 from woqtool.calibration.sensitivity import end_effects, sweep
-from woqtool.formats.gguf.types import AnyLayer, BlockLayer, is_quantized
 from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Solver, usable
 from woqtool.methods.mixed_bits.allocation import Forms
+from woqtool.quant.block_types import AnyLayer, BlockLayer, is_quantized
 
 SAMPLED_ROWS = 256
 # At 2 bits errors are too large for a quadratic to describe. Chosen by SmolLM2-135M's KL on held-out text.
@@ -83,7 +83,7 @@ def _costs(job: Job, forms: list[AnyLayer], inputs: Tensor, effect: Effect, cali
         weight = solver.solve(original, grid) if calibrated else network.round(form, job.sym_range, rows)
         error = torch.from_numpy(weight.dequantize()).to(network.device) - original
         each = (network.products.multiply(error, inputs) * error).sum(1)
-        is_int2 = len(form.kind.levels) == 4 if isinstance(form, BlockLayer) else form.scheme.bits == 2
+        is_int2 = len(form.kind.levels) == 4 if isinstance(form, BlockLayer) else form.grid.bits == 2
         each *= INT2_PENALTY if is_int2 else 1
         if isinstance(form, BlockLayer):
             each += original.square() @ effect.noise[form.kind.block_size]

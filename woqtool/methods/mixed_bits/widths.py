@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from woqtool.checkpoint.format import EXPERTS, Layer
-from woqtool.checkpoint.summary import bits_per_weight
-from woqtool.errors import InputError
+from woqtool.base.errors import InputError
 from woqtool.quant.scheme import BITS
+from woqtool.storage.checkpoint.format import EXPERTS, PackedLayer
+from woqtool.storage.summary import bits_per_weight
 
 # Runtimes fuse each of these families within a module, and all the experts of a block.
 FUSED = (
@@ -16,8 +16,8 @@ FUSED = (
 )
 
 
-def at_width(layer: Layer, bits: int) -> Layer:
-    return replace(layer, scheme=replace(layer.scheme, bits=bits))
+def at_width(layer: PackedLayer, bits: int) -> PackedLayer:
+    return replace(layer, grid=replace(layer.grid, bits=bits))
 
 
 def fused_family(name: str) -> tuple[str, str]:
@@ -27,7 +27,7 @@ def fused_family(name: str) -> tuple[str, str]:
     return (block, experts) if experts else (owner, next((x.pattern for x in FUSED if x.fullmatch(leaf)), leaf))
 
 
-def widest_within(layers: Sequence[Layer], target_bits: float) -> list[Layer]:
+def widest_within(layers: Sequence[PackedLayer], target_bits: float) -> list[PackedLayer]:
     """The linears at the one width that comes closest from below."""
     for bits in reversed(BITS):
         uniform = [at_width(layer, bits) if layer.role == "linear" else layer for layer in layers]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from woqtool.calibration.products import Products, Rows
-from woqtool.formats.gguf.blocks import LARGEST_FP16, AnyWeight, BlockWeight
 from woqtool.methods.tensor_grids import grouped, storable
+from woqtool.quant.blocks import LARGEST_FP16, AnyWeight, BlockWeight
 from woqtool.quant.floats import to_float32
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
@@ -95,7 +95,7 @@ class UniformLearner(Learner):
     """Its steps are code - zero, and 0 past the end of a short last group."""
 
     def __init__(self, weight: QuantizedWeight, sym_range: str, products: Products) -> None:
-        self._scheme = scheme = weight.scheme
+        self._scheme = scheme = weight.grid
         self._lowest = int(scheme.symmetric and sym_range == "restricted")
         arrays = (weight.codes(), weight.zero_points(), to_float32(weight.scales))
         codes, zeros, scales = (torch.tensor(array, device=products.device) for array in arrays)

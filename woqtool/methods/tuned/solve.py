@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 import torch
 
+from woqtool.base.progress import notice, progress, status
 from woqtool.calibration.job import Job, Solution
 from woqtool.calibration.network import Weight
 from woqtool.methods.gptq.block_solver import Streams
 from woqtool.methods.gptq.solve import BlockWeights, solve_blocks, stored_ends
 from woqtool.methods.tuned.learner import Learner, learner_of
 from woqtool.methods.tuned.objectives import BlockDistance, ModelDivergence, Objective
-from woqtool.progress import notice, progress, status
 
 ROUND_WINDOWS = 64
 PROBES = 2

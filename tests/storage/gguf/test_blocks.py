@@ -1,0 +1,43 @@
+"""GGUF's grids, against the gguf package."""
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from woqtool.quant.block_types import TYPES
+from woqtool.quant.blocks import round_blocks
+from woqtool.runtime.hardware import usable_isas
+from woqtool.runtime.options import RuntimeOptions
+
+PACKED = [name for name in TYPES if name != "F16"]
+
+
+def rounded(weights, name, isa=None, threads=2):
+    runtime = RuntimeOptions(isa=isa, threads=threads).resolve()
+    return round_blocks("it", weights, TYPES[name], runtime.isa, runtime.team())
+
+
+@pytest.mark.parametrize("name", PACKED)
+@settings(max_examples=12)
+@given(st.integers(1, 40), st.integers(1, 3), st.integers(-9, 3), st.integers(0, 99))
+def test_the_gguf_package_decodes_the_same_bits(name, n, blocks, exponent, seed):
+    random = np.random.default_rng(seed)
+    weights = (random.standard_t(3, (n, blocks * TYPES[name].block_size)).clip(-60, 60) * 10.0**exponent).astype("f")
+    weights[0, :32], weights[-1, -16:] = 0, np.abs(weights[-1, -16:])
+    weight = rounded(weights, name)
+    theirs = gguf.dequantize(weight.pack(), gguf.GGMLQuantizationType[name])
+    assert np.isfinite(theirs).all() and np.array_equal(theirs, weight.dequantize())
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_every_isa_finds_the_same_close_codes(name):
+    weights = np.random.default_rng(0).standard_normal((37, 512)).astype(np.float32)
+    first, *others = (rounded(weights, name, isa, 1 + index % 3) for index, isa in enumerate(usable_isas()))
+    assert all(np.array_equal(first.pack(), other.pack()) for other in others)
+    error = np.linalg.norm(first.dequantize() - weights)
+    assert error < 1.15 * 2 ** (1 - TYPES[name].bits) * np.linalg.norm(weights)
+    if name[-2:] in ("_0", "_1"):  # which the package can round too
+        kind = gguf.GGMLQuantizationType[name]
+        assert error <= 1.001 * np.linalg.norm(gguf.dequantize(gguf.quantize(weights, kind), kind) - weights)

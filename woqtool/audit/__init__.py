@@ -1,0 +1,1 @@
+"""Compares a quantized file with its source model, and its runtime with the file."""

@@ -1,0 +1,69 @@
+"""The `weights` stage, for tensors that stay floats. Our methods copy them, and AWQ folds scales into them."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.audit.finding import Finding
+from woqtool.audit.weights import SAMPLE_ROWS, energy
+from woqtool.quant.floats import contiguous, to_float32
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.safetensors import as_bytes
+
+# Of a tensor's size.
+CAST_TOLERANCE = 0.02  # another quantizer may have narrowed it to bf16
+MERGE_TOLERANCE = 1e-5  # the last bits of an adapter's merge may depend on the CPU
+BLOCK = re.compile(r".*?\.\d+\.")
+UNDONE_WITHIN = 0.25  # of a channel's gain, which is measured on rounded weights
+UNDONE_SHARE = 0.8  # of the channels: a method may drop those that no input reaches
+
+
+def float_findings(checkpoint: Checkpoint, source: SourceModel) -> tuple[list[Finding], bool]:
+    """Also returns whether the model's channels were rescaled, which excuses its other biases and float linears."""
+    changed = [name for name in checkpoint.floats if name in source.specs and _differs(checkpoint, source, name)]
+    norms = [name for name in changed if name.endswith(".weight") and len(source.specs[name].shape) == 1]
+    undone = [name for name in norms if checkpoint.is_foreign and _is_undone(checkpoint, source, name)]
+    if undone:
+        changed = [name for name in changed if (name in norms and name not in undone) or not BLOCK.match(name)]
+    findings = [
+        Finding(name.removesuffix(".weight"), "weights", f"{name} is stored as floats, yet differs from the source's.")
+        for name in changed
+    ]
+    return findings, bool(undone)
+
+
+def _differs(checkpoint: Checkpoint, source: SourceModel, name: str) -> bool:
+    stored, original = checkpoint.read(name), source.read(name)
+    if stored.dtype == original.dtype and np.array_equal(as_bytes(stored), as_bytes(original)):
+        return False
+    if not (checkpoint.is_foreign or source.location.has_adapter) or stored.shape != original.shape:
+        return True
+    tolerance = CAST_TOLERANCE if checkpoint.is_foreign else MERGE_TOLERANCE
+    return not energy(to_float32(stored) - to_float32(original)) <= tolerance**2 * energy(to_float32(original))
+
+
+def _is_undone(checkpoint: Checkpoint, source: SourceModel, norm: str) -> bool:
+    """Whether the columns of a linear in its block are scaled the other way."""
+    stored, original = to_float32(checkpoint.read(norm)), to_float32(source.read(norm))
+    block = BLOCK.match(norm)
+    for name, layer in checkpoint.layers.items():
+        if not block or not name.startswith(block[0]) or layer.k != len(stored):
+            continue
+        gains = _column_gains(checkpoint, source, name)
+        for offset in (0, 1):  # Gemma's norms multiply by 1 + weight
+            ratios = (stored + offset) / (original + offset)
+            left = np.abs(ratios * gains - 1)
+            # Scales that are all near 1 must do better than leaving the norm alone.
+            if (left < UNDONE_WITHIN).mean() >= UNDONE_SHARE and np.median(left) < np.median(np.abs(gains - 1)):
+                return True
+    return False
+
+
+def _column_gains(checkpoint: Checkpoint, source: SourceModel, name: str) -> NDArray[Any]:
+    rows = slice(0, SAMPLE_ROWS)
+    stored = checkpoint.weight(name).rows(rows).dequantize()
+    original = to_float32(contiguous(source.matrix(source.structure.sites[name], rows)))
+    return (stored * original).sum(0) / np.square(original).sum(0)

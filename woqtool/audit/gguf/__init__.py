@@ -1,0 +1,1 @@
+"""The stages of the audit that apply to a GGUF."""

@@ -1,0 +1,281 @@
+"""The `tokenizer` stage of a GGUF: what each token prints, which tokens end an answer, and which ids a text gets.
+
+A difference from the source is a finding if a GGUF could have avoided it, and a notice if none can. To tell the two
+apart, the same question is put to the vocabulary that woq itself would write for that source.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
+from itertools import takewhile
+from typing import Any
+
+from woqtool.audit.differences import differences, finding_id, report
+from woqtool.audit.finding import Finding
+from woqtool.audit.gguf import probes
+from woqtool.base.progress import progress
+from woqtool.base.text import counted, some_of
+from woqtool.engines.llama_cpp.behaviour import Behaviour
+from woqtool.storage.gguf import token_rules as rules
+from woqtool.storage.gguf.token_keys import BYTE_TOKENS, NAME, PREFIX, SourceVocabulary
+from woqtool.storage.gguf.token_limits import Limit, other_limits, splitting_limits
+from woqtool.storage.gguf.tokenizer import GEMMA4, SENTENCEPIECE, SPLITTERS
+from woqtool.storage.gguf.vocabulary import ADDED, HIDDEN, Vocabulary, bytes_of_piece
+from woqtool.tokenization.interface import added_prefix
+
+STAGE = "tokenizer"
+TOKENS, TYPES, PRE = (PREFIX + name for name in ("tokens", "token_type", "pre"))
+TEXTS_AT_ONCE = 200
+SHOWN_IDS = 4
+
+
+class VocabularyAudit:
+    """Each check adds to `findings`, which has at most one for each key, and to `notices`.
+
+    A check may raise Unsupported for a way of splitting text that woq has no name for.
+    """
+
+    def __init__(
+        self, file: Vocabulary, behaviour: Behaviour, source: SourceVocabulary, best: Callable[[], Behaviour]
+    ) -> None:
+        """`best` tells what woq's own vocabulary for the source does."""
+        self._file, self._behaviour, self._source, self._best = file, behaviour, source, best
+        self.findings: dict[str, Finding] = {}
+        self.notices: list[str] = []
+
+    def check_spelling(self) -> None:
+        """Converters name and pad unused rows in their own ways, so only the source's tokens count."""
+        source, changes = self._source, {}
+        for number, text in sorted(source.texts.items()):
+            found = self._file.tokens[number] if number < len(self._file.tokens) else None
+            is_alike = found == text or (number in source.added and found == text.replace("▁", " "))
+            # The converter leaves out this token of Gemma 3's, which no text has.
+            if not is_alike and number < source.size and (found, text) != (None, "<image_soft_token>"):
+                changes[f"token {number}"] = text, found
+        self._report(TOKENS, changes)
+
+    def check_start_and_end(self, tokenizer_config: Mapping[str, Any]) -> None:
+        file, tokenizer = self._file, self._source.tokenizer
+        expected, found = added_prefix(tokenizer)[:1], [file.ids.get("bos")] if file.adds_bos else []
+        # DeepSeek's distilled models ask for BOS in tokenizer_config.json alone, which transformers overrules.
+        wants_bos = tokenizer_config.get("add_bos_token") is True or file.splitter == GEMMA4
+        if expected or not wants_bos or found != [tokenizer.bos_token_id]:
+            self._compare(PREFIX + "add_bos_token", "what starts a text", expected, found)
+        ends = tokenizer.encode("a")[-1] == tokenizer.eos_token_id
+        self._compare(PREFIX + "add_eos_token", "whether EOS ends a text", ends, file.adds_eos)
+        chats = [tokenizer.encode(text, False) for text in probes.plain_chats(tokenizer)]
+        if expected and found == expected and any(ids[:1] != expected for ids in chats):
+            first = self._text_of(expected[0])
+            self.notices.append(
+                f"llama-server starts a chat with the token {first}, and the source's template doesn't."
+            )
+
+    def check_stops(self, config: Mapping[str, Any]) -> None:
+        file, source, stops = self._file, self._source, self._behaviour.stops
+        named = {file.ids[name]: name for name in reversed(rules.STOP_KEYS) if name in file.ids}
+        by_text = []
+        for number in sorted(stops.difference(source.stops)):
+            if number in named and file.tokens[number] not in rules.STOPS and number not in self._best().stops:
+                message = f"llama.cpp ends an answer at {self._text_of(number)}, and the source goes on."
+                self._find(f"{PREFIX}{named[number]}_token_id", message, number)
+            else:
+                by_text.append(self._text_of(number))
+        if by_text:
+            self.notices.append(
+                f"llama.cpp also ends an answer at {some_of(by_text)}, whatever a GGUF says. The source doesn't."
+            )
+        if lost := [number for number in source.stops if number not in stops and number in self._best().stops]:
+            name = next((name for name in rules.STOP_KEYS if self._written.ids.get(name) in lost), "eos")
+            texts = some_of([self._text_of(number) for number in lost])
+            self._find(f"{PREFIX}{name}_token_id", f"llama.cpp goes on after {texts}, and the source stops.", lost)
+        for name, number in file.stated_ids.items():
+            fitting = (*source.stops, self._written.ids.get(name), config.get(f"{name[:3]}_token_id"))
+            if self._is_word(number) and number not in fitting:
+                self._find(f"{PREFIX}{name}_token_id", f"It names the ordinary token {self._text_of(number)}.", number)
+
+    def check_splitter(self) -> None:
+        file, source, written = self._file, self._source, self._written
+        steps = {name: steps for (steps, _), name in SPLITTERS.items()} | {GEMMA4: SENTENCEPIECE}
+        if steps.get(source.kind, source.kind) != steps.get(file.splitter, file.splitter):
+            message = f"llama.cpp will split text as for {file.splitter}, and the source does as for {source.kind}."
+            self._find(PRE, message, file.splitter)
+        elif file.model != written.model == GEMMA4:
+            self._find(
+                PREFIX + "model", f"It is {file.model}, and Ollama loads a Gemma 4 only with gemma4.", file.model
+            )
+        elif file.model != "llama":
+            self._compare(PREFIX + "merges", "merges", source.merges, file.merges)
+        if file.has_phi3_name and (lacking := [text for text in rules.PHI3_NEEDS if text not in file.numbers]):
+            message = f"By this name llama.cpp takes it for a Phi-3, and won't load it without {some_of(lacking)}."
+            self.findings[NAME] = Finding(NAME, STAGE, message)
+
+    def check_printing(self) -> None:
+        file, source, printed = self._file, self._source, self._behaviour.printed
+        wrong: dict[str, dict[int, str]] = defaultdict(dict)
+        overruled = []
+        for number, text in sorted(source.texts.items()):
+            if number >= min(source.size, len(printed)):
+                continue
+            found, (expected, *others) = printed[number], self._fit_to_print(number)
+            is_added = number in source.added
+            if found != expected and found not in others:
+                is_unavoidable = found == self._best().printed[number] and (not is_added or b"" in (found, expected))
+                fault = _misprint(self._text_of(number), found, expected)
+                if is_unavoidable:
+                    overruled.append(fault)
+                elif TOKENS not in self.findings or file.tokens[number] == text:
+                    wrong[TOKENS if found and expected else TYPES][number] = fault
+            elif not is_added and file.types[number] in ADDED and self._written.applied_types[number] not in ADDED:
+                wrong[TYPES][number] = f"splits every text at {self._text_of(number)}, which is an ordinary token"
+            elif is_added and source.assumed_kind and file.applied_types[number] not in ADDED:  # no ids will show it
+                wrong[TYPES][number] = f"doesn't look for the added token {self._text_of(number)} in a text"
+        for key, faults in wrong.items():
+            content = {number: [file.tokens[number], file.types[number]] for number in faults}
+            self._find(key, f"llama.cpp {_first_of(list(faults.values()))}", content)
+        if overruled:
+            self.notices.append(f"Whatever a GGUF says, llama.cpp {_first_of(overruled)}")
+
+    def check_ids(self) -> None:
+        if self.findings.keys() & {PRE, PREFIX + "merges"}:  # which would change the ids of most texts
+            return
+        source = self._source
+        everyday = probes.everyday_texts(source.tokenizer)
+        examples = [limit.example for limit in self._limits]
+        texts = [*everyday, *examples, *probes.AWKWARD_TEXTS, *probes.vocabulary_texts(source, self._file)]
+        wrong: dict[str, list[str]] = defaultdict(list)
+        met: dict[Limit | None, str] = {}
+        by_keys = cache(self._written.rebuilt)
+        for text, expected, found, best in self._mismatches(texts):
+            limits = [limit for limit in self._limits if limit.applies_to(text)]
+            example = self._example(expected, found)
+            if found != best:
+                wrong[self._cause(found, best)].append(self._example(best, found) if best != expected else example)
+            elif limits or text not in everyday:
+                met.setdefault(next((x for x in limits if x.example == text), next(iter(limits), None)), example)
+            elif by_keys().encode(text, False) == expected:
+                message = f"llama.cpp splits a plain text otherwise than the file's keys say: it {example}."
+                self.findings.setdefault("tokenizer", Finding("tokenizer", "runtime", message))
+            else:
+                wrong[self._cause(found, expected)].append(example)
+        for key, faults in wrong.items():
+            self._find(key, f"llama.cpp {faults[0]}.", faults)
+        for limit, example in met.items():
+            self.notices.append(limit.notice if limit else f"Whatever a GGUF says, llama.cpp {example}.")
+        self.notices += other_limits(source, self._written)
+
+    @cached_property
+    def _written(self) -> Vocabulary:
+        return Vocabulary(self._source)
+
+    @cached_property
+    def _limits(self) -> list[Limit]:
+        return list(splitting_limits(self._source, self._written))
+
+    @cached_property
+    def _marks_in_chats(self) -> tuple[set[int], set[int]]:
+        """The tokens in a plain chat, and those that only tools and reasoning bring."""
+        tokenizer = self._source.tokenizer
+        plain, with_tools = (
+            {number for text in chats(tokenizer) for number in tokenizer.encode(text, False)}
+            for chats in (probes.plain_chats, probes.tool_chats)
+        )
+        return plain, with_tools - plain
+
+    def _is_word(self, number: int) -> bool:
+        """Whether answers may hold the token. Some tokenizers don't call their marks special, such as `<unk>`."""
+        source = self._source
+        if number not in source.texts or source.is_special(number):
+            return False
+        if number in source.added and number < source.size:
+            is_named = source.texts[number] in source.tokenizer.special_tokens.values()
+            return not is_named and self._written.applied_types[number] not in HIDDEN
+        return not probes.MARK.fullmatch(source.texts[number].lstrip("▁"))
+
+    def _fit_to_print(self, number: int) -> list[bytes]:
+        """Returns what the source prints for a token, and then anything else that would do no harm."""
+        source, text = self._source, self._source.texts[number]
+        is_sentencepiece = source.kind == SENTENCEPIECE
+        if number not in source.added:
+            is_byte = is_sentencepiece and text in BYTE_TOKENS
+            expected = BYTE_TOKENS[text] if is_byte else bytes_of_piece(text, not is_sentencepiece)
+            return [expected, b""] if rules.PLACEHOLDER.fullmatch(text) else [expected]
+        spelled, (turn_marks, tool_marks) = source.spelling(number).encode(), self._marks_in_chats
+        if text in rules.REPLY_MARKS and number not in source.stops:
+            return [spelled]
+        if source.is_special(number):  # a server that is to parse a tool call may be shown its marks
+            return [b"", spelled] if number in tool_marks and number not in source.stops else [b""]
+        is_turn_mark = number in turn_marks and text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))  # noqa: RUF001
+        may_hide = is_turn_mark or number in source.stops or rules.PLACEHOLDER.fullmatch(text)
+        return [spelled, b""] if may_hide else [spelled]
+
+    def _mismatches(self, texts: list[str]) -> list[tuple[str, list[int], list[int], list[int]]]:
+        """Returns each text that the file splits otherwise than the source, with the ids that it gets from the source,
+        from the file and from woq's own vocabulary."""
+        rows = []
+        with progress("Comparing the tokenizers", len(texts)) as advance:
+            for start in range(0, len(texts), TEXTS_AT_ONCE):
+                batch = texts[start : start + TEXTS_AT_ONCE]
+                expected = [self._source.tokenizer.encode(text, False) for text in batch]
+                rows += [x for x in zip(batch, expected, self._behaviour.split(batch), strict=True) if x[1] != x[2]]
+                advance(len(batch))
+        best = self._best().split([text for text, _, _ in rows]) if rows else []
+        return [(*row, ids) for row, ids in zip(rows, best, strict=True)]
+
+    def _cause(self, found: list[int], right: list[int]) -> str:
+        """Returns the key that explains why a text got other ids."""
+        file, written = self._file, self._written
+        for key, attribute in (
+            (NAME, "has_phi3_name"),
+            (NAME, "strips_before"),
+            (PREFIX + "add_space_prefix", "adds_space"),
+            (PREFIX + "metaspace.prepend_scheme", "starts_with_space"),
+        ):
+            if getattr(file, attribute) != getattr(written, attribute):
+                return key
+        involved = [x for x in {*found, *right} if x < len(file.tokens) and x < len(written.tokens)]
+        if len(involved) < len({*found, *right}) or any(file.tokens[x] != written.tokens[x] for x in involved):
+            return TOKENS
+        if any((file.applied_types[x] in ADDED) != (written.applied_types[x] in ADDED) for x in involved):
+            return TYPES
+        return PREFIX + "scores" if file.model == "llama" else PRE
+
+    def _example(self, expected: list[int], found: list[int]) -> str:
+        alike = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(expected, found, strict=False)))
+        shown = slice(max(alike - 1, 0), alike + SHOWN_IDS)
+        theirs, ours = (" ".join(map(self._text_of, ids[shown])) or "nothing" for ids in (found, expected))
+        text = _shown(self._source.tokenizer.decode(expected[shown]).encode())
+        return f"splits {text} into {theirs}, where the source has {ours}"
+
+    def _text_of(self, number: int) -> str:
+        text = self._source.texts.get(number) or "".join(self._file.tokens[number : number + 1])
+        return json.dumps(text[:40], ensure_ascii=False)
+
+    def _find(self, key: str, message: str, content: object) -> None:
+        """Two faults of one key make one finding, whose id stands for both."""
+        if (earlier := self.findings.get(key)) is None:
+            self.findings[key] = Finding(key, STAGE, message, id=finding_id(STAGE, content))
+        elif earlier.id:
+            self.findings[key] = Finding(key, STAGE, earlier.message, id=finding_id(STAGE, [earlier.id, content]))
+
+    def _compare(self, key: str, what: str, expected: Any, found: Any) -> None:
+        self._report(key, differences({what: expected}, {what: found}))
+
+    def _report(self, key: str, changes: Mapping[str, tuple[Any, Any]]) -> None:
+        self.findings |= {finding.layer: finding for finding in report(key, STAGE, changes)}
+
+
+def _misprint(token: str, found: bytes, expected: bytes) -> str:
+    if not found:
+        return f"leaves the token {token} out of its answers, and the source prints it"
+    if not expected:
+        return f"prints the special token {token} in its answers, and the source leaves it out"
+    return f"prints the token {token} as {_shown(found)}, and the source prints {_shown(expected)}"
+
+
+def _shown(piece: bytes) -> str:
+    return json.dumps(piece.decode(errors="backslashreplace")[:60], ensure_ascii=False)
+
+
+def _first_of(faults: list[str]) -> str:
+    return f"{faults[0]}." + (f" It also differs in {counted(len(faults) - 1, 'more token')}." if faults[1:] else "")

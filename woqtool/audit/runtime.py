@@ -1,0 +1,148 @@
+"""The `runtime` stage: does another program compute what the file's decoded weights do in torch?"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from woqtool.audit.checkpoint.decoder import DECODED, TOKENS, decoded_count, worse_phase
+from woqtool.audit.checkpoint.kernels import noise, product
+from woqtool.audit.finding import Finding
+from woqtool.engines.llama_cpp.engine import LlamaCppEngine
+from woqtool.engines.torch.blocks import main_output
+from woqtool.engines.torch.decoded_gguf import DecodedEngine
+from woqtool.engines.torch.engine import TorchEngine
+from woqtool.evaluation.fidelity import default_text, make_windows
+from woqtool.runtime.options import Runtime
+from woqtool.sources.source import SourceModel
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.gguf.reader import FLOAT_KINDS, GgufFile
+
+Floats = NDArray[np.float32]
+
+# llama.cpp rounds a product's inputs to 8 or 16 bits. Torch measures what that does to this very model, and llama.cpp
+# may be off by this many times as much, and by a little more for its 16-bit attention.
+NOISE_FACTOR, FLOOR = 2.0, 0.01
+HALF_TOLERANCE = 0.02, 0.1  # of a product and of the logits, for loaders that compute in 16 bits
+SOUND_FILE = "The file itself is sound: upgrade the runtime, or report this to its makers."
+
+
+def sample_tokens(source: SourceModel, context: int | None) -> list[int]:
+    return make_windows(default_text(), source.assets.tokenizer, min(TOKENS, context or TOKENS), 1)[0]
+
+
+def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> list[Finding]:
+    """Each of torch's blocks is fed llama.cpp's own input to it, so an error shows where it is made."""
+    engine = LlamaCppEngine(file, threads)
+    tokens = sample_tokens(source, engine.max_context)
+    outputs, traced = engine.call("trace", tokens, decoded_count(tokens))
+    logits = engine.logits(engine.hidden([tokens], [len(tokens)]))
+    engine.close()
+
+    decoded = DecodedEngine.of_file(file, threads, streamed=True)
+    model, has_experts = decoded.model, any(place.experts for place in decoded.places)
+    matrices = [place for place in decoded.places if place.is_matrix]
+    kinds = {name: file.tensors[place.theirs].kind for place in matrices for name in place.layers}
+    head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+    kinds[head] = file.tensors.get("output.weight", file.tensors["token_embd.weight"]).kind
+
+    def both(forced: list[Floats]) -> tuple[list[Floats], list[Floats]]:
+        exact = _run(model, tokens, forced)
+        with _rounded_inputs(model, kinds):
+            return exact, _run(model, tokens, forced)
+
+    names = [*(f"blk.{index}" for index in range(len(outputs))), "output"]
+    before = [0, *outputs[:-1], 0]  # a block is judged by what it adds
+    steps = zip(names, [*outputs, _centred(traced)], *both(outputs), before, strict=True)
+    findings = [finding for step in steps for finding in _compare(*step, has_experts)]
+    if not findings:  # watching a run changes how llama.cpp fuses its operations
+        exact, rounded = both([])
+        findings = _compare("logits", _centred(logits), exact[-1], rounded[-1], 0, has_experts, singles=0)
+    return findings
+
+
+def _compare(
+    name: str, actual: Floats, exact: Floats, rounded: Floats, before: Any, has_experts: bool, singles: int = DECODED
+) -> list[Finding]:
+    """Any rounding sends the odd token to another expert, so with experts the median token counts."""
+    average = np.median if has_experts else np.mean
+    error, explained = (_error(values - before, exact - before, average, singles) for values in (actual, rounded))
+    if error <= NOISE_FACTOR * explained + FLOOR:
+        return []
+    message = f"llama.cpp is {error:.1%} from the decoded weights here, and its rounding explains {explained:.1%}."
+    return [Finding(name, "runtime", f"{message} {SOUND_FILE}")]
+
+
+def _error(actual: Floats, expected: Floats, average: Any = np.mean, singles: int = DECODED) -> float:
+    each = np.linalg.norm(actual - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-20)
+    return worse_phase(each, singles, average)
+
+
+def _centred(logits: Floats) -> Floats:
+    return logits - logits.mean(axis=1, keepdims=True)
+
+
+@torch.no_grad()
+def _run(model: Any, tokens: list[int], forced: list[Floats]) -> list[Floats]:
+    """The outputs of the blocks that are `forced` to hand on other values, and then the logits."""
+    seen: list[Floats] = []
+
+    def force(values: Floats, _: Any, __: Any, output: Any) -> Any:
+        seen.append(main_output(output)[0].numpy())
+        hidden = torch.tensor(values)[None]
+        return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+
+    blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    with ExitStack() as hooks:
+        for block, values in zip(blocks, forced, strict=False):
+            hooks.enter_context(block.register_forward_hook(partial(force, values)))
+        logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+    return [*seen, _centred(logits.numpy())]
+
+
+@contextmanager
+def _rounded_inputs(model: Any, kinds: Mapping[str, str]) -> Iterator[None]:
+    def narrow(kind: str, _: Any, arguments: tuple[Tensor]) -> Tensor:
+        if not (x := arguments[0]).is_floating_point() or kind == "F32":
+            return x
+        if kind in FLOAT_KINDS:
+            return x.to(torch.float16 if kind == "F16" else torch.bfloat16).float()
+        blocks = x.unflatten(-1, (-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]))
+        steps = blocks.abs().amax(-1, keepdim=True) / 127 + 1e-30
+        return ((blocks / steps).round() * steps).flatten(-2)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if kind := kinds.get(name):
+                hooks.enter_context(module.register_forward_pre_hook(partial(narrow, kind)))
+        yield
+
+
+@torch.no_grad()
+def transformers_findings(
+    engine: TorchEngine, checkpoint: Checkpoint, source: SourceModel, runtime: Runtime
+) -> list[Finding]:
+    """`checkpoint` has the values of the folder that `engine` has loaded, and `runtime` computes in fp32."""
+    tokens = sample_tokens(source, engine.max_context)
+    logits = _centred(engine.logits(engine.hidden([tokens], [len(tokens)])))  # some loaders unpack at the first call
+    findings = []
+    for name, layer in checkpoint.layers.items():
+        if layer.role != "embedding" and source.structure.sites[name].expert is None:
+            module, x = engine.model.get_submodule(name), noise(layer.k)
+            inputs = torch.tensor(x, dtype=engine.model.dtype)
+            actual = (module(inputs) - module(torch.zeros_like(inputs))).float().numpy()
+            if not (error := _error(actual, product(x, checkpoint.weight(name).dequantize()))) <= HALF_TOLERANCE[0]:
+                message = f"In transformers it is {error:.1%} from a float product of the stored values."
+                findings.append(Finding(name, "runtime", f"{message} {SOUND_FILE}"))
+    decoded = TorchEngine.of_checkpoint(checkpoint, runtime)
+    error = _error(logits, _centred(decoded.logits(decoded.hidden([tokens], [len(tokens)]))))
+    if not findings and not error <= HALF_TOLERANCE[1]:
+        message = f"In transformers they are {error:.1%} from those of the decoded weights."
+        findings.append(Finding("logits", "runtime", f"{message} {SOUND_FILE}"))
+    return findings

@@ -1,0 +1,1 @@
+"""Errors, files, the cache, progress and options, which every other layer uses."""

@@ -1,0 +1,191 @@
+"""Finished work, by content. Every key includes the build, so that no change is ever served an old result."""
+
+import functools
+import json
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+import xxhash
+from numpy.typing import NDArray
+
+import woqtool
+from woqtool import _native
+from woqtool.base import checksummed
+from woqtool.base.errors import InputError
+from woqtool.base.files import file_digest, remove, size_of
+from woqtool.base.progress import notice
+
+DEFAULT_MAX_GB = 20.0
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "lm-eval",
+    "datasets",
+    "tokenizers",
+    "numpy",
+    "gguf",
+    "peft",
+    "sentencepiece",
+    "jinja2",
+)
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work|unfinished)")
+PARTIAL_NAME = re.compile(rf"\.({ENTRY_NAME.pattern})(\.[0-9a-f-]+)?\.partial")
+# Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
+UNFINISHED = ".unfinished"
+UNFINISHED_SECONDS = 30 * 86400
+
+
+def folder_digest(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return xxhash.xxh3_128_hexdigest(repr([(p.relative_to(folder).as_posix(), file_digest(p)) for p in files]).encode())
+
+
+def small_file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    """A model's fingerprint leaves out its chat template and generation settings, which move some results."""
+    return {name: xxhash.xxh3_64_hexdigest(data) for name, data in files.items()}
+
+
+@functools.cache
+def build_id() -> str:
+    """Our Python, our compiled kernels, and the libraries that have a hand in a file or a score."""
+    parts = [folder_digest(Path(woqtool.__file__).parent), file_digest(Path(_native.__file__))]
+    return xxhash.xxh3_64_hexdigest(repr([*parts, *map(metadata.version, LIBRARIES)]).encode())
+
+
+class Cache:
+    """Runs may share it: an entry is locked while it is made or used, and appears whole or not at all."""
+
+    def __init__(self, require_unchanged: Callable[[], None] = lambda: None) -> None:
+        """`require_unchanged` is called before a value is stored, and raises if its inputs are not those of its key."""
+        self.require_unchanged = require_unchanged
+        self.folder = (
+            Path(os.environ.get("WOQ_CACHE_DIR") or platformdirs.user_cache_dir("woq")).expanduser() / "entries"
+        )
+        setting = os.environ.get("WOQ_CACHE_MAX_GB") or str(DEFAULT_MAX_GB)
+        if not re.fullmatch(r"\d+(\.\d*)?", setting.strip()):
+            raise InputError(f"WOQ_CACHE_MAX_GB must be a number, such as 50, not {setting!r}.")
+        self._max_bytes = float(setting) * 1e9
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Can't make the cache {self.folder} ({error.strerror}). Move it with WOQ_CACHE_DIR."
+            ) from error
+
+    @contextmanager
+    def entry(self, key: object, suffix: str) -> Iterator[Path]:
+        """The entry's path, which exists only if the work has been done."""
+        path = self._path(key, suffix)
+        lock = _lock_of(path)
+        try:
+            lock.acquire(timeout=2)
+        except filelock.Timeout:
+            notice("Waiting for another run that shares this cache.")
+            lock.acquire()
+        try:
+            with suppress(OSError):
+                os.utime(path)
+            yield path
+        finally:
+            lock.release()
+
+    def value(self, key: object, make: Callable[[], Any]) -> Any:
+        """A JSON value, made if it is absent or damaged."""
+        with self.entry(key, ".json") as path:
+            if (data := checksummed.read(path)) is None:
+                data = json.dumps(make()).encode()
+                self.require_unchanged()
+                checksummed.write(path, data)
+            return json.loads(data)
+
+    def array(self, key: object, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        with self.entry(key, ".array") as path:
+            if (arrays := checksummed.read_arrays(path)) is None:
+                arrays = {"values": make()}
+                self.require_unchanged()
+                checksummed.write_arrays(path, arrays)
+            return arrays["values"]
+
+    @contextmanager
+    def pinned(self, key: object, suffix: str) -> Iterator[Path]:
+        """The entry's path, which no run trims meanwhile. Unlike `entry`, it keeps nobody else out."""
+        path = self._path(key, suffix)
+        pin = filelock.FileLock(path.with_name(f"{path.name}.{secrets.token_hex(8)}.pin"), thread_local=False)
+        Path(_lock_of(path).lock_file).touch()
+        try:
+            with pin:
+                yield path
+        finally:
+            Path(pin.lock_file).unlink(missing_ok=True)
+
+    @contextmanager
+    def scratch(self, key: object) -> Iterator[Path]:
+        """A folder that is removed afterwards, or by `trim` if the process is killed."""
+        with self.entry(key, ".work") as folder:
+            folder.mkdir(exist_ok=True)
+            try:
+                yield folder
+            finally:
+                remove(folder)
+
+    def unfinished_bytes(self) -> int:
+        return sum(map(size_of, self.folder.glob(f"*{UNFINISHED}")))
+
+    def trim(self) -> None:
+        """Drops entries until the rest fit the cap: the large ones first, since scores cost most by the byte, and
+        among those the least recently used."""
+        entries = []
+        for path in self.folder.iterdir():
+            if (partial := PARTIAL_NAME.fullmatch(path.name)) and _is_entry(entry := path.with_name(partial[1])):
+                with suppress(filelock.Timeout), _lock_of(entry).acquire(timeout=0):  # kill -9 left it behind
+                    remove(path)
+            elif not _is_entry(path):
+                continue
+            elif path.suffix == UNFINISHED:
+                with suppress(filelock.Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):
+                    if time.time() - path.stat().st_mtime > UNFINISHED_SECONDS:
+                        remove(path)
+            else:
+                with suppress(FileNotFoundError):
+                    entries.append((path.suffix == ".json", path.stat().st_mtime, size_of(path), path))
+        excess = sum(size for _, _, size, _ in entries) - self._max_bytes
+        for _, _, size, path in sorted(entries):
+            if excess <= 0:
+                break
+            with suppress(filelock.Timeout), _lock_of(path).acquire(timeout=0):
+                if not _is_pinned(path):
+                    remove(path)
+                    excess -= size
+
+    def _path(self, key: object, suffix: str) -> Path:
+        name = xxhash.xxh3_128_hexdigest(json.dumps([build_id(), key], sort_keys=True, default=repr).encode())
+        return self.folder / f"{name}{suffix}"
+
+
+def _is_entry(path: Path) -> bool:
+    """The folder may hold the user's own files, even with such names. Only an entry has a lock file beside it."""
+    return bool(ENTRY_NAME.fullmatch(path.name)) and Path(_lock_of(path).lock_file).exists()
+
+
+def _is_pinned(path: Path) -> bool:
+    for pin in path.parent.glob(f"{path.name}.*.pin"):
+        try:
+            with filelock.FileLock(pin, timeout=0):  # its run was killed
+                pass
+        except filelock.Timeout:
+            return True
+        pin.unlink(missing_ok=True)
+    return False
+
+
+def _lock_of(path: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(path.with_name(f"{path.name}.lock"))

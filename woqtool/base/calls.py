@@ -1,0 +1,77 @@
+"""What every public function does around its work: it names a wrong argument, and keeps other libraries quiet."""
+
+import functools
+import inspect
+import logging
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from woqtool.base.errors import InputError, WoqError, nearest
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+TALKATIVE = ("lm_eval",)
+
+
+class ArgumentError(InputError, TypeError):
+    """A call with a wrong keyword, or with a value of the wrong type."""
+
+
+def public(function: Callable[P, R]) -> Callable[P, R]:
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+            require_keywords(function.__qualname__, kwargs, signature.parameters)
+        try:
+            arguments = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise ArgumentError(f"{function.__qualname__}: {error}. Its options are given by keyword.") from None
+        try:
+            with _libraries_quiet():
+                return function(*args, **kwargs)
+        except WoqError:
+            raise
+        except (TypeError, AttributeError) as error:  # judged only now, so that whatever works is never refused
+            if wrong := _wrong_type(function, arguments):
+                raise ArgumentError(wrong) from error
+            raise
+
+    return call
+
+
+def require_keywords(function: str, given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in known:
+            others = [other for other in known if other != "self"]
+            raise ArgumentError(f"{function} has no option {name!r}. The nearest are {nearest(name, others)}.")
+
+
+def _wrong_type(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
+    import pydantic
+
+    hints = typing.get_type_hints(function)
+    for name in arguments.keys() & hints.keys():
+        try:
+            pydantic.TypeAdapter(hints[name]).validate_python(arguments[name], strict=True)
+        except pydantic.ValidationError:
+            wanted = inspect.formatannotation(hints[name]).replace("collections.abc.", "").replace("pathlib.", "")
+            return f"{name} of {function.__qualname__} must be {wanted}, and is a {type(arguments[name]).__name__}."
+    return None
+
+
+@contextmanager
+def _libraries_quiet() -> Iterator[None]:
+    """Unless the program has given their loggers a level itself."""
+    loggers = [logger for logger in map(logging.getLogger, TALKATIVE) if logger.level == logging.NOTSET]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.setLevel(logging.NOTSET)

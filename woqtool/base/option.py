@@ -1,0 +1,186 @@
+"""An option is declared once, as a field of a dataclass. The command line, the Python API and recipes follow."""
+
+import dataclasses
+import inspect
+import math
+import typing
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeVar
+
+from woqtool.base.errors import InputError
+from woqtool.base.text import parse_bytes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Values:
+    """What an option takes."""
+
+    description: str  # it follows "must be"
+    holds: Callable[[Any], bool]
+    metavar: str
+    json_schema: dict[str, Any]
+    typed_as: Any = str  # on the command line
+    words: Collection[object] = ()  # if it has any, text is read without regard to case, and digits as a number
+    parse: Callable[[Any], Any] | None = None  # in place of that
+
+    def read(self, value: Any) -> Any:
+        """From what a person has typed."""
+        if self.parse:
+            return self.parse(value)
+        if not isinstance(value, str) or not (self.words or self.typed_as is int):
+            return value
+        word = value.strip().lower()
+        return int(word) if word.isdecimal() and len(word) < 20 else word
+
+
+def one_of(words: Collection[object]) -> Values:
+    def holds(value: object) -> bool:
+        return any(value == word and type(value) is type(word) for word in words)
+
+    names = list(map(str, words))
+    return Values(f"one of {', '.join(names)}", holds, "|".join(names), {"enum": list(words)}, words=words)
+
+
+def whole(least: int = 1, most: int = 2**31 - 1) -> Values:
+    schema = {"type": "integer", "minimum": least, "maximum": most}
+    description = f"a whole number from {least} to {most:,}"
+    return Values(description, lambda value: type(value) is int and least <= value <= most, "N", schema, int)
+
+
+def real(least: float, most: float = math.inf, metavar: str = "X") -> Values:
+    def holds(value: Any) -> bool:
+        return isinstance(value, Real) and least <= value <= most and math.isfinite(value)  # type: ignore[operator]
+
+    bounded = math.isfinite(most)
+    description = f"a number from {least:g} to {most:g}" if bounded else f"a number of {least:g} or more"
+    schema = {"type": "number", "minimum": least} | ({"maximum": most} if bounded else {})
+    return Values(description, holds, metavar, schema, float)
+
+
+def text(metavar: str) -> Values:
+    return Values("a text", lambda value: isinstance(value, str), metavar, {"type": "string"})
+
+
+def texts(metavar: str) -> Values:
+    """A lone text stands for a list of one."""
+
+    def holds(value: object) -> bool:
+        return isinstance(value, Collection) and all(isinstance(item, str) and item for item in as_tuple(value))
+
+    schema = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
+    return Values("a text that isn't empty, or a list of such", holds, metavar, schema, list[str])
+
+
+def _read_size(value: Any) -> Any:
+    size = parse_bytes(value.strip() + "b" * value.strip().isdecimal()) if isinstance(value, str) else value
+    return int(size) if isinstance(size, float) and math.isfinite(size) and size >= 1 else size or value
+
+
+SIZE = Values(
+    "a size in bytes, or with MB, GB, MiB or GiB",
+    whole(most=2**50).holds,
+    "SIZE",
+    {"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string"}]},
+    parse=_read_size,
+)
+FLAG = Values("true or false", lambda value: value in (True, False, None), "", {"type": "boolean"}, bool)
+
+
+@dataclass(frozen=True)
+class Option:
+    values: Values
+    help: str
+    panel: str | None = None  # in --help
+    has_presets: bool = False  # so its default applies only once --for has had its say
+    annotation: Any = None  # in the Python API, if not the field's own
+    field: str = ""
+    default: Any = None
+
+    @property
+    def key(self) -> str:
+        """In a recipe. A field's name ends in an underscore where that is a keyword of Python."""
+        return self.field.rstrip("_")
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.key)
+
+    @property
+    def if_not_given(self) -> Any:
+        return None if self.has_presets else self.default
+
+
+def option(default: Any, values: Values, help: str, **details: Any) -> Any:
+    """A dataclass field. `details` are Option's."""
+    return dataclasses.field(default=default, metadata={"option": Option(values, help, **details)})
+
+
+def options_of(*owners: Any) -> dict[str, Option]:
+    """By key."""
+    found = [
+        dataclasses.replace(
+            declared, field=field.name, default=field.default, annotation=declared.annotation or field.type
+        )
+        for owner in owners
+        for field in dataclasses.fields(owner)
+        if (declared := field.metadata.get("option"))
+    ]
+    return {one.key: one for one in found}
+
+
+def check_options(settings: Any) -> None:
+    """None is allowed where it is the default."""
+    for one in options_of(settings).values():
+        if (value := getattr(settings, one.field)) is not None or one.default is not None:
+            require(one.flag, value, one.values)
+
+
+def require(name: str, value: object, values: Values) -> None:
+    if not values.holds(value):
+        raise InputError(f"{name} must be {values.description}, not {value!r}.")
+
+
+def take(given: dict[str, Any], owner: Any) -> dict[str, Any]:
+    """Removes from `given` the options of that dataclass, and returns them."""
+    return {one.field: given.pop(one.field) for one in options_of(owner).values() if one.field in given}
+
+
+def flag_of(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def as_tuple(values: Any) -> tuple[Any, ...]:
+    """Without repeats."""
+    return (values,) if isinstance(values, str) else tuple(dict.fromkeys(values))
+
+
+def select(owner: Any, *keys: str) -> list[Option]:
+    """Those options of a dataclass, or else all."""
+    found = options_of(owner)
+    return [found[key] for key in keys or found]
+
+
+def with_keywords(*groups: Sequence[Option]) -> Callable[[Function], Function]:
+    """For a public function that takes `**options`: its signature lists them, with their types and defaults."""
+
+    def keyword(one: Option) -> inspect.Parameter:
+        annotation = one.annotation | None if one.has_presets else one.annotation
+        return inspect.Parameter(
+            one.field, inspect.Parameter.KEYWORD_ONLY, default=one.if_not_given, annotation=annotation
+        )
+
+    return lambda function: extend_signature(function, [keyword(one) for group in groups for one in group])
+
+
+def extend_signature(function: Function, added: Iterable[inspect.Parameter]) -> Function:
+    """They replace its `**options`. One that it names itself stays as it is."""
+    signature, hints = inspect.signature(function), typing.get_type_hints(function, include_extras=True)
+    own = [parameter for parameter in signature.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD]
+    new = [parameter for parameter in added if parameter.name not in signature.parameters]
+    function.__signature__ = signature.replace(parameters=[*own, *new])  # type: ignore[attr-defined]
+    function.__annotations__ = hints | {parameter.name: parameter.annotation for parameter in new}
+    return function

@@ -1,0 +1,1 @@
+"""Reads users' data files, for evaluation and for calibration."""

@@ -1,0 +1,77 @@
+"""What evaluation needs of a model, whichever engine runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.engines.sampling import Sampling
+from woqtool.tokenization.interface import Tokenizer, Tokens
+
+if TYPE_CHECKING:
+    from woqtool.engines.kv_cache import PrefixCache
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    # Asked after each token, with the prompt's place and its new tokens. Nothing else ends a sequence early.
+    done: Callable[[int, Tokens], bool]
+    sampling: Mapping[str, Any] = field(default_factory=lambda: Sampling().to_transformers())  # as in transformers
+    seed: int = 0
+    prefixes: "PrefixCache | None" = None  # for an engine that can go on from an earlier call's KV cache
+
+    def random(self, place: int) -> np.random.Generator:
+        """A prompt's own, so that its tokens don't depend on the rest of the batch."""
+        return np.random.default_rng([self.seed, place])
+
+
+class Engine(Protocol):
+    """The head is a step of its own, so that logits are made only where they are scored, a few rows at a time."""
+
+    label: str
+    vocabulary: int
+    max_context: int | None
+    runtime: dict[str, Any]  # what to record beside a result
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def stop_tokens(self) -> frozenset[int]: ...
+
+    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[Any]:
+        """The head's input, or what stands for it, at the last scored[i] positions of each sequence in turn."""
+
+    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]: ...
+
+    def score(
+        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        """For each i: the log-probability of tokens[i] after hidden[rows[i]], and the likeliest token there."""
+
+    def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
+        """The new tokens of each prompt."""
+
+
+def greedy_tokens(engine: Engine, prompts: Sequence[Tokens], most_tokens: int) -> list[list[int]]:
+    return engine.generate(prompts, Decoding(most_tokens, lambda _, tokens: tokens[-1] in engine.stop_tokens))
+
+
+def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """In place, and a row at a time so that each stays in the cache."""
+    with np.errstate(invalid="ignore"):
+        for row in logits:
+            row -= row.max()
+            row -= np.log(np.exp(row).sum())
+    return logits
+
+
+def score_logits(
+    logits: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+    """`Engine.score`, on the host. Overwrites `logits`."""
+    best = logits.argmax(axis=1)
+    return to_log_probabilities(logits)[rows, tokens], best[rows]

@@ -1,0 +1,72 @@
+"""Decides which API key, if any, a server that is scored may be sent.
+
+The variable holds either one bare key, or pairs of the form URL=KEY with white space between them.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+
+from woqtool.base.errors import InputError
+from woqtool.engines.remote.client import KEY_VARIABLE, base_url, is_url
+
+SERVE_VARIABLE = "WOQ_API_KEY"  # It is the key of `woq serve`, and its value is never read here.
+UNNAMED = ""  # This stands for the URL of a bare key.
+
+
+def key_for(url: str, beside: Iterable[object] = ()) -> str:
+    """Returns the key for this server, or an empty string.
+
+    `beside` has the run's other models that a bare key could be meant for. If another server is among them, the bare
+    key is not sent.
+    """
+    keys = _read_keys()
+    is_alone = all(base_url(str(other)) == url for other in beside if is_url(other))
+    return keys.get(url) or (keys.get(UNNAMED, "") if is_alone else "")
+
+
+def key_digest(key: str, salt: str) -> str:
+    """Identifies a key to a cluster's nodes, so that the key itself never crosses the network to them."""
+    return hashlib.sha256(f"{salt} {key}".encode()).hexdigest()
+
+
+def key_with_digest(digest: str, salt: str, url: str) -> str:
+    """Returns this node's copy of the key that the run uses. Any other key of the node's is for another server."""
+    for key in ("", *_read_keys().values()):
+        if key_digest(key, salt) == digest:
+            return key
+    raise InputError(f"A node of the cluster lacks this run's key for {url}. Set the same {KEY_VARIABLE} on each node.")
+
+
+def missing_key_advice(url: str) -> str:
+    """Tells the user what to do when a server that was sent no key asks for one."""
+    if _read_keys():
+        return (
+            f"{KEY_VARIABLE} doesn't name this server, and a bare key goes to one server only. "
+            f"Give each its own, as in {KEY_VARIABLE}='{url}=KEY OTHER_URL=OTHER_KEY'."
+        )
+    if os.environ.get(SERVE_VARIABLE, "").strip():
+        return f"{SERVE_VARIABLE} is now only the key of `woq serve`, and is sent nowhere. Set {KEY_VARIABLE}."
+    return f"Set {KEY_VARIABLE}."
+
+
+def _read_keys() -> dict[str, str]:
+    """Returns the keys by their URLs. No error quotes the variable."""
+    setting = os.environ.get(KEY_VARIABLE, "").strip()
+    if not setting:
+        return {}
+    keys = dict(map(_read_pair, setting.split())) if "://" in setting else {UNNAMED: setting}
+    if not all(key.isascii() and key.isprintable() for key in keys.values()):
+        raise InputError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+    return keys
+
+
+def _read_pair(pair: str) -> tuple[str, str]:
+    url, _, key = pair.partition("=")
+    try:
+        # A key that holds a URL is two pairs with another separator, and the first server would be sent both.
+        if is_url(url) and key and "://" not in key:
+            return base_url(url), key
+    except InputError:
+        pass
+    raise InputError(f"{KEY_VARIABLE} must be one key, or pairs of the form URL=KEY with spaces between them.")

@@ -1,0 +1,247 @@
+"""The engine that is a server. It is sent token ids, and gives back the log-probabilities of its prompts."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.base.errors import InputError
+from woqtool.base.text import some_of
+from woqtool.engines.interface import Decoding
+from woqtool.engines.outside import RUNTIME_KEYS, OutsideEngine, spans
+from woqtool.engines.remote.client import Client, Refused
+from woqtool.engines.remote.sampling import request_fields
+from woqtool.engines.sampling import Sampling, sampling_defaults
+from woqtool.tokenization.chat import render_chat
+from woqtool.tokenization.interface import Tokenizer, Tokens
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+AT_ONCE = 4  # requests
+TOP_COUNTS = (20, 5, 1)  # the most that vLLM and OpenAI give by default, and then the least that serves
+LEAST_TOP = 5  # with fewer, the bound on KL is too loose to gate on
+AS_ID = "token_id:"
+SAMPLE = "The quick brown fox doesn't jump over 12 lazy dogs."
+CONVERSATION = [{"role": "user", "content": SAMPLE}]
+LONGEST_WINDOW = 2**17  # of a repetition penalty, in tokens, where the model states no context
+SPARE_TOKENS = 2  # of the context: one follows the last position that is scored, and the server writes one
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """At one position of a prompt."""
+
+    name: str  # of the token that follows, as the server writes it
+    log_probability: float
+    top: dict[str, float]
+
+
+class RemoteEngine(OutsideEngine):
+    """It has the float model's tokenizer and sampling settings, and its limits unless the server states others."""
+
+    def __init__(
+        self,
+        client: Client,
+        served_name: str | None,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        context: int | None,
+        stop_tokens: frozenset[int],
+        generation_config: Mapping[str, Any],
+    ) -> None:
+        self.label, self.tokenizer, self.vocabulary, self.stop_tokens = client.url, tokenizer, vocabulary, stop_tokens
+        self._client, self._generation_config = client, generation_config
+        self._name, stated = self._served_model(served_name)
+        limits = [limit for limit in (context, stated) if type(limit) is int and limit > 2 * SPARE_TOKENS]
+        self.max_context = min(limits) - SPARE_TOKENS if limits else None
+        self._sample = tokenizer.encode(SAMPLE)[: self.max_context]
+        self._predictions = lru_cache(2 * AT_ONCE)(self._predict)
+        self._options: dict[str, Any] = {}
+        self._sampling_fields = lru_cache(self._accepted_fields)
+        self._fingerprint = "unknown"
+        self._why_no_scores = self._negotiate()
+        known = {"engine": "server", "engine_version": self._version(), "served_name": self._quoted(self._name)}
+        self.runtime: dict[str, Any] = dict.fromkeys(RUNTIME_KEYS) | known
+        self.runtime["top_logprobs"] = None if self._why_no_scores else self._options["logprobs"]
+
+    def require_scores(self, task: str, by_token: bool) -> None:
+        """`by_token`: whether the task must know which tokens the server found likeliest."""
+        if self._why_no_scores:
+            raise InputError(
+                f"{task} needs the log-probabilities of a prompt, and {self.label} {self._why_no_scores}. "
+                "Score the server's file itself, use a task that generates, or serve it with vLLM."
+            )
+        named = [self._token(prediction.name) for prediction in self._predictions(tuple(self._sample))]
+        if by_token and self._options["logprobs"] < LEAST_TOP:
+            raise InputError(f"{task} needs a server's top {LEAST_TOP} tokens or more, and {self.label} gives one.")
+        if by_token and named != self._sample[1:]:
+            raise InputError(f"{self.label} names tokens otherwise than the float model, so {task} can't compare them.")
+
+    def template_difference(self) -> str | None:
+        """A server tells only how many tokens its template made. Raises Refused if it doesn't chat."""
+        text = render_chat(self.tokenizer, CONVERSATION, add_generation_prompt=True)
+        expected = len(self.tokenizer.encode(text, add_special_tokens=False))
+        body = {"model": self._name, "messages": CONVERSATION, "max_tokens": 1}
+        found = self._client.ask("/chat/completions", body, lambda reply: int(reply["usage"]["prompt_tokens"]))
+        return None if found == expected else f"makes {found} tokens of a chat, and the source's template {expected}"
+
+    def logits(self, hidden: NDArray[Any]) -> NDArray[np.float32]:
+        """Log-probabilities, which are minus infinity for all but the likeliest tokens."""
+        wanted = list(spans(hidden))
+        found = _at_once(self._predictions, [(*tokens, tokens[-1]) for tokens, _ in wanted])
+        predictions = [own[position] for own, (_, rows) in zip(found, wanted, strict=True) for position in rows]
+        out = np.full((len(hidden), self.vocabulary), -np.inf, np.float32)
+        for row, prediction in zip(out, predictions, strict=True):
+            for name, value in prediction.top.items():
+                if (token := self._token(name)) is not None:
+                    row[token] = value
+        return out
+
+    def score(
+        self, hidden: NDArray[Any], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        """In place of a likeliest token other than the one that was asked about, this gives -1."""
+        asked = [(*hidden[row], token) for row, token in zip(rows.tolist(), tokens.tolist(), strict=True)]
+        ends = {sequence: token for sequence, position, token in asked if position == len(sequence) - 1}
+        prompts = [
+            (*sequence, ends.get(sequence, token))
+            if sequence[position + 1 : position + 2] == (token,)
+            else (*sequence[: position + 1], token)
+            for sequence, position, token in asked
+        ]
+        distinct = list(dict.fromkeys(prompts))
+        found = dict(zip(distinct, _at_once(self._predictions, distinct), strict=True))
+        chosen = [found[prompt][position] for prompt, (_, position, _) in zip(prompts, asked, strict=True)]
+        is_best = [one.log_probability >= max(one.top.values()) for one in chosen]
+        return np.array([one.log_probability for one in chosen], np.float32), np.where(is_best, tokens, -1)
+
+    def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
+        sampling = Sampling.from_transformers(decoding.sampling, sampling_defaults(self._generation_config))
+        options = {"max_tokens": decoding.max_new_tokens} | self._sampling_fields(sampling)
+
+        def write(place: int) -> list[int]:
+            seed = int(decoding.random(place).integers(2**31))
+            body = {"model": self._name, "prompt": list(prompts[place]), "seed": seed, **options}
+            text = self._client.ask("/completions", body, lambda reply: _text(reply["choices"][0]["text"]))
+            tokens = self.tokenizer.encode(self._client.without_key(text), add_special_tokens=False)
+            ends = (count for count in range(1, len(tokens)) if decoding.done(place, tokens[:count]))
+            return tokens[: next(ends, None)]
+
+        return _at_once(write, range(len(prompts)))
+
+    def _accepted_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """Finds the fullest way of stating these settings that the server takes."""
+        probe = {"model": self._name, "prompt": self._sample, "max_tokens": 1}
+        for fields in request_fields(sampling, self.max_context or LONGEST_WINDOW):
+            try:
+                self._client.ask("/completions", probe | fields, dict)
+            except Refused as error:
+                cause = error.cause
+            else:
+                return fields
+        raise InputError(
+            f"{self.label} refuses to generate from token ids with the float model's sampling settings ({cause}). "
+            "Score the server's file itself, or serve it with llama-server or vLLM."
+        )
+
+    def _served_model(self, wanted: str | None) -> tuple[str, Any]:
+        """Its name, and the context that the server states."""
+        try:
+            served = self._client.ask("/models", None, lambda reply: {str(x["id"]): dict(x) for x in reply["data"]})
+        except Refused:
+            if wanted is None:
+                raise
+            return wanted, None
+        name = next(iter(served)) if wanted is None and len(served) == 1 else wanted
+        if name not in served:
+            names = self._quoted(some_of(list(served), 8)) or "no model"
+            raise InputError(f"{self.label} serves {names}. Choose one with --served-name.")
+        return str(name), served[name].get("max_model_len")
+
+    def _negotiate(self) -> str | None:
+        """Finds the most that the server gives. Returns why it gives no scores, if so."""
+        for count, extra in itertools.product(TOP_COUNTS, ({"return_tokens_as_token_ids": True}, {})):
+            self._options = {"logprobs": count} | extra
+            try:
+                given = self._client.ask("/completions", self._request(self._sample), self._read_first)
+            except Refused as error:
+                cause = error.cause
+            else:
+                return None if given >= len(self._sample) else "gives none"
+        return f"refuses to give them for token ids ({cause})"
+
+    def _read_first(self, reply: Mapping[str, Any]) -> int:
+        """How many log-probabilities it has."""
+        self._fingerprint = self._quoted(str(reply.get("system_fingerprint") or "unknown"))
+        return len((reply["choices"][0].get("logprobs") or {}).get("token_logprobs") or ())
+
+    def _request(self, prompt: Tokens) -> dict[str, Any]:
+        asked = {"model": self._name, "prompt": list(prompt), "echo": True, "max_tokens": 1, "temperature": 0}
+        return asked | self._options
+
+    def _predict(self, prompt: tuple[int, ...]) -> list[Prediction]:
+        """After each token but the last."""
+        return self._client.ask("/completions", self._request(prompt), partial(_read_predictions, len(prompt)))
+
+    def _token(self, name: str) -> int | None:
+        if name.startswith(AS_ID) and (number := name.removeprefix(AS_ID)).isdecimal():
+            return int(number) if int(number) < self.vocabulary else None
+        return self._tokens_by_text.get(name)
+
+    @cached_property
+    def _tokens_by_text(self) -> dict[str, int]:
+        """Those that only one token has. Each is decoded after another, since a leading space may be dropped."""
+        lead = self._sample[-1:]
+        start = len(self.tokenizer.decode(lead))
+        texts = [self.tokenizer.decode([*lead, token])[start:] for token in range(self.vocabulary)]
+        counts = Counter(texts)
+        return {text: token for token, text in enumerate(texts) if counts[text] == 1}
+
+    def _version(self) -> str:
+        """OpenAI's API has no such route. vLLM has."""
+        with suppress(Exception):
+            reply = self._client.ask_once(self.label.removesuffix("/v1") + "/version", None)
+            return self._quoted(_text(reply["version"]))
+        return self._fingerprint
+
+    def _quoted(self, text: str) -> str:
+        return self._client.without_key(text)[:200]
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError("it has no text")
+    return value
+
+
+def _read_predictions(length: int, reply: Mapping[str, Any]) -> list[Prediction]:
+    found = reply["choices"][0]["logprobs"]
+    names, values, tops = (found[key] for key in ("tokens", "token_logprobs", "top_logprobs"))
+    if not length <= len(values) <= length + 1:
+        raise ValueError(f"it has {len(values)} log-probabilities for {length} tokens")
+    predictions = [
+        Prediction(str(names[i]), float(values[i]), {name: float(value) for name, value in tops[i].items()})
+        for i in range(1, length)
+    ]
+    for one in predictions:
+        numbers = [one.log_probability, *one.top.values()]
+        if not one.top or not all(number <= 1e-3 for number in numbers) or sum(map(math.exp, numbers[1:])) > 1.05:
+            raise ValueError("its log-probabilities are no such numbers")
+    return predictions
+
+
+def _at_once(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    threads = ThreadPoolExecutor(AT_ONCE)
+    try:
+        return list(threads.map(work, items))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,183 @@
+"""The engine for any causal language model: transformers runs it, with our kernels in its linears."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import GenerationConfig
+
+from woqtool.base.errors import InputError
+from woqtool.base.overrides import overridden
+from woqtool.base.progress import notice
+from woqtool.base.text import human_bytes
+from woqtool.engines.interface import Decoding, score_logits
+from woqtool.engines.sampling import Sampling, is_plain, not_finite, sampling_defaults
+from woqtool.engines.torch.loading import fp32_bytes, load_checkpoint, load_float
+from woqtool.engines.torch.threads import use_threads
+from woqtool.runtime.hardware import available_memory
+from woqtool.runtime.options import Runtime
+from woqtool.runtime.versions import versions
+from woqtool.sources.assets import Assets
+from woqtool.sources.source import SourceModel
+from woqtool.sources.tensors import to_numpy
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.tokenization.interface import Tokenizer, Tokens, require_known, stop_tokens
+
+# A reference that only reads large batches loses little by streaming, so it streams long before it must.
+RESIDENT_REFERENCE_BYTES = 1_000_000_000
+
+
+class _ReachedHead(Exception):
+    pass
+
+
+class TorchEngine:
+    def __init__(self, model: Any, assets: Assets, runtime: dict[str, Any]) -> None:
+        self.model = model
+        self.label = assets.label
+        self.max_context = assets.max_context
+        self.runtime = {
+            "engine": "torch",
+            "engine_version": versions("woqtool", "transformers", "torch"),
+            "device": "cpu",
+        } | runtime
+        self.assets = assets
+        self._generation_config = model.generation_config
+        self._head = model.get_output_embeddings()
+        self.vocabulary: int = self._head.weight.shape[0]
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint, runtime: Runtime) -> "TorchEngine":
+        use_threads(runtime.threads)
+        assets = Assets(checkpoint.files(), str(checkpoint.path))
+        return cls(load_checkpoint(checkpoint, assets, runtime), assets, runtime.facts())
+
+    @classmethod
+    def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False, streamed: bool = False) -> Self:
+        """Torch's own fp32 products: a reference must not share a fault with our kernels."""
+        use_threads(threads)
+        size = fp32_bytes(source.specs.values())
+        fits = size < 0.7 * available_memory()
+        if not fits:
+            notice(
+                f"{source.label} takes {human_bytes(size)} in fp32, which doesn't fit: it is read from disk as it runs."
+            )
+        model = load_float(source, streamed or not fits or (batches_only and size > RESIDENT_REFERENCE_BYTES))
+        isa = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}"
+        return cls(model, source.assets, {"isa": isa, "compute": "fp32", "head_compute": "fp32", "threads": threads})
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.assets.tokenizer
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return stop_tokens(self._generation_config.eos_token_id, self.tokenizer)
+
+    @torch.no_grad()
+    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
+        ids = torch.zeros(len(sequences), max(map(len, sequences)), dtype=torch.long)
+        for row, sequence in zip(ids, sequences, strict=True):
+            row[: len(sequence)] = torch.tensor(sequence)  # causal attention never sees the padding on the right
+        self._require_known(ids)
+        reached: list[torch.Tensor] = []
+
+        def stop(_: Any, inputs: tuple[torch.Tensor]) -> None:
+            reached.append(inputs[0])
+            raise _ReachedHead
+
+        with self._head.register_forward_pre_hook(stop), suppress(_ReachedHead):
+            self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        if not reached or reached[0].shape[:-1] != ids.shape:
+            raise InputError(
+                f"{type(self.model).__name__} doesn't call its head once on every position, so woq can't score it."
+            )
+        rows = zip(reached[0], sequences, scored, strict=True)
+        return to_numpy(torch.cat([row[len(sequence) - count : len(sequence)] for row, sequence, count in rows]))
+
+    @torch.no_grad()
+    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Runs the model's own forward with `hidden` fed to its head, so that any capping or scaling applies."""
+        with (
+            self._decoder_skipped(),
+            self._head.register_forward_pre_hook(lambda *_: torch.tensor(hidden)[None]),
+        ):
+            return to_numpy(self._one_token().logits[0].float())
+
+    def score(
+        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        return score_logits(self.logits(hidden), rows, tokens)
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
+        width = max(map(len, prompts))
+        pad = (self.assets.has_tokenizer and self.tokenizer.eos_token_id) or 0
+        ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+        self._require_known(ids)
+        defaults = sampling_defaults(self._generation_config.to_diff_dict())
+        self.model.generation_config = GenerationConfig()  # without stop tokens: `done` decides
+        lengths: dict[int, int] = {}
+
+        def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+            for row, new in enumerate(so_far[:, width:].tolist()):
+                if row not in lengths and decoding.done(row, new):
+                    lengths[row] = len(new)
+            return torch.tensor([row in lengths for row in range(len(so_far))])
+
+        if is_plain(decoding.sampling):  # then the tokens are the native engine's, seed for seed
+            sampler = Sampling.from_transformers(decoding.sampling, defaults)
+            randoms = [decoding.random(index) for index in range(len(prompts))]
+            options: dict[str, Any] = {"do_sample": False}
+        else:
+            sampler, options = None, defaults | dict(decoding.sampling)
+
+        def choose(so_far: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            if sampler is None:
+                if logits.isnan().any():
+                    raise not_finite()
+                return logits
+            chosen = torch.full_like(logits, -torch.inf)
+            for row, (prompt, new) in enumerate(zip(prompts, so_far[:, width:].tolist(), strict=True)):
+                token = pad if row in lengths else sampler.choose(logits[row].numpy(), {*prompt, *new}, randoms[row])
+                chosen[row, token] = 0
+            return chosen
+
+        with torch.random.fork_rng(devices=[]):  # the caller's own random numbers stay as they are
+            torch.default_generator.manual_seed(decoding.seed)
+            out = self.model.generate(
+                input_ids=ids,
+                attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
+                max_new_tokens=decoding.max_new_tokens,
+                logits_processor=[choose],
+                stopping_criteria=[finished],
+                pad_token_id=pad,
+                **options,
+            )
+        return [new[: lengths.get(row)] for row, new in enumerate(out[:, width:].tolist())]
+
+    def _require_known(self, ids: torch.Tensor) -> None:
+        require_known(int(ids.max()), self.model.get_input_embeddings().weight.shape[0], self.label)
+
+    def _one_token(self) -> Any:
+        ids = torch.zeros(1, 1, dtype=torch.long)
+        return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+
+    @cached_property
+    def _decoder_output(self) -> list[Any]:
+        outputs: list[Any] = []
+        decoder = self.model.get_decoder()
+        if all(module is not self._head for module in decoder.modules()):
+            with decoder.register_forward_hook(lambda _, __, output: outputs.append(output)):
+                self._one_token()
+        return outputs
+
+    def _decoder_skipped(self) -> AbstractContextManager[None]:
+        """The decoder's answer for the one token never changes, so it is computed once."""
+        if len(self._decoder_output) != 1:
+            return nullcontext()
+        return overridden(self.model.get_decoder(), "forward", lambda *_, **__: self._decoder_output[0])

@@ -1,1 +1,0 @@
-"""Where a checkpoint loses accuracy, and whose fault that is."""

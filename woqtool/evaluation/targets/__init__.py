@@ -1,1 +1,0 @@
-"""Whatever is scored. Naming one is quick; loading it is a step of its own."""

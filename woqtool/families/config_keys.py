@@ -1,0 +1,128 @@
+"""Whatever computes a model without transformers must know each key of its config, or know that it has no effect."""
+
+from collections.abc import Collection, Mapping
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from woqtool.base.errors import Unsupported
+
+Config = Mapping[str, Any]
+KeyPath = tuple[str, ...]  # a key of a config, or of its rope_parameters
+
+# Fields of transformers' own config classes that don't change what a model computes at inference. Any other key is
+# judged when the checkpoint is written, and left out of its resolved config if it changes nothing.
+INERT = frozenset(
+    """architectures model_type transformers_version dtype vocab_size tie_word_embeddings use_cache bos_token_id
+    eos_token_id pad_token_id id2label label2id problem_type return_dict output_attentions output_hidden_states
+    chunk_size_feed_forward initializer_range init_std dropout attention_dropout layerdrop attn_pdrop embd_pdrop
+    resid_pdrop summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
+    reorder_and_upcast_attn pretraining_tp output_router_logits router_aux_loss_coef router_jitter_noise
+    cache_implementation""".split()  # noqa: SIM905
+)
+# Those that are judged already: earlier checkpoints hold them, and well-known models need not be run to tell.
+JUDGED_IDLE = frozenset(
+    """torch_dtype sep_token_id unk_token_id decoder_start_token_id output_past task_specific_params prefix
+    tokenizer_class auto_map gradient_checkpointing activation_dropout n_ctx is_llama_config transformers.js_config
+    output_projection unsloth_version unsloth_fixed""".split()  # noqa: SIM905
+)
+IDLE_WHEN_OFF = (
+    "is_encoder_decoder",
+    "add_cross_attention",
+    "rope_interleaved",
+    "use_mrope",
+    "attention_bias",
+    "mlp_bias",
+)
+ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "original_max_position_embeddings"),
+}
+# A family may know more of them, and names those among its keys as `rope_parameters.KEY`.
+ROPE = "rope_parameters"
+LONGROPE_KEYS = ("short_factor", "long_factor", "factor", "attention_factor", "original_max_position_embeddings")
+# For text, these multimodal models only call their language model.
+WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+LFM2_WIDTH_KEYS = ("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of")
+WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
+
+
+def unknown_keys(config: Config, known: Collection[object]) -> list[KeyPath]:
+    known = {*known, *INERT, *JUDGED_IDLE, *(key for key in IDLE_WHEN_OFF if not config.get(key))}
+    stated = [key for key, value in config.items() if value is not None and not key.startswith("_")]
+    paths: list[KeyPath] = [(key,) for key in stated if key not in known]
+    for path, rope in _ropes(config) if ROPE in known else ():
+        usual = ("rope_type", "type", "rope_theta", *ROPE_KEYS.get(rope["rope_type"], ()))
+        unusual = [key for key, value in rope.items() if key not in usual and value is not None]
+        if rope["rope_type"] in ROPE_KEYS or f"{ROPE}.{rope['rope_type']}" in known:
+            paths += [(*path, key) for key in unusual if f"{ROPE}.{key}" not in known]
+        else:
+            paths.append((*path, "rope_type"))
+    return paths
+
+
+def _ropes(config: Config) -> list[tuple[KeyPath, Config]]:
+    """The one set of parameters, or one for each type of layer."""
+    rope = config.get(ROPE)
+    if not isinstance(rope, dict):
+        return []
+    if "rope_type" in rope:
+        return [((ROPE,), rope)]
+    return [((ROPE, kind), one) for kind, one in rope.items() if isinstance(one, dict) and "rope_type" in one]
+
+
+def rope_keys(*keys: str) -> tuple[str, ...]:
+    """Parameters of RoPE, or types of it, as a family's known keys."""
+    return tuple(f"{ROPE}.{key}" for key in keys)
+
+
+def rope_of_layer(config: Config, layer: int) -> Config:
+    rope = config[ROPE]
+    return rope if "rope_type" in rope else rope[config["layer_types"][layer]]
+
+
+def language_model(config: Config) -> Config:
+    """A multimodal wrapper's, or else the config itself."""
+    inner = config.get("text_config")
+    if config.get("model_type") not in WRAPPERS or not isinstance(inner, dict):
+        return config
+    if config["model_type"] == "gemma3" and inner.get("final_logit_softcapping"):
+        raise Unsupported("a cap on the logits that the wrapper ignores")
+    return inner | {"tie_word_embeddings": config.get("tie_word_embeddings", inner.get("tie_word_embeddings"))}
+
+
+def require_known_keys(config: Config, known: Collection[object]) -> None:
+    if unknown := unknown_keys(config, known):
+        *owners, key = unknown[0]
+        if key == "rope_type":
+            raise Unsupported(f"RoPE scaling of the type {reduce(getitem, unknown[0], config)}")
+        raise Unsupported(f"the RoPE parameter {key}" if owners else f"the config's {key}")
+
+
+def require_values(config: Config, fixed: Mapping[str, tuple[object, ...]]) -> None:
+    for key, values in fixed.items():
+        if config.get(key) not in values:
+            raise Unsupported(f"a {config.get('model_type')} whose {key} is {config.get(key)}")
+
+
+def window_by_layer(config: Config, layer: int) -> int | None:
+    """As WINDOW_KEYS set it."""
+    kind = config["layer_types"][layer]
+    if kind not in ("full_attention", "sliding_attention"):
+        raise Unsupported(f"the layer type {kind}")
+    return config["sliding_window"] if kind == "sliding_attention" else None
+
+
+def lfm2_mlp_width(config: Config, stated: int) -> int:
+    """As LFM2_WIDTH_KEYS set it."""
+    if not config["block_auto_adjust_ff_dim"]:
+        return stated
+    width, multiple = int(2 * stated / 3), config["block_multiple_of"]
+    if config["block_ffn_dim_multiplier"] is None:
+        return width
+    return -(-int(config["block_ffn_dim_multiplier"] * width) // multiple) * multiple
+
+
+CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")

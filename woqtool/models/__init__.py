@@ -1,1 +1,0 @@
-"""The Hugging Face side: finding models, streaming their tensors, and running them through transformers."""

@@ -1,0 +1,134 @@
+"""`woq eval`, from its arguments to its result."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from woqtool.engines.remote.client import is_url
+from woqtool.evaluation.builtin import compare, read_data
+from woqtool.evaluation.divergence import Reference, summarize
+from woqtool.evaluation.sample_log import require_log_path, write_log
+from woqtool.evaluation.scores import TaskScores
+from woqtool.evaluation.settings import EvalSettings
+from woqtool.evaluation.tested import Tested, what_was_tested
+from woqtool.locations.locate import locate
+from woqtool.locations.model_files import ModelFiles
+from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.float_model import FloatTarget
+from woqtool.targets.interface import Target
+from woqtool.targets.opening import open_target
+from woqtool.targets.sampling import generation_config_for
+from woqtool.tokenization.interface import added_prefix
+
+if TYPE_CHECKING:
+    from woqtool.evaluation.harness import HarnessTask
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    results: dict[str, dict[str, float | None]]  # by task, then by metric and `<metric>_stderr`
+    passages: dict[str, int]  # by task
+    runtime: dict[str, Any]
+    adds_bos: bool
+    baseline: "Evaluation | None" = None
+    intervals: dict[str, dict[str, list[float]]] | None = None  # paired, at 95%, for each difference that has one
+    tested: Tested = field(default_factory=dict)
+
+    @property
+    def difference(self) -> dict[str, dict[str, float]] | None:
+        """This model's scores minus the baseline's."""
+        if self.baseline is None:
+            return None
+        return {
+            task: {
+                name: value - other
+                for name, value in metrics.items()
+                if not name.endswith("_stderr")
+                and value is not None
+                and (other := self.baseline.results[task].get(name)) is not None
+            }
+            for task, metrics in self.results.items()
+        }
+
+
+def evaluate_model(
+    model: str | Path,
+    settings: EvalSettings,
+    options: RuntimeOptions,
+    *,
+    baseline: str | Path | None = None,
+    source: str | Path | None = None,
+    adapter: str | Path | None = None,
+    served_name: str | None = None,
+    log: Path | None = None,
+) -> Evaluation:
+    if log:
+        require_log_path(log)
+    options.resolve()
+    find_source: Callable[[], ModelFiles] | None = (
+        None if source is None else cache(partial(locate, source, adapter=adapter))
+    )
+    for_baseline = is_url(baseline) and not is_url(model)
+    target = open_target(model, adapter, find_source, None if for_baseline else served_name)
+    find_source = find_source or (lambda: target.source().files)
+    baseline_name = served_name if for_baseline else None
+    other = None if baseline is None else open_target(baseline, None, find_source, baseline_name, beside=[model])
+    sides = {target: options} | ({other: other.engines.nearest(options)} if other else {})
+    for side, chosen in sides.items():
+        side.require_engine(chosen)
+    builtin = {name: read_data(name, settings) for name in settings.builtin_tasks}
+    tasks = []
+    if settings.harness_tasks:
+        from woqtool.evaluation.harness import prepare_tasks
+
+        tasks = prepare_tasks(settings)
+    for side in sides:
+        side.require_reachable(requests_of(builtin, tasks))
+    float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
+    reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
+
+    float_side = float_model or next((side for side in sides if isinstance(side, FloatTarget)), None)
+
+    def score(which: Target, label: str | Path) -> tuple[Evaluation, dict[str, TaskScores]]:
+        engine = which.load(sides[which])
+        adds_bos = bool(added_prefix(engine.tokenizer))
+        scores: dict[str, TaskScores] = {}
+        for task in tasks:
+            scores |= task.score(engine, options.context, generation_config_for(which, float_side))
+        for name, data in builtin.items():
+            assert reference is not None
+            scores[name] = summarize([compare(name, data, engine, reference, settings, options.context)])
+        results = {name: task.flat() for name, task in scores.items()}
+        passages = {name: task.passages for name, task in scores.items()}
+        tested = what_was_tested(scores, settings.data)
+        return Evaluation(str(label), results, passages, engine.runtime, adds_bos, tested=tested), scores
+
+    result, scores = score(target, model)
+    baseline_scores: dict[str, TaskScores] = {}
+    if other is not None:
+        baseline_result, baseline_scores = score(other, str(baseline))
+        result = replace(result, baseline=baseline_result, intervals=_intervals(scores, baseline_scores))
+    if log:
+        write_log(log, scores, baseline_scores)
+    return result
+
+
+def requests_of(builtin: Iterable[str], tasks: Iterable["HarnessTask"]) -> Iterator[tuple[str, str]]:
+    """Each task, with each kind of request that it makes."""
+    yield from ((name, "logits") for name in builtin)
+    yield from ((task.name, kind) for task in tasks for kind in task.kinds)
+
+
+def _intervals(scores: dict[str, TaskScores], baseline: dict[str, TaskScores]) -> dict[str, dict[str, list[float]]]:
+    from woqtool.evaluation import paired  # which imports SciPy
+
+    intervals: dict[str, dict[str, list[float]]] = {task: {} for task in scores}
+    for task, task_scores in scores.items():
+        for name, metric in task_scores.metrics.items():
+            other = baseline[task].metrics.get(name)
+            if other and (interval := paired.compare(metric, other).interval):
+                intervals[task][name] = list(interval)
+    return intervals

@@ -1,0 +1,255 @@
+"""A model's small files, as transformers' config, tokenizer and generation settings. No code in them is run."""
+
+import codecs
+import copy
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto import configuration_auto
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
+from transformers.utils import import_utils
+
+from woqtool.base.advice import quantized_refusal, take_declaration
+from woqtool.base.errors import InputError, WoqError, first_line
+from woqtool.base.overrides import overridden
+from woqtool.base.progress import notice
+from woqtool.base.text import parse_json, to_json
+from woqtool.families import rope
+from woqtool.families.config_keys import unknown_keys
+from woqtool.families.table import FAMILIES
+from woqtool.locations.limits import FILE_NAME
+from woqtool.locations.model_files import CONFIG, VOCABULARY_FILES, matching
+from woqtool.sources.tokenizer import VARIED_TEXT, load_tokenizer
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.tokenization.chat import chat_templates
+
+MAX_CONFIG_BYTES = 10_000_000
+MAX_CONFIG_DEPTH = 16
+MAX_LAYERS = 1024
+SEES_AHEAD = ("cpmant", "xlnet")  # transformers lists them as causal, yet a position attends to later ones
+OTHER_HEADS = ("Classification", "QuestionAnswering")
+LAYER_COUNT_KEYS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "num_blocks",
+    "depth",
+)
+
+
+def with_config(files: Mapping[str, bytes], **changes: Any) -> dict[str, bytes]:
+    """The same files, with these keys of the config set: in a multimodal one, for its language model too."""
+    config = parse_json(files[CONFIG], CONFIG)
+    for owner in (config, config.get("text_config")):
+        if isinstance(owner, dict):
+            owner.update(changes)
+    return {**files, CONFIG: to_json(config).encode()}
+
+
+class Assets:
+    def __init__(self, files: Mapping[str, bytes], label: str) -> None:
+        self.files = files
+        self.label = label
+        if len(files.get(CONFIG, b"")) > MAX_CONFIG_BYTES:
+            raise InputError(f"{CONFIG} of {label} is over the limit of {MAX_CONFIG_BYTES:,} bytes.")
+        self._raw = self._without_code(parse_json(files.get(CONFIG, b""), f"{CONFIG} of {label}"))
+        self._refuse_unsupported()
+        with self._unpacked(CONFIG) as folder:
+            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.config.name_or_path = ""
+        if self.config.model_type == "rwkv":  # it would rescale weights in place, which fp32 has no need of
+            self.config.rescale_every = 0
+        self.text_config = self.config.get_text_config()
+        self.class_name = self._choose_class()
+
+    @cached_property
+    def model_class(self) -> Any:
+        # Importing GPT-Neo makes transformers look for a flash-attention kernel on the Hub, and load it.
+        with overridden(import_utils, "is_flash_attn_kernel_fallback_available", lambda *_, **__: False):
+            return getattr(transformers, self.class_name)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(matching(self.files, VOCABULARY_FILES))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """With the ids of the tokenizer as it was published, and the chat template wherever that is."""
+        return self._tokenizer[0]
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Those that a folder needs beside the source's, for stock transformers to give the same ids and prompts."""
+        if not self.has_tokenizer:
+            return {}
+        tokenizer, corrected = self._tokenizer
+        if not corrected:
+            return {}
+        settings = parse_json(self.files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
+        settings |= tokenizer.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files = {"tokenizer.json": tokenizer.backend_tokenizer.to_str(), "tokenizer_config.json": to_json(settings)}
+        for name, template in chat_templates(self.files).items():
+            files["chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"] = template
+        written = {name: text.encode() for name, text in files.items() if FILE_NAME.fullmatch(name)}
+        stock = self.stock_tokenizer(written)  # for some model types it insists on its own class
+        if stock.encode(VARIED_TEXT) != tokenizer.encode(VARIED_TEXT):
+            notice(
+                f"AutoTokenizer makes a {type(stock).__name__} of this export, which splits text otherwise than the "
+                "published tokenizer.json. Load it with PreTrainedTokenizerFast."
+            )
+        return written
+
+    def stock_tokenizer(self, more_files: Mapping[str, bytes] | None = None) -> Any:
+        with self._unpacked("the tokenizer", more_files) as folder:
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+
+    @cached_property
+    def _tokenizer(self) -> tuple[Any, bool]:
+        if not self.has_tokenizer:  # transformers would make an empty one
+            raise InputError(f"{self.label} has no tokenizer files. Save the tokenizer beside the float model.")
+        with self._unpacked("the tokenizer") as folder:
+            return load_tokenizer(Path(folder), self.config, self.files)
+
+    def generation_config(self) -> Any | None:
+        if "generation_config.json" not in self.files:
+            return None
+        with self._unpacked("generation_config.json") as folder:
+            return transformers.GenerationConfig.from_pretrained(folder)
+
+    def sampling_config(self) -> dict[str, Any]:
+        """Returns the generation settings that transformers gives the loaded model, apart from its own defaults."""
+        config = self.generation_config() or transformers.GenerationConfig.from_model_config(self.config)
+        return config.to_diff_dict()
+
+    @cached_property
+    def config_with_defaults(self) -> dict[str, Any]:
+        return json.loads(self.config.to_json_string(use_diff=False))
+
+    @cached_property
+    def resolved_config(self) -> dict[str, Any]:
+        config = self.config_with_defaults
+        if (family := FAMILIES.get(config["model_type"])) and not unknown_keys(config, family.known_keys):
+            return config
+        from woqtool.sources.idle_keys import without_idle_keys  # which needs torch
+
+        return without_idle_keys(config, type(self.config), self.model_class)
+
+    def embedded(self) -> dict[str, bytes]:
+        """A checkpoint's files, by tensor name. For readers without transformers they include the config with its
+        defaults filled in, and the tokenizer as one file."""
+        files = {fmt.FILES + name: data for name, data in self.files.items()}
+        files[fmt.RESOLVED + CONFIG] = f"{json.dumps(self.resolved_config, indent=2, sort_keys=True)}\n".encode()
+        if self.has_tokenizer and (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
+            files[fmt.RESOLVED + "tokenizer.json"] = backend.to_str().encode()
+        return files
+
+    @property
+    def max_context(self) -> int | None:
+        keys = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
+        stated = next((value for key in keys if (value := getattr(self.text_config, key, None)) and value > 0), None)
+        return stated and rope.context(getattr(self.text_config, "rope_parameters", None), stated)
+
+    @property
+    def kv_values(self) -> int:
+        """About how many keys' and values' numbers a token adds to the cache."""
+        config = self.text_config
+        if config.is_heterogeneous:
+            return sum(map(_layer_kv_values, config.per_layer_config))
+        return _layer_kv_values(config) * getattr(config, "num_hidden_layers", 32)
+
+    @contextmanager
+    def _unpacked(self, what: str, more: Mapping[str, bytes] | None = None) -> Iterator[str]:
+        """transformers reads only from folders, and stumbles over a byte order mark."""
+        with tempfile.TemporaryDirectory(prefix="woq-") as folder:
+            for name, data in {**self.files, **(more or {}), CONFIG: json.dumps(self._raw).encode()}.items():
+                path = Path(folder, name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(data.removeprefix(codecs.BOM_UTF8))
+            try:
+                yield folder
+            except WoqError:
+                raise
+            except Exception as error:
+                reason = first_line(error).replace(folder, self.label)
+                raise InputError(f"transformers can't load {what} of {self.label}: {reason}.") from error
+
+    def _without_code(self, config: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+        """Drops the keys by which a config can make transformers download and run a kernel, and checks sizes."""
+        if depth > MAX_CONFIG_DEPTH:
+            raise InputError(f"{CONFIG} of {self.label} is nested deeper than the limit of {MAX_CONFIG_DEPTH}.")
+        for key in LAYER_COUNT_KEYS:
+            if isinstance(config.get(key), int) and config[key] > MAX_LAYERS:
+                raise InputError(f"{CONFIG} of {self.label} sets {key} to {config[key]}; the limit is {MAX_LAYERS}.")
+        return {
+            key: self._without_code(value, depth + 1) if isinstance(value, dict) else value
+            for key, value in config.items()
+            if "_implementation" not in key and key not in ("use_kernels", "kernel_config", "configuration_files")
+        }
+
+    def _refuse_unsupported(self) -> None:
+        model_type = self._raw.get("model_type")
+        if declared := take_declaration(copy.deepcopy(self._raw)):
+            raise quantized_refusal(self.label, declared)
+        if not isinstance(model_type, str) or model_type not in configuration_auto.CONFIG_MAPPING_NAMES:
+            if "auto_map" in self._raw:
+                raise self._remote_code()
+            raise InputError(
+                f"transformers {transformers.__version__} doesn't know the model type {model_type!r} of "
+                f"{self.label}. Check its {CONFIG}, or upgrade transformers."
+            )
+
+    def _remote_code(self) -> InputError:
+        return InputError(
+            f"{self.label} asks for remote code (auto_map in its {CONFIG}), which woq never runs. "
+            "Use a version of the model that transformers supports itself."
+        )
+
+    def _choose_class(self) -> str:
+        config, model_type = self.config, self.config.model_type
+        name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        if self.text_config is not config:  # a wrapper: take the class that holds the towers too
+            name = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model_type, name)
+        saved_as = str((config.architectures or [model_type])[0])
+        other_head = "For" in saved_as and not saved_as.endswith(("CausalLM", "ConditionalGeneration"))
+        encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+            getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+        )
+        if (
+            name is None
+            or other_head
+            or encoder
+            or model_type in SEES_AHEAD
+            or getattr(config, "is_encoder_decoder", False)
+        ):
+            raise InputError(
+                f"{self.label} is a {saved_as}, not a causal language model. "
+                "Give a decoder-only model, such as GPT-2 or Llama."
+            )
+        auto_map = self._raw.get("auto_map")
+        if isinstance(auto_map, dict):  # code for other heads, such as a classifier's, is never needed
+            auto_map = {key: path for key, path in auto_map.items() if not key.endswith(OTHER_HEADS)}
+        if auto_map:
+            # Models that transformers has adopted often still point to their old copy of the same class.
+            if not isinstance(auto_map, dict) or not any(
+                str(path).lower().endswith(f".{name.lower()}") for path in auto_map.values()
+            ):
+                raise self._remote_code()
+            notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
+        return name
+
+
+def _layer_kv_values(config: Any) -> int:
+    width, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", None) or 1
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * kv_heads * (getattr(config, "head_dim", None) or width // heads)

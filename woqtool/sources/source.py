@@ -1,0 +1,262 @@
+"""A float model, read tensor by tensor and row by row, under the names of the loaded model.
+
+What needs torch or transformers is imported where it is used, since a PlainSource needs neither.
+"""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from woqtool.base.advice import quantized_refusal
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice, notice_once, progress
+from woqtool.locations.model_files import CONFIG, VOCABULARY_FILES, ModelFiles, matching
+from woqtool.quant.floats import FLOAT_NAMES, to_float32
+from woqtool.sources.bitsandbytes import decode_bitsandbytes
+from woqtool.sources.mxfp4 import decode_mxfp4
+from woqtool.sources.site import Site
+from woqtool.sources.stored import LazyTensor, WeightFiles
+from woqtool.storage.safetensors import as_bytes, row_runs
+
+# Masks and tables that old versions of transformers saved, and that today's compute afresh.
+STALE_BUFFER = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$|\.inv_freq$|\.position_ids$")
+SAMPLED_ROWS = 8
+
+
+class SourceModel:
+    """Opening one reads its small files and the headers of the rest. Weights are downloaded at first use, or at once
+    if there is an adapter to merge."""
+
+    def __init__(self, location: ModelFiles) -> None:
+        self.location = location
+        self.label = location.label
+        self._latest_expert: tuple[Site, NDArray[Any]] | None = None
+        self._base: tuple[dict[str, LazyTensor], str] | None = None  # under an adapter: its tensors, and a digest
+        self._unchecked_copies: dict[str, LazyTensor] = {}
+        files, self._declared = location.undeclared()
+        self._set_files(files)
+        self.weight_files = WeightFiles(location, self._weight_file_names())
+        loaded, unused = self._rename(self._decode(self.weight_files.tensors))
+        self.stale = [key for key in unused if STALE_BUFFER.search(key)]
+        self._unused = {key: tensor for key, tensor in unused.items() if key not in self.stale}
+        self.ignored = list(self._unused)
+        self._arrange(loaded)
+        if location.has_adapter:
+            self._merge_adapter()
+
+    def download(self) -> None:
+        self.weight_files.download()
+        copies, self._unchecked_copies = self._unchecked_copies, {}
+        if differing := self._differing(copies):
+            raise InputError(
+                f"{differing} of {self.label} turns out not to be tied, though its config says so. "
+                "Run the same command again: now that the weights are here, woq will see that from the start."
+            )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
+
+    def read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
+        self.download()
+        return self.tensors[name].read(rows)
+
+    def chunks(self, name: str) -> Iterator[NDArray[Any]]:
+        """A tensor in runs of rows, each a multiple of 32 but the last. A stack comes an expert at a time."""
+        self.download()
+        return self._chunks(name, self.tensors[name])
+
+    def matrix(self, site: Site, rows: slice | None = None) -> NDArray[Any]:
+        """As [n, k], whichever way it is stored."""
+        if site.expert is not None:
+            if self._latest_expert is None or self._latest_expert[0] != site:
+                self.download()
+                self._latest_expert = (site, self._expert(site.weight, self.tensors[site.weight], site.expert))
+            values = self._latest_expert[1][0]
+            return (values.T if site.transposed else values)[rows or ...]
+        return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
+
+    def fingerprint(self, checksums: Mapping[str, str] | None = None) -> str:
+        """Of the weights, the config and the tokenizer, however they are saved. Checkpoints store this, so its
+        definition can't change. `checksums` saves reading the weights again.
+
+        The last bits of a merge may depend on the CPU, so an adapter and its base count as they are stored."""
+        total = xxhash.xxh3_128()
+        tensors = self.tensors
+        if self._base is not None:
+            (tensors, adapter), checksums = self._base, None
+            total.update(f"adapter {adapter}\n".encode())
+        for name, checksum in sorted((checksums or self._checksums).items()):
+            total.update(f"{name} {tensors[name].spec} {checksum}\n".encode())
+        files = self.assets.files
+        vocabulary = ["tokenizer.json"] if "tokenizer.json" in files else VOCABULARY_FILES
+        for name in matching(files, [CONFIG, "tokenizer_config.json", *vocabulary]):
+            text = files[name].removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").strip()
+            total.update(f"{name} {xxhash.xxh3_64_hexdigest(text)}\n".encode())
+        return total.hexdigest()
+
+    @cached_property
+    def _checksums(self) -> dict[str, str]:
+        self.download()
+        tensors, checksums = self._base[0] if self._base else self.tensors, {}
+        with progress(f"Reading {self.label}", sum(tensor.spec.nbytes for tensor in tensors.values())) as advance:
+            for name, tensor in tensors.items():
+                checksum = xxhash.xxh3_64()
+                for chunk in self._chunks(name, tensor):
+                    checksum.update(as_bytes(chunk))
+                    advance(chunk.nbytes)
+                checksums[name] = checksum.hexdigest()
+        return checksums
+
+    def _weight_file_names(self) -> list[str]:
+        if self._declared and not self.location.has_weights:
+            raise quantized_refusal(self.label, self._declared)
+        return self.location.weight_files
+
+    def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
+        """The tensors that the float model would have on disk."""
+        from woqtool.sources.fp8 import decode_fp8, has_fp8
+
+        if has_fp8(stored):
+            notice_once(f"{self.label} is stored in FP8. Its decoded weights stand for the float model.")
+            return decode_fp8(stored, self._declared, self.label)
+        if self._declared.get("quant_method") == "mxfp4":
+            notice_once(f"The experts of {self.label} are stored in MXFP4. Decoded, they stand for the float model's.")
+            return decode_mxfp4(stored, self.label)
+        if "load_in_8bit" in self._declared or self._declared.get("quant_method") == "bitsandbytes":
+            notice_once(
+                f"{self.label} was quantized by bitsandbytes. It is decoded, but its errors and woq's add up, and "
+                "fidelity sees only woq's. The float model that it was made from would give a better checkpoint."
+            )
+            return decode_bitsandbytes(stored, self.label)
+        if self._declared:
+            is_plain = all(tensor.spec.dtype in FLOAT_NAMES and "scale" not in key for key, tensor in stored.items())
+            # FP8 models are often widened with their config left as it was.
+            is_leftover = self._declared.get("quant_method", "fp8") == "fp8" and "bits" not in self._declared
+            if not is_plain or not is_leftover:
+                raise quantized_refusal(self.label, self._declared)
+            notice_once(f"The config of {self.label} says that it is quantized, yet its weights are plain floats.")
+        return stored
+
+    def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+        from woqtool.sources.renaming import rename_as_loaded
+
+        return rename_as_loaded(self.structure.model, stored)
+
+    def _set_files(self, files: Mapping[str, bytes], **changes: Any) -> None:
+        """`changes` are to the config."""
+        from woqtool.sources.assets import Assets, with_config
+        from woqtool.sources.structure import Structure
+
+        self.assets = Assets(with_config(files, **changes) if changes else files, self.label)
+        self.structure = Structure(self.assets)
+
+    def _arrange(self, loaded: Mapping[str, LazyTensor], announce: bool = True) -> None:
+        """Stores each tied pair once. As in transformers, a pair whose halves differ isn't tied after all."""
+        copies = self._choose(loaded)
+        if (differing := self._differing(copies)) and getattr(self.assets.config, "tie_word_embeddings", False):
+            if announce:
+                notice(f"The config of {self.label} ties {differing}, which has weights of its own. Those are used.")
+            every = {
+                name: loaded.get(name) or self.tensors.get(kept) for name, kept in self.structure.stored_name.items()
+            }
+            self._set_files(self.assets.files, tie_word_embeddings=False)
+            copies = self._choose({name: tensor for name, tensor in every.items() if tensor})
+            differing = self._differing(copies)
+        if differing:
+            raise InputError(f"{self.label} shares {differing} between layers, yet stores it with differing values.")
+        self._unchecked_copies = {} if self.weight_files.are_local else copies
+
+    def _choose(self, loaded: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Sets the tensors, in the model's order. Returns the second halves of tied pairs that have both."""
+        stored_name = self.structure.stored_name
+        chosen: dict[str, LazyTensor] = {}
+        copies: dict[str, LazyTensor] = {}
+        for name in stored_name:
+            if name in loaded:
+                kept = chosen.setdefault(stored_name[name], loaded.get(stored_name[name], loaded[name]))
+                copies |= {} if kept is loaded[name] else {name: loaded[name]}
+        self.tensors = {name: chosen[name] for name in stored_name.values() if name in chosen} | self._unused
+        self.specs = {name: tensor.spec for name, tensor in self.tensors.items()}
+        self._check_against_config()
+        return copies
+
+    def _differing(self, copies: Mapping[str, LazyTensor]) -> str | None:
+        """The first that differs from what it is tied to. Of files that are still on the Hub, only the ends count."""
+        for name, copy in copies.items():
+            kept = self.tensors[self.structure.stored_name[name]]
+            if copy.spec.shape != kept.spec.shape:
+                return name
+            runs: Iterable[slice | None] = row_runs(kept.spec) if kept.streams and copy.streams else [None]
+            if not self.weight_files.are_local:
+                runs = [slice(0, SAMPLED_ROWS), slice(-SAMPLED_ROWS, None)]
+            for rows in runs:
+                if not np.array_equal(to_float32(copy.read(rows)), to_float32(kept.read(rows)), equal_nan=True):
+                    return name
+        return None
+
+    def _merge_adapter(self) -> None:
+        from woqtool.sources.adapter import Adapter
+
+        adapter = Adapter(self.location)
+        if "adapter" not in self.location.identity:
+            notice_once(f"{self.label} has an adapter beside its weights. It is merged, as transformers would load it.")
+        self.download()
+        self._base = self.tensors, adapter.digest()
+        base = {name: self.tensors[kept] for name, kept in self.structure.stored_name.items() if kept in self.tensors}
+        if (vocabulary := adapter.vocabulary(self.structure)) is not None:
+            self._set_files(self.assets.files, vocab_size=vocabulary)
+        self._arrange(base | adapter.merged_tensors(self.assets, base), announce=False)
+
+    def _chunks(self, name: str, tensor: LazyTensor) -> Iterator[NDArray[Any]]:
+        sites = self.structure.sites_of(name)
+        if sites and sites[0].expert is not None:
+            yield from (self._expert(name, tensor, expert) for expert in range(len(sites)))
+        elif tensor.streams and tensor.spec.shape:
+            yield from map(tensor.read, row_runs(tensor.spec))
+        else:
+            yield tensor.read()
+
+    def _expert(self, name: str, stack: LazyTensor, expert: int) -> NDArray[Any]:
+        """As a stack of one."""
+        from woqtool.sources.renaming import ConvertedTensor
+
+        alone = stack.of_expert(expert) if isinstance(stack, ConvertedTensor) else None
+        values = alone.read() if alone else stack.read(slice(expert, expert + 1))
+        if values.shape != (1, *stack.spec.shape[1:]):
+            raise InputError(f"Expert {expert} of {name} in {self.label} is missing, or doesn't fit its config.")
+        return values
+
+    def _check_against_config(self) -> None:
+        for site in self.structure.sites.values():
+            spec = self.specs.get(site.weight)
+            if spec is None and any(key.endswith(".qweight") for key in self.ignored):
+                raise quantized_refusal(self.label, {"quant_method": "gptq"})  # the oldest have it in another file
+            if spec and spec.dtype not in (*FLOAT_NAMES, np.float64):
+                raise quantized_refusal(self.label, self._declared)
+        if missing := [name for name in self.structure.parameters if name not in self.specs]:
+            raise InputError(
+                f"{self.label} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}. "
+                "Check that config.json belongs to these weights."
+            )
+        patterns = {re.sub(r"\d+", "0", name) for name in self.structure.shapes}
+        declared = self.structure.model._keys_to_ignore_on_load_unexpected or ()
+        spare = getattr(self.assets.text_config, "num_nextn_predict_layers", 0)
+        for key in () if spare else self.ignored:
+            if re.sub(r"\d+", "0", key) in patterns and not any(re.search(rule, key) for rule in declared):
+                raise InputError(
+                    f"{self.label} has {key}, which is beyond the layers that its config calls for. "
+                    "Check that config.json belongs to these weights."
+                )
+        for name, shape in self.structure.shapes.items():
+            if name in self.specs and self.specs[name].shape != shape:
+                raise InputError(
+                    f"{name} of {self.label} is {list(self.specs[name].shape)}, and its config calls for "
+                    f"{list(shape)}. Check that config.json belongs to these weights."
+                )

@@ -1,0 +1,68 @@
+"""The tensors in a model's weight files, known from their headers and read when they are asked for."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from woqtool.locations.model_files import ModelFiles
+from woqtool.sources.torch_file import read_torch_file
+from woqtool.storage.safetensors import Extent, TensorSpec, read_header
+
+
+class LazyTensor(Protocol):
+    @property
+    def spec(self) -> TensorSpec: ...
+
+    @property
+    def streams(self) -> bool:
+        """Whether reading some of its rows costs less than reading all."""
+
+    def read(self, rows: slice | None = None) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    location: ModelFiles
+    file_name: str
+    extent: Extent
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self.extent.spec
+
+    @property
+    def streams(self) -> bool:
+        return self.extent.strides is None
+
+    def read(self, rows: slice | None = None) -> NDArray[Any]:
+        """From the Hub, if its file has not been fetched."""
+        if not self.location.is_local(self.file_name):
+            with self.location.open(self.file_name) as file:
+                return self.extent.read(file, rows)
+        try:
+            with self.location.open(self.file_name) as file:
+                return self.extent.read(file, rows)
+        finally:
+            self.location.require_unchanged(self.file_name)
+
+
+class WeightFiles:
+    def __init__(self, location: ModelFiles, file_names: list[str]) -> None:
+        self._location = location
+        self.sizes: dict[str, int] = {}
+        self.tensors: dict[str, StoredTensor] = {}  # by their names on disk
+        for name in file_names:
+            label = f"{name} of {location.label}"
+            with location.open(name) as file:
+                self.sizes[name] = file.seek(0, 2)
+                extents = read_header(file, label)[0] if name.endswith(".safetensors") else read_torch_file(file, label)
+            self.tensors |= {key: StoredTensor(location, name, extent) for key, extent in extents.items()}
+
+    @property
+    def are_local(self) -> bool:
+        return all(map(self._location.is_local, self.sizes))
+
+    def download(self) -> None:
+        if not self.are_local:
+            self._location.fetch(self.sizes)

@@ -1,0 +1,1 @@
+"""Reads, writes and verifies woq's own format, packed.safetensors."""

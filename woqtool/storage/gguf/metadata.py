@@ -1,0 +1,90 @@
+"""What a GGUF says of its model: its settings, its sampling defaults and its tokenizer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import gguf
+
+from woqtool.base.progress import notice
+from woqtool.base.text import parse_json
+from woqtool.families.config_keys import language_model
+from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.gguf.sampling import sampling_keys, sampling_limits
+from woqtool.storage.gguf.settings import GgufModel, describe
+from woqtool.storage.gguf.token_keys import SourceVocabulary
+from woqtool.storage.gguf.token_limits import other_limits, splitting_limits
+from woqtool.storage.gguf.vocabulary import Vocabulary
+from woqtool.tokenization.embedded import EmbeddedTokenizer
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    config: dict[str, Any]  # resolved
+    generation: dict[str, Any]
+    tokenizer_file: dict[str, Any]
+    tokenizer: EmbeddedTokenizer
+    _token_keys: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the embedding's rows
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint) -> "Description":
+        resolved = checkpoint.resolved
+        generation = checkpoint.json_file(fmt.FILES + "generation_config.json")
+        tokenizer = checkpoint.tokenizer()
+        return cls(checkpoint.source_name, resolved("config.json"), generation, resolved("tokenizer.json"), tokenizer)
+
+    @classmethod
+    def of_files(cls, name: str, embedded: Mapping[str, bytes]) -> "Description":
+        """From the files that a checkpoint would embed."""
+        files, resolved = (
+            {key.removeprefix(prefix): data for key, data in embedded.items() if key.startswith(prefix)}
+            for prefix in (fmt.FILES, fmt.RESOLVED)
+        )
+        generation = parse_json(files.get("generation_config.json", b"{}"), f"generation_config.json of {name}")
+        config, described = (parse_json(resolved.get(key, b"{}"), key) for key in ("config.json", "tokenizer.json"))
+        return cls(name, config, generation, described, EmbeddedTokenizer(name, files, resolved))
+
+    @cached_property
+    def described(self) -> GgufModel:
+        return describe(self.config)
+
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end an answer: the tokenizer's EOS, and then those of the generation config."""
+        homes = (self.generation, self.config, language_model(self.config))
+        stated: Any = next((home["eos_token_id"] for home in homes if home.get("eos_token_id") is not None), [])
+        stops = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        return list(dict.fromkeys(token for token in stops if type(token) is int and token >= 0))
+
+    def vocabulary(self, architecture: str, size: int) -> SourceVocabulary:
+        return SourceVocabulary(self.name, architecture, self.tokenizer_file, self.tokenizer, size, self.stops)
+
+    def writer(self, file_type: str, vocabulary: int) -> Any:
+        """Returns a GGUFWriter that has every key, and no file. `vocabulary` is the number of the embedding's rows."""
+        architecture = self.described.architecture.name
+        writer = gguf.GGUFWriter(None, architecture)
+        writer.add_file_type(gguf.LlamaFileType[file_type])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        add_keys(writer, {f"{architecture}.{key}": value for key, value in self.described.settings.items()})
+        for key, value in sampling_keys(self.generation).items():  # whose integers are signed
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if vocabulary not in self._token_keys:
+            self._token_keys[vocabulary] = self._keys_with_notices(self.vocabulary(architecture, vocabulary))
+        add_keys(writer, self._token_keys[vocabulary])
+        return writer
+
+    def _keys_with_notices(self, source: SourceVocabulary) -> dict[str, Any]:
+        written = Vocabulary(source)
+        splitting = [limit.notice for limit in splitting_limits(source, written)]
+        for message in (*other_limits(source, written), *splitting, *sampling_limits(self.generation)):
+            notice(message)
+        return source.keys
+
+
+def add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
+    for key, value in keys.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)

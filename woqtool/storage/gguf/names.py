@@ -1,0 +1,191 @@
+"""Where each of a model's tensors goes in a GGUF, and how it is laid out there."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool.base.errors import Unsupported
+from woqtool.families.config_keys import CONV1D_TYPES
+from woqtool.storage.checkpoint.format import EXPERTS
+from woqtool.storage.gguf.settings import GgufModel
+from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.storage.summary import Layer
+from woqtool.tokenization.interface import MOST_PADDING
+
+if TYPE_CHECKING:
+    pass
+
+Order = NDArray[np.intp]
+
+LANGUAGE_MODEL = "model.language_model."
+# To the names that the gguf package knows, which are those of published files.
+RENAMED = {"dt_bias": "dt_proj.bias", "sinks": "sinks.weight", "layer_scalar": "layer_scalar.weight"}
+ROUTER_GAINS = {"scale": "ffn_gate_inp", "per_expert_scale": "ffn_down_exps"}
+# Of the modules in the file. llama.cpp takes any order.
+ORDER = """token_embd position_embd output_norm output attn_norm attn_output ffn_norm attn_qkv attn_q attn_k attn_v
+    attn_q_norm attn_k_norm ffn_gate ffn_up ffn_down""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    ours: str
+    theirs: str
+    shape: tuple[int, ...]  # in the file
+    flipped: bool = False  # the model keeps it as [k, n]
+    experts: int = 0  # if it is a stack of so many
+    rows: Order | None = None  # the model's row for each of the file's, within an expert
+    column_runs: Order | None = None  # likewise for equal runs of columns
+    change: Literal["plus one", "minus exp"] | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether llama.cpp takes it in any type. Routers and convolutions must be fp32."""
+        return len(self.shape) > 1 and not re.search(r"gate_inp|conv1d|\.conv\.|\.bias$", self.theirs)
+
+    @property
+    def layers(self) -> list[str]:
+        """The modules that it would be made of, were it quantized."""
+        stem = self.ours.removesuffix(".weight")
+        return [f"{stem}.{expert}" for expert in range(self.experts)] or [stem]
+
+    @property
+    def unit(self) -> int:
+        """A type's blocks must divide this."""
+        return self.shape[-1] // (1 if self.column_runs is None else len(self.column_runs))
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Converters drop axes of length 1, and rows of a vocabulary that no token has."""
+        if self.theirs in ("token_embd.weight", "output.weight", "per_layer_token_embd.weight"):
+            return shape[1:] == self.shape[1:] and 0 <= self.shape[0] - shape[0] <= MOST_PADDING
+        return [size for size in shape if size > 1] == [size for size in self.shape if size > 1]
+
+    def pieces(self) -> Iterator[tuple[int, slice | Order]]:
+        """Of a matrix, in the file's order: which of its `layers`, and which rows of that."""
+        if self.rows is not None:
+            runs: Iterable[slice | Order] = [self.rows]
+        elif self.flipped or self.experts:
+            runs = [slice(0, self.shape[-2])]
+        else:
+            runs = row_runs(TensorSpec(np.dtype(np.float32), self.shape))
+        return itertools.product(range(self.experts or 1), runs)
+
+    def with_columns(self, rows: NDArray[Any], undo: bool = False) -> NDArray[Any]:
+        """Rows, as floats or as the bytes of their blocks, with their columns in the file's order."""
+        if self.column_runs is None:
+            return rows
+        order = self.column_runs.argsort() if undo else self.column_runs
+        return rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)
+
+    def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The whole of the model's tensor, as the file has it."""
+        values = values.swapaxes(-1, -2) if self.flipped else values
+        values = values if self.rows is None else values.take(self.rows, axis=int(self.experts > 0))
+        values = self.with_columns(values.reshape(self.shape))
+        if self.change:
+            return values + 1 if self.change == "plus one" else -np.exp(values)
+        return np.ascontiguousarray(values)
+
+    def restore(self, values: NDArray[np.float32], into: NDArray[np.float32]) -> None:
+        """The other way. Of a stack, both may have only some experts."""
+        if self.change:
+            values = values - 1 if self.change == "plus one" else np.log(-values)
+        target = into.swapaxes(-1, -2) if self.flipped else into
+        rows = slice(None) if self.rows is None else self.rows
+        part = (slice(None), rows) if self.experts else (rows,)
+        target[part] = self.with_columns(values, undo=True).reshape(target[part].shape)
+
+
+def paired_rows(rows: int, heads: int) -> Order:
+    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1)
+
+
+def places(model: GgufModel, floats: Mapping[str, tuple[int, ...]], layers: Iterable[Layer] = ()) -> list[Place]:
+    """Under the gguf package's names for them, in the file's order. A multimodal model's towers have none."""
+    shapes = {name: _upright(shape, _is_flipped(name, shape, model)) for name, shape in floats.items()}
+    counts = Counter[str]()
+    for layer in layers:
+        stack, _, number = layer.name.rpartition(".")
+        counts[stack] += 1
+        is_expert = EXPERTS in layer.name and number.isdecimal()
+        shapes |= (
+            {stack: (counts[stack], layer.n, layer.k)} if is_expert else {f"{layer.name}.weight": (layer.n, layer.k)}
+        )
+    if any(name.startswith(LANGUAGE_MODEL) for name in shapes):
+        shapes = {name: shape for name, shape in shapes.items() if name.startswith((LANGUAGE_MODEL, "lm_head."))}
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == model.architecture.name)
+    table = gguf.get_tensor_name_map(kind, model.settings["block_count"])
+    found: list[Place] = []
+    for name, shape in shapes.items():
+        place = Place(name, "", shape, _is_flipped(name, shape, model))
+        if EXPERTS in name:
+            found += _stacks(place, model)
+            continue
+        owner, _, leaf = name.replace(LANGUAGE_MODEL, "model.").rpartition(".")
+        if owner.endswith(".router") and leaf in ROUTER_GAINS:
+            theirs = f"blk.{owner.split('.')[-2]}.{ROUTER_GAINS[leaf]}.scale"
+        elif (theirs := table.get_name(f"{owner}.{RENAMED.get(leaf, leaf)}", (".weight", ".bias"))) is None:
+            raise Unsupported(f"the tensor {name}")
+        found.append(_laid_out(replace(place, theirs=theirs), model))
+    return sorted(found, key=lambda place: _rank(place.theirs))
+
+
+def _is_flipped(name: str, shape: tuple[int, ...], model: GgufModel) -> bool:
+    if model.config["model_type"] in CONV1D_TYPES:
+        return ".h." in name and len(shape) == 2
+    return model.architecture.interleaves_experts and len(shape) == 3
+
+
+def _upright(shape: tuple[int, ...], flipped: bool) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2]) if flipped else shape
+
+
+def _stacks(place: Place, model: GgufModel) -> list[Place]:
+    named = re.search(r"\.(\d+)(?:\.\w+)?\.experts\.(gate_up|down)_proj(_bias)?$", place.ours)
+    if named is None:
+        raise Unsupported(f"the tensor {place.ours}")
+    pattern = f"blk.{named[1]}.ffn_{{}}_exps.{'bias' if named[3] else 'weight'}"
+    count, n, *k = place.shape
+    if named[2] == "down" or model.architecture.fuses_experts:
+        return [replace(place, theirs=pattern.format(named[2]), experts=count)]
+    halves = np.arange(n).reshape(-1, 2).T if model.architecture.interleaves_experts else np.arange(n).reshape(2, -1)
+    return [
+        replace(place, theirs=pattern.format(part), shape=(count, n // 2, *k), experts=count, rows=rows)
+        for part, rows in zip(("gate", "up"), halves, strict=True)
+    ]
+
+
+def _laid_out(place: Place, model: GgufModel) -> Place:
+    module, settings = _module(place.theirs), model.settings
+    if len(place.shape) == 3:  # a convolution's kernel
+        place = replace(place, shape=place.shape[::2])
+    if module in ("attn_q", "attn_k") and model.architecture.pairs_neighbours:
+        heads = settings["attention.head_count" if module == "attn_q" else "attention.head_count_kv"]
+        return replace(place, rows=paired_rows(place.shape[0], heads))
+    if module.endswith("norm") and module != "ssm_norm" and model.architecture.shifts_norms:
+        return replace(place, change="plus one")
+    if ".linear_attn." not in place.ours or module == "ssm_norm":
+        return place
+    # transformers has each key head's value heads side by side, and llama.cpp takes one of each in turn.
+    heads = np.arange(settings["ssm.time_step_rank"]).reshape(settings["ssm.group_count"], -1).T.ravel()
+    if module == "ssm_out":
+        return replace(place, column_runs=heads)
+    rows = np.arange(place.shape[0])
+    first = 2 * settings["ssm.group_count"] * settings["ssm.state_size"] if module in ("attn_qkv", "ssm_conv1d") else 0
+    rows[first:] = rows[first:].reshape(len(heads), -1)[heads].ravel()
+    return replace(place, rows=rows, change="minus exp" if module == "ssm_a" else None)
+
+
+def _module(name: str) -> str:
+    return re.sub(r"^blk\.\d+\.|\.(weight|bias)$", "", name)
+
+
+def _rank(name: str) -> tuple[int, int, bool]:
+    module, block = _module(name), int(name.split(".")[1]) if name.startswith("blk.") else -1
+    return block, ORDER.index(module) if module in ORDER else len(ORDER), name.endswith("bias")

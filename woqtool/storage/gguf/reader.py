@@ -1,0 +1,188 @@
+"""Opens a GGUF, whole or split, here or on the Hub. Tensors are read when they are asked for."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import gguf
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from woqtool.base.errors import DamagedFileError, InputError, Unsupported
+from woqtool.base.progress import progress
+from woqtool.base.text import parse_json, some_of
+from woqtool.locations.model_files import ModelFiles
+from woqtool.storage.checkpoint.format import METADATA_KEY
+from woqtool.storage.gguf.header import MAX_HEADER_BYTES, TensorInfo, damaged, read_header, typed_key
+from woqtool.storage.safetensors import TensorSpec, row_runs
+
+T = TypeVar("T")
+
+PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+FLOAT_KINDS = ("F32", "F16", "BF16")
+# Its two parts, and the key that counts the second's rows.
+MERGED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
+MOST_SPARE_BLOCKS, MOST_SHARING_BLOCKS = 16, 1024
+HASH_CHUNK_BYTES = 1 << 24
+
+
+class GgufFile:
+    def __init__(self, location: ModelFiles, name: str, label: str) -> None:
+        self._location, self.label = location, label
+        self.tensors: dict[str, TensorInfo] = {}
+        self._homes: dict[str, str] = {}
+        self.sizes: dict[str, int] = {}  # of its parts, by name
+        self.keys = self._add_part(name, label)
+        for other in self._other_parts(name):
+            self._add_part(other, f"{other} of {label}")
+        self.architecture = self.key("general.architecture", str) or ""
+        if not self.architecture or "token_embd.weight" not in self.tensors:
+            kind = self.key("general.type", str)
+            raise InputError(f"{label} is a GGUF of no language model{f' but of: {kind}' if kind else ''}. Give one.")
+        self._split_merged()
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(self.sizes.values())
+
+    def key(self, name: str, kind: type[T]) -> T | None:
+        return typed_key(self.keys, name, kind, self.label)
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """What woq wrote of it. llama-quantize copies that key, so it counts only while most types are the same."""
+        with suppress(InputError):
+            match record := parse_json(str(self.keys.get(METADATA_KEY)).encode(), ""):
+                case {"source": dict(source), "settings": dict(), "tensors": dict(written)}:
+                    kinds = {name: entry[0] for name, entry in written.items() if type(entry) is list and entry}
+                    matrices = [tensor for tensor in self.tensors.values() if len(tensor.shape) > 1]
+                    same = sum(kinds.get(tensor.name) == tensor.kind for tensor in matrices)
+                    if same >= len(matrices) - 1 and isinstance(source.get("adapter", {}), dict):
+                        return record
+        return {}
+
+    def used_tensors(self) -> set[str]:
+        """Returns the names of the tensors that llama.cpp computes the next token with.
+
+        That leaves out the blocks that predict further tokens. It also leaves out the key and value weights that
+        Gemma 4's published files keep for the layers that read an earlier layer's KV cache.
+        """
+        depth, spare, shared = (
+            self.key(f"{self.architecture}.{key}", int) or 0
+            for key in ("block_count", "nextn_predict_layers", "attention.shared_kv_layers")
+        )
+        unused = [f"blk.{depth - 1 - index}." for index in range(min(spare, MOST_SPARE_BLOCKS))]
+        sharing = range(depth - min(shared, MOST_SHARING_BLOCKS), depth)
+        unused += [f"blk.{index}.{module}." for index in sharing for module in ("attn_k", "attn_v", "attn_k_norm")]
+        return {name for name in self.tensors if not name.startswith(tuple(unused))}
+
+    def paths(self) -> dict[str, Path]:
+        """On this machine. The first is the one to load."""
+        self._location.fetch(self.sizes)
+        return {name: self._location.path(name) for name in self.sizes}
+
+    def require_unchanged(self) -> None:
+        for name in filter(self._location.is_local, self.sizes):
+            self._location.require_unchanged(name)
+
+    def decode(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        """Consecutive rows, or a vector whole. Raises Unsupported for a type that the gguf package lacks."""
+        tensor = self.tensors[name]
+        count, width = tensor.size // tensor.shape[-1], tensor.shape[-1]
+        start, stop, _ = rows.indices(count)
+        row_bytes = tensor.nbytes // count
+        data = np.frombuffer(self._read(name, start * row_bytes, (stop - start) * row_bytes), np.uint8)
+        try:
+            with np.errstate(all="ignore"):
+                values = gguf.dequantize(data.reshape(-1, row_bytes), gguf.GGMLQuantizationType[tensor.kind])
+        except (KeyError, NotImplementedError):
+            raise Unsupported(f"{tensor.kind}, the type of {name}") from None
+        return np.array(values, np.float32).reshape((-1, width) if len(tensor.shape) > 1 else width)
+
+    def runs(self, name: str) -> Iterator[slice]:
+        tensor = self.tensors[name]
+        return iter(row_runs(TensorSpec(np.dtype(np.float32), (tensor.size // tensor.shape[-1], tensor.shape[-1]))))
+
+    @cached_property
+    def checksums(self) -> dict[str, str]:
+        sums = {}
+        self.paths()
+        with progress(f"Reading {self.label}", self.file_bytes) as advance:
+            for name, tensor in self.tensors.items():
+                checksum = xxhash.xxh3_64()
+                for start in range(0, tensor.nbytes, HASH_CHUNK_BYTES):
+                    checksum.update(piece := self._read(name, start, min(HASH_CHUNK_BYTES, tensor.nbytes - start)))
+                    advance(len(piece))
+                sums[name] = checksum.hexdigest()
+        return sums
+
+    @cached_property
+    def digest(self) -> str:
+        total = xxhash.xxh3_128(repr(self.checksums).encode())
+        for name, size in self.sizes.items():  # each part's header, byte for byte
+            offsets = [tensor.offset for tensor in self.tensors.values() if self._homes[tensor.name] == name]
+            with self._location.open(name) as file:
+                total.update(file.read(min([*offsets, size, MAX_HEADER_BYTES])))
+        self.require_unchanged()
+        return total.hexdigest()
+
+    def changed_tensors(self) -> list[str]:
+        """Since woq wrote them, if it did."""
+        if not self.record:
+            return []
+        found = {name: [tensor.kind, self.checksums[name]] for name, tensor in self.tensors.items()}
+        return [name for name in found | self.record["tensors"] if found.get(name) != self.record["tensors"].get(name)]
+
+    def verify(self) -> None:
+        if changed := self.changed_tensors():
+            raise DamagedFileError(
+                f"{self.label} is damaged: the checksum fails for {some_of(changed)}. "
+                "Copy it again, or quantize the model again."
+            )
+
+    def _read(self, name: str, start: int, count: int) -> bytes:
+        with self._location.open(self._homes[name]) as file:
+            file.seek(self.tensors[name].offset + start)
+            data = file.read(count)
+        self.require_unchanged()
+        return data
+
+    def _add_part(self, name: str, label: str) -> dict[str, Any]:
+        with self._location.open(name) as file:
+            keys, tensors, self.sizes[name] = read_header(file, label)
+        for tensor in tensors:
+            if tensor.name in self.tensors:
+                raise damaged(label, f"it has the tensor {tensor.name} twice")
+            self.tensors[tensor.name], self._homes[tensor.name] = tensor, name
+        return keys
+
+    def _split_merged(self) -> None:
+        """Newer converters store some pairs of weights as one."""
+        for name, whole in list(self.tensors.items()):
+            block, _, module = name.removesuffix(".weight").rpartition(".")
+            if module not in MERGED or len(whole.shape) != 2:
+                continue
+            first, second, key = MERGED[module]
+            (n, k), last = whole.shape, self.key(f"{self.architecture}.{key}", int) or 0
+            names, row_bytes = (f"{block}.{first}.weight", f"{block}.{second}.weight"), whole.nbytes // n
+            if 0 < last < n and not any(other in self.tensors for other in names):
+                del self.tensors[name]
+                for part, start, rows in zip(names, (0, n - last), (n - last, last), strict=True):
+                    offset, self._homes[part] = whole.offset + start * row_bytes, self._homes[name]
+                    self.tensors[part] = TensorInfo(part, whole.kind, (rows, k), offset, rows * row_bytes)
+
+    def _other_parts(self, name: str) -> Iterator[str]:
+        count = self.key("split.count", int) or 1
+        if count > 1 and not name.lower().endswith(f"-00001-of-{count:05}.gguf"):
+            raise InputError(f"{self.label} is one of {count} parts. Give the first, NAME-00001-of-{count:05}.gguf.")
+        for number in range(2, count + 1):
+            if (other := PART.sub(f"-{number:05}-of-{count:05}", name)) not in self._location.names:
+                raise InputError(f"{self.label} lacks its part {other}. Download that beside it.")
+            yield other

@@ -1,0 +1,68 @@
+"""A source's generation config as the keys by which a GGUF sets llama.cpp's default sampling."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from woqtool.base.text import some_of
+
+PREFIX = "general.sampling."
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
+
+
+class Setting(NamedTuple):
+    source_key: str
+    llama_cpp_default: float | None
+    transformers_default: float | None = None  # whose type is the key's. None if transformers has no such setting
+
+
+SETTINGS = {
+    "temp": Setting("temperature", 0.8, 1.0),
+    "top_k": Setting("top_k", 40, 50),
+    "top_p": Setting("top_p", 0.95, 1.0),
+    "min_p": Setting("min_p", 0.05, 0.0),
+    "penalty_repeat": Setting("repetition_penalty", 1.0, 1.0),
+    "penalty_last_n": Setting("penalty_last_n", 64),
+    "xtc_probability": Setting("xtc_probability", 0.0),
+    "xtc_threshold": Setting("xtc_threshold", 0.1),
+    "mirostat": Setting("mirostat", 0),
+    "mirostat_tau": Setting("mirostat_tau", 5.0),
+    "mirostat_eta": Setting("mirostat_eta", 0.1),
+    "sequence": Setting("sequence", None),
+}
+# The settings that change a source's answers and that no key can hold, each with its idle value.
+WITHOUT_A_KEY = {
+    "stop_strings": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "begin_suppress_tokens": None,
+    "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
+
+
+def sampling_limits(generation: Mapping[str, Any]) -> list[str]:
+    """Returns a notice if the source has any of those settings."""
+    lost = [f"{key} of {x!r:.60}" for key, idle in WITHOUT_A_KEY.items() if (x := generation.get(key)) and x != idle]
+    return [f"No GGUF can hold the source's {some_of(lost)}, so llama.cpp generates without that."] if lost else []
+
+
+def sampling_keys(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """A model that samples gets transformers' defaults for what it leaves unset, since llama.cpp's own differ."""
+    keys: dict[str, Any] = {}
+    for name, (source_key, theirs, default) in SETTINGS.items():
+        value = generation.get(source_key)
+        if default is not None and type(value) in (int, float):
+            keys[PREFIX + name] = type(default)(value)  # type: ignore[arg-type]
+        elif default not in (None, theirs) and generation.get("do_sample"):
+            keys[PREFIX + name] = default
+    suppressed = suppressed_tokens(generation)
+    return keys | ({SUPPRESSED: suppressed} if suppressed else {})
+
+
+def suppressed_tokens(generation: Mapping[str, Any]) -> list[int]:
+    listed = generation.get("suppress_tokens")
+    return sorted({token for token in listed if type(token) is int}) if isinstance(listed, list) else []

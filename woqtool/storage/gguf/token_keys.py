@@ -1,0 +1,195 @@
+"""A source's tokenizer as the keys of a GGUF."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gguf import TokenType
+
+from woqtool.base.errors import InputError
+from woqtool.base.text import some_of
+from woqtool.storage.gguf import token_rules as rules
+from woqtool.storage.gguf.tokenizer import GEMMA4, SENTENCEPIECE, parts_of, tokenizer_kind
+from woqtool.tokenization.embedded import EmbeddedTokenizer
+from woqtool.tokenization.interface import added_prefix
+
+PREFIX = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+NAME = "general.name"
+BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+
+AddedToken = Mapping[str, Any]  # an entry of tokenizer.json's added_tokens
+
+
+@dataclass(frozen=True)
+class SourceVocabulary:
+    """Whatever needs its `kind` raises Unsupported for a way of splitting text that woq has no name for."""
+
+    label: str
+    architecture: str
+    described: Mapping[str, Any]  # its tokenizer.json
+    tokenizer: EmbeddedTokenizer
+    size: int  # the rows of the embedding
+    stops: Sequence[int]  # EOS comes first
+    assumed_kind: str | None = None  # stands in for a kind that woq has no name for, where splitting doesn't matter
+
+    @cached_property
+    def kind(self) -> str:
+        return self.assumed_kind or tokenizer_kind(self.described)
+
+    @cached_property
+    def added(self) -> dict[int, AddedToken]:
+        return {token["id"]: token for token in self.described.get("added_tokens", ())}
+
+    @cached_property
+    def texts(self) -> dict[int, str]:
+        """Every token by its id, as the tokenizer spells it. Some may lie beyond the embedding."""
+        return {number: text for text, number in self.tokenizer.backend.get_vocab().items()}
+
+    @cached_property
+    def merges(self) -> list[str]:
+        return [x if isinstance(x, str) else " ".join(x) for x in self.described["model"].get("merges", ())]
+
+    @cached_property
+    def metaspace_scheme(self) -> str | None:
+        """Which pieces of a text get a space before them: "first", "always" or "never"."""
+        steps = parts_of(self.described.get("pre_tokenizer"))
+        return next((step["prepend_scheme"] for step in steps if step["type"] == "Metaspace"), None)
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether the GGUF asks for a space before a text.
+
+        llama.cpp puts one after every added token too, and the scheme "first" doesn't. So one of the two must differ
+        from the source. A chat model keeps the ids of its chats, and any other model those of plain text.
+        """
+        if self.kind != SENTENCEPIECE:
+            return False
+        marks = ("bos_token", "eos_token", *(token["content"] for token in self.added.values()))
+        if self.metaspace_scheme == "first" and any(map(self.is_in_template, marks)):
+            return False
+        return self.texts[self.tokenizer.encode("a", add_special_tokens=False)[0]].startswith("▁")
+
+    def is_in_template(self, text: str) -> bool:
+        return any(text in template for template in self.tokenizer.chat_templates.values())
+
+    def is_special(self, number: int) -> bool:
+        return number in self.added and self.added[number]["special"]
+
+    def spelling(self, number: int) -> str:
+        """Returns an added token's text in the GGUF. llama.cpp matches and prints that text as it stands, so an added
+        word needs real spaces where SentencePiece has its mark for them."""
+        text = self.texts[number]
+        if not self.described["model"].get("byte_fallback") or self.is_special(number) or self.is_in_template(text):
+            return text
+        spaced = text.replace("▁", " ")
+        return spaced if self.tokenizer.backend.token_to_id(spaced) is None else text
+
+    def require_rows(self) -> None:
+        """Raises InputError if a prompt or the end of an answer needs a token that the embedding has no row for."""
+        needed = {*self.stops, *added_prefix(self.tokenizer)}
+        needed |= {
+            number
+            for name, text in self.tokenizer.special_tokens.items()
+            if self.is_in_template(name) and (number := self.tokenizer.backend.token_to_id(text)) is not None
+        }
+        lost = [
+            text
+            for number, text in sorted(self.texts.items())
+            if number >= self.size and (number in needed or self.is_in_template(text))
+        ]
+        if lost:
+            raise InputError(
+                f"The embedding of {self.label} has {self.size:,} rows, and none for the tokens {some_of(lost, 8)}, "
+                "which its prompts or stop tokens need. Save the model after resize_token_embeddings, or with the "
+                "tokenizer that it was trained with."
+            )
+
+    @cached_property
+    def keys(self) -> dict[str, Any]:
+        """The GGUF's name, and all of its keys under `tokenizer.`."""
+        self.require_rows()
+        tokens, types = self._tokens_and_types()
+        own = self._splitting_keys() | {"tokens": tokens, "token_type": types} | self._id_keys()
+        added = [token for number, token in self.added.items() if number < self.size]
+        strips, keeps = ([x["content"] for x in added if x["rstrip"] == flag] for flag in (True, False))
+        name = rules.name_for(self.label, strips, keeps, set(tokens))
+        return {NAME: name} | {PREFIX + key: value for key, value in own.items()} | self._template_keys()
+
+    @cached_property
+    def _first_token(self) -> int | None:
+        return next(iter(added_prefix(self.tokenizer)), self.tokenizer.bos_token_id)
+
+    @cached_property
+    def _is_gemma4(self) -> bool:
+        """Ollama loads a Gemma 4 only with this kind of tokenizer, and llama.cpp starts its every text with BOS."""
+        is_alike = self.kind == SENTENCEPIECE and not self.adds_space and self._first_token is not None
+        return self.architecture == GEMMA4 and is_alike
+
+    def _tokens_and_types(self) -> tuple[list[str], list[int]]:
+        tokens, types = [f"[PAD{number}]" for number in range(self.size)], [TokenType.UNUSED] * self.size
+        for number, text in self.texts.items():
+            if number >= self.size:
+                continue
+            if number in self.added:
+                tokens[number], types[number] = self.spelling(number), self._added_type(number)
+            else:
+                is_byte = self.kind == SENTENCEPIECE and text in BYTE_TOKENS
+                tokens[number], types[number] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+        return tokens, list(map(int, types))
+
+    def _added_type(self, number: int) -> TokenType:
+        """llama.cpp prints a USER_DEFINED token in an answer, and leaves out a CONTROL token."""
+        text = self.texts[number]
+        is_hidden = self.is_special(number) or number in self.stops or rules.PLACEHOLDER.fullmatch(text)
+        return TokenType.CONTROL if is_hidden and text not in rules.REPLY_MARKS else TokenType.USER_DEFINED
+
+    def _splitting_keys(self) -> dict[str, Any]:
+        merges = self.merges
+        if self.kind != SENTENCEPIECE:
+            return {"model": "gpt2", "pre": self.kind, "merges": merges}
+        # Without merges, llama.cpp joins the pair whose token scores highest.
+        ranks = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(merges)))}
+        scores = [-float(ranks.get(self.texts.get(number, ""), len(merges))) for number in range(self.size)]
+        keys = {"model": GEMMA4, "merges": merges} if self._is_gemma4 else {"model": "llama", "pre": self.kind}
+        return keys | {"scores": scores, "add_space_prefix": self.adds_space}
+
+    def _id_keys(self) -> dict[str, Any]:
+        tokenizer, model = self.tokenizer, self.described["model"]
+        unknown = tokenizer.backend.token_to_id(model.get("unk_token") or "") if self.kind == SENTENCEPIECE else None
+        ids = {"bos": self._first_token, "unknown": unknown, "padding": tokenizer.special_id("pad_token")}
+        ids |= self._stop_ids()
+        keys = {f"{name}_token_id": x for name, x in ids.items() if x is not None and x < self.size}
+        return keys | {
+            "add_bos_token": bool(added_prefix(tokenizer)) or self._is_gemma4,
+            "add_eos_token": tokenizer.encode("a")[-1] == tokenizer.eos_token_id,
+        }
+
+    def _stop_ids(self) -> dict[str, int]:
+        """llama.cpp finds the usual ends of a turn by their text, so the keys after EOS go to the other stop tokens.
+        Those that only a recent llama.cpp knows get what is left of the keys for the end of a message or turn."""
+        stops = [number for number in self.stops if number in self.texts] or self._stand_in_for_eos()
+        unknown = [number for number in stops[1:] if self.texts[number] not in rules.STOPS]
+        recent = [x for x in stops[1:] if x not in unknown and self.texts[x] not in rules.LONG_KNOWN_STOPS]
+        named = [*stops[:1], *unknown]
+        named += recent[: max(rules.STOP_KEYS.index("eot") + 1 - len(named), 0)]
+        return dict(zip(rules.STOP_KEYS, named, strict=False))
+
+    def _stand_in_for_eos(self) -> list[int]:
+        """Without the key, llama.cpp takes a fixed id for EOS, which is often a comma. A token at which it stops anyway
+        does no harm, and a special token does the least."""
+        special = [number for number in self.added if number < self.size and self.is_special(number)]
+        return sorted(special, key=lambda number: self.texts[number] not in rules.STOPS)[:1]
+
+    def _template_keys(self) -> dict[str, Any]:
+        templates = self.tokenizer.chat_templates
+        named = {template_key(name): text for name, text in templates.items() if name != "default"}
+        keys = {f"{TEMPLATE}.{name}": text for name, text in named.items()}
+        listed = {TEMPLATE + "s": list(named), TEMPLATE: templates.get("default")}
+        return keys | {key: value for key, value in listed.items() if value}
+
+
+def template_key(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "_", name)

@@ -1,0 +1,88 @@
+"""The ways of splitting text that llama.cpp has code for. A GGUF picks one by its name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from woqtool.base.errors import Unsupported
+
+SENTENCEPIECE = "default"
+GEMMA4 = "gemma4"  # SentencePiece's pieces, joined by a list of merges
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN3_5 = (
+    _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# By the steps that split a text, and by whether a whole word in the vocabulary skips the merges.
+SPLITTERS = {
+    (("gpt-2", "bytes"), False): "gpt-2",
+    (("digits", "gpt-2", "bytes"), False): "smollm",
+    ((_WORDS + r"\p{N}{1,3}" + _REST, "bytes"), True): "llama-bpe",
+    ((_WORDS + r"\p{N}" + _REST, "bytes"), False): "qwen2",
+    ((_WORDS + r"\p{N}{1,3}" + _REST, "bytes"), False): "dbrx",
+    ((_QWEN3_5, "bytes"), False): "qwen35",
+    ((_TEKKEN, "bytes"), True): "tekken",
+    ((_GPT4O, "bytes"), False): "gpt-4o",
+    ((_GPT4O, "bytes"), True): "gpt-4o",  # its merges reach every word
+}
+# llama.cpp's other names for the same.
+ALIASES = {
+    "gpt-2": "phi-2 gigachat mellum exaone4 mpt olmo jais trillion granite-docling",
+    "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
+    "qwen2": "deepseek-r1-qwen kormo megrez stablelm2 hunyuan",
+    "dbrx": "smaug-bpe",
+    "tekken": "pixtral",
+}
+
+
+def parts_of(component: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+    """Returns the steps of a normalizer or a pre-tokenizer in tokenizer.json, with any sequences flattened."""
+    if not component:
+        return []
+    inner = component.get("pretokenizers", component.get("normalizers"))
+    return [component] if inner is None else [part for each in inner for part in parts_of(each)]
+
+
+def _steps(part: Mapping[str, Any]) -> list[str]:
+    match part:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return ["gpt-2", "bytes"] if part.get("use_regex", True) else ["bytes"]
+        case {"type": "Digits", "individual_digits": True}:
+            return ["digits"]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return [pattern]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            return [pattern]  # the same, since each of the patterns here matches every character
+    return ["unknown"]
+
+
+def tokenizer_kind(tokenizer: Mapping[str, Any]) -> str:
+    """llama.cpp's name for its way of splitting. A wrong one would load, and give other tokens."""
+    model = tokenizer.get("model") or {}
+    if model.get("type") != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise Unsupported("a tokenizer that is not plain BPE" if model else "a model without a tokenizer")
+    splitters, normalizers = parts_of(tokenizer.get("pre_tokenizer")), parts_of(tokenizer.get("normalizer"))
+    if model.get("byte_fallback"):
+        if any("▁" in part.values() for part in normalizers):  # which leaves no space to split at
+            splitters = [part for part in splitters if part.get("pattern") != {"String": " "}]
+        spaces = [part for part in splitters + normalizers if "▁" in part.values()]
+        if spaces and len(spaces) == len(splitters + normalizers) and not any(part.get("split") for part in spaces):
+            return SENTENCEPIECE
+    elif not model.get("merges"):  # llama.cpp needs that key, and the gguf package writes no empty list
+        raise Unsupported("a byte-level tokenizer without merges")
+    elif all(part["type"] == "NFC" for part in normalizers):
+        steps = tuple(step for part in splitters for step in _steps(part))
+        if kind := SPLITTERS.get((steps, bool(model.get("ignore_merges")))):
+            return kind
+    raise Unsupported("this tokenizer's way of splitting text")

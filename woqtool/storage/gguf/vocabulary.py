@@ -1,0 +1,239 @@
+"""What llama.cpp makes of a GGUF's tokenizer keys, worked out without llama.cpp, and a tokenizer made from that."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+from gguf import TokenType
+
+from woqtool.base.errors import Unsupported
+from woqtool.storage.gguf import token_rules as rules
+from woqtool.storage.gguf.header import damaged, typed_key, typed_list
+from woqtool.storage.gguf.token_keys import BYTE_TOKENS, NAME, PREFIX, TEMPLATE
+from woqtool.storage.gguf.tokenizer import ALIASES, GEMMA4, SENTENCEPIECE, SPLITTERS
+from woqtool.tokenization.chat import apply_templates
+from woqtool.tokenization.interface import Tokens
+
+if TYPE_CHECKING:
+    from woqtool.storage.gguf.reader import GgufFile
+    from woqtool.storage.gguf.token_keys import SourceVocabulary
+
+STARTS_WITH_BOS = (SENTENCEPIECE, "llama-bpe", "tekken")  # unless a key says otherwise
+HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
+ADDED = (*HIDDEN, TokenType.USER_DEFINED)
+# The ids that llama.cpp assumes for each kind of tokenizer where their keys are absent.
+DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
+OLD_ID_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
+# Byte-level BPE spells the printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHARACTER = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)), 0x100))
+
+
+def bytes_of_piece(piece: str, is_byte_level: bool) -> bytes:
+    """Returns what an ordinary token of a vocabulary stands for."""
+    if is_byte_level:
+        return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
+    return piece.replace("▁", " ").encode()
+
+
+class Vocabulary:
+    def __init__(self, holder: "GgufFile | SourceVocabulary") -> None:
+        keys, label = holder.keys, holder.label
+
+        def key(name: str, kind: type[Any]) -> Any:
+            return typed_key(keys, PREFIX + name, kind, label)
+
+        self.tokens, self.merges = (typed_list(keys, PREFIX + name, (str,), label) for name in ("tokens", "merges"))
+        count = len(self.tokens)
+        self.types = typed_list(keys, PREFIX + "token_type", (int,), label) or [TokenType.NORMAL] * count
+        self.scores = typed_list(keys, PREFIX + "scores", (int, float), label) or [0.0] * count
+        if not count == len(self.types) == len(self.scores):
+            raise damaged(label, "its tokens, their types and their scores don't go together")
+        self.model, self._pre = key("model", str), key("pre", str)
+        self.splitter = _splitter(self.model, self._pre)
+        stated = {
+            name.removeprefix(PREFIX).removesuffix("_token_id"): typed_key(keys, name, int, label)
+            for name in keys
+            if name.startswith(PREFIX) and name.endswith("_token_id")
+        }
+        self.stated_ids = {
+            name: number for name, number in stated.items() if number is not None and 0 <= number < count
+        }
+        ids = [*DEFAULT_IDS.get(self.model, {}).items(), *self.stated_ids.items()]
+        self.ids = {OLD_ID_NAMES.get(name, name): number for name, number in ids if number < count}
+        adds_bos = key("add_bos_token", bool)
+        self.adds_bos = self.splitter == GEMMA4 or (self.splitter in STARTS_WITH_BOS if adds_bos is None else adds_bos)
+        self.adds_eos = bool(key("add_eos_token", bool))
+        self.adds_space = key("add_space_prefix", bool) is not False and self.model == "llama"
+        self.starts_with_space = key("metaspace.prepend_scheme", str) == "first" and self.model != "llama"
+        model_name = typed_key(keys, NAME, str, label) or ""
+        self.has_phi3_name = bool(rules.PHI3_NAME.search(model_name))
+        is_modern_bert = rules.MODERN_BERT_NAME.search(model_name) and not self.has_phi3_name
+        # The tokens that swallow the white space before them.
+        self.strips_before = self._numbers_of(["[MASK]"]) if is_modern_bert else []
+        template_keys = [name for name in keys if f"{name}.".startswith(f"{TEMPLATE}.")]
+        names = {name.removeprefix(TEMPLATE)[1:] or "default": name for name in template_keys}
+        self.templates = {name: text for name, full in names.items() if (text := typed_key(keys, full, str, label))}
+
+    def behaves_as(self, other: "Vocabulary") -> bool:
+        """Whether every key by which llama.cpp splits, prints and stops is the same in both."""
+        names = "model _pre tokens types scores merges ids adds_space starts_with_space has_phi3_name strips_before"
+        return all(getattr(self, name) == getattr(other, name) for name in names.split())
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {token: number for number, token in enumerate(self.tokens)}
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        ids = self._infill_ids | self.ids
+        stops = {*self._numbers_of(rules.STOPS), *(ids[name] for name in rules.STOP_KEYS if name in ids)}
+        return frozenset(stops.difference(self._numbers_of(rules.false_stops({self.tokens[x] for x in stops}))))
+
+    @cached_property
+    def applied_types(self) -> list[int]:
+        """The tokens' types, once llama.cpp has changed those that it knows by their text."""
+        types = list(self.types)
+        for number in (*self._numbers_of(rules.STOPS), *self._infill_ids.values()):
+            types[number] = TokenType.CONTROL
+        for number in self._numbers_of(rules.ALWAYS_PRINTED):
+            types[number] = TokenType.USER_DEFINED
+        for text, kind in (("<|end|>", TokenType.USER_DEFINED), ("</s>", TokenType.NORMAL)):
+            if text in self.numbers and self.numbers[text] not in self.stop_tokens:
+                types[self.numbers[text]] = kind
+        return types
+
+    @cached_property
+    def strips_after(self) -> frozenset[int]:
+        """The tokens that swallow the white space after them."""
+        added = (number for number, kind in enumerate(self.applied_types) if kind in ADDED and self.has_phi3_name)
+        return frozenset(added).difference(self._numbers_of(rules.PHI3_KEEPS_SPACE))
+
+    def printed(self) -> list[bytes]:
+        """Returns what each token adds to the text of an answer."""
+
+        def piece(token: str, kind: int) -> bytes:
+            if kind == TokenType.NORMAL:
+                return bytes_of_piece(token, self.splitter not in (SENTENCEPIECE, GEMMA4))
+            if kind == TokenType.BYTE:
+                return BYTE_TOKENS.get(token, b"")
+            return token.encode() if kind == TokenType.USER_DEFINED else b""
+
+        return list(map(piece, self.tokens, self.applied_types))
+
+    def rebuilt(self) -> "GgufTokenizer":
+        """Raises Unsupported for a way of splitting that woq doesn't know."""
+        backend = self._sentencepiece() if self.splitter in (SENTENCEPIECE, GEMMA4) else self._byte_level()
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    token,
+                    special=kind in HIDDEN,
+                    normalized=False,
+                    lstrip=x in self.strips_before,
+                    rstrip=x in self.strips_after,
+                )
+                for x, (token, kind) in enumerate(zip(self.tokens, self.applied_types, strict=True))
+                if kind in ADDED
+            ]
+        )
+        first = [self.ids["bos"]] if self.adds_bos and "bos" in self.ids else []
+        last = [self.ids["eos"]] if self.adds_eos and "eos" in self.ids else []
+
+        def encode(text: str, add_special_tokens: bool) -> list[int]:
+            tokens = backend.encode(text).ids
+            if self.starts_with_space and tokens and self.applied_types[tokens[0]] not in ADDED and text[0] != " ":
+                tokens = backend.encode(f"▁{text}").ids
+            return first + tokens + last if add_special_tokens else tokens
+
+        return GgufTokenizer(self, encode, backend.decode)
+
+    @cached_property
+    def _infill_ids(self) -> dict[str, int]:
+        """The fill-in-the-middle tokens that no key names."""
+        unnamed = {name: texts.split() for name, texts in rules.INFILL_TOKENS.items() if name not in self.ids}
+        return {name: found[0] for name, texts in unnamed.items() if (found := self._numbers_of(texts))}
+
+    def _numbers_of(self, texts: Iterable[str]) -> list[int]:
+        return [self.numbers[text] for text in texts if text in self.numbers]
+
+    def _byte_level(self) -> tokenizers.Tokenizer:
+        found = next((key for key, name in SPLITTERS.items() if name == self.splitter), None)
+        if found is None:
+            raise Unsupported(f"its way of splitting text, {self.splitter}")
+        steps, whole_words = found
+        splitters = tokenizers.pre_tokenizers
+        parts: list[Any] = [splitters.Digits(individual_digits=True)] if "digits" in steps else []
+        if "gpt-2" not in steps:
+            parts.append(splitters.Split(tokenizers.Regex(steps[0]), "isolated"))
+        parts.append(splitters.ByteLevel(add_prefix_space=False, use_regex="gpt-2" in steps))
+        pairs = [merge.partition(" ")[::2] for merge in self.merges]
+        backend = self._bpe(pairs, ignore_merges=whole_words)
+        backend.pre_tokenizer, backend.decoder = splitters.Sequence(parts), tokenizers.decoders.ByteLevel()
+        return backend
+
+    def _sentencepiece(self) -> tokenizers.Tokenizer:
+        """Where llama.cpp reads no merges, it joins the pair whose token scores highest."""
+        by_score = sorted(range(len(self.tokens)), key=lambda number: -self.scores[number])
+        pieces = [self.tokens[number] for number in by_score]
+        if self.splitter == GEMMA4:
+            pairs = [merge.partition(" ")[::2] for merge in self.merges]
+        else:
+            pairs = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), 64))]
+        backend, normalizers, decoders = (
+            self._bpe(pairs, byte_fallback=True),
+            tokenizers.normalizers,
+            tokenizers.decoders,
+        )
+        prefix = [normalizers.Prepend("▁")] if self.adds_space else []
+        backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+        joined = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence([*joined, decoders.Strip(" ", len(prefix))])
+        return backend
+
+    def _bpe(self, pairs: list[tuple[str, str]], **options: bool) -> tokenizers.Tokenizer:
+        numbers = self.numbers
+        merges = [(a, b) for a, b in pairs if a in numbers and b in numbers and a + b in numbers]
+        return tokenizers.Tokenizer(tokenizers.models.BPE(numbers, merges, **options))
+
+
+def _splitter(model: str | None, named: str | None) -> str:
+    """Returns woq's name for the way in which llama.cpp splits text, given the keys `model` and `pre`."""
+    if model != "gpt2":
+        return {"llama": SENTENCEPIECE, GEMMA4: GEMMA4}.get(model or "", f"the model {model}")
+    usual = next((name for name, others in ALIASES.items() if named in others.split()), named)
+    return "llama.cpp's fallback" if usual is None or usual == SENTENCEPIECE else usual
+
+
+@dataclass(frozen=True)
+class GgufTokenizer:
+    """The templates run in Jinja, whoever splits the text."""
+
+    vocabulary: Vocabulary
+    split: Callable[[str, bool], list[int]]
+    join: Callable[[list[int], bool], str]
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self.vocabulary.ids.get("bos")
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self.vocabulary.ids.get("eos")
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.vocabulary.templates.get("default")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.split(text, add_special_tokens)
+
+    def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str:
+        return self.join(list(token_ids), skip_special_tokens)
+
+    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **variables: Any) -> str:
+        ids, tokens = self.vocabulary.ids, self.vocabulary.tokens
+        named = {f"{name}_token": tokens[ids[name]] for name in ("bos", "eos") if name in ids}
+        return apply_templates(self.vocabulary.templates, conversation, named | variables)

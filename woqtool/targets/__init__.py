@@ -1,0 +1,1 @@
+"""The things that can be scored. Naming one is quick, and loading it is a separate step."""

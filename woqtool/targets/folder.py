@@ -1,0 +1,137 @@
+"""A compressed-tensors, GPTQ or AWQ model. transformers runs it as it is, and all else uses an import in the cache."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+import xxhash
+
+from woqtool.audit.finding import Audit, Diagnosis
+from woqtool.base.advice import is_importable
+from woqtool.base.cache import Cache
+from woqtool.base.errors import InputError, Lacking
+from woqtool.base.files import file_digest, require_disk
+from woqtool.engines.choice import require_context
+from woqtool.engines.interface import Engine
+from woqtool.locations.model_files import ModelFiles
+from woqtool.runtime.options import RuntimeOptions
+from woqtool.runtime.versions import require_loaders
+from woqtool.targets.checkpoint import CheckpointTarget
+from woqtool.targets.float_model import shipment_of
+from woqtool.targets.interface import Engines, Shipment
+from woqtool.targets.quantized import Facts, Quantized
+from woqtool.tokenization.interface import Tokenizer
+
+if TYPE_CHECKING:
+    from woqtool.engines.torch.stock import StockEngine
+    from woqtool.sources.assets import Assets
+    from woqtool.sources.source import SourceModel
+
+Result = TypeVar("Result", Audit, Diagnosis)
+
+UNREADABLE = "woq can't look into weights that come with quantized activations."
+
+
+class FolderTarget(Quantized):
+    engines = Engines("another program's model", "transformers", ("native", "torch"), ("transformers",))
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files, self.label = files, files.label
+        self._small_files, self._declared = files.undeclared()
+        self._imported: CheckpointTarget | None = None
+
+    @cached_property
+    def _assets(self) -> "Assets":
+        from woqtool.sources.assets import Assets
+
+        return Assets(self._small_files, self.label)
+
+    @cached_property
+    def _digest(self) -> str:
+        digests = [(name, file_digest(self.files.path(name))) for name in self.files.all_files()]
+        self.files.require_unchanged()
+        return xxhash.xxh3_128_hexdigest(repr(digests).encode())
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(self.files.path(name).stat().st_size for name in self.files.all_files())
+
+    def imported(self) -> CheckpointTarget:
+        from woqtool.formats.foreign import ForeignModel
+        from woqtool.formats.importing import plan_import, write_import
+
+        if self._imported is None or not self._imported.path.exists():
+            with Cache().entry(["imported", self._digest], ".safetensors") as path:
+                try:
+                    CheckpointTarget(path).verify()
+                except InputError:  # not made yet, or damaged since
+                    plan = plan_import(foreign := ForeignModel(self.files, None))
+                    require_disk(path, plan.file_bytes, f"Reading {self.label}", "move the cache with WOQ_CACHE_DIR")
+                    write_import(foreign, plan, path, force=True)
+                self._imported = CheckpointTarget(path)
+        return self._imported
+
+    def identity(self, cache: Cache) -> object:
+        with suppress(Lacking):  # then they have no hand in a score
+            return [self._digest, require_loaders(str(self._declared["quant_method"]))]
+        return [self._digest]
+
+    def facts(self, cache: Cache) -> Facts:
+        if not is_importable(self._declared):
+            return Facts(self._digest, self.file_bytes, None, 0)
+        return replace(self.imported().facts(cache), digest=self._digest, file_bytes=self.file_bytes)
+
+    def require_engine(self, options: RuntimeOptions) -> None:
+        if self.engines.choose(options, self.label).engine == "transformers":
+            require_loaders(str(self._declared["quant_method"]))
+
+    def load(self, options: RuntimeOptions) -> Engine:
+        return self.imported().load(options) if options.engine in self.engines.on_kernels else self._stock(options)
+
+    def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
+        return self._assets.tokenizer if options.engine in self.engines.on_kernels else self._assets.stock_tokenizer()
+
+    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
+        if not is_importable(self._declared):
+            from woqtool.audit.checkpoint.files import folder_findings
+
+            return Audit(folder_findings(self._assets, source.assets), UNREADABLE)
+        return self._with_runtime(self.imported().audit(source, self._on_kernels(options)), source, options)
+
+    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
+        if not is_importable(self._declared):
+            return Diagnosis(self.audit(source, options).findings, UNREADABLE, [], {"engine": options.engine})
+        return self._with_runtime(self.imported().diagnose(source, self._on_kernels(options)), source, options)
+
+    def error_profile(self, source: "SourceModel") -> dict[str, float]:
+        return self.imported().error_profile(source) if is_importable(self._declared) else {}
+
+    def shipment(self) -> Shipment:
+        return shipment_of(self.files, self.files.all_files(), FolderTarget)
+
+    def require_unchanged(self) -> None:
+        self.files.require_unchanged()
+
+    def _stock(self, options: RuntimeOptions) -> "StockEngine":
+        from woqtool.engines.torch.stock import StockEngine
+
+        require_context(options, self._assets.max_context, self.label)
+        return StockEngine.of_folder(self.files, self._assets, self._declared, options.resolve().threads)
+
+    def _on_kernels(self, options: RuntimeOptions) -> RuntimeOptions:
+        """woq's kernels stand for the decoded weights where transformers runs the model."""
+        return (
+            options if options.engine in self.engines.on_kernels else replace(options, engine="torch", compute="fp32")
+        )
+
+    def _with_runtime(self, result: Result, source: "SourceModel", options: RuntimeOptions) -> Result:
+        from woqtool.audit.runtime import transformers_findings
+
+        if options.engine in self.engines.on_kernels or not all(finding.id for finding in result.findings):
+            return result
+        engine, exact = self._stock(options), self._on_kernels(options).resolve()
+        findings = result.findings + transformers_findings(engine, self.imported().checkpoint, source, exact)
+        if isinstance(result, Diagnosis):
+            return replace(result, findings=findings, runtime=engine.runtime)
+        return replace(result, findings=findings)

@@ -1,0 +1,105 @@
+"""Tells what a user has named."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from woqtool.base.advice import has_integers
+from woqtool.base.errors import DamagedFileError, InputError
+from woqtool.engines.remote.client import is_url
+from woqtool.locations.locate import GGUF_ON_HUB, find_files, with_adapter
+from woqtool.locations.model_files import CONFIG, ModelFiles, matching
+from woqtool.targets.checkpoint import CheckpointTarget
+from woqtool.targets.float_model import FloatTarget
+from woqtool.targets.folder import FolderTarget
+from woqtool.targets.interface import Target
+from woqtool.targets.quantized import Quantized
+from woqtool.targets.server import ServerTarget
+
+
+def open_target(
+    model: str | Path,
+    adapter: str | Path | None = None,
+    source: Callable[[], ModelFiles] | None = None,
+    served_name: str | None = None,
+    beside: Iterable[object] = (),
+) -> Target:
+    """`adapter` belongs to a float model: a quantized one has its own merged already. `source` finds a server's.
+
+    `beside` has the run's other models that a bare API key could be meant for.
+    """
+    if is_url(model):
+        return ServerTarget.at(str(model), served_name, source or _no_source, beside)
+    if served_name is not None:
+        raise InputError(f"--served-name is for a server's URL, and {model} is none. Leave it out.")
+    path = Path(model).expanduser()
+    if _is_gguf(path) or (not path.exists() and GGUF_ON_HUB.fullmatch(str(model))):
+        return _open_gguf(path)
+    if path.is_file() or (path.suffix.lower() == ".safetensors" and not path.is_dir()):
+        return CheckpointTarget(path)
+    files = find_files(model)
+    if not files.has_weights and matching(files.names, ["*.gguf"]):
+        return _open_gguf(files)
+    if CONFIG in files.names and not files.has_adapter and has_integers(files.undeclared()[1]):
+        return FolderTarget(files)
+    return FloatTarget(with_adapter(files, adapter))
+
+
+def open_quantized(
+    model: str | Path,
+    source: Callable[[], ModelFiles] | None = None,
+    served_name: str | None = None,
+    beside: Iterable[object] = (),
+) -> Quantized:
+    path = Path(model).expanduser()
+    is_hub_id = str(model).count("/") == 1 and not path.parent.exists()
+    is_named = is_url(model) or path.is_dir() or is_hub_id or GGUF_ON_HUB.fullmatch(str(model))
+    is_other_kind = is_named or served_name or _is_gguf(path)
+    target = open_target(model, None, source, served_name, beside) if is_other_kind else None
+    if isinstance(target, FloatTarget) and not path.is_dir():
+        raise InputError(f"{model} is a float model. Make a checkpoint of it with `woq quantize {model}`.")
+    return target if isinstance(target, Quantized) else CheckpointTarget(path)
+
+
+def open_stored(model: str) -> Quantized:
+    """For a command that looks at the weights."""
+    if is_url(model):
+        raise InputError("A server's weights can't be looked at. Give its file, or score it with `woq eval`.")
+    return open_quantized(model)
+
+
+def open_cached(path: Path) -> Quantized:
+    """A file that woq made. Raises InputError if it is absent or damaged."""
+    if path.suffix != ".gguf":
+        (checkpoint := CheckpointTarget(path)).verify()
+        return checkpoint
+    from woqtool.targets.gguf import GgufTarget
+
+    target = GgufTarget.at(path, is_watched=False)
+    if not target.file.record or target.file.changed_tensors():
+        raise DamagedFileError(f"{path} fails its checksums. Run again.")
+    return target
+
+
+def _is_gguf(path: Path) -> bool:
+    """By its content, since Ollama's files have no ending."""
+    if not path.is_file():
+        return path.suffix.lower() == ".gguf" and not path.is_dir()
+    with path.open("rb") as file:
+        start = file.read(9)
+    return start.startswith(b"GGUF") or (path.suffix.lower() == ".gguf" and not start.endswith(b"{"))
+
+
+def _open_gguf(place: Path | ModelFiles) -> Target:
+    from woqtool.storage.gguf.locate import open_on_hub, open_within
+    from woqtool.targets.gguf import GgufTarget  # the gguf package is slow to import
+
+    if isinstance(place, ModelFiles):
+        return GgufTarget(place.label, open_within(place))
+    if not place.exists() and (named := GGUF_ON_HUB.fullmatch(place.as_posix())):
+        return GgufTarget(named[0], partial(open_on_hub, named[1], named[2]))
+    return GgufTarget.at(place)
+
+
+def _no_source() -> ModelFiles:
+    raise InputError("A server is sent the float model's tokens. Give that with --source, or in a recipe with `model`.")

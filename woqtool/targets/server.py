@@ -1,0 +1,114 @@
+"""A model behind an OpenAI-compatible server. Its tokenizer is the float model's."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from woqtool.audit.finding import Audit, Diagnosis, Finding
+from woqtool.base.cache import Cache
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice_once
+from woqtool.engines.choice import require_context
+from woqtool.engines.remote.api_keys import key_digest, key_for, key_with_digest, missing_key_advice
+from woqtool.engines.remote.client import Client, Refused, base_url
+from woqtool.engines.remote.engine import RemoteEngine
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.locations.model_files import ModelFiles
+from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.float_model import shipment_of
+from woqtool.targets.interface import Engines, Shipment, Target
+from woqtool.targets.quantized import Facts, Quantized
+from woqtool.tokenization.interface import Tokenizer, stop_tokens
+
+if TYPE_CHECKING:
+    from woqtool.sources.source import SourceModel
+
+
+class ServerTarget(Quantized):
+    engines = Engines("a server", "auto", (), ())
+    has_weights = False
+
+    def __init__(self, url: str, served_name: str | None, source: Callable[[], ModelFiles], key: str, run: str) -> None:
+        """What a server has may change at any time, so its scores are cached for one `run` only."""
+        self.label, self._served_name, self._source, self._key, self._run = url, served_name, source, key, run
+
+    @classmethod
+    def at(
+        cls, url: str, served_name: str | None, source: Callable[[], ModelFiles], beside: Iterable[object]
+    ) -> "ServerTarget":
+        """`beside` has the run's other models that a bare API key could be meant for."""
+        url = base_url(url)
+        return cls(url, served_name, source, key_for(url, beside), secrets.token_hex(16))
+
+    @cached_property
+    def _files(self) -> ModelFiles:
+        return self._source()
+
+    @cached_property
+    def _engine(self) -> RemoteEngine:
+        from woqtool.sources.assets import Assets
+
+        assets = Assets(self._files.undeclared()[0], self._files.label)
+        stops = stop_tokens((assets.generation_config() or assets.text_config).eos_token_id, assets.tokenizer)
+        sizes = assets.text_config.vocab_size, assets.max_context
+        client = Client(self.label, self._key, missing_key_advice(self.label))
+        return RemoteEngine(client, self._served_name, assets.tokenizer, *sizes, stops, assets.sampling_config())
+
+    @cached_property
+    def _template_difference(self) -> str | None:
+        try:
+            return self._engine.template_difference() if self._engine.tokenizer.chat_template else None
+        except Refused as error:
+            notice_once(f"{self.label} refuses to chat ({error.cause}), so its own chat template is not checked.")
+            return None
+
+    def identity(self, cache: Cache) -> object:
+        return [self.label, self._served_name, self._run]
+
+    def facts(self, cache: Cache) -> Facts:
+        return Facts(xxhash.xxh3_128_hexdigest(self._engine.runtime["served_name"].encode()), None, None, 0)
+
+    def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:
+        for task, kind in needs:
+            if kind != "generate_until":
+                self._engine.require_scores(task, by_token=task in BUILTIN_TASKS)
+            if task == "chat_fidelity" and (difference := self._template_difference):
+                raise InputError(
+                    f"{self.label} {difference}. {task} sends tokens, so it would not see that. "
+                    "Correct the server's template, or score its file."
+                )
+
+    def load(self, options: RuntimeOptions) -> RemoteEngine:
+        require_context(options, self._engine.max_context, self.label)
+        return self._engine
+
+    def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
+        return self._engine.tokenizer
+
+    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
+        from woqtool.audit.differences import finding_id
+
+        if difference := self._template_difference:
+            message = f"The server {difference}."
+            return Audit([Finding("chat template", "template", message, id=finding_id("template", difference))])
+        return Audit([])
+
+    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
+        return Diagnosis(self.audit(source, options).findings, None, [], self._engine.runtime)
+
+    def error_profile(self, source: "SourceModel") -> dict[str, float]:
+        return {}
+
+    def shipment(self) -> Shipment:
+        reopen = partial(_reopen, self.label, self._served_name, key_digest(self._key, self._run), self._run)
+        return shipment_of(self._files, self._files.small_files, reopen)
+
+    def require_unchanged(self) -> None:
+        """There is no telling."""
+
+
+def _reopen(url: str, served_name: str | None, digest: str, run: str, files: ModelFiles) -> Target:
+    return ServerTarget(url, served_name, lambda: files, key_with_digest(digest, run, url), run)

@@ -1,0 +1,159 @@
+"""A model's chat templates: finding them among its files, and writing a conversation in one."""
+
+import functools
+import itertools
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from datetime import date, datetime
+from pathlib import PurePosixPath
+from types import FrameType
+from typing import Any, NoReturn
+
+from woqtool.base.errors import InputError
+from woqtool.base.text import parse_json
+from woqtool.tokenization.interface import Tokenizer
+
+Message = Mapping[str, Any]
+
+# A variable for templates that tell the date: the same settings must give the same checkpoint and score on any day.
+FIXED_DATE = {"strftime_now": date(2025, 1, 1).strftime}
+GOES_ON = "WOQ_GOES_ON "  # marks the end of a message that the model is to continue
+MAX_TEMPLATE_STEPS = 5_000_000  # a message takes some hundreds
+# A tokenizer's place comes before those of a processor.
+JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+
+
+def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
+    """By name. The one for an ordinary conversation is `default`."""
+    names = {name: PurePosixPath(name).stem for name in sorted(files) if name.startswith("additional_chat_templates/")}
+    names |= {"chat_template.jinja": "default"} if "chat_template.jinja" in files else {}
+    if names:
+        return {name: files[file].decode("utf-8-sig").replace("\r\n", "\n") for file, name in names.items()}
+    for file in (file for file in JSON_HOMES if file in files):
+        found = parse_json(files[file], file).get("chat_template")
+        if not found:
+            continue
+        try:
+            entries = [(entry["name"], entry["template"]) for entry in found] if isinstance(found, list) else found
+            return {"default": found} if isinstance(found, str) else dict(entries)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"The chat_template in {file} is neither text nor a list of named ones.") from error
+    return {}
+
+
+def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> str:
+    """`options` are those of transformers' `apply_chat_template`, and the template's variables.
+
+    A tokenizer's template takes each content as text, and a processor's as a list of parts. Given the other, it fails
+    or silently drops the words. So text is tried first, and parts if that loses it. A content of None becomes
+    empty text, unless the option `null_content` keeps it.
+    """
+    null_content = options.pop("null_content", False)
+    as_text, as_parts = list(messages), list(messages)
+    for place, message in enumerate(messages):
+        if not null_content or message.get("content") is not None:
+            content = text_of(message.get("content"))
+            as_text[place] = {**message, "content": content}
+            as_parts[place] = {**message, "content": [{"type": "text", "text": content}]}
+    words = next((message["content"].strip() for message in reversed(as_text) if message.get("role") == "user"), "")
+    try:
+        text = _written(tokenizer, as_text, options)
+    except Exception as refusal:
+        try:
+            text = _written(tokenizer, as_parts, options)
+        except Exception:
+            raise refusal from None
+        if "'type': 'text'" in text:
+            raise
+    if words in text:
+        return text
+    try:
+        other = _written(tokenizer, as_parts, options)
+    except Exception:
+        return text
+    return other if words in other and "'type': 'text'" not in other else text
+
+
+def _written(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+    """Runs the template of a transformers tokenizer here too, so that every engine renders alike. transformers would
+    replace a variable that is a function, such as `FIXED_DATE`'s, with text."""
+    if not hasattr(tokenizer, "special_tokens_map") or not (found := tokenizer.chat_template):
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    templates = {"default": found} if isinstance(found, str) else found
+    return apply_templates(templates, messages, {**tokenizer.special_tokens_map, **options})
+
+
+def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """As transformers' `apply_chat_template`, whose options are among the `variables`."""
+    name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
+    variables = {"add_generation_prompt": False, **variables}
+    if not variables.get("continue_final_message"):
+        return run_template(templates[name], messages, variables)
+    last = messages[-1]["content"]
+    marked = last + GOES_ON if isinstance(last, str) else [*last[:-1], {**last[-1], "text": last[-1]["text"] + GOES_ON}]
+    text = run_template(templates[name], [*messages[:-1], {**messages[-1], "content": marked}], variables)
+    start = text[: text.rindex(GOES_ON.strip())]
+    return start if GOES_ON in text else start.rstrip()  # as the template trims a message
+
+
+def run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    compiled = _compile(template)
+    with _limited_steps():
+        return compiled.render({"messages": messages, "tools": None, "documents": None, **variables})
+
+
+@functools.lru_cache(4)
+def _compile(template: str) -> Any:
+    """In Jinja's sandbox, with the helpers that transformers gives templates."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    # The `generation` tag only marks the assistant's words, for training.
+    source = re.sub(
+        r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})", lambda m: m[1] + ("endif" if m[2] else "if true"), template
+    )
+    environment.intercepted_binops = frozenset(("*", "**"))
+    environment.binop_table |= {"*": _limited_product, "**": math.pow}
+    return environment.from_string(source)
+
+
+def _limited_product(a: Any, b: Any) -> Any:
+    if math.prod(len(x) if isinstance(x, Sized) else abs(x) for x in (a, b)) > MAX_TEMPLATE_STEPS:
+        raise ValueError(f"it multiplies past the limit of {MAX_TEMPLATE_STEPS:,}")
+    return a * b
+
+
+@contextmanager
+def _limited_steps() -> Iterator[None]:
+    """The sandbox bounds what a template may touch, and not how long it takes."""
+    steps, earlier = itertools.count(), sys.gettrace()
+
+    def count(frame: FrameType, *_: object) -> Any:
+        if next(steps) > MAX_TEMPLATE_STEPS:
+            raise ValueError(f"it takes more than the limit of {MAX_TEMPLATE_STEPS:,} steps")
+        return count if frame.f_code.co_filename == "<template>" else None
+
+    sys.settrace(count)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, list):
+        if other := next((part for part in content if not isinstance(part, Mapping) or "text" not in part), None):
+            raise ValueError(f"woq takes only text, and a message has {str(other)[:60]}")
+        return "".join(part["text"] or "" for part in content)
+    return "" if content is None else str(content)

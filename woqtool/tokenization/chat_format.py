@@ -1,0 +1,159 @@
+"""Turns a conversation into a prompt in which only the chat template writes special tokens."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from woqtool.base.errors import InputError
+from woqtool.base.text import parse_json
+from woqtool.tokenization.chat import Message, chat_templates, text_of
+from woqtool.tokenization.history import REASONING_KEYS, history_style
+from woqtool.tokenization.interface import Tokenizer, added_tokens
+from woqtool.tokenization.marks import Marks, new_tag, without_tags
+from woqtool.tokenization.prompts import TemplateRefusal, chat_prompt, prompt_tokens, require_room
+from woqtool.tokenization.reply_formats import QUESTION, THINK, ReplyFormat, reply_format, written_sample
+
+TESTS_THINKING = re.compile(r"\{%-?\s*(el)?if [^%\"']*(?<![.\w])thinking\b")
+SAMPLE_CHAT = [QUESTION, {"role": "assistant", "content": "Yes."}, QUESTION]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    variables: Mapping[str, Any]  # The template's variables, with `tools` among them.
+    goes_on: bool = False  # Whether the last message is the start of the answer.
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    tokens: list[int]
+
+
+class ChatFormat:
+    """Holds what a model's chat template shows of its marks, its answers and the history that it expects."""
+
+    def __init__(self, tokenizer: Tokenizer, files: Mapping[str, bytes], stop_tokens: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self.source = "\n".join(chat_templates(files).values())
+        settings = parse_json(files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
+        self.replies = reply_format(tokenizer, self.source, settings.get("response_template"))
+        self._history = history_style(tokenizer, self.source, self.replies)
+        self.special = {token: entry.content for token, entry in added_tokens(tokenizer).items() if entry.special}
+        # Of the special tokens, an answer keeps those of reasoning, since templates look for them there.
+        not_reasoning = {text for text in self.special.values() if text not in "".join(self.replies.thought or ())}
+        self.marks = Marks(tokenizer, _template_text(tokenizer, self.source, self.replies), stop_tokens, not_reasoning)
+
+    def is_shown(self, token: int) -> bool:
+        """Whether a reader of the answer gets this token's text. Of the special tokens, it needs only its own marks."""
+        return token not in self.special or self.replies.mentions(self.special[token])
+
+    def has_variable(self, name: str) -> bool:
+        return name.isidentifier() and re.search(rf"\b{name}\b", self.source) is not None
+
+    def thinking_switch(self, is_on: bool) -> dict[str, bool]:
+        """Returns the variable that turns reasoning on or off, or nothing if the template has none."""
+        if self.has_variable("enable_thinking"):
+            return {"enable_thinking": is_on}
+        return {"thinking": is_on} if TESTS_THINKING.search(self.source) else {}
+
+    def prompt(self, conversation: Conversation, context: int | None) -> ChatPrompt:
+        """A conversation that spells no mark gets the tokens of its rendered text, as transformers would give it."""
+        tag = new_tag()
+        try:
+            text = self._render(self._tagged(conversation, ""))
+            plain = ChatPrompt(text, prompt_tokens(self._tokenizer, text, False, context))
+        except TemplateRefusal:  # It may have refused a mark, which it won't see once that is tagged.
+            plain = None
+        text, tags = without_tags(self._render(self._tagged(conversation, tag)), tag)
+        if plain and text == plain.text and not tags:
+            return plain
+        if not plain:
+            prompt_tokens(self._tokenizer, text, False, context)
+        safe = self.marks.encode(text, tags)
+        if plain and not safe.has_quoted_marks and self.marks.among(safe.tokens) == self.marks.among(plain.tokens):
+            return plain
+        require_room(safe.tokens, context)
+        return ChatPrompt(text, safe.tokens)
+
+    def message_ends(self, conversation: Conversation, prompt: ChatPrompt) -> list[int]:
+        """Returns lengths at which a start of the prompt holds only whole messages, in order.
+
+        Each message but the assistant's gives two: at the last mark before it, and at its end.
+        """
+        tag, end = new_tag(), new_tag()
+        tagged = self._tagged(conversation, tag)
+        messages = [
+            {**message, "content": words + end + message["content"][len(words) :]}
+            if message["role"] != "assistant" and (words := message["content"].rstrip())
+            else message
+            for message in tagged.messages
+        ]
+        try:
+            written = self._render(Conversation(messages, tagged.variables, tagged.goes_on))
+        except TemplateRefusal:
+            return []
+        encoded = self.marks.encode(*without_tags(written.replace(end, ""), tag))
+        if encoded.tokens != prompt.tokens or not encoded.starts:
+            return []
+        ends = [bisect_left(encoded.starts, at) for at in without_tags(written.replace(tag, ""), end)[1]]
+        marks = [place + 1 for place, token in enumerate(prompt.tokens) if token in self.marks.texts]
+        return sorted({*ends, *(marks[before - 1] for at in ends if (before := bisect_left(marks, at)))})
+
+    def _tagged(self, conversation: Conversation, tag: str) -> Conversation:
+        """Joins each message's parts and tags its text. An empty tag leaves the text as it is."""
+        try:
+            messages = [self._tagged_message(message, tag) for message in conversation.messages]
+            variables = {name: self.marks.tagged(value, tag) for name, value in conversation.variables.items()}
+        except RecursionError as error:
+            raise InputError("A message or a tool is nested too deeply. Flatten it.") from error
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A message can't be read: {error}.") from error
+        return Conversation(messages, variables, conversation.goes_on)
+
+    def _tagged_message(self, message: Message, tag: str) -> Message:
+        content = text_of(message.get("content"))
+        if message["role"] != "assistant":
+            return self.marks.tagged({**message, "content": content}, tag)
+        has_reasoning = any(message.get(key) for key in REASONING_KEYS)
+        if self.replies.thought not in (None, THINK) and content.startswith(THINK[0]) and not has_reasoning:
+            reasoning, _, content = content.removeprefix(THINK[0]).partition(THINK[1])  # as `Generator` returned it
+            message, content = {**message, "reasoning_content": reasoning.strip()}, content.lstrip()
+        return self.marks.tagged({**message, "content": ""}, tag) | {"content": self.marks.tagged_answer(content, tag)}
+
+    def _render(self, conversation: Conversation) -> str:
+        messages, null_content = self._history.adapted(conversation.messages), self._history.null_content
+        return chat_prompt(
+            self._tokenizer, messages, conversation.goes_on, null_content=null_content, **conversation.variables
+        )
+
+
+class RecordedChats:
+    """Keeps the text of a data file's conversations from becoming marks. They reach the template as they are given,
+    and an assistant's turn may spell its reasoning and its calls as the model writes them."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_tokens: Collection[int] = ()) -> None:
+        source = str(tokenizer.chat_template)
+        text = _template_text(tokenizer, source, reply_format(tokenizer, source, None))
+        self._marks = Marks(tokenizer, text, stop_tokens, ())
+
+    def escaped_tokens(
+        self, write: Callable[[list[Message], Any], str], messages: Sequence[Message], tools: Any
+    ) -> list[int] | None:
+        """Encodes what `write` makes of the messages and tools, or returns None if they spell no mark."""
+        tag, marks = new_tag(), self._marks
+        tagged = [
+            marks.tagged(message, tag) | {"content": marks.tagged_answer(text_of(message.get("content")), tag)}
+            if message["role"] == "assistant"
+            else marks.tagged(message, tag)
+            for message in messages
+        ]
+        text, tags = without_tags(write(tagged, marks.tagged(tools, tag)), tag)
+        return encoded.tokens if tags and (encoded := marks.encode(text, tags)).has_quoted_marks else None
+
+
+def _template_text(tokenizer: Tokenizer, source: str, replies: ReplyFormat) -> str:
+    chats = (SAMPLE_CHAT, [{"role": "system", "content": "Help."}, *SAMPLE_CHAT])
+    return "\n".join([source, replies.sample, *(written_sample(tokenizer, chat) for chat in chats)])

@@ -1,0 +1,108 @@
+"""A checkpoint's tokenizer and chat template, without transformers."""
+
+import codecs
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from woqtool.base.errors import InputError, first_line
+from woqtool.base.text import parse_json
+from woqtool.tokenization.chat import apply_templates, chat_templates
+from woqtool.tokenization.interface import Tokens
+
+PUBLISHED = "tokenizer.json"
+TEKKEN = "tekken.json"
+SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+PIPELINE = ("normalizer", "pre_tokenizer", "model", "decoder")
+
+
+def adopt_pipeline(backend: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -> bool:
+    """Makes `backend` split text as `other` does, keeping its own added tokens and BOS. Returns whether it changed."""
+
+    def state(tokenizer: tokenizers.Tokenizer, part: str) -> bytes | None:
+        component = getattr(tokenizer, part)
+        return None if component is None else component.__getstate__()
+
+    differing = [part for part in PIPELINE if state(backend, part) != state(other, part)]
+    for part in differing:
+        setattr(backend, part, getattr(other, part))
+    return bool(differing)
+
+
+def follow_published(backend: tokenizers.Tokenizer, files: Mapping[str, bytes]) -> bool:
+    """`adopt_pipeline` from tokenizer.json. Where Mistral ships both, the pattern in that may be a wrong copy of the
+    one in tekken.json."""
+    published = tokenizers.Tokenizer.from_buffer(files[PUBLISHED].removeprefix(codecs.BOM_UTF8))
+    splitters = tokenizers.pre_tokenizers
+    if TEKKEN in files and isinstance(published.pre_tokenizer, splitters.Sequence):
+        pattern = tokenizers.Regex(parse_json(files[TEKKEN], TEKKEN)["config"]["pattern"])
+        published.pre_tokenizer[0] = splitters.Split(pattern, "isolated")
+    return adopt_pipeline(backend, published)
+
+
+class EmbeddedTokenizer:
+    """It reads its files at once, and parses them when it is first used."""
+
+    def __init__(
+        self, label: str, files: Mapping[str, bytes], resolved: Mapping[str, bytes], is_rebuilt: bool = False
+    ) -> None:
+        self._label, self._files, self._resolved, self._is_rebuilt = label, files, resolved, is_rebuilt
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        if PUBLISHED not in self._resolved:
+            raise InputError(f"{self._label} has no tokenizer files. Save the tokenizer beside the float model.")
+        try:
+            backend = tokenizers.Tokenizer.from_buffer(self._resolved[PUBLISHED])
+            if self._is_rebuilt:
+                follow_published(backend, self._files)
+        except Exception as error:
+            raise InputError(f"The tokenizer of {self._label} can't be read: {first_line(error)}.") from error
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        return chat_templates(self._files)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """A file that doesn't name BOS or EOS relies on its tokenizer class's, which the config has by number."""
+        settings = self._json(self._files, "special_tokens_map.json") | self._json(self._files, "tokenizer_config.json")
+        config, tokens = self._json(self._resolved, "config.json"), {}
+        for name in SPECIAL_TOKENS:
+            value, number = settings.get(name), config.get(f"{name}_id")
+            if name not in settings and name in ("bos_token", "eos_token") and isinstance(number, int) and number >= 0:
+                value = self.backend.id_to_token(number)
+            tokens[name] = value.get("content") if isinstance(value, dict) else value
+        return {name: token for name, token in tokens.items() if token}
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self.special_id("bos_token")
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self.special_id("eos_token")
+
+    def special_id(self, name: str) -> int | None:
+        return self.backend.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str:
+        return self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+
+    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **variables: Any) -> str:
+        return apply_templates(self.chat_templates, conversation, self.special_tokens | variables)
+
+    def _json(self, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+        return parse_json(files.get(name, b"{}"), f"{name} of {self._label}")

@@ -1,0 +1,75 @@
+"""What woq needs of a tokenizer, whichever library implements it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from woqtool.base.errors import InputError
+
+if TYPE_CHECKING:
+    pass
+
+Tokens = Sequence[int]
+MOST_PADDING = 256  # rows at the end of a vocabulary that no token has, and that another program may drop
+
+
+class Tokenizer(Protocol):
+    """The part of transformers' tokenizers that woq uses."""
+
+    @property
+    def bos_token_id(self) -> int | None: ...
+    @property
+    def eos_token_id(self) -> int | None: ...
+    @property
+    def chat_template(self) -> Any: ...
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+    def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str: ...
+    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **options: Any) -> str: ...
+
+
+def backend_of(tokenizer: Tokenizer) -> Any:
+    """Returns the `tokenizers.Tokenizer` behind it, or None for one that transformers implements in Python."""
+    found = getattr(tokenizer, "backend_tokenizer", None) or getattr(tokenizer, "backend", None)
+    return None if isinstance(found, str) else found
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[int, Any]:
+    """Returns each `tokenizers.AddedToken` by its id."""
+    backend = backend_of(tokenizer)
+    return backend.get_added_tokens_decoder() if backend else getattr(tokenizer, "added_tokens_decoder", {})
+
+
+def stop_tokens(configured: int | list[int] | None, tokenizer: Tokenizer) -> frozenset[int]:
+    """The generation config's, and the tokenizer's EOS."""
+    tokens = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    return frozenset(token for token in tokens if token is not None)
+
+
+def require_known(token: int, vocabulary: int, label: str) -> None:
+    if token >= vocabulary:
+        raise InputError(
+            f"The tokenizer of {label} gave token {token}, and the model has only {vocabulary}. "
+            "Check that they belong together."
+        )
+
+
+def added_prefix(tokenizer: Tokenizer) -> list[int]:
+    """The tokens that a tokenizer puts before every text: its BOS, or none. They move scores."""
+    plain, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return full[: full.index(plain[0])] if plain and plain[0] in full else []
+
+
+def leading_tokens(text: str, tokenizer: Tokenizer, count: int) -> list[int]:
+    """Tokenizes no more than is needed, and enough that the cut can't change what is kept."""
+    characters = 8 * count + 1000
+    while True:
+        tokens = tokenizer.encode(text[:characters], add_special_tokens=False)
+        if characters >= len(text) or len(tokens) > count + 100:
+            return tokens[:count]
+        characters *= 2
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """With one BOS, also where a chat template has written it already."""
+    prefix, tokens = added_prefix(tokenizer), tokenizer.encode(text, add_special_tokens=False)
+    return tokens if prefix and set(prefix) <= set(tokens[: len(prefix) + 1]) else tokenizer.encode(text)

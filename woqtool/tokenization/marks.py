@@ -1,0 +1,230 @@
+"""Keeps a conversation's text from becoming the tokens that give a chat its structure, which are called marks here.
+
+A template may trim, split and join its inputs, so no search of the inputs alone can tell which marks they will form.
+Instead, each input character that could be part of a mark is followed by a tag before rendering. A mark in the
+rendered text that holds a tagged character came from the inputs, and is encoded as ordinary text.
+"""
+
+import re
+import secrets
+import string
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import tokenizers
+
+from woqtool.tokenization.interface import Tokenizer, Tokens, added_tokens, backend_of
+from woqtool.tokenization.prompts import TooLong
+
+BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # This shape is a mark whether or not the tokenizer flags it.
+MARKUP = re.compile(r"</?[^\s<>]+>|\[/?[A-Z_]+\]")
+# A model writes these marks within its own answer, and templates look for them in an assistant's earlier text.
+IN_ANSWERS = re.compile(
+    r"(?i)think|thought|tool.?(call|sep)|arg_(key|value)|\[ARGS]|\[CALL_ID]|<\|channel>|<channel\|>"
+)
+# Templates test for these keys, roles and types, so they must stay as they are even where a mark has the same name.
+KNOWN_KEYS = (
+    *("role", "content", "type", "text", "thinking", "tool_calls", "function", "name", "arguments"),
+    *("description", "parameters", "properties", "required"),
+)
+KNOWN_KINDS = ("system", "developer", "user", "assistant", "tool", "function", "text")
+MAX_TAGS = 1_000_000  # in one text, since each takes 16 characters
+AROUND_NAMES = string.punctuation + string.whitespace + "\uff5c"
+
+
+def new_tag() -> str:
+    """Returns digits, which pass through every filter of a template. Only the first is a 9, so that no neighbouring
+    digits can shift a match."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(15))
+
+
+def without_tags(text: str, tag: str) -> tuple[str, list[int]]:
+    """Also returns the positions in the remaining text at which the tags stood."""
+    pieces = text.split(tag)
+    return "".join(pieces), list(accumulate(map(len, pieces[:-1])))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: list[int]
+    starts: list[int]  # Each token's position in the text, or none if the tokenizer doesn't tell.
+    has_quoted_marks: bool  # Whether the inputs spelled a mark, which is now text.
+
+
+class Marks:
+    def __init__(
+        self, tokenizer: Tokenizer, template_text: str, stop_tokens: Collection[int], text_in_answers: Collection[str]
+    ) -> None:
+        """`template_text` is the template's source, together with samples of what it writes. The marks among
+        `text_in_answers` become text even in an assistant's message."""
+        self._tokenizer: Any = tokenizer
+        self._backend = backend_of(tokenizer)
+        self._normalizer = self._backend.normalizer if self._backend else None
+        self._added = added_tokens(tokenizer)
+        self._secret = new_tag()
+        self.texts = {
+            token: entry.content
+            for token, entry in self._added.items()
+            if entry.content.strip()
+            and (entry.special or token in stop_tokens or _is_structure(entry.content, template_text))
+        }
+        bare = [text.strip("\u2581" + string.whitespace) or text for text in self.texts.values()]
+        self._names = {text.strip(AROUND_NAMES) for text in bare} - {""}
+        self._edges = {edge for text in bare for edge in (text[0], text[-1]) if not edge.isalnum()}
+        self._edges |= {edge for edge in self._normalized("".join(self._edges)) if not edge.isalnum()} - {" ", "\u2581"}
+        self._words = [text for text in bare if text[0].isalnum() and text[-1].isalnum()]
+        markup = set(MARKUP.findall(template_text))
+        self._markup = [text for text in markup if not any(mark in text for mark in bare)]
+        self._keywords = set(re.findall(r"""['"](/?\w+)['"]""", template_text))
+        self._in_answers = [text for text in bare if IN_ANSWERS.search(text) and text not in text_in_answers]
+
+    def among(self, tokens: Tokens) -> list[int]:
+        return [token for token in tokens if token in self.texts]
+
+    def tagged(self, value: Any, tag: str) -> Any:
+        """Returns a copy of a JSON-like value with tags in its strings and keys."""
+        if isinstance(value, Mapping):
+            return {self._tagged_key(key, tag): self._tagged_item(key, item, tag) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.tagged(item, tag) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        if hasattr(value, "model_dump"):  # The openai package's tool calls are pydantic models.
+            return self.tagged(value.model_dump(), tag)
+        if isinstance(value, str) and value.strip() in self._keywords and value.strip() not in self._words:
+            return value  # The template compares its inputs with this word.
+        return self._tagged_text(value if isinstance(value, str) else str(value), tag, self._markup)
+
+    def tagged_answer(self, text: str, tag: str) -> str:
+        """Tags an assistant's earlier text, in which the marks of reasoning and of tool calls remain marks."""
+        return self._tagged_text(text, tag, self._markup + self._in_answers)
+
+    def encode(self, text: str, tags: list[int]) -> Encoded:
+        """`tags` are the sorted positions just after the tagged characters."""
+        found = list(self._added_tokens_in(text))
+        own = [
+            (token, start, end)
+            for token, start, end in found
+            if token not in self.texts or bisect_left(tags, start + 1) == bisect_left(tags, end + 1)
+        ]
+        tokens, starts = self._encode_whole(text, own) if self._backend else (self._encode_pieces(text, own), [])
+        return Encoded(tokens, starts, len(own) < len(found))
+
+    def _tagged_key(self, key: Any, tag: str) -> Any:
+        return self._tagged_text(key, tag, self._markup) if isinstance(key, str) and key not in KNOWN_KEYS else key
+
+    def _tagged_item(self, key: Any, item: Any, tag: str) -> Any:
+        return item if key in ("role", "type") and item in KNOWN_KINDS else self.tagged(item, tag)
+
+    def _tagged_text(self, text: str, tag: str, kept: list[str]) -> str:
+        if not tag:
+            return text
+        present = [phrase for phrase in kept if phrase in text]
+        if text.strip(AROUND_NAMES) in self._names and not present:  # The template may put the brackets around it.
+            return re.sub(r"\S", rf"\g<0>{tag}", text)
+        risky = [c for c in set(text) if c in self._edges or not self._edges.isdisjoint(self._normalized(c))]
+        if not risky and not self._words:
+            return text
+        if sum(map(text.count, risky)) > MAX_TAGS:
+            raise TooLong(f"A message has more than {MAX_TAGS:,} brackets. Shorten it.")
+        pattern = f"({_any_of(present)})|(?i:{_any_of([*self._words, *risky])})"
+        return re.sub(pattern, lambda match: match[1] or match[0][0] + tag + match[0][1:], text)
+
+    def _normalized(self, text: str) -> str:
+        is_valid = not re.search("[\ud800-\udfff]", text)
+        return self._normalizer.normalize_str(text) if self._normalizer and is_valid else text
+
+    def _added_tokens_in(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Yields each one's id, start and end. The span includes any white space that the token strips."""
+        finder, real_ids = self._finder
+        found = finder.encode(text)
+        spans = zip(found.ids, found.offsets, strict=True)
+        return ((real_ids[token], start, end) for token, (start, end) in spans if token)
+
+    def _encode_whole(self, text: str, own: list[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
+        """Encodes in one call, so that prefix spaces and stripping work as usual, with a tokenizer that knows the marks
+        only by their aliases."""
+        renamed, real_ids = self._renamed
+        pieces, growths, done = [], [], 0
+        for token, start, end in own:
+            if token in self.texts:
+                span, mark, alias = text[start:end], self.texts[token], self._alias(token)
+                pieces += [text[done:start], span.replace(mark, alias) if mark in span else alias]
+                growths.append(len(pieces[-1]) - len(span))
+                done = end
+        aliased = "".join(pieces) + text[done:]
+        encoding, grown = renamed.encode(aliased), 0
+        tokens: list[int] = []
+        starts: list[int] = []
+        later_growths = iter(growths)
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            source, real = aliased[start:end], real_ids.get(token)
+            is_alias = real in self.texts and self._secret in source
+            is_added = real is not None and (is_alias or real not in self.texts)
+            ids = [real_ids[token]] if is_added else self._as_text(token, source)
+            tokens += ids
+            starts += [start - grown] * len(ids)
+            grown += next(later_growths, 0) if is_alias else 0
+        return tokens, starts
+
+    def _as_text(self, token: int, source: str) -> list[int]:
+        """Spells out a mark that the tokenizer's model made of plain text, as one that has it in its vocabulary can."""
+        if token not in self.texts or self.texts[token] not in self._normalized(source):
+            return [token]
+        model = self._backend.model
+        return [piece.id for character in model.id_to_token(token) for piece in model.tokenize(character)]
+
+    def _encode_pieces(self, text: str, own: list[tuple[int, int, int]]) -> list[int]:
+        """A tokenizer that is written in Python encodes the text between added tokens piece by piece in any case."""
+        tokens, done = [], 0
+        for token, start, end in [*own, (None, len(text), len(text))]:
+            if start > done:
+                tokens += self._tokenizer.encode(text[done:start], add_special_tokens=False, split_special_tokens=True)
+            tokens += [] if token is None else [token]
+            done = end
+        return tokens
+
+    @cached_property
+    def _finder(self) -> tuple[Any, dict[int, int]]:
+        unknown = new_tag()
+        model = tokenizers.models.WordLevel({unknown: 0}, unk_token=unknown)
+        return self._with_added_tokens(model, None, lambda token: self._added[token].content)
+
+    @cached_property
+    def _renamed(self) -> tuple[Any, dict[int, int]]:
+        def name(token: int) -> str:
+            return self._alias(token) if token in self.texts else self._added[token].content
+
+        return self._with_added_tokens(self._backend.model, self._backend.pre_tokenizer, name)
+
+    def _alias(self, token: int) -> str:
+        return f"{self._secret}{token:08d}"
+
+    def _with_added_tokens(self, model: Any, splitter: Any, name: Callable[[int], str]) -> tuple[Any, dict[int, int]]:
+        """Builds a tokenizer with the added tokens under these names. Also returns their real ids, by its own."""
+        built: Any = tokenizers.Tokenizer(model)
+        built.normalizer, built.pre_tokenizer = self._normalizer, splitter
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        built.add_tokens(
+            [
+                tokenizers.AddedToken(name(token), **{flag: getattr(entry, flag) for flag in flags})
+                for token, entry in self._added.items()
+            ]
+        )
+        return built, {built.token_to_id(name(token)): token for token in self._added}
+
+
+def _is_structure(added: str, template_text: str) -> bool:
+    """Whether an added token that isn't flagged as special is a mark. A word is none, even if the template has it."""
+    if len(added) < 3 or not re.search(r"[^\w\s]", added):
+        return False
+    closing = f"{added[0]}/{added[1:]}"
+    return added in template_text or closing in template_text or BARRED.fullmatch(added) is not None
+
+
+def _any_of(texts: Collection[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

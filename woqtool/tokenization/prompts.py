@@ -1,0 +1,48 @@
+"""A user's text or conversation, as the tokens of a prompt."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from woqtool.base.errors import InputError, first_line
+from woqtool.tokenization.chat import Message, render_chat
+from woqtool.tokenization.interface import Tokenizer, Tokens, leading_tokens
+
+MAX_PROMPT_CHARACTERS = 10_000_000
+LONG_PROMPT_CHARACTERS = 100_000  # beyond this, no more of one is tokenized than can fit
+
+
+class TooLong(InputError):
+    """A prompt that the context doesn't hold."""
+
+
+class TemplateRefusal(InputError):
+    """A conversation on which the chat template fails."""
+
+
+def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], goes_on: bool, **variables: Any) -> str:
+    """If it `goes_on`, the last message is the start of the answer. To tokenize a user's chat, use `ChatFormat`."""
+    options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+    try:
+        return render_chat(tokenizer, messages, **options | variables)
+    except Exception as error:
+        raise TemplateRefusal(f"The chat template refuses this conversation: {first_line(error)}.") from error
+
+
+def prompt_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, context: int | None) -> list[int]:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise TooLong(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError("The prompt is not valid UTF-8. Save it as UTF-8.")
+    if context and len(text) > LONG_PROMPT_CHARACTERS and len(leading_tokens(text, tokenizer, context + 1)) > context:
+        raise TooLong(f"The prompt has more tokens than the context holds, {context}. Shorten it.")
+    tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    if not tokens:
+        raise InputError("The prompt is empty, and this model has no token to start from. Give some text.")
+    require_room(tokens, context)
+    return tokens
+
+
+def require_room(tokens: Tokens, context: int | None) -> None:
+    if context and len(tokens) > context:
+        raise TooLong(f"The prompt has {len(tokens)} tokens, and the context holds {context}. Shorten it.")

@@ -1,0 +1,182 @@
+"""How a model writes its reasoning and its tool calls, as a response template for transformers' parser.
+
+A model that ships such a template is read by it. For the others, the chat template tells: it is made to write a call.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from woqtool.base.errors import InputError
+from woqtool.tokenization.chat import Message
+from woqtool.tokenization.interface import Tokenizer
+from woqtool.tokenization.prompts import chat_prompt
+
+NAME = r"(?P<name>[\w.-]+)"
+NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
+WHOLE = {"content": "json", "transform": {"function": "{content}"}}
+LISTED = {"transform_each": True, "transform": {"function": {"name": "{name}", "arguments": "{arguments}"}}}
+
+
+def _tags(pattern: str) -> dict[str, Any]:
+    return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}} | NAMED
+
+
+# By a mark in what the chat template writes. The first that is found counts.
+CALLS: dict[str, dict[str, Any]] = {
+    "<function=probe>": {  # Qwen3.5
+        "open_pattern": rf"\s*<tool_call>\s*<function={NAME}>",
+        "close": "</tool_call>",
+        **_tags(r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"),
+    },
+    "<arg_key>": {  # GLM
+        "open_pattern": rf"\s*<tool_call>{NAME}",
+        "close": "</tool_call>",
+        **_tags(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
+    },
+    "<tool_call>": {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", **WHOLE},  # Hermes, Qwen, Granite 4
+    "[ARGS]": {  # Mistral
+        "open_pattern": rf"\[TOOL_CALLS\]{NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]",
+        "close_pattern": r"(?=\[TOOL_CALLS\])",
+        "content": "json",
+        **NAMED,
+    },
+    "[TOOL_CALLS]": {"open": "[TOOL_CALLS]", "content": "json", **LISTED},  # its older form
+    "<|tool_call>call:": {  # Gemma 4
+        "open_pattern": rf"<\|tool_call>call:{NAME}",
+        "close": "<tool_call|>",
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        **NAMED,
+    },
+    "<|tool_call|>": {"open": "<|tool_call|>", "close": "<|/tool_call|>", "content": "json", **LISTED},  # Granite 3
+    "List of tools: ": {  # LFM2
+        "open": "<|tool_call_start|>",
+        "close": "<|tool_call_end|>",
+        "content": "python-call-list",
+        **LISTED,
+    },
+    "to=functions.probe": {  # gpt-oss
+        "open_pattern": rf"to=functions\.{NAME}(?:<\|channel\|>|<\|constrain\|>|[ \w])*<\|message\|>",
+        "close": ["<|call|>", "<|end|>"],
+        "content": "json",
+        **NAMED,
+    },
+    '{"name": "probe", "parameters"': {  # Llama 3
+        "open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"(?:name|type)")',
+        "content": "json",
+        "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
+    },
+}
+THINK = ("<think>", "</think>")
+# What opens and closes reasoning, by a mark in the chat template.
+THOUGHTS = {
+    "<|channel|>analysis": ("<|channel|>analysis<|message|>", "<|end|>"),
+    "<|channel>thought": ("<|channel>thought", "<channel|>"),
+    "[THINK]": ("[THINK]", "[/THINK]"),
+    "</think>": THINK,
+}
+CHANNELS = {"open": ["<|channel|>final<|message|>", "<|channel|>commentary<|message|>"], "close": "<|end|>"}
+
+TOOL = {"name": "probe", "description": "A test.", "parameters": {"type": "object", "properties": {}}}
+QUESTION = {"role": "user", "content": "Go."}
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    template: Mapping[str, Any]
+    shows_tools: bool  # whether the chat template tells the model of them
+    thought: tuple[str, str] | None  # What opens and closes the model's reasoning.
+    sample: str  # What the chat template writes for a tool, a call and its result.
+
+    @property
+    def call_field(self) -> Mapping[str, Any] | None:
+        """The response template's rule for a tool call, if it is known how the model writes one."""
+        return self.template["fields"].get("tool_calls")
+
+    @property
+    def lists_calls(self) -> bool:
+        """Whether one opening mark is followed by a list of calls."""
+        return bool(self.call_field and self.call_field.get("transform_each"))
+
+    @property
+    def writes_bare_calls(self) -> bool:
+        """Whether a call is JSON with no mark before it and its arguments under `parameters`, as Llama 3's is."""
+        return "content.parameters" in json.dumps(self.call_field)
+
+    def call_opening(self, marks: Mapping[int, str]) -> int | None:
+        """Returns the one of these tokens with which a call starts, if there is one."""
+        field = self.call_field or {}
+        opening = field.get("open") or field.get("open_pattern", "").removeprefix(r"\s*").replace("\\", "")
+        first = opening if isinstance(opening, str) else opening[0]
+        return next((token for token, mark in marks.items() if first.startswith(mark)), None)
+
+    def written_calls(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """Writes calls as the model does, for a chat template that takes them only as an answer's text."""
+        field = self.call_field or {}
+        calls = [{"name": function.get("name"), "arguments": function.get("arguments", {})} for function in functions]
+        if field.get("content") == "python-call-list":
+            return f"{field['open']}[{', '.join(map(_python_call, calls))}]{field['close']}"
+        if self.lists_calls:
+            return field.get("open", "") + json.dumps(calls, ensure_ascii=False)
+        form = "<tool_call>\n{}\n</tool_call>" if field.get("close") == "</tool_call>" else "{}"
+        return "\n".join(form.format(json.dumps(call, ensure_ascii=False)) for call in calls)
+
+    def for_request(self, has_tools: bool) -> dict[str, Any] | None:
+        """None if there is only content to read."""
+        fields = {name: field for name, field in self.template["fields"].items() if has_tools or name != "tool_calls"}
+        return {**self.template, "fields": fields} if fields.keys() - {"content"} else None
+
+    def mentions(self, special_token: str) -> bool:
+        """Escapes aside."""
+        return special_token.replace("\\", "") in json.dumps(self.template, ensure_ascii=False).replace("\\", "")
+
+
+def reply_format(tokenizer: Tokenizer, chat_template: str, declared: Any) -> ReplyFormat:
+    """`declared` is the response template in the tokenizer's config, if it has one."""
+    asked, call = written_sample(tokenizer, [QUESTION]), sample_call("value", 0)
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    answered = written_sample(tokenizer, [QUESTION, answer])
+    result = {"role": "tool", "content": "Done.", "tool_call_id": call["id"]}
+    sample = "\n".join([asked, answered, written_sample(tokenizer, [QUESTION, answer, result])])
+    thought = next((marks for mark, marks in THOUGHTS.items() if mark in chat_template), None)
+    if declared:
+        if not isinstance(declared, Mapping) or not isinstance(declared.get("fields"), Mapping):
+            raise unreadable_template("it has no fields")
+        return ReplyFormat(declared, "probe" in asked, thought, sample)
+    fields: dict[str, Any] = {"content": CHANNELS if "<|channel|>final" in chat_template else {}}
+    if calls := next((field for mark, field in CALLS.items() if mark in asked + answered), None):
+        fields["tool_calls"] = calls | {"repeats": True}
+    opened = ""
+    if thought:
+        fields["reasoning_content"] = {"open": thought[0], "close": thought[1]}
+        opened = rf"(?:{re.escape(thought[0])}\s*)?"
+    # Of the prompt, the parser needs only a thought that the template has opened.
+    template = {"start_anchor_pattern": rf"\A.*?(?={opened}\Z)", "fields": fields}
+    return ReplyFormat(template, "probe" in asked, thought, sample)
+
+
+def sample_call(value: str, place: int) -> dict[str, Any]:
+    return {"id": f"12345678{place}", "type": "function", "function": {"name": "probe", "arguments": {"key": value}}}
+
+
+def written_sample(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> str:
+    """Returns what the chat template writes for these messages and a tool, or nothing if it refuses them."""
+    try:
+        return chat_prompt(tokenizer, messages, False, tools=[{"type": "function", "function": TOOL}], **options)
+    except InputError:
+        return ""
+
+
+def unreadable_template(cause: str) -> InputError:
+    return InputError(
+        f"The response_template in tokenizer_config.json can't be read: {cause}. Mend it, and quantize the model again."
+    )
+
+
+def _python_call(call: Mapping[str, Any]) -> str:
+    arguments = call["arguments"].items() if isinstance(call["arguments"], Mapping) else ()
+    values = (f"{key}={json.dumps(x, ensure_ascii=False) if isinstance(x, str) else repr(x)}" for key, x in arguments)
+    return f"{call['name']}({', '.join(values)})"
