@@ -6,8 +6,8 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence, Sized
+from contextlib import suppress
 from datetime import date, datetime
 from pathlib import PurePosixPath
 from types import FrameType
@@ -60,25 +60,25 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
             as_text[place] = {**message, "content": content}
             as_parts[place] = {**message, "content": [{"type": "text", "text": content}]}
     words = next((message["content"].strip() for message in reversed(as_text) if message.get("role") == "user"), "")
+
+    def rendered_from_parts() -> str | None:
+        with suppress(Exception):
+            text = _render(tokenizer, as_parts, options)
+            return None if "'type': 'text'" in text else text
+        return None
+
     try:
-        text = _written(tokenizer, as_text, options)
-    except Exception as refusal:
-        try:
-            text = _written(tokenizer, as_parts, options)
-        except Exception:
-            raise refusal from None
-        if "'type': 'text'" in text:
-            raise
-    if words in text:
-        return text
-    try:
-        other = _written(tokenizer, as_parts, options)
+        text = _render(tokenizer, as_text, options)
     except Exception:
-        return text
-    return other if words in other and "'type': 'text'" not in other else text
+        if (other := rendered_from_parts()) is None:
+            raise
+        return other
+    if words not in text and (other := rendered_from_parts()) and words in other:
+        return other
+    return text
 
 
-def _written(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+def _render(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
     """Runs the template of a transformers tokenizer here too, so that every engine renders alike. transformers would
     replace a variable that is a function, such as `FIXED_DATE`'s, with text."""
     if not hasattr(tokenizer, "special_tokens_map") or not (found := tokenizer.chat_template):
@@ -92,18 +92,29 @@ def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], v
     name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
     variables = {"add_generation_prompt": False, **variables}
     if not variables.get("continue_final_message"):
-        return run_template(templates[name], messages, variables)
+        return _run_template(templates[name], messages, variables)
     last = messages[-1]["content"]
     marked = last + GOES_ON if isinstance(last, str) else [*last[:-1], {**last[-1], "text": last[-1]["text"] + GOES_ON}]
-    text = run_template(templates[name], [*messages[:-1], {**messages[-1], "content": marked}], variables)
+    text = _run_template(templates[name], [*messages[:-1], {**messages[-1], "content": marked}], variables)
     start = text[: text.rindex(GOES_ON.strip())]
     return start if GOES_ON in text else start.rstrip()  # as the template trims a message
 
 
-def run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+def _run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     compiled = _compile(template)
-    with _limited_steps():
+    steps = itertools.count()
+
+    def count_step(frame: FrameType, *_: object) -> Any:
+        if next(steps) > MAX_TEMPLATE_STEPS:
+            raise ValueError(f"it takes more than the limit of {MAX_TEMPLATE_STEPS:,} steps")
+        return count_step if frame.f_code.co_filename == "<template>" else None
+
+    earlier_trace = sys.gettrace()
+    sys.settrace(count_step)
+    try:
         return compiled.render({"messages": messages, "tools": None, "documents": None, **variables})
+    finally:
+        sys.settrace(earlier_trace)
 
 
 @functools.lru_cache(4)
@@ -132,23 +143,6 @@ def _limited_product(a: Any, b: Any) -> Any:
     if math.prod(len(x) if isinstance(x, Sized) else abs(x) for x in (a, b)) > MAX_TEMPLATE_STEPS:
         raise ValueError(f"it multiplies past the limit of {MAX_TEMPLATE_STEPS:,}")
     return a * b
-
-
-@contextmanager
-def _limited_steps() -> Iterator[None]:
-    """The sandbox bounds what a template may touch, and not how long it takes."""
-    steps, earlier = itertools.count(), sys.gettrace()
-
-    def count(frame: FrameType, *_: object) -> Any:
-        if next(steps) > MAX_TEMPLATE_STEPS:
-            raise ValueError(f"it takes more than the limit of {MAX_TEMPLATE_STEPS:,} steps")
-        return count if frame.f_code.co_filename == "<template>" else None
-
-    sys.settrace(count)
-    try:
-        yield
-    finally:
-        sys.settrace(earlier)
 
 
 def text_of(content: Any) -> str:

@@ -13,7 +13,8 @@ from woqtool.tokenization.history import REASONING_KEYS, history_style
 from woqtool.tokenization.interface import Tokenizer, added_tokens
 from woqtool.tokenization.marks import Marks, new_tag, without_tags
 from woqtool.tokenization.prompts import TemplateRefusal, chat_prompt, prompt_tokens, require_room
-from woqtool.tokenization.reply_formats import QUESTION, THINK, ReplyFormat, reply_format, written_sample
+from woqtool.tokenization.reply_formats import THINK, ReplyFormat, reply_format, written_sample
+from woqtool.tokenization.samples import QUESTION
 
 TESTS_THINKING = re.compile(r"\{%-?\s*(el)?if [^%\"']*(?<![.\w])thinking\b")
 SAMPLE_CHAT = [QUESTION, {"role": "assistant", "content": "Yes."}, QUESTION]
@@ -115,13 +116,14 @@ class ChatFormat:
 
     def _tagged_message(self, message: Message, tag: str) -> Message:
         content = text_of(message.get("content"))
-        if message["role"] != "assistant":
-            return self.marks.tagged({**message, "content": content}, tag)
         has_reasoning = any(message.get(key) for key in REASONING_KEYS)
-        if self.replies.thought not in (None, THINK) and content.startswith(THINK[0]) and not has_reasoning:
-            reasoning, _, content = content.removeprefix(THINK[0]).partition(THINK[1])  # as `Generator` returned it
-            message, content = {**message, "reasoning_content": reasoning.strip()}, content.lstrip()
-        return self.marks.tagged({**message, "content": ""}, tag) | {"content": self.marks.tagged_answer(content, tag)}
+        has_inline_reasoning = message["role"] == "assistant" and content.startswith(THINK[0]) and not has_reasoning
+        # `Generator` returns reasoning between THINK's tags, even if the model has other marks for it.
+        if has_inline_reasoning and self.replies.thought not in (None, THINK):
+            reasoning, _, answer = content.removeprefix(THINK[0]).partition(THINK[1])
+            message = {**message, "reasoning_content": reasoning.strip()}
+            content = answer.lstrip()
+        return self.marks.tagged_message({**message, "content": content}, tag)
 
     def _render(self, conversation: Conversation) -> str:
         messages, null_content = self._history.adapted(conversation.messages), self._history.null_content
@@ -143,15 +145,10 @@ class RecordedChats:
         self, write: Callable[[list[Message], Any], str], messages: Sequence[Message], tools: Any
     ) -> list[int] | None:
         """Encodes what `write` makes of the messages and tools, or returns None if they spell no mark."""
-        tag, marks = new_tag(), self._marks
-        tagged = [
-            marks.tagged(message, tag) | {"content": marks.tagged_answer(text_of(message.get("content")), tag)}
-            if message["role"] == "assistant"
-            else marks.tagged(message, tag)
-            for message in messages
-        ]
-        text, tags = without_tags(write(tagged, marks.tagged(tools, tag)), tag)
-        return encoded.tokens if tags and (encoded := marks.encode(text, tags)).has_quoted_marks else None
+        tag = new_tag()
+        tagged = [self._marks.tagged_message(message, tag) for message in messages]
+        text, tags = without_tags(write(tagged, self._marks.tagged(tools, tag)), tag)
+        return encoded.tokens if tags and (encoded := self._marks.encode(text, tags)).has_quoted_marks else None
 
 
 def _template_text(tokenizer: Tokenizer, source: str, replies: ReplyFormat) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from woqtool.base.errors import InputError, first_line
 from woqtool.base.text import parse_json
@@ -35,10 +36,9 @@ def follow_published(backend: tokenizers.Tokenizer, files: Mapping[str, bytes]) 
     """`adopt_pipeline` from tokenizer.json. Where Mistral ships both, the pattern in that may be a wrong copy of the
     one in tekken.json."""
     published = tokenizers.Tokenizer.from_buffer(files[PUBLISHED].removeprefix(codecs.BOM_UTF8))
-    splitters = tokenizers.pre_tokenizers
-    if TEKKEN in files and isinstance(published.pre_tokenizer, splitters.Sequence):
+    if TEKKEN in files and isinstance(published.pre_tokenizer, pre_tokenizers.Sequence):
         pattern = tokenizers.Regex(parse_json(files[TEKKEN], TEKKEN)["config"]["pattern"])
-        published.pre_tokenizer[0] = splitters.Split(pattern, "isolated")
+        published.pre_tokenizer[0] = pre_tokenizers.Split(pattern, "isolated")
     return adopt_pipeline(backend, published)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from woqtool.tokenization.chat import Message
 from woqtool.tokenization.interface import Tokenizer
-from woqtool.tokenization.reply_formats import QUESTION, THINK, ReplyFormat, sample_call, written_sample
+from woqtool.tokenization.reply_formats import THINK, ReplyFormat, sample_tool_use, written_sample
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
@@ -59,10 +59,8 @@ def history_style(tokenizer: Tokenizer, source: str, reply_format: ReplyFormat) 
     usual = HistoryStyle(reply_format, keys)
 
     def written(style: HistoryStyle, *values: str, content: str = "") -> str:
-        calls = [sample_call(value, place) for place, value in enumerate(values)]
-        answer = {"role": "assistant", "content": content, "reasoning_content": "So.", "tool_calls": calls}
-        results = [{"role": "tool", "content": "Done.", "tool_call_id": call["id"]} for call in calls]
-        return written_sample(tokenizer, style.adapted([QUESTION, answer, *results]), null_content=style.null_content)
+        chat = sample_tool_use(values, content=content, reasoning_content="So.")
+        return written_sample(tokenizer, style.adapted(chat), null_content=style.null_content)
 
     styles = (
         replace(usual, null_content=null, text_arguments=text) for null in (False, True) for text in (False, True)
@@ -76,10 +74,8 @@ def history_style(tokenizer: Tokenizer, source: str, reply_format: ReplyFormat) 
 
 def _with_text_arguments(function: Message) -> dict[str, Any]:
     arguments = function.get("arguments", {})
-    return {
-        **function,
-        "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
-    }
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {**function, "arguments": text}
 
 
 def _with_single_calls(messages: Sequence[Message]) -> Iterator[Message]:

@@ -1,12 +1,9 @@
 """What woq needs of a tokenizer, whichever library implements it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from woqtool.base.errors import InputError
-
-if TYPE_CHECKING:
-    pass
 
 Tokens = Sequence[int]
 MOST_PADDING = 256  # rows at the end of a vocabulary that no token has, and that another program may drop

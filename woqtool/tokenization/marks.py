@@ -9,7 +9,7 @@ import re
 import secrets
 import string
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -17,6 +17,7 @@ from typing import Any
 
 import tokenizers
 
+from woqtool.tokenization.chat import Message, text_of
 from woqtool.tokenization.interface import Tokenizer, Tokens, added_tokens, backend_of
 from woqtool.tokenization.prompts import TooLong
 
@@ -33,6 +34,7 @@ KNOWN_KEYS = (
 )
 KNOWN_KINDS = ("system", "developer", "user", "assistant", "tool", "function", "text")
 MAX_TAGS = 1_000_000  # in one text, since each takes 16 characters
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized")  # the settings by which an added token is matched
 AROUND_NAMES = string.punctuation + string.whitespace + "\uff5c"
 
 
@@ -72,6 +74,7 @@ class Marks:
             if entry.content.strip()
             and (entry.special or token in stop_tokens or _is_structure(entry.content, template_text))
         }
+        self._aliases = {token: f"{self._secret}{token:08d}" for token in self.texts}
         bare = [text.strip("\u2581" + string.whitespace) or text for text in self.texts.values()]
         self._names = {text.strip(AROUND_NAMES) for text in bare} - {""}
         self._edges = {edge for text in bare for edge in (text[0], text[-1]) if not edge.isalnum()}
@@ -99,9 +102,12 @@ class Marks:
             return value  # The template compares its inputs with this word.
         return self._tagged_text(value if isinstance(value, str) else str(value), tag, self._markup)
 
-    def tagged_answer(self, text: str, tag: str) -> str:
-        """Tags an assistant's earlier text, in which the marks of reasoning and of tool calls remain marks."""
-        return self._tagged_text(text, tag, self._markup + self._in_answers)
+    def tagged_message(self, message: Message, tag: str) -> Message:
+        """Returns a tagged copy of a message. In an assistant's text, the marks of reasoning and calls stay marks."""
+        if message["role"] != "assistant":
+            return self.tagged(message, tag)
+        content = self._tagged_text(text_of(message.get("content")), tag, self._markup + self._in_answers)
+        return self.tagged({**message, "content": ""}, tag) | {"content": content}
 
     def encode(self, text: str, tags: list[int]) -> Encoded:
         """`tags` are the sorted positions just after the tagged characters."""
@@ -152,7 +158,7 @@ class Marks:
         pieces, growths, done = [], [], 0
         for token, start, end in own:
             if token in self.texts:
-                span, mark, alias = text[start:end], self.texts[token], self._alias(token)
+                span, mark, alias = text[start:end], self.texts[token], self._aliases[token]
                 pieces += [text[done:start], span.replace(mark, alias) if mark in span else alias]
                 growths.append(len(pieces[-1]) - len(span))
                 done = end
@@ -192,30 +198,22 @@ class Marks:
     def _finder(self) -> tuple[Any, dict[int, int]]:
         unknown = new_tag()
         model = tokenizers.models.WordLevel({unknown: 0}, unk_token=unknown)
-        return self._with_added_tokens(model, None, lambda token: self._added[token].content)
+        return self._with_added_tokens(model, None, {})
 
     @cached_property
     def _renamed(self) -> tuple[Any, dict[int, int]]:
-        def name(token: int) -> str:
-            return self._alias(token) if token in self.texts else self._added[token].content
+        return self._with_added_tokens(self._backend.model, self._backend.pre_tokenizer, self._aliases)
 
-        return self._with_added_tokens(self._backend.model, self._backend.pre_tokenizer, name)
-
-    def _alias(self, token: int) -> str:
-        return f"{self._secret}{token:08d}"
-
-    def _with_added_tokens(self, model: Any, splitter: Any, name: Callable[[int], str]) -> tuple[Any, dict[int, int]]:
+    def _with_added_tokens(self, model: Any, splitter: Any, aliases: Mapping[int, str]) -> tuple[Any, dict[int, int]]:
         """Builds a tokenizer with the added tokens under these names. Also returns their real ids, by its own."""
         built: Any = tokenizers.Tokenizer(model)
         built.normalizer, built.pre_tokenizer = self._normalizer, splitter
-        flags = ("single_word", "lstrip", "rstrip", "normalized")
-        built.add_tokens(
-            [
-                tokenizers.AddedToken(name(token), **{flag: getattr(entry, flag) for flag in flags})
-                for token, entry in self._added.items()
-            ]
-        )
-        return built, {built.token_to_id(name(token)): token for token in self._added}
+        copies = {
+            token: tokenizers.AddedToken(aliases.get(token, entry.content), **{x: getattr(entry, x) for x in FLAGS})
+            for token, entry in self._added.items()
+        }
+        built.add_tokens(list(copies.values()))
+        return built, {built.token_to_id(copy.content): token for token, copy in copies.items()}
 
 
 def _is_structure(added: str, template_text: str) -> bool:

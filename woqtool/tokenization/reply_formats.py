@@ -12,7 +12,7 @@ from typing import Any
 from woqtool.base.errors import InputError
 from woqtool.tokenization.chat import Message
 from woqtool.tokenization.interface import Tokenizer
-from woqtool.tokenization.prompts import chat_prompt
+from woqtool.tokenization.samples import QUESTION, tool, tool_call, tool_exchange, try_render
 
 NAME = r"(?P<name>[\w.-]+)"
 NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
@@ -79,9 +79,7 @@ THOUGHTS = {
     "</think>": THINK,
 }
 CHANNELS = {"open": ["<|channel|>final<|message|>", "<|channel|>commentary<|message|>"], "close": "<|end|>"}
-
-TOOL = {"name": "probe", "description": "A test.", "parameters": {"type": "object", "properties": {}}}
-QUESTION = {"role": "user", "content": "Go."}
+TOOL = tool("probe", "A test.", {"type": "object", "properties": {}})
 
 
 @dataclass(frozen=True)
@@ -136,11 +134,9 @@ class ReplyFormat:
 
 def reply_format(tokenizer: Tokenizer, chat_template: str, declared: Any) -> ReplyFormat:
     """`declared` is the response template in the tokenizer's config, if it has one."""
-    asked, call = written_sample(tokenizer, [QUESTION]), sample_call("value", 0)
-    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-    answered = written_sample(tokenizer, [QUESTION, answer])
-    result = {"role": "tool", "content": "Done.", "tool_call_id": call["id"]}
-    sample = "\n".join([asked, answered, written_sample(tokenizer, [QUESTION, answer, result])])
+    chat = sample_tool_use(["value"])
+    asked, answered, finished = (written_sample(tokenizer, chat[:length]) for length in (1, 2, 3))
+    sample = "\n".join([asked, answered, finished])
     thought = next((marks for mark, marks in THOUGHTS.items() if mark in chat_template), None)
     if declared:
         if not isinstance(declared, Mapping) or not isinstance(declared.get("fields"), Mapping):
@@ -158,16 +154,15 @@ def reply_format(tokenizer: Tokenizer, chat_template: str, declared: Any) -> Rep
     return ReplyFormat(template, "probe" in asked, thought, sample)
 
 
-def sample_call(value: str, place: int) -> dict[str, Any]:
-    return {"id": f"12345678{place}", "type": "function", "function": {"name": "probe", "arguments": {"key": value}}}
+def sample_tool_use(values: Sequence[str], **fields: str) -> list[Message]:
+    """Returns a question, an answer that has `fields` and calls TOOL once with each value, and the calls' results."""
+    calls = [tool_call(f"12345678{place}", "probe", {"key": value}) for place, value in enumerate(values)]
+    return [QUESTION, *tool_exchange(calls, {"content": "Done."}, **fields)]
 
 
 def written_sample(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> str:
     """Returns what the chat template writes for these messages and a tool, or nothing if it refuses them."""
-    try:
-        return chat_prompt(tokenizer, messages, False, tools=[{"type": "function", "function": TOOL}], **options)
-    except InputError:
-        return ""
+    return try_render(tokenizer, messages, continue_final_message=False, tools=[TOOL], **options) or ""
 
 
 def unreadable_template(cause: str) -> InputError:

@@ -12,8 +12,8 @@ from woqtool.storage.gguf import sampling
 from woqtool.storage.gguf.header import typed_list
 from woqtool.storage.gguf.reader import GgufFile
 from woqtool.storage.gguf.settings import ROPE_TENSORS, are_alike, describe
-from woqtool.storage.gguf.token_keys import PREFIX, TEMPLATE, template_key
-from woqtool.storage.gguf.vocabulary import GgufTokenizer, Vocabulary
+from woqtool.storage.gguf.token_keys import template_key
+from woqtool.storage.gguf.vocabulary import PREFIX, TEMPLATE, GgufTokenizer, Vocabulary
 from woqtool.tokenization.chat import chat_templates
 
 OLLAMA_STOPS = PREFIX + "eos_token_ids"  # which llama.cpp doesn't read

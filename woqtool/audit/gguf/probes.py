@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
 
 from woqtool.audit.differences import CONVERSATION
 from woqtool.evaluation.fidelity import default_text
-from woqtool.storage.gguf.token_keys import BYTE_TOKENS, SourceVocabulary
+from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.tokenizer import SENTENCEPIECE
-from woqtool.storage.gguf.vocabulary import ADDED, Vocabulary, bytes_of_piece
-from woqtool.tokenization.chat import FIXED_DATE, render_chat
+from woqtool.storage.gguf.vocabulary import ADDED, BYTE_TOKENS, Vocabulary, bytes_of_piece
+from woqtool.tokenization.chat import FIXED_DATE
 from woqtool.tokenization.interface import Tokenizer
+from woqtool.tokenization.samples import tool, tool_call, tool_exchange, try_render
 
 # Each is short, so that a difference in one doesn't hide a difference in another.
 AWKWARD_TEXTS = (
@@ -29,30 +28,22 @@ FILLER = re.compile(r"[<\[].{3,}\d\|?[>\]]")  # how converters spell a row that 
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}}
-_TOOL = {"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": _PARAMETERS}}
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+_TOOL = tool("weather", "Looks it up.", _PARAMETERS)
+_CALL = tool_call("123456789", "weather", {"city": "Oslo"})
 _THOUGHT = dict.fromkeys(("reasoning_content", "thinking"), "I should look.")
-_TOOL_USE = [
-    {"role": "user", "content": "Is it raining in Oslo?"},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL], **_THOUGHT},
-    {"role": "tool", "content": '{"rain": true}', "tool_call_id": _CALL["id"], "name": "weather"},
-]
+_RESULT = {"content": '{"rain": true}', "name": "weather"}
+_TOOL_USE = [{"role": "user", "content": "Is it raining in Oslo?"}, *tool_exchange([_CALL], _RESULT, **_THOUGHT)]
 
 
 def plain_chats(tokenizer: Tokenizer) -> list[str]:
     """Returns the prompts that the template writes for conversations without tools or reasoning."""
     conversations = (CONVERSATION[:1], CONVERSATION, [_SYSTEM, *CONVERSATION])
-    return [text for messages in conversations for text in _rendered(tokenizer, messages)]
+    return [text for chat in conversations if (text := try_render(tokenizer, chat, **FIXED_DATE)) is not None]
 
 
 def tool_chats(tokenizer: Tokenizer) -> list[str]:
-    return _rendered(tokenizer, _TOOL_USE, tools=[_TOOL], enable_thinking=True)
-
-
-def _rendered(tokenizer: Tokenizer, messages: list[Any], **variables: Any) -> list[str]:
-    with suppress(Exception):  # a model may have no template, and a template may refuse a role
-        return [render_chat(tokenizer, messages, add_generation_prompt=True, **variables, **FIXED_DATE)]
-    return []
+    text = try_render(tokenizer, _TOOL_USE, tools=[_TOOL], enable_thinking=True, **FIXED_DATE)
+    return [] if text is None else [text]
 
 
 def everyday_texts(tokenizer: Tokenizer) -> list[str]:
@@ -63,9 +54,8 @@ def everyday_texts(tokenizer: Tokenizer) -> list[str]:
 def vocabulary_texts(source: SourceVocabulary, file: Vocabulary) -> Iterator[str]:
     """Yields texts that hold every token of the source, any word that only the file takes for a token, and any
     merges that it orders otherwise."""
-    for number in source.added:
-        if number < source.size:
-            yield from (form.format(source.spelling(number)) for form in ("a{}b", "a {0} b{0}\n\nc"))
+    for number in source.embedded_added:
+        yield from (form.format(source.spelling(number)) for form in ("a{}b", "a {0} b{0}\n\nc"))
     for number, (token, kind) in enumerate(zip(file.tokens, file.types, strict=True)):
         if kind in ADDED and number not in source.texts and not FILLER.fullmatch(token):
             yield f"a{token}b"

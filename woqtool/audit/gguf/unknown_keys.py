@@ -5,7 +5,7 @@ import re
 from woqtool.storage.checkpoint.format import METADATA_KEY
 from woqtool.storage.gguf import sampling
 from woqtool.storage.gguf.reader import GgufFile
-from woqtool.storage.gguf.token_keys import PREFIX, TEMPLATE
+from woqtool.storage.gguf.vocabulary import PREFIX, TEMPLATE
 
 # The `tokenizer` and `config` stages judge these keys, and every NAME_token_id.
 JUDGED = """model pre tokens token_type scores merges add_bos_token add_eos_token add_space_prefix

@@ -18,10 +18,10 @@ from woqtool.base.progress import progress
 from woqtool.base.text import counted, some_of
 from woqtool.engines.llama_cpp.behaviour import Behaviour
 from woqtool.storage.gguf import token_rules as rules
-from woqtool.storage.gguf.token_keys import BYTE_TOKENS, NAME, PREFIX, SourceVocabulary
+from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.token_limits import Limit, other_limits, splitting_limits
 from woqtool.storage.gguf.tokenizer import GEMMA4, SENTENCEPIECE, SPLITTERS
-from woqtool.storage.gguf.vocabulary import ADDED, HIDDEN, Vocabulary, bytes_of_piece
+from woqtool.storage.gguf.vocabulary import ADDED, BYTE_TOKENS, HIDDEN, NAME, PREFIX, Vocabulary, bytes_of_piece
 from woqtool.tokenization.interface import added_prefix
 
 STAGE = "tokenizer"
@@ -86,24 +86,23 @@ class VocabularyAudit:
                 f"llama.cpp also ends an answer at {some_of(by_text)}, whatever a GGUF says. The source doesn't."
             )
         if lost := [number for number in source.stops if number not in stops and number in self._best().stops]:
-            name = next((name for name in rules.STOP_KEYS if self._written.ids.get(name) in lost), "eos")
+            name = next((name for name in rules.STOP_KEYS if source.written.ids.get(name) in lost), "eos")
             texts = some_of([self._text_of(number) for number in lost])
             self._find(f"{PREFIX}{name}_token_id", f"llama.cpp goes on after {texts}, and the source stops.", lost)
         for name, number in file.stated_ids.items():
-            fitting = (*source.stops, self._written.ids.get(name), config.get(f"{name[:3]}_token_id"))
+            fitting = (*source.stops, source.written.ids.get(name), config.get(f"{name[:3]}_token_id"))
             if self._is_word(number) and number not in fitting:
                 self._find(f"{PREFIX}{name}_token_id", f"It names the ordinary token {self._text_of(number)}.", number)
 
     def check_splitter(self) -> None:
-        file, source, written = self._file, self._source, self._written
+        file, source, written = self._file, self._source, self._source.written
         steps = {name: steps for (steps, _), name in SPLITTERS.items()} | {GEMMA4: SENTENCEPIECE}
         if steps.get(source.kind, source.kind) != steps.get(file.splitter, file.splitter):
             message = f"llama.cpp will split text as for {file.splitter}, and the source does as for {source.kind}."
             self._find(PRE, message, file.splitter)
         elif file.model != written.model == GEMMA4:
-            self._find(
-                PREFIX + "model", f"It is {file.model}, and Ollama loads a Gemma 4 only with gemma4.", file.model
-            )
+            message = f"It is {file.model}, and Ollama loads a Gemma 4 only with gemma4."
+            self._find(PREFIX + "model", message, file.model)
         elif file.model != "llama":
             self._compare(PREFIX + "merges", "merges", source.merges, file.merges)
         if file.has_phi3_name and (lacking := [text for text in rules.PHI3_NEEDS if text not in file.numbers]):
@@ -126,7 +125,7 @@ class VocabularyAudit:
                     overruled.append(fault)
                 elif TOKENS not in self.findings or file.tokens[number] == text:
                     wrong[TOKENS if found and expected else TYPES][number] = fault
-            elif not is_added and file.types[number] in ADDED and self._written.applied_types[number] not in ADDED:
+            elif not is_added and file.types[number] in ADDED and source.written.applied_types[number] not in ADDED:
                 wrong[TYPES][number] = f"splits every text at {self._text_of(number)}, which is an ordinary token"
             elif is_added and source.assumed_kind and file.applied_types[number] not in ADDED:  # no ids will show it
                 wrong[TYPES][number] = f"doesn't look for the added token {self._text_of(number)} in a text"
@@ -141,13 +140,14 @@ class VocabularyAudit:
             return
         source = self._source
         everyday = probes.everyday_texts(source.tokenizer)
-        examples = [limit.example for limit in self._limits]
+        all_limits = list(splitting_limits(source, source.written))
+        examples = [limit.example for limit in all_limits]
         texts = [*everyday, *examples, *probes.AWKWARD_TEXTS, *probes.vocabulary_texts(source, self._file)]
         wrong: dict[str, list[str]] = defaultdict(list)
         met: dict[Limit | None, str] = {}
-        by_keys = cache(self._written.rebuilt)
+        by_keys = cache(source.written.rebuilt)
         for text, expected, found, best in self._mismatches(texts):
-            limits = [limit for limit in self._limits if limit.applies_to(text)]
+            limits = [limit for limit in all_limits if limit.applies_to(text)]
             example = self._example(expected, found)
             if found != best:
                 wrong[self._cause(found, best)].append(self._example(best, found) if best != expected else example)
@@ -162,15 +162,7 @@ class VocabularyAudit:
             self._find(key, f"llama.cpp {faults[0]}.", faults)
         for limit, example in met.items():
             self.notices.append(limit.notice if limit else f"Whatever a GGUF says, llama.cpp {example}.")
-        self.notices += other_limits(source, self._written)
-
-    @cached_property
-    def _written(self) -> Vocabulary:
-        return Vocabulary(self._source)
-
-    @cached_property
-    def _limits(self) -> list[Limit]:
-        return list(splitting_limits(self._source, self._written))
+        self.notices += other_limits(source, source.written)
 
     @cached_property
     def _marks_in_chats(self) -> tuple[set[int], set[int]]:
@@ -187,9 +179,9 @@ class VocabularyAudit:
         source = self._source
         if number not in source.texts or source.is_special(number):
             return False
-        if number in source.added and number < source.size:
+        if number in source.embedded_added:
             is_named = source.texts[number] in source.tokenizer.special_tokens.values()
-            return not is_named and self._written.applied_types[number] not in HIDDEN
+            return not is_named and source.written.applied_types[number] not in HIDDEN
         return not probes.MARK.fullmatch(source.texts[number].lstrip("▁"))
 
     def _fit_to_print(self, number: int) -> list[bytes]:
@@ -224,7 +216,7 @@ class VocabularyAudit:
 
     def _cause(self, found: list[int], right: list[int]) -> str:
         """Returns the key that explains why a text got other ids."""
-        file, written = self._file, self._written
+        file, written = self._file, self._source.written
         for key, attribute in (
             (NAME, "has_phi3_name"),
             (NAME, "strips_before"),

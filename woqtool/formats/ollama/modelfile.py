@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from woqtool.engines.sampling import Sampling
 from woqtool.formats.ollama.template import derive_template
-from woqtool.tokenization.chat import render_chat
+from woqtool.storage.gguf.sampling import settings_in_effect
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.interface import stop_tokens
+from woqtool.tokenization.samples import try_render
 
 VERSION = "0.24"  # the release of Ollama that these facts are from
 # Ollama runs these on an engine of its own, and the rest on llama.cpp. The two sample differently.
@@ -26,12 +26,12 @@ GEMMA_4_PROMPTS = {  # for a lone question, with thinking off
 }
 GEMMA_4_SYSTEM = re.compile(r"<\|turn>system\n(.+?)<turn\|>\n", re.DOTALL)
 WHOLE_CONTEXT = 1 << 17  # transformers penalizes every earlier token, and Ollama by default only the last 64
-# Settings of a generation config that no Modelfile can give, with the value at which each does nothing.
-NOT_IN_OLLAMA = {
-    **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "top_h")),
-}
+# The settings of a generation config that no Modelfile can give, in the order in which the model card names them.
+NOT_IN_OLLAMA = (
+    *("num_beams", "typical_p", "encoder_repetition_penalty", "no_repeat_ngram_size", "min_new_tokens"),
+    *("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+    *("sequence_bias", "top_h"),
+)
 QUESTION = [{"role": "user", "content": "Hi"}]
 
 
@@ -85,7 +85,7 @@ def _sampling(generation: Mapping[str, Any], architecture: str) -> Modelfile:
         notes.append("The source's repetition penalty is not applied to this architecture.")
     if architecture not in OWN_ENGINE and temperature not in (0, 1) and (drawn.top_p < 1 or drawn.min_p):
         notes.append("top_p and min_p are applied before the temperature, where transformers applies them after it.")
-    if others := [key for key, neutral in NOT_IN_OLLAMA.items() if generation.get(key) not in (None, neutral, [])]:
+    if others := settings_in_effect(generation, NOT_IN_OLLAMA):
         notes.append(f"The source's generation config also sets {', '.join(others)}, which is not applied.")
     return Modelfile("\n".join(f"PARAMETER {name} {value}" for name, value in settings.items()), notes)
 
@@ -113,9 +113,7 @@ def _value(text: str) -> str | None:
 def _prompt(tokenizer: EmbeddedTokenizer, architecture: str, added: str) -> Modelfile:
     if not tokenizer.chat_template:
         return Modelfile("TEMPLATE {{ .Prompt }}", [])
-    question = ""
-    with suppress(Exception):  # the derivation reports a template that refuses it
-        question = render_chat(tokenizer, QUESTION, add_generation_prompt=True)
+    question = try_render(tokenizer, QUESTION) or ""  # `derive_template` reports a template that refuses it.
     if architecture in BUILT_IN:
         return _built_in(architecture, question)
     template = derive_template(tokenizer, added)

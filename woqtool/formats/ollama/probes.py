@@ -8,6 +8,7 @@ from typing import Any
 from woqtool.formats.ollama.rules import marker, numeric_marker
 from woqtool.formats.ollama.tools import TYPES, Tool
 from woqtool.formats.ollama.turns import Chat, Habits
+from woqtool.tokenization.samples import tool, tool_call
 
 # A shape has a letter for each message: the user, the assistant, the assistant with thinking, one tool call with its
 # result, two calls with theirs, and a system message.
@@ -70,10 +71,7 @@ class Probes:
 
     def _calls(self, count: int) -> list[dict[str, Any]]:
         draw = self._random
-        calls: list[dict[str, Any]] = [
-            {"id": self.word(), "type": "function", "function": {"name": self.word(), "arguments": self._arguments()}}
-            for _ in range(count)
-        ]
+        calls = [tool_call(self.word(), self.word(), self._arguments()) for _ in range(count)]
         asking = {"role": "assistant", "content": self._text() if draw.random() < 0.4 else "", "tool_calls": calls}
         # Where the two ids may differ, they do, which shows which of them is printed where.
         results = [
@@ -95,7 +93,7 @@ class Probes:
         fields = {self.word(): self._parameter() for _ in range(draw.choice((0, 1, 2, 3)))}
         required = [field for field in fields if draw.random() < 0.5]
         schema = {"type": "object", "properties": fields} | ({"required": required} if required else {})
-        return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
+        return tool(name, description, schema)
 
     def _parameter(self) -> dict[str, Any]:
         """Its keys are in the order in which Ollama keeps them."""

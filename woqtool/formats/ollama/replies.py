@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from woqtool.formats.ollama.source import SourceTemplate
 from woqtool.formats.ollama.tools import Tool
 from woqtool.formats.ollama.turns import NO_THINKING, Chat
+from woqtool.tokenization.samples import tool_call, tool_exchange
 
 THINKING_TAG = re.compile(r"<(\w*:?think\w*)>|\[(THINK)\]")
 CALL_TAG = re.compile(r"[<\[][\w|:▁\uff5c]*(?:call|action)[\w|:▁\uff5c]*[>\]]", re.IGNORECASE)
@@ -54,13 +55,11 @@ def _thinking_tags(source: SourceTemplate, prompt: str) -> tuple[str, str] | Non
 
 def _written_call(source: SourceTemplate, tools: Sequence[Tool]) -> str:
     """Returns what the model writes to call NAME with the argument KEY, or nothing if the template doesn't show it."""
-    name, word = source.probes.word(), source.probes.word()
-    call = {"id": name, "type": "function", "function": {"name": "NAME", "arguments": {"KEY": "a"}}}
-    asking = {"role": "assistant", "content": "", "tool_calls": [call]}
-    result = {"role": "tool", "content": word, "name": "NAME", "tool_call_id": name}
+    call_id, result = source.probes.word(), source.probes.word()
+    exchange = tool_exchange([tool_call(call_id, "NAME", {"KEY": "a"})], {"content": result, "name": "NAME"})
     (question,) = source.question.messages
-    prompt = source.render(Chat([question, asking, result], tools)) or ""
-    written = prompt.rpartition(question["content"].strip())[2].partition(word)[0]
+    prompt = source.render(Chat([question, *exchange], tools)) or ""
+    written = prompt.rpartition(question["content"].strip())[2].partition(result)[0]
     return written if "KEY" in written else ""
 
 

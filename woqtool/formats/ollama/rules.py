@@ -10,7 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 from woqtool.formats.ollama.go import Slot, Spellings, quoted
 
@@ -37,6 +37,9 @@ class Step:
     facts: Facts
     own: Sequence[Spellings]  # the values that it prints, if the template prints them. Without any, it is the end
     others: Sequence[Spellings] = ()  # values from elsewhere in the conversation that its pattern may hold
+
+
+CutProbe = tuple[Sequence[Step], Sequence[Pattern]]  # a probe's steps, and the pattern of each
 
 
 @dataclass(frozen=True)
@@ -74,21 +77,20 @@ class Rules:
     by_kind: Mapping[str, tuple[Rule, ...]]
 
     @classmethod
-    def learned(cls, examples: Iterable[tuple[Step, Pattern]]) -> "Rules":
+    def learned(cls, probes: Iterable[CutProbe]) -> "Rules":
+        """Learns from the probes in which every marker was recognized as some step's value."""
+        explained = (zip(steps, cuts, strict=True) for steps, cuts in probes if all(map(_is_explained, cuts)))
         seen: defaultdict[str, dict[object, tuple[Facts, Pattern, Pattern]]] = defaultdict(dict)
-        for step, pattern in examples:
+        for step, pattern in chain.from_iterable(explained):
             own = {slot for spellings in step.own for slot in spellings}
             first = next((place for place, piece in enumerate(pattern) if piece in own), len(pattern))
             seen[step.kind][tuple(step.facts.values()), pattern] = step.facts, pattern[:first], pattern[first:]
-        return cls(
-            {
-                kind: (
-                    _rule([(facts, lead) for facts, lead, _ in distinct.values()]),
-                    _rule([(facts, rest) for facts, _, rest in distinct.values()]),
-                )
-                for kind, distinct in seen.items()
-            }
-        )
+        by_kind = {}
+        for kind, distinct in seen.items():
+            leads = [(facts, lead) for facts, lead, _ in distinct.values()]
+            rests = [(facts, rest) for facts, _, rest in distinct.values()]
+            by_kind[kind] = _rule(leads), _rule(rests)
+        return cls(by_kind)
 
     def render(self, steps: Iterable[Step]) -> str | None:
         """Returns what the Go template will print, or None if it will print a value that isn't there."""
@@ -130,7 +132,7 @@ def cut(text: str, steps: Sequence[Step]) -> list[Pattern]:
     return patterns
 
 
-def is_explained(pattern: Pattern) -> bool:
+def _is_explained(pattern: Pattern) -> bool:
     """Whether every marker in it was recognised as some value."""
     return not any(isinstance(piece, str) and MARKER.search(piece) for piece in pattern)
 

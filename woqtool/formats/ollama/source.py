@@ -8,8 +8,8 @@ from typing import Any
 
 from woqtool.formats.ollama.probes import Probes
 from woqtool.formats.ollama.turns import MODES, Chat, Habits
-from woqtool.tokenization.chat import render_chat
 from woqtool.tokenization.embedded import EmbeddedTokenizer
+from woqtool.tokenization.samples import try_render
 
 PROBE_DAY = date(2041, 11, 23)  # no template holds it by chance
 MOST_SWITCHES = 3
@@ -37,11 +37,8 @@ class SourceTemplate:
         last = chat.messages[-1]
         is_open = last["role"] == "assistant"
         variables = {"tools": list(chat.tools) or None, **MODES.get(chat.mode or "", {}), **variables}
-        try:
-            text = render_chat(
-                self._tokenizer, chat.messages, add_generation_prompt=not is_open, strftime_now=today, **variables
-            )
-        except Exception:
+        variables |= {"add_generation_prompt": not is_open, "strftime_now": today}
+        if (text := try_render(self._tokenizer, chat.messages, **variables)) is None:
             return None
         if is_open:
             start, found, rest = text.rpartition(last["content"].strip())

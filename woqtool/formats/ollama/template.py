@@ -11,7 +11,7 @@ from datetime import date
 from woqtool.formats.ollama import turns
 from woqtool.formats.ollama.go import date_spellings, quoted
 from woqtool.formats.ollama.replies import reply_format
-from woqtool.formats.ollama.rules import Pattern, Rules, Step, cut, is_explained
+from woqtool.formats.ollama.rules import CutProbe, Rules, Step, cut
 from woqtool.formats.ollama.source import PROBE_DAY, SourceTemplate
 from woqtool.formats.ollama.tool_rules import learn_tools
 from woqtool.formats.ollama.turns import NO_THINKING, Chat, Walk
@@ -55,10 +55,13 @@ class _Learner:
 
     def learn(self) -> tuple[Rules, list[str]]:
         """Returns the rules, with a sentence on the chats that they still get wrong, if there are any."""
-        examples: list[tuple[Step, Pattern]] = []
+        examples: list[CutProbe] = []
         chats = self._chats(LONG_CHATS)
         for _ in range(ROUNDS):  # the chats of a check that fails become examples, and new ones are drawn
-            examples += [example for chat in chats for example in self._examples(chat)]
+            for chat in chats:
+                if (text := self._source.render(chat)) is not None:
+                    steps = self._steps(chat, PROBE_DAY)
+                    examples.append((steps, cut(text, steps)))
             rules = Rules.learned(examples)
             chats = self._chats(LONG_CHATS)
             if not (wrong := self._wrong(rules, chats)):
@@ -84,12 +87,6 @@ class _Learner:
         shared = [{slot: text} for slot, text in dates if len(text) >= SHORTEST_DATE]
         shared += [self.tool_list.spellings] if chat.tools else []
         return list(Walk(chat, self._source.habits, shared).steps())
-
-    def _examples(self, chat: Chat) -> list[tuple[Step, Pattern]]:
-        if (text := self._source.render(chat)) is None:
-            return []
-        patterns = cut(text, steps := self._steps(chat, PROBE_DAY))
-        return list(zip(steps, patterns, strict=True)) if all(map(is_explained, patterns)) else []
 
 
 def _go(source: SourceTemplate, rules: Rules) -> str:

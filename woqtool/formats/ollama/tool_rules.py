@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from woqtool.formats.ollama.go import Slot, Spellings
-from woqtool.formats.ollama.rules import Rules, cut, is_explained, shared_end, shared_start
+from woqtool.formats.ollama.rules import Rules, cut, shared_end, shared_start
 from woqtool.formats.ollama.source import SourceTemplate
 from woqtool.formats.ollama.tools import SKELETON, Tool, tool_steps
 
@@ -37,12 +37,7 @@ def learn_tools(source: SourceTemplate) -> ToolList:
     start = list(takewhile(lambda piece: isinstance(piece, str), shared_start([patterns[0] for patterns in cuts])))
     end = shared_end([patterns[-1] for patterns in cuts])
     inner = [[patterns[0][len(start) :], *patterns[1:-1], patterns[-1][: -len(end) or None]] for patterns in cuts]
-    rules = Rules.learned(
-        example
-        for (steps, _), patterns in zip(walks, inner, strict=True)
-        if all(map(is_explained, patterns))
-        for example in zip(steps, patterns, strict=True)
-    )
+    rules = Rules.learned((steps, patterns) for (steps, _), patterns in zip(walks, inner, strict=True))
 
     def matches(tools: Sequence[Tool]) -> bool:
         return source.ask(tools=tools) in (None, "".join(map(str, [*start, rules.render(tool_steps(tools)), *end])))

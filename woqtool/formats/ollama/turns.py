@@ -1,7 +1,7 @@
 """A conversation as steps, walked in the same way in Python and in the Go template."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from woqtool.formats.ollama.go import Slot, Spellings, filled, json_spellings, quoted, text_spellings
@@ -133,37 +133,36 @@ def optional_parts(habits: Habits) -> dict[str, str]:
     return parts
 
 
-@dataclass
 class Walk:
     """The state that `SKELETON` keeps in its variables as it goes through one chat."""
 
-    chat: Chat
-    habits: Habits
-    shared: Sequence[Spellings]  # the list of tools and the date, which any step may print
-    _last: str = ""
-    _previous: Mapping[str, Any] = field(default_factory=dict)
-    _second_last: str = ""
-    _earlier: dict[str, str] = field(default_factory=dict)  # by Go variable, the names and ids that came before
+    def __init__(self, chat: Chat, habits: Habits, shared: Sequence[Spellings]) -> None:
+        """`shared` are the list of tools and the date, which any step may print."""
+        has_system = chat.messages[0]["role"] == "system"
+        system = chat.messages[0]["content"] if has_system else ""
+        switches = {}
+        for number, text in enumerate(habits.switches):
+            switches[f"$switch{number}"] = text in system
+            system = system.replace(text, "")
+        self._habits = habits
+        self._turns = chat.messages[1:] if has_system else chat.messages
+        self._everywhere = [text_spellings("$system", system) if system else {}, *shared]
+        self._settings = {"$.Tools": bool(chat.tools), "$hasSystem": has_system, "$system": bool(system)}
+        self._settings |= {mode: mode == chat.mode for mode in MODES} | switches
+        self._last = self._second_last = ""  # the last step's kind, and the role of the message before `_previous`
+        self._previous: Mapping[str, Any] = {}  # the previous message
+        self._earlier: dict[str, str] = {}  # by Go variable, the names and ids that came before
 
     def steps(self) -> Iterator[Step]:
-        messages = self.chat.messages
-        has_system = messages[0]["role"] == "system"
-        system, turns = messages[0]["content"] if has_system else "", messages[has_system:]
-        found = {}
-        for number, text in enumerate(self.habits.switches):
-            found[f"$switch{number}"], system = text in system, system.replace(text, "")
-        self._everywhere = [text_spellings("$system", system) if system else {}, *self.shared]
-        self._settings = {"$.Tools": bool(self.chat.tools), "$hasSystem": has_system, "$system": bool(system)}
-        self._settings |= {mode: mode == self.chat.mode for mode in MODES} | found
-        for index, message in enumerate(turns):
+        for index, message in enumerate(self._turns):
             message, inline = self._split(message)
-            yield from self._message(message, _position(index, turns) | inline)
+            yield from self._message(message, _position(index, self._turns) | inline)
             self._second_last, self._previous = self._previous.get("role", ""), message
         yield self._step("end", [], {})
 
     def _split(self, message: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, bool]]:
         """Does as `INLINE` does."""
-        tags = self.habits.inline_tags
+        tags = self._habits.inline_tags
         if not tags or tags[1] not in message["content"]:
             return message, {"$inline": False, "$tagged": False}
         thinking, _, content = message["content"].partition(tags[1])
@@ -186,7 +185,7 @@ class Walk:
                 yield self._step("thinking", [text_spellings("$thinking", message["thinking"])], facts)
             if message["content"] or not calls:
                 yield self._step(role, content, facts)
-            for number, call in enumerate(calls[:1] if self.habits.first_call_only else calls):
+            for number, call in enumerate(calls[:1] if self._habits.first_call_only else calls):
                 yield from self._call(call, facts | {"eq $n 0": not number})
 
     def _call(self, call: Mapping[str, Any], facts: dict[str, bool]) -> Iterator[Step]:
@@ -208,12 +207,8 @@ class Walk:
         last, previous = self._last, self._previous
         facts = {f'eq $last "{name}"': last == name for name in ("", *ROLES, "thinking", "call", *VALUE_KINDS)}
         facts |= {f'eq $previous "{role}"': previous.get("role", "") == role for role in ("", *ROLES)}
-        facts |= {
-            **self._settings,
-            **more,
-            "$hadText": bool(previous.get("content")),
-            "$hadThinking": "thinking" in previous,
-        }
+        facts |= {**self._settings, **more}
+        facts |= {"$hadText": bool(previous.get("content")), "$hadThinking": "thinking" in previous}
         facts |= {f'eq $secondLast "{role}"': self._second_last == role for role in ("", *ROLES)}
         earlier = [{Slot(variable): text} for variable, text in self._earlier.items()]
         self._last = kind

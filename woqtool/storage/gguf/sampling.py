@@ -1,6 +1,6 @@
 """A source's generation config as the keys by which a GGUF sets llama.cpp's default sampling."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from woqtool.base.text import some_of
@@ -29,24 +29,26 @@ SETTINGS = {
     "mirostat_eta": Setting("mirostat_eta", 0.1),
     "sequence": Setting("sequence", None),
 }
-# The settings that change a source's answers and that no key can hold, each with its idle value.
-WITHOUT_A_KEY = {
-    "stop_strings": None,
-    "bad_words_ids": None,
-    "sequence_bias": None,
-    "begin_suppress_tokens": None,
-    "no_repeat_ngram_size": 0,
-    "min_new_tokens": 0,
-    "num_beams": 1,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
+# The values at which settings of a generation config do nothing. Any other setting is idle only when it is unset.
+IDLE_VALUES = {
+    **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
 }
+# The settings that change a source's answers and that no key can hold, in the order in which a notice names them.
+WITHOUT_A_KEY = (
+    *("stop_strings", "bad_words_ids", "sequence_bias", "begin_suppress_tokens", "no_repeat_ngram_size"),
+    *("min_new_tokens", "num_beams", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+)
+
+
+def settings_in_effect(generation: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Returns those of the named settings that a generation config sets to a value that changes answers."""
+    return {name: generation[name] for name in names if generation.get(name) not in (None, [], IDLE_VALUES.get(name))}
 
 
 def sampling_limits(generation: Mapping[str, Any]) -> list[str]:
-    """Returns a notice if the source has any of those settings."""
-    lost = [f"{key} of {x!r:.60}" for key, idle in WITHOUT_A_KEY.items() if (x := generation.get(key)) and x != idle]
+    """Returns a notice if the source has any setting that no key can hold."""
+    lost = [f"{key} of {value!r:.60}" for key, value in settings_in_effect(generation, WITHOUT_A_KEY).items() if value]
     return [f"No GGUF can hold the source's {some_of(lost)}, so llama.cpp generates without that."] if lost else []
 
 

@@ -12,13 +12,9 @@ from woqtool.base.errors import InputError
 from woqtool.base.text import some_of
 from woqtool.storage.gguf import token_rules as rules
 from woqtool.storage.gguf.tokenizer import GEMMA4, SENTENCEPIECE, parts_of, tokenizer_kind
+from woqtool.storage.gguf.vocabulary import BYTE_TOKENS, NAME, PREFIX, TEMPLATE, Vocabulary
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.interface import added_prefix
-
-PREFIX = "tokenizer.ggml."
-TEMPLATE = "tokenizer.chat_template"
-NAME = "general.name"
-BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 AddedToken = Mapping[str, Any]  # an entry of tokenizer.json's added_tokens
 
@@ -42,6 +38,11 @@ class SourceVocabulary:
     @cached_property
     def added(self) -> dict[int, AddedToken]:
         return {token["id"]: token for token in self.described.get("added_tokens", ())}
+
+    @cached_property
+    def embedded_added(self) -> dict[int, AddedToken]:
+        """The added tokens that have a row in the embedding, by id."""
+        return {number: token for number, token in self.added.items() if number < self.size}
 
     @cached_property
     def texts(self) -> dict[int, str]:
@@ -113,10 +114,15 @@ class SourceVocabulary:
         self.require_rows()
         tokens, types = self._tokens_and_types()
         own = self._splitting_keys() | {"tokens": tokens, "token_type": types} | self._id_keys()
-        added = [token for number, token in self.added.items() if number < self.size]
-        strips, keeps = ([x["content"] for x in added if x["rstrip"] == flag] for flag in (True, False))
+        strips = [token["content"] for token in self.embedded_added.values() if token["rstrip"]]
+        keeps = [token["content"] for token in self.embedded_added.values() if not token["rstrip"]]
         name = rules.name_for(self.label, strips, keeps, set(tokens))
         return {NAME: name} | {PREFIX + key: value for key, value in own.items()} | self._template_keys()
+
+    @cached_property
+    def written(self) -> Vocabulary:
+        """What llama.cpp makes of the keys that woq writes for this source."""
+        return Vocabulary(self)
 
     @cached_property
     def _first_token(self) -> int | None:
@@ -161,11 +167,10 @@ class SourceVocabulary:
         unknown = tokenizer.backend.token_to_id(model.get("unk_token") or "") if self.kind == SENTENCEPIECE else None
         ids = {"bos": self._first_token, "unknown": unknown, "padding": tokenizer.special_id("pad_token")}
         ids |= self._stop_ids()
-        keys = {f"{name}_token_id": x for name, x in ids.items() if x is not None and x < self.size}
-        return keys | {
-            "add_bos_token": bool(added_prefix(tokenizer)) or self._is_gemma4,
-            "add_eos_token": tokenizer.encode("a")[-1] == tokenizer.eos_token_id,
-        }
+        keys: dict[str, Any] = {f"{name}_token_id": x for name, x in ids.items() if x is not None and x < self.size}
+        keys["add_bos_token"] = bool(added_prefix(tokenizer)) or self._is_gemma4
+        keys["add_eos_token"] = tokenizer.encode("a")[-1] == tokenizer.eos_token_id
+        return keys
 
     def _stop_ids(self) -> dict[str, int]:
         """llama.cpp finds the usual ends of a turn by their text, so the keys after EOS go to the other stop tokens.
@@ -180,7 +185,7 @@ class SourceVocabulary:
     def _stand_in_for_eos(self) -> list[int]:
         """Without the key, llama.cpp takes a fixed id for EOS, which is often a comma. A token at which it stops anyway
         does no harm, and a special token does the least."""
-        special = [number for number in self.added if number < self.size and self.is_special(number)]
+        special = [number for number in self.embedded_added if self.is_special(number)]
         return sorted(special, key=lambda number: self.texts[number] not in rules.STOPS)[:1]
 
     def _template_keys(self) -> dict[str, Any]:

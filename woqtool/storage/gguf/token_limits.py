@@ -12,6 +12,15 @@ from woqtool.storage.gguf.tokenizer import SENTENCEPIECE, parts_of
 from woqtool.storage.gguf.vocabulary import Vocabulary
 from woqtool.tokenization.interface import added_prefix
 
+# The flags of an added token that a GGUF has no key for. Each has what a GGUF can't say, an example of a text that gets
+# other ids, and a pattern that finds such texts. `{}` stands for the tokens that have the flag.
+ADDED_TOKEN_FLAGS = {
+    "rstrip": ("which added tokens swallow the white space after them, which is wrong for {}", "{}\na", r"{}\s"),
+    "lstrip": ("that the white space before {} is swallowed", "a\n{}", r"\s{}"),
+    "single_word": ("that {} is a token only as a word of its own", "a{}a", r"\w{0}|{0}\w"),
+    "normalized": ("that {} is a token only after a space", "a{}", "{}"),
+}
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -38,41 +47,13 @@ def splitting_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[
 
 
 def _added_token_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[Limit]:
-    added = [token for number, token in source.added.items() if number < source.size]
-
-    def limit(texts: list[str], cause: str, example: str, pattern: str) -> Iterator[Limit]:
-        if texts:
-            any_of = f"(?:{'|'.join(map(re.escape, texts))})"
-            yield Limit(
-                cause.format(some_of(texts)), example.format(texts[0]), re.compile(pattern.format(any_of)).search
-            )
-
-    unlike = [token for token in added if token["rstrip"] != (token["id"] in written.strips_after)]
-    yield from limit(
-        [token["content"] for token in unlike],
-        "a GGUF can't say which added tokens swallow the white space after them, which is wrong for {}",
-        "{}\na",
-        r"{}\s",
-    )
-    yield from limit(
-        [token["content"] for token in added if token["lstrip"]],
-        "a GGUF can't say that the white space before {} is swallowed",
-        "a\n{}",
-        r"\s{}",
-    )
-    yield from limit(
-        [token["content"] for token in added if token["single_word"]],
-        "a GGUF can't say that {} is a token only as a word of its own",
-        "a{}a",
-        r"\w{0}|{0}\w",
-    )
-    if any(step["type"] == "Prepend" for step in parts_of(source.described.get("normalizer"))):
-        yield from limit(
-            [token["content"] for token in added if token["normalized"]],
-            "a GGUF can't say that {} is a token only after a space",
-            "a{}",
-            "{}",
-        )
+    prepends_space = any(step["type"] == "Prepend" for step in parts_of(source.described.get("normalizer")))
+    for flag, (what, example, pattern) in ADDED_TOKEN_FLAGS.items():
+        flagged_in_gguf = written.strips_after if flag == "rstrip" else frozenset()
+        texts = [x["content"] for number, x in source.embedded_added.items() if x[flag] != (number in flagged_in_gguf)]
+        if texts and (flag != "normalized" or prepends_space):
+            affected = re.compile(pattern.format(f"(?:{'|'.join(map(re.escape, texts))})"))
+            yield Limit(f"a GGUF can't say {what.format(some_of(texts))}", example.format(texts[0]), affected.search)
 
 
 def _sentencepiece_limits(source: SourceVocabulary) -> Iterator[Limit]:
@@ -95,11 +76,11 @@ def other_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[str]
     """Yields a notice for each thing that the GGUF loses of the source's tokens."""
     if beyond := [text for number, text in sorted(source.texts.items()) if number >= source.size]:
         yield f"The embedding has no row for the tokens {some_of(beyond)}, so llama.cpp will read them as plain text."
-    first = [written.ids["bos"]] if written.adds_bos else []
-    last = [written.ids["eos"]] if written.adds_eos else []
-    if first and not added_prefix(source.tokenizer):
+    if written.adds_bos and not added_prefix(source.tokenizer):
         yield 'llama.cpp puts the token BOS before any plain text, such as "Hello", and the source does not.'
-    elif (whole := source.tokenizer.encode("Hello")) != first + source.tokenizer.encode("Hello", False) + last:
+    elif (whole := source.tokenizer.encode("Hello")) != written.with_bos_and_eos(
+        source.tokenizer.encode("Hello", False)
+    ):
         example = json.dumps(source.tokenizer.decode(whole))
         yield f'The source reads the text "Hello" as {example}, and a GGUF can add no tokens but one BOS and one EOS.'
     if lost := [source.texts[x] for x in source.stops if x in source.texts and x not in written.stop_tokens]:

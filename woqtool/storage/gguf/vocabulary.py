@@ -1,5 +1,6 @@
 """What llama.cpp makes of a GGUF's tokenizer keys, worked out without llama.cpp, and a tokenizer made from that."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from gguf import TokenType
+from gguf.vocab import bytes_to_unicode
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from woqtool.base.errors import Unsupported
 from woqtool.storage.gguf import token_rules as rules
 from woqtool.storage.gguf.header import damaged, typed_key, typed_list
-from woqtool.storage.gguf.token_keys import BYTE_TOKENS, NAME, PREFIX, TEMPLATE
 from woqtool.storage.gguf.tokenizer import ALIASES, GEMMA4, SENTENCEPIECE, SPLITTERS
 from woqtool.tokenization.chat import apply_templates
 from woqtool.tokenization.interface import Tokens
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
     from woqtool.storage.gguf.reader import GgufFile
     from woqtool.storage.gguf.token_keys import SourceVocabulary
 
+PREFIX = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+NAME = "general.name"
+ID_KEY = re.compile(rf"{re.escape(PREFIX)}(.*)_token_id", re.DOTALL)
+BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 STARTS_WITH_BOS = (SENTENCEPIECE, "llama-bpe", "tekken")  # unless a key says otherwise
 HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
 ADDED = (*HIDDEN, TokenType.USER_DEFINED)
@@ -27,8 +34,7 @@ ADDED = (*HIDDEN, TokenType.USER_DEFINED)
 DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 OLD_ID_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
 # Byte-level BPE spells the printable bytes as themselves, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)), 0x100))
+_BYTE_OF_CHARACTER = {ord(character): byte for byte, character in bytes_to_unicode().items()}
 
 
 def bytes_of_piece(piece: str, is_byte_level: bool) -> bytes:
@@ -53,14 +59,11 @@ class Vocabulary:
             raise damaged(label, "its tokens, their types and their scores don't go together")
         self.model, self._pre = key("model", str), key("pre", str)
         self.splitter = _splitter(self.model, self._pre)
-        stated = {
-            name.removeprefix(PREFIX).removesuffix("_token_id"): typed_key(keys, name, int, label)
-            for name in keys
-            if name.startswith(PREFIX) and name.endswith("_token_id")
-        }
-        self.stated_ids = {
-            name: number for name, number in stated.items() if number is not None and 0 <= number < count
-        }
+        self.stated_ids: dict[str, int] = {}  # by NAME, the valid ids that the keys NAME_token_id give
+        for name in keys:
+            found = ID_KEY.fullmatch(name)
+            if found and (number := typed_key(keys, name, int, label)) is not None and 0 <= number < count:
+                self.stated_ids[found[1]] = number
         ids = [*DEFAULT_IDS.get(self.model, {}).items(), *self.stated_ids.items()]
         self.ids = {OLD_ID_NAMES.get(name, name): number for name, number in ids if number < count}
         adds_bos = key("add_bos_token", bool)
@@ -123,30 +126,23 @@ class Vocabulary:
 
         return list(map(piece, self.tokens, self.applied_types))
 
+    def with_bos_and_eos(self, tokens: list[int]) -> list[int]:
+        """Returns a text's tokens with the BOS and EOS that llama.cpp adds, if any."""
+        first = [self.ids["bos"]] if self.adds_bos and "bos" in self.ids else []
+        last = [self.ids["eos"]] if self.adds_eos and "eos" in self.ids else []
+        return first + tokens + last
+
     def rebuilt(self) -> "GgufTokenizer":
         """Raises Unsupported for a way of splitting that woq doesn't know."""
         backend = self._sentencepiece() if self.splitter in (SENTENCEPIECE, GEMMA4) else self._byte_level()
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    token,
-                    special=kind in HIDDEN,
-                    normalized=False,
-                    lstrip=x in self.strips_before,
-                    rstrip=x in self.strips_after,
-                )
-                for x, (token, kind) in enumerate(zip(self.tokens, self.applied_types, strict=True))
-                if kind in ADDED
-            ]
-        )
-        first = [self.ids["bos"]] if self.adds_bos and "bos" in self.ids else []
-        last = [self.ids["eos"]] if self.adds_eos and "eos" in self.ids else []
+        added = [number for number, kind in enumerate(self.applied_types) if kind in ADDED]
+        backend.add_tokens(list(map(self._added_token, added)))
 
         def encode(text: str, add_special_tokens: bool) -> list[int]:
             tokens = backend.encode(text).ids
             if self.starts_with_space and tokens and self.applied_types[tokens[0]] not in ADDED and text[0] != " ":
                 tokens = backend.encode(f"▁{text}").ids
-            return first + tokens + last if add_special_tokens else tokens
+            return self.with_bos_and_eos(tokens) if add_special_tokens else tokens
 
         return GgufTokenizer(self, encode, backend.decode)
 
@@ -159,19 +155,22 @@ class Vocabulary:
     def _numbers_of(self, texts: Iterable[str]) -> list[int]:
         return [self.numbers[text] for text in texts if text in self.numbers]
 
+    def _added_token(self, number: int) -> tokenizers.AddedToken:
+        flags = {"lstrip": number in self.strips_before, "rstrip": number in self.strips_after, "normalized": False}
+        return tokenizers.AddedToken(self.tokens[number], special=self.applied_types[number] in HIDDEN, **flags)
+
     def _byte_level(self) -> tokenizers.Tokenizer:
         found = next((key for key, name in SPLITTERS.items() if name == self.splitter), None)
         if found is None:
             raise Unsupported(f"its way of splitting text, {self.splitter}")
         steps, whole_words = found
-        splitters = tokenizers.pre_tokenizers
-        parts: list[Any] = [splitters.Digits(individual_digits=True)] if "digits" in steps else []
+        parts: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if "digits" in steps else []
         if "gpt-2" not in steps:
-            parts.append(splitters.Split(tokenizers.Regex(steps[0]), "isolated"))
-        parts.append(splitters.ByteLevel(add_prefix_space=False, use_regex="gpt-2" in steps))
+            parts.append(pre_tokenizers.Split(tokenizers.Regex(steps[0]), "isolated"))
+        parts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex="gpt-2" in steps))
         pairs = [merge.partition(" ")[::2] for merge in self.merges]
         backend = self._bpe(pairs, ignore_merges=whole_words)
-        backend.pre_tokenizer, backend.decoder = splitters.Sequence(parts), tokenizers.decoders.ByteLevel()
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(parts), decoders.ByteLevel()
         return backend
 
     def _sentencepiece(self) -> tokenizers.Tokenizer:
@@ -182,11 +181,7 @@ class Vocabulary:
             pairs = [merge.partition(" ")[::2] for merge in self.merges]
         else:
             pairs = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), 64))]
-        backend, normalizers, decoders = (
-            self._bpe(pairs, byte_fallback=True),
-            tokenizers.normalizers,
-            tokenizers.decoders,
-        )
+        backend = self._bpe(pairs, byte_fallback=True)
         prefix = [normalizers.Prepend("▁")] if self.adds_space else []
         backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
         joined = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
