@@ -148,7 +148,7 @@ def test_a_busy_hub_is_asked_again_and_then_given_up(woq, hub, monkeypatch, stat
 
 
 def test_an_adapter_on_the_hub_finds_its_base_there_and_again_offline(woq, hub, llama, monkeypatch):
-    from tests.models.test_adapters import fine_tune, lora
+    from tests.sources.test_adapters import fine_tune, lora
 
     fine_tune(llama, lora())
     tiny.edit_json(Path("adapter/adapter_config.json"), base_model_name_or_path="org/model")

@@ -13,8 +13,6 @@ from woqtool.base.errors import InputError, WoqError, nearest
 P = ParamSpec("P")
 R = TypeVar("R")
 
-TALKATIVE = ("lm_eval",)
-
 
 class ArgumentError(InputError, TypeError):
     """A call with a wrong keyword, or with a value of the wrong type."""
@@ -32,7 +30,7 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
         except TypeError as error:
             raise ArgumentError(f"{function.__qualname__}: {error}. Its options are given by keyword.") from None
         try:
-            with _libraries_quiet():
+            with _lm_eval_quiet():
                 return function(*args, **kwargs)
         except WoqError:
             raise
@@ -65,13 +63,14 @@ def _wrong_type(function: Callable[..., Any], arguments: Mapping[str, Any]) -> s
 
 
 @contextmanager
-def _libraries_quiet() -> Iterator[None]:
-    """Unless the program has given their loggers a level itself."""
-    loggers = [logger for logger in map(logging.getLogger, TALKATIVE) if logger.level == logging.NOTSET]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
+def _lm_eval_quiet() -> Iterator[None]:
+    """Hides lm-eval's warnings, unless the calling program has set a level for its logger."""
+    logger = logging.getLogger("lm_eval")
+    if logger.level != logging.NOTSET:
+        yield
+        return
+    logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        for logger in loggers:
-            logger.setLevel(logging.NOTSET)
+        logger.setLevel(logging.NOTSET)

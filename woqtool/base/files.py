@@ -1,6 +1,7 @@
 """Writing files so that a failure loses nothing, and noticing when one changes under a job."""
 
 import glob
+import hashlib
 import itertools
 import os
 import re
@@ -30,11 +31,8 @@ def file_state(path: Path) -> tuple[int, ...] | None:
 
 
 def file_digest(path: Path) -> str:
-    total = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while piece := file.read(1 << 24):
-            total.update(piece)
-    return total.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 class Watch:
@@ -103,7 +101,7 @@ def sync(file: Path) -> None:
 
 
 @contextmanager
-def atomic_path(path: Path, may_replace: Callable[[], bool] = lambda: True) -> Iterator[Path]:
+def atomic_path(path: Path, may_replace: Callable[[], bool]) -> Iterator[Path]:
     """Yields where to make a file. `path` appears whole or not at all, and an older one survives until then.
     `may_replace` is asked at the end, since something may have been put there meanwhile."""
     with partial_path(path) as partial:

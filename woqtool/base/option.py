@@ -76,8 +76,10 @@ def texts(metavar: str) -> Values:
 
 
 def _read_size(value: Any) -> Any:
-    size = parse_bytes(value.strip() + "b" * value.strip().isdecimal()) if isinstance(value, str) else value
-    return int(size) if isinstance(size, float) and math.isfinite(size) and size >= 1 else size or value
+    size = value
+    if isinstance(value, str):
+        size = parse_bytes(f"{value.strip()} B" if value.strip().isdecimal() else value) or value
+    return int(size) if isinstance(size, float) and 1 <= size < math.inf else size
 
 
 SIZE = Values(

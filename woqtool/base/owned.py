@@ -49,7 +49,8 @@ class OwnedFiles:
 
     def conflict(self, names: Iterable[str]) -> str | None:
         """Says why writing these files would lose something, or returns None if it wouldn't."""
-        (owner, digests), unchanged = self._read(), self.unchanged()
+        owner, digests = self._read()
+        unchanged = self.unchanged()
         for name in names:
             path = self.folder / name
             if name in unchanged or not os.path.lexists(path) or _is_empty_file(path):
@@ -98,10 +99,10 @@ class OwnedFiles:
                 raise ChangedError(f"{reason}, and is kept. woq's result is in {instead}.")
             self._move_in(staged, made, earlier)
 
-    def _move_in(self, staged: Path, made: Mapping[str, list[str]], earlier: list[str]) -> None:
+    def _move_in(self, staged: Path, made: dict[str, list[str]], earlier: list[str]) -> None:
         """The record lists both versions during the move, so that a run that is killed leaves no file disowned."""
         known = self._read()[1]
-        self._write({**made} | {name: known[name] + made.get(name, []) for name in earlier}, self.record)
+        self._write(made | {name: known[name] + made.get(name, []) for name in earlier}, self.record)
         for name in made:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(self.folder / name)

@@ -1,7 +1,6 @@
 """Values as text, for people and for programs."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -58,7 +57,8 @@ def parse_bytes(text: str) -> float | None:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)", text.strip().lower())
     if not found:
         return None
-    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    number, prefix, is_binary = found.groups()
+    return float(number) * (1024 if is_binary else 1000) ** (None, "k", "m", "g", "t").index(prefix)
 
 
 def human_seconds(seconds: float) -> str:
@@ -94,15 +94,8 @@ def parse_json(data: bytes, label: str) -> dict[str, Any]:
 
 def to_json(value: Any, indent: int | None = 2) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)
 
 
 def describe_runtime(runtime: Mapping[str, Any]) -> str:

@@ -72,7 +72,10 @@ def gemm(
     from woqtool.bench.gemm import Cases, run
 
     report = run(Cases(shapes, _values(rows), settings, runtimes, repeats, peers))
-    print_json(report) if json else _print_gemm(report)
+    if json:
+        print_json(report)
+    else:
+        _print_gemm(report)
 
 
 @app.command()
@@ -128,31 +131,19 @@ def _print_gemm(report: dict[str, Any]) -> None:
     )
     say()
     names = list(dict.fromkeys(name for result in report["results"] for name in result["speedup_over"]))
-    print_table(
+    headings = ("K x N", "Weights", "Compute", "M", "Gop/s", "Of limit", "GB/s", "Of limit")
+    rows = (
         (
-            "K x N",
-            "Weights",
-            "Compute",
-            "M",
-            "Gop/s",
-            "Of limit",
-            "GB/s",
-            "Of limit",
-            *(f"vs {name}" for name in names),
-        ),
-        (
-            (
-                f"{r['k']}x{r['n']}",
-                f"int{r['bits']} {r['scheme']} g{r['group_size']}",
-                r["compute"] if r["device"] == "cpu" else f"{r['compute']} on {r['device']}",
-                r["m"],
-                f"{r['ops_per_s'] / 1e9:,.0f}",
-                _share(r["share_of_arithmetic"]),
-                f"{r['bytes_per_s'] / 1e9:.1f}" if r["m"] <= STREAMED_ROWS else "",
-                _share(r["share_of_bandwidth"]),
-                *(f"{r['speedup_over'][name]:.2f}x" if name in r["speedup_over"] else "" for name in names),
-            )
-            for r in report["results"]
-        ),
-        text_columns=3,
+            f"{r['k']}x{r['n']}",
+            f"int{r['bits']} {r['scheme']} g{r['group_size']}",
+            r["compute"] if r["device"] == "cpu" else f"{r['compute']} on {r['device']}",
+            r["m"],
+            f"{r['ops_per_s'] / 1e9:,.0f}",
+            _share(r["share_of_arithmetic"]),
+            f"{r['bytes_per_s'] / 1e9:.1f}" if r["m"] <= STREAMED_ROWS else "",
+            _share(r["share_of_bandwidth"]),
+            *(f"{r['speedup_over'][name]:.2f}x" if name in r["speedup_over"] else "" for name in names),
+        )
+        for r in report["results"]
     )
+    print_table((*headings, *(f"vs {name}" for name in names)), rows, text_columns=3)

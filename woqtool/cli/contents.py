@@ -54,22 +54,13 @@ def print_layers(summary: dict[str, Any], every: bool) -> None:
         scheme = layer.get("type") or f"int{layer['bits']} {layer['scheme']}"
         scheme += ", act-order" if layer.get("permuted") else ""
         shape = "x".join(map(str, layer["shape"]))
-        groups[name if every else _pattern(name), shape, scheme, layer.get("group_size", ""), layer["method"]].append(
-            layer
-        )
-    print_table(
-        ("Layer", "Shape", "Scheme", "Group", "Method", "Count", "Bits", "Size"),
-        (
-            (
-                *key,
-                len(layers),
-                f"{layers[0]['bits_per_weight']:.2f}",
-                human_bytes(len(layers) * layers[0]["bytes"]),
-            )
-            for key, layers in groups.items()
-        ),
-        text_columns=3,
+        key = name if every else _pattern(name), shape, scheme, layer.get("group_size", ""), layer["method"]
+        groups[key].append(layer)
+    rows = (
+        (*key, len(layers), f"{layers[0]['bits_per_weight']:.2f}", human_bytes(len(layers) * layers[0]["bytes"]))
+        for key, layers in groups.items()
     )
+    print_table(("Layer", "Shape", "Scheme", "Group", "Method", "Count", "Bits", "Size"), rows, text_columns=3)
 
 
 def print_exports(exports: dict[str, dict[str, Any]]) -> None:

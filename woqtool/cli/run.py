@@ -50,7 +50,8 @@ def _check(path: Path, update_lock: bool, allow_code: bool, ray: str | None, jso
 
     planned = Run(path, update_lock, allow_code)
     with planned.on_cluster(ray):
-        names, missing = [variant.name for variant in planned.recipe.variants], planned.missing()
+        missing = planned.missing()
+    names = [variant.name for variant in planned.recipe.variants]
     if json:
         print_json({"valid": True, "variants": [{"name": name} for name in names], "missing": missing})
         return
@@ -82,7 +83,10 @@ def _print_report(report: "RunReport") -> None:
     for variant in report.variants:
         say(f"{variant.name}: {variant.verdict}", STYLES[variant.verdict])
         for part in tables.details(variant, report.baseline["name"], examples=shows_text and not variant.passed):
-            say(part) if isinstance(part, str) else show(part)
+            if isinstance(part, str):
+                say(part)
+            else:
+                show(part)
         say()
     show(tables.overview(report))
     say()

@@ -111,8 +111,10 @@ def _structured_records(path: Path) -> list[Record]:
 def _json_values(text: str, path: Path) -> list[Any]:
     """One after another, on one line each or on several."""
     values: list[Any] = []
-    decoder, position = json.JSONDecoder(parse_float=Number), 0
-    while (position := _after_spaces(text, position)) < len(text):
+    decoder = json.JSONDecoder(parse_float=Number)
+    end = 0
+    while found := NOT_A_SPACE.search(text, end):
+        position = found.start()
         try:
             value, end = decoder.raw_decode(text, position)
             if "\\ud" in text[position:end].lower():  # half a surrogate pair would crash a tokenizer
@@ -125,13 +127,7 @@ def _json_values(text: str, path: Path) -> list[Any]:
                 "Write one object a line, or one array of objects."
             ) from error
         values.append(value)
-        position = end
     return values
-
-
-def _after_spaces(text: str, position: int) -> int:
-    found = NOT_A_SPACE.search(text, position)
-    return found.start() if found else len(text)
 
 
 def _table_records(text: str, usual_delimiter: str, path: Path) -> list[Record]:

@@ -61,7 +61,8 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
         return Conversation(_with_system(system, messages), tools)
     if isinstance(fields.get("text"), str):
         return fields["text"]
-    asked, answers = next((name for name in QUESTION_FIELDS if name in fields), None), _values(fields, ANSWER_FIELDS)
+    asked = next((name for name in QUESTION_FIELDS if name in fields), None)
+    answers = _values(fields, ANSWER_FIELDS)
     if answers and (asked or isinstance(answers[0], list)):
         question = _text(fields.get(str(asked), []))
         if isinstance(question, str):

@@ -6,7 +6,7 @@ the data spells is read as text, as `woq serve` reads it.
 """
 
 from collections.abc import Iterator
-from importlib import resources
+from contextlib import suppress
 from itertools import islice
 from os.path import commonprefix
 from pathlib import Path
@@ -19,7 +19,7 @@ from woqtool.data.records import Conversation, has_question, read_record
 from woqtool.engines.interface import Engine
 from woqtool.evaluation.divergence import Passage, Reference
 from woqtool.evaluation.scores import RECORD_CHARACTERS
-from woqtool.tokenization.chat import Message, render_chat
+from woqtool.tokenization.chat import Message, render_chat, text_of
 from woqtool.tokenization.chat_format import RecordedChats
 from woqtool.tokenization.interface import Tokenizer
 
@@ -38,8 +38,8 @@ Turn = dict[str, Any]  # the `messages` so far, the `tools`, and the assistant's
 
 def read(path: Path | None, limit: int | None) -> list[Turn]:
     """The prompts that ship with woq are model-written."""
-    with resources.as_file(resources.files(__package__).joinpath("chat_prompts.jsonl")) as default:
-        turns = list(islice(_turns(path or default), min(limit or MAX_TURNS + 1, MAX_TURNS + 1)))
+    most = min(limit, MAX_TURNS + 1) if limit else MAX_TURNS + 1
+    turns = list(islice(_turns(path or Path(__file__).with_name("chat_prompts.jsonl")), most))
     if not 0 < len(turns) <= MAX_TURNS:
         raise InputError(f"{TASK} takes from 1 to {MAX_TURNS:,} turns. Give other data, or a lower --limit.")
     return turns
@@ -62,11 +62,12 @@ def _turns(path: Path) -> Iterator[Turn]:
         messages, tools = found.messages, found.tools or None
         for place, message in enumerate(messages):
             if place and message["role"] == "assistant":
-                if not _words(message).strip() and not message.get("tool_calls"):
-                    raise InputError(
-                        f"Record {number} of {path} has an assistant's turn with neither text nor tool calls, so "
-                        f"{TASK} has nothing to score there. Fill in that turn, or remove it."
-                    )
+                with suppress(ValueError, TypeError):  # `_render` reports content that isn't text.
+                    if not text_of(message["content"]).strip() and not message.get("tool_calls"):
+                        raise InputError(
+                            f"Record {number} of {path} has an assistant's turn with neither text nor tool calls, so "
+                            f"{TASK} has nothing to score there. Fill in that turn, or remove it."
+                        )
                 yield {"messages": messages[:place], "tools": tools, "reply": message}
         if messages and messages[-1]["role"] != "assistant":
             yield {"messages": messages, "tools": tools, "reply": None}
@@ -75,10 +76,11 @@ def _turns(path: Path) -> Iterator[Turn]:
 def passages(
     turns: list[Turn], reference: Reference, tokenizer: Tokenizer, settings: "EvalSettings", context: int | None
 ) -> list[Passage]:
-    engine, places = reference.engine, settings.places(TASK, len(turns))
+    engine = reference.engine
+    places = settings.places(TASK, len(turns))
     turns = [turns[place] for place in places]
     context = context or min(CONTEXT, engine.max_context or CONTEXT)
-    variables, most = settings.template_variables(), min(ANSWER_TOKENS, context // 2)
+    variables = settings.template_variables()
     parsed = [prompt_tokens(engine.tokenizer, turn, variables) for turn in turns]
     chats = RecordedChats(engine.tokenizer, engine.stop_tokens)
 
@@ -86,13 +88,9 @@ def passages(
         return _render(engine.tokenizer, messages, tools=tools, add_generation_prompt=True, **variables)
 
     prompts = [chats.escaped_tokens(write, x["messages"], x["tools"]) or y for x, y in zip(turns, parsed, strict=True)]
-    open_ended = [prompt[most - context :] for prompt, turn in zip(prompts, turns, strict=True) if not turn["reply"]]
-    written: list[list[int]] = []
-    with progress("The float model's answers", len(open_ended)) as advance:
-        for start in range(0, len(open_ended), ANSWERS_AT_ONCE):
-            written += reference.answers(batch := open_ended[start : start + ANSWERS_AT_ONCE], most)
-            advance(len(batch))
-    made, answers = [], iter(written)
+    open_ended = [prompt for prompt, turn in zip(prompts, turns, strict=True) if not turn["reply"]]
+    answers = iter(_float_answers(reference, open_ended, context))
+    made = []
     for place, turn, prompt, unescaped in zip(places, turns, prompts, parsed, strict=True):
         answer = _reply_tokens(engine, chats, turn, variables) if turn["reply"] else next(answers)
         answer = answer[: max(context - len(prompt), context // 2)]
@@ -107,6 +105,18 @@ def passages(
         own, prompt = (prompt, prompt) if own == unescaped else (own, unescaped)
         made.append(Passage((own + answer[:-1])[-context:], (prompt + answer[:-1])[-context:], len(answer), record))
     return made
+
+
+def _float_answers(reference: Reference, prompts: list[list[int]], context: int) -> list[list[int]]:
+    """Returns the float model's greedy answers. A prompt loses its start if it leaves no room for the answer."""
+    most = min(ANSWER_TOKENS, context // 2)
+    answers = []
+    with progress("The float model's answers", len(prompts)) as advance:
+        for start in range(0, len(prompts), ANSWERS_AT_ONCE):
+            batch = [prompt[most - context :] for prompt in prompts[start : start + ANSWERS_AT_ONCE]]
+            answers += reference.answers(batch, most)
+            advance(len(batch))
+    return answers
 
 
 def prompt_tokens(tokenizer: Tokenizer, turn: Turn, variables: dict[str, Any]) -> list[int]:
@@ -150,17 +160,9 @@ def _reply_text(tokenizer: Tokenizer, turn: Turn, options: dict[str, Any]) -> st
         return after.removeprefix(before)
     # Some templates open a new turn differently from a finished one, for instance with an empty thought.
     if not reply.get("tool_calls"):
-        return _words(reply)
+        return text_of(reply["content"])
     opening = ending_with({"role": "assistant", "content": PLACEHOLDER}).rpartition(PLACEHOLDER)[0]
     return after[len(commonprefix([opening, after])) :]  # noqa: RUF071 (these are texts, not paths)
-
-
-def _words(message: Message) -> str:
-    """A message's content, which is a text or a list of parts."""
-    content = message["content"]
-    if not isinstance(content, list):
-        return str(content)
-    return "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
 
 
 def _render(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> str:

@@ -1,6 +1,5 @@
 """The task `fidelity`: divergence from the float model at every position of a text."""
 
-from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ MAX_CHARACTERS = 16 * MAX_TOKENS  # no text is so long and yet within that
 
 
 def default_text() -> str:
-    return resources.files(__package__).joinpath("fidelity.txt").read_text(encoding="utf-8")
+    return Path(__file__).with_name("fidelity.txt").read_text(encoding="utf-8")
 
 
 def read(path: Path | None, limit: int | None) -> str:

@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 from huggingface_hub import constants as hub_constants
 from lm_eval import evaluator
+from tqdm import tqdm
 
 from woqtool.base.errors import InputError, MachineError, WoqError, first_line
 from woqtool.base.option import as_tuple
@@ -79,10 +80,7 @@ class HarnessTask:
             fixed = task.get_config("num_fewshot")
             if settings.num_fewshot and fixed == 0:
                 raise InputError(f"{task.task_name} is defined as zero-shot. Leave out --num-fewshot.")
-            task.set_config(
-                key="num_fewshot",
-                value=(fixed or 0) if settings.num_fewshot is None else settings.num_fewshot,
-            )
+            task.set_config("num_fewshot", (fixed or 0) if settings.num_fewshot is None else settings.num_fewshot)
 
     def digest(self) -> str:
         """Of the records that are scored or shown as examples, wherever they came from."""
@@ -212,8 +210,6 @@ def _labels_checked(task: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """lm-eval prints to standard output, draws bars of its own, and forks to bootstrap."""
-    from tqdm import tqdm
-
     start = tqdm.__init__
 
     def start_disabled(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -301,7 +297,5 @@ def _as_samples(per_passage: list[Any], reported: float) -> Samples | None:
         forms = [Samples(totals, weights, exponential=True), Samples(totals / math.log(2), weights)]
     else:
         return None
-    return next(
-        (form for form in forms if form.weights.sum() and math.isclose(form.value, reported, rel_tol=1e-9)),
-        None,
-    )
+    matches = (form for form in forms if form.weights.sum() and math.isclose(form.value, reported, rel_tol=1e-9))
+    return next(matches, None)

@@ -24,7 +24,7 @@ class Comparison:
     lost: int | None = None  # answers that turned wrong
 
 
-def t_quantile(degrees_of_freedom: int, confidence: float = CONFIDENCE) -> float:
+def t_quantile(degrees_of_freedom: int, confidence: float) -> float:
     return float(stdtrit(degrees_of_freedom, (1 + confidence) / 2))
 
 

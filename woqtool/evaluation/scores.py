@@ -119,16 +119,16 @@ class TaskScores:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "TaskScores":
-        def revive(kind: Any, fields: dict[str, Any] | None) -> Any:
-            return fields and kind(
-                **{k: np.array(v, np.float64) if isinstance(v, list) else v for k, v in fields.items()}
-            )
+        def with_arrays(kind: Any, fields: dict[str, Any] | None) -> Any:
+            if fields is None:
+                return None
+            return kind(**{k: np.array(v, np.float64) if isinstance(v, list) else v for k, v in fields.items()})
 
         metrics = {
-            name: Metric(**m | {"samples": revive(Samples, m["samples"]), "tail": revive(Tail, m["tail"])})
+            name: Metric(**m | {"samples": with_arrays(Samples, m["samples"]), "tail": with_arrays(Tail, m["tail"])})
             for name, m in data["metrics"].items()
         }
-        return cls(data["passages"], metrics, data["records"], data["tokens"], data["longest"], data["datasets"])
+        return cls(**data | {"metrics": metrics})
 
 
 def exp(value: float) -> float:

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -23,7 +22,7 @@ IN_EVERY_REPOSITORY = ".gitattributes"
 BUSY = (429, 500, 502, 503, 504)
 
 
-def patiently(ask: Callable[[], T]) -> T:
+def _with_retries(ask: Callable[[], T]) -> T:
     """If the Hub is busy, asks again once huggingface_hub's own back-off has got an answer."""
     try:
         return ask()
@@ -65,8 +64,7 @@ class Repository(ModelFiles):
 
     def path(self, name: str) -> Path:
         if not self.is_local(name):
-            with _hub_errors(self.label):
-                self._keep(name, patiently(lambda: hub.hf_hub_download(self.label, name, revision=self.commit)))
+            self._keep(name, _ask(self.label, partial(hub.hf_hub_download, self.label, name, revision=self.commit)))
         return self._paths[name]
 
     def is_local(self, name: str) -> bool:
@@ -98,8 +96,7 @@ class _RemoteFile(io.RawIOBase):
         self._repository = repository
         self._url = hub.hf_hub_url(repository, name, revision=commit)
         self._position = 0
-        with _hub_errors(repository):
-            self._size = patiently(lambda: hub.get_hf_file_metadata(self._url, timeout=TIMEOUT_SECONDS)).size or 0
+        self._size = _ask(repository, partial(hub.get_hf_file_metadata, self._url, timeout=TIMEOUT_SECONDS)).size or 0
 
     def readable(self) -> bool:
         return True
@@ -115,8 +112,7 @@ class _RemoteFile(io.RawIOBase):
         end = min(self._position + len(buffer), self._size)
         if end <= self._position:
             return 0
-        with _hub_errors(self._repository):
-            data = patiently(lambda: self._read_range(self._position, end))
+        data = _ask(self._repository, partial(self._read_range, self._position, end))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -133,10 +129,10 @@ class _RemoteFile(io.RawIOBase):
             return response.read()
 
 
-@contextmanager
-def _hub_errors(repository: str) -> Iterator[None]:
+def _ask(repository: str, request: Callable[[], T]) -> T:
+    """Makes a request about a model's repository, and turns a failure into an error that names the way out."""
     try:
-        yield
+        return _with_retries(request)
     except hub_errors.GatedRepoError as error:  # before its parent, RepositoryNotFoundError
         raise InputError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
@@ -161,13 +157,12 @@ def locate_on_hub(repository: str, revision: str | None) -> ModelFiles:
     cached = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in markers)
     snapshot = next((Path(path).parent for path in cached if isinstance(path, str)), None)
     try:
-        with _hub_errors(repository):
-            info = patiently(lambda: hub.model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS))
-            names = dict.fromkeys(file.rfilename for file in info.siblings or ()).keys()  # in the Hub's order
-            if snapshot is None or snapshot.name != info.sha:
-                # This records the revision, for offline use.
-                for name in names & {CONFIG, ADAPTER_CONFIG} or names & {IN_EVERY_REPOSITORY}:
-                    patiently(partial(hub.hf_hub_download, repository, name, revision=revision))
+        info = _ask(repository, partial(hub.model_info, repository, revision=revision, timeout=TIMEOUT_SECONDS))
+        names = dict.fromkeys(file.rfilename for file in info.siblings or ()).keys()  # in the Hub's order
+        if snapshot is None or snapshot.name != info.sha:
+            # Downloading a small file records the revision's commit in the cache, for offline use.
+            for name in names & {CONFIG, ADAPTER_CONFIG} or names & {IN_EVERY_REPOSITORY}:
+                _ask(repository, partial(hub.hf_hub_download, repository, name, revision=revision))
     except MachineError:
         if snapshot is None:
             if hub.is_offline_mode():
@@ -184,7 +179,7 @@ def locate_on_hub(repository: str, revision: str | None) -> ModelFiles:
 
 def dataset_info(dataset: str, timeout: float = TIMEOUT_SECONDS / 2) -> Any:
     """Left to itself, `datasets` tries an unreachable Hub for minutes. So this is asked first."""
-    return patiently(lambda: hub.dataset_info(dataset, timeout=timeout))
+    return _with_retries(lambda: hub.dataset_info(dataset, timeout=timeout))
 
 
 def dataset_commit(dataset: str) -> str | None:

@@ -87,11 +87,9 @@ class ModelFiles(ABC):
     @cached_property
     def small_files(self) -> Mapping[str, bytes]:
         if CONFIG not in self.names:
-            raise (
-                self._no_weights()
-                if not self.has_weights
-                else InputError(f"{self.label} has no {CONFIG}. Give a model saved by transformers' save_pretrained.")
-            )
+            if not self.has_weights:
+                raise self._no_weights()
+            raise InputError(f"{self.label} has no {CONFIG}. Give a model saved by transformers' save_pretrained.")
         return {name: self.read(name) for name in matching(self.names, SMALL_FILES) if FILE_NAME.fullmatch(name)}
 
     def undeclared(self) -> tuple[dict[str, bytes], dict[str, Any]]:

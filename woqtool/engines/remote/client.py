@@ -25,7 +25,7 @@ TIMEOUT_SECONDS = 120
 WAITS = (0.5, 1, 2, 4, 8)  # seconds before each further attempt, unless the server asks for more
 LONGEST_WAIT = 60
 MAX_REPLY_BYTES = 256_000_000
-PASSING = (408, 429, 500, 502, 503, 504, 529)
+RETRIED_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 
 
 class Refused(InputError):
@@ -63,7 +63,8 @@ def _proxies(url: str, key: str) -> dict[str, str]:
 
     A proxy only tunnels HTTPS, but it reads plain HTTP, and so it would see the key.
     """
-    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    parts = urlsplit(url)
+    proxies = urllib.request.getproxies()
     if _is_loopback(str(parts.hostname)) or urllib.request.proxy_bypass(parts.netloc):
         return {}
     if key and parts.scheme == "http" and "http" in proxies:
@@ -103,7 +104,7 @@ class Client:
                     raise InputError(f"{self.url} refuses the key ({cause}). Correct {KEY_VARIABLE}.") from None
                 if error.code in (401, 403):
                     raise InputError(f"{self.url} asks for a key ({cause}). {self._key_advice}") from None
-                if error.code not in PASSING:
+                if error.code not in RETRIED_STATUSES:
                     refusal = Refused(f"{self.url}{route} answers {cause}. Check the URL and --served-name.")
                     refusal.cause = cause
                     raise refusal from None
@@ -120,7 +121,8 @@ class Client:
     def ask_once(self, url: str, body: Mapping[str, Any] | None) -> Any:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
-        deadline, data = time.monotonic() + self._timeout, bytearray()
+        deadline = time.monotonic() + self._timeout
+        data = bytearray()
         with self._opener.open(request, timeout=self._timeout) as response:
             while piece := response.read1(1 << 20):
                 data += piece

@@ -97,7 +97,7 @@ class RemoteEngine(OutsideEngine):
     def logits(self, hidden: NDArray[Any]) -> NDArray[np.float32]:
         """Log-probabilities, which are minus infinity for all but the likeliest tokens."""
         wanted = list(spans(hidden))
-        found = _at_once(self._predictions, [(*tokens, tokens[-1]) for tokens, _ in wanted])
+        found = _concurrently(self._predictions, [(*tokens, tokens[-1]) for tokens, _ in wanted])
         predictions = [own[position] for own, (_, rows) in zip(found, wanted, strict=True) for position in rows]
         out = np.full((len(hidden), self.vocabulary), -np.inf, np.float32)
         for row, prediction in zip(out, predictions, strict=True):
@@ -119,7 +119,7 @@ class RemoteEngine(OutsideEngine):
             for sequence, position, token in asked
         ]
         distinct = list(dict.fromkeys(prompts))
-        found = dict(zip(distinct, _at_once(self._predictions, distinct), strict=True))
+        found = dict(zip(distinct, _concurrently(self._predictions, distinct), strict=True))
         chosen = [found[prompt][position] for prompt, (_, position, _) in zip(prompts, asked, strict=True)]
         is_best = [one.log_probability >= max(one.top.values()) for one in chosen]
         return np.array([one.log_probability for one in chosen], np.float32), np.where(is_best, tokens, -1)
@@ -136,7 +136,7 @@ class RemoteEngine(OutsideEngine):
             ends = (count for count in range(1, len(tokens)) if decoding.done(place, tokens[:count]))
             return tokens[: next(ends, None)]
 
-        return _at_once(write, range(len(prompts)))
+        return _concurrently(write, range(len(prompts)))
 
     def _accepted_fields(self, sampling: Sampling) -> dict[str, Any]:
         """Finds the fullest way of stating these settings that the server takes."""
@@ -239,7 +239,7 @@ def _read_predictions(length: int, reply: Mapping[str, Any]) -> list[Prediction]
     return predictions
 
 
-def _at_once(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def _concurrently(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     threads = ThreadPoolExecutor(AT_ONCE)
     try:
         return list(threads.map(work, items))
