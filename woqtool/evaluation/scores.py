@@ -128,7 +128,7 @@ class TaskScores:
             name: Metric(**m | {"samples": with_arrays(Samples, m["samples"]), "tail": with_arrays(Tail, m["tail"])})
             for name, m in data["metrics"].items()
         }
-        return cls(**data | {"metrics": metrics})
+        return cls(data["passages"], metrics, data["records"], data["tokens"], data["longest"], data["datasets"])
 
 
 def exp(value: float) -> float:
