@@ -33,7 +33,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """They are imported when they are first used, so that `import woqtool` is quick."""
+    """Imports a public name when it is first used, so that `import woqtool` is quick."""
     if name in __all__:
         module = "engines.generation" if name in ("Generation", "Generator") else "api"
         return getattr(import_module(f"woqtool.{module}"), name)

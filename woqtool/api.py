@@ -76,7 +76,7 @@ def import_checkpoint(
 @public
 @with_keywords(select(RuntimeOptions, "compute", "isa", "threads"))
 def load(path: str | Path = DEFAULT_PATH, **options: Any) -> Any:
-    """A transformers model whose linears run on woq's kernels, for inference on the CPU.
+    """Returns a transformers model whose linear layers run on woq's kernels, for inference on the CPU.
 
     `threads` is for those kernels; torch keeps its own setting. The tokenizer is `model.tokenizer`, if the
     checkpoint has one.
@@ -111,7 +111,7 @@ def evaluate(
 ) -> Evaluation:
     """Scores a checkpoint, a GGUF, a model's folder or Hub id, or a server's URL.
 
-    `data` is a file for the one task, or a file for each by name.
+    `data` is a file if there is one task, or else a mapping from task names to files.
     """
     names = as_tuple(tasks)
     if isinstance(data, Mapping):
@@ -136,8 +136,10 @@ def run_recipe(
     allow_code: bool = False,
     ray: str | None = None,
 ) -> RunReport:
-    """Runs a recipe, and writes its reports to the folder `out` if one is given. A failed gate is no exception:
-    look at the result's `passed`. `ray` is a cluster's address."""
+    """Runs a recipe, and writes its reports to the folder `out` if one is given.
+
+    A failed gate raises no exception: check the result's `passed`. `ray` is the address of a Ray cluster.
+    """
     from woqtool.gate.reports import folder
     from woqtool.gate.runner import Run
 

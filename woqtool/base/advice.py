@@ -1,4 +1,4 @@
-"""What to do with a model that another program has quantized, when it is given where woq wants something else."""
+"""Errors and advice for an already quantized model that is given where woq needs a float model or a checkpoint."""
 
 import shlex
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ def gguf_refusal(label: str) -> InputError:
 
 
 def take_declaration(config: dict[str, Any]) -> dict[str, Any]:
-    """Takes out of a config what it says of its own quantization. Empty for a float model."""
+    """Removes the quantization settings from a model's config and returns them. They are empty for a float model."""
     owners = [owner for owner in (config, config.get("text_config")) if isinstance(owner, dict)]
     keys = ("quantization_config", "compression_config", "quantization")
     found = [owner.pop(key, None) for owner in owners for key in keys]
@@ -31,7 +31,8 @@ def _groups(declared: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def has_integers(declared: Mapping[str, Any]) -> bool:
-    """Whether it is scored as it is. Narrow floats are decoded, and stand for a float model."""
+    """Whether the config declares integer weights. Such a model is scored as a quantized one, whereas narrow floats
+    such as FP8 are decoded and treated as a float model."""
     weights = [group.get("weights") for group in _groups(declared)]
     is_compressed = declared.get("quant_method") == "compressed-tensors" and bool(weights)
     return is_importable(declared) or (
@@ -40,6 +41,7 @@ def has_integers(declared: Mapping[str, Any]) -> bool:
 
 
 def is_importable(declared: Mapping[str, Any]) -> bool:
+    """Whether `woq import` reads the format that the config declares."""
     method, groups = str(declared.get("quant_method")).lower(), _groups(declared)
     if method != "compressed-tensors":
         return method in ("gptq", "awq", "auto-round")
@@ -60,7 +62,7 @@ def quantized_refusal(label: str, declared: Mapping[str, Any]) -> InputError:
 
 
 def how_to_make_checkpoint(folder: Path) -> str:
-    """The command that makes a checkpoint of the model in a folder."""
+    """Returns the command that makes a checkpoint of the model in a folder."""
     command = "quantize"
     with suppress(OSError, InputError):
         if is_importable(take_declaration(parse_json((folder / "config.json").read_bytes(), ""))):

@@ -1,4 +1,4 @@
-"""Finished work, by content. Every key includes the build, so that no change is ever served an old result."""
+"""A cache of finished work, keyed by its inputs. Every key includes the build, so new code gets no stale result."""
 
 import functools
 import json
@@ -39,7 +39,7 @@ LIBRARIES = (
 )
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work|unfinished)")
 PARTIAL_NAME = re.compile(rf"\.({ENTRY_NAME.pattern})(\.[0-9a-f-]+)?\.partial")
-# Interrupted calibration is hours of work, and may be larger than the cap. It is outside the cap, and goes by age.
+# An interrupted calibration is hours of work and may exceed the size cap, so it is exempt and expires by age instead.
 UNFINISHED = ".unfinished"
 UNFINISHED_SECONDS = 30 * 86400
 
@@ -50,22 +50,23 @@ def folder_digest(folder: Path) -> str:
 
 
 def small_file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
-    """A model's fingerprint leaves out its chat template and generation settings, which move some results."""
+    """Returns each file's digest. A model's fingerprint omits its chat template and generation settings, so results
+    that depend on those files are keyed by these digests too."""
     return {name: xxhash.xxh3_64_hexdigest(data) for name, data in files.items()}
 
 
 @functools.cache
 def build_id() -> str:
-    """Our Python, our compiled kernels, and the libraries that have a hand in a file or a score."""
+    """Returns a digest of woq's Python, its kernels, and the versions of libraries that affect a file or a score."""
     parts = [folder_digest(Path(woqtool.__file__).parent), file_digest(Path(_native.__file__))]
     return xxhash.xxh3_64_hexdigest(repr([*parts, *map(metadata.version, LIBRARIES)]).encode())
 
 
 class Cache:
-    """Runs may share it: an entry is locked while it is made or used, and appears whole or not at all."""
+    """A cache that concurrent runs may share. An entry is locked while it is made or used, and appears atomically."""
 
     def __init__(self, require_unchanged: Callable[[], None] = lambda: None) -> None:
-        """`require_unchanged` is called before a value is stored, and raises if its inputs are not those of its key."""
+        """`require_unchanged` is called before a value is stored, and raises if the value's inputs have changed."""
         self.require_unchanged = require_unchanged
         self.folder = (
             Path(os.environ.get("WOQ_CACHE_DIR") or platformdirs.user_cache_dir("woq")).expanduser() / "entries"
@@ -83,7 +84,7 @@ class Cache:
 
     @contextmanager
     def entry(self, key: object, suffix: str) -> Iterator[Path]:
-        """The entry's path, which exists only if the work has been done."""
+        """Locks an entry and yields its path, which exists only if the work has been done."""
         path = self._path(key, suffix)
         lock = _lock_of(path)
         try:
@@ -99,7 +100,7 @@ class Cache:
             lock.release()
 
     def value(self, key: object, make: Callable[[], Any]) -> Any:
-        """A JSON value, made if it is absent or damaged."""
+        """Returns the cached JSON value, and calls `make` for it first if the entry is absent or damaged."""
         with self.entry(key, ".json") as path:
             if (data := checksummed.read(path)) is None:
                 data = json.dumps(make()).encode()
@@ -117,7 +118,7 @@ class Cache:
 
     @contextmanager
     def pinned(self, key: object, suffix: str) -> Iterator[Path]:
-        """The entry's path, which no run trims meanwhile. Unlike `entry`, it keeps nobody else out."""
+        """Yields an entry's path, and keeps `trim` from removing it. Unlike `entry`, this blocks no other run."""
         path = self._path(key, suffix)
         pin = filelock.FileLock(path.with_name(f"{path.name}.{secrets.token_hex(8)}.pin"), thread_local=False)
         Path(_lock_of(path).lock_file).touch()
@@ -129,7 +130,7 @@ class Cache:
 
     @contextmanager
     def scratch(self, key: object) -> Iterator[Path]:
-        """A folder that is removed afterwards, or by `trim` if the process is killed."""
+        """Yields a folder that is removed afterwards, or by a later `trim` if the process is killed."""
         with self.entry(key, ".work") as folder:
             folder.mkdir(exist_ok=True)
             try:
@@ -141,8 +142,8 @@ class Cache:
         return sum(map(size_of, self.folder.glob(f"*{UNFINISHED}")))
 
     def trim(self) -> None:
-        """Drops entries until the rest fit the cap: the large ones first, since scores cost most by the byte, and
-        among those the least recently used."""
+        """Removes entries until the rest fit the cap, the least recently used first. JSON entries go last, since scores
+        cost the most to compute for each byte."""
         entries = []
         for path in self.folder.iterdir():
             if (partial := PARTIAL_NAME.fullmatch(path.name)) and _is_entry(entry := path.with_name(partial[1])):
@@ -172,14 +173,14 @@ class Cache:
 
 
 def _is_entry(path: Path) -> bool:
-    """The folder may hold the user's own files, even with such names. Only an entry has a lock file beside it."""
+    """Whether the cache made this path. A user's file may have such a name too, but has no lock file beside it."""
     return bool(ENTRY_NAME.fullmatch(path.name)) and Path(_lock_of(path).lock_file).exists()
 
 
 def _is_pinned(path: Path) -> bool:
     for pin in path.parent.glob(f"{path.name}.*.pin"):
         try:
-            with filelock.FileLock(pin, timeout=0):  # its run was killed
+            with filelock.FileLock(pin, timeout=0):  # The lock is free only if the pin's run was killed.
                 pass
         except filelock.Timeout:
             return True

@@ -1,4 +1,4 @@
-"""What every public function does around its work: it names a wrong argument, and keeps other libraries quiet."""
+"""The wrapper of every public function, which names a wrong argument and keeps lm-eval quiet."""
 
 import functools
 import inspect
@@ -19,6 +19,7 @@ class ArgumentError(InputError, TypeError):
 
 
 def public(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorates a public function, so that a wrong keyword or type raises an ArgumentError that names it."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -34,7 +35,8 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
                 return function(*args, **kwargs)
         except WoqError:
             raise
-        except (TypeError, AttributeError) as error:  # judged only now, so that whatever works is never refused
+        except (TypeError, AttributeError) as error:
+            # Types are validated only after a failure, so that an argument that works is never refused.
             if wrong := _wrong_type(function, arguments):
                 raise ArgumentError(wrong) from error
             raise
@@ -50,6 +52,7 @@ def require_keywords(function: str, given: Mapping[str, Any], known: Mapping[str
 
 
 def _wrong_type(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
+    """Returns a message about an argument that doesn't match its annotation, or None if all match."""
     import pydantic
 
     hints = typing.get_type_hints(function)

@@ -1,4 +1,4 @@
-"""Files of saved work. They are not synced: one that a crash cuts short fails its checksum, and is made again."""
+"""Checksummed files of saved work. They aren't synced, since a file that a crash truncates is detected and redone."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ def write(path: Path, data: bytes) -> None:
 
 
 def read(path: Path) -> bytes | None:
-    """None if it is absent or damaged."""
+    """Returns the file's data, or None if the file is absent or damaged."""
     try:
         with path.open("rb") as file:
             checksum, data = file.read(CHECKSUM_BYTES), file.read()

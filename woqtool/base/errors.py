@@ -44,26 +44,26 @@ class MachineError(WoqError):
 
 
 class Lacking(MachineError):
-    """The hardware that was asked for isn't there. Broken kernels are no lack, and a gate never skips them."""
+    """The requested hardware is absent, so a gate may skip the variant. Broken kernels never raise this."""
 
 
 class Unsupported(Exception):
-    """Names a feature of a model that the native engine, or a format, lacks. Its catcher knows the way out."""
+    """A model has a feature that the native engine or a format lacks. The code that catches this adds the way out."""
 
 
 def nearest(name: str, candidates: Iterable[str], count: int = 3) -> str:
-    """The candidates most like a mistyped name, for a message."""
+    """Lists the candidates that are most like a mistyped name, for a message."""
     return ", ".join(difflib.get_close_matches(name, list(candidates), n=count, cutoff=0))
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's message, short enough to quote."""
+    """Returns the start of another library's error message, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
 
 
 def explain(error: Exception) -> WoqError:
-    """Any failure as one of ours."""
+    """Converts any exception to a WoqError that has a message and an exit code."""
     if isinstance(error, WoqError):
         return error
     if isinstance(error, OSError) and error.errno:

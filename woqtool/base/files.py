@@ -1,4 +1,4 @@
-"""Writing files so that a failure loses nothing, and noticing when one changes under a job."""
+"""Atomic writes, and detection of files that change while a job reads them."""
 
 import glob
 import hashlib
@@ -18,11 +18,11 @@ import xxhash
 from woqtool.base.errors import ChangedError, MachineError
 from woqtool.base.text import human_bytes
 
-PARTIAL_ENDING = re.compile(r"([0-9]{1,9})-[0-9a-f]{8}\.partial")  # the id of the process that wrote it, and a token
+PARTIAL_ENDING = re.compile(r"([0-9]{1,9})-[0-9a-f]{8}\.partial")  # the writer's process id, and a random token
 
 
 def file_state(path: Path) -> tuple[int, ...] | None:
-    """Any write moves a file's change time, whatever is done to its mtime. None if there is no such file."""
+    """Returns a file's size, inode and times, or None if it is absent. Unlike the mtime, the ctime can't be reset."""
     try:
         found = path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -36,7 +36,7 @@ def file_digest(path: Path) -> str:
 
 
 class Watch:
-    """Files that a job reads, as they were when it first saw them."""
+    """The files that a job reads, each with the state that it had when the job first saw it."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self.states = {path: file_state(path) for path in paths}
@@ -45,14 +45,14 @@ class Watch:
         self.states.setdefault(path, file_state(path))
 
     def require_unchanged(self, *paths: Path) -> None:
-        """These, or else all. Asked after a read, it vouches for what was read."""
+        """Raises if any of `paths`, or of all watched files if none is given, has changed. Call it after reading."""
         for path in paths or list(self.states):
             if file_state(path) != self.states[path]:
                 raise ChangedError(f"{path} changed while woq was using it. Run again, once nothing is writing to it.")
 
 
 def free_name(path: Path) -> Path:
-    """`path`, or the first of path-2, path-3 and so on that doesn't exist."""
+    """Returns the first of `path`, path-2, path-3 and so on that doesn't exist."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(candidate for candidate in itertools.chain([path], numbered) if not os.path.lexists(candidate))
 
@@ -102,8 +102,10 @@ def sync(file: Path) -> None:
 
 @contextmanager
 def atomic_path(path: Path, may_replace: Callable[[], bool]) -> Iterator[Path]:
-    """Yields where to make a file. `path` appears whole or not at all, and an older one survives until then.
-    `may_replace` is asked at the end, since something may have been put there meanwhile."""
+    """Yields a temporary path, whose file replaces `path` on success. An older file survives until then.
+
+    `may_replace` is called at the end, since another program may have written to `path` meanwhile.
+    """
     with partial_path(path) as partial:
         yield partial
         sync(partial)

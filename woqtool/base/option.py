@@ -1,4 +1,4 @@
-"""An option is declared once, as a field of a dataclass. The command line, the Python API and recipes follow."""
+"""Options, each declared once as a dataclass field. The command line, the Python API and recipes derive from it."""
 
 import dataclasses
 import inspect
@@ -17,18 +17,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Values:
-    """What an option takes."""
+    """The values that an option accepts, with the way to parse, validate and describe them."""
 
-    description: str  # it follows "must be"
-    holds: Callable[[Any], bool]
+    description: str  # completes "--option must be ..."
+    holds: Callable[[Any], bool]  # whether a value is valid
     metavar: str
     json_schema: dict[str, Any]
-    typed_as: Any = str  # on the command line
-    words: Collection[object] = ()  # if it has any, text is read without regard to case, and digits as a number
-    parse: Callable[[Any], Any] | None = None  # in place of that
+    typed_as: Any = str  # the type that the command line's parser is given
+    words: Collection[object] = ()  # the choices, if any; `read` then ignores case and converts digits to a number
+    parse: Callable[[Any], Any] | None = None  # a parser that replaces the rules of `read`
 
     def read(self, value: Any) -> Any:
-        """From what a person has typed."""
+        """Converts what a person typed to a value, without validating it."""
         if self.parse:
             return self.parse(value)
         if not isinstance(value, str) or not (self.words or self.typed_as is int):
@@ -66,7 +66,7 @@ def text(metavar: str) -> Values:
 
 
 def texts(metavar: str) -> Values:
-    """A lone text stands for a list of one."""
+    """Accepts a list of non-empty strings. A single string stands for a list of one."""
 
     def holds(value: object) -> bool:
         return isinstance(value, Collection) and all(isinstance(item, str) and item for item in as_tuple(value))
@@ -96,15 +96,15 @@ FLAG = Values("true or false", lambda value: value in (True, False, None), "", {
 class Option:
     values: Values
     help: str
-    panel: str | None = None  # in --help
-    has_presets: bool = False  # so its default applies only once --for has had its say
-    annotation: Any = None  # in the Python API, if not the field's own
+    panel: str | None = None  # the section of --help that lists the option
+    has_presets: bool = False  # whether --for may set the option before its default applies
+    annotation: Any = None  # the type in the Python API, if it differs from the field's
     field: str = ""
     default: Any = None
 
     @property
     def key(self) -> str:
-        """In a recipe. A field's name ends in an underscore where that is a keyword of Python."""
+        """Returns the option's name in a recipe, without the underscore that ends a field such as `for_`."""
         return self.field.rstrip("_")
 
     @property
@@ -117,12 +117,12 @@ class Option:
 
 
 def option(default: Any, values: Values, help: str, **details: Any) -> Any:
-    """A dataclass field. `details` are Option's."""
+    """Returns a dataclass field that declares an option. `details` are further fields of Option."""
     return dataclasses.field(default=default, metadata={"option": Option(values, help, **details)})
 
 
 def options_of(*owners: Any) -> dict[str, Option]:
-    """By key."""
+    """Returns the options that these dataclasses declare, by key."""
     found = [
         dataclasses.replace(
             declared, field=field.name, default=field.default, annotation=declared.annotation or field.type
@@ -135,7 +135,7 @@ def options_of(*owners: Any) -> dict[str, Option]:
 
 
 def check_options(settings: Any) -> None:
-    """None is allowed where it is the default."""
+    """Raises if an option of `settings` is invalid. None is valid only where it is the default."""
     for one in options_of(settings).values():
         if (value := getattr(settings, one.field)) is not None or one.default is not None:
             require(one.flag, value, one.values)
@@ -147,7 +147,7 @@ def require(name: str, value: object, values: Values) -> None:
 
 
 def take(given: dict[str, Any], owner: Any) -> dict[str, Any]:
-    """Removes from `given` the options of that dataclass, and returns them."""
+    """Removes the options of the dataclass `owner` from `given`, and returns them."""
     return {one.field: given.pop(one.field) for one in options_of(owner).values() if one.field in given}
 
 
@@ -156,18 +156,18 @@ def flag_of(key: str) -> str:
 
 
 def as_tuple(values: Any) -> tuple[Any, ...]:
-    """Without repeats."""
+    """Returns the values without duplicates. A string counts as one value."""
     return (values,) if isinstance(values, str) else tuple(dict.fromkeys(values))
 
 
 def select(owner: Any, *keys: str) -> list[Option]:
-    """Those options of a dataclass, or else all."""
+    """Returns the options of a dataclass that have these keys, or all its options if no key is given."""
     found = options_of(owner)
     return [found[key] for key in keys or found]
 
 
 def with_keywords(*groups: Sequence[Option]) -> Callable[[Function], Function]:
-    """For a public function that takes `**options`: its signature lists them, with their types and defaults."""
+    """Decorates a public function that takes `**options`, so that its signature lists their types and defaults."""
 
     def keyword(one: Option) -> inspect.Parameter:
         annotation = one.annotation | None if one.has_presets else one.annotation
@@ -179,7 +179,7 @@ def with_keywords(*groups: Sequence[Option]) -> Callable[[Function], Function]:
 
 
 def extend_signature(function: Function, added: Iterable[inspect.Parameter]) -> Function:
-    """They replace its `**options`. One that it names itself stays as it is."""
+    """Replaces `**options` in a function's signature by `added`. Parameters that it already names are kept."""
     signature, hints = inspect.signature(function), typing.get_type_hints(function, include_extras=True)
     own = [parameter for parameter in signature.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD]
     new = [parameter for parameter in added if parameter.name not in signature.parameters]

@@ -1,4 +1,4 @@
-"""For what another library offers no setting or hook for."""
+"""Temporary patches, for behaviour that another library offers no setting or hook for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute of a module, a class or an object, for a while."""
+    """Sets an attribute of a module, a class or an object for the duration of a `with` block."""
     before = dict(vars(owner))
     setattr(owner, name, value)
     try:

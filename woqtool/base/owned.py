@@ -1,4 +1,4 @@
-"""Tells the files that woq wrote from the user's, so that it replaces or deletes only its own.
+"""Distinguishes the files that woq wrote from the user's, so that it replaces or deletes only its own.
 
 A hidden record beside the files holds a digest of each. It travels with the folder, so it needs no cache, and it works
 on another machine.
@@ -34,7 +34,7 @@ class OwnedFiles:
     """One output of woq, such as a report or a shipped model, in a folder that may also hold the user's files."""
 
     def __init__(self, folder: Path, name: str, way_out: str, owner: Owner | None = None) -> None:
-        """`name` tells this output from others in the folder. `way_out` tells the user how to write elsewhere."""
+        """`name` identifies this output within the folder. `way_out` tells the user how to write elsewhere."""
         self.folder = folder
         self.record = folder / f".{name[:200]}.woq"
         self._way_out = way_out
@@ -100,7 +100,8 @@ class OwnedFiles:
             self._move_in(staged, made, earlier)
 
     def _move_in(self, staged: Path, made: dict[str, list[str]], earlier: list[str]) -> None:
-        """The record lists both versions during the move, so that a run that is killed leaves no file disowned."""
+        """Moves the staged files into the folder. Meanwhile the record lists the old and the new digests, so that woq
+        still owns every file if the run is killed."""
         known = self._read()[1]
         self._write(made | {name: known[name] + made.get(name, []) for name in earlier}, self.record)
         for name in made:
@@ -115,7 +116,7 @@ class OwnedFiles:
         write_text(path, json.dumps(content | {"key": self._owner.key, "label": self._owner.label}, indent=2) + "\n")
 
     def _read(self) -> tuple[Owner, dict[str, list[str]]]:
-        """A record that is absent or damaged vouches for no file."""
+        """Returns the record's owner and its digests by file name. An absent or damaged record lists no files."""
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             with self.record.open("rb") as file:
                 found = json.loads(file.read(MAX_RECORD_BYTES))
@@ -124,7 +125,7 @@ class OwnedFiles:
         return self._owner, {}
 
     def _digest(self, name: str) -> str | None:
-        """A record may have come with a download, so only a plain file inside the folder has a digest."""
+        """Returns None unless `name` is a regular file inside the folder, since a downloaded record is untrusted."""
         path = self.folder.resolve() / name
         with suppress(OSError, ValueError):
             if path.is_file() and path.resolve() == path and path.is_relative_to(self.folder.resolve()):
@@ -133,12 +134,12 @@ class OwnedFiles:
 
 
 def _is_empty_file(path: Path) -> bool:
-    """Such a file, as `mktemp` makes it, holds nothing to lose."""
+    """Whether the path is an empty file, such as `mktemp` makes. Replacing one loses nothing."""
     return path.is_file() and not path.is_symlink() and not path.stat().st_size
 
 
 def _digest(path: Path) -> str:
-    """Git may change the line ends of a text file, which is no edit."""
+    """Returns a file's digest. That of a text file ignores CRLF, since Git may convert line endings."""
     if path.suffix in BINARY_SUFFIXES:
         return _binary_digest(path, file_state(path))
     return xxhash.xxh3_128_hexdigest(path.read_bytes().replace(b"\r\n", b"\n"))

@@ -33,8 +33,8 @@ def status(message: str) -> None:
 
 @contextmanager
 def progress(description: str, total: float, logged: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with each amount of work done. A log gets a line now and then, not a bar,
-    and none unless `logged`."""
+    """Yields a function to call with each amount of work done. A terminal shows a bar. Any other stream gets a line now
+    and then, or nothing if `logged` is false."""
     description = for_terminal(description)
     columns = (
         TextColumn("{task.description}", markup=False),

@@ -1,4 +1,4 @@
-"""Values as text, for people and for programs."""
+"""Formatting, escaping and parsing of the text that woq shows to people and to programs."""
 
 import json
 import re
@@ -7,10 +7,10 @@ from typing import Any
 
 from woqtool.base.errors import InputError, first_line
 
-# All of C0 and C1 but the line break, what XML forbids, and the marks that reorder a line.
+# Control characters other than the newline, characters that XML forbids, and bidirectional overrides.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 CI_COMMAND = re.compile(r"(?<![\w:]):(?=:[a-zA-Z-]+(::| ))|#(?=#(vso|teamcity)?\[)")
-# Markup, and what GitHub turns into a link, an emoji or a mention.
+# Markdown's syntax, and the characters that GitHub turns into a link, an emoji or a mention.
 ACTIVE_IN_MARKDOWN = re.compile(
     r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )"
 )
@@ -20,17 +20,17 @@ URL = re.compile(r"""\bhttps?://[^\s,)'"]*[^\s,)'".:]""", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
-    """Shows control characters, where a terminal would obey them."""
+    """Escapes control characters, which a terminal would otherwise obey."""
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def for_terminal(text: str) -> str:
-    """Also a CI server would obey some text in its log."""
+    """Escapes control characters, and the commands that a CI server would obey in its log, such as `::error::`."""
     return CI_COMMAND.sub(lambda match: f"\\x{ord(match[0]):02x}", printable(text))
 
 
 def without_locations(text: str) -> str:
-    """For text that is published: an absolute path is cut to its last name, and a URL is left out."""
+    """Prepares text for publishing: cuts each absolute path to its last name, and removes URLs."""
     return FOLDERS.sub("", URL.sub("(URL)", text))
 
 
@@ -39,7 +39,7 @@ def markdown_text(text: str) -> str:
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
-    """The columns after the first `text_columns` are numbers."""
+    """Returns a Markdown table. The columns after the first `text_columns` hold numbers, and are right-aligned."""
     rule = ["---" if index < text_columns else "--:" for index in range(len(headings))]
     lines = [map(markdown_text, headings), rule, *(map(markdown_text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -53,7 +53,7 @@ def human_bytes(count: float) -> str:
 
 
 def parse_bytes(text: str) -> float | None:
-    """Such as 4.5GB or 100 MiB."""
+    """Returns the bytes in a size such as 4.5GB or 100 MiB, or None if the text is not a size."""
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)", text.strip().lower())
     if not found:
         return None
@@ -68,7 +68,7 @@ def human_seconds(seconds: float) -> str:
 
 
 def figure(value: float | None, sign: str = "") -> str:
-    """Four significant digits."""
+    """Formats a number to four significant digits, or as a whole number from a thousand to a billion."""
     if value is None:
         return ""
     return f"{value:{sign},.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
@@ -93,7 +93,7 @@ def parse_json(data: bytes, label: str) -> dict[str, Any]:
 
 
 def to_json(value: Any, indent: int | None = 2) -> str:
-    """Strict JSON, which has no NaN or infinity: they become null."""
+    """Returns strict JSON, in which NaN and infinity become null."""
     finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     return json.dumps(finite, indent=indent)
 
@@ -114,7 +114,8 @@ def describe_runtime(runtime: Mapping[str, Any]) -> str:
 
 
 def describe_tested(task: str, tested: Mapping[str, Any], context: int | None = None) -> str:
-    """`tested` is a task's entry under that JSON key, and `context` is the one that the user asked for."""
+    """Returns a sentence on what a task was tested on. `tested` is the task's entry under the JSON key of that name,
+    and `context` is the length that the user asked for."""
     text = (
         f"{task} was tested on {counted(tested['passages'], 'passage')} of {tested['data']}: "
         f"{counted(tested['tokens'], 'token')} scored, with a longest context of {counted(tested['longest'], 'token')}."

@@ -13,13 +13,13 @@ from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
-# K and N of the attention projection and of the MLP's two.
+# (K, N) of an attention projection, and of the MLP's up and down projections.
 SHAPES = {
     "135m": [(576, 576), (576, 1536), (1536, 576)],
     "1b": [(2048, 2048), (2048, 5632), (5632, 2048)],
     "7b": [(4096, 4096), (4096, 11008), (11008, 4096)],
 }
-SHORTEST_SIDE = 256  # smaller weights would need too many copies to fill the cache
+SHORTEST_SIDE = 256  # A smaller matrix would need too many copies to fill the CPU's cache.
 LONGEST_SIDE = 2**18
 
 app = typer.Typer(help="Time the kernels, or a whole model.", no_args_is_help=False)

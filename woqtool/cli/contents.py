@@ -48,7 +48,7 @@ def size_facts(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def print_layers(summary: dict[str, Any], every: bool) -> None:
-    """Unless `every`, layers that differ only in their block's number share a row."""
+    """Prints a table of the layers. Unless `every` is set, layers that differ only in their block share a row."""
     groups = defaultdict(list)
     for name, layer in summary["layers"].items():
         scheme = layer.get("type") or f"int{layer['bits']} {layer['scheme']}"
@@ -72,4 +72,5 @@ def print_exports(exports: dict[str, dict[str, Any]]) -> None:
 
 
 def _pattern(name: str) -> str:
+    """Replaces the block's and the expert's numbers in a layer's name by `*`."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)

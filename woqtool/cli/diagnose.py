@@ -47,7 +47,7 @@ def diagnose(
 
 
 def _verdict(result: dict[str, Any], setting_noun: str) -> str:
-    """The runtime is named only where it is part of the verdict, and not after faults that are the file's own."""
+    """Returns the closing sentence. It names the runtime, unless all the faults are in the file itself."""
     findings, runtime = result["findings"], f" ({describe_runtime(result['runtime'])})"
     if not findings and result["gap"]:
         return f"No fault so far{runtime}."

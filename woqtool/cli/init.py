@@ -46,7 +46,7 @@ def init(
 
 
 def _write_schema() -> None:
-    """--force is about the recipe, so it doesn't replace a schema that the user wrote or changed."""
+    """Writes the recipes' JSON Schema. A schema that the user wrote or changed is kept, even with --force."""
     from woqtool.gate.schema import json_schema
 
     output, schema = OwnedFiles(Path(), SCHEMA, "work in another folder"), json_schema().encode()

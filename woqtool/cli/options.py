@@ -1,4 +1,4 @@
-"""The command line's side of options. Their values are checked where they are used, for Python callers too."""
+"""Options that several commands share. Values are validated where they are used, which covers Python callers too."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ def flag(values: Values, description: str, *names: str, panel: str | None = None
 
 
 def with_flags(*groups: Sequence[Option]) -> Callable[[Function], Function]:
-    """For a command that takes `**options`."""
+    """Decorates a command that takes `**options`, so that it has a flag for each of these options."""
 
     def parameter(one: Option) -> inspect.Parameter:
         repeats = one.values.typed_as == list[str]

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from woqtool.base.text import for_terminal, printable, to_json
 
-PIPED_WIDTH = 100  # a CI log's window, or an issue's
+PIPED_WIDTH = 100  # columns that fit a CI log or a pasted bug report
 
 
 def console() -> Console:
@@ -34,17 +34,17 @@ def say_next(*command: str) -> None:
 
 
 def say_command(line: str) -> None:
-    """On one line, to be copied."""
+    """Prints the command to run next, unwrapped so that it can be copied."""
     console().print(Text(for_terminal(f"Next: {line}")), soft_wrap=True)
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    """A path or a name is never broken."""
+    """Wraps text at spaces only, so that a path or a name is never broken."""
     return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
 def show_written(text: str) -> None:
-    """A model may write escape sequences, which a terminal would obey."""
+    """Prints a model's text. On a terminal, control characters other than tabs and newlines are escaped."""
     print("\t".join(map(printable, text.split("\t"))) if sys.stdout.isatty() else text, end="", flush=True)
 
 
@@ -57,7 +57,7 @@ def _cell(value: object) -> Text:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
-    """The columns after the first `text_columns` are numbers."""
+    """Prints a table. The columns after the first `text_columns` hold numbers, and are right-aligned."""
     out, cells = console(), [list(map(_cell, row)) for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     # A name or a number stays on one line where the widths allow, so that it can be searched for and copied.
@@ -76,7 +76,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_
 
 
 def _widths(wanted: list[int], least: list[int], total: int) -> list[int]:
-    """Narrows whichever column has the most to spare, until all fit with their gaps."""
+    """Returns column widths that fit `total` with their gaps, by narrowing whichever column has the most to spare.
+    rich's own fitting would break a long name, or with `min_width` crop the table."""
     widths = [min(width, total) for width in wanted]
     while sum(widths) + 2 * len(widths) > total:
         widths[max(range(len(widths)), key=lambda index: widths[index] - least[index])] -= 1

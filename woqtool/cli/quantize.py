@@ -51,7 +51,7 @@ def quantize(
 
 
 def _is_plainly_rounded(details: dict[str, Any]) -> bool:
-    """At a width where that loses much."""
+    """Whether the model was rounded to nearest, at a bit width where that loses much accuracy."""
     return details["settings"]["method"] == "rtn" and 0 < (details["bits_per_weight"] or 0) < 6
 
 

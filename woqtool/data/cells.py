@@ -8,7 +8,7 @@ from typing import Any, Self
 
 
 class Cell(str):
-    """The text of a table's cell. Only its reader can know whether it stands for a number or a list."""
+    """The text of a table's cell. Only the code that uses the column knows whether it means a number or a list."""
 
 
 class Number(float):
@@ -23,7 +23,7 @@ class Number(float):
 
 
 def as_typed(value: Any) -> str:
-    """Spells a number, a truth value or a date as its file does."""
+    """Returns a number, a boolean or a date as its file spells it."""
     if isinstance(value, Number):
         return value.spelling
     return json.dumps(value) if isinstance(value, bool) else str(value)

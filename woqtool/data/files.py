@@ -24,7 +24,7 @@ Record = dict[str, Any]
 
 
 def find_data(task: str, given: Mapping[str, Path]) -> Path | None:
-    """--data, or else a file in WOQ_DATA_DIR that is named for the task."""
+    """Returns the task's file from --data, or else the file in WOQ_DATA_DIR that is named for the task, if any."""
     if task in given:
         return given[task]
     if not (setting := os.environ.get("WOQ_DATA_DIR")):
@@ -38,7 +38,7 @@ def find_data(task: str, given: Mapping[str, Path]) -> Path | None:
 
 
 def read_records(path: Path, task: str) -> list[Record]:
-    """Plain text is a record a line, or for wikitext a record an article. A table's cells are all text."""
+    """Returns a file's records. Plain text has one a line, or for wikitext one an article. Table cells stay text."""
     if path.suffix.lower() in RECORD_SUFFIXES:
         records = _structured_records(path)
     elif task == "wikitext":
@@ -59,7 +59,7 @@ def read_plain(path: Path) -> str:
 
 
 def read_passages(path: Path, task: str) -> list[str]:
-    """The `text` of each record."""
+    """Returns the field `text` of each record."""
     passages = []
     for number, record in enumerate(read_records(path, task), 1):
         text = next((value for key, value in record.items() if key.strip().lower() == "text"), None)
@@ -72,7 +72,7 @@ def read_passages(path: Path, task: str) -> list[str]:
 
 
 def read_text(path: Path) -> str:
-    """Plain text as it is, or records' texts with a blank line between them."""
+    """Returns a plain text file as it is, or the texts of a file of records with blank lines between them."""
     return "\n\n".join(read_passages(path, "")) if path.suffix.lower() in RECORD_SUFFIXES else read_plain(path)
 
 
@@ -109,7 +109,7 @@ def _structured_records(path: Path) -> list[Record]:
 
 
 def _json_values(text: str, path: Path) -> list[Any]:
-    """One after another, on one line each or on several."""
+    """Parses consecutive JSON values, each of which may span several lines."""
     values: list[Any] = []
     decoder = json.JSONDecoder(parse_float=Number)
     end = 0
@@ -131,12 +131,13 @@ def _json_values(text: str, path: Path) -> list[Any]:
 
 
 def _table_records(text: str, usual_delimiter: str, path: Path) -> list[Record]:
-    """The header tells the delimiter: in much of Europe a spreadsheet writes semicolons."""
-    text = re.sub(r"\Asep=.\n", "", text)
+    """Parses CSV or TSV. The delimiter is inferred from the header, since European spreadsheets write semicolons."""
+    text = re.sub(r"\Asep=.\n", "", text)  # Excel's optional first line
     header = text.lstrip("\n ").partition("\n")[0]
     delimiter = max(usual_delimiter + DELIMITERS, key=header.count)
     csv.field_size_limit(MAX_DATA_BYTES)
-    is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # then the space is no part of a cell
+    # A space after a delimiter is part of the cell, unless the header has one after every delimiter.
+    is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         rows = [row for row in reader if "".join(row).strip()]

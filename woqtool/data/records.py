@@ -1,4 +1,4 @@
-"""The record shapes of fine-tuning data sets, as text or as a conversation."""
+"""Reads the record layouts of common fine-tuning data sets as text or as a conversation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from woqtool.tokenization.chat import Message
 TEXT_FIELDS = ("text", "content")
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "data")
 QUESTION_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human")
-CONTEXT_FIELDS = ("input", "context")  # beside an instruction, as in Alpaca and Dolly
+CONTEXT_FIELDS = ("input", "context")  # text that goes with an instruction, as in Alpaca and Dolly
 ANSWER_FIELDS = (
     "output",
     "response",
@@ -45,18 +45,19 @@ SHAPES = "a text, messages with a role and content each, ShareGPT's conversation
 class Conversation:
     messages: list[Message]
     tools: list[Any] = field(default_factory=list)
-    is_pair: bool = False  # a question and its answer, which also make sense as plain text
+    is_pair: bool = False  # whether this is one question and its answer, which also make sense as plain text
 
 
 def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
-    """None if it has no known shape. A table gives every record all its columns, so an empty field isn't there."""
+    """Returns a record's text or conversation, or None if its layout is unknown. An empty field counts as absent, since
+    a table gives every record all its columns."""
     named = {key.strip().lower(): _unpacked(key.strip().lower(), value) for key, value in record.items()}
     fields = {key: value for key, value in named.items() if value not in (None, "", [])}
     system: list[Message] = [{"role": "system", "content": _text(text)} for text in _values(fields, SYSTEM_FIELDS)[:1]]
     tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
     chats = [_turns(value) for value in _values(fields, CHAT_FIELDS)]
     if messages := next(filter(None, chats), None):
-        if messages[-1]["role"] == "user" and "chosen" in fields:  # a preference set's answer stands apart
+        if messages[-1]["role"] == "user" and "chosen" in fields:  # Preference data has the answer apart.
             messages += _messages(fields["chosen"], "assistant") or []
         return Conversation(_with_system(system, messages), tools)
     if isinstance(fields.get("text"), str):
@@ -71,7 +72,7 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
         start, end = _messages(question, "user") or [], _messages(_first(answers[0]), "assistant")
         if not end:
             return None
-        start = start if end[0]["role"] == "assistant" else []  # a preference set's `chosen` repeats the prompt
+        start = start if end[0]["role"] == "assistant" else []  # In preference data, `chosen` repeats the prompt.
         is_pair = isinstance(question, str) and not isinstance(answers[0], list)
         return Conversation(_with_system(system, [*_history(fields), *start, *end]), tools, is_pair)
     if texts := [text for text in _values(fields, (*TEXT_FIELDS, "chosen")) if isinstance(text, str)]:
@@ -84,7 +85,7 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
 
 
 def has_question(record: Mapping[str, Any]) -> bool:
-    """Tells a record that was read as empty because it lacks its answer from one that is blank."""
+    """Whether a record has a question. This distinguishes a record that lacks its answer from a blank one."""
     return any(name.strip().lower() in QUESTION_FIELDS and value for name, value in record.items())
 
 
@@ -94,7 +95,7 @@ def field_names(record: Mapping[str, Any]) -> str:
 
 
 def _unpacked(name: str, value: Any) -> Any:
-    """A table's cell stays as typed, unless it holds messages, or its column is one that can only hold a list."""
+    """Parses a table's cell if it holds messages, or if its column is one of LIST_FIELDS. Other cells stay as typed."""
     if not isinstance(value, Cell):
         return value
     found = parse_structure(value) if name != "text" else None
@@ -106,7 +107,7 @@ def _unpacked(name: str, value: Any) -> Any:
 
 
 def _text(value: Any) -> Any:
-    """Gives a number or a truth value as the file spells it, and anything else as it is."""
+    """Returns a number, a boolean or a date as the file spells it, and any other value unchanged."""
     return as_typed(value) if isinstance(value, int | float | date) else value
 
 
@@ -119,7 +120,7 @@ def _with_system(system: list[Message], messages: list[Message]) -> list[Message
 
 
 def _history(fields: Mapping[str, Any]) -> list[Message]:
-    """Alpaca's earlier turns are pairs of texts."""
+    """Returns the messages in Alpaca's field `history`, which lists earlier turns as pairs of texts."""
     pairs = fields["history"] if isinstance(fields.get("history"), list) else []
     pairs = [pair for pair in pairs if isinstance(pair, list) and len(pair) == 2]
     return [
@@ -130,20 +131,20 @@ def _history(fields: Mapping[str, Any]) -> list[Message]:
 
 
 def _first(answers: Any) -> Any:
-    """Of several right answers, as SQuAD lists them."""
+    """Returns the first answer if there are several right ones, as in SQuAD."""
     answers = answers["text"] if isinstance(answers, Mapping) and isinstance(answers.get("text"), list) else answers
     return answers[0] if isinstance(answers, list) and answers and isinstance(_text(answers[0]), str) else answers
 
 
 def _turns(value: Any) -> list[Message] | None:
-    """None unless it is a conversation: a field of such a name may as well hold an id or a flag."""
+    """Returns the messages in one of CHAT_FIELDS, or None if the field holds something else, such as an id."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = parse_structure(value)
     if isinstance(value, Mapping) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
     if not isinstance(value, list):
         return None
-    if all(isinstance(turn, Mapping) and {"input", "output"} <= turn.keys() for turn in value):  # XTuner's
+    if all(isinstance(turn, Mapping) and {"input", "output"} <= turn.keys() for turn in value):  # XTuner's layout
         value = [turn[side] for turn in value for side in ("input", "output")]
     if len(value) > 1 and all(isinstance(turn, str) for turn in value):
         return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), value)]
@@ -151,7 +152,7 @@ def _turns(value: Any) -> list[Message] | None:
 
 
 def _messages(turns: Any, role: str) -> list[Message] | None:
-    """A lone text is one message in that role."""
+    """Returns `turns` as messages, or None if they aren't messages. A single text becomes one message from `role`."""
     if isinstance(_text(turns), str):
         return [{"role": role, "content": _text(turns)}]
     messages: list[Message] = []

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-BATCH_TOKENS = 1024  # more is no faster on a CPU: the activations leave the cache
+BATCH_TOKENS = 1024  # A larger batch is no faster on a CPU, since its activations don't fit the cache.
 LOGITS_PER_CHUNK = 1 << 23
 
 
 def by_length(lengths: Sequence[int], batch_size: int | None, budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
-    """Indices in batches of like length. The longest come first, so that a lack of memory shows at once."""
+    """Yields indices in batches of similar length. The longest come first, so that a lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0
     while start < len(order):

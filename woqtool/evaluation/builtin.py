@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BuiltinTask:
-    read: Callable[[Path | None, int | None], Any]  # from the user's file, if there is one, and the limit: plain values
+    read: Callable[[Path | None, int | None], Any]  # takes the user's file, if any, and the limit; returns plain values
     passages: Callable[[Any, Reference, Tokenizer, "EvalSettings", int | None], list[Passage]]
     default_data: str  # what reports call the data that ships with woq
 
@@ -41,7 +41,7 @@ def compare(
     context: int | None,
     shard: tuple[int, int] = (0, 1),
 ) -> Divergences:
-    """On the i-th of n parts of the passages."""
+    """Measures the engine's divergence from the reference. A `shard` of (i, n) takes part i of n of the passages."""
     passages = BUILTIN_TASKS[task].passages(data, reference, engine.tokenizer, settings, context)
     start, stop = (len(passages) * index // shard[1] for index in (shard[0], shard[0] + 1))
     return measure(task, passages[start:stop], engine, reference, settings.batch_size)

@@ -1,8 +1,8 @@
 """The task `chat_fidelity`: divergence from the float model on the assistant's turns. Each turn is a passage.
 
-Each side writes and tokenizes the conversation so far with its own files, so a wrong template shows as a loss. The
-turn itself is the float model's tokens on both sides, since positions must match. A special token that
-the data spells is read as text, as `woq serve` reads it.
+Each model renders and tokenizes the conversation so far with its own template and tokenizer, so a wrong template shows
+as a loss. Both models read the turn itself as the float model's tokens, since the positions must match. Text in the
+data that spells a special token is read as plain text, as `woq serve` reads it.
 """
 
 from collections.abc import Iterator
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from woqtool.evaluation.settings import EvalSettings
 
 TASK = "chat_fidelity"
-ANSWER_TOKENS = 64  # that the float model writes
+ANSWER_TOKENS = 64  # the longest answer that the float model generates
 ANSWERS_AT_ONCE = 32
-CONTEXT = 2048  # unless one is given
+CONTEXT = 2048  # in tokens, unless --context is given
 MAX_TURNS = 20_000
 PLACEHOLDER = "WOQ_REPLY"  # stands for a reply, to find where the template starts one
 
@@ -37,7 +37,7 @@ Turn = dict[str, Any]  # the `messages` so far, the `tools`, and the assistant's
 
 
 def read(path: Path | None, limit: int | None) -> list[Turn]:
-    """The prompts that ship with woq are model-written."""
+    """Returns the turns to score, from the file or else from the prompts that ship with woq, which a model wrote."""
     most = min(limit, MAX_TURNS + 1) if limit else MAX_TURNS + 1
     turns = list(islice(_turns(path or Path(__file__).with_name("chat_prompts.jsonl")), most))
     if not 0 < len(turns) <= MAX_TURNS:
@@ -99,8 +99,8 @@ def passages(
             "prompt": str(turn["messages"][-1]["content"])[-RECORD_CHARACTERS:],
             "target": engine.tokenizer.decode(answer, skip_special_tokens=True),
         }
-        # llama.cpp can't keep a mark as text. So a side that agrees takes the float model's tokens, and one that
-        # differs is compared with a prompt that is parsed as its own is.
+        # llama.cpp can't read a special token's spelling as plain text. So if the two tokenizers agree, both models get
+        # the float model's escaped prompt. If they differ, each gets its own prompt with special tokens parsed.
         own = prompt_tokens(tokenizer, turn, variables)
         own, prompt = (prompt, prompt) if own == unescaped else (own, unescaped)
         made.append(Passage((own + answer[:-1])[-context:], (prompt + answer[:-1])[-context:], len(answer), record))
@@ -120,7 +120,7 @@ def _float_answers(reference: Reference, prompts: list[list[int]], context: int)
 
 
 def prompt_tokens(tokenizer: Tokenizer, turn: Turn, variables: dict[str, Any]) -> list[int]:
-    """As a chat server makes them: any BOS is the template's to write."""
+    """Returns the tokens of a turn's prompt as a chat server makes them, with a BOS only if the template writes one."""
     text = _render(tokenizer, turn["messages"], tools=turn["tools"], add_generation_prompt=True, **variables)
     if not (tokens := tokenizer.encode(text, add_special_tokens=False)):
         raise InputError(f"The chat template writes nothing for a conversation of {TASK}. Correct the template.")
@@ -128,7 +128,7 @@ def prompt_tokens(tokenizer: Tokenizer, turn: Turn, variables: dict[str, Any]) -
 
 
 def _reply_tokens(engine: Engine, chats: RecordedChats, turn: Turn, variables: dict[str, Any]) -> list[int]:
-    """The given reply as the template writes it, up to its stop token. Refuses a reply that the template drops."""
+    """Returns the reply's tokens as the template writes them, through the stop token. Raises if there are none."""
     tokenizer = engine.tokenizer
 
     def write(messages: list[Message], tools: Any) -> str:
@@ -158,7 +158,7 @@ def _reply_text(tokenizer: Tokenizer, turn: Turn, options: dict[str, Any]) -> st
         )
     if after.startswith(before):
         return after.removeprefix(before)
-    # Some templates open a new turn differently from a finished one, for instance with an empty thought.
+    # Some templates open a new turn differently from a finished one, for instance with an empty thinking block.
     if not reply.get("tool_calls"):
         return text_of(reply["content"])
     opening = ending_with({"role": "assistant", "content": PLACEHOLDER}).rpartition(PLACEHOLDER)[0]

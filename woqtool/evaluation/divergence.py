@@ -16,13 +16,13 @@ from woqtool.evaluation.scores import Metric, Record, Samples, Tail, TaskScores
 from woqtool.tokenization.interface import MOST_PADDING
 
 METRICS = ("kl", "kl_p99", "top1")
-LEAST_POOL = 1e-6  # what is left of fp32 probabilities that add up to 1 is rounding
+LEAST_POOL = 1e-6  # A smaller remainder of fp32 probabilities is only rounding error.
 
 
 @dataclass(frozen=True)
 class Divergences:
-    kl: NDArray[np.float64]  # of each token
-    agree: NDArray[np.float64]  # whether each token's likeliest successor is the float model's
+    kl: NDArray[np.float64]  # one value for each token
+    agree: NDArray[np.float64]  # for each token, 1 if both models find the same next token likeliest
     lengths: NDArray[np.float64]  # each passage's count of tokens
     records: list[Record]
     longest: int  # the most tokens that the model read in one passage
@@ -32,14 +32,14 @@ class Divergences:
 class Passage:
     tokens: list[int]
     reference_tokens: list[int]
-    scored: int  # how many of the last positions of each are compared
+    scored: int  # the number of positions, at the end of both sequences, that are compared
     record: Record = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The float model. With a cache its decoder runs once for all variants: what its head sees is far smaller than
-    its logits."""
+    """The float model. With a cache, its decoder runs once for all variants. The cache holds the final hidden states,
+    which are far smaller than the logits."""
 
     engine: Engine
     cache: Cache | None = None
@@ -56,13 +56,13 @@ class Reference:
         write = partial(greedy_tokens, self.engine, prompts, most_tokens)
         if self.cache is not None:
             return self.cache.value(["answers", self.identity, prompts, most_tokens], write)
-        if (key := repr((prompts, most_tokens))) not in self._answers:  # a baseline is scored on the same ones
+        if (key := repr((prompts, most_tokens))) not in self._answers:  # A baseline reuses these answers.
             self._answers[key] = write()
         return self._answers[key]
 
 
 def divergences(logits: NDArray[np.float32], reference_logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    """KL(reference || model) of each row, in nats. Overwrites both."""
+    """Returns KL(reference || model) for each row, in nats. Overwrites both arrays."""
     kl = np.empty(len(logits))
     rows = zip(to_log_probabilities(logits), to_log_probabilities(reference_logits), strict=True)
     with np.errstate(invalid="ignore"):
@@ -73,8 +73,10 @@ def divergences(logits: NDArray[np.float32], reference_logits: NDArray[np.float3
 
 
 def pooled(top: NDArray[np.float32], reference_logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Fills in what a server's log-probabilities omit, in the reference's proportions. The KL is then that over its
-    top tokens and one pool of the rest, which is at most the true one. Overwrites both."""
+    """Fills in the log-probabilities that a server omits, in the reference's proportions. Overwrites both arrays.
+
+    The KL is then taken over the server's top tokens and one pool of all others, which is a lower bound on the true KL.
+    """
     for row, reference in zip(top, to_log_probabilities(reference_logits), strict=True):
         missing = np.isneginf(row)
         left = max(1 - np.exp(row[~missing], dtype=np.float64).sum(), LEAST_POOL)
@@ -127,7 +129,7 @@ def summarize(shards: Sequence[Divergences]) -> TaskScores:
 
 
 def reference_scores(like: TaskScores) -> TaskScores:
-    """The float model's own on the same passages: by definition, it never diverges from itself."""
+    """Returns the float model's scores on the passages of `like`. By definition, it never diverges from itself."""
     samples = like.metrics["kl"].samples
     assert samples is not None
     tokens = int(samples.weights.sum())

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 WINDOW_TOKENS = 256
 MAX_TOKENS = 2_000_000
-MAX_CHARACTERS = 16 * MAX_TOKENS  # no text is so long and yet within that
+MAX_CHARACTERS = 16 * MAX_TOKENS  # A longer text is taken to be over MAX_TOKENS without being tokenized.
 
 
 def default_text() -> str:
@@ -35,14 +35,15 @@ def _too_long() -> InputError:
 
 
 def _estimated_tokens(text: str, tokenizer: Tokenizer) -> float:
-    """From a hundred pieces, since a tokenizer takes a kilobyte and a few microseconds for each token."""
+    """Estimates a text's token count from a hundred samples, since tokenizing all of it would take a kilobyte and a few
+    microseconds for each token."""
     pieces = [text[start : start + 500] for start in range(0, len(text), max(len(text) // 100, 500))]
     tokens = sum(len(tokenizer.encode(piece, add_special_tokens=False)) for piece in pieces)
     return tokens * len(text) / max(sum(map(len, pieces)), 1)
 
 
 def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) -> list[list[int]]:
-    """Consecutive windows of `size` tokens. Each starts with BOS if the tokenizer adds one."""
+    """Cuts a text into consecutive windows of `size` tokens. Each starts with BOS if the tokenizer adds one."""
     prefix = added_prefix(tokenizer)
     step = size - len(prefix)
     wanted = min(limit * step, MAX_TOKENS + 1) if limit else MAX_TOKENS + 1

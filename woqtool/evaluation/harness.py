@@ -1,4 +1,4 @@
-"""Runs lm-eval's tasks: their data first, so that a lack of it shows before any model is loaded."""
+"""Runs lm-eval's tasks. Their data is loaded first, so that missing data shows before any model is loaded."""
 
 import contextlib
 import io
@@ -35,7 +35,7 @@ from woqtool.evaluation.task_data import task_fields
 from woqtool.evaluation.task_index import Tasks
 from woqtool.locations.hub import dataset_info
 
-BOOTSTRAP_ROUNDS = 1000  # for the errors that have no formula; lm-eval's 100,000 take half a minute
+BOOTSTRAP_ROUNDS = 1000  # for standard errors that have no formula; lm-eval's 100,000 take half a minute
 SEED = 1234  # lm-eval's own default
 
 
@@ -73,7 +73,7 @@ class HarnessTask:
             raise self._misfit(error) from error
         if unreachable:
             notice(f"The Hub can't be reached, so the cached data of {name} is used.")
-        self.kinds = sorted({task.OUTPUT_TYPE for task in self._loaded["tasks"].values()})  # of request
+        self.kinds = sorted({task.OUTPUT_TYPE for task in self._loaded["tasks"].values()})  # request types
         self.repeats = any((task.get_config("repeats") or 1) > 1 for task in self._loaded["tasks"].values())
         self.template_variables = settings.template_variables("generate_until" in self.kinds)
         for task in self._loaded["tasks"].values():
@@ -83,7 +83,7 @@ class HarnessTask:
             task.set_config("num_fewshot", (fixed or 0) if settings.num_fewshot is None else settings.num_fewshot)
 
     def digest(self) -> str:
-        """Of the records that are scored or shown as examples, wherever they came from."""
+        """Returns a digest of the records that are scored or shown as few-shot examples, whatever their origin."""
         total = xxhash.xxh3_64()
         for name, task in sorted(self._loaded["tasks"].items()):
             shots = task.get_config("num_fewshot")
@@ -100,7 +100,7 @@ class HarnessTask:
         return self.score_with(HarnessModel(engine, self.name, context, settings, generation_config), settings)
 
     def score_with(self, model: Prompter, settings: EvalSettings) -> dict[str, TaskScores]:
-        """`settings` may choose other passages than those that the task was loaded with."""
+        """Scores the task with `model`. `settings` may choose other passages than the task was loaded with."""
         places = {name: settings.places(self.name, len(task.eval_docs)) for name, task in self._loaded["tasks"].items()}
         model.template_variables = self.template_variables
         random.seed(0)
@@ -152,7 +152,7 @@ def find_tasks(settings: EvalSettings) -> Tasks:
 
 
 def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """The file is the split that is scored. Few-shot examples come from its other records."""
+    """Returns the config changes that make a task score this file. Few-shot examples come from its other records."""
     if task.startswith("lambada"):  # a passage's last word is its answer, so stray spaces would change it
         records: list[Any] = [{"text": text.rstrip()} for text in read_passages(path, task) if text.strip()]
         if not records:
@@ -176,7 +176,7 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
 
 
 def _why_unreachable(path: str | None) -> str | None:
-    """None if the Hub answers for this data set."""
+    """Returns why the Hub doesn't answer for this data set, or None if it answers or there is no data set."""
     if path is None:
         return None
     try:
@@ -194,7 +194,7 @@ def _offline() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _labels_checked(task: str) -> Iterator[None]:
-    """Given a label that is none of the choices, lm-eval only warns, and counts the answer as wrong."""
+    """Makes a label that is none of the choices an error. lm-eval only warns, and counts the answer as wrong."""
     logger = logging.getLogger("lm_eval.api.task")
 
     def warn(message: object, *_: object) -> None:
@@ -209,13 +209,13 @@ def _labels_checked(task: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """lm-eval prints to standard output, draws bars of its own, and forks to bootstrap."""
+    """Keeps lm-eval from printing to standard output, drawing progress bars, and forking to bootstrap."""
     start = tqdm.__init__
 
     def start_disabled(self: Any, *args: Any, **kwargs: Any) -> None:
         start(self, *args, **kwargs | {"disable": True})
 
-    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # a variable of lm-eval's alone
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Only lm-eval reads this variable.
     with contextlib.redirect_stdout(io.StringIO()), overridden(tqdm, "__init__", start_disabled):
         yield
 
@@ -237,7 +237,7 @@ def _task_scores(
             stderr = samples.stderr if samples else None
         higher_is_better = output["higher_is_better"].get(name, {}).get(metric) is not False
         metrics[metric if answer_filter == "none" else key] = Metric(float(value), stderr, higher_is_better, samples)
-    records = list(map(_record, _passages(name, output)))  # a group has none: its tasks have
+    records = list(map(_record, _passages(name, output)))  # Only a group's tasks have records, not the group.
     requests = [request for leaf in leaves for sample in _passages(leaf, output) for request in sample["arguments"]]
     counts = [token_counts[request_key(request)] for request in requests]
     tokens, longest = sum(count for count, _ in counts), max((length for _, length in counts), default=0)
@@ -246,13 +246,13 @@ def _task_scores(
 
 
 def _passages(task: str, output: dict[str, Any]) -> list[dict[str, Any]]:
-    """One logged sample for each passage. lm-eval logs a passage again for each of the task's filters."""
+    """Returns one logged sample for each passage. lm-eval logs a passage once for each of the task's filters."""
     logged = output["samples"].get(task, [])
     return [sample for sample in logged if sample["filter"] == logged[0]["filter"]]
 
 
 def _dataset_name(config: dict[str, Any]) -> str:
-    """The data that a task's own file names: a data set of the Hub, or local files without their folders."""
+    """Returns the name of the data in a task's config: a data set on the Hub, or local files without their folders."""
     files = (config.get("dataset_kwargs") or {}).get("data_files")
     files = files.get(config.get("test_split") or config.get("validation_split")) if isinstance(files, dict) else files
     if files:
@@ -267,7 +267,7 @@ def _record(sample: dict[str, Any]) -> Record:
     requests, responses = sample["arguments"], sample["filtered_resps"]
     record: Record = {"passage": sample["doc_id"], "prompt": str(requests[0][0])[-RECORD_CHARACTERS:]}
     target = sample["target"]
-    if len(requests) > 1 and all(isinstance(response, tuple | list) for response in responses):  # a choice
+    if len(requests) > 1 and all(isinstance(response, tuple | list) for response in responses):  # multiple choice
         choices = [str(request[1]) for request in requests]
         record["answer"] = choices[int(np.argmax([response[0] for response in responses]))]
         target = choices[target] if isinstance(target, int) and target < len(choices) else target
@@ -277,14 +277,15 @@ def _record(sample: dict[str, Any]) -> Record:
 
 
 def _leaves(name: str, output: dict[str, Any]) -> list[str]:
-    """The tasks that a group stands for. A task stands for itself."""
+    """Returns the tasks in a group, or the task itself."""
     if name in output["samples"]:
         return [name]
     return [leaf for child in output["group_subtasks"].get(name, ()) for leaf in _leaves(child, output)]
 
 
 def _as_samples(per_passage: list[Any], reported: float) -> Samples | None:
-    """A task may aggregate in any way. Take the form, if there is one, that gives the value it reported."""
+    """Returns the per-passage values as Samples in the form that reproduces the reported value. A task may aggregate in
+    any way, so this returns None if no form does."""
     try:
         values = np.array(per_passage, np.float64)
     except (ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""An engine as lm-eval sees it. Tokenization and windows follow lm-eval's own transformers back end."""
+"""Adapts an engine to lm-eval's model interface. Tokenization and windows follow lm-eval's transformers back end."""
 
 import json
 import random
@@ -24,18 +24,18 @@ from woqtool.tokenization.interface import Tokens, encode_prompt
 ROLLING_CONTEXT = 2048
 DEFAULT_NEW_TOKENS = 256
 GENERATION_BATCH_TOKENS = 8192
-THINKING_TOKENS = 4096  # under --thinking on, beside the task's own
+THINKING_TOKENS = 4096  # added to the task's limit on new tokens under --thinking on
 THOUGHT = ("<think>", "</think>")
 UNLIMITED = 2**31
 
 
 def request_key(arguments: Sequence[Any]) -> tuple[str, ...]:
-    """The texts among a request's arguments, which identify it in `token_counts`."""
+    """Returns the texts among a request's arguments, which identify the request in `token_counts`."""
     return tuple(argument for argument in arguments if isinstance(argument, str))
 
 
 class Prompter(LM):
-    """Writes a task's prompts in a chat template, which takes no engine."""
+    """The part of an lm-eval model that renders prompts with a chat template, which needs no engine."""
 
     def __init__(self, tokenizer: Any, task: str) -> None:
         super().__init__()
@@ -164,6 +164,7 @@ class HarnessModel(Prompter, TemplateLM):
         return [prompt[-room:] for prompt in prompts]
 
     def _done(self, stops: list[str], opened: list[str], place: int, tokens: Tokens) -> bool:
+        """Whether the answer at `place` in the batch has reached a stop token, or a stop string after any thinking."""
         # A token is at least a byte, so a stop string that has just ended lies within this many.
         tail = self.tokenizer.decode(tokens[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
         if tokens[-1] in self.engine.stop_tokens:
@@ -175,7 +176,8 @@ class HarnessModel(Prompter, TemplateLM):
         return any(stop in (self._answer(opened[place], tokens) or "") for stop in stops)
 
     def _answer(self, opened: str, tokens: Tokens) -> str | None:
-        """What follows any thinking, or None during it. The template may have `opened` the thought."""
+        """Returns the text after any thinking block, or None while the model is still thinking. `opened` is the block's
+        opening tag if the template wrote it, and else empty."""
         whole = opened + self.tokenizer.decode(tokens)
         if not whole.lstrip().startswith(THOUGHT[0]):
             return self.tokenizer.decode(tokens, skip_special_tokens=True)
@@ -185,7 +187,7 @@ class HarnessModel(Prompter, TemplateLM):
         return self.tokenizer.decode(answer, skip_special_tokens=True).lstrip()
 
     def _count_scored(self, texts: Sequence[str], pairs: Sequence[tuple[list[int], list[int]]], context: int) -> None:
-        """Refuses a request without tokens, whose log-probability of 0 would count as a perfect score."""
+        """Records a request's token counts. Raises if there are none, since a log-probability of 0 is perfect."""
         scored = sum(len(continuation) for _, continuation in pairs)
         if not scored:
             raise InputError(
@@ -201,7 +203,7 @@ class HarnessModel(Prompter, TemplateLM):
             )
 
     def _score(self, pairs: Sequence[tuple[list[int], list[int]]], context: int) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether greedy decoding would write it."""
+        """Returns each continuation's log-probability, and whether greedy decoding would generate it."""
         sharing = defaultdict(list)  # one-token choices of one question have the same input
         for index, (start, continuation) in enumerate(pairs):
             if len(continuation) > context:

@@ -1,11 +1,11 @@
-"""What a KL means, in words. docs/measurements.md has the measurements that the steps come from."""
+"""Describes a KL divergence in words. The steps come from the measurements in docs/measurements.md."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 RUINOUS_KL = 1.5  # past this, the gate fails a variant unless the recipe allows it
-# The most KL of each step, on plain text. Larger models lose less at the same width.
+# Each step's upper bound on the KL, for plain text. Larger models lose less at the same bit width.
 SCALE = (
     (0.02, "negligible, as at 8 bits"),
     (0.1, "small, as in a small model calibrated at 4 bits"),

@@ -1,6 +1,6 @@
 """Compares two models on the same passages.
 
-Passages differ from each other far more than two versions of one model do, so the interval is that of the
+Passages differ from each other far more than two versions of one model do, so the confidence interval is that of the
 per-passage differences.
 """
 
@@ -19,9 +19,9 @@ BOOTSTRAP_ROUNDS = 500
 @dataclass(frozen=True)
 class Comparison:
     difference: float  # this model's metric minus the other's
-    interval: tuple[float, float] | None  # for the difference; None where the metric or the sample allows none
-    gained: int | None = None  # answers that turned right
-    lost: int | None = None  # answers that turned wrong
+    interval: tuple[float, float] | None  # the difference's confidence interval, if the metric and sample allow one
+    gained: int | None = None  # answers that only this model got right
+    lost: int | None = None  # answers that only the other model got right
 
 
 def t_quantile(degrees_of_freedom: int, confidence: float) -> float:
@@ -57,7 +57,8 @@ def _t_interval(a: Samples, b: Samples, confidence: float) -> tuple[float, float
 
 
 def _compare_answers(a: Samples, b: Samples, confidence: float) -> Comparison:
-    """Agresti and Min (2005): half a count in each cell keeps the interval honest when few answers flip."""
+    """Compares accuracies by the interval of Agresti and Min (2005). It adds half a count to each cell of the 2 x 2
+    table, which keeps the coverage when few answers flip."""
     gained, lost = int((a.totals > b.totals).sum()), int((a.totals < b.totals).sum())
     count = len(a.totals) + 2
     error = math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / count) / count

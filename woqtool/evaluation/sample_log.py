@@ -1,4 +1,4 @@
-"""`--log-samples`: a line of JSON for each passage."""
+"""Writes the file of `--log-samples`, which has a line of JSON for each passage."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ from woqtool.evaluation.scores import TaskScores
 
 
 def require_log_path(path: Path) -> None:
-    """Only an unchanged log is replaced: the path may be that of the data, or of the checkpoint."""
+    """Raises unless the path is free or holds an unchanged log. By mistake it may name the data or the checkpoint."""
     _log_file(path).require_free([path.resolve().name])
 
 

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 # A passage for people to read: its `prompt`, and where the task has them its `target` and the model's `answer`.
 Record = dict[str, Any]
-RECORD_CHARACTERS = 2000  # of a prompt's end
+RECORD_CHARACTERS = 2000  # A record keeps this much of a prompt's end.
 
 
 @dataclass(frozen=True)
 class Samples:
-    """A metric is sum(totals) / sum(weights) over the passages, or the exponential of that."""
+    """The per-passage values of a metric that is sum(totals) / sum(weights), or the exponential of that ratio."""
 
     totals: NDArray[np.float64]
     weights: NDArray[np.float64]
@@ -35,13 +35,13 @@ class Samples:
         return not self.exponential and bool((self.weights == 1).all() and np.isin(self.totals, (0, 1)).all())
 
     def of_each(self) -> list[float]:
-        """The metric of each passage alone."""
+        """Returns the metric of each passage alone."""
         with np.errstate(all="ignore"):
             ratios = self.totals / self.weights
             return (np.exp(ratios) if self.exponential else ratios).tolist()
 
     def influences(self) -> NDArray[np.float64]:
-        """Each passage's pull on the ratio. Their mean's variance is the ratio's, to first order."""
+        """Returns each passage's influence on the ratio. By the delta method, their mean has the ratio's variance."""
         with np.errstate(invalid="ignore"):
             return (self.totals - self.ratio * self.weights) / self.weights.mean()
 
@@ -55,11 +55,11 @@ class Samples:
 
 @dataclass(frozen=True)
 class Tail:
-    """A metric is the value that a `share` of all tokens exceed. Only the largest values are kept."""
+    """The largest per-token values of a quantile metric, which is the value that a `share` of all tokens exceed."""
 
     share: float
-    values: NDArray[np.float64]  # in falling order
-    owners: NDArray[np.float64]  # the passage of each
+    values: NDArray[np.float64]  # in descending order
+    owners: NDArray[np.float64]  # the index of each value's passage
     weights: NDArray[np.float64]  # tokens in each passage
 
     @classmethod
@@ -69,7 +69,7 @@ class Tail:
         return cls(share, values[kept], owners[kept], weights)
 
     def resampled(self, counts: NDArray[np.int64]) -> float:
-        """The metric, had each passage been drawn `counts` times."""
+        """Returns the metric for a bootstrap sample in which passage i was drawn counts[i] times."""
         position = np.searchsorted(np.cumsum(counts[self.owners.astype(int)]), self.share * (counts @ self.weights))
         return float(self.values[min(int(position), len(self.values) - 1)])
 
@@ -80,7 +80,7 @@ class Metric:
     stderr: float | None
     higher_is_better: bool
     samples: Samples | None = None  # None where the metric isn't a ratio of sums
-    tail: Tail | None = None  # for a quantile
+    tail: Tail | None = None  # set only for a quantile
 
     @classmethod
     def of(cls, samples: Samples, higher_is_better: bool) -> "Metric":
@@ -91,8 +91,8 @@ class Metric:
 class TaskScores:
     passages: int
     metrics: dict[str, Metric] = field(default_factory=dict)
-    records: list[Record] = field(default_factory=list)  # of each passage
-    tokens: int = 0  # that were scored, or that the model generated
+    records: list[Record] = field(default_factory=list)  # one for each passage
+    tokens: int = 0  # the number of tokens that were scored or generated
     longest: int = 0  # the most tokens that the model read in one sequence
     datasets: dict[str, str] = field(default_factory=dict)  # the default data of an lm-eval task, or of its members
 
@@ -103,7 +103,7 @@ class TaskScores:
         return values
 
     def log(self) -> list[Record]:
-        """Each passage's record, with its own scores."""
+        """Returns each passage's record, with that passage's scores added."""
         columns = {
             name: metric.samples.of_each()
             for name, metric in self.metrics.items()
@@ -132,7 +132,7 @@ class TaskScores:
 
 
 def exp(value: float) -> float:
-    """A broken model's perplexity may overflow."""
+    """Returns e ** value, or infinity on overflow, which a broken model's perplexity can reach."""
     return math.inf if value > 709 else math.exp(value)
 
 

@@ -16,7 +16,7 @@ EVERY_TASK = "*"
 
 
 def _read_limits(value: Any) -> Any:
-    """From `[TASK=]N` arguments."""
+    """Parses `[TASK=]N` arguments into one limit, or into a limit for each task."""
     if isinstance(value, str):
         value = [value]
     if not isinstance(value, list):
@@ -27,7 +27,7 @@ def _read_limits(value: Any) -> Any:
 
 
 def _read_switch(value: Any) -> Any:
-    """YAML reads on and off as true and false."""
+    """Parses on or off, which YAML gives as true or false."""
     if isinstance(value, bool):
         return "on" if value else "off"
     return value.strip().lower() if isinstance(value, str) else value
@@ -57,7 +57,7 @@ class EvalSettings:
     num_fewshot: int | None = option(None, whole(least=0), "Examples before each question.")
     include_path: Path | None = None
     allow_code: bool = False
-    spread: bool = False  # whether `limit` takes a sample of all the data, and not its start
+    spread: bool = False  # whether `limit` takes a random sample of the data instead of its start
 
     def __post_init__(self) -> None:
         if not self.tasks:
@@ -82,14 +82,15 @@ class EvalSettings:
         return self.limit.get(task, self.limit.get(EVERY_TASK)) if isinstance(self.limit, Mapping) else self.limit
 
     def places(self, task: str, count: int) -> list[int]:
-        """Returns which of `count` passages are scored. A sample is seeded, and holds each smaller one."""
+        """Returns which of `count` passages are scored. A sample is seeded, and contains every smaller sample."""
         places = list(range(count))
         if self.spread:
             random.Random(0).shuffle(places)
         return sorted(places[: self.limit_of(task)])
 
     def template_variables(self, generates: bool = False) -> dict[str, Any]:
-        """A task that generates gives few tokens, which thinking would use up."""
+        """Returns the chat template's variables. Thinking is off by default for a task that generates, since it would
+        use up the few tokens that such a task allows."""
         thinking = self.thinking or ("off" if generates else None)
         return FIXED_DATE | ({"enable_thinking": thinking == "on"} if thinking else {})
 
@@ -99,7 +100,7 @@ class EvalSettings:
 
     @property
     def harness_tasks(self) -> list[str]:
-        """Those of lm-eval."""
+        """Returns the names of the tasks that lm-eval runs."""
         return [name for name in self.tasks if name not in BUILTIN_TASKS]
 
 
@@ -110,7 +111,7 @@ def unused_data(task: str) -> InputError:
 
 
 def assign_data(values: list[str], tasks: tuple[str, ...], base: Path = Path()) -> dict[str, Path]:
-    """From `[TASK=]FILE` arguments."""
+    """Parses `[TASK=]FILE` arguments into a file for each task."""
     files: dict[str, Path] = {}
     for value in values:
         task, equals, name = value.partition("=")

@@ -1,6 +1,6 @@
 """Gives the fields of a user's file the types that an lm-eval task needs, and changes no text in doing so.
 
-A table has only text, while a task indexes its choices by a label, and loops over lists. The task's own templates tell
+A table has only text, while a task indexes its choices by a label, and loops over lists. The task's own templates show
 which field is used in which way. A field that they show to the model, or compare with its answer, stays as typed.
 """
 
@@ -23,7 +23,7 @@ TEMPLATES = ("doc_to_text", "doc_to_target", "doc_to_choice", "description", "ge
 LABEL_NAME = re.compile(r"label|gold|answer|target|correct|index|idx", re.IGNORECASE)
 NUMBER_FILTERS = ("abs", "round")
 LIST_FILTERS = ("first", "last", "join", "list", "map", "select", "reject", "selectattr", "sort", "unique")
-MAX_DEPTH = 32  # of lists and mappings in one field; anything deeper is left as it is
+MAX_DEPTH = 32  # Lists and mappings that are nested deeper in a field are left as they are.
 TRIAL_RECORDS = 8
 
 
@@ -51,7 +51,7 @@ def task_fields(records: Sequence[Record], config: Mapping[str, Any]) -> dict[st
     first = read([])
     if not any(callable(config.get(key)) for key in (*TEMPLATES, "process_docs")):
         return first
-    # A task's Python code can't be read as its templates can, so each reading of its numbers is tried on it.
+    # A task's Python code can't be analysed as its templates can, so numeric columns are tried as numbers and as text.
     unsure = [
         name
         for name, cells in columns.items()
@@ -100,7 +100,7 @@ def _uses(config: Mapping[str, Any], names: Sequence[str]) -> defaultdict[str, s
 
 
 def _template_uses(parent: nodes.Node, printed: Use) -> Iterator[tuple[str, Use]]:
-    """`printed` is the use of a field that is the template's whole output."""
+    """Yields each field in a template with its use. `printed` is the use of a field that is the whole output."""
     for child in parent.iter_child_nodes():
         if isinstance(child, nodes.Name):
             is_whole = isinstance(parent, nodes.Output) and len(parent.nodes) == 1
@@ -173,14 +173,17 @@ def _number(cell: str) -> int | float | None:
 
 
 def _plain_number(cell: str) -> int | float | None:
-    """Only a number that prints as it was typed."""
+    """Returns the cell's number if that prints exactly as the cell was typed, and else None."""
     value = _number(cell)
     return value if str(value) == cell.strip() else None
 
 
 def _settled(values: list[Any], as_text: bool, depth: int) -> list[Any]:
-    """Arrow gives all the values at one place in a field a single type. Where that would change how one of them
-    prints, as it turns 2 into 2.0 beside 2.5, all of them become text."""
+    """Returns a column's values in a form that Arrow won't alter.
+
+    Arrow gives a single type to all the values at one place in a field. Where that would change how a value prints, as
+    2 becomes 2.0 beside 2.5, all those values become text.
+    """
     present = [value for value in values if value is not None]
     if not present or not depth:
         return values

@@ -1,4 +1,4 @@
-"""Finds lm-eval's tasks by name. The only user of lm-eval's internal modules."""
+"""Finds lm-eval's tasks by name. No other module of woq uses lm-eval's private modules."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -33,7 +33,7 @@ class Tasks:
                 )
 
     def leaves(self, name: str) -> Iterator[str]:
-        """The tasks that a group or a tag stands for; a task stands for itself."""
+        """Yields the tasks in a group or a tag, or the task itself."""
         entry = self._index.get(name)
         if entry is None or entry.kind in (Kind.TASK, Kind.PY_TASK):
             yield name
@@ -53,11 +53,11 @@ class Tasks:
             raise InputError(f"A group has a member that is neither a task nor a group: {member}. Choose another.")
 
     def config(self, leaf: str) -> TaskConfig:
-        """Without importing the task's own code. Empty for a task that a group defines in place."""
+        """Returns a task's config without importing its code. It is empty for a task that a group defines inline."""
         return self._index[leaf].cfg or {} if leaf in self._index else {}
 
     def hub_dataset(self, leaf: str) -> str | None:
-        """The data set that a task fetches, if it fetches one."""
+        """Returns the Hub data set that a task fetches, or None if its data is local."""
         config = self.config(leaf)
         path = config.get("dataset_path")
         if not path and "class" in config:
@@ -66,7 +66,7 @@ class Tasks:
         return None if local else path
 
     def metric_names(self, name: str) -> dict[str, list[str] | None]:
-        """By task and group, what running `name` will report. None where only running it can tell."""
+        """Returns the metrics that each task and group in `name` will report, or None where only a run can show."""
         names = {leaf: _metric_names(self.config(leaf)) for leaf in self.leaves(name)}
         pending = [name]
         while pending:

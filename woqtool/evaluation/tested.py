@@ -1,4 +1,4 @@
-"""What stands behind a task's scores: which data, how much of it, and the context that it reached."""
+"""Describes what a task's scores rest on: which data, how much of it, and the longest context."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +13,7 @@ Tested = dict[str, dict[str, Any]]  # by task: `data`, `passages`, `tokens` and 
 
 
 def what_was_tested(scores: Scores, files: Mapping[str, Path]) -> Tested:
-    """`files` are the data files that the user gave, by task. Results get published, so a file is named without its
-    folder."""
+    """Describes each task's data. The user's `files` are named without their folders, since results get published."""
     return {
         name: {
             "data": _data_name(name, task, files),

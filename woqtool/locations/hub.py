@@ -1,4 +1,4 @@
-"""Models and data sets on the Hub."""
+"""Access to models and data sets on the Hugging Face Hub."""
 
 import io
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -23,7 +23,7 @@ BUSY = (429, 500, 502, 503, 504)
 
 
 def _with_retries(ask: Callable[[], T]) -> T:
-    """If the Hub is busy, asks again once huggingface_hub's own back-off has got an answer."""
+    """Calls `ask`. If the Hub is busy, waits with huggingface_hub's back-off and then calls `ask` once more."""
     try:
         return ask()
     except hub_errors.HfHubHTTPError as error:
@@ -42,7 +42,7 @@ def _with_retries(ask: Callable[[], T]) -> T:
 
 
 class CachedRepository(Folder):
-    """What earlier downloads left of a repository."""
+    """The files of a Hub repository that earlier downloads left in the cache, for offline use."""
 
     def __init__(self, repository: str, snapshot: Path) -> None:
         super().__init__(snapshot)
@@ -55,6 +55,8 @@ class CachedRepository(Folder):
 
 
 class Repository(ModelFiles):
+    """A Hub repository at one commit, whose files are downloaded when they are needed."""
+
     def __init__(self, repository: str, commit: str, names: Collection[str]) -> None:
         super().__init__(repository)
         self.commit = commit
@@ -90,7 +92,8 @@ class Repository(ModelFiles):
 
 
 class _RemoteFile(io.RawIOBase):
-    """A file on the Hub, read by range requests."""
+    """A file on the Hub, read by range requests. HfFileSystem would return the wrong bytes from a server that ignores
+    the range, and refuses an id without an owner, such as gpt2."""
 
     def __init__(self, repository: str, name: str, commit: str) -> None:
         self._repository = repository
@@ -133,7 +136,7 @@ def _ask(repository: str, request: Callable[[], T]) -> T:
     """Makes a request about a model's repository, and turns a failure into an error that names the way out."""
     try:
         return _with_retries(request)
-    except hub_errors.GatedRepoError as error:  # before its parent, RepositoryNotFoundError
+    except hub_errors.GatedRepoError as error:  # This must precede its base class, RepositoryNotFoundError.
         raise InputError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
             "then run `hf auth login` or set HF_TOKEN."
@@ -153,6 +156,7 @@ def _ask(repository: str, request: Callable[[], T]) -> T:
 
 
 def locate_on_hub(repository: str, revision: str | None) -> ModelFiles:
+    """Pins a repository to the revision's commit. If the Hub can't be reached, returns the cached copy instead."""
     markers = (CONFIG, ADAPTER_CONFIG, IN_EVERY_REPOSITORY)
     cached = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in markers)
     snapshot = next((Path(path).parent for path in cached if isinstance(path, str)), None)
@@ -178,12 +182,12 @@ def locate_on_hub(repository: str, revision: str | None) -> ModelFiles:
 
 
 def dataset_info(dataset: str, timeout: float = TIMEOUT_SECONDS / 2) -> Any:
-    """Left to itself, `datasets` tries an unreachable Hub for minutes. So this is asked first."""
+    """Returns a data set's metadata. Call this before `datasets`, which retries an unreachable Hub for minutes."""
     return _with_retries(lambda: hub.dataset_info(dataset, timeout=timeout))
 
 
 def dataset_commit(dataset: str) -> str | None:
-    """None if the Hub can't be asked."""
+    """Returns a data set's latest commit, or None if the Hub doesn't give it."""
     try:
         return dataset_info(dataset).sha
     except (OSError, ValueError, hub_utils.httpx.HTTPError):
@@ -191,7 +195,7 @@ def dataset_commit(dataset: str) -> str | None:
 
 
 def stream_dataset(name: str) -> Iterator[dict[str, Any]]:
-    """The records of OWNER/NAME or OWNER/NAME:SUBSET: its training split, or else its first."""
+    """Yields the records of OWNER/NAME or OWNER/NAME:SUBSET from its training split, or else from its first split."""
     repository, _, subset = name.partition(":")
     try:
         commit = dataset_info(repository, TIMEOUT_SECONDS).sha

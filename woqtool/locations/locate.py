@@ -1,4 +1,4 @@
-"""From what a user or a checkpoint calls a model, to its files."""
+"""Resolves the name that a user or a checkpoint gives for a model to the model's files."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def locate(model: str | Path, revision: str | None = None, adapter: str | Path |
 
 
 def with_adapter(location: ModelFiles, adapter: str | Path | None) -> ModelFiles:
-    """`location` may itself be an adapter, whose config then names its base."""
+    """Combines a model with `adapter`. If `location` is itself an adapter, combines it with the base that it names."""
     if adapter is not None:
         return _adapted(location, find_files(adapter))
     return _with_own_base(location) if _is_bare_adapter(location) else location
@@ -31,7 +31,8 @@ def with_adapter(location: ModelFiles, adapter: str | Path | None) -> ModelFiles
 def locate_source(
     path: Path, named: Mapping[str, Any], source: str | Path | None, adapter: str | Path | None = None
 ) -> ModelFiles:
-    """The model that the file at `path` was made from. Whatever isn't given is looked for as that file `named` it."""
+    """Finds the float model that the file at `path` was made from. `named` is that file's record of its source, which
+    is used where `source` or `adapter` is not given."""
     if source is None and "imported" in named:
         raise InputError(
             f"{path} was imported, or made by another program, so it doesn't name its float model. "
@@ -72,12 +73,13 @@ def find_files(model: str | Path, revision: str | None = None) -> ModelFiles:
 
 
 def _find_at_commit(model: str | Path, recorded: list[Mapping[str, Any]]) -> ModelFiles:
+    """Finds a model's files, at the recorded commit if one of `recorded` has the same Hub id."""
     commits = [str(named.get("commit")) for named in recorded if named.get("hub_id") == str(model)]
     return find_files(model, commits[0] if commits and not Path(model).is_dir() else None)
 
 
 def _find_recorded(named: Mapping[str, Any], path: Path, marker: str) -> ModelFiles | None:
-    """A folder is looked for here and beside `path`, and must have the file `marker`."""
+    """Finds a recorded source. A folder must be in the working folder or beside `path`, and hold the file `marker`."""
     if "hub_id" in named:
         return locate_on_hub(str(named["hub_id"]), str(named.get("commit")))
     name = Path(str(named.get("folder"))).name
@@ -98,7 +100,7 @@ def _is_bare_adapter(location: ModelFiles) -> bool:
 
 
 def _adapted(base: ModelFiles, adapter: ModelFiles) -> ModelFiles:
-    adapter.adapter_config()
+    adapter.adapter_config()  # These two calls raise if the adapter is incomplete.
     adapter.adapter_weight_file()
     if not base.has_adapter:
         if _is_bare_adapter(adapter) and CONFIG in adapter.names:
@@ -117,7 +119,8 @@ def _with_own_base(adapter: ModelFiles) -> ModelFiles:
     name, way_out = config.get("base_model_name_or_path"), f"Give the base model, and --adapter {adapter.label}."
     if not name or not isinstance(name, str):
         raise InputError(f"{adapter.label} is an adapter that doesn't name its base model. {way_out}")
-    if isinstance(adapter, Folder) and not Path(name).exists():  # a relative path, from where training was started
+    # The name may be a path relative to the folder in which training was started, which is often above the adapter.
+    if isinstance(adapter, Folder) and not Path(name).exists():
         name = next(
             (str(folder / name) for folder in adapter.folder.parents if (folder / name / CONFIG).is_file()), name
         )

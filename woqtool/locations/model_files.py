@@ -1,4 +1,4 @@
-"""A model's files, wherever they are. They are found once and then pinned: one that changes later is an error."""
+"""A model's files, in a folder or on the Hub. They are found once, and a file that changes later is an error."""
 
 import fnmatch
 import re
@@ -29,7 +29,7 @@ TOKENIZER_FILES = (
     *TEMPLATE_FILES,
 )
 SMALL_FILES = (*TOKENIZER_FILES, CONFIG, GENERATION_CONFIG, "*processor_config.json")
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; either may be an index of shards
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may be sharded
 CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -46,7 +46,7 @@ def hub_cache() -> Path:
 
 class ModelFiles(ABC):
     names: Collection[str]
-    identity: dict[str, Any]  # for a checkpoint's metadata, so no local path
+    identity: dict[str, Any]  # This goes in a checkpoint's metadata, so it has no local path.
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -54,13 +54,13 @@ class ModelFiles(ABC):
 
     @abstractmethod
     def path(self, name: str) -> Path:
-        """The file on this machine, downloaded if need be."""
+        """Returns the file's local path, and downloads the file if necessary."""
 
     def is_local(self, name: str) -> bool:
         return True
 
     def open(self, name: str) -> IO[bytes]:
-        """For reading a part, without downloading the rest."""
+        """Opens a file so that a part can be read without downloading the rest."""
         return self.path(name).open("rb")
 
     def fetch(self, sizes: Mapping[str, int]) -> None:
@@ -68,12 +68,12 @@ class ModelFiles(ABC):
             self.path(name)
 
     def require_unchanged(self, *names: str) -> None:
-        """These files, or else all that are part of the model."""
+        """Raises if any of the named files (by default, any of the model's) has changed."""
         self._watch.require_unchanged(*map(self.path, names))
 
     @property
     def state(self) -> object:
-        """Differs whenever the files do, and takes no reading."""
+        """Returns a value that changes whenever the weights or the adapter do, without reading the weights."""
         return self.identity
 
     @property
@@ -93,13 +93,13 @@ class ModelFiles(ABC):
         return {name: self.read(name) for name in matching(self.names, SMALL_FILES) if FILE_NAME.fullmatch(name)}
 
     def undeclared(self) -> tuple[dict[str, bytes], dict[str, Any]]:
-        """The small files as a float model would have them, and what the config says of its own quantization."""
+        """Returns the small files with the quantization settings removed from the config, and those settings."""
         config = parse_json(self.small_files[CONFIG], f"{CONFIG} of {self.label}")
         declared = take_declaration(config)
         return {**self.small_files, **({CONFIG: to_json(config).encode()} if declared else {})}, declared
 
     def licence(self) -> dict[str, str]:
-        """As the model's card states it, for the card of an export. Empty if it states none."""
+        """Returns the licence in the model card's front matter, for an export's card. Empty if the card has none."""
         with suppress(OSError, WoqError):
             if CARD in self.names:
                 with self.open_card() as file:
@@ -123,7 +123,7 @@ class ModelFiles(ABC):
         raise self._no_adapter(ADAPTER_WEIGHT_FILES[0])
 
     def all_files(self) -> list[str]:
-        """Those that make the model."""
+        """Returns the names of the small files, the weights with their index, and the adapter's files."""
         weights = self.weight_files
         indexes = [f"{name}.index.json" for name in WEIGHT_FILES if weights[0] not in WEIGHT_FILES]
         adapter = [ADAPTER_CONFIG, self.adapter_weight_file()] if self.has_adapter else []
@@ -168,7 +168,8 @@ class ModelFiles(ABC):
         return InputError(f"{self.label} has no {name}. {way_out}")
 
     def _adapters_within(self) -> str | None:
-        """A training run leaves its checkpoints, and PEFT its named adapters, in folders of their own."""
+        """Returns advice that names the subfolders with adapters, if there are any. A training run saves its
+        checkpoints in subfolders, and so does PEFT with named adapters."""
         folders = [name.rpartition("/")[0] for name in matching(self.names, [f"*/{ADAPTER_CONFIG}"])]
         return f"There are adapters in {some_of(folders)}: give one of those folders." if folders else None
 
@@ -180,7 +181,7 @@ class Folder(ModelFiles):
         paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"), *folder.glob(f"*/{ADAPTER_CONFIG}"))
         self.names: Collection[str] = {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
         self.identity = {"folder": folder.resolve().name}
-        # Also the names that would change the model by appearing. Anything else, such as a log, may come and go.
+        # Absent files that would change the model are watched too. Any other file, such as a log, may come and go.
         watched = matching(self.names, (*SMALL_FILES, "*.index.json", "*-of-*"))
         for name in (*watched, *WEIGHT_FILES, *ADAPTER_FILES):
             self.path(name)
@@ -190,7 +191,7 @@ class Folder(ModelFiles):
         return self.folder / name
 
     def open_card(self) -> IO[bytes]:
-        return (self.folder / CARD).open("rb")  # unwatched: it is no part of the model
+        return (self.folder / CARD).open("rb")  # The card isn't watched, since it is not part of the model.
 
     @property
     def state(self) -> object:
@@ -202,7 +203,7 @@ class Folder(ModelFiles):
 class Adapted(ModelFiles):
     """A base model and an adapter, as if the adapter had been saved in the base's folder.
 
-    A fine-tune may have changed the tokenizer and the generation settings, so the adapter's own win.
+    A fine-tune may have changed the tokenizer and the generation settings, so the adapter's files take precedence.
     """
 
     def __init__(self, base: ModelFiles, adapter: ModelFiles) -> None:
@@ -212,7 +213,7 @@ class Adapted(ModelFiles):
         own = matching(adapter.names, (*ADAPTER_FILES, *TOKENIZER_FILES, GENERATION_CONFIG))
         replaced = matching(base.names, TOKENIZER_FILES) if matching(own, VOCABULARY_FILES) else []
         if "tokenizer_config.json" in own and _holds_template(adapter):
-            replaced += matching(base.names, TEMPLATE_FILES)  # which would come before it
+            replaced += matching(base.names, TEMPLATE_FILES)  # These would override the adapter's template.
         self._owners = {name: base for name in base.names if name not in replaced} | dict.fromkeys(own, adapter)
         self.names = self._owners.keys()
 

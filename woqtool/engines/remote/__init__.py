@@ -1,1 +1,1 @@
-"""The engine that is an OpenAI-compatible server."""
+"""The engine that scores a model through an OpenAI-compatible server."""

@@ -1,6 +1,6 @@
-"""Decides which API key, if any, a server that is scored may be sent.
+"""Decides which API key, if any, is sent to a server that is being scored.
 
-The variable holds either one bare key, or pairs of the form URL=KEY with white space between them.
+WOQ_TARGET_API_KEY holds either one bare key, or pairs of the form URL=KEY with white space between them.
 """
 
 import hashlib
@@ -10,14 +10,14 @@ from collections.abc import Iterable
 from woqtool.base.errors import InputError
 from woqtool.engines.remote.client import KEY_VARIABLE, base_url, is_url
 
-SERVE_VARIABLE = "WOQ_API_KEY"  # It is the key of `woq serve`, and its value is never read here.
+SERVE_VARIABLE = "WOQ_API_KEY"  # This holds the key of `woq serve`, and its value is never read here.
 UNNAMED = ""  # This stands for the URL of a bare key.
 
 
 def key_for(url: str, beside: Iterable[object] = ()) -> str:
     """Returns the key for this server, or an empty string.
 
-    `beside` has the run's other models that a bare key could be meant for. If another server is among them, the bare
+    `beside` lists the run's other models that a bare key could be meant for. If another server is among them, the bare
     key is not sent.
     """
     keys = _read_keys()
@@ -26,12 +26,12 @@ def key_for(url: str, beside: Iterable[object] = ()) -> str:
 
 
 def key_digest(key: str, salt: str) -> str:
-    """Identifies a key to a cluster's nodes, so that the key itself never crosses the network to them."""
+    """Returns a digest that identifies a key to a cluster's nodes, so that the key itself is never sent to them."""
     return hashlib.sha256(f"{salt} {key}".encode()).hexdigest()
 
 
 def key_with_digest(digest: str, salt: str, url: str) -> str:
-    """Returns this node's copy of the key that the run uses. Any other key of the node's is for another server."""
+    """Returns this node's copy of the key that the run uses. The node's other keys are for other servers."""
     for key in ("", *_read_keys().values()):
         if key_digest(key, salt) == digest:
             return key
@@ -51,7 +51,7 @@ def missing_key_advice(url: str) -> str:
 
 
 def _read_keys() -> dict[str, str]:
-    """Returns the keys by their URLs. No error quotes the variable."""
+    """Returns the keys by their URLs. No error message quotes the variable's value."""
     setting = os.environ.get(KEY_VARIABLE, "").strip()
     if not setting:
         return {}
@@ -64,7 +64,7 @@ def _read_keys() -> dict[str, str]:
 def _read_pair(pair: str) -> tuple[str, str]:
     url, _, key = pair.partition("=")
     try:
-        # A key that holds a URL is two pairs with another separator, and the first server would be sent both.
+        # A URL in the key means two pairs with a wrong separator, and the first server would be sent both keys.
         if is_url(url) and key and "://" not in key:
             return base_url(url), key
     except InputError:

@@ -22,14 +22,14 @@ KEY_VARIABLE = "WOQ_TARGET_API_KEY"
 SHORTEST_SECRET = 8  # a shorter key is a placeholder, and may be an ordinary word
 TIMEOUT_VARIABLE = "WOQ_SERVER_TIMEOUT"
 TIMEOUT_SECONDS = 120
-WAITS = (0.5, 1, 2, 4, 8)  # seconds before each further attempt, unless the server asks for more
+WAITS = (0.5, 1, 2, 4, 8)  # seconds before each retry, unless the server's Retry-After asks for more
 LONGEST_WAIT = 60
 MAX_REPLY_BYTES = 256_000_000
 RETRIED_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 
 
 class Refused(InputError):
-    """The server understood, and said no."""
+    """The server rejected a request, with a status that a retry would not change."""
 
     cause = ""
 
@@ -44,7 +44,7 @@ def is_url(text: object) -> bool:
 
 
 def base_url(url: str) -> str:
-    """Also from the server's bare address, or that of one of its endpoints."""
+    """Returns the API's base URL, given that URL, the server's bare address, or the URL of a completions endpoint."""
     if "@" in url or "?" in url or "#" in url:
         raise InputError(f"A server's URL goes in reports, so it takes no name, password or query. Set {KEY_VARIABLE}.")
     try:
@@ -84,7 +84,7 @@ def _is_loopback(host: str) -> bool:
 
 class Client:
     def __init__(self, url: str, key: str, key_advice: str) -> None:
-        """`key` is empty if there is none. `key_advice` is the way out if the server then asks for one."""
+        """`key` is empty if there is none. `key_advice` tells the user what to do if the server then asks for one."""
         self.url, self._key, self._key_advice = url, key, key_advice
         timeout = os.environ.get(TIMEOUT_VARIABLE, "").strip() or str(TIMEOUT_SECONDS)
         if not re.fullmatch(r"\d{1,5}(\.\d+)?", timeout) or not float(timeout):
@@ -93,7 +93,7 @@ class Client:
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler(_proxies(url, key)))
 
     def ask(self, route: str, body: Mapping[str, Any] | None, read: Callable[[Any], T]) -> T:
-        """`read` takes the reply's JSON. If it fails, the reply counts as broken."""
+        """Sends a request and returns `read` of the reply's JSON. Retries on a transient error, or if `read` fails."""
         for wait in (*WAITS, None):
             asked_wait = 0.0
             try:
@@ -133,7 +133,7 @@ class Client:
         return json.loads(data)
 
     def without_key(self, text: str) -> str:
-        """A server may repeat what it was sent."""
+        """Redacts the key from a server's text, since a server may repeat what it was sent."""
         forms = self._key, json.dumps(self._key)[1:-1].replace("/", "\\/"), quote(self._key, safe="")
         return re.sub("|".join(map(re.escape, forms)), "[the key]", text) if len(self._key) >= SHORTEST_SECRET else text
 

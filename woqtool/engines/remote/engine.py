@@ -1,4 +1,4 @@
-"""The engine that is a server. It is sent token ids, and gives back the log-probabilities of its prompts."""
+"""An engine that sends token ids to a server, and reads the log-probabilities of those prompts from its replies."""
 
 import itertools
 import math
@@ -26,27 +26,28 @@ from woqtool.tokenization.interface import Tokenizer, Tokens
 T = TypeVar("T")
 R = TypeVar("R")
 
-AT_ONCE = 4  # requests
-TOP_COUNTS = (20, 5, 1)  # the most that vLLM and OpenAI give by default, and then the least that serves
-LEAST_TOP = 5  # with fewer, the bound on KL is too loose to gate on
+AT_ONCE = 4  # concurrent requests
+TOP_COUNTS = (20, 5, 1)  # top tokens to ask for: vLLM's default limit, OpenAI's, and the least that is of use
+LEAST_TOP = 5  # With fewer top tokens, the bound on KL is too loose to gate on.
 AS_ID = "token_id:"
 SAMPLE = "The quick brown fox doesn't jump over 12 lazy dogs."
 CONVERSATION = [{"role": "user", "content": SAMPLE}]
-LONGEST_WINDOW = 2**17  # of a repetition penalty, in tokens, where the model states no context
-SPARE_TOKENS = 2  # of the context: one follows the last position that is scored, and the server writes one
+LONGEST_WINDOW = 2**17  # tokens that a repetition penalty looks back over, if the model states no context length
+SPARE_TOKENS = 2  # The context must also hold the token after the last scored position, and one generated token.
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """At one position of a prompt."""
+    """The server's log-probabilities for the next token, at one position of a prompt."""
 
-    name: str  # of the token that follows, as the server writes it
+    name: str  # the prompt's next token, as the server spells it
     log_probability: float
     top: dict[str, float]
 
 
 class RemoteEngine(OutsideEngine):
-    """It has the float model's tokenizer and sampling settings, and its limits unless the server states others."""
+    """A served model. It uses the float model's tokenizer and sampling settings, and the shorter of the float model's
+    and the server's context lengths."""
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class RemoteEngine(OutsideEngine):
         self.runtime["top_logprobs"] = None if self._why_no_scores else self._options["logprobs"]
 
     def require_scores(self, task: str, by_token: bool) -> None:
-        """`by_token`: whether the task must know which tokens the server found likeliest."""
+        """Raises if the server can't score a task. `by_token` is whether the task needs the ids of the top tokens."""
         if self._why_no_scores:
             raise InputError(
                 f"{task} needs the log-probabilities of a prompt, and {self.label} {self._why_no_scores}. "
@@ -87,7 +88,8 @@ class RemoteEngine(OutsideEngine):
             raise InputError(f"{self.label} names tokens otherwise than the float model, so {task} can't compare them.")
 
     def template_difference(self) -> str | None:
-        """A server tells only how many tokens its template made. Raises Refused if it doesn't chat."""
+        """Describes how the server's chat template differs from the source's, or returns None. Only token counts are
+        compared, since a server reports no more. Raises Refused if the server doesn't chat."""
         text = render_chat(self.tokenizer, CONVERSATION, add_generation_prompt=True)
         expected = len(self.tokenizer.encode(text, add_special_tokens=False))
         body = {"model": self._name, "messages": CONVERSATION, "max_tokens": 1}
@@ -95,7 +97,7 @@ class RemoteEngine(OutsideEngine):
         return None if found == expected else f"makes {found} tokens of a chat, and the source's template {expected}"
 
     def logits(self, hidden: NDArray[Any]) -> NDArray[np.float32]:
-        """Log-probabilities, which are minus infinity for all but the likeliest tokens."""
+        """Returns log-probabilities, which are minus infinity for all but the server's top tokens."""
         wanted = list(spans(hidden))
         found = _concurrently(self._predictions, [(*tokens, tokens[-1]) for tokens, _ in wanted])
         predictions = [own[position] for own, (_, rows) in zip(found, wanted, strict=True) for position in rows]
@@ -109,7 +111,7 @@ class RemoteEngine(OutsideEngine):
     def score(
         self, hidden: NDArray[Any], rows: NDArray[np.intp], tokens: NDArray[np.intp]
     ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-        """In place of a likeliest token other than the one that was asked about, this gives -1."""
+        """Implements `Engine.score`, except that the likeliest token is given as -1 wherever it isn't tokens[i]."""
         asked = [(*hidden[row], token) for row, token in zip(rows.tolist(), tokens.tolist(), strict=True)]
         ends = {sequence: token for sequence, position, token in asked if position == len(sequence) - 1}
         prompts = [
@@ -139,7 +141,7 @@ class RemoteEngine(OutsideEngine):
         return _concurrently(write, range(len(prompts)))
 
     def _accepted_fields(self, sampling: Sampling) -> dict[str, Any]:
-        """Finds the fullest way of stating these settings that the server takes."""
+        """Returns the fullest set of request fields for these sampling settings that the server accepts."""
         probe = {"model": self._name, "prompt": self._sample, "max_tokens": 1}
         for fields in request_fields(sampling, self.max_context or LONGEST_WINDOW):
             try:
@@ -154,7 +156,7 @@ class RemoteEngine(OutsideEngine):
         )
 
     def _served_model(self, wanted: str | None) -> tuple[str, Any]:
-        """Its name, and the context that the server states."""
+        """Returns the served model's name, and its context length if the server states one."""
         try:
             served = self._client.ask("/models", None, lambda reply: {str(x["id"]): dict(x) for x in reply["data"]})
         except Refused:
@@ -168,7 +170,7 @@ class RemoteEngine(OutsideEngine):
         return str(name), served[name].get("max_model_len")
 
     def _negotiate(self) -> str | None:
-        """Finds the most that the server gives. Returns why it gives no scores, if so."""
+        """Finds the most top tokens that the server gives. Returns the reason if it gives no scores, and else None."""
         for count, extra in itertools.product(TOP_COUNTS, ({"return_tokens_as_token_ids": True}, {})):
             self._options = {"logprobs": count} | extra
             try:
@@ -180,7 +182,7 @@ class RemoteEngine(OutsideEngine):
         return f"refuses to give them for token ids ({cause})"
 
     def _read_first(self, reply: Mapping[str, Any]) -> int:
-        """How many log-probabilities it has."""
+        """Records the server's fingerprint from a first reply, and returns the reply's count of log-probabilities."""
         self._fingerprint = self._quoted(str(reply.get("system_fingerprint") or "unknown"))
         return len((reply["choices"][0].get("logprobs") or {}).get("token_logprobs") or ())
 
@@ -189,7 +191,7 @@ class RemoteEngine(OutsideEngine):
         return asked | self._options
 
     def _predict(self, prompt: tuple[int, ...]) -> list[Prediction]:
-        """After each token but the last."""
+        """Returns the server's prediction after each token of the prompt but the last."""
         return self._client.ask("/completions", self._request(prompt), partial(_read_predictions, len(prompt)))
 
     def _token(self, name: str) -> int | None:
@@ -199,7 +201,8 @@ class RemoteEngine(OutsideEngine):
 
     @cached_property
     def _tokens_by_text(self) -> dict[str, int]:
-        """Those that only one token has. Each is decoded after another, since a leading space may be dropped."""
+        """Maps a text to its token, where only one token has that text. Each token is decoded after a fixed one, since
+        a tokenizer may drop a leading space."""
         lead = self._sample[-1:]
         start = len(self.tokenizer.decode(lead))
         texts = [self.tokenizer.decode([*lead, token])[start:] for token in range(self.vocabulary)]
@@ -207,7 +210,7 @@ class RemoteEngine(OutsideEngine):
         return {text: token for token, text in enumerate(texts) if counts[text] == 1}
 
     def _version(self) -> str:
-        """OpenAI's API has no such route. vLLM has."""
+        """Returns the version from vLLM's route /version, which OpenAI's API lacks, or else the fingerprint."""
         with suppress(Exception):
             reply = self._client.ask_once(self.label.removesuffix("/v1") + "/version", None)
             return self._quoted(_text(reply["version"]))
