@@ -17,7 +17,6 @@ from tests import oracles, tiny
 from tests.storage.gguf.test_writer import llama_cpp
 from woqtool.evaluation.fidelity import default_text
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 TEXTS = [default_text()[:3000], "Steps:\n\n1. Go  on,   12345 times.", " leading\tand trailing ", "naïve 你好 🙂\n\n"]
 MISTRAL = resources.files("mistral_common") / "data"
@@ -113,7 +112,7 @@ def test_mistrals_own_sentencepiece():
 def test_a_unigram_model_has_its_ids_in_woq_and_no_gguf(woq):
     published = train_sentencepiece()
     Path("model/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": false}')
-    tokenizer = EmbeddedTokenizer.of(Checkpoint(woqtool.quantize("model").path))
+    tokenizer = Checkpoint(woqtool.quantize("model").path).tokenizer()
     assert [tokenizer.encode(text) for text in TEXTS[1:]] == [published.encode(text) for text in TEXTS[1:]]
     woq("export", "--format", "gguf", "-o", "out.gguf").fails(2, "not plain BPE")
 

@@ -1,4 +1,7 @@
-"""A model's small files, as transformers' config, tokenizer and generation settings. No code in them is run."""
+"""A model's small files, as transformers' config, tokenizer and generation settings. No code in them is run.
+
+transformers is imported where it is used, because its config classes import torch. See resolver.py.
+"""
 
 import codecs
 import copy
@@ -9,15 +12,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import transformers
-from transformers.models.auto import configuration_auto
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-)
-from transformers.utils import import_utils
 
 from woqtool.base.advice import quantized_refusal, take_declaration
 from woqtool.base.errors import InputError, WoqError, first_line
@@ -38,15 +32,7 @@ MAX_CONFIG_DEPTH = 16
 MAX_LAYERS = 1024
 SEES_AHEAD = ("cpmant", "xlnet")  # transformers lists them as causal, yet a position attends to later ones
 OTHER_HEADS = ("Classification", "QuestionAnswering")
-LAYER_COUNT_KEYS = (
-    "num_hidden_layers",
-    "n_layer",
-    "n_layers",
-    "num_layers",
-    "decoder_layers",
-    "num_blocks",
-    "depth",
-)
+LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks", "depth")
 
 
 def with_config(files: Mapping[str, bytes], **changes: Any) -> dict[str, bytes]:
@@ -62,20 +48,38 @@ class Assets:
     def __init__(self, files: Mapping[str, bytes], label: str) -> None:
         self.files = files
         self.label = label
-        if len(files.get(CONFIG, b"")) > MAX_CONFIG_BYTES:
-            raise InputError(f"{CONFIG} of {label} is over the limit of {MAX_CONFIG_BYTES:,} bytes.")
-        self._raw = self._without_code(parse_json(files.get(CONFIG, b""), f"{CONFIG} of {label}"))
-        self._refuse_unsupported()
-        with self._unpacked(CONFIG) as folder:
-            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.config.name_or_path = ""
-        if self.config.model_type == "rwkv":  # it would rescale weights in place, which fp32 has no need of
-            self.config.rescale_every = 0
-        self.text_config = self.config.get_text_config()
         self.class_name = self._choose_class()
 
     @cached_property
+    def config(self) -> Any:
+        import transformers
+
+        if declared := take_declaration(copy.deepcopy(self._raw)):
+            raise quantized_refusal(self.label, declared)
+        model_type = self._raw.get("model_type")
+        if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+            if "auto_map" in self._raw:
+                raise self._remote_code()
+            raise InputError(
+                f"transformers {transformers.__version__} doesn't know the model type {model_type!r} of "
+                f"{self.label}. Check its {CONFIG}, or upgrade transformers."
+            )
+        with self._unpacked(CONFIG) as folder:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = ""
+        if config.model_type == "rwkv":  # RWKV would rescale its weights in place, which fp32 doesn't need.
+            config.rescale_every = 0
+        return config
+
+    @cached_property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @cached_property
     def model_class(self) -> Any:
+        import transformers
+        from transformers.utils import import_utils
+
         # Importing GPT-Neo makes transformers look for a flash-attention kernel on the Hub, and load it.
         with overridden(import_utils, "is_flash_attn_kernel_fallback_available", lambda *_, **__: False):
             return getattr(transformers, self.class_name)
@@ -111,6 +115,8 @@ class Assets:
         return written
 
     def stock_tokenizer(self, more_files: Mapping[str, bytes] | None = None) -> Any:
+        import transformers
+
         with self._unpacked("the tokenizer", more_files) as folder:
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
@@ -122,6 +128,8 @@ class Assets:
             return load_tokenizer(Path(folder), self.config, self.files)
 
     def generation_config(self) -> Any | None:
+        import transformers
+
         if "generation_config.json" not in self.files:
             return None
         with self._unpacked("generation_config.json") as folder:
@@ -129,6 +137,8 @@ class Assets:
 
     def sampling_config(self) -> dict[str, Any]:
         """Returns the generation settings that transformers gives the loaded model, apart from its own defaults."""
+        import transformers
+
         config = self.generation_config() or transformers.GenerationConfig.from_model_config(self.config)
         return config.to_diff_dict()
 
@@ -145,13 +155,19 @@ class Assets:
 
         return without_idle_keys(config, type(self.config), self.model_class)
 
+    @cached_property
+    def resolved_tokenizer(self) -> bytes | None:
+        """The tokenizer as one tokenizer.json, or None if the `tokenizers` library can't represent it."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        return backend.to_str().encode() if backend else None
+
     def embedded(self) -> dict[str, bytes]:
         """A checkpoint's files, by tensor name. For readers without transformers they include the config with its
         defaults filled in, and the tokenizer as one file."""
         files = {fmt.FILES + name: data for name, data in self.files.items()}
         files[fmt.RESOLVED + CONFIG] = f"{json.dumps(self.resolved_config, indent=2, sort_keys=True)}\n".encode()
-        if self.has_tokenizer and (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
-            files[fmt.RESOLVED + "tokenizer.json"] = backend.to_str().encode()
+        if self.has_tokenizer and self.resolved_tokenizer:
+            files[fmt.RESOLVED + "tokenizer.json"] = self.resolved_tokenizer
         return files
 
     @property
@@ -184,6 +200,14 @@ class Assets:
                 reason = first_line(error).replace(folder, self.label)
                 raise InputError(f"transformers can't load {what} of {self.label}: {reason}.") from error
 
+    @cached_property
+    def _raw(self) -> dict[str, Any]:
+        """The config as JSON, once it is safe to give to transformers."""
+        text = self.files.get(CONFIG, b"")
+        if len(text) > MAX_CONFIG_BYTES:
+            raise InputError(f"{CONFIG} of {self.label} is over the limit of {MAX_CONFIG_BYTES:,} bytes.")
+        return self._without_code(parse_json(text, f"{CONFIG} of {self.label}"))
+
     def _without_code(self, config: dict[str, Any], depth: int = 0) -> dict[str, Any]:
         """Drops the keys by which a config can make transformers download and run a kernel, and checks sizes."""
         if depth > MAX_CONFIG_DEPTH:
@@ -197,18 +221,6 @@ class Assets:
             if "_implementation" not in key and key not in ("use_kernels", "kernel_config", "configuration_files")
         }
 
-    def _refuse_unsupported(self) -> None:
-        model_type = self._raw.get("model_type")
-        if declared := take_declaration(copy.deepcopy(self._raw)):
-            raise quantized_refusal(self.label, declared)
-        if not isinstance(model_type, str) or model_type not in configuration_auto.CONFIG_MAPPING_NAMES:
-            if "auto_map" in self._raw:
-                raise self._remote_code()
-            raise InputError(
-                f"transformers {transformers.__version__} doesn't know the model type {model_type!r} of "
-                f"{self.label}. Check its {CONFIG}, or upgrade transformers."
-            )
-
     def _remote_code(self) -> InputError:
         return InputError(
             f"{self.label} asks for remote code (auto_map in its {CONFIG}), which woq never runs. "
@@ -216,6 +228,13 @@ class Assets:
         )
 
     def _choose_class(self) -> str:
+        """Returns the name of transformers' class for the model. Raises unless it is a causal language model."""
+        from transformers.models.auto.modeling_auto import (
+            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+            MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+            MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+        )
+
         config, model_type = self.config, self.config.model_type
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
         if self.text_config is not config:  # a wrapper: take the class that holds the towers too

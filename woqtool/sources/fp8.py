@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from woqtool.base.advice import quantized_refusal
@@ -18,11 +17,11 @@ from woqtool.quant.floats import to_float32
 from woqtool.sources.stored import LazyTensor
 from woqtool.storage.safetensors import DTYPES, TensorSpec
 
-TYPES = {
-    DTYPES["F8_E4M3"]: torch.float8_e4m3fn,
-    DTYPES["F8_E5M2"]: torch.float8_e5m2,
-    DTYPES["F8_E4M3FNUZ"]: torch.float8_e4m3fnuz,
-    DTYPES["F8_E5M2FNUZ"]: torch.float8_e5m2fnuz,
+TORCH_TYPES = {
+    DTYPES["F8_E4M3"]: "float8_e4m3fn",
+    DTYPES["F8_E5M2"]: "float8_e5m2",
+    DTYPES["F8_E4M3FNUZ"]: "float8_e4m3fnuz",
+    DTYPES["F8_E5M2FNUZ"]: "float8_e5m2fnuz",
 }
 SCALE_SUFFIXES = ("_scale_inv", "_scale")  # DeepSeek's name too stands for a factor
 # The scales of activations and of the KV cache, which a float model has no use for.
@@ -58,8 +57,10 @@ class Fp8Tensor:
         return self.codes.streams
 
     def read(self, rows: slice | None = None) -> NDArray[np.float32]:
+        import torch
+
         codes = self.codes.read(rows)
-        values = torch.from_numpy(codes.view(np.uint8)).view(TYPES[codes.dtype]).float().numpy()
+        values = torch.from_numpy(codes.view(np.uint8)).view(getattr(torch, TORCH_TYPES[codes.dtype])).float().numpy()
         if self.scales is None:
             return values
         scales = _as_factors(self.scales.read()).reshape(self.grid)
@@ -71,7 +72,7 @@ class Fp8Tensor:
 
 
 def has_fp8(stored: Mapping[str, LazyTensor]) -> bool:
-    return any(tensor.spec.dtype in TYPES for tensor in stored.values())
+    return any(tensor.spec.dtype in TORCH_TYPES for tensor in stored.values())
 
 
 def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], label: str) -> dict[str, LazyTensor]:
@@ -81,7 +82,7 @@ def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], la
     tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(RUNTIME_SCALES)}
     modules = set()
     for key, codes in stored.items():
-        if codes.spec.dtype not in TYPES:
+        if codes.spec.dtype not in TORCH_TYPES:
             continue
         if key.endswith(("scale", "_qdata", "._data")):  # NVFP4's scales, or torchao's and quanto's own tensor types
             raise quantized_refusal(label, {})

@@ -1,11 +1,13 @@
 """A float model, read tensor by tensor and row by row, under the names of the loaded model.
 
-What needs torch or transformers is imported where it is used, since a PlainSource needs neither.
+A model that is laid out as Llama is opens without torch: a child process resolves its config and tokenizer, and its
+family's row gives its structure. Any other model opens through transformers' own modules.
 """
 
 import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,14 +16,19 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.base.advice import quantized_refusal
-from woqtool.base.errors import InputError
+from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.progress import notice, notice_once, progress
+from woqtool.base.text import parse_json
 from woqtool.locations.model_files import CONFIG, VOCABULARY_FILES, ModelFiles, matching
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
+from woqtool.sources.assets import Assets, with_config
 from woqtool.sources.bitsandbytes import decode_bitsandbytes
+from woqtool.sources.fp8 import decode_fp8, has_fp8
 from woqtool.sources.mxfp4 import decode_mxfp4
+from woqtool.sources.resolver import ChildAssets
 from woqtool.sources.site import Site
 from woqtool.sources.stored import LazyTensor, WeightFiles
+from woqtool.sources.structure import LlamaStructure, Structure, has_llama_layout
 from woqtool.storage.safetensors import as_bytes, row_runs
 
 # Masks and tables that old versions of transformers saved, and that today's compute afresh.
@@ -32,6 +39,9 @@ SAMPLED_ROWS = 8
 class SourceModel:
     """Opening one reads its small files and the headers of the rest. Weights are downloaded at first use, or at once
     if there is an adapter to merge."""
+
+    assets: Assets
+    structure: Structure
 
     def __init__(self, location: ModelFiles) -> None:
         self.location = location
@@ -121,8 +131,6 @@ class SourceModel:
 
     def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
         """The tensors that the float model would have on disk."""
-        from woqtool.sources.fp8 import decode_fp8, has_fp8
-
         if has_fp8(stored):
             notice_once(f"{self.label} is stored in FP8. Its decoded weights stand for the float model.")
             return decode_fp8(stored, self._declared, self.label)
@@ -145,16 +153,20 @@ class SourceModel:
         return stored
 
     def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-        from woqtool.sources.renaming import rename_as_loaded
-
-        return rename_as_loaded(self.structure.model, stored)
+        return self.structure.rename(stored)
 
     def _set_files(self, files: Mapping[str, bytes], **changes: Any) -> None:
-        """`changes` are to the config."""
-        from woqtool.sources.assets import Assets, with_config
-        from woqtool.sources.structure import Structure
-
-        self.assets = Assets(with_config(files, **changes) if changes else files, self.label)
+        """Sets `assets` and `structure` from the model's small files, with `changes` made to the config."""
+        files = with_config(files, **changes) if changes else files
+        config = parse_json(files[CONFIG], CONFIG)
+        # An adapter and most quantized models need torch anyway. `auto_map` gives a notice, which a child can't print.
+        is_special = self.location.has_adapter or self._declared or "auto_map" in config
+        if has_llama_layout(config) and not is_special:
+            with suppress(Unsupported):
+                self.assets = ChildAssets(files, self.label)
+                self.structure = LlamaStructure(self.assets)
+                return
+        self.assets = Assets(files, self.label)
         self.structure = Structure(self.assets)
 
     def _arrange(self, loaded: Mapping[str, LazyTensor], announce: bool = True) -> None:
@@ -246,10 +258,8 @@ class SourceModel:
                 "Check that config.json belongs to these weights."
             )
         patterns = {re.sub(r"\d+", "0", name) for name in self.structure.shapes}
-        declared = self.structure.model._keys_to_ignore_on_load_unexpected or ()
-        spare = getattr(self.assets.text_config, "num_nextn_predict_layers", 0)
-        for key in () if spare else self.ignored:
-            if re.sub(r"\d+", "0", key) in patterns and not any(re.search(rule, key) for rule in declared):
+        for key in self.ignored:
+            if re.sub(r"\d+", "0", key) in patterns and not self.structure.expects_unused(key):
                 raise InputError(
                     f"{self.label} has {key}, which is beyond the layers that its config calls for. "
                     "Check that config.json belongs to these weights."

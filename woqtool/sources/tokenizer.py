@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import transformers
 from tokenizers import Tokenizer, normalizers
 
 from woqtool.tokenization.chat import chat_templates
@@ -24,6 +23,8 @@ VARIED_TEXT = (
 
 def load_tokenizer(folder: Path, config: Any, files: Mapping[str, bytes]) -> tuple[Any, bool]:
     """Also returns whether it differs from what stock transformers would make of the files, which are in `folder`."""
+    import transformers
+
     from_tekken = TEKKEN in files and PUBLISHED not in files
     if from_tekken:
         tokenizer = _tekken(folder / TEKKEN)
@@ -51,11 +52,12 @@ def load_tokenizer(folder: Path, config: Any, files: Mapping[str, bytes]) -> tup
 
 def _tekken(path: Path) -> Any:
     """Mistral's own tokenizer starts every text with BOS."""
+    from transformers import PreTrainedTokenizerFast
     from transformers.integrations.mistral.tokenizer import MistralConverter
 
     specials = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
     backend = MistralConverter(str(path)).converted()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, add_bos_token=True, **specials)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, add_bos_token=True, **specials)
 
 
 def _sentencepiece(path: Path, loaded: Tokenizer) -> Tokenizer | None:
