@@ -3,7 +3,6 @@
 import transformers
 
 from tests import families
-from woqtool.families.architectures import ARCHITECTURES
 from woqtool.families.decoder import interpret
 from woqtool.families.table import FAMILIES
 from woqtool.sources.assets import Assets
@@ -15,14 +14,14 @@ def table():
     settings = {family: changes for family, changes, *_ in reversed(families.MODELS.values())}
     lines = ["| `model_type` | Native, on a CPU | Native, on SYCL | GGUF architecture | Real weights tested |"]
     lines.append("|---|---|---|---|---|")
-    for kind in sorted(FAMILIES):
+    for kind, family in sorted(FAMILIES.items()):
         config = (
             families.config_of(kind, settings[kind]) if kind in settings else transformers.AutoConfig.for_model(kind)
         )
         lack = interpret(
             Assets({"config.json": config.to_json_string().encode()}, kind).resolved_config
         ).beyond_plain_attention()
-        gguf = f"`{ARCHITECTURES[kind].name}`" if kind in ARCHITECTURES else "no"
+        gguf = f"`{family.gguf.name}`" if family.gguf else "no"
         lines.append(f"| `{kind}` | yes | {f'no: {lack}' if lack else 'yes'} | {gguf} | {REAL.get(kind, 'none')} |")
     return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""Whether a checkpoint's tensors are those that its config calls for."""
+"""Validates that a checkpoint has the tensors that its config calls for."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from woqtool.storage.checkpoint.reader import Checkpoint
 
 
 def verify_fit(checkpoint: Checkpoint) -> None:
-    """Against both of its configs, since each engine reads one. transformers is asked only where there is doubt."""
+    """Raises unless the tensors fit both the published and the resolved config, since each engine reads one."""
     checkpoint.require_recorded_scale_type()
     with suppress(Unsupported):
         if _plainly_fits(checkpoint):
@@ -28,9 +28,10 @@ def verify_fit(checkpoint: Checkpoint) -> None:
 
 
 def _plainly_fits(checkpoint: Checkpoint) -> bool:
+    """Whether the native decoder's specs prove the fit, which spares importing transformers."""
     config = read_decoder_config(checkpoint)
     published, resolved = (checkpoint.json_file(prefix + CONFIG) for prefix in (fmt.FILES, fmt.RESOLVED))
-    if "text_config" in resolved:  # only transformers knows its towers
+    if "text_config" in resolved:  # only transformers knows the shapes of a multimodal model's towers
         return False
     sizes = [key for key, value in published.items() if isinstance(value, int) or key == "model_type"]
     expected, sides = config.shapes(), {spec.name: (spec.n, spec.k) for spec in config.parts(LinearSpec)}

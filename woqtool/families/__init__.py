@@ -1,1 +1,1 @@
-"""One row for each model family, and what the rows mean for the native engine and for GGUF."""
+"""The table of model families, and the code that reads a model's config through its family's row."""

@@ -1,4 +1,4 @@
-"""Whatever computes a model without transformers must know each key of its config, or know that it has no effect."""
+"""Validates a config: code that runs a model without transformers must know each key, or know that it is idle."""
 
 from collections.abc import Collection, Mapping
 from functools import reduce
@@ -8,7 +8,10 @@ from typing import Any
 from woqtool.base.errors import Unsupported
 
 Config = Mapping[str, Any]
-KeyPath = tuple[str, ...]  # a key of a config, or of its rope_parameters
+KeyPath = tuple[str, ...]  # the path to a key of a config, or to one within its rope_parameters
+AllowedValues = Mapping[str, tuple[object, ...]]  # by config key. None stands for an absent key too
+
+SLIDING, FULL = "sliding_attention", "full_attention"  # values of `layer_types`
 
 # Fields of transformers' own config classes that don't change what a model computes at inference. Any other key is
 # judged when the checkpoint is written, and left out of its resolved config if it changes nothing.
@@ -20,7 +23,7 @@ INERT = frozenset(
     reorder_and_upcast_attn pretraining_tp output_router_logits router_aux_loss_coef router_jitter_noise
     cache_implementation""".split()  # noqa: SIM905
 )
-# Those that are judged already: earlier checkpoints hold them, and well-known models need not be run to tell.
+# Keys that are known to be idle. Older checkpoints hold them, and well-known models need no trial run for them.
 JUDGED_IDLE = frozenset(
     """torch_dtype sep_token_id unk_token_id decoder_start_token_id output_past task_specific_params prefix
     tokenizer_class auto_map gradient_checkpointing activation_dropout n_ctx is_llama_config transformers.js_config
@@ -34,22 +37,24 @@ IDLE_WHEN_OFF = (
     "attention_bias",
     "mlp_bias",
 )
+# The parameters of each type of RoPE that every family knows. A family lists any others in its `rope_extras`.
 ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "original_max_position_embeddings"),
 }
-# A family may know more of them, and names those among its keys as `rope_parameters.KEY`.
 ROPE = "rope_parameters"
 LONGROPE_KEYS = ("short_factor", "long_factor", "factor", "attention_factor", "original_max_position_embeddings")
 # For text, these multimodal models only call their language model.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 LFM2_WIDTH_KEYS = ("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of")
 WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
+CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")  # model types whose linears are stored [k, n]
 
 
 def unknown_keys(config: Config, known: Collection[object]) -> list[KeyPath]:
+    """Returns the keys that are neither idle nor `known`, which names RoPE's own as `rope_parameters.KEY`."""
     known = {*known, *INERT, *JUDGED_IDLE, *(key for key in IDLE_WHEN_OFF if not config.get(key))}
     stated = [key for key, value in config.items() if value is not None and not key.startswith("_")]
     paths: list[KeyPath] = [(key,) for key in stated if key not in known]
@@ -64,7 +69,7 @@ def unknown_keys(config: Config, known: Collection[object]) -> list[KeyPath]:
 
 
 def _ropes(config: Config) -> list[tuple[KeyPath, Config]]:
-    """The one set of parameters, or one for each type of layer."""
+    """Returns each set of RoPE parameters with its path. A config has one set, or one for each layer type."""
     rope = config.get(ROPE)
     if not isinstance(rope, dict):
         return []
@@ -73,18 +78,13 @@ def _ropes(config: Config) -> list[tuple[KeyPath, Config]]:
     return [((ROPE, kind), one) for kind, one in rope.items() if isinstance(one, dict) and "rope_type" in one]
 
 
-def rope_keys(*keys: str) -> tuple[str, ...]:
-    """Parameters of RoPE, or types of it, as a family's known keys."""
-    return tuple(f"{ROPE}.{key}" for key in keys)
-
-
 def rope_of_layer(config: Config, layer: int) -> Config:
     rope = config[ROPE]
     return rope if "rope_type" in rope else rope[config["layer_types"][layer]]
 
 
 def language_model(config: Config) -> Config:
-    """A multimodal wrapper's, or else the config itself."""
+    """Returns the text config of a multimodal wrapper, and any other config as it is."""
     inner = config.get("text_config")
     if config.get("model_type") not in WRAPPERS or not isinstance(inner, dict):
         return config
@@ -101,28 +101,26 @@ def require_known_keys(config: Config, known: Collection[object]) -> None:
         raise Unsupported(f"the RoPE parameter {key}" if owners else f"the config's {key}")
 
 
-def require_values(config: Config, fixed: Mapping[str, tuple[object, ...]]) -> None:
+def require_values(config: Config, fixed: AllowedValues) -> None:
     for key, values in fixed.items():
         if config.get(key) not in values:
             raise Unsupported(f"a {config.get('model_type')} whose {key} is {config.get(key)}")
 
 
 def window_by_layer(config: Config, layer: int) -> int | None:
-    """As WINDOW_KEYS set it."""
+    """Returns the layer's sliding window, or None if the layer attends to the whole context."""
     kind = config["layer_types"][layer]
-    if kind not in ("full_attention", "sliding_attention"):
+    if kind not in (FULL, SLIDING):
         raise Unsupported(f"the layer type {kind}")
-    return config["sliding_window"] if kind == "sliding_attention" else None
+    return config["sliding_window"] if kind == SLIDING else None
 
 
 def lfm2_mlp_width(config: Config, stated: int) -> int:
-    """As LFM2_WIDTH_KEYS set it."""
+    """Returns the width of LFM2's MLP, which LFM2_WIDTH_KEYS may adjust from the stated one."""
     if not config["block_auto_adjust_ff_dim"]:
         return stated
-    width, multiple = int(2 * stated / 3), config["block_multiple_of"]
+    width = int(2 * stated / 3)
+    multiple = config["block_multiple_of"]
     if config["block_ffn_dim_multiplier"] is None:
         return width
     return -(-int(config["block_ffn_dim_multiplier"] * width) // multiple) * multiple
-
-
-CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")

@@ -1,4 +1,4 @@
-"""A checkpoint's config, read as a spec for each of the native decoder's layers. It loads no weight."""
+"""Turns a model's config into a spec for each layer of the native decoder, without loading any weight."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,6 +7,7 @@ from woqtool import _native
 from woqtool.base.errors import Unsupported, first_line
 from woqtool.families import rope
 from woqtool.families.config_keys import Config, language_model, require_known_keys, require_values, rope_of_layer
+from woqtool.families.row import Family, Mixture
 from woqtool.families.specs import (
     AttentionSpec,
     ConvolutionSpec,
@@ -21,14 +22,23 @@ from woqtool.families.specs import (
     NormSpec,
     OwnEmbeddingSpec,
 )
-from woqtool.families.table import ACTIVATIONS, FAMILIES, Family, Mixture
+from woqtool.families.table import FAMILIES
 
-DEFAULT_EPSILON = 1e-5  # torch's, for a family whose config has none
+ACTIVATIONS = {
+    "silu": _native.Activation.SILU,
+    "swish": _native.Activation.SILU,
+    "gelu": _native.Activation.GELU,
+    "gelu_new": _native.Activation.GELU_TANH,
+    "gelu_pytorch_tanh": _native.Activation.GELU_TANH,
+    "relu": _native.Activation.RELU,
+}
+DEFAULT_EPSILON = 1e-5  # torch's default, for a family whose config has none
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
 
 
 def interpret(outer: Config) -> DecoderConfig:
+    """Returns the decoder that a resolved config calls for. Raises Unsupported if the native engine can't run it."""
     config = language_model(outer)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
@@ -36,13 +46,13 @@ def interpret(outer: Config) -> DecoderConfig:
     try:
         require_known_keys(config, family.known_keys)
         require_values(config, family.fixed)
-        return _Reading(family, config, family.root if config is outer else "model.language_model").decoder()
+        return _SpecBuilder(family, config, family.root if config is outer else "model.language_model").decoder()
     except (AttributeError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise Unsupported(f"this config ({type(error).__name__}: {first_line(error)})") from error
 
 
-class _Reading:
-    """A config, through its family's row."""
+class _SpecBuilder:
+    """Builds the specs of one config, as its family's row directs."""
 
     def __init__(self, family: Family, config: Config, root: str) -> None:
         self._family, self._config, self._root = family, config, root
@@ -50,12 +60,14 @@ class _Reading:
             name: config[key] for name, key in family.keys.items() if config.get(key) is not None
         }
         self._sizes = {name: value for name, value in self._values.items() if type(value) is int}
-        self._width, self._depth = self._sizes["width"], min(self._sizes["layers"], MAX_LAYERS)
+        self._width = self._sizes["width"]
+        self._depth = min(self._sizes["layers"], MAX_LAYERS)
         self._context = rope.context(self._values.get("rope"), self._sizes["context"])
 
     def decoder(self) -> DecoderConfig:
         family, width, root, values = self._family, self._width, self._root, self._values
-        vocabulary, outer = self._config["vocab_size"], self._sizes.get("embedding_width", width)
+        vocabulary = self._config["vocab_size"]
+        outer = self._sizes.get("embedding_width", width)
         positions = LinearSpec(f"{root}.{family.positions}", self._context + family.position_offset, width)
         projections = (LinearSpec(f"{root}.project_in", width, outer), LinearSpec(f"{root}.project_out", outer, width))
         norm_first = bool(values.get("norm_first", True))
@@ -106,24 +118,26 @@ class _Reading:
 
     def _attention(self, layer: str, index: int) -> AttentionSpec:
         family, sizes = self._family, self._sizes | self._own_sizes(index)
-        heads, window = sizes["heads"], int(family.window(self._config, index) or 0)
+        heads = sizes["heads"]
+        window = int(family.window(self._config, index) or 0)
         kv_heads, size = sizes.get("kv_heads", heads), sizes.get("head_size", self._width // heads)
         if size > _native.MAX_HEAD_SIZE or (family.positions is None and size % 2):
             raise Unsupported(f"heads of size {size}")
-        shared, turns = self._shared_layer(index), not family.positions and family.has_rope(self._config, index)
+        shared = self._shared_layer(index)
+        has_rope = not family.positions and family.has_rope(self._config, index)
         query_norm, key_norm = family.head_norms or (None, None)
         spans = (heads, kv_heads) if family.norms_span_heads else (1, 1)
         has_value_norm = family.norms_values and shared is None
         return AttentionSpec(
             inputs=self._projections(layer, heads, kv_heads if shared is None else 0, size, is_global=not window),
-            out=self._linear(family.biases[1], f"{layer}.{family.attention_out}", self._width, heads * size),
+            out=self._linear(family.biases.attention_out, f"{layer}.{family.attention_out}", self._width, heads * size),
             heads=heads,
             kv_heads=kv_heads,
             head_size=size,
             query_norm=self._norm(layer, query_norm, spans[0] * size),
             key_norm=self._norm(layer, key_norm if shared is None else None, spans[1] * size),
             value_norm=NormSpec(None, size, self._values["epsilon"], offset=1) if has_value_norm else None,
-            rope=rope.table(rope_of_layer(self._config, index), size, self._context) if turns else None,
+            rope=rope.table(rope_of_layer(self._config, index), size, self._context) if has_rope else None,
             window=window,
             score_scale=family.score_scale(self._config, index, size),
             shared_layer=shared,
@@ -135,7 +149,7 @@ class _Reading:
         family = self._family
         outputs = [heads * size * (2 if family.gated_attention else 1), kv_heads * size, kv_heads * size]
         named = zip(family.qkv, outputs if len(family.qkv) == 3 else [sum(outputs)], strict=True)
-        queries, *rest = (self._linear(family.biases[0], f"{layer}.{name}", n, self._width) for name, n in named if n)
+        queries, *rest = (self._linear(family.biases.qkv, f"{layer}.{name}", n, self._width) for name, n in named if n)
         if rest and is_global and self._values.get("keys_are_values"):
             rest[1] = rest[0]
         if family.gated_attention:
@@ -143,7 +157,7 @@ class _Reading:
         return queries, *rest
 
     def _own_sizes(self, index: int) -> dict[str, int]:
-        """Those that the config sets for this layer alone."""
+        """Returns the sizes that the config overrides for this layer."""
         own = {int(layer): keys for layer, keys in self._values.get("by_layer", {}).items()}.get(index, {})
         names = {self._family.keys.get(name): name for name in ("kv_heads", "head_size")}
         if others := own.keys() - names.keys():
@@ -151,7 +165,7 @@ class _Reading:
         return {names[key]: int(value) for key, value in own.items()}
 
     def _shared_layer(self, index: int) -> int | None:
-        """The last layers may read the keys and values of the last of their type that has its own."""
+        """Returns the layer whose KV cache this layer reads, if any: the last of the same type that has a cache."""
         first = self._depth - self._sizes.get("shared_layers", 0)
         kinds = self._config.get("layer_types") or ()
         return max(other for other in range(first) if kinds[other] == kinds[index]) if index >= first else None
@@ -193,8 +207,8 @@ class _Reading:
         if self._values.get("doubles_shared_mlp") and self._shared_layer(index) is not None:
             inner *= 2
         n = inner if family.ungated else 2 * inner // len(family.up)
-        up = tuple(self._linear(family.biases[2], f"{layer}.{name}", n, self._width) for name in names[:-1])
-        return MlpSpec(up, self._linear(family.biases[2], f"{layer}.{names[-1]}", self._width, inner))
+        up = tuple(self._linear(family.biases.mlp, f"{layer}.{name}", n, self._width) for name in names[:-1])
+        return MlpSpec(up, self._linear(family.biases.mlp, f"{layer}.{names[-1]}", self._width, inner))
 
     def _experts(self, name: str, mixture: Mixture) -> ExpertsSpec:
         count, width = min(self._sizes["experts"], MAX_EXPERTS), self._width

@@ -14,16 +14,16 @@ ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Table:
-    frequencies: tuple[float, ...]
-    gain: float
-    # LongRoPE has others for a sequence that is longer than the model was first trained at.
+    frequencies: tuple[float, ...]  # in radians per position
+    gain: float  # multiplies queries and keys
+    # LongRoPE uses these frequencies for a sequence that is longer than `original`.
     long_frequencies: tuple[float, ...] = ()
-    original: int = 0
-    temperature: float = 0  # by which queries grow, with each such length
+    original: int = 0  # the context at which the model was first trained
+    temperature: float = 0  # queries are multiplied by 1 + temperature * ln(1 + position // original)
 
 
 def table(rope: Mapping[str, Any], head_size: int, limit: int) -> Table:
-    """`limit` is the model's context."""
+    """Returns the frequencies and gain that a config's RoPE parameters call for. `limit` is the model's context."""
     size = int(head_size * rope.get("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_size:
         raise Unsupported(f"RoPE over {size} dimensions")
@@ -45,7 +45,7 @@ def longrope_gain(rope: Mapping[str, Any], limit: int) -> float:
 
 
 def context(rope: object, stated: int) -> int:
-    """A config that turns YaRN on often keeps the length that the model was trained at."""
+    """Returns the context that RoPE scaling reaches. A config with YaRN often still states the unscaled context."""
     match rope:
         case {"rope_type": "yarn", "factor": int(factor) | float(factor), "original_max_position_embeddings": int(n)}:
             return max(stated, int(factor * n))
@@ -53,16 +53,16 @@ def context(rope: object, stated: int) -> int:
 
 
 def frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[list[float], float]:
-    """Radians for each position, and the gain that YaRN puts on queries and keys."""
+    """Returns the frequencies, in radians per position, and the gain that YaRN applies to queries and keys."""
     kind = rope.get("rope_type")
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise Unsupported(f"RoPE scaling of the type {kind}")
-    # Rounded to fp32 where transformers rounds. The power is taken in fp64, as NumPy's fp32 one differs by CPU.
+    # Values are rounded to fp32 where transformers rounds. The power is in fp64, as NumPy's fp32 power differs by CPU.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
     plain = 1 / np.array([math.pow(rope["rope_theta"], exponent) for exponent in exponents], np.float32)
     if kind == "default":
         return plain.tolist(), 1.0
-    # How far each frequency is slowed: from 0, as trained, to 1, by the whole factor.
+    # `slowed` interpolates each frequency between its trained value (0) and that value divided by the factor (1).
     gain, slowed = 1.0, np.ones(len(plain))
     if kind == "llama3":
         turns = rope[ORIGINAL] * plain / (2 * math.pi)

@@ -1,4 +1,4 @@
-"""What the native decoder is made of, by the names of a checkpoint's tensors. See kernels/decoder/model.h."""
+"""The parts of the native decoder, each naming a checkpoint's tensors. kernels/decoder/model.h explains the fields."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -12,15 +12,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class LinearSpec:
-    """A linear, or a table whose rows are looked up."""
+    """A linear layer, or an embedding table."""
 
-    name: str  # of its module
+    name: str  # the module's name
     n: int
     k: int
     has_bias: bool = False
-    transposed: bool = False  # as floats it is stored [k, n]
-    expert: int | None = None  # its place in a stack, whose biases are the rows of one tensor
-    alternate: tuple[int, int] | None = None  # of its runs of so many rows, only the even (0) or the odd (1) count
+    transposed: bool = False  # the weight is stored [k, n], unless it is quantized
+    expert: int | None = None  # the index in a stack of experts, whose biases are the rows of one tensor
+    # (length, parity): the rows come in runs of this length, and only the even (0) or the odd (1) runs are used.
+    alternate: tuple[int, int] | None = None
 
     @property
     def outputs(self) -> int:
@@ -33,7 +34,7 @@ class LinearSpec:
 
 @dataclass(frozen=True)
 class FloatSpec:
-    """One that always stays as floats."""
+    """A tensor that is never quantized."""
 
     name: str
     shape: tuple[int, ...]
@@ -41,13 +42,13 @@ class FloatSpec:
 
 @dataclass(frozen=True)
 class NormSpec:
-    name: str | None  # None if it has no weight
+    name: str | None  # None for a norm without a weight
     width: int
     epsilon: float
-    centred: bool = False  # LayerNorm, and not RMSNorm
-    offset: float = 0  # is added to its weight, or stands for one
-    gain: float = 1  # on its weight
-    leaf: str = "weight"
+    centred: bool = False  # LayerNorm instead of RMSNorm
+    offset: float = 0  # the norm multiplies by offset + gain * weight, or by the offset alone if it has no weight
+    gain: float = 1
+    leaf: str = "weight"  # the name of the weight within the module
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class AttentionSpec:
     key_norm: NormSpec | None
     value_norm: NormSpec | None
     rope: Table | None
-    window: int  # 0 for none
+    window: int  # 0 for full attention
     score_scale: float
     shared_layer: int | None
     gated: bool
@@ -105,7 +106,7 @@ class ExpertsSpec:
     renormalized: bool
     shared_gate: LinearSpec | None
     gains: FloatSpec | None = None
-    # If they are a branch apart from the layer's MLP.
+    # These norms exist only where the experts are a branch apart from the layer's MLP.
     router_norm: NormSpec | None = None
     input_norm: NormSpec | None = None
     output_norm: NormSpec | None = None
@@ -142,26 +143,26 @@ class LayerEmbeddingsSpec:
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    root: str  # of the language model's modules, the head apart
-    width: int  # of the residual stream
+    root: str  # the module that holds the whole language model but its head
+    width: int  # the width of the residual stream
     context: int
-    norm_first: bool  # before each branch, or else after its sum with the residual stream
+    norm_first: bool  # norms come before each branch, or else after its sum with the residual stream
     activation: _native.Activation
     embedding: LinearSpec
-    positions: LinearSpec | None  # a learned table
+    positions: LinearSpec | None  # the table of learned positions
     position_offset: int
-    projections: tuple[LinearSpec, ...]  # into and out of a stream that is wider than the embedding, or none
+    projections: tuple[LinearSpec, ...]  # (in, out) if the residual stream is wider than the embedding, else empty
     layer_embeddings: LayerEmbeddingsSpec | None
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec | None
-    head: LinearSpec | None  # None if it is the embedding
+    head: LinearSpec | None  # None if the head is tied to the embedding
     embedding_gain: float
     branch_gain: float
     logit_gain: float
     logit_cap: float
 
     def parts(self, kind: type[T]) -> Iterator[T]:
-        """All of that kind, at any depth."""
+        """Yields every spec of the given class, however deeply it is nested."""
         return _within(self, kind)
 
     @property
@@ -169,17 +170,19 @@ class DecoderConfig:
         return list(dict.fromkeys(self.parts(Table)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every tensor, as floats."""
+        """Returns the shape that each tensor has as floats, by the tensor's name."""
         shapes = {tensor.name: tensor.shape for tensor in self.parts(FloatSpec)}
         for linear in self.parts(LinearSpec):
             shapes[f"{linear.name}.weight"] = (linear.k, linear.n) if linear.transposed else (linear.n, linear.k)
             shapes |= {linear.bias: (linear.n,)} if linear.has_bias and linear.expert is None else {}
         for norm in (norm for norm in self.parts(NormSpec) if norm.name):
-            shapes |= {f"{norm.name}.{leaf}": (norm.width,) for leaf in (norm.leaf, "bias")[: 1 + norm.centred]}
+            shapes[f"{norm.name}.{norm.leaf}"] = (norm.width,)
+            if norm.centred:
+                shapes[f"{norm.name}.bias"] = (norm.width,)
         return shapes
 
     def beyond_plain_attention(self) -> str | None:
-        """The first of its features that only the CPU's decoder has."""
+        """Returns the first of the model's features that only the CPU's decoder has, or None."""
         attention = list(self.parts(AttentionSpec))
         features = {
             "mixtures of experts": any(self.parts(ExpertsSpec)),

@@ -1,4 +1,4 @@
-"""Which keys of a config change nothing, by asking transformers.
+"""Finds the idle keys of a config, which are those that don't change what transformers computes.
 
 Published configs carry keys that transformers never reads, and others at the value that has no effect. The native
 engine refuses any key that it doesn't know. So the model is built and run on the meta device, with and without such a
@@ -35,7 +35,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def without_idle_keys(config: dict[str, Any], config_class: Any, model_class: Any) -> dict[str, Any]:
-    """`config` has every default written out."""
+    """Returns the config without the unknown keys that prove idle. `config` must have every default written out."""
     if config["model_type"] in WRAPPERS and (inner := config["text_config"])["model_type"] in FAMILIES:
         inner_class = transformers.CONFIG_MAPPING[inner["model_type"]]
         alone = without_idle_keys(inner, inner_class, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[inner_class])
@@ -50,7 +50,7 @@ def without_idle_keys(config: dict[str, Any], config_class: Any, model_class: An
 
     if original is not None and changes_nothing(unknown):
         return _without(config, unknown)
-    # One key that matters is enough to need the torch engine. Those before it go, so that the notice names it.
+    # One key that matters forces the torch engine. The idle keys before it are dropped, so that the notice names it.
     idle = 0
     while idle + 1 < min(len(unknown), MOST_TRIALS) and changes_nothing(unknown[: idle + 1]):
         idle += 1
@@ -69,7 +69,7 @@ def _without(config: dict[str, Any], paths: Sequence[KeyPath]) -> dict[str, Any]
 
 
 def _operations(config: dict[str, Any], config_class: Any, model_class: Any) -> list[str] | None:
-    """None if the model needs real values to run."""
+    """Returns the torch operations of one forward pass, or None if the model can't run without real values."""
     try:
         with torch.no_grad(), _Recorder() as recorder:
             with torch.device("meta"):
@@ -77,10 +77,10 @@ def _operations(config: dict[str, Any], config_class: Any, model_class: Any) -> 
                 model = model_class._from_config(settings, attn_implementation="eager").eval()
                 model.set_experts_implementation("batched_mm")  # the plain loop needs the router's values
             ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
-            # Without a mask, most models look at the positions' values. With one, recurrent ones look at its values.
+            # Meta tensors have no values. Without a mask most models read the positions; recurrent ones read any mask.
             is_recurrent = {"linear_attention", "conv"} & {*(config.get("layer_types") or ())}
             mask = None if is_recurrent else torch.ones_like(ids)
-            model(input_ids=ids, attention_mask=mask, use_cache=True)  # only it reads some windows
+            model(input_ids=ids, attention_mask=mask, use_cache=True)  # only the KV cache reads some windows
     except Exception:
         return None
     return recorder.operations

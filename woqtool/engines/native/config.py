@@ -1,16 +1,14 @@
-"""Decides whether the native decoder can run a checkpoint. It loads no weight."""
+"""Decides whether the native decoder can run a checkpoint, without loading any weight."""
 
 from woqtool.base.errors import InputError, Unsupported
 from woqtool.families.decoder import interpret
-from woqtool.families.specs import (
-    DecoderConfig,
-)
+from woqtool.families.specs import DecoderConfig
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
 
 
 def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
-    """Raises Unsupported unless every key and every tensor is understood."""
+    """Returns the checkpoint's decoder. Raises Unsupported unless every config key and every tensor is understood."""
     if any(layer.permuted for layer in checkpoint.layers.values()):
         raise Unsupported("act-order groups")
     try:
@@ -20,11 +18,12 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
     if not resolved:
         raise Unsupported("a checkpoint without a resolved config")
     config = interpret(resolved)
-    present, required = {*checkpoint.used_floats, *(f"{name}.weight" for name in checkpoint.layers)}, config.shapes()
-    if "text_config" in resolved:  # its towers have no part in text
+    required = config.shapes()
+    present = {*checkpoint.used_floats, *(f"{name}.weight" for name in checkpoint.layers)}
+    if "text_config" in resolved:  # a multimodal model's towers aren't used for text
         present = {name for name in present if name.startswith((f"{config.root}.", "lm_head."))}
-    if strangers := present - required.keys():
-        raise Unsupported(f"the tensor {min(strangers)}")
+    if unexpected := present - required.keys():
+        raise Unsupported(f"the tensor {min(unexpected)}")
     if missing := required.keys() - present:
         raise Unsupported(f"a model without {min(missing)}")
     return config

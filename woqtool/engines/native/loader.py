@@ -28,15 +28,15 @@ from woqtool.runtime.options import Runtime
 from woqtool.runtime.records import record
 from woqtool.storage.checkpoint.reader import Checkpoint
 
-# Reading and hashing are serial, so several layers load at once. Each holds a copy of one weight while it does.
+# Reading and hashing are serial, so several layers load at once. Each loader holds a copy of one weight.
 MOST_LOADERS = 4
-UNIT_EPSILON = 1e-6  # under the root, where a delta net makes its queries and keys of length 1
+UNIT_EPSILON = 1e-6  # the epsilon of the L2 norm that a delta net applies to its queries and keys
 
 Part = tuple[QuantizedWeight | NDArray[Any], NDArray[np.float32] | None]  # a weight, packed or as floats, and its bias
 
 
 class Loader:
-    """For the CPU. Another back end has its own `_backend`, `_make_linear` and `_make_norm`."""
+    """Builds the model for the CPU. Another back end overrides `_backend`, `_make_linear` and `_make_norm`."""
 
     def __init__(
         self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]
@@ -120,7 +120,7 @@ class Loader:
         return self._attention(spec) if isinstance(spec, AttentionSpec) else self._delta_net(spec)
 
     def _attention(self, spec: AttentionSpec) -> Any:
-        warms = spec.rope and spec.rope.temperature
+        temperature = spec.rope and spec.rope.temperature
         return self._record(
             "Attention",
             heads=self._record("Heads", queries=spec.heads, keys=spec.kv_heads, size=spec.head_size),
@@ -133,8 +133,8 @@ class Loader:
             shared_layer=spec.shared_layer,
             gated=spec.gated,
             sinks=spec.sinks and self._floats(spec.sinks).tolist(),
-            temperature=warms,
-            temperature_period=spec.rope.original if spec.rope and warms else None,
+            temperature=temperature,
+            temperature_period=spec.rope.original if spec.rope and temperature else None,
         )
 
     def _delta_net(self, spec: DeltaNetSpec) -> Any:
@@ -198,12 +198,12 @@ class Loader:
         return True
 
     def _linear(self, specs: Sequence[LinearSpec], outer: bool = False) -> Any:
-        """`outer` is for the head, tables and routers."""
+        """Loads the specs as one linear. `outer` marks the head, tables and routers, which use `head_compute`."""
         compute = self._runtime.head_compute if outer else self._runtime.compute
         return self._make_linear(self._parts(specs), compute)
 
     def _parts(self, specs: Sequence[LinearSpec]) -> Iterator[Part]:
-        """Neighbours of one scheme are fused, so their input is rounded once."""
+        """Yields the weights and biases. Neighbours on the same grid are fused, so that their input is rounded once."""
         layers = self._checkpoint.layers
         kinds = [layers[x.name].grid if x.name in layers and self._fusible(x.name) else i for i, x in enumerate(specs)]
         for _, neighbours in itertools.groupby(range(len(specs)), kinds.__getitem__):

@@ -1,4 +1,4 @@
-"""What a model will take on a SYCL device, to the byte, before anything is read or uploaded."""
+"""Computes the exact memory that a model will take on a SYCL device, before anything is read or uploaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from woqtool.runtime.options import Runtime
 from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.safetensors import TensorSpec
 
-CHUNK_ROWS = 256  # of kernels/decoder/model.h
-SPARE_FLOATS = 512  # as scratch_floats() has it
-HEAD_ROWS = 64  # of kernels/sycl/bind_decoder.cpp
+CHUNK_ROWS = 256  # must equal kChunkRows in kernels/decoder/model.h
+SPARE_FLOATS = 512  # must equal what scratch_floats() adds, in kernels/sycl/linear.h
+HEAD_ROWS = 64  # must equal kHeadRows in kernels/sycl/bind_decoder.cpp
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    weights: int
-    workspace: int
-    position_bytes: int  # of the KV cache, over all layers
+    weights: int  # in bytes
+    workspace: int  # in bytes
+    position_bytes: int  # the KV cache's bytes for one position, over all layers
 
     def total(self, context: int) -> int:
         return self.weights + self.workspace + context * self.position_bytes
@@ -38,7 +38,8 @@ def plan_memory(
     width, vocabulary, outer = config.width, config.embedding.n, config.embedding.k
     mixer, mlps = next(config.parts(AttentionSpec)), list(config.parts(MlpSpec))
     wide = max(sum(spec.n for spec in first) for first in (mixer.inputs, *(mlp.up for mlp in mlps)))
-    branch, features = max(mixer.out.k, *(mlp.down.k for mlp in mlps)), mixer.kv_heads * mixer.head_size
+    branch = max(mixer.out.k, *(mlp.down.k for mlp in mlps))
+    features = mixer.kv_heads * mixer.head_size
     rope = sum(len(table.frequencies) for table in config.ropes)
     activations = 2 * width + max(width, outer) + wide + branch
     scratch = CHUNK_ROWS * -(-max(width, branch, outer) // LANES) * LANES + SPARE_FLOATS

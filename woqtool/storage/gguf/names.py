@@ -5,69 +5,67 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.base.errors import Unsupported
-from woqtool.families.config_keys import CONV1D_TYPES
 from woqtool.storage.checkpoint.format import EXPERTS
 from woqtool.storage.gguf.settings import GgufModel
 from woqtool.storage.safetensors import TensorSpec, row_runs
 from woqtool.storage.summary import Layer
 from woqtool.tokenization.interface import MOST_PADDING
 
-if TYPE_CHECKING:
-    pass
-
 Order = NDArray[np.intp]
 
 LANGUAGE_MODEL = "model.language_model."
-# To the names that the gguf package knows, which are those of published files.
+# The gguf package knows these tensors by the names that published files give them.
 RENAMED = {"dt_bias": "dt_proj.bias", "sinks": "sinks.weight", "layer_scalar": "layer_scalar.weight"}
 ROUTER_GAINS = {"scale": "ffn_gate_inp", "per_expert_scale": "ffn_down_exps"}
-# Of the modules in the file. llama.cpp takes any order.
+# The order in which woq writes the modules. llama.cpp accepts any order.
 ORDER = """token_embd position_embd output_norm output attn_norm attn_output ffn_norm attn_qkv attn_q attn_k attn_v
     attn_q_norm attn_k_norm ffn_gate ffn_up ffn_down""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    ours: str
-    theirs: str
-    shape: tuple[int, ...]  # in the file
-    flipped: bool = False  # the model keeps it as [k, n]
-    experts: int = 0  # if it is a stack of so many
-    rows: Order | None = None  # the model's row for each of the file's, within an expert
-    column_runs: Order | None = None  # likewise for equal runs of columns
+    """One tensor of a GGUF, and how it is made from a tensor of the model."""
+
+    ours: str  # the name in transformers
+    theirs: str  # the name in the GGUF
+    shape: tuple[int, ...]  # the shape in the GGUF
+    flipped: bool = False  # the model stores the tensor as [k, n]
+    experts: int = 0  # the number of experts, if the tensor is a stack of them
+    rows: Order | None = None  # the model's row for each row of the GGUF, within an expert
+    column_runs: Order | None = None  # the same for columns, which move in runs of equal length
     change: Literal["plus one", "minus exp"] | None = None
 
     @property
     def is_matrix(self) -> bool:
-        """Whether llama.cpp takes it in any type. Routers and convolutions must be fp32."""
+        """Whether llama.cpp accepts the tensor in any type. Routers and convolutions must be fp32."""
         return len(self.shape) > 1 and not re.search(r"gate_inp|conv1d|\.conv\.|\.bias$", self.theirs)
 
     @property
     def layers(self) -> list[str]:
-        """The modules that it would be made of, were it quantized."""
+        """The names of the quantized layers that make up the tensor: one, or one for each expert."""
         stem = self.ours.removesuffix(".weight")
         return [f"{stem}.{expert}" for expert in range(self.experts)] or [stem]
 
     @property
     def unit(self) -> int:
-        """A type's blocks must divide this."""
+        """The number of columns that stay together, which a type's block size must divide."""
         return self.shape[-1] // (1 if self.column_runs is None else len(self.column_runs))
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        """Converters drop axes of length 1, and rows of a vocabulary that no token has."""
+        """Whether a file's tensor may have this shape. Converters drop axes of length 1, and a vocabulary's padding."""
         if self.theirs in ("token_embd.weight", "output.weight", "per_layer_token_embd.weight"):
             return shape[1:] == self.shape[1:] and 0 <= self.shape[0] - shape[0] <= MOST_PADDING
         return [size for size in shape if size > 1] == [size for size in self.shape if size > 1]
 
     def pieces(self) -> Iterator[tuple[int, slice | Order]]:
-        """Of a matrix, in the file's order: which of its `layers`, and which rows of that."""
+        """Yields a matrix's pieces in the file's order, each as an index into `layers` and the rows of that layer."""
         if self.rows is not None:
             runs: Iterable[slice | Order] = [self.rows]
         elif self.flipped or self.experts:
@@ -77,14 +75,14 @@ class Place:
         return itertools.product(range(self.experts or 1), runs)
 
     def with_columns(self, rows: NDArray[Any], undo: bool = False) -> NDArray[Any]:
-        """Rows, as floats or as the bytes of their blocks, with their columns in the file's order."""
+        """Returns the rows with their columns in the file's order. They may be floats, or the bytes of blocks."""
         if self.column_runs is None:
             return rows
         order = self.column_runs.argsort() if undo else self.column_runs
         return rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)
 
     def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The whole of the model's tensor, as the file has it."""
+        """Returns the model's whole tensor in the file's layout."""
         values = values.swapaxes(-1, -2) if self.flipped else values
         values = values if self.rows is None else values.take(self.rows, axis=int(self.experts > 0))
         values = self.with_columns(values.reshape(self.shape))
@@ -93,7 +91,7 @@ class Place:
         return np.ascontiguousarray(values)
 
     def restore(self, values: NDArray[np.float32], into: NDArray[np.float32]) -> None:
-        """The other way. Of a stack, both may have only some experts."""
+        """Undoes `arrange`, and writes the result to `into`. Both arrays may hold only some experts of a stack."""
         if self.change:
             values = values - 1 if self.change == "plus one" else np.log(-values)
         target = into.swapaxes(-1, -2) if self.flipped else into
@@ -103,11 +101,12 @@ class Place:
 
 
 def paired_rows(rows: int, heads: int) -> Order:
+    """Returns the row order that interleaves the two halves of each head, for RoPE that pairs neighbours."""
     return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1)
 
 
 def places(model: GgufModel, floats: Mapping[str, tuple[int, ...]], layers: Iterable[Layer] = ()) -> list[Place]:
-    """Under the gguf package's names for them, in the file's order. A multimodal model's towers have none."""
+    """Returns the places of a model's tensors, in the file's order. A multimodal model's towers are left out."""
     shapes = {name: _upright(shape, _is_flipped(name, shape, model)) for name, shape in floats.items()}
     counts = Counter[str]()
     for layer in layers:
@@ -137,9 +136,13 @@ def places(model: GgufModel, floats: Mapping[str, tuple[int, ...]], layers: Iter
 
 
 def _is_flipped(name: str, shape: tuple[int, ...], model: GgufModel) -> bool:
-    if model.config["model_type"] in CONV1D_TYPES:
-        return ".h." in name and len(shape) == 2
-    return model.architecture.interleaves_experts and len(shape) == 3
+    if model.family.transposed:
+        return f".{model.family.layer}." in name and len(shape) == 2
+    return _interleaves_experts(model) and len(shape) == 3
+
+
+def _interleaves_experts(model: GgufModel) -> bool:
+    return model.family.mixture is not None and model.family.mixture.is_interleaved
 
 
 def _upright(shape: tuple[int, ...], flipped: bool) -> tuple[int, ...]:
@@ -154,7 +157,7 @@ def _stacks(place: Place, model: GgufModel) -> list[Place]:
     count, n, *k = place.shape
     if named[2] == "down" or model.architecture.fuses_experts:
         return [replace(place, theirs=pattern.format(named[2]), experts=count)]
-    halves = np.arange(n).reshape(-1, 2).T if model.architecture.interleaves_experts else np.arange(n).reshape(2, -1)
+    halves = np.arange(n).reshape(-1, 2).T if _interleaves_experts(model) else np.arange(n).reshape(2, -1)
     return [
         replace(place, theirs=pattern.format(part), shape=(count, n // 2, *k), experts=count, rows=rows)
         for part, rows in zip(("gate", "up"), halves, strict=True)
@@ -165,14 +168,14 @@ def _laid_out(place: Place, model: GgufModel) -> Place:
     module, settings = _module(place.theirs), model.settings
     if len(place.shape) == 3:  # a convolution's kernel
         place = replace(place, shape=place.shape[::2])
-    if module in ("attn_q", "attn_k") and model.architecture.pairs_neighbours:
+    if module in ("attn_q", "attn_k") and model.architecture.interleaved_rope:
         heads = settings["attention.head_count" if module == "attn_q" else "attention.head_count_kv"]
         return replace(place, rows=paired_rows(place.shape[0], heads))
-    if module.endswith("norm") and module != "ssm_norm" and model.architecture.shifts_norms:
+    if module.endswith("norm") and module != "ssm_norm" and model.family.norm_offset == 1:
         return replace(place, change="plus one")
     if ".linear_attn." not in place.ours or module == "ssm_norm":
         return place
-    # transformers has each key head's value heads side by side, and llama.cpp takes one of each in turn.
+    # transformers groups the value heads by key head. llama.cpp lists each key head's first, then each one's second.
     heads = np.arange(settings["ssm.time_step_rank"]).reshape(settings["ssm.group_count"], -1).T.ravel()
     if module == "ssm_out":
         return replace(place, column_runs=heads)

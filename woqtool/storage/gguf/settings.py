@@ -1,4 +1,4 @@
-"""From a model's config to a GGUF's keys, and what llama.cpp makes of a file's keys."""
+"""Converts a model's config to a GGUF's keys, and interprets a file's keys as llama.cpp does."""
 
 import math
 from collections.abc import Mapping
@@ -10,18 +10,54 @@ from numpy.typing import NDArray
 
 from woqtool.base.errors import Unsupported, first_line
 from woqtool.families import rope
-from woqtool.families.architectures import ARCHITECTURES, FULL, Architecture, Settings
-from woqtool.families.config_keys import ROPE, Config, language_model, require_known_keys, require_values
-
-ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS = (
-    f"rope_{name}.weight" for name in ("freqs", "factors_short", "factors_long")
+from woqtool.families.config_keys import (
+    FULL,
+    ROPE,
+    AllowedValues,
+    Config,
+    language_model,
+    require_known_keys,
+    require_values,
 )
+from woqtool.families.row import Architecture, Family, Settings
+from woqtool.families.table import FAMILIES
+
+ROPE_FACTORS = "rope_freqs.weight"
+SHORT_FACTORS = "rope_factors_short.weight"
+LONG_FACTORS = "rope_factors_long.weight"
 ROPE_TENSORS = (ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS)
-NEVER = 1e30  # slows a frequency to nothing
+NEVER = 1e30  # the divisor that stands for a frequency of zero
 ORIGINAL = "rope.scaling.original_context_length"
-FLOAT_ENDINGS = ("epsilon", "scale", "softcapping")
-TOLERANCE = 1e-5  # of a number that is kept in 32 bits
-# What llama.cpp assumes of a key that is absent.
+WINDOW = "attention.sliding_window"
+# The GGUF key for each quantity that a family's `keys` may name, in the order in which a file has them.
+GGUF_KEYS = {
+    "layers": "block_count",
+    "context": "context_length",
+    "width": "embedding_length",
+    "mlp_width": "feed_forward_length",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "head_size": "attention.key_length",
+    "epsilon": "attention.layer_norm_rms_epsilon",
+    "taps": "ssm.conv_kernel",
+    "key_size": "ssm.state_size",
+    "key_heads": "ssm.group_count",
+    "value_heads": "ssm.time_step_rank",
+    "window": WINDOW,
+    "original_context": ORIGINAL,
+    "logit_cap": "final_logit_softcapping",
+    "shared_layers": "attention.shared_kv_layers",
+    "experts": "expert_count",
+    "chosen": "expert_used_count",
+    "expert_width": "expert_feed_forward_length",
+    "score_scale": "attention.scale",
+    "embedding_gain": "embedding_scale",
+    "branch_gain": "residual_scale",
+    "logit_divisor": "logit_scale",
+}
+FLOAT_ENDINGS = ("epsilon", "scale", "softcapping")  # keys that end so are floats, even where a config has an int
+TOLERANCE = 1e-5  # relative, since a GGUF stores floats in 32 bits
+# The values that llama.cpp assumes for absent keys.
 DEFAULTS = {
     "rope.freq_base": 10_000.0,
     "rope.freq_base_swa": 10_000.0,
@@ -32,7 +68,7 @@ DEFAULTS = {
     "rope.scaling.yarn_beta_slow": 1.0,
     "rope.scaling.yarn_truncate": True,
     "attention.causal": True,
-    "attention.sliding_window": 0,
+    WINDOW: 0,
     "expert_count": 0,
     "expert_used_count": 0,
 }
@@ -41,70 +77,89 @@ IDLE = ("vocab_size", "rope.scaling.finetuned", "pooling_type", "tensor_data_lay
 
 @dataclass(frozen=True)
 class GgufModel:
-    """A model in GGUF's terms."""
+    """A model as a GGUF describes it: its architecture, its keys and its RoPE tensors."""
 
+    family: Family
     architecture: Architecture
-    config: Config  # its language model's
     settings: Settings
     rope_tensors: Mapping[str, NDArray[np.float32]]
-    contexts: tuple[int, int]  # the one that its config states, and the one that its RoPE reaches
+    contexts: tuple[int, int]  # the context that the config states, and the context after RoPE scaling
 
     def is_named(self, architecture: str) -> bool:
         return architecture in (self.architecture.name, *self.architecture.other_names)
 
     def differences(self, keys: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-        """What this model calls for and what a file's keys say, wherever llama.cpp would then compute otherwise."""
+        """Returns the expected and the found value of each key by which llama.cpp would compute another model."""
         prefix = f"{keys['general.architecture']}."
         stated = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
         stated = {key: self.settings[key] for key in self.architecture.optional if key in self.settings} | stated
         expected, found = completed(self.settings), completed(stated)
-        # Converters differ over whether YaRN stretches the context. It may never pass a window that llama.cpp ignores.
+        # Converters differ over whether YaRN stretches the context. Neither may exceed an ignored window.
         if found.get("context_length") in self.contexts and found["context_length"] <= expected["context_length"]:
             found["context_length"] = expected["context_length"]
-        if "feed_forward_length" not in expected:  # only experts have one
+        if "feed_forward_length" not in expected:  # a model with only experts has no use for this key
             found.pop("feed_forward_length", None)
         pairs = {key: (expected.get(key), found.get(key)) for key in expected | found}
         return {key: pair for key, pair in pairs.items() if not are_alike(*pair)}
 
 
+def copied_keys(family: Family, architecture: Architecture) -> dict[str, str]:
+    """Returns the config key for each GGUF key that is a plain copy of one, in the file's order."""
+    usual = {key: family.keys[quantity] for quantity, key in GGUF_KEYS.items() if quantity in family.keys}
+    kept = {key: config_key for key, config_key in usual.items() if config_key not in architecture.keys.values()}
+    return {**kept, **architecture.keys}
+
+
+def fixed_values(family: Family, architecture: Architecture) -> AllowedValues:
+    """Returns the values to which a GGUF limits config keys: the architecture's, and else the family's."""
+    inherited = {key: values for key, values in family.fixed.items() if key not in architecture.fixed}
+    return {**architecture.fixed, **inherited}
+
+
+def ignores_window(family: Family, architecture: Architecture) -> bool:
+    """Whether the family may have a sliding window that llama.cpp doesn't apply."""
+    return "sliding_window" in family.known_keys and not architecture.applies_window
+
+
 def describe(outer: Config) -> GgufModel:
-    """Raises Unsupported for anything that llama.cpp would compute otherwise than transformers does."""
+    """Returns the GGUF keys of a resolved config. Raises Unsupported if llama.cpp would compute another model."""
     config = language_model(outer)
-    kinds = (outer.get("model_type"), config.get("model_type"))
-    architecture = ARCHITECTURES.get("mistral3" if kinds == ("mistral3", "mistral") else str(kinds[1]))
-    if architecture is None:
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None or family.gguf is None:
         raise Unsupported(f"the model type {config.get('model_type')}")
-    known = [*architecture.keys.values(), *architecture.fixed, *architecture.also_known]
-    require_known_keys(config, [*known, ROPE] if architecture.has_rope else known)
-    require_values(config, architecture.fixed)
+    architecture = family.wrapped_gguf.get(outer["model_type"], family.gguf)
+    require_known_keys(config, family.known_keys.difference(architecture.lacks))
+    require_values(config, fixed_values(family, architecture))
     try:
-        return _describe(config, architecture)
+        return _describe(config, family, architecture)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise Unsupported(f"this config ({type(error).__name__}: {first_line(error)})") from error
 
 
-def _describe(config: Config, architecture: Architecture) -> GgufModel:
-    settings = {key: config[theirs] for key, theirs in architecture.keys.items() if config.get(theirs) is not None}
+def _describe(config: Config, family: Family, architecture: Architecture) -> GgufModel:
+    copied = copied_keys(family, architecture)
+    settings = {key: config[config_key] for key, config_key in copied.items() if config.get(config_key) is not None}
     settings |= {key: float(value) for key, value in settings.items() if key.endswith(FLOAT_ENDINGS)}
     width, heads, stated = settings["embedding_length"], settings["attention.head_count"], settings["context_length"]
     settings.setdefault("attention.head_count_kv", heads)
     settings["attention.value_length"] = size = settings.setdefault("attention.key_length", width // heads)
     if not architecture.any_head_size and heads * size != width:
         raise Unsupported("heads that don't add up to the model's width")
-    rotary = config[ROPE].get(FULL, config[ROPE]) if architecture.has_rope else None
+    rotary = None if family.positions else config[ROPE].get(FULL, config[ROPE])
     reach = rope.context(rotary, stated)
-    windows = (architecture.unapplied_window(config, layer) for layer in range(settings["block_count"]))
+    layers = range(settings["block_count"])
+    windows = [family.window(config, layer) for layer in layers] if ignores_window(family, architecture) else []
     settings["context_length"] = min([reach, *filter(None, windows)])
     settings |= _rope_settings(rotary, size, stated, architecture) if rotary else {}
     settings |= architecture.to_settings(config)
     tensors = _rope_tensors(rotary, settings["attention.key_length"]) if rotary else {}
-    return GgufModel(architecture, config, settings, tensors, (stated, reach))
+    return GgufModel(family, architecture, settings, tensors, (stated, reach))
 
 
 def _rope_settings(rotary: Config, size: int, context: int, architecture: Architecture) -> Settings:
     kind = rotary["rope_type"]
     usual: dict[str, float] = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 1}
-    usual |= {"truncate": architecture.name != "gpt-oss"}
+    usual |= {"truncate": architecture.truncates_yarn}
     if kind == "yarn":
         usual |= {"attention_factor": 1 + 0.1 * math.log(max(rotary["factor"], 1))}
         stated = {"truncate": True} | {key: value for key, value in rotary.items() if value is not None}
@@ -112,17 +167,17 @@ def _rope_settings(rotary: Config, size: int, context: int, architecture: Archit
             key for key in usual if key in stated and not math.isclose(stated[key], usual[key], rel_tol=1e-6)
         ]:
             raise Unsupported(f"this model's RoPE scaling ({', '.join(unusual)})")
-    if kind == "llama3" and architecture.name != "llama":
+    if kind == "llama3" and not architecture.has_llama3_rope:
         raise Unsupported(f"this model's RoPE scaling ({kind})")
-    turned = int(size * rotary.get("partial_rotary_factor", 1))
-    settings: Settings = {"rope.dimension_count": turned, "rope.freq_base": float(rotary["rope_theta"])}
+    rotated = int(size * rotary.get("partial_rotary_factor", 1))
+    settings: Settings = {"rope.dimension_count": rotated, "rope.freq_base": float(rotary["rope_theta"])}
     if kind in ("linear", "yarn"):
         settings |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rotary["factor"])}
     if kind in ("yarn", "longrope"):
         settings[ORIGINAL] = rotary[rope.ORIGINAL]
     if kind == "longrope":
         settings["rope.scaling.attn_factor"] = rope.longrope_gain(rotary, context)
-    if kind == "yarn" and not usual["truncate"]:
+    if kind == "yarn" and not architecture.truncates_yarn:
         settings["rope.scaling.yarn_truncate"] = False
     if rotary.get("mscale") and rotary.get("mscale_all_dim"):
         settings["rope.scaling.yarn_log_multiplier"] = 1.0
@@ -132,7 +187,7 @@ def _rope_settings(rotary: Config, size: int, context: int, architecture: Archit
 
 
 def _rope_tensors(rotary: Config, size: int) -> dict[str, NDArray[np.float32]]:
-    """How far each frequency is slowed."""
+    """Returns the tensors by which llama.cpp divides RoPE's frequencies, for the types of scaling that need any."""
     if rotary["rope_type"] == "longrope":
         return {
             SHORT_FACTORS: np.array(rotary["short_factor"], "f"),
@@ -146,9 +201,9 @@ def _rope_tensors(rotary: Config, size: int) -> dict[str, NDArray[np.float32]]:
 
 
 def completed(stated: Settings) -> Settings:
-    """With the keys that are implied, and without those that change nothing."""
+    """Returns a file's keys in canonical form: with those that llama.cpp infers, and without those that are idle."""
     found = DEFAULTS | {key: value for key, value in stated.items() if key not in IDLE}
-    # Blocks that predict further tokens come last, and have no part in the next one.
+    # Blocks for multi-token prediction come last, and have no part in predicting the next token.
     spare, depth = found.pop("nextn_predict_layers", 0), found.get("block_count")
     if type(spare) is type(depth) is int:
         found = {key: x[: depth - spare] if type(x) is list and len(x) == depth else x for key, x in found.items()}
