@@ -45,7 +45,7 @@ def keys_of(name):
 
 
 def reference_ids(name):
-    """llama.cpp's test texts, with the ids that the published tokenizer gave them."""
+    """Returns llama.cpp's test texts, each with the ids that the published tokenizer gave it."""
     texts = (MODELS / f"ggml-vocab-{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = (MODELS / f"ggml-vocab-{name}.gguf.out").read_text().splitlines()
     return {text: list(map(int, line.split())) for text, line in zip(texts, lines, strict=False)}
@@ -88,7 +88,7 @@ def model_proto():
 
 
 def save_proto(folder, pieces, scores, types):
-    """The converter reads SentencePiece's own file. Its types have GGUF's numbers."""
+    """Saves SentencePiece's own file, which the converter reads. Its token types are numbered as GGUF's are."""
     proto = model_proto()
     proto.trainer_spec.model_type, proto.trainer_spec.byte_fallback = proto.trainer_spec.BPE, True
     for piece, score, kind in zip(pieces, scores, types, strict=True):
@@ -150,7 +150,7 @@ def gemma4(_):
 
 
 def gemma3(folder):
-    """Its runs of white space, its HTML tags and its unused tokens are added tokens that are not special."""
+    """Returns Gemma 3's tokenizer, whose runs of white space, HTML tags and unused tokens are added but not special."""
     old = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
     old += ("<|tool>", "<tool|>", "<|think|>", "<|image|>", "<|audio|>", "<|video|>")
     renamed = {mark: f"<unused{9000 + number}>" for number, mark in enumerate(old)}
@@ -172,8 +172,8 @@ class Published:
     bos: str | None = None
     adds_bos: bool = False
     marks: tuple[str, ...] = ()  # special tokens that the vocabulary lacks
-    words: tuple[str, ...] = ()  # and added tokens that are not special
-    reference: str | None = None  # whose test texts apply
+    words: tuple[str, ...] = ()  # added tokens that are not special
+    reference: str | None = None  # the vocabulary in llama.cpp's source whose test texts apply
     pre: str = ""
     config: dict = field(default_factory=dict)
 
@@ -306,7 +306,7 @@ PUBLISHED = {
 
 
 def save(name, folder):
-    """Returns the tokenizer's backend."""
+    """Saves a tiny model with this family's tokenizer and template, and returns the tokenizer's backend."""
     row = PUBLISHED[name]
     folder.mkdir()
     backend = row.make(folder)

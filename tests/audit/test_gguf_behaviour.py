@@ -195,7 +195,7 @@ def test_a_context_past_a_window_that_llama_cpp_ignores_is_a_fault():
 
 
 def test_the_keys_and_values_of_layers_that_share_a_cache_are_no_fault(tmp_path):
-    """Gemma 4 E2B is published with them, so the converter writes them, although nothing reads them."""
+    """Gemma 4 E2B is published with these tensors, so the converter writes them, although nothing reads them."""
     folder = families.save("gemma 4", tmp_path / "model")
     reader = gguf.GGUFReader(path := write(folder))
     copied = [x for x in reader.tensors if x.name.startswith(("blk.2.attn_k", "blk.2.attn_v"))]
@@ -205,7 +205,7 @@ def test_the_keys_and_values_of_layers_that_share_a_cache_are_no_fault(tmp_path)
 
 
 def test_bos_is_no_fault_where_only_the_tokenizers_config_asks_for_it(chat):
-    """That is how DeepSeek's distilled models are published."""
+    """DeepSeek's distilled models are published with BOS in tokenizer_config.json alone."""
     folder = shutil.copytree(chat[0], Path("model"))
     ggufs.rewrite(chat[2], "theirs.gguf", {KEY + "add_bos_token": True})
     assert [finding.layer for finding in findings("theirs.gguf", folder)] == [KEY + "add_bos_token"]

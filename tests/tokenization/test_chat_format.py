@@ -16,7 +16,7 @@ from woqtool.tokenization.chat_format import ChatFormat, Conversation
 from woqtool.tokenization.prompts import TemplateRefusal, chat_prompt
 from woqtool.tokenization.text_stream import TextStream
 
-# Its marks differ from those that the tests quote, so a tokenizer without the quoted ones tells what text should be.
+# This template writes none of the marks that the tests quote, so a tokenizer without those marks is an oracle.
 TURNS = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|done|> {% endfor %}<|turn|>"
 QWEN = (
     "{% for m in messages %}<|turn|>{{ m.role }} "

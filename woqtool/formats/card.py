@@ -36,11 +36,11 @@ ollama create {name} -f Modelfile && ollama run {name}
 
 
 def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], gate: Mapping[str, Any] | None) -> str:
-    """`gate` is this checkpoint's variant in a report.json."""
+    """Returns an exported folder's README. `gate` is this checkpoint's variant in a report.json."""
     bits = bits_per_weight(checkpoint.layers.values())
-    made = f"Quantized with woq{f' to {bits:.2f} bits per weight' if bits else ''}, and exported as {format_name}."
+    summary = f"Quantized with woq{f' to {bits:.2f} bits per weight' if bits else ''}, and exported as {format_name}."
     needs = [f"It needs `pip install {' '.join(LOADERS[format_name])}`."] if format_name in LOADERS else []
-    blocks = _start(checkpoint.source, "transformers", format_name, made)
+    blocks = _header(checkpoint.source, "transformers", format_name, summary)
     blocks += [*map(markdown_text, notes), "## Usage", *needs, USAGE, *_settings(checkpoint.settings), "## Accuracy"]
     if gate is None:
         return "\n\n".join([*blocks, "No gate's results came with this export.\n"])
@@ -54,26 +54,26 @@ def gguf_card(
     gate: Mapping[str, Any],
     notes: Sequence[str] = (),
 ) -> str:
-    """`file_name` must be safe in a shell. `notes` are plain text about running the file, shown under Usage."""
-    made = f"One GGUF of {human_bytes(gate['file_bytes'])}, {'quantized' if settings else 'checked'} with woq."
+    """Returns a shipped GGUF's README. `file_name` must be safe in a shell. `notes` are plain text for Usage."""
+    summary = f"One GGUF of {human_bytes(gate['file_bytes'])}, {'quantized' if settings else 'checked'} with woq."
     usage = GGUF_USAGE.format(file=file_name, name=file_name.removesuffix(".gguf").lower())
-    blocks = [*_start(source, "gguf", "gguf", made), "## Usage", usage, *map(markdown_text, notes)]
+    blocks = [*_header(source, "gguf", "gguf", summary), "## Usage", usage, *map(markdown_text, notes)]
     blocks += [*_settings(settings), "## Accuracy"]
-    return "\n\n".join([*blocks, *_accuracy(gate, "This file", _public(describe_runtime(gate["runtime"])))]) + "\n"
+    return "\n\n".join([*blocks, *_accuracy(gate, "This file", _publishable(describe_runtime(gate["runtime"])))]) + "\n"
 
 
-def _start(source: Mapping[str, Any], library: str, format_name: str, made: str) -> list[str]:
-    front: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["woq", format_name]}
+def _header(source: Mapping[str, Any], library: str, format_name: str, summary: str) -> list[str]:
+    fields: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["woq", format_name]}
     if "hub_id" in source:
         origin = source["adapter"] if "hub_id" in source.get("adapter", {}) else source
         relation = "finetune" if "adapter" in origin else "quantized"
-        front |= {"base_model": origin["hub_id"], "base_model_relation": relation}
+        fields |= {"base_model": origin["hub_id"], "base_model_relation": relation}
     licence = source.get("license")
-    front |= {"license": licence} if licence else {}
+    fields |= {"license": licence} if licence else {}
     return [
-        f"---\n{yaml.safe_dump(front, allow_unicode=True)}---",
-        f"# {_public(source_name(source))}, quantized",
-        f"{made} The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
+        f"---\n{yaml.safe_dump(fields, allow_unicode=True)}---",
+        f"# {_publishable(source_name(source))}, quantized",
+        f"{summary} The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
     ]
 
 
@@ -109,16 +109,16 @@ def _accuracy(gate: Mapping[str, Any], subject: str, runtime: str) -> list[str]:
     verdict = "passed" if gate["verdict"] == "passed" else "**did not pass**"
     return [
         f"{subject} {verdict} the gate {markdown_text(gate['recipe'])}, on {runtime}.",
-        *map(_public, _caveats(gate)),
+        *map(_publishable, _caveats(gate)),
         markdown_table(("Metric", "Passages", "Score", "Baseline", "Difference, 95% interval"), scores, 1),
-        *(_public(describe_tested(task, facts)) for task, facts in gate.get("tested", {}).items()),
+        *(_publishable(describe_tested(task, facts)) for task, facts in gate.get("tested", {}).items()),
         *([markdown_table(("Result", "Metric", "Must be", "Value"), checks, 3)] if checks else []),
         *([markdown_table(("Fault in", "Stage", "Finding"), findings, 3)] if findings else []),
     ]
 
 
 def _caveats(gate: Mapping[str, Any]) -> list[str]:
-    """What limits the verdict. A report that an earlier release stored may lack these keys."""
+    """Returns sentences on what limits the verdict. A report from an earlier release may lack these keys."""
     found = ["No gate or lock held its accuracy."] if gate.get("held") is False else []
     for metric, value in gate.get("allowed_ruin", {}).items():
         found.append(f"Its {metric} of {figure(value)} is ruinous, and was left to the recipe's gates.")
@@ -130,5 +130,5 @@ def _caveats(gate: Mapping[str, Any]) -> list[str]:
     return found + [f"Notice: {notice}" for notice in gate.get("notices", ())]
 
 
-def _public(text: str) -> str:
+def _publishable(text: str) -> str:
     return markdown_text(without_locations(text))

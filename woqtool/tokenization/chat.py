@@ -1,4 +1,4 @@
-"""A model's chat templates: finding them among its files, and writing a conversation in one."""
+"""Finds a model's chat templates among its files, and renders a conversation with them."""
 
 import functools
 import itertools
@@ -19,18 +19,19 @@ from woqtool.tokenization.interface import Tokenizer
 
 Message = Mapping[str, Any]
 
-# A variable for templates that tell the date: the same settings must give the same checkpoint and score on any day.
+# Fixes the date that templates print, since the same settings must give the same checkpoint and score on any day.
 FIXED_DATE = {"strftime_now": date(2025, 1, 1).strftime}
-GOES_ON = "WOQ_GOES_ON "  # marks the end of a message that the model is to continue
-MAX_TEMPLATE_STEPS = 5_000_000  # a message takes some hundreds
-# A tokenizer's place comes before those of a processor.
+GOES_ON = "WOQ_GOES_ON "  # a sentinel at the end of a message that the model is to continue
+MAX_TEMPLATE_STEPS = 5_000_000  # Rendering one message takes a few hundred steps.
+# The JSON files that may hold a chat template. The tokenizer's file takes precedence over the processor's two.
 JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
 
 def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
-    """By name. The one for an ordinary conversation is `default`."""
+    """Returns a model's chat templates by name. The template for an ordinary conversation is named `default`."""
     names = {name: PurePosixPath(name).stem for name in sorted(files) if name.startswith("additional_chat_templates/")}
-    names |= {"chat_template.jinja": "default"} if "chat_template.jinja" in files else {}
+    if "chat_template.jinja" in files:
+        names["chat_template.jinja"] = "default"
     if names:
         return {name: files[file].decode("utf-8-sig").replace("\r\n", "\n") for file, name in names.items()}
     for file in (file for file in JSON_HOMES if file in files):
@@ -46,11 +47,11 @@ def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> str:
-    """`options` are those of transformers' `apply_chat_template`, and the template's variables.
+    """Returns a conversation's prompt. `options` are the template's variables and `apply_chat_template`'s options.
 
-    A tokenizer's template takes each content as text, and a processor's as a list of parts. Given the other, it fails
-    or silently drops the words. So text is tried first, and parts if that loses it. A content of None becomes
-    empty text, unless the option `null_content` keeps it.
+    A tokenizer's template takes each content as text, and a processor's as a list of parts. Given the wrong form, a
+    template fails or silently drops the words. So text is tried first, and parts if the last question gets lost. A
+    content of None becomes empty text, unless the option `null_content` is set.
     """
     null_content = options.pop("null_content", False)
     as_text, as_parts = list(messages), list(messages)
@@ -59,12 +60,12 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
             content = text_of(message.get("content"))
             as_text[place] = {**message, "content": content}
             as_parts[place] = {**message, "content": [{"type": "text", "text": content}]}
-    words = next((message["content"].strip() for message in reversed(as_text) if message.get("role") == "user"), "")
+    question = next((turn["content"].strip() for turn in reversed(as_text) if turn.get("role") == "user"), "")
 
     def rendered_from_parts() -> str | None:
         with suppress(Exception):
             text = _render(tokenizer, as_parts, options)
-            return None if "'type': 'text'" in text else text
+            return None if "'type': 'text'" in text else text  # The template printed the list itself.
         return None
 
     try:
@@ -73,14 +74,14 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
         if (other := rendered_from_parts()) is None:
             raise
         return other
-    if words not in text and (other := rendered_from_parts()) and words in other:
+    if question not in text and (other := rendered_from_parts()) and question in other:
         return other
     return text
 
 
 def _render(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-    """Runs the template of a transformers tokenizer here too, so that every engine renders alike. transformers would
-    replace a variable that is a function, such as `FIXED_DATE`'s, with text."""
+    """Renders with woq's own Jinja even for a transformers tokenizer, so that every engine gets the same prompt.
+    transformers would also replace a variable that is a function, such as `FIXED_DATE`'s, with text."""
     if not hasattr(tokenizer, "special_tokens_map") or not (found := tokenizer.chat_template):
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
     templates = {"default": found} if isinstance(found, str) else found
@@ -88,7 +89,7 @@ def _render(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[
 
 
 def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """As transformers' `apply_chat_template`, whose options are among the `variables`."""
+    """Renders a conversation as transformers' `apply_chat_template` does, whose options are among the `variables`."""
     name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
     variables = {"add_generation_prompt": False, **variables}
     if not variables.get("continue_final_message"):
@@ -97,10 +98,11 @@ def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], v
     marked = last + GOES_ON if isinstance(last, str) else [*last[:-1], {**last[-1], "text": last[-1]["text"] + GOES_ON}]
     text = _run_template(templates[name], [*messages[:-1], {**messages[-1], "content": marked}], variables)
     start = text[: text.rindex(GOES_ON.strip())]
-    return start if GOES_ON in text else start.rstrip()  # as the template trims a message
+    return start if GOES_ON in text else start.rstrip()  # A lost space shows that the template trims messages.
 
 
 def _run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """Raises ValueError after too many steps. Jinja's sandbox limits what a template may touch, but not its time."""
     compiled = _compile(template)
     steps = itertools.count()
 
@@ -119,7 +121,7 @@ def _run_template(template: str, messages: Sequence[Message], variables: Mapping
 
 @functools.lru_cache(4)
 def _compile(template: str) -> Any:
-    """In Jinja's sandbox, with the helpers that transformers gives templates."""
+    """Compiles a template in Jinja's sandbox, with the helpers that transformers gives to templates."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(message: str) -> NoReturn:
@@ -130,7 +132,7 @@ def _compile(template: str) -> Any:
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    # The `generation` tag only marks the assistant's words, for training.
+    # The `generation` tag only marks the assistant's words for training, so a condition that is true replaces it.
     source = re.sub(
         r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})", lambda m: m[1] + ("endif" if m[2] else "if true"), template
     )
@@ -146,6 +148,7 @@ def _limited_product(a: Any, b: Any) -> Any:
 
 
 def text_of(content: Any) -> str:
+    """Returns a message's content as one text. Raises ValueError for a part that isn't text, such as an image."""
     if isinstance(content, list):
         if other := next((part for part in content if not isinstance(part, Mapping) or "text" not in part), None):
             raise ValueError(f"woq takes only text, and a message has {str(other)[:60]}")

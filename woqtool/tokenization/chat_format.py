@@ -1,4 +1,7 @@
-"""Turns a conversation into a prompt in which only the chat template writes special tokens."""
+"""Turns a conversation into a prompt in which only the chat template writes marks.
+
+Marks are the tokens that give a chat its structure, such as `<|im_end|>`. marks.py explains how tags protect them.
+"""
 
 import re
 from bisect import bisect_left
@@ -16,15 +19,15 @@ from woqtool.tokenization.prompts import TemplateRefusal, chat_prompt, prompt_to
 from woqtool.tokenization.reply_formats import THINK, ReplyFormat, reply_format, written_sample
 from woqtool.tokenization.samples import QUESTION
 
-TESTS_THINKING = re.compile(r"\{%-?\s*(el)?if [^%\"']*(?<![.\w])thinking\b")
+THINKING_CONDITION = re.compile(r"\{%-?\s*(el)?if [^%\"']*(?<![.\w])thinking\b")
 SAMPLE_CHAT = [QUESTION, {"role": "assistant", "content": "Yes."}, QUESTION]
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
-    variables: Mapping[str, Any]  # The template's variables, with `tools` among them.
-    goes_on: bool = False  # Whether the last message is the start of the answer.
+    variables: Mapping[str, Any]  # the template's variables, including `tools`
+    goes_on: bool = False  # whether the last message is the start of an answer, which the model is to continue
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class ChatPrompt:
 
 
 class ChatFormat:
-    """Holds what a model's chat template shows of its marks, its answers and the history that it expects."""
+    """What a model's chat template reveals: its marks, the format of its replies, and the form of earlier turns."""
 
     def __init__(self, tokenizer: Tokenizer, files: Mapping[str, bytes], stop_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
@@ -43,12 +46,12 @@ class ChatFormat:
         self.replies = reply_format(tokenizer, self.source, settings.get("response_template"))
         self._history = history_style(tokenizer, self.source, self.replies)
         self.special = {token: entry.content for token, entry in added_tokens(tokenizer).items() if entry.special}
-        # Of the special tokens, an answer keeps those of reasoning, since templates look for them there.
+        # Special tokens in an earlier answer become text, except the marks of reasoning, which templates look for.
         not_reasoning = {text for text in self.special.values() if text not in "".join(self.replies.thought or ())}
         self.marks = Marks(tokenizer, _template_text(tokenizer, self.source, self.replies), stop_tokens, not_reasoning)
 
     def is_shown(self, token: int) -> bool:
-        """Whether a reader of the answer gets this token's text. Of the special tokens, it needs only its own marks."""
+        """Whether the reply's parser gets this token's text. It gets only the special tokens that it looks for."""
         return token not in self.special or self.replies.mentions(self.special[token])
 
     def has_variable(self, name: str) -> bool:
@@ -58,20 +61,21 @@ class ChatFormat:
         """Returns the variable that turns reasoning on or off, or nothing if the template has none."""
         if self.has_variable("enable_thinking"):
             return {"enable_thinking": is_on}
-        return {"thinking": is_on} if TESTS_THINKING.search(self.source) else {}
+        return {"thinking": is_on} if THINKING_CONDITION.search(self.source) else {}
 
     def prompt(self, conversation: Conversation, context: int | None) -> ChatPrompt:
-        """A conversation that spells no mark gets the tokens of its rendered text, as transformers would give it."""
+        """Returns the prompt, in which any mark that a message spells is encoded as ordinary text. A conversation that
+        spells no mark gets the same tokens as transformers would give it."""
         tag = new_tag()
         try:
             text = self._render(self._tagged(conversation, ""))
             plain = ChatPrompt(text, prompt_tokens(self._tokenizer, text, False, context))
-        except TemplateRefusal:  # It may have refused a mark, which it won't see once that is tagged.
+        except TemplateRefusal:  # The template may have refused a mark in a message, which tagging will hide from it.
             plain = None
         text, tags = without_tags(self._render(self._tagged(conversation, tag)), tag)
         if plain and text == plain.text and not tags:
             return plain
-        if not plain:
+        if not plain:  # The text has not been validated yet.
             prompt_tokens(self._tokenizer, text, False, context)
         safe = self.marks.encode(text, tags)
         if plain and not safe.has_quoted_marks and self.marks.among(safe.tokens) == self.marks.among(plain.tokens):
@@ -80,9 +84,9 @@ class ChatFormat:
         return ChatPrompt(text, safe.tokens)
 
     def message_ends(self, conversation: Conversation, prompt: ChatPrompt) -> list[int]:
-        """Returns lengths at which a start of the prompt holds only whole messages, in order.
+        """Returns, in order, the lengths of the prompt's prefixes that a later request may share.
 
-        Each message but the assistant's gives two: at the last mark before it, and at its end.
+        Each message but the assistant's gives two lengths: up to the last mark before its end, and up to its end.
         """
         tag, end = new_tag(), new_tag()
         tagged = self._tagged(conversation, tag)
@@ -133,8 +137,8 @@ class ChatFormat:
 
 
 class RecordedChats:
-    """Keeps the text of a data file's conversations from becoming marks. They reach the template as they are given,
-    and an assistant's turn may spell its reasoning and its calls as the model writes them."""
+    """Encodes a data file's conversations so that their text can't become marks. Unlike in `ChatFormat`, messages reach
+    the template as they are, and an assistant's text may hold reasoning and calls as the model writes them."""
 
     def __init__(self, tokenizer: Tokenizer, stop_tokens: Collection[int] = ()) -> None:
         source = str(tokenizer.chat_template)
@@ -144,7 +148,7 @@ class RecordedChats:
     def escaped_tokens(
         self, write: Callable[[list[Message], Any], str], messages: Sequence[Message], tools: Any
     ) -> list[int] | None:
-        """Encodes what `write` makes of the messages and tools, or returns None if they spell no mark."""
+        """Returns the tokens of the text that `write` renders, or None if no message or tool spells a mark."""
         tag = new_tag()
         tagged = [self._marks.tagged_message(message, tag) for message in messages]
         text, tags = without_tags(write(tagged, self._marks.tagged(tools, tag)), tag)
@@ -152,5 +156,6 @@ class RecordedChats:
 
 
 def _template_text(tokenizer: Tokenizer, source: str, replies: ReplyFormat) -> str:
+    """Returns the template's source and samples of its output, which together show the marks that it writes."""
     chats = (SAMPLE_CHAT, [{"role": "system", "content": "Help."}, *SAMPLE_CHAT])
     return "\n".join([source, replies.sample, *(written_sample(tokenizer, chat) for chat in chats)])

@@ -14,7 +14,7 @@ from woqtool.tokenization.chat import apply_templates, chat_templates
 from woqtool.tokenization.interface import Tokens
 
 PUBLISHED = "tokenizer.json"
-TEKKEN = "tekken.json"
+TEKKEN = "tekken.json"  # Mistral's own tokenizer file
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 PIPELINE = ("normalizer", "pre_tokenizer", "model", "decoder")
 
@@ -33,8 +33,8 @@ def adopt_pipeline(backend: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -
 
 
 def follow_published(backend: tokenizers.Tokenizer, files: Mapping[str, bytes]) -> bool:
-    """`adopt_pipeline` from tokenizer.json. Where Mistral ships both, the pattern in that may be a wrong copy of the
-    one in tekken.json."""
+    """Makes `backend` split text as the model's tokenizer.json does, and returns whether it changed. If there is a
+    tekken.json, its regular expression is used, since Mistral's copy of it in tokenizer.json may be wrong."""
     published = tokenizers.Tokenizer.from_buffer(files[PUBLISHED].removeprefix(codecs.BOM_UTF8))
     if TEKKEN in files and isinstance(published.pre_tokenizer, pre_tokenizers.Sequence):
         pattern = tokenizers.Regex(parse_json(files[TEKKEN], TEKKEN)["config"]["pattern"])
@@ -43,11 +43,13 @@ def follow_published(backend: tokenizers.Tokenizer, files: Mapping[str, bytes]) 
 
 
 class EmbeddedTokenizer:
-    """It reads its files at once, and parses them when it is first used."""
+    """The tokenizer whose files a checkpoint embeds. The files are parsed on first use."""
 
     def __init__(
         self, label: str, files: Mapping[str, bytes], resolved: Mapping[str, bytes], is_rebuilt: bool = False
     ) -> None:
+        """`files` are as the model published them, and `resolved` as transformers loaded them. `is_rebuilt` is for
+        older checkpoints, which hold a tokenizer that transformers rebuilt and that may split text differently."""
         self._label, self._files, self._resolved, self._is_rebuilt = label, files, resolved, is_rebuilt
 
     @cached_property
@@ -74,7 +76,8 @@ class EmbeddedTokenizer:
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
-        """A file that doesn't name BOS or EOS relies on its tokenizer class's, which the config has by number."""
+        """The special tokens' texts, by names such as `bos_token`. Where the tokenizer's files name no BOS or EOS, they
+        rely on the default of their transformers class, whose id is in config.json."""
         settings = self._json(self._files, "special_tokens_map.json") | self._json(self._files, "tokenizer_config.json")
         config, tokens = self._json(self._resolved, "config.json"), {}
         for name in SPECIAL_TOKENS:

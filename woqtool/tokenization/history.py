@@ -1,6 +1,6 @@
 """Puts an assistant's earlier reasoning and tool calls where a chat template looks for them.
 
-Templates disagree on that, and most drop silently what they don't expect. So each is tried on a few sample turns.
+Templates disagree on the place, and most silently drop what they don't expect, so woq tries each on a few sample turns.
 """
 
 import json
@@ -18,13 +18,15 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 @dataclass(frozen=True)
 class HistoryStyle:
+    """The form in which one chat template takes an assistant's earlier turns."""
+
     reply_format: ReplyFormat
-    reasoning_keys: tuple[str, ...]
-    null_content: bool = False  # The template writes the calls only of a message whose content is null.
-    text_arguments: bool = False  # It takes a call's arguments as JSON text.
-    calls_in_content: bool = False  # It has no place for calls, and expects them as the model wrote them.
-    one_call: bool = False  # It takes one call in each message.
-    one_text: bool = False  # It takes reasoning or content beside a call, but not both.
+    reasoning_keys: tuple[str, ...]  # the REASONING_KEYS that the template reads
+    null_content: bool = False  # The template writes a message's calls only if its content is null.
+    text_arguments: bool = False  # The template takes a call's arguments as JSON text.
+    calls_in_content: bool = False  # The template has no place for calls, and expects them as the model wrote them.
+    one_call: bool = False  # The template takes one call in each message.
+    one_text: bool = False  # The template takes reasoning or content beside a call, but not both.
 
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
         turns = _with_single_calls(messages) if self.one_call else messages
@@ -36,7 +38,7 @@ class HistoryStyle:
         calls = list(message.get("tool_calls") or [])
         if reasoning and calls and answer["content"] and self.one_text:
             reasoning, answer["content"] = f"{reasoning}\n\n{answer['content']}", ""
-        if reasoning and self.reply_format.thought == ("[THINK]", "[/THINK]"):  # Mistral has it in the content.
+        if reasoning and self.reply_format.thought == ("[THINK]", "[/THINK]"):  # Mistral keeps it in the content.
             answer["content"] = f"[THINK]{reasoning}[/THINK]{answer['content']}"
         elif reasoning is not None:
             answer |= dict.fromkeys(self.reasoning_keys or REASONING_KEYS[:1], reasoning)
@@ -55,6 +57,7 @@ class HistoryStyle:
 
 
 def history_style(tokenizer: Tokenizer, source: str, reply_format: ReplyFormat) -> HistoryStyle:
+    """Finds the style in which the arguments of sample calls reach the prompt. `source` is the template's text."""
     keys = tuple(key for key in REASONING_KEYS if re.search(rf"""[.'"]{key}\b""", source))
     usual = HistoryStyle(reply_format, keys)
 
@@ -79,7 +82,7 @@ def _with_text_arguments(function: Message) -> dict[str, Any]:
 
 
 def _with_single_calls(messages: Sequence[Message]) -> Iterator[Message]:
-    """Turns parallel calls into a message for each call, which its result follows."""
+    """Splits a message with parallel calls into one message for each call, each followed by its result."""
     rest = list(reversed(messages))
     while rest:
         message = rest.pop()

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from woqtool.base.errors import InputError
 
 Tokens = Sequence[int]
-MOST_PADDING = 256  # rows at the end of a vocabulary that no token has, and that another program may drop
+MOST_PADDING = 256  # the most unused rows that another program may drop from the end of an embedding
 
 
 class Tokenizer(Protocol):
@@ -25,7 +25,7 @@ class Tokenizer(Protocol):
 
 
 def backend_of(tokenizer: Tokenizer) -> Any:
-    """Returns the `tokenizers.Tokenizer` behind it, or None for one that transformers implements in Python."""
+    """Returns the underlying `tokenizers.Tokenizer`, or None for a tokenizer that transformers implements in Python."""
     found = getattr(tokenizer, "backend_tokenizer", None) or getattr(tokenizer, "backend", None)
     return None if isinstance(found, str) else found
 
@@ -37,7 +37,7 @@ def added_tokens(tokenizer: Tokenizer) -> dict[int, Any]:
 
 
 def stop_tokens(configured: int | list[int] | None, tokenizer: Tokenizer) -> frozenset[int]:
-    """The generation config's, and the tokenizer's EOS."""
+    """Returns the tokens that end an answer: the generation config's `eos_token_id`, and the tokenizer's EOS."""
     tokens = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
     return frozenset(token for token in tokens if token is not None)
 
@@ -51,13 +51,13 @@ def require_known(token: int, vocabulary: int, label: str) -> None:
 
 
 def added_prefix(tokenizer: Tokenizer) -> list[int]:
-    """The tokens that a tokenizer puts before every text: its BOS, or none. They move scores."""
+    """Returns the tokens that a tokenizer puts before every text, usually BOS or nothing. They affect scores."""
     plain, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return full[: full.index(plain[0])] if plain and plain[0] in full else []
 
 
 def leading_tokens(text: str, tokenizer: Tokenizer, count: int) -> list[int]:
-    """Tokenizes no more than is needed, and enough that the cut can't change what is kept."""
+    """Returns a text's first `count` tokens. It tokenizes only a prefix, long enough that the cut can't change them."""
     characters = 8 * count + 1000
     while True:
         tokens = tokenizer.encode(text[:characters], add_special_tokens=False)
@@ -67,6 +67,6 @@ def leading_tokens(text: str, tokenizer: Tokenizer, count: int) -> list[int]:
 
 
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    """With one BOS, also where a chat template has written it already."""
+    """Encodes a text with its special tokens, but adds no second BOS where a chat template has written one."""
     prefix, tokens = added_prefix(tokenizer), tokenizer.encode(text, add_special_tokens=False)
     return tokens if prefix and set(prefix) <= set(tokens[: len(prefix) + 1]) else tokenizer.encode(text)

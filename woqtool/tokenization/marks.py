@@ -21,7 +21,7 @@ from woqtool.tokenization.chat import Message, text_of
 from woqtool.tokenization.interface import Tokenizer, Tokens, added_tokens, backend_of
 from woqtool.tokenization.prompts import TooLong
 
-BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # This shape is a mark whether or not the tokenizer flags it.
+BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # A token like <|name|> is a mark, even if it isn't special.
 MARKUP = re.compile(r"</?[^\s<>]+>|\[/?[A-Z_]+\]")
 # A model writes these marks within its own answer, and templates look for them in an assistant's earlier text.
 IN_ANSWERS = re.compile(
@@ -33,19 +33,19 @@ KNOWN_KEYS = (
     *("description", "parameters", "properties", "required"),
 )
 KNOWN_KINDS = ("system", "developer", "user", "assistant", "tool", "function", "text")
-MAX_TAGS = 1_000_000  # in one text, since each takes 16 characters
+MAX_TAGS = 1_000_000  # the most tags in one text, since each takes 16 characters
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized")  # the settings by which an added token is matched
-AROUND_NAMES = string.punctuation + string.whitespace + "\uff5c"
+AROUND_NAMES = string.punctuation + string.whitespace + "\uff5c"  # what may surround the name in a mark
 
 
 def new_tag() -> str:
-    """Returns digits, which pass through every filter of a template. Only the first is a 9, so that no neighbouring
-    digits can shift a match."""
+    """Returns a random tag. It is made of digits, which pass unchanged through a template's filters. Only its first
+    digit is a 9, so that neighbouring digits can't shift a match."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
 
 def without_tags(text: str, tag: str) -> tuple[str, list[int]]:
-    """Also returns the positions in the remaining text at which the tags stood."""
+    """Returns the text without its tags, and the positions in that text at which the tags stood."""
     pieces = text.split(tag)
     return "".join(pieces), list(accumulate(map(len, pieces[:-1])))
 
@@ -53,11 +53,13 @@ def without_tags(text: str, tag: str) -> tuple[str, list[int]]:
 @dataclass(frozen=True)
 class Encoded:
     tokens: list[int]
-    starts: list[int]  # Each token's position in the text, or none if the tokenizer doesn't tell.
-    has_quoted_marks: bool  # Whether the inputs spelled a mark, which is now text.
+    starts: list[int]  # each token's position in the text; empty if the tokenizer gives no offsets
+    has_quoted_marks: bool  # whether the inputs spelled a mark, which was encoded as text
 
 
 class Marks:
+    """The marks of one tokenizer and chat template. `texts` has each mark's text by its id."""
+
     def __init__(
         self, tokenizer: Tokenizer, template_text: str, stop_tokens: Collection[int], text_in_answers: Collection[str]
     ) -> None:
@@ -77,15 +79,18 @@ class Marks:
         self._aliases = {token: f"{self._secret}{token:08d}" for token in self.texts}
         bare = [text.strip("\u2581" + string.whitespace) or text for text in self.texts.values()]
         self._names = {text.strip(AROUND_NAMES) for text in bare} - {""}
+        # A mark is caught by a tag on its first or last character, such as a bracket, or else on the whole word.
         self._edges = {edge for text in bare for edge in (text[0], text[-1]) if not edge.isalnum()}
         self._edges |= {edge for edge in self._normalized("".join(self._edges)) if not edge.isalnum()} - {" ", "\u2581"}
         self._words = [text for text in bare if text[0].isalnum() and text[-1].isalnum()]
         markup = set(MARKUP.findall(template_text))
+        # The template's markup that isn't a mark, such as <tools>, stays untagged, so that the template can find it.
         self._markup = [text for text in markup if not any(mark in text for mark in bare)]
         self._keywords = set(re.findall(r"""['"](/?\w+)['"]""", template_text))
         self._in_answers = [text for text in bare if IN_ANSWERS.search(text) and text not in text_in_answers]
 
     def among(self, tokens: Tokens) -> list[int]:
+        """Returns the tokens that are marks."""
         return [token for token in tokens if token in self.texts]
 
     def tagged(self, value: Any, tag: str) -> Any:
@@ -110,15 +115,17 @@ class Marks:
         return self.tagged({**message, "content": ""}, tag) | {"content": content}
 
     def encode(self, text: str, tags: list[int]) -> Encoded:
-        """`tags` are the sorted positions just after the tagged characters."""
+        """Encodes a text, with each tagged mark as ordinary text. `tags` are the positions from `without_tags`."""
         found = list(self._added_tokens_in(text))
-        own = [
+        genuine = [
             (token, start, end)
             for token, start, end in found
             if token not in self.texts or bisect_left(tags, start + 1) == bisect_left(tags, end + 1)
         ]
-        tokens, starts = self._encode_whole(text, own) if self._backend else (self._encode_pieces(text, own), [])
-        return Encoded(tokens, starts, len(own) < len(found))
+        has_quoted_marks = len(genuine) < len(found)
+        if not self._backend:
+            return Encoded(self._encode_pieces(text, genuine), [], has_quoted_marks)
+        return Encoded(*self._encode_whole(text, genuine), has_quoted_marks)
 
     def _tagged_key(self, key: Any, tag: str) -> Any:
         return self._tagged_text(key, tag, self._markup) if isinstance(key, str) and key not in KNOWN_KEYS else key
@@ -127,10 +134,11 @@ class Marks:
         return item if key in ("role", "type") and item in KNOWN_KINDS else self.tagged(item, tag)
 
     def _tagged_text(self, text: str, tag: str, kept: list[str]) -> str:
+        """Puts a tag after each character that could be the edge of a mark, except within the phrases in `kept`."""
         if not tag:
             return text
         present = [phrase for phrase in kept if phrase in text]
-        if text.strip(AROUND_NAMES) in self._names and not present:  # The template may put the brackets around it.
+        if text.strip(AROUND_NAMES) in self._names and not present:  # The template may add a mark's brackets.
             return re.sub(r"\S", rf"\g<0>{tag}", text)
         risky = [c for c in set(text) if c in self._edges or not self._edges.isdisjoint(self._normalized(c))]
         if not risky and not self._words:
@@ -145,25 +153,31 @@ class Marks:
         return self._normalizer.normalize_str(text) if self._normalizer and is_valid else text
 
     def _added_tokens_in(self, text: str) -> Iterator[tuple[int, int, int]]:
-        """Yields each one's id, start and end. The span includes any white space that the token strips."""
+        """Yields each added token's id, start and end. The span includes any white space that the token strips."""
         finder, real_ids = self._finder
         found = finder.encode(text)
         spans = zip(found.ids, found.offsets, strict=True)
         return ((real_ids[token], start, end) for token, (start, end) in spans if token)
 
-    def _encode_whole(self, text: str, own: list[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
-        """Encodes in one call, so that prefix spaces and stripping work as usual, with a tokenizer that knows the marks
-        only by their aliases."""
-        renamed, real_ids = self._renamed
-        pieces, growths, done = [], [], 0
-        for token, start, end in own:
+    def _encode_whole(self, text: str, genuine: list[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
+        """Returns the tokens and their positions. `genuine` are the spans that are to become added tokens.
+
+        The genuine marks are replaced with secret aliases, and a tokenizer that knows marks only by those aliases
+        encodes the text. That takes a single call, so prefix spaces and stripping work as usual.
+        """
+        renamed, real_ids = self._aliased_tokenizer
+        pieces = []
+        growths = []  # how many characters each alias adds to the text
+        done = 0
+        for token, start, end in genuine:
             if token in self.texts:
                 span, mark, alias = text[start:end], self.texts[token], self._aliases[token]
                 pieces += [text[done:start], span.replace(mark, alias) if mark in span else alias]
                 growths.append(len(pieces[-1]) - len(span))
                 done = end
         aliased = "".join(pieces) + text[done:]
-        encoding, grown = renamed.encode(aliased), 0
+        encoding = renamed.encode(aliased)
+        grown = 0
         tokens: list[int] = []
         starts: list[int] = []
         later_growths = iter(growths)
@@ -178,16 +192,17 @@ class Marks:
         return tokens, starts
 
     def _as_text(self, token: int, source: str) -> list[int]:
-        """Spells out a mark that the tokenizer's model made of plain text, as one that has it in its vocabulary can."""
+        """Returns a token, or its characters if it is a mark. A vocabulary that has a mark among its ordinary pieces
+        can produce that mark from plain text."""
         if token not in self.texts or self.texts[token] not in self._normalized(source):
             return [token]
         model = self._backend.model
         return [piece.id for character in model.id_to_token(token) for piece in model.tokenize(character)]
 
-    def _encode_pieces(self, text: str, own: list[tuple[int, int, int]]) -> list[int]:
-        """A tokenizer that is written in Python encodes the text between added tokens piece by piece in any case."""
+    def _encode_pieces(self, text: str, genuine: list[tuple[int, int, int]]) -> list[int]:
+        """Encodes the text between added tokens piece by piece, as a tokenizer written in Python does anyway."""
         tokens, done = [], 0
-        for token, start, end in [*own, (None, len(text), len(text))]:
+        for token, start, end in [*genuine, (None, len(text), len(text))]:
             if start > done:
                 tokens += self._tokenizer.encode(text[done:start], add_special_tokens=False, split_special_tokens=True)
             tokens += [] if token is None else [token]
@@ -196,16 +211,17 @@ class Marks:
 
     @cached_property
     def _finder(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that finds only added tokens. All other text gets the id 0."""
         unknown = new_tag()
         model = tokenizers.models.WordLevel({unknown: 0}, unk_token=unknown)
         return self._with_added_tokens(model, None, {})
 
     @cached_property
-    def _renamed(self) -> tuple[Any, dict[int, int]]:
+    def _aliased_tokenizer(self) -> tuple[Any, dict[int, int]]:
         return self._with_added_tokens(self._backend.model, self._backend.pre_tokenizer, self._aliases)
 
     def _with_added_tokens(self, model: Any, splitter: Any, aliases: Mapping[int, str]) -> tuple[Any, dict[int, int]]:
-        """Builds a tokenizer with the added tokens under these names. Also returns their real ids, by its own."""
+        """Returns a tokenizer whose added tokens have these aliases, and a map from their ids to the real ids."""
         built: Any = tokenizers.Tokenizer(model)
         built.normalizer, built.pre_tokenizer = self._normalizer, splitter
         copies = {
@@ -217,7 +233,7 @@ class Marks:
 
 
 def _is_structure(added: str, template_text: str) -> bool:
-    """Whether an added token that isn't flagged as special is a mark. A word is none, even if the template has it."""
+    """Whether an added token that isn't special is a mark. An ordinary word isn't, even if the template holds it."""
     if len(added) < 3 or not re.search(r"[^\w\s]", added):
         return False
     closing = f"{added[0]}/{added[1:]}"
@@ -225,4 +241,5 @@ def _is_structure(added: str, template_text: str) -> bool:
 
 
 def _any_of(texts: Collection[str]) -> str:
+    """Returns a regular expression that matches any of these texts, preferring the longest."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

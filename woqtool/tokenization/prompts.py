@@ -1,4 +1,4 @@
-"""A user's text or conversation, as the tokens of a prompt."""
+"""Turns a user's text or conversation into a prompt, and validates it."""
 
 import re
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from woqtool.tokenization.chat import Message, render_chat
 from woqtool.tokenization.interface import Tokenizer, Tokens, leading_tokens
 
 MAX_PROMPT_CHARACTERS = 10_000_000
-LONG_PROMPT_CHARACTERS = 100_000  # beyond this, no more of one is tokenized than can fit
+LONG_PROMPT_CHARACTERS = 100_000  # A longer prompt is first tokenized only as far as the context reaches.
 
 
 class TooLong(InputError):
-    """A prompt that the context doesn't hold."""
+    """A prompt that doesn't fit in the context, or that is over a limit on its size."""
 
 
 class TemplateRefusal(InputError):
@@ -21,7 +21,8 @@ class TemplateRefusal(InputError):
 
 
 def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], goes_on: bool, **variables: Any) -> str:
-    """If it `goes_on`, the last message is the start of the answer. To tokenize a user's chat, use `ChatFormat`."""
+    """Renders a conversation, or raises TemplateRefusal. With `goes_on`, the model is to continue the last message. To
+    tokenize a user's chat, use `ChatFormat`, which keeps its text from becoming special tokens."""
     options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
     try:
         return render_chat(tokenizer, messages, **options | variables)
@@ -30,6 +31,7 @@ def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], goes_on: bool
 
 
 def prompt_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, context: int | None) -> list[int]:
+    """Encodes a prompt. Raises InputError if it is empty, isn't valid Unicode, or is too long."""
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise TooLong(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
     if re.search("[\ud800-\udfff]", text):

@@ -1,6 +1,7 @@
 """How a model writes its reasoning and its tool calls, as a response template for transformers' parser.
 
-A model that ships such a template is read by it. For the others, the chat template tells: it is made to write a call.
+If a model ships a response template, woq uses it. Otherwise woq has the chat template render a sample call, and looks
+the result up in a table of known formats.
 """
 
 import json
@@ -15,26 +16,27 @@ from woqtool.tokenization.interface import Tokenizer
 from woqtool.tokenization.samples import QUESTION, tool, tool_call, tool_exchange, try_render
 
 NAME = r"(?P<name>[\w.-]+)"
+# How the parser builds a call: from a name and the content, from one JSON object, or from each item of a list.
 NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
 WHOLE = {"content": "json", "transform": {"function": "{content}"}}
 LISTED = {"transform_each": True, "transform": {"function": {"name": "{name}", "arguments": "{arguments}"}}}
 
 
-def _tags(pattern: str) -> dict[str, Any]:
+def _xml_arguments(pattern: str) -> dict[str, Any]:
     return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}} | NAMED
 
 
-# By a mark in what the chat template writes. The first that is found counts.
+# The rule that parses a tool call, by a text that identifies the format in a rendered sample. The first match wins.
 CALLS: dict[str, dict[str, Any]] = {
     "<function=probe>": {  # Qwen3.5
         "open_pattern": rf"\s*<tool_call>\s*<function={NAME}>",
         "close": "</tool_call>",
-        **_tags(r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"),
+        **_xml_arguments(r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"),
     },
     "<arg_key>": {  # GLM
         "open_pattern": rf"\s*<tool_call>{NAME}",
         "close": "</tool_call>",
-        **_tags(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
+        **_xml_arguments(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
     },
     "<tool_call>": {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", **WHOLE},  # Hermes, Qwen, Granite 4
     "[ARGS]": {  # Mistral
@@ -43,7 +45,7 @@ CALLS: dict[str, dict[str, Any]] = {
         "content": "json",
         **NAMED,
     },
-    "[TOOL_CALLS]": {"open": "[TOOL_CALLS]", "content": "json", **LISTED},  # its older form
+    "[TOOL_CALLS]": {"open": "[TOOL_CALLS]", "content": "json", **LISTED},  # older Mistral
     "<|tool_call>call:": {  # Gemma 4
         "open_pattern": rf"<\|tool_call>call:{NAME}",
         "close": "<tool_call|>",
@@ -71,23 +73,24 @@ CALLS: dict[str, dict[str, Any]] = {
     },
 }
 THINK = ("<think>", "</think>")
-# What opens and closes reasoning, by a mark in the chat template.
+# The texts that open and close reasoning, by a text that identifies them in the chat template's source.
 THOUGHTS = {
     "<|channel|>analysis": ("<|channel|>analysis<|message|>", "<|end|>"),
     "<|channel>thought": ("<|channel>thought", "<channel|>"),
     "[THINK]": ("[THINK]", "[/THINK]"),
     "</think>": THINK,
 }
+# The channels of gpt-oss that hold the answer.
 CHANNELS = {"open": ["<|channel|>final<|message|>", "<|channel|>commentary<|message|>"], "close": "<|end|>"}
 TOOL = tool("probe", "A test.", {"type": "object", "properties": {}})
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    template: Mapping[str, Any]
-    shows_tools: bool  # whether the chat template tells the model of them
-    thought: tuple[str, str] | None  # What opens and closes the model's reasoning.
-    sample: str  # What the chat template writes for a tool, a call and its result.
+    template: Mapping[str, Any]  # the response template
+    shows_tools: bool  # whether the chat template describes a request's tools to the model
+    thought: tuple[str, str] | None  # the texts that open and close the model's reasoning
+    sample: str  # what the chat template writes for a tool, a call and its result.
 
     @property
     def call_field(self) -> Mapping[str, Any] | None:
@@ -105,7 +108,7 @@ class ReplyFormat:
         return "content.parameters" in json.dumps(self.call_field)
 
     def call_opening(self, marks: Mapping[int, str]) -> int | None:
-        """Returns the one of these tokens with which a call starts, if there is one."""
+        """Returns the id of the mark with which a tool call starts, if that is one of `marks`."""
         field = self.call_field or {}
         opening = field.get("open") or field.get("open_pattern", "").removeprefix(r"\s*").replace("\\", "")
         first = opening if isinstance(opening, str) else opening[0]
@@ -123,17 +126,17 @@ class ReplyFormat:
         return "\n".join(form.format(json.dumps(call, ensure_ascii=False)) for call in calls)
 
     def for_request(self, has_tools: bool) -> dict[str, Any] | None:
-        """None if there is only content to read."""
+        """Returns the response template for a request, or None if its reply can hold nothing but content."""
         fields = {name: field for name, field in self.template["fields"].items() if has_tools or name != "tool_calls"}
         return {**self.template, "fields": fields} if fields.keys() - {"content"} else None
 
     def mentions(self, special_token: str) -> bool:
-        """Escapes aside."""
+        """Whether the response template holds this token's text, ignoring the backslashes of regular expressions."""
         return special_token.replace("\\", "") in json.dumps(self.template, ensure_ascii=False).replace("\\", "")
 
 
 def reply_format(tokenizer: Tokenizer, chat_template: str, declared: Any) -> ReplyFormat:
-    """`declared` is the response template in the tokenizer's config, if it has one."""
+    """Returns a model's format. `declared` is the response template in tokenizer_config.json, if there is one."""
     chat = sample_tool_use(["value"])
     asked, answered, finished = (written_sample(tokenizer, chat[:length]) for length in (1, 2, 3))
     sample = "\n".join([asked, answered, finished])
@@ -149,7 +152,7 @@ def reply_format(tokenizer: Tokenizer, chat_template: str, declared: Any) -> Rep
     if thought:
         fields["reasoning_content"] = {"open": thought[0], "close": thought[1]}
         opened = rf"(?:{re.escape(thought[0])}\s*)?"
-    # Of the prompt, the parser needs only a thought that the template has opened.
+    # The parser skips the whole prompt, except for an opening of reasoning at its end.
     template = {"start_anchor_pattern": rf"\A.*?(?={opened}\Z)", "fields": fields}
     return ReplyFormat(template, "probe" in asked, thought, sample)
 
@@ -161,7 +164,7 @@ def sample_tool_use(values: Sequence[str], **fields: str) -> list[Message]:
 
 
 def written_sample(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> str:
-    """Returns what the chat template writes for these messages and a tool, or nothing if it refuses them."""
+    """Returns what the chat template writes for these messages with TOOL on offer, or "" if it refuses them."""
     return try_render(tokenizer, messages, continue_final_message=False, tools=[TOOL], **options) or ""
 
 

@@ -37,7 +37,7 @@ CONVERTERS_FAULTS = {
 
 @pytest.fixture(scope="module", params=vocabularies.PUBLISHED)
 def made(request, tmp_path_factory):
-    """The family's name, its source, woq's file and the converter's."""
+    """Returns the family's name, its source model, woq's GGUF and the converter's GGUF."""
     vocabularies.save(request.param, folder := tmp_path_factory.mktemp("published") / "model")
     converter = Path(vocabularies.__file__).with_name("convert.py")
     subprocess.run([sys.executable, converter, vocabularies.SOURCE, folder], check=True)

@@ -16,11 +16,11 @@ from woqtool.storage.gguf.token_keys import template_key
 from woqtool.storage.gguf.vocabulary import PREFIX, TEMPLATE, GgufTokenizer, Vocabulary
 from woqtool.tokenization.chat import chat_templates
 
-OLLAMA_STOPS = PREFIX + "eos_token_ids"  # which llama.cpp doesn't read
+OLLAMA_STOPS = PREFIX + "eos_token_ids"  # Ollama reads this key, and llama.cpp doesn't.
 
 
 def config_findings(file: GgufFile, source: Assets) -> list[Finding]:
-    """Raises Unsupported for a source that woq can't put in GGUF's terms."""
+    """Compares the architecture's keys and RoPE tensors with the source's. Raises Unsupported for an unknown family."""
     model = describe(source.resolved_config)
     if not model.is_named(file.architecture):
         message = f"It is {file.architecture}, and the source is {model.architecture.name}."
@@ -45,15 +45,15 @@ def config_findings(file: GgufFile, source: Assets) -> list[Finding]:
 
 
 def sampling_findings(file: GgufFile, generation: Mapping[str, Any], stops: Collection[int]) -> list[Finding]:
-    """Compares the sampling that a request gets by default. What the source leaves unset, a file may leave unset too,
-    or set to the default of llama.cpp or of transformers."""
+    """Compares the default sampling, the suppressed tokens and Ollama's stop tokens with the source's. A setting that
+    the source leaves unset may be absent from the file, or have llama.cpp's or transformers' default."""
     findings = []
-    for name, (source_key, theirs, ours) in sampling.SETTINGS.items():
+    for name, (source_key, llama_cpp_default, transformers_default) in sampling.SETTINGS.items():
         key, wanted = sampling.PREFIX + name, generation.get(source_key)
-        found = file.keys.get(key, theirs)
+        found = file.keys.get(key, llama_cpp_default)
         is_applied = wanted is not None and (generation.get("do_sample") or name == "penalty_repeat")
         greedy = [0] if name == "temp" and not generation.get("do_sample") else []
-        fitting = [wanted] if is_applied else [wanted, theirs, ours, *greedy]
+        fitting = [wanted] if is_applied else [wanted, llama_cpp_default, transformers_default, *greedy]
         if not any(are_alike(_as_float(found), _as_float(value)) for value in fitting):
             value = f"{found:.6g}" if type(found) is float else str(found)[:60]
             has = f"It is {value}" if key in file.keys else f"It is absent, so llama.cpp takes {value}"

@@ -12,7 +12,7 @@ from woqtool.tokenization.chat import FIXED_DATE
 from woqtool.tokenization.interface import Tokenizer
 from woqtool.tokenization.samples import tool, tool_call, tool_exchange, try_render
 
-# Each is short, so that a difference in one doesn't hide a difference in another.
+# The texts are short and separate, since only the first difference in a text is reported.
 AWKWARD_TEXTS = (
     *("Hello", " Hello", "  Hello", "Hello ", " ", "\n", "\n\n\n", "\t\t", "a\r\nb\r\n", "a \n b", "a\u00a0b\u3000c"),
     *("def f(x):\n    if x:\n        return [x**2]  # ok\n\n", "\tfor (;;) {\n\t\ti++;\n\t}\n", f"a{' ' * 40}b"),
@@ -23,7 +23,7 @@ AWKWARD_TEXTS = (
     *("🙂👍🏽", "👩\u200d👩\u200d👧", "a\u200bb\ufeffc", "\x07\x1b[0m\x7f", "\U00020000\ue000"),
 )
 WORDS_IN_A_TEXT = 500
-MARK = re.compile(r"[<\[].{3,}[>\]]")
+MARK = re.compile(r"[<\[].{3,}[>\]]")  # a token in brackets, such as <unk>
 FILLER = re.compile(r"[<\[].{3,}\d\|?[>\]]")  # how converters spell a row that has no token, such as [PAD32001]
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
@@ -42,18 +42,19 @@ def plain_chats(tokenizer: Tokenizer) -> list[str]:
 
 
 def tool_chats(tokenizer: Tokenizer) -> list[str]:
+    """Returns the prompt for a conversation with a tool call and reasoning, unless the template refuses it."""
     text = try_render(tokenizer, _TOOL_USE, tools=[_TOOL], enable_thinking=True, **FIXED_DATE)
     return [] if text is None else [text]
 
 
 def everyday_texts(tokenizer: Tokenizer) -> list[str]:
-    """Returns prose, code and chats, for which other ids are never a matter of llama.cpp's own habits."""
+    """Returns chats, prose and code. On these, llama.cpp's own quirks never excuse other ids than the source's."""
     return [*plain_chats(tokenizer), *tool_chats(tokenizer), *filter(None, default_text().split("\n\n"))]
 
 
 def vocabulary_texts(source: SourceVocabulary, file: Vocabulary) -> Iterator[str]:
-    """Yields texts that hold every token of the source, any word that only the file takes for a token, and any
-    merges that it orders otherwise."""
+    """Yields texts that hold every token of the source, any word that only the file takes for an added token, and any
+    merges that the file orders differently."""
     for number in source.embedded_added:
         yield from (form.format(source.spelling(number)) for form in ("a{}b", "a {0} b{0}\n\nc"))
     for number, (token, kind) in enumerate(zip(file.tokens, file.types, strict=True)):
@@ -61,22 +62,23 @@ def vocabulary_texts(source: SourceVocabulary, file: Vocabulary) -> Iterator[str
             yield f"a{token}b"
     pieces = [text for number, text in sorted(source.texts.items()) if number not in source.added]
     is_byte_level = source.kind != SENTENCEPIECE
-    pieces += _contested(source, file) if file.model == "llama" and not is_byte_level else []
+    pieces += _reordered_merges(source, file) if file.model == "llama" and not is_byte_level else []
     words = [bytes_of_piece(x, is_byte_level).decode(errors="ignore") for x in pieces if x not in BYTE_TOKENS]
     for start in range(0, len(words), WORDS_IN_A_TEXT):
         yield "\n".join(words[start : start + WORDS_IN_A_TEXT])
 
 
-def _contested(source: SourceVocabulary, file: Vocabulary) -> Iterator[str]:
-    """Yields texts in which two merges want the same piece, and the file's scores don't favour the source's first."""
-    weakest: dict[tuple[str, bool], tuple[float, str]] = {}  # of the merges so far, by a piece and its side in them
+def _reordered_merges(source: SourceVocabulary, file: Vocabulary) -> Iterator[str]:
+    """Yields texts in which two merges compete for a piece, and the file's scores favour the source's later merge."""
+    # The score and token of the lowest-scoring merge so far, by a piece and whether it is that merge's right half.
+    weakest: dict[tuple[str, bool], tuple[float, str]] = {}
     for left, _, right in (merge.partition(" ") for merge in source.merges):
-        if (token := left + right) not in file.numbers:
+        if (token := left + right) not in file.id_of:
             continue
-        entry = file.scores[file.numbers[token]], token
+        entry = file.scores[file.id_of[token]], token
         if (before := weakest.get((left, True))) and before[0] < entry[0]:
             yield before[1] + right
-        if (after := weakest.get((right, False))) and after[0] <= entry[0]:  # the left one wins a tie
+        if (after := weakest.get((right, False))) and after[0] <= entry[0]:  # The left merge wins a tie.
             yield left + after[1]
         for place in ((left, False), (right, True)):
             weakest[place] = min(weakest.get(place, entry), entry)

@@ -10,7 +10,7 @@ from woqtool.storage.gguf.vocabulary import PREFIX, TEMPLATE
 # The `tokenizer` and `config` stages judge these keys, and every NAME_token_id.
 JUDGED = """model pre tokens token_type scores merges add_bos_token add_eos_token add_space_prefix
     metaspace.prepend_scheme suppress_tokens eos_token_ids"""
-# llama.cpp applies these only to kinds of tokenizer that the audit doesn't cover anyway, or never to an answer.
+# These keys never affect an answer, or apply only to kinds of tokenizer that the audit doesn't cover anyway.
 IDLE = """token_type_count add_sep_token add_padding_token add_unknown_token add_mask_token clean_spaces
     remove_extra_whitespaces precompiled_charsmap normalizer.nfc normalizer.lowercase normalizer.strip_accents"""
 TOKEN_ID = r"(bos|eos|eot|eom|unknown|seperator|padding|cls|mask|prefix|suffix|middle|fim_(pre|suf|mid|pad|rep|sep))"
@@ -19,7 +19,7 @@ UNDERSTOOD = re.compile(
         [
             re.escape(METADATA_KEY),
             r"(split|quantize)\..*",
-            r"general\.(?!sampling\.|tensor_extra\.).*",  # the others only describe the model
+            r"general\.(?!sampling\.|tensor_extra\.).*",  # These keys only describe the model.
             *(re.escape(sampling.PREFIX + name) for name in sampling.SETTINGS),
             *(re.escape(PREFIX + name) for name in (JUDGED + " " + IDLE).split()),
             rf"{re.escape(PREFIX)}{TOKEN_ID}_token_id",
@@ -28,12 +28,12 @@ UNDERSTOOD = re.compile(
     )
 )
 READ_BY_LLAMA_CPP = ("general.", "tokenizer.", "prism.", "adapter.", "xielu.", "lilicorr.")
-# Publishers add texts of their own that say who made a file, and when.
+# Publishers add text keys of their own that say who made a file, and when.
 PROVENANCE = re.compile(r"quantiz|convert|author|publish|licen[cs]e|version|commit|date|url|note|comment|descri|_by$")
 
 
 def unknown_keys(file: GgufFile) -> list[str]:
-    """The architecture's own keys are not among them: the `config` stage finds any that the source doesn't call for."""
+    """Returns the keys that no stage understands. The architecture's keys are left to the `config` stage."""
 
     def is_provenance(key: str) -> bool:
         return type(file.keys[key]) is str and not key.startswith(READ_BY_LLAMA_CPP) and bool(PROVENANCE.search(key))

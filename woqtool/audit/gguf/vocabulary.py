@@ -31,31 +31,32 @@ SHOWN_IDS = 4
 
 
 class VocabularyAudit:
-    """Each check adds to `findings`, which has at most one for each key, and to `notices`.
+    """The checks of a GGUF's vocabulary. They add to `notices`, and to `findings`, which has one at most for a key.
 
-    A check may raise Unsupported for a way of splitting text that woq has no name for.
+    A check may raise Unsupported if woq doesn't know the way in which the source splits text.
     """
 
     def __init__(
         self, file: Vocabulary, behaviour: Behaviour, source: SourceVocabulary, best: Callable[[], Behaviour]
     ) -> None:
-        """`best` tells what woq's own vocabulary for the source does."""
+        """`behaviour` is what the file's vocabulary does, and `best` returns what woq's own for the source would do."""
         self._file, self._behaviour, self._source, self._best = file, behaviour, source, best
         self.findings: dict[str, Finding] = {}
         self.notices: list[str] = []
 
     def check_spelling(self) -> None:
-        """Converters name and pad unused rows in their own ways, so only the source's tokens count."""
+        """Compares the text of each token of the source. Unused rows are skipped, since converters name them freely."""
         source, changes = self._source, {}
         for number, text in sorted(source.texts.items()):
             found = self._file.tokens[number] if number < len(self._file.tokens) else None
             is_alike = found == text or (number in source.added and found == text.replace("▁", " "))
-            # The converter leaves out this token of Gemma 3's, which no text has.
+            # llama.cpp's converter leaves out this token of Gemma 3's, which no text holds.
             if not is_alike and number < source.size and (found, text) != (None, "<image_soft_token>"):
                 changes[f"token {number}"] = text, found
         self._report(TOKENS, changes)
 
     def check_start_and_end(self, tokenizer_config: Mapping[str, Any]) -> None:
+        """Compares whether BOS and EOS are added to a text."""
         file, tokenizer = self._file, self._source.tokenizer
         expected, found = added_prefix(tokenizer)[:1], [file.ids.get("bos")] if file.adds_bos else []
         # DeepSeek's distilled models ask for BOS in tokenizer_config.json alone, which transformers overrules.
@@ -66,77 +67,81 @@ class VocabularyAudit:
         self._compare(PREFIX + "add_eos_token", "whether EOS ends a text", ends, file.adds_eos)
         chats = [tokenizer.encode(text, False) for text in probes.plain_chats(tokenizer)]
         if expected and found == expected and any(ids[:1] != expected for ids in chats):
-            first = self._text_of(expected[0])
+            first = self._quoted(expected[0])
             self.notices.append(
                 f"llama-server starts a chat with the token {first}, and the source's template doesn't."
             )
 
     def check_stops(self, config: Mapping[str, Any]) -> None:
+        """Compares the tokens that end an answer, and finds any key NAME_token_id that names an ordinary word."""
         file, source, stops = self._file, self._source, self._behaviour.stops
         named = {file.ids[name]: name for name in reversed(rules.STOP_KEYS) if name in file.ids}
         by_text = []
         for number in sorted(stops.difference(source.stops)):
             if number in named and file.tokens[number] not in rules.STOPS and number not in self._best().stops:
-                message = f"llama.cpp ends an answer at {self._text_of(number)}, and the source goes on."
-                self._find(f"{PREFIX}{named[number]}_token_id", message, number)
+                message = f"llama.cpp ends an answer at {self._quoted(number)}, and the source goes on."
+                self._add_finding(f"{PREFIX}{named[number]}_token_id", message, number)
             else:
-                by_text.append(self._text_of(number))
+                by_text.append(self._quoted(number))
         if by_text:
             self.notices.append(
                 f"llama.cpp also ends an answer at {some_of(by_text)}, whatever a GGUF says. The source doesn't."
             )
         if lost := [number for number in source.stops if number not in stops and number in self._best().stops]:
             name = next((name for name in rules.STOP_KEYS if source.written.ids.get(name) in lost), "eos")
-            texts = some_of([self._text_of(number) for number in lost])
-            self._find(f"{PREFIX}{name}_token_id", f"llama.cpp goes on after {texts}, and the source stops.", lost)
+            texts = some_of([self._quoted(number) for number in lost])
+            message = f"llama.cpp goes on after {texts}, and the source stops."
+            self._add_finding(f"{PREFIX}{name}_token_id", message, lost)
         for name, number in file.stated_ids.items():
             fitting = (*source.stops, source.written.ids.get(name), config.get(f"{name[:3]}_token_id"))
             if self._is_word(number) and number not in fitting:
-                self._find(f"{PREFIX}{name}_token_id", f"It names the ordinary token {self._text_of(number)}.", number)
+                message = f"It names the ordinary token {self._quoted(number)}."
+                self._add_finding(f"{PREFIX}{name}_token_id", message, number)
 
     def check_splitter(self) -> None:
         file, source, written = self._file, self._source, self._source.written
         steps = {name: steps for (steps, _), name in SPLITTERS.items()} | {GEMMA4: SENTENCEPIECE}
         if steps.get(source.kind, source.kind) != steps.get(file.splitter, file.splitter):
             message = f"llama.cpp will split text as for {file.splitter}, and the source does as for {source.kind}."
-            self._find(PRE, message, file.splitter)
+            self._add_finding(PRE, message, file.splitter)
         elif file.model != written.model == GEMMA4:
             message = f"It is {file.model}, and Ollama loads a Gemma 4 only with gemma4."
-            self._find(PREFIX + "model", message, file.model)
+            self._add_finding(PREFIX + "model", message, file.model)
         elif file.model != "llama":
             self._compare(PREFIX + "merges", "merges", source.merges, file.merges)
-        if file.has_phi3_name and (lacking := [text for text in rules.PHI3_NEEDS if text not in file.numbers]):
+        if file.has_phi3_name and (lacking := [text for text in rules.PHI3_NEEDS if text not in file.id_of]):
             message = f"By this name llama.cpp takes it for a Phi-3, and won't load it without {some_of(lacking)}."
             self.findings[NAME] = Finding(NAME, STAGE, message)
 
     def check_printing(self) -> None:
+        """Compares what each token adds to an answer, and whether llama.cpp treats it as an added token."""
         file, source, printed = self._file, self._source, self._behaviour.printed
         wrong: dict[str, dict[int, str]] = defaultdict(dict)
         overruled = []
         for number, text in sorted(source.texts.items()):
             if number >= min(source.size, len(printed)):
                 continue
-            found, (expected, *others) = printed[number], self._fit_to_print(number)
+            found, (expected, *others) = printed[number], self._acceptable_outputs(number)
             is_added = number in source.added
             if found != expected and found not in others:
                 is_unavoidable = found == self._best().printed[number] and (not is_added or b"" in (found, expected))
-                fault = _misprint(self._text_of(number), found, expected)
+                fault = _misprint(self._quoted(number), found, expected)
                 if is_unavoidable:
                     overruled.append(fault)
                 elif TOKENS not in self.findings or file.tokens[number] == text:
                     wrong[TOKENS if found and expected else TYPES][number] = fault
             elif not is_added and file.types[number] in ADDED and source.written.applied_types[number] not in ADDED:
-                wrong[TYPES][number] = f"splits every text at {self._text_of(number)}, which is an ordinary token"
-            elif is_added and source.assumed_kind and file.applied_types[number] not in ADDED:  # no ids will show it
-                wrong[TYPES][number] = f"doesn't look for the added token {self._text_of(number)} in a text"
+                wrong[TYPES][number] = f"splits every text at {self._quoted(number)}, which is an ordinary token"
+            elif is_added and source.assumed_kind and file.applied_types[number] not in ADDED:  # `check_ids` won't run.
+                wrong[TYPES][number] = f"doesn't look for the added token {self._quoted(number)} in a text"
         for key, faults in wrong.items():
             content = {number: [file.tokens[number], file.types[number]] for number in faults}
-            self._find(key, f"llama.cpp {_first_of(list(faults.values()))}", content)
+            self._add_finding(key, f"llama.cpp {_first_and_count(list(faults.values()))}", content)
         if overruled:
-            self.notices.append(f"Whatever a GGUF says, llama.cpp {_first_of(overruled)}")
+            self.notices.append(f"Whatever a GGUF says, llama.cpp {_first_and_count(overruled)}")
 
     def check_ids(self) -> None:
-        if self.findings.keys() & {PRE, PREFIX + "merges"}:  # which would change the ids of most texts
+        if self.findings.keys() & {PRE, PREFIX + "merges"}:  # Such a fault changes the ids of most texts.
             return
         source = self._source
         everyday = probes.everyday_texts(source.tokenizer)
@@ -144,29 +149,30 @@ class VocabularyAudit:
         examples = [limit.example for limit in all_limits]
         texts = [*everyday, *examples, *probes.AWKWARD_TEXTS, *probes.vocabulary_texts(source, self._file)]
         wrong: dict[str, list[str]] = defaultdict(list)
-        met: dict[Limit | None, str] = {}
-        by_keys = cache(source.written.rebuilt)
+        unavoidable: dict[Limit | None, str] = {}  # an example by its known cause, if it has one
+        rebuilt = cache(source.written.rebuilt)
         for text, expected, found, best in self._mismatches(texts):
             limits = [limit for limit in all_limits if limit.applies_to(text)]
             example = self._example(expected, found)
             if found != best:
-                wrong[self._cause(found, best)].append(self._example(best, found) if best != expected else example)
+                wrong[self._key_at_fault(found, best)].append(self._example(best, found))
             elif limits or text not in everyday:
-                met.setdefault(next((x for x in limits if x.example == text), next(iter(limits), None)), example)
-            elif by_keys().encode(text, False) == expected:
+                cause = next((x for x in limits if x.example == text), limits[0] if limits else None)
+                unavoidable.setdefault(cause, example)
+            elif rebuilt().encode(text, False) == expected:
                 message = f"llama.cpp splits a plain text otherwise than the file's keys say: it {example}."
                 self.findings.setdefault("tokenizer", Finding("tokenizer", "runtime", message))
             else:
-                wrong[self._cause(found, expected)].append(example)
+                wrong[self._key_at_fault(found, expected)].append(example)
         for key, faults in wrong.items():
-            self._find(key, f"llama.cpp {faults[0]}.", faults)
-        for limit, example in met.items():
+            self._add_finding(key, f"llama.cpp {faults[0]}.", faults)
+        for limit, example in unavoidable.items():
             self.notices.append(limit.notice if limit else f"Whatever a GGUF says, llama.cpp {example}.")
         self.notices += other_limits(source, source.written)
 
     @cached_property
     def _marks_in_chats(self) -> tuple[set[int], set[int]]:
-        """The tokens in a plain chat, and those that only tools and reasoning bring."""
+        """The tokens in a plain chat, and the tokens that appear only in a chat with tools and reasoning."""
         tokenizer = self._source.tokenizer
         plain, with_tools = (
             {number for text in chats(tokenizer) for number in tokenizer.encode(text, False)}
@@ -175,7 +181,7 @@ class VocabularyAudit:
         return plain, with_tools - plain
 
     def _is_word(self, number: int) -> bool:
-        """Whether answers may hold the token. Some tokenizers don't call their marks special, such as `<unk>`."""
+        """Whether the token is ordinary text. A mark such as `<unk>` isn't, even if its tokenizer doesn't flag it."""
         source = self._source
         if number not in source.texts or source.is_special(number):
             return False
@@ -184,8 +190,8 @@ class VocabularyAudit:
             return not is_named and source.written.applied_types[number] not in HIDDEN
         return not probes.MARK.fullmatch(source.texts[number].lstrip("▁"))
 
-    def _fit_to_print(self, number: int) -> list[bytes]:
-        """Returns what the source prints for a token, and then anything else that would do no harm."""
+    def _acceptable_outputs(self, number: int) -> list[bytes]:
+        """Returns what the source prints for a token, followed by any alternative that would do no harm."""
         source, text = self._source, self._source.texts[number]
         is_sentencepiece = source.kind == SENTENCEPIECE
         if number not in source.added:
@@ -195,15 +201,15 @@ class VocabularyAudit:
         spelled, (turn_marks, tool_marks) = source.spelling(number).encode(), self._marks_in_chats
         if text in rules.REPLY_MARKS and number not in source.stops:
             return [spelled]
-        if source.is_special(number):  # a server that is to parse a tool call may be shown its marks
+        if source.is_special(number):  # A tool call's marks may be printed, so that a server can parse the call.
             return [b"", spelled] if number in tool_marks and number not in source.stops else [b""]
         is_turn_mark = number in turn_marks and text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))  # noqa: RUF001
         may_hide = is_turn_mark or number in source.stops or rules.PLACEHOLDER.fullmatch(text)
         return [spelled, b""] if may_hide else [spelled]
 
     def _mismatches(self, texts: list[str]) -> list[tuple[str, list[int], list[int], list[int]]]:
-        """Returns each text that the file splits otherwise than the source, with the ids that it gets from the source,
-        from the file and from woq's own vocabulary."""
+        """Returns each text that the file splits differently from the source, with the ids that the text gets from the
+        source, from the file and from woq's own vocabulary."""
         rows = []
         with progress("Comparing the tokenizers", len(texts)) as advance:
             for start in range(0, len(texts), TEXTS_AT_ONCE):
@@ -214,7 +220,7 @@ class VocabularyAudit:
         best = self._best().split([text for text, _, _ in rows]) if rows else []
         return [(*row, ids) for row, ids in zip(rows, best, strict=True)]
 
-    def _cause(self, found: list[int], right: list[int]) -> str:
+    def _key_at_fault(self, found: list[int], right: list[int]) -> str:
         """Returns the key that explains why a text got other ids."""
         file, written = self._file, self._source.written
         for key, attribute in (
@@ -233,18 +239,19 @@ class VocabularyAudit:
         return PREFIX + "scores" if file.model == "llama" else PRE
 
     def _example(self, expected: list[int], found: list[int]) -> str:
+        """Describes the first place at which two lists of ids differ."""
         alike = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(expected, found, strict=False)))
         shown = slice(max(alike - 1, 0), alike + SHOWN_IDS)
-        theirs, ours = (" ".join(map(self._text_of, ids[shown])) or "nothing" for ids in (found, expected))
-        text = _shown(self._source.tokenizer.decode(expected[shown]).encode())
-        return f"splits {text} into {theirs}, where the source has {ours}"
+        file_has, source_has = (" ".join(map(self._quoted, ids[shown])) or "nothing" for ids in (found, expected))
+        text = _quoted_bytes(self._source.tokenizer.decode(expected[shown]).encode())
+        return f"splits {text} into {file_has}, where the source has {source_has}"
 
-    def _text_of(self, number: int) -> str:
+    def _quoted(self, number: int) -> str:
         text = self._source.texts.get(number) or "".join(self._file.tokens[number : number + 1])
         return json.dumps(text[:40], ensure_ascii=False)
 
-    def _find(self, key: str, message: str, content: object) -> None:
-        """Two faults of one key make one finding, whose id stands for both."""
+    def _add_finding(self, key: str, message: str, content: object) -> None:
+        """Records a finding whose id hashes `content`. Two faults of a key make one finding, whose id covers both."""
         if (earlier := self.findings.get(key)) is None:
             self.findings[key] = Finding(key, STAGE, message, id=finding_id(STAGE, content))
         elif earlier.id:
@@ -262,12 +269,12 @@ def _misprint(token: str, found: bytes, expected: bytes) -> str:
         return f"leaves the token {token} out of its answers, and the source prints it"
     if not expected:
         return f"prints the special token {token} in its answers, and the source leaves it out"
-    return f"prints the token {token} as {_shown(found)}, and the source prints {_shown(expected)}"
+    return f"prints the token {token} as {_quoted_bytes(found)}, and the source prints {_quoted_bytes(expected)}"
 
 
-def _shown(piece: bytes) -> str:
+def _quoted_bytes(piece: bytes) -> str:
     return json.dumps(piece.decode(errors="backslashreplace")[:60], ensure_ascii=False)
 
 
-def _first_of(faults: list[str]) -> str:
+def _first_and_count(faults: list[str]) -> str:
     return f"{faults[0]}." + (f" It also differs in {counted(len(faults) - 1, 'more token')}." if faults[1:] else "")

@@ -13,6 +13,7 @@ from typing import Any
 
 # By name, the characters that a chat template may strip from one end of a text.
 STRIPPED = {"nothing": "", "newlines": "\n", "spaces": " \t\n\r"}
+# By `strftime` code, the Go that prints that field of Ollama's date, which has the form YYYY-MM-DD.
 DATE_FIELDS = {
     "%Y": "{{- slice . 0 4 }}",
     "%y": "{{- slice . 2 4 }}",
@@ -21,6 +22,7 @@ DATE_FIELDS = {
     "%-d": '{{- if eq (slice . 8 9) "0" }}{{ slice . 9 10 }}{{ else }}{{ slice . 8 10 }}{{ end }}',
 }
 
+# Prints a text without the characters that @LEFT and @RIGHT test for at its ends.
 TRIM = """{{- $start := -1 }}{{ $end := 0 }}{{ $follows := false }}
 {{- range $i := len . }}
   {{- $c := index $ $i }}
@@ -31,7 +33,7 @@ TRIM = """{{- $start := -1 }}{{ $end := 0 }}{{ $follows := false }}
 {{- if $follows }}{{ $end = len . }}{{ end }}
 {{- if and (ge $start 0) (lt $start $end) }}{{ slice . $start $end }}{{ end }}"""
 
-# Go's JSON is compact, and escapes the characters of HTML. This writes it again as Python would.
+# Go's JSON is compact, and escapes the characters of HTML. This template rewrites it as Python would print it.
 JSON = r"""{{- $inText := false }}{{ $escape := "" }}{{ $indent := @MARGIN }}{{ $opened := false }}{{ $text := "" }}
 {{- $before := "" }}
 {{- range $i := len . }}
@@ -64,7 +66,7 @@ JSON_TEXT = r'{{ print "\"" $text "\"" }}'
 PYTHON_WORDS = """
     {{- else if eq $c "t" }}True{{ else if eq $c "f" }}False{{ else if eq $c "n" }}None
     {{- else if or (eq $c "r" "u" "a" "l" "s") (and (eq $c "e") (eq $before "s" "u")) }}"""
-# Python quotes a text with apostrophes, unless it has some of those and no quotation mark.
+# Python's `repr` puts a text in single quotes, unless the text holds a single quote and no double quote.
 PYTHON_TEXT = r"""
       {{- $single := false }}{{ $double := false }}{{ $body := "" }}{{ $escaped := false }}
       {{- range $j := len $text }}
@@ -90,22 +92,25 @@ Spellings = dict[Slot, str]  # the ways to print one value, with the text that e
 
 
 def quoted(text: str) -> str:
-    """Returns a Go string literal. Ollama's Modelfile parser drops unprintable characters and ends a template at three
-    quotation marks, and the literal has neither."""
+    """Returns a Go string literal without unprintable characters, which Ollama's Modelfile parser drops, and without
+    three quotation marks in a row, at which the parser ends a template."""
     escaped = json.dumps(text, ensure_ascii=False)
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped)
 
 
-def _called(name: str, body: str, argument: str) -> Slot:
+def _calling(name: str, body: str, argument: str) -> Slot:
+    """Returns the slot that calls a named template on a Go expression."""
     return Slot(f"template {quoted(name)} {argument}", ((name, body),))
 
 
 def filled(body: str, **values: str) -> str:
-    """Replaces each @NAME in a piece of Go."""
+    """Replaces each @NAME in a piece of Go with the keyword argument `name`."""
     return re.sub(r"@([A-Z]+)", lambda found: values[found[1].lower()], body)
 
 
 def _trimmers() -> Iterator[tuple[str, str, str, str]]:
+    """Yields each trimming template's name and body, and the characters that it strips from the left and the right."""
+
     def test(characters: str) -> str:
         return f"(eq $c {' '.join(str(ord(char)) for char in characters)})" if characters else "false"
 
@@ -131,35 +136,35 @@ INDENTED = {(indent, depth): _json_writer(",", ": ", indent, depth) for indent i
 
 
 def text_spellings(variable: str, text: str) -> Spellings:
-    """Returns a text as it is, trimmed in each way, and as JSON."""
-    trimmed = {_called(name, body, variable): text.lstrip(left).rstrip(right) for name, body, left, right in TRIMMERS}
-    as_json = _called("json", SPACED, f"(json {variable})")
+    """Returns the ways to print the text in a Go variable: unchanged, trimmed in each way, and as JSON."""
+    trimmed = {_calling(name, body, variable): text.lstrip(left).rstrip(right) for name, body, left, right in TRIMMERS}
+    as_json = _calling("json", SPACED, f"(json {variable})")
     return {Slot(variable): text, **trimmed, as_json: json.dumps(text, ensure_ascii=False)}
 
 
 def json_spellings(compact: str, value: Any) -> Spellings:
-    """Returns a list or a mapping in each style of JSON, and as Python prints it. The Go expression `compact` gives
-    its JSON."""
+    """Returns the ways to print a list or a mapping: in each style of JSON, and as Python's `repr`. `compact` is the Go
+    expression that gives the value as Go's JSON."""
     spellings = {
-        _called("json", SPACED, compact): json.dumps(value, ensure_ascii=False),
-        _called("compact json", COMPACT, compact): json.dumps(value, ensure_ascii=False, separators=(",", ":")),
-        _called("python", PYTHON, compact): repr(value),
+        _calling("json", SPACED, compact): json.dumps(value, ensure_ascii=False),
+        _calling("compact json", COMPACT, compact): json.dumps(value, ensure_ascii=False, separators=(",", ":")),
+        _calling("python", PYTHON, compact): repr(value),
     }
     for (indent, depth), body in INDENTED.items():
         text = json.dumps(value, ensure_ascii=False, indent=indent).replace("\n", "\n" + " " * indent * depth)
-        spellings[_called(f"json, indent {indent}, depth {depth}", body, compact)] = text
+        spellings[_calling(f"json, indent {indent}, depth {depth}", body, compact)] = text
     return spellings
 
 
 def date_spellings(form: str, today: date) -> Spellings:
-    """Returns today and yesterday in one of `strftime`'s formats, or nothing if Ollama's dates can't give it."""
+    """Returns the ways to print today and yesterday in a `strftime` format, or none if Ollama can't print it."""
     fields = DATE_FIELDS | {code: _month_names(code) for code in ("%B", "%b")}
     parts = [part for part in re.split(r"(%-?.)", form) if part]
     if any(part.startswith("%") and part not in fields for part in parts):
         return {}
     body = "\n".join(fields.get(part) or f"{{{{- {quoted(part)} }}}}" for part in parts)
     days = {"currentDate": today, "yesterdayDate": today - timedelta(1)}
-    return {_called(f"date {form}", body, function): day.strftime(form) for function, day in days.items()}
+    return {_calling(f"date {form}", body, function): day.strftime(form) for function, day in days.items()}
 
 
 def _month_names(code: str) -> str:

@@ -1,4 +1,4 @@
-"""Writes the Modelfile of a shipped GGUF, and says what Ollama will still do otherwise than the source."""
+"""Writes the Modelfile of a shipped GGUF, and lists where Ollama will still differ from the source model."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,19 +13,19 @@ from woqtool.tokenization.interface import stop_tokens
 from woqtool.tokenization.samples import try_render
 
 VERSION = "0.24"  # the release of Ollama that these facts are from
-# Ollama runs these on an engine of its own, and the rest on llama.cpp. The two sample differently.
+# Ollama runs these architectures on its own engine, and the rest on llama.cpp. The two engines sample differently.
 OWN_ENGINE = (
     *("deepseek2", "gemma3", "gemma3n", "gemma4", "gpt-oss", "laguna", "lfm2", "lfm2moe", "llama4", "mistral3"),
     *("nemotron_h", "nemotron_h_moe", "olmo3", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl"),
 )
-# For these, Ollama ignores any template, and writes the prompt with a renderer of its own.
+# For these architectures, Ollama ignores any template, and writes the prompt with a renderer of its own.
 BUILT_IN = ("gemma4", "laguna", "nemotron_h", "nemotron_h_moe")
-GEMMA_4_PROMPTS = {  # for a lone question, with thinking off
+GEMMA_4_PROMPTS = {  # by Ollama's renderer, the prompt for QUESTION with thinking off
     "gemma4-small": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n",
     "gemma4-large": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
 }
 GEMMA_4_SYSTEM = re.compile(r"<\|turn>system\n(.+?)<turn\|>\n", re.DOTALL)
-WHOLE_CONTEXT = 1 << 17  # transformers penalizes every earlier token, and Ollama by default only the last 64
+WHOLE_CONTEXT = 1 << 17  # transformers penalizes every earlier token, and Ollama by default only the last 64.
 # The settings of a generation config that no Modelfile can give, in the order in which the model card names them.
 NOT_IN_OLLAMA = (
     *("num_beams", "typical_p", "encoder_repetition_penalty", "no_repeat_ngram_size", "min_new_tokens"),
@@ -37,8 +37,10 @@ QUESTION = [{"role": "user", "content": "Hi"}]
 
 @dataclass(frozen=True)
 class Modelfile:
+    """A Modelfile, or one section of it."""
+
     text: str
-    differences: list[str]  # sentences, for the model card
+    differences: list[str]  # sentences for the model card, on where Ollama differs from the source
 
 
 def modelfile(
@@ -48,7 +50,7 @@ def modelfile(
     generation: Mapping[str, Any],
     added_tokens: Sequence[int],
 ) -> Modelfile:
-    """`tokenizer` and `generation` are the source's. `added_tokens` are those that the GGUF puts before every text."""
+    """Returns the Modelfile for a source's `tokenizer` and `generation`. The GGUF starts texts with `added_tokens`."""
     sections = [
         _files(file_names),
         _sampling(generation, architecture),
@@ -68,22 +70,22 @@ def _files(names: Sequence[str]) -> Modelfile:
 
 
 def _sampling(generation: Mapping[str, Any], architecture: str) -> Modelfile:
-    """Every setting is given, since Ollama's defaults are not those of transformers. A source that decodes greedily
-    still gets its limits, for a request that raises the temperature."""
-    drawn = Sampling.from_transformers({"do_sample": True}, generation)
-    temperature = drawn.temperature if generation.get("do_sample") else 0
+    """Sets every sampling parameter, since Ollama's defaults differ from transformers'. A source that decodes greedily
+    still gets its top_k, top_p and min_p, for a request that raises the temperature."""
+    sampling = Sampling.from_transformers({"do_sample": True}, generation)
+    temperature = sampling.temperature if generation.get("do_sample") else 0
     settings = {
         "temperature": temperature,
-        "top_k": drawn.top_k or 0,
-        "top_p": drawn.top_p,
-        "min_p": drawn.min_p,
-        "repeat_penalty": drawn.repetition_penalty,
+        "top_k": sampling.top_k or 0,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repeat_penalty": sampling.repetition_penalty,
     }
-    settings |= {"repeat_last_n": WHOLE_CONTEXT} if drawn.repetition_penalty != 1 else {}
+    settings |= {"repeat_last_n": WHOLE_CONTEXT} if sampling.repetition_penalty != 1 else {}
     notes = []
-    if architecture in OWN_ENGINE and drawn.repetition_penalty != 1:
+    if architecture in OWN_ENGINE and sampling.repetition_penalty != 1:
         notes.append("The source's repetition penalty is not applied to this architecture.")
-    if architecture not in OWN_ENGINE and temperature not in (0, 1) and (drawn.top_p < 1 or drawn.min_p):
+    if architecture not in OWN_ENGINE and temperature not in (0, 1) and (sampling.top_p < 1 or sampling.min_p):
         notes.append("top_p and min_p are applied before the temperature, where transformers applies them after it.")
     if others := settings_in_effect(generation, NOT_IN_OLLAMA):
         notes.append(f"The source's generation config also sets {', '.join(others)}, which is not applied.")
@@ -96,15 +98,15 @@ def _stops(tokenizer: EmbeddedTokenizer, generation: Mapping[str, Any]) -> Model
     stops = [*(tokenizer.decode([token]) for token in tokens), *([strings] if isinstance(strings, str) else strings)]
     lines, notes = [], []
     for stop in filter(None, dict.fromkeys(stops)):
-        if value := _value(stop):
+        if value := _quoted_value(stop):
             lines.append(f"PARAMETER stop {value}")
         else:
             notes.append(f"The stop text {stop!r} can't be written in a Modelfile.")
     return Modelfile("\n".join(lines), notes)
 
 
-def _value(text: str) -> str | None:
-    """Quotes a text, if it can be. A Modelfile has no escape for closing quotes or an unprintable character."""
+def _quoted_value(text: str) -> str | None:
+    """Returns a text in quotes, or None: a Modelfile has no escape for closing quotes or an unprintable character."""
     if '"""' in text or text.endswith('"') or not text.replace("\n", "").replace("\t", "").isprintable():
         return None
     return f'"""{text}"""' if '"' in text else f'"{text}"'
@@ -125,14 +127,17 @@ def _prompt(tokenizer: EmbeddedTokenizer, architecture: str, added: str) -> Mode
 
 
 def _built_in(architecture: str, question: str) -> Modelfile:
-    """Left alone, Ollama would choose between Gemma 4's two renderers by the model's name and size."""
+    """Names the renderer that gives `question`, the source's prompt for QUESTION. Ollama would otherwise choose between
+    Gemma 4's two renderers by the model's name and size."""
     note = (
         "The prompt for this architecture comes from a renderer of Ollama's own, whatever the chat template says. "
         "It has the model think unless a request switches that off."
     )
     lines = []
-    if (default := GEMMA_4_SYSTEM.search(question)) and (value := _value(default[1])):  # a fine-tune may have one
-        lines, question = [f"SYSTEM {value}"], question.replace(default[0], "", 1)
+    default = GEMMA_4_SYSTEM.search(question)  # A fine-tune may have a default system prompt.
+    if default and (value := _quoted_value(default[1])):
+        lines.append(f"SYSTEM {value}")
+        question = question.replace(default[0], "", 1)
     if renderer := next((name for name, prompt in GEMMA_4_PROMPTS.items() if prompt == question), None):
         return Modelfile("\n".join([f"RENDERER {renderer}", "PARSER gemma4", *lines]), [note])
     return Modelfile("", [note, *(["This model's prompt is not that one."] if architecture == "gemma4" else [])])

@@ -1,4 +1,4 @@
-"""Makes up conversations and lists of tools whose every value is a unique marker. The same seed gives the same ones."""
+"""Makes up probes: conversations and lists of tools in which every value is a unique marker. A seed fixes them."""
 
 import itertools
 import random
@@ -10,11 +10,11 @@ from woqtool.formats.ollama.tools import TYPES, Tool
 from woqtool.formats.ollama.turns import Chat, Habits
 from woqtool.tokenization.samples import tool, tool_call
 
-# A shape has a letter for each message: the user, the assistant, the assistant with thinking, one tool call with its
-# result, two calls with theirs, and a system message.
+# A shape has a letter for each turn: u for the user, a for the assistant, t for the assistant with thinking, c for one
+# tool call with its result, p for parallel calls with their results, and s for a system message.
 SHORT_SHAPES = ("u", "uau", "uc", "ua")
 LONG_SHAPES = ("uauau", "utu", "ucau", "uauc", "ucc", "up", "upau", "uasu", "uaua", "uca", "uctu", "ucaucau", "ututu")
-# More line breaks than a template writes beside a message, so that each way of trimming it looks different.
+# This has more line breaks than a template writes beside a message, so that each way of trimming looks different.
 PADDED = "\n\n\n\n\t{}\t\n\n\n\n"
 
 
@@ -25,21 +25,21 @@ class Probes:
         self._habits, self._padded = Habits(), True
 
     def word(self) -> str:
-        """Later words sort after earlier ones, as Ollama sorts the keys of a mapping."""
+        """Returns a new marker. Later markers sort after earlier ones, because Ollama sorts the keys of a mapping."""
         return marker(next(self._numbers) % 100_000)
 
     def tools(self, count: int) -> list[Tool]:
         return [self._tool() for _ in range(count)]
 
     def chats(
-        self, tools: Sequence[Tool], modes: Sequence[str], habits: Habits, long_ones: int, padded: bool
+        self, tools: Sequence[Tool], modes: Sequence[str], habits: Habits, long_count: int, padded: bool
     ) -> list[Chat]:
-        """Returns every short shape under every setting, and longer ones under settings drawn at random. A probe
-        without padding can check a template, but not teach one."""
+        """Returns every short shape under every setting, and `long_count` longer shapes under random settings. Probes
+        without padding hide how a template trims, so they can validate rules but can't be learned from."""
         self._habits, self._padded = habits, padded
         systems = [None, "", PADDED, *habits.switches, *(PADDED.format("{}" + switch) for switch in habits.switches)]
         settings = list(itertools.product(systems, [(), tools] if tools else [()], [None, *modes]))
-        shapes = itertools.islice(itertools.cycle(LONG_SHAPES), long_ones)
+        shapes = itertools.islice(itertools.cycle(LONG_SHAPES), long_count)
         drawn = [(shape, self._random.choice(settings)) for shape in shapes]
         chats = []
         for shape, (system, offered, mode) in [*itertools.product(SHORT_SHAPES, settings), *drawn]:
@@ -66,14 +66,14 @@ class Probes:
         return PADDED.format(self.word()) if self._padded else f"{self.word()} é"
 
     def _thinking(self) -> dict[str, str]:
-        """Templates have three names for it."""
+        """Returns a message's thinking under each of the three keys that templates read."""
         return dict.fromkeys(("thinking", "reasoning_content", "reasoning"), self._text())
 
     def _calls(self, count: int) -> list[dict[str, Any]]:
         draw = self._random
         calls = [tool_call(self.word(), self.word(), self._arguments()) for _ in range(count)]
         asking = {"role": "assistant", "content": self._text() if draw.random() < 0.4 else "", "tool_calls": calls}
-        # Where the two ids may differ, they do, which shows which of them is printed where.
+        # A result gets another id than its call if the template allows it, to show which id is printed where.
         results = [
             {"role": "tool", "content": self._text(), "name": call["function"]["name"]}
             | {"tool_call_id": call["id"] if self._habits.pairs_by_id else self.word()}
@@ -96,7 +96,7 @@ class Probes:
         return tool(name, description, schema)
 
     def _parameter(self) -> dict[str, Any]:
-        """Its keys are in the order in which Ollama keeps them."""
+        """Returns a random parameter's schema, with its keys in the order in which Ollama keeps them."""
         draw = self._random
         field: dict[str, Any] = {"type": draw.choice((*TYPES, "string", "array"))}
         if field["type"] == "array":

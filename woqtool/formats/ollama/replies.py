@@ -19,15 +19,16 @@ NO_PARSER = "There is no parser for this model's tool calls, so they come back a
 
 
 @dataclass(frozen=True)
-class ReplyFormat:
-    hints: str  # Go that never runs: Ollama learns the tags by reading the template
-    parser: str | None  # one of Ollama's own, for tool calls that aren't a name and a JSON object
+class ReplyParsing:
+    hints: str  # Go that never runs. Ollama learns the tags by reading the template's source.
+    parser: str | None  # a built-in parser of Ollama's, for tool calls that aren't a name and a JSON object
     differences: Sequence[str]
 
 
-def reply_format(source: SourceTemplate, tools: Sequence[Tool]) -> ReplyFormat:
-    hints, parser, differences = [], None, []
-    prompt, tags = source.ask() or "", None
+def reply_parsing(source: SourceTemplate, tools: Sequence[Tool]) -> ReplyParsing:
+    hints, differences = [], []
+    parser = tags = None
+    prompt = source.ask() or ""
     if source.render(source.question, enable_thinking=True, thinking=True) != prompt:
         differences.append(THINKS_IF_ASKED)
     elif tags := _thinking_tags(source, prompt):
@@ -41,12 +42,12 @@ def reply_format(source: SourceTemplate, tools: Sequence[Tool]) -> ReplyFormat:
             parser = _parser(call, bool(tags), prompt.rstrip().endswith("<think>"))
             differences += [] if parser else [NO_PARSER]
     dead_branch = "{{- if false }}{{ range .Messages }}" + "".join(hints) + "{{ end }}{{ end }}\n"
-    return ReplyFormat(dead_branch if hints else "", parser, differences)
+    return ReplyParsing(dead_branch if hints else "", parser, differences)
 
 
 def _thinking_tags(source: SourceTemplate, prompt: str) -> tuple[str, str] | None:
-    """Ollama holds a thinking model's answer to a JSON schema only once its thinking has ended. So the model must show
-    that it thinks: its prompt has the tag, or thinking can be switched off."""
+    """Returns the tags around thinking, but only for a model that evidently thinks: its prompt has the tag, or its
+    thinking can be switched off. Given tags, Ollama applies a JSON schema only after the thinking has ended."""
     for found in THINKING_TAG.finditer(source.text if NO_THINKING in source.modes else prompt):
         if (closing := f"</{found[1]}>" if found[1] else f"[/{found[2]}]") in source.text:
             return found[0], closing
@@ -64,7 +65,8 @@ def _written_call(source: SourceTemplate, tools: Sequence[Tool]) -> str:
 
 
 def _parser(call: str, thinks: bool, starts_thinking: bool) -> str | None:
-    """Some parsers take the start of every reply for thinking, which is right only if the prompt has opened it."""
+    """Returns the name of Ollama's parser for a call of this form, if there is one. Some parsers take the start of
+    every reply for thinking, which is right only if the prompt has opened the thinking."""
     if "<tool_call>\n<function=NAME>\n<parameter=KEY>" in call:
         return "qwen3.5" if starts_thinking else "qwen3-coder"
     if "<|tool_call_start|>[NAME(KEY=" in call:

@@ -1,8 +1,8 @@
-"""Learns from examples what a chat template writes at each step of a conversation, and says it in Go.
+"""Learns from examples what a chat template writes at each step of a conversation, and expresses that in Go.
 
 A step is one place where a value is printed, such as a user's message or the name of a tool call. In a probe every
-value is a unique marker, so the rendered prompt can be cut after each. The piece that ends with a step's value is its
-pattern. A decision tree then finds which facts about the step, such as who spoke before it, decide the pattern.
+value is a unique marker, so the rendered prompt can be cut after each value. The piece that ends with a step's value is
+the step's pattern. A decision tree then finds which facts about a step, such as who spoke last, decide its pattern.
 """
 
 import math
@@ -18,8 +18,8 @@ MARKER = re.compile(r"Zq\d{5}qZ|73\d{5}19")
 # Patterns are compared a word at a time, so that a special token is never cut in two.
 WORD = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 
-Pattern = tuple[str | Slot, ...]
-Facts = Mapping[str, bool]  # by the Go condition that tests each, with the likeliest causes first
+Pattern = tuple[str | Slot, ...]  # the words of fixed text, and the slots that print values
+Facts = Mapping[str, bool]  # whether each Go condition holds. The likeliest causes come first, and so win ties.
 
 
 def marker(number: int) -> str:
@@ -35,8 +35,8 @@ def numeric_marker(number: int) -> int:
 class Step:
     kind: str
     facts: Facts
-    own: Sequence[Spellings]  # the values that it prints, if the template prints them. Without any, it is the end
-    others: Sequence[Spellings] = ()  # values from elsewhere in the conversation that its pattern may hold
+    own: Sequence[Spellings]  # the step's values, which a template may leave out. Only the final step has none.
+    others: Sequence[Spellings] = ()  # values from elsewhere in the conversation that the pattern may hold
 
 
 CutProbe = tuple[Sequence[Step], Sequence[Pattern]]  # a probe's steps, and the pattern of each
@@ -44,11 +44,11 @@ CutProbe = tuple[Sequence[Step], Sequence[Pattern]]  # a probe's steps, and the 
 
 @dataclass(frozen=True)
 class Rule:
-    """Writes `before`, then one of two further rules if there is a `fact` to test, and then `after`."""
+    """A node of a decision tree. It writes `before`, then the branch that `fact` selects, if any, and then `after`."""
 
     before: Pattern
     fact: str | None = None
-    branches: "tuple[Rule, Rule] | None" = None  # for when the fact holds, and for when it doesn't
+    branches: "tuple[Rule, Rule] | None" = None  # the rule for when the fact holds, and the rule for when it doesn't
     after: Pattern = ()
 
     def pattern(self, facts: Facts) -> Pattern:
@@ -61,18 +61,19 @@ class Rule:
             yield from branch.slots()
 
     def lines(self) -> list[str]:
+        """Returns the rule as lines of Go."""
         middle = []
         if self.branches:
             yes, no = ([f"  {line}" for line in branch.lines()] for branch in self.branches)
             test = self.fact if yes else f"not ({self.fact})"
             middle = [f"{{{{- if {test} }}}}", *yes, *(["{{- else }}"] if yes and no else []), *no, "{{- end }}"]
-        return [*_printed(self.before), *middle, *_printed(self.after)]
+        return [*_actions(self.before), *middle, *_actions(self.after)]
 
 
 @dataclass(frozen=True)
 class Rules:
-    """Two rules for each kind of step that the examples had: for what leads up to its first value, and for the rest.
-    The first mostly depends on the step before, so learning them apart keeps both small."""
+    """Two rules for each kind of step: one for the text before the step's first value, and one for the rest. The first
+    depends mostly on the previous step, so learning the two apart keeps both small."""
 
     by_kind: Mapping[str, tuple[Rule, ...]]
 
@@ -93,7 +94,7 @@ class Rules:
         return cls(by_kind)
 
     def render(self, steps: Iterable[Step]) -> str | None:
-        """Returns what the Go template will print, or None if it will print a value that isn't there."""
+        """Returns what the Go template will print for these steps, or None if it needs a value that a step lacks."""
         texts = []
         for step in steps:
             values = {slot: text for spellings in (*step.others, *step.own) for slot, text in spellings.items()}
@@ -110,7 +111,7 @@ class Rules:
         return {name: body for slot in self.slots() for name, body in slot.helpers}
 
     def fill(self, skeleton: str, missing: Mapping[str, str]) -> str:
-        """Puts each kind's rules where `skeleton` has a line `@kind`. `missing` has the Go for a kind without any."""
+        """Puts each kind's rules where `skeleton` has a line `@kind`. `missing` has the Go for kinds without rules."""
 
         def replacement(found: re.Match[str]) -> str:
             indent, kind = found.groups()
@@ -122,7 +123,7 @@ class Rules:
 
 
 def cut(text: str, steps: Sequence[Step]) -> list[Pattern]:
-    """Cuts a rendered probe into a pattern for each step. A step whose value was left out gets an empty one."""
+    """Cuts a rendered probe into one pattern for each step. The pattern is empty if the step's value was left out."""
     patterns, start = [], 0
     for step in steps:
         places = [place for spellings in step.own if (place := _find(text, spellings, start))]
@@ -133,7 +134,7 @@ def cut(text: str, steps: Sequence[Step]) -> list[Pattern]:
 
 
 def _is_explained(pattern: Pattern) -> bool:
-    """Whether every marker in it was recognised as some value."""
+    """Whether every marker in the pattern was recognized as a value, and replaced with its slot."""
     return not any(isinstance(piece, str) and MARKER.search(piece) for piece in pattern)
 
 
@@ -148,7 +149,7 @@ def shared_end(patterns: Sequence[Pattern]) -> Pattern:
 
 
 def _find(text: str, spellings: Spellings, start: int = 0) -> tuple[int, int, Slot] | None:
-    """Finds the longest spelling of a value, since a trimmed text is also found inside the whole one."""
+    """Returns the start, end and slot of a value's longest spelling, since a trimmed text also matches in the whole."""
     for slot, spelled in sorted(spellings.items(), key=lambda item: -len(item[1])):
         if spelled.strip() and (place := text.find(spelled, start)) >= 0:
             return place, place + len(spelled), slot
@@ -156,7 +157,7 @@ def _find(text: str, spellings: Spellings, start: int = 0) -> tuple[int, int, Sl
 
 
 def _with_slots(text: str, values: Sequence[Spellings]) -> Pattern:
-    """The longest value is taken out first, since it may hold others, as a tool's JSON holds its name."""
+    """Returns a text as a pattern. Longer values are replaced first, since a tool's JSON, say, holds its name."""
     if not (places := [place for spellings in values if (place := _find(text, spellings))]):
         return tuple(WORD.findall(text))
     start, end, slot = max(places, key=lambda place: place[1] - place[0])
@@ -164,28 +165,29 @@ def _with_slots(text: str, values: Sequence[Spellings]) -> Pattern:
 
 
 def _rule(examples: Sequence[tuple[Facts, Pattern]]) -> Rule:
+    """Builds a decision tree, by splitting the examples on the fact that leaves the least entropy in their patterns."""
     patterns = [pattern for _, pattern in examples]
     before = shared_start(patterns)
     after = shared_end([pattern[len(before) :] for pattern in patterns])
     rest = [(facts, pattern[len(before) : len(pattern) - len(after)]) for facts, pattern in examples]
     counts = Counter(pattern for _, pattern in rest)
     varying = [fact for fact in rest[0][0] if len({facts[fact] for facts, _ in rest}) > 1]
-    if len(counts) == 1 or not varying:  # where no fact tells the examples apart, the later check will say so
+    if len(counts) == 1 or not varying:  # If no fact separates the patterns, validation will report the mismatch.
         return Rule((*before, *counts.most_common(1)[0][0], *after))
     numbers = {pattern: number for number, pattern in enumerate(counts)}
     labelled = [(facts, numbers[pattern]) for facts, pattern in rest]
 
-    def disorder(fact: str) -> float:
+    def entropy(fact: str) -> float:
         sides = (Counter(label for facts, label in labelled if facts[fact] == holds) for holds in (True, False))
         return round(sum(-n * math.log(n / side.total()) for side in sides for n in side.values()), 9)
 
-    fact = min(varying, key=disorder)
+    fact = min(varying, key=entropy)
     yes, no = (_rule([example for example in rest if example[0][fact] == holds]) for holds in (True, False))
     return Rule(before, fact, (yes, no), after)
 
 
-def _printed(pattern: Pattern) -> list[str]:
-    """A template's own text is always a string literal, so none of it can be read as Go or as a Modelfile's command."""
+def _actions(pattern: Pattern) -> list[str]:
+    """Returns a pattern as Go actions. Text is quoted, so that it can't be read as Go or as a Modelfile's command."""
     actions: list[str] = []
     for is_text, run in groupby(pattern, lambda piece: isinstance(piece, str)):
         texts = [piece if isinstance(piece, str) else piece.action for piece in run]

@@ -11,10 +11,10 @@ from woqtool.formats.ollama.turns import MODES, Chat, Habits
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.samples import try_render
 
-PROBE_DAY = date(2041, 11, 23)  # no template holds it by chance
-MOST_SWITCHES = 3
+PROBE_DAY = date(2041, 11, 23)  # a date that no template holds by chance
+MAX_SWITCHES = 3
 QUOTED = r"""["']([^\s"'\\{}]{3,30})["']"""
-SOUGHT_TEXT = re.compile(rf"{QUOTED}\s+(?:not\s+)?in\s|(?:split|replace)\({QUOTED}")
+SEARCHED_TEXT = re.compile(rf"{QUOTED}\s+(?:not\s+)?in\s|(?:split|replace)\({QUOTED}")
 
 
 class SourceTemplate:
@@ -24,11 +24,11 @@ class SourceTemplate:
         self.text = "\n".join(tokenizer.chat_templates.values())
         self.probes = Probes(seed=0)
         self.question = Chat(self.probes.messages("u"))
-        self.date_forms: dict[str, None] = {}  # the formats of `strftime` that it has asked for so far
+        self.date_forms: dict[str, None] = {}  # the formats of `strftime` that the template has asked for so far
 
     def render(self, chat: Chat, day: date = PROBE_DAY, **variables: Any) -> str | None:
-        """Returns the prompt, or None if the template refuses the chat. A last message of the assistant's is left
-        open, since Ollama has the model continue it."""
+        """Returns the prompt, or None if the template refuses the chat. If the last message is the assistant's, the
+        prompt ends with its text, since Ollama has the model continue such a message."""
 
         def today(form: str) -> str:
             self.date_forms[form] = None
@@ -57,8 +57,9 @@ class SourceTemplate:
 
     @cached_property
     def habits(self) -> Habits:
-        switches = [text for text in self._sought if self._reacts_to(text, "su", 0)][:MOST_SWITCHES]
-        closing = (text for text in self._sought if text.startswith("</") and self._reacts_to(text, "uau", 1))
+        texts = self._searched_texts
+        switches = [text for text in texts if self._reacts_to(text, "su", 0)][:MAX_SWITCHES]
+        closing = (text for text in texts if text.startswith("</") and self._reacts_to(text, "uau", 1))
         tags = next((("<" + text.removeprefix("</"), text) for text in closing), None)
         messages = self.probes.messages("up")
         prompt = self.render(Chat(messages)) or ""
@@ -66,17 +67,17 @@ class SourceTemplate:
         return Habits(switches, tags, printed == [True, False], self._pairs_by_id())
 
     def other_edits(self) -> list[str]:
-        """Returns the texts that the template reacts to in a question or an answer, apart from tags of thinking."""
-        sought = [text for text in self._sought if text not in (self.habits.inline_tags or ())]
-        return [text for text in sought if self._reacts_to(text, "uau", 1) or self._reacts_to(text, "u", 0)]
+        """Returns the texts that the template reacts to in a question or an answer, apart from the tags of thinking."""
+        texts = [text for text in self._searched_texts if text not in (self.habits.inline_tags or ())]
+        return [text for text in texts if self._reacts_to(text, "uau", 1) or self._reacts_to(text, "u", 0)]
 
     @cached_property
-    def _sought(self) -> list[str]:
-        """The texts that the template looks for in something."""
-        return list(dict.fromkeys(found[1] or found[2] for found in SOUGHT_TEXT.finditer(self.text)))
+    def _searched_texts(self) -> list[str]:
+        """The string literals that the template searches for, with `in`, `split` or `replace`."""
+        return list(dict.fromkeys(found[1] or found[2] for found in SEARCHED_TEXT.finditer(self.text)))
 
     def _reacts_to(self, text: str, shape: str, place: int) -> bool:
-        """Whether this text, in the message at this place, changes the prompt otherwise than by appearing in it."""
+        """Whether this text, in the message at index `place`, changes the prompt beyond simply appearing in it."""
         messages, word = self.probes.messages(shape), self.probes.word()
 
         def prompt(content: str) -> str | None:
@@ -86,6 +87,7 @@ class SourceTemplate:
         return plain is not None and marked not in (None, plain.replace(word + word, word + text + word))
 
     def _pairs_by_id(self) -> bool:
+        """Whether changing a result's id does more than change the printed id."""
         *start, result = self.probes.messages("uc")
         own, other = result["tool_call_id"], self.probes.word()
         usual, changed = (self.render(Chat([*start, result | {"tool_call_id": name}])) for name in (own, other))

@@ -9,7 +9,7 @@ from woqtool.formats.ollama.rules import Rules, cut, shared_end, shared_start
 from woqtool.formats.ollama.source import SourceTemplate
 from woqtool.formats.ollama.tools import SKELETON, Tool, tool_steps
 
-LEARNED_LISTS, CHECKED_LISTS = 400, 30  # enough to meet each type of parameter before each kind of step
+LEARNED_LISTS, CHECKED_LISTS = 400, 30  # enough for each type of parameter to occur before each kind of step
 UNTRANSLATED = "The chat template's list of tools could not be translated, so a request with tools is refused."
 LOST_IN_OLLAMA = (
     "The parameters of a tool and the arguments of a call are sorted by name. Keywords of a schema that Ollama doesn't "
@@ -19,10 +19,10 @@ LOST_IN_OLLAMA = (
 
 @dataclass(frozen=True)
 class ToolList:
-    """It has no tools if the template has no place for them."""
+    """How a chat template writes a list of tools. `tools` is empty if it writes none, or if it can't be translated."""
 
-    tools: Sequence[Tool] = ()  # those that the probes of conversations offer
-    spellings: Spellings = field(default_factory=dict)  # the slot that prints them, with its text
+    tools: Sequence[Tool] = ()  # the tools to offer in the probes of conversations
+    spellings: Spellings = field(default_factory=dict)  # the slot that prints those tools, with its text
     differences: Sequence[str] = ()
 
 

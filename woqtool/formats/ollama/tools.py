@@ -9,7 +9,8 @@ from woqtool.formats.ollama.rules import Step
 Tool = Mapping[str, Any]
 
 TYPES = ("string", "integer", "number", "boolean", "object", "array")
-# Ollama puts `required` before `properties`. This writes them in the order that clients and transformers use.
+# The Go that walks the tools. `Rules.fill` replaces each line `@kind` with the rules for that kind of step.
+# Ollama puts `required` before `properties`, so $schema is rebuilt in the order that clients and transformers use.
 SKELETON = r"""{{- $last := "" }}{{ $type := "" }}{{ $items := "" }}{{ $needed := false }}{{ $required := "" }}
 {{- $lastType := "" }}{{ $lastItems := "" }}{{ $lastNeeded := false }}{{ $lastRequired := "" }}
 {{- $hadChoices := false }}{{ $hadDescription := false }}
@@ -49,8 +50,8 @@ SKELETON = r"""{{- $last := "" }}{{ $type := "" }}{{ $items := "" }}{{ $needed :
 
 
 def tool_steps(tools: Sequence[Tool]) -> Iterator[Step]:
-    """Walks the tools as `SKELETON` does."""
-    last, earlier = "", _earlier({}, False)
+    """Yields the steps of a list of tools, with the facts that the variables of `SKELETON` hold at each."""
+    last, earlier = "", _previous_parameter_facts({}, False)
     required: Spellings = {}
 
     def step(kind: str, own: Sequence[Spellings], more: Mapping[str, bool]) -> Step:
@@ -63,28 +64,28 @@ def tool_steps(tools: Sequence[Tool]) -> Iterator[Step]:
         own = [json_spellings(variable, value) for variable, value in as_json.items()]
         own += [{Slot("$f.Name"): function["name"]}, {Slot("$f.Description"): function["description"]}]
         yield step("tool", own, {"$p.Properties": bool(schema["properties"])})
-        last, earlier = "tool", _earlier({}, False)
+        last, earlier = "tool", _previous_parameter_facts({}, False)
         required = json_spellings("$lastRequired", schema["required"]) if "required" in schema else {}
         for name, field in schema["properties"].items():
             is_needed = name in schema.get("required", ())
             own = [{Slot("$name"): name}, {Slot("$field.Description"): field.get("description", "")}]
             own += [json_spellings("(json $field.Enum)", field["enum"])] if "enum" in field else []
             facts = {"$field.Description": "description" in field, "$field.Enum": "enum" in field}
-            yield step("parameter", own, facts | _types(field, "$type", "$items") | {"$needed": is_needed})
-            last, earlier = "parameter", _earlier(field, is_needed)
+            yield step("parameter", own, facts | _type_facts(field, "$type", "$items") | {"$needed": is_needed})
+            last, earlier = "parameter", _previous_parameter_facts(field, is_needed)
             for choice in field.get("enum", ()):
                 yield step("choice", [{Slot("$choice"): choice}], {})
                 last = "choice"
     yield step("end", [], {})
 
 
-def _earlier(field: Mapping[str, Any], is_needed: bool) -> dict[str, bool]:
-    """Returns the facts about the parameter that came last, whose ending is part of the next step's pattern."""
+def _previous_parameter_facts(field: Mapping[str, Any], is_needed: bool) -> dict[str, bool]:
+    """Returns the facts about the previous parameter, whose closing text is part of the next step's pattern."""
     facts = {"$hadDescription": "description" in field, "$hadChoices": "enum" in field, "$lastNeeded": is_needed}
-    return facts | _types(field, "$lastType", "$lastItems")
+    return facts | _type_facts(field, "$lastType", "$lastItems")
 
 
-def _types(field: Mapping[str, Any], kind: str, items: str) -> dict[str, bool]:
-    """`kind` and `items` are the Go variables that hold a parameter's type, and the type of its items."""
+def _type_facts(field: Mapping[str, Any], kind: str, items: str) -> dict[str, bool]:
+    """Returns the facts about the types of a parameter and its items, held in the Go variables `kind` and `items`."""
     facts = {f'eq {kind} "{name}"': field.get("type") == name for name in TYPES}
     return facts | {f'eq {items} "{name}"': field.get("items") == {"type": name} for name in TYPES}

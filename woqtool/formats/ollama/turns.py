@@ -10,8 +10,8 @@ from woqtool.formats.ollama.tools import Tool
 
 ROLES = ("user", "assistant", "tool", "system")
 VALUE_KINDS = ("text", "number", "true", "false", "structure")
-# The values of a request's `think`, by the Go condition that tests each, as the variables that chat templates read.
 NO_THINKING = "and $.IsThinkSet (not $.Think)"
+# For each value of a request's `think`: the Go condition that tests for it, and the chat template's variables for it.
 MODES: dict[str, dict[str, Any]] = {
     NO_THINKING: {"enable_thinking": False, "thinking": False},
     'eq $.ThinkLevel "low"': {"reasoning_effort": "low"},
@@ -21,7 +21,7 @@ MODES: dict[str, dict[str, Any]] = {
 START = """{{- $turns := $.Messages }}{{ $system := "" }}{{ $hasSystem := eq (index $turns 0).Role "system" }}
 {{- if $hasSystem }}{{ $system = (index $turns 0).Content }}{{ $turns = slice $turns 1 }}{{ end }}
 """
-# A switch, such as /no_think, is looked for at each byte of the system prompt, and taken out of it.
+# A switch, such as /no_think, is looked for at each byte of the system prompt, and is removed from that prompt.
 SWITCH = """{{- $switch@N := false }}
 {{- with $given := $system }}{{ $system = "" }}{{ $skip := "" }}
   {{- range $i := len $given }}
@@ -33,7 +33,7 @@ SWITCH = """{{- $switch@N := false }}
   {{- end }}
 {{- end }}
 """
-# An earlier answer may still hold its thinking, between tags. This takes the two apart.
+# An earlier answer may still hold its thinking, between tags. This Go separates the thinking from the answer.
 INLINE = """{{- range $j := len $m.Content }}
       {{- $rest := slice $m.Content $j }}
       {{- if and (not $thinking) (ge (len $rest) (len @CLOSING)) (eq (slice $rest 0 (len @CLOSING)) @CLOSING) }}
@@ -42,6 +42,7 @@ INLINE = """{{- range $j := len $m.Content }}
         {{- if $tagged }}{{ $thinking = or (slice $thinking (len @OPENING)) "\\n" }}{{ end }}
       {{- end }}
     {{- end }}"""
+# The Go that walks the messages. `Rules.fill` replaces each line `@kind` with the rules for that kind of step.
 SKELETON = """{{- $lastUser := -1 }}{{ $lastAssistant := -1 }}{{ $lastAnswer := -1 }}
 {{- range $i, $m := $turns }}
   {{- if eq $m.Role "user" }}{{ $lastUser = $i }}
@@ -114,9 +115,9 @@ class Habits:
     """What a chat template does that changes the steps themselves, and not only their patterns."""
 
     switches: Sequence[str] = ()  # words in a system prompt that set a mode, as SmolLM3's /no_think does
-    inline_tags: tuple[str, str] | None = None  # by which it finds thinking in the text of an earlier answer
-    first_call_only: bool = False  # it leaves out a message's further calls, as gpt-oss's does
-    pairs_by_id: bool = True  # it looks up the call of a result by its id
+    inline_tags: tuple[str, str] | None = None  # the tags by which the template finds thinking in an earlier answer
+    first_call_only: bool = False  # whether the template prints only a message's first call, as gpt-oss's does
+    pairs_by_id: bool = True  # whether the template finds a result's call by its id
 
 
 def opening(habits: Habits) -> str:
@@ -134,7 +135,7 @@ def optional_parts(habits: Habits) -> dict[str, str]:
 
 
 class Walk:
-    """The state that `SKELETON` keeps in its variables as it goes through one chat."""
+    """Yields the steps of one chat, and tracks the state that `SKELETON` keeps in its variables."""
 
     def __init__(self, chat: Chat, habits: Habits, shared: Sequence[Spellings]) -> None:
         """`shared` are the list of tools and the date, which any step may print."""
@@ -146,7 +147,7 @@ class Walk:
             system = system.replace(text, "")
         self._habits = habits
         self._turns = chat.messages[1:] if has_system else chat.messages
-        self._everywhere = [text_spellings("$system", system) if system else {}, *shared]
+        self._shared_values = [text_spellings("$system", system) if system else {}, *shared]
         self._settings = {"$.Tools": bool(chat.tools), "$hasSystem": has_system, "$system": bool(system)}
         self._settings |= {mode: mode == chat.mode for mode in MODES} | switches
         self._last = self._second_last = ""  # the last step's kind, and the role of the message before `_previous`
@@ -155,13 +156,13 @@ class Walk:
 
     def steps(self) -> Iterator[Step]:
         for index, message in enumerate(self._turns):
-            message, inline = self._split(message)
-            yield from self._message(message, _position(index, self._turns) | inline)
+            message, inline = self._split_thinking(message)
+            yield from self._message_steps(message, _position_facts(index, self._turns) | inline)
             self._second_last, self._previous = self._previous.get("role", ""), message
         yield self._step("end", [], {})
 
-    def _split(self, message: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, bool]]:
-        """Does as `INLINE` does."""
+    def _split_thinking(self, message: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, bool]]:
+        """Separates an answer's inline thinking from its content, as `INLINE` does. Also returns the facts about it."""
         tags = self._habits.inline_tags
         if not tags or tags[1] not in message["content"]:
             return message, {"$inline": False, "$tagged": False}
@@ -169,7 +170,7 @@ class Walk:
         parts = {"thinking": thinking.removeprefix(tags[0]), "content": content}
         return {**message, **parts}, {"$inline": True, "$tagged": thinking.startswith(tags[0])}
 
-    def _message(self, message: Mapping[str, Any], facts: dict[str, bool]) -> Iterator[Step]:
+    def _message_steps(self, message: Mapping[str, Any], facts: dict[str, bool]) -> Iterator[Step]:
         role, calls = message["role"], message.get("tool_calls", [])
         content = [text_spellings("$content", message["content"])]
         if role == "tool":
@@ -186,9 +187,9 @@ class Walk:
             if message["content"] or not calls:
                 yield self._step(role, content, facts)
             for number, call in enumerate(calls[:1] if self._habits.first_call_only else calls):
-                yield from self._call(call, facts | {"eq $n 0": not number})
+                yield from self._call_steps(call, facts | {"eq $n 0": not number})
 
-    def _call(self, call: Mapping[str, Any], facts: dict[str, bool]) -> Iterator[Step]:
+    def _call_steps(self, call: Mapping[str, Any], facts: dict[str, bool]) -> Iterator[Step]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         own = [{Slot("$c.Function.Name"): name}]
         own += [json_spellings("$c.Function.Arguments.String", arguments)] if arguments else []
@@ -212,10 +213,10 @@ class Walk:
         facts |= {f'eq $secondLast "{role}"': self._second_last == role for role in ("", *ROLES)}
         earlier = [{Slot(variable): text} for variable, text in self._earlier.items()]
         self._last = kind
-        return Step(kind, facts, own, [*near, *earlier, *self._everywhere])
+        return Step(kind, facts, own, [*near, *earlier, *self._shared_values])
 
 
-def _position(index: int, turns: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
+def _position_facts(index: int, turns: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
     def last(role: str, with_calls: bool = True) -> int:
         fits = (n for n, turn in enumerate(turns) if turn["role"] == role and (with_calls or "tool_calls" not in turn))
         return max(fits, default=-1)
@@ -230,7 +231,8 @@ def _position(index: int, turns: Sequence[Mapping[str, Any]]) -> dict[str, bool]
 
 
 def _argument(value: Any) -> tuple[str, Spellings]:
-    """A truth value can't be a marker, so its spelling is learned as part of the next step's pattern."""
+    """Returns the kind and the spellings of an argument's value. A boolean can't be a unique marker, so its spelling is
+    learned as part of the next step's pattern."""
     if isinstance(value, bool):
         return str(value).lower(), {}
     if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""A source's generation config as the keys by which a GGUF sets llama.cpp's default sampling."""
+"""Turns a source's generation config into the keys by which a GGUF sets llama.cpp's default sampling."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +10,9 @@ SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 class Setting(NamedTuple):
-    source_key: str
+    source_key: str  # the setting's name in a generation config
     llama_cpp_default: float | None
-    transformers_default: float | None = None  # whose type is the key's. None if transformers has no such setting
+    transformers_default: float | None = None  # None if transformers has no such setting. The key has this type.
 
 
 SETTINGS = {
@@ -53,13 +53,13 @@ def sampling_limits(generation: Mapping[str, Any]) -> list[str]:
 
 
 def sampling_keys(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """A model that samples gets transformers' defaults for what it leaves unset, since llama.cpp's own differ."""
+    """Returns the keys. A model that samples gets transformers' defaults for unset settings, as llama.cpp's differ."""
     keys: dict[str, Any] = {}
-    for name, (source_key, theirs, default) in SETTINGS.items():
+    for name, (source_key, llama_cpp_default, default) in SETTINGS.items():
         value = generation.get(source_key)
         if default is not None and type(value) in (int, float):
             keys[PREFIX + name] = type(default)(value)  # type: ignore[arg-type]
-        elif default not in (None, theirs) and generation.get("do_sample"):
+        elif default not in (None, llama_cpp_default) and generation.get("do_sample"):
             keys[PREFIX + name] = default
     suppressed = suppressed_tokens(generation)
     return keys | ({SUPPRESSED: suppressed} if suppressed else {})

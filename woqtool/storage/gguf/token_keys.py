@@ -1,4 +1,4 @@
-"""A source's tokenizer as the keys of a GGUF."""
+"""Turns a source model's tokenizer into the keys of a GGUF."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,15 +21,18 @@ AddedToken = Mapping[str, Any]  # an entry of tokenizer.json's added_tokens
 
 @dataclass(frozen=True)
 class SourceVocabulary:
-    """Whatever needs its `kind` raises Unsupported for a way of splitting text that woq has no name for."""
+    """A source model's tokenizer, and the keys that woq writes for it.
+
+    Anything that needs `kind` raises Unsupported if woq knows no name in llama.cpp for the way that it splits text.
+    """
 
     label: str
     architecture: str
-    described: Mapping[str, Any]  # its tokenizer.json
+    described: Mapping[str, Any]  # the parsed tokenizer.json
     tokenizer: EmbeddedTokenizer
-    size: int  # the rows of the embedding
-    stops: Sequence[int]  # EOS comes first
-    assumed_kind: str | None = None  # stands in for a kind that woq has no name for, where splitting doesn't matter
+    size: int  # the number of rows in the embedding
+    stops: Sequence[int]  # the tokens that end an answer, with EOS first
+    assumed_kind: str | None = None  # the `kind` to assume for an unknown tokenizer, in checks that split no text
 
     @cached_property
     def kind(self) -> str:
@@ -63,8 +66,9 @@ class SourceVocabulary:
     def adds_space(self) -> bool:
         """Whether the GGUF asks for a space before a text.
 
-        llama.cpp puts one after every added token too, and the scheme "first" doesn't. So one of the two must differ
-        from the source. A chat model keeps the ids of its chats, and any other model those of plain text.
+        llama.cpp then puts a space after every added token too, which the scheme "first" doesn't. So either chats or
+        plain texts must get other ids than in the source. woq keeps the ids of chats for a chat model, and the ids of
+        plain text for any other.
         """
         if self.kind != SENTENCEPIECE:
             return False
@@ -80,8 +84,8 @@ class SourceVocabulary:
         return number in self.added and self.added[number]["special"]
 
     def spelling(self, number: int) -> str:
-        """Returns an added token's text in the GGUF. llama.cpp matches and prints that text as it stands, so an added
-        word needs real spaces where SentencePiece has its mark for them."""
+        """Returns an added token's text in the GGUF. llama.cpp matches and prints that text literally, so an added word
+        needs real spaces where SentencePiece writes "▁"."""
         text = self.texts[number]
         if not self.described["model"].get("byte_fallback") or self.is_special(number) or self.is_in_template(text):
             return text
@@ -110,7 +114,7 @@ class SourceVocabulary:
 
     @cached_property
     def keys(self) -> dict[str, Any]:
-        """The GGUF's name, and all of its keys under `tokenizer.`."""
+        """The key `general.name`, and all the keys under `tokenizer.`."""
         self.require_rows()
         tokens, types = self._tokens_and_types()
         own = self._splitting_keys() | {"tokens": tokens, "token_type": types} | self._id_keys()
@@ -125,13 +129,14 @@ class SourceVocabulary:
         return Vocabulary(self)
 
     @cached_property
-    def _first_token(self) -> int | None:
+    def _bos_id(self) -> int | None:
         return next(iter(added_prefix(self.tokenizer)), self.tokenizer.bos_token_id)
 
     @cached_property
     def _is_gemma4(self) -> bool:
-        """Ollama loads a Gemma 4 only with this kind of tokenizer, and llama.cpp starts its every text with BOS."""
-        is_alike = self.kind == SENTENCEPIECE and not self.adds_space and self._first_token is not None
+        """Whether the tokenizer is written with the model `gemma4`. Ollama loads a Gemma 4 only with that model, with
+        which llama.cpp starts every text with BOS."""
+        is_alike = self.kind == SENTENCEPIECE and not self.adds_space and self._bos_id is not None
         return self.architecture == GEMMA4 and is_alike
 
     def _tokens_and_types(self) -> tuple[list[str], list[int]]:
@@ -147,7 +152,7 @@ class SourceVocabulary:
         return tokens, list(map(int, types))
 
     def _added_type(self, number: int) -> TokenType:
-        """llama.cpp prints a USER_DEFINED token in an answer, and leaves out a CONTROL token."""
+        """Returns USER_DEFINED for a token that llama.cpp is to print in an answer, and CONTROL for one to hide."""
         text = self.texts[number]
         is_hidden = self.is_special(number) or number in self.stops or rules.PLACEHOLDER.fullmatch(text)
         return TokenType.CONTROL if is_hidden and text not in rules.REPLY_MARKS else TokenType.USER_DEFINED
@@ -165,7 +170,7 @@ class SourceVocabulary:
     def _id_keys(self) -> dict[str, Any]:
         tokenizer, model = self.tokenizer, self.described["model"]
         unknown = tokenizer.backend.token_to_id(model.get("unk_token") or "") if self.kind == SENTENCEPIECE else None
-        ids = {"bos": self._first_token, "unknown": unknown, "padding": tokenizer.special_id("pad_token")}
+        ids = {"bos": self._bos_id, "unknown": unknown, "padding": tokenizer.special_id("pad_token")}
         ids |= self._stop_ids()
         keys: dict[str, Any] = {f"{name}_token_id": x for name, x in ids.items() if x is not None and x < self.size}
         keys["add_bos_token"] = bool(added_prefix(tokenizer)) or self._is_gemma4
@@ -173,8 +178,9 @@ class SourceVocabulary:
         return keys
 
     def _stop_ids(self) -> dict[str, int]:
-        """llama.cpp finds the usual ends of a turn by their text, so the keys after EOS go to the other stop tokens.
-        Those that only a recent llama.cpp knows get what is left of the keys for the end of a message or turn."""
+        """Assigns the stop tokens to the names in STOP_KEYS. llama.cpp knows the usual stop tokens by their text, so
+        the keys after `eos` go to the unknown ones. If `eom` or `eot` is still free, it goes to a token that only a
+        recent llama.cpp knows."""
         stops = [number for number in self.stops if number in self.texts] or self._stand_in_for_eos()
         unknown = [number for number in stops[1:] if self.texts[number] not in rules.STOPS]
         recent = [x for x in stops[1:] if x not in unknown and self.texts[x] not in rules.LONG_KNOWN_STOPS]
@@ -183,8 +189,8 @@ class SourceVocabulary:
         return dict(zip(rules.STOP_KEYS, named, strict=False))
 
     def _stand_in_for_eos(self) -> list[int]:
-        """Without the key, llama.cpp takes a fixed id for EOS, which is often a comma. A token at which it stops anyway
-        does no harm, and a special token does the least."""
+        """Returns a special token to name as EOS for a source without one, preferring a token at which llama.cpp stops
+        anyway. Without the key, llama.cpp takes a fixed id for EOS, which is often a comma."""
         special = [number for number in self.embedded_added if self.is_special(number)]
         return sorted(special, key=lambda number: self.texts[number] not in rules.STOPS)[:1]
 
@@ -197,4 +203,5 @@ class SourceVocabulary:
 
 
 def template_key(name: str) -> str:
+    """Returns a chat template's name as it is spelled in a GGUF's key."""
     return re.sub(r"[^A-Za-z0-9]", "_", name)

@@ -28,7 +28,7 @@ class Limit:
 
     cause: str
     example: str
-    applies_to: Callable[[str], object]  # whether it can change the ids of a text
+    applies_to: Callable[[str], object]  # whether this limit can change the ids of a given text
 
     @property
     def notice(self) -> str:
@@ -37,7 +37,7 @@ class Limit:
 
 
 def splitting_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[Limit]:
-    """`written` is what woq writes for `source`."""
+    """Yields each reason why llama.cpp will give some texts other ids. `written` is `source.written`."""
     if any(step["type"] == "NFC" for step in parts_of(source.described.get("normalizer"))):
         cause = "the source joins a letter and its combining accent first (NFC), and a GGUF can't"
         yield Limit(cause, "cafe\u0301", lambda text: not unicodedata.is_normalized("NFC", text))
@@ -73,7 +73,7 @@ def _sentencepiece_limits(source: SourceVocabulary) -> Iterator[Limit]:
 
 
 def other_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[str]:
-    """Yields a notice for each thing that the GGUF loses of the source's tokens."""
+    """Yields a notice for each loss apart from splitting: tokens without a row, BOS and EOS, and stop tokens."""
     if beyond := [text for number, text in sorted(source.texts.items()) if number >= source.size]:
         yield f"The embedding has no row for the tokens {some_of(beyond)}, so llama.cpp will read them as plain text."
     if written.adds_bos and not added_prefix(source.tokenizer):

@@ -1,7 +1,7 @@
 """The rules that llama.cpp applies to a vocabulary on its own, from its tokens' texts and from the model's name.
 
-No key states them and none turns them off. The audit asks the installed llama.cpp what it really does; these tables
-serve the writer and the torch engine, which work without it.
+No key states these rules or turns them off. The audit asks the installed llama.cpp what it really does. These tables
+serve the writer and the torch engine, which work without llama.cpp.
 """
 
 import re
@@ -9,13 +9,14 @@ from collections.abc import Collection, Container
 
 # Every llama.cpp of recent years ends an answer at these tokens.
 LONG_KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<end_of_turn>")
+# A recent llama.cpp ends an answer at all of these tokens.
 STOPS = (
     *LONG_KNOWN_STOPS,
     *("<|eot|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "</s>", "<EOT>", "_<EOT>", "[EOT]"),
     *("[EOS]", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "[e~[", "<|ifm|im_end|>"),
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )
-# The fill-in-the-middle tokens that llama.cpp looks for when the key NAME_token_id is absent. It takes one of each.
+# By NAME, the fill-in-the-middle tokens of which llama.cpp takes one when the key NAME_token_id is absent.
 INFILL_TOKENS = {
     "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",  # noqa: RUF001
     "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",  # noqa: RUF001
@@ -24,7 +25,7 @@ INFILL_TOKENS = {
     "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "fim_sep": "<|file_sep|>",
 }
-# Each NAME whose key NAME_token_id makes its token end an answer.
+# llama.cpp ends an answer at the token in the key NAME_token_id, for each of these names.
 STOP_KEYS = ("eos", "eom", "eot", "fim_pad", "fim_rep", "fim_sep")
 # The marks of gpt-oss's channels, which llama.cpp prints whatever their type.
 ALWAYS_PRINTED = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
@@ -37,18 +38,18 @@ REPLY_MARKS = (
 # Added tokens that no answer should hold, although their tokenizers don't call them special.
 PLACEHOLDER = re.compile(r"<unused\d*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
 
-# If general.name has one of these, every added token but PHI3_KEEPS_SPACE swallows the white space after it, and a
+# If general.name matches this, every added token but PHI3_KEEPS_SPACE swallows the white space after it, and a
 # vocabulary without all of PHI3_NEEDS fails to load.
 PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE | re.ASCII)
 PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 PHI3_NEEDS = (*PHI3_KEEPS_SPACE, "</s>")
-# If it has this, the token [MASK] swallows the white space before it.
+# If general.name matches this, the token [MASK] swallows the white space before it.
 MODERN_BERT_NAME = re.compile(r"(modern)-(bert)", re.IGNORECASE | re.ASCII)
 
 
 def false_stops(stops: Container[str]) -> list[str]:
-    """Returns those of STOPS that llama.cpp takes back, because the other stop tokens show that they mean something
-    else: `<|end|>` closes a channel of gpt-oss, and `</s>` is an HTML tag to Gemma 4."""
+    """Returns the STOPS at which llama.cpp doesn't stop after all, because the other stop tokens show that they mean
+    something else: `<|end|>` closes a channel in gpt-oss, and `</s>` is an HTML tag in Gemma 4."""
     has_channels = ("<|call|>" in stops or "<|calls|>" in stops) and ("<|return|>" in stops or "<|flush|>" in stops)
     return [*(["<|end|>"] if has_channels else []), *(["</s>"] if "<|tool_response>" in stops else [])]
 

@@ -6,7 +6,7 @@ from typing import Any
 from woqtool.base.errors import Unsupported
 
 SENTENCEPIECE = "default"
-GEMMA4 = "gemma4"  # SentencePiece's pieces, joined by a list of merges
+GEMMA4 = "gemma4"  # SentencePiece tokens that are merged by a list of merges, and not by scores
 # The pieces of the published regular expressions, which must be matched to the character.
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -19,7 +19,7 @@ _REST_WITH_SLASH = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 _TEKKEN = f"{_LOWER_WORD}|{_UPPER_WORD}|" + r"\p{N}" + _REST_WITH_SLASH
 _GPT4O = f"{_LOWER_WORD}{_CONTRACTION}?|{_UPPER_WORD}{_CONTRACTION}?|" + r"\p{N}{1,3}" + _REST_WITH_SLASH
 _QWEN3_5 = f"{_CONTRACTION}|{_LEAD}" + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES
-# By the steps that split a text, and by whether a whole word in the vocabulary skips the merges.
+# llama.cpp's name for each byte-level tokenizer, by its pre-tokenizer's steps and by its `ignore_merges`.
 SPLITTERS = {
     (("gpt-2", "bytes"), False): "gpt-2",
     (("digits", "gpt-2", "bytes"), False): "smollm",
@@ -29,9 +29,9 @@ SPLITTERS = {
     ((_QWEN3_5, "bytes"), False): "qwen35",
     ((_TEKKEN, "bytes"), True): "tekken",
     ((_GPT4O, "bytes"), False): "gpt-4o",
-    ((_GPT4O, "bytes"), True): "gpt-4o",  # its merges reach every word
+    ((_GPT4O, "bytes"), True): "gpt-4o",  # Its merges can build every word, so `ignore_merges` changes nothing.
 }
-# llama.cpp's other names for the same.
+# The other names under which llama.cpp splits text in the same way.
 ALIASES = {
     "gpt-2": "phi-2 gigachat mellum exaone4 mpt olmo jais trillion granite-docling",
     "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
@@ -51,6 +51,7 @@ def parts_of(component: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
 
 
 def _steps(part: Mapping[str, Any]) -> list[str]:
+    """Returns one step of a pre-tokenizer in the terms of the keys of SPLITTERS."""
     match part:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return ["gpt-2", "bytes"] if part.get("use_regex", True) else ["bytes"]
@@ -59,23 +60,24 @@ def _steps(part: Mapping[str, Any]) -> list[str]:
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return [pattern]
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
-            return [pattern]  # the same, since each of the patterns here matches every character
+            return [pattern]  # This equals "Isolated", since each known pattern matches every character.
     return ["unknown"]
 
 
 def tokenizer_kind(tokenizer: Mapping[str, Any]) -> str:
-    """llama.cpp's name for its way of splitting. A wrong one would load, and give other tokens."""
+    """Returns llama.cpp's name for the way in which a tokenizer.json splits text. Raises Unsupported rather than guess,
+    since a GGUF with the wrong name loads and silently gives other tokens."""
     model = tokenizer.get("model") or {}
     if model.get("type") != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsupported("a tokenizer that is not plain BPE" if model else "a model without a tokenizer")
     splitters, normalizers = parts_of(tokenizer.get("pre_tokenizer")), parts_of(tokenizer.get("normalizer"))
     if model.get("byte_fallback"):
-        if any("▁" in part.values() for part in normalizers):  # which leaves no space to split at
+        if any("▁" in part.values() for part in normalizers):  # Then no space is left to split at.
             splitters = [part for part in splitters if part.get("pattern") != {"String": " "}]
         spaces = [part for part in splitters + normalizers if "▁" in part.values()]
         if spaces and len(spaces) == len(splitters + normalizers) and not any(part.get("split") for part in spaces):
             return SENTENCEPIECE
-    elif not model.get("merges"):  # llama.cpp needs that key, and the gguf package writes no empty list
+    elif not model.get("merges"):  # llama.cpp needs the key of merges, and the gguf package writes no empty list.
         raise Unsupported("a byte-level tokenizer without merges")
     elif all(part["type"] == "NFC" for part in normalizers):
         steps = tuple(step for part in splitters for step in _steps(part))

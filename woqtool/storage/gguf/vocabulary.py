@@ -1,4 +1,4 @@
-"""What llama.cpp makes of a GGUF's tokenizer keys, worked out without llama.cpp, and a tokenizer made from that."""
+"""Works out, without llama.cpp, what it makes of a GGUF's tokenizer keys, and builds a tokenizer that does the same."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -27,9 +27,9 @@ TEMPLATE = "tokenizer.chat_template"
 NAME = "general.name"
 ID_KEY = re.compile(rf"{re.escape(PREFIX)}(.*)_token_id", re.DOTALL)
 BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
-STARTS_WITH_BOS = (SENTENCEPIECE, "llama-bpe", "tekken")  # unless a key says otherwise
-HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
-ADDED = (*HIDDEN, TokenType.USER_DEFINED)
+STARTS_WITH_BOS = (SENTENCEPIECE, "llama-bpe", "tekken")  # the splitters that add BOS if add_bos_token is absent
+HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)  # the types that llama.cpp leaves out of an answer
+ADDED = (*HIDDEN, TokenType.USER_DEFINED)  # the types that llama.cpp looks for in a text before it splits the rest
 # The ids that llama.cpp assumes for each kind of tokenizer where their keys are absent.
 DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 OLD_ID_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
@@ -38,13 +38,15 @@ _BYTE_OF_CHARACTER = {ord(character): byte for byte, character in bytes_to_unico
 
 
 def bytes_of_piece(piece: str, is_byte_level: bool) -> bytes:
-    """Returns what an ordinary token of a vocabulary stands for."""
+    """Returns the bytes that an ordinary token stands for."""
     if is_byte_level:
         return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
     return piece.replace("▁", " ").encode()
 
 
 class Vocabulary:
+    """A GGUF's tokenizer keys, with the defaults and rules that llama.cpp applies to them."""
+
     def __init__(self, holder: "GgufFile | SourceVocabulary") -> None:
         keys, label = holder.keys, holder.label
 
@@ -69,50 +71,51 @@ class Vocabulary:
         adds_bos = key("add_bos_token", bool)
         self.adds_bos = self.splitter == GEMMA4 or (self.splitter in STARTS_WITH_BOS if adds_bos is None else adds_bos)
         self.adds_eos = bool(key("add_eos_token", bool))
+        # `adds_space` puts a space after every added token too, and `starts_with_space` only at the start of a text.
         self.adds_space = key("add_space_prefix", bool) is not False and self.model == "llama"
         self.starts_with_space = key("metaspace.prepend_scheme", str) == "first" and self.model != "llama"
         model_name = typed_key(keys, NAME, str, label) or ""
         self.has_phi3_name = bool(rules.PHI3_NAME.search(model_name))
         is_modern_bert = rules.MODERN_BERT_NAME.search(model_name) and not self.has_phi3_name
         # The tokens that swallow the white space before them.
-        self.strips_before = self._numbers_of(["[MASK]"]) if is_modern_bert else []
+        self.strips_before = self._ids_of(["[MASK]"]) if is_modern_bert else []
         template_keys = [name for name in keys if f"{name}.".startswith(f"{TEMPLATE}.")]
         names = {name.removeprefix(TEMPLATE)[1:] or "default": name for name in template_keys}
         self.templates = {name: text for name, full in names.items() if (text := typed_key(keys, full, str, label))}
 
     def behaves_as(self, other: "Vocabulary") -> bool:
-        """Whether every key by which llama.cpp splits, prints and stops is the same in both."""
+        """Whether the two vocabularies agree in every key by which llama.cpp splits text, prints tokens and stops."""
         names = "model _pre tokens types scores merges ids adds_space starts_with_space has_phi3_name strips_before"
         return all(getattr(self, name) == getattr(other, name) for name in names.split())
 
     @cached_property
-    def numbers(self) -> dict[str, int]:
+    def id_of(self) -> dict[str, int]:
         return {token: number for number, token in enumerate(self.tokens)}
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         ids = self._infill_ids | self.ids
-        stops = {*self._numbers_of(rules.STOPS), *(ids[name] for name in rules.STOP_KEYS if name in ids)}
-        return frozenset(stops.difference(self._numbers_of(rules.false_stops({self.tokens[x] for x in stops}))))
+        stops = {*self._ids_of(rules.STOPS), *(ids[name] for name in rules.STOP_KEYS if name in ids)}
+        return frozenset(stops.difference(self._ids_of(rules.false_stops({self.tokens[x] for x in stops}))))
 
     @cached_property
     def applied_types(self) -> list[int]:
         """The tokens' types, once llama.cpp has changed those that it knows by their text."""
         types = list(self.types)
-        for number in (*self._numbers_of(rules.STOPS), *self._infill_ids.values()):
+        for number in (*self._ids_of(rules.STOPS), *self._infill_ids.values()):
             types[number] = TokenType.CONTROL
-        for number in self._numbers_of(rules.ALWAYS_PRINTED):
+        for number in self._ids_of(rules.ALWAYS_PRINTED):
             types[number] = TokenType.USER_DEFINED
         for text, kind in (("<|end|>", TokenType.USER_DEFINED), ("</s>", TokenType.NORMAL)):
-            if text in self.numbers and self.numbers[text] not in self.stop_tokens:
-                types[self.numbers[text]] = kind
+            if text in self.id_of and self.id_of[text] not in self.stop_tokens:
+                types[self.id_of[text]] = kind
         return types
 
     @cached_property
     def strips_after(self) -> frozenset[int]:
         """The tokens that swallow the white space after them."""
         added = (number for number, kind in enumerate(self.applied_types) if kind in ADDED and self.has_phi3_name)
-        return frozenset(added).difference(self._numbers_of(rules.PHI3_KEEPS_SPACE))
+        return frozenset(added).difference(self._ids_of(rules.PHI3_KEEPS_SPACE))
 
     def printed(self) -> list[bytes]:
         """Returns what each token adds to the text of an answer."""
@@ -133,7 +136,7 @@ class Vocabulary:
         return first + tokens + last
 
     def rebuilt(self) -> "GgufTokenizer":
-        """Raises Unsupported for a way of splitting that woq doesn't know."""
+        """Returns a tokenizer that splits text as llama.cpp would. Raises Unsupported for an unknown splitter."""
         backend = self._sentencepiece() if self.splitter in (SENTENCEPIECE, GEMMA4) else self._byte_level()
         added = [number for number, kind in enumerate(self.applied_types) if kind in ADDED]
         backend.add_tokens(list(map(self._added_token, added)))
@@ -148,12 +151,12 @@ class Vocabulary:
 
     @cached_property
     def _infill_ids(self) -> dict[str, int]:
-        """The fill-in-the-middle tokens that no key names."""
+        """The fill-in-the-middle tokens that llama.cpp finds by their text, because no key names them."""
         unnamed = {name: texts.split() for name, texts in rules.INFILL_TOKENS.items() if name not in self.ids}
-        return {name: found[0] for name, texts in unnamed.items() if (found := self._numbers_of(texts))}
+        return {name: found[0] for name, texts in unnamed.items() if (found := self._ids_of(texts))}
 
-    def _numbers_of(self, texts: Iterable[str]) -> list[int]:
-        return [self.numbers[text] for text in texts if text in self.numbers]
+    def _ids_of(self, texts: Iterable[str]) -> list[int]:
+        return [self.id_of[text] for text in texts if text in self.id_of]
 
     def _added_token(self, number: int) -> tokenizers.AddedToken:
         flags = {"lstrip": number in self.strips_before, "rstrip": number in self.strips_after, "normalized": False}
@@ -174,7 +177,8 @@ class Vocabulary:
         return backend
 
     def _sentencepiece(self) -> tokenizers.Tokenizer:
-        """Where llama.cpp reads no merges, it joins the pair whose token scores highest."""
+        """Builds a BPE whose merges follow the scores, since llama.cpp joins the pair whose token scores highest. Only
+        for Gemma 4 does it read a list of merges."""
         by_score = sorted(range(len(self.tokens)), key=lambda number: -self.scores[number])
         pieces = [self.tokens[number] for number in by_score]
         if self.splitter == GEMMA4:
@@ -189,9 +193,9 @@ class Vocabulary:
         return backend
 
     def _bpe(self, pairs: list[tuple[str, str]], **options: bool) -> tokenizers.Tokenizer:
-        numbers = self.numbers
-        merges = [(a, b) for a, b in pairs if a in numbers and b in numbers and a + b in numbers]
-        return tokenizers.Tokenizer(tokenizers.models.BPE(numbers, merges, **options))
+        id_of = self.id_of
+        merges = [(a, b) for a, b in pairs if a in id_of and b in id_of and a + b in id_of]
+        return tokenizers.Tokenizer(tokenizers.models.BPE(id_of, merges, **options))
 
 
 def _splitter(model: str | None, named: str | None) -> str:
@@ -204,7 +208,7 @@ def _splitter(model: str | None, named: str | None) -> str:
 
 @dataclass(frozen=True)
 class GgufTokenizer:
-    """The templates run in Jinja, whoever splits the text."""
+    """A GGUF's tokenizer. llama.cpp or `tokenizers` supplies `split` and `join`, and Jinja runs the templates."""
 
     vocabulary: Vocabulary
     split: Callable[[str, bool], list[int]]
