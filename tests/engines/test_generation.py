@@ -14,13 +14,12 @@ from hypothesis import strategies as st
 import woqtool
 from tests import families, oracles, tiny
 from woqtool.engines.choice import load_checkpoint_engine
-from woqtool.engines.interface import greedy_tokens
+from woqtool.engines.interface import Decoding, greedy_tokens
 from woqtool.engines.sampling import Sampling
 from woqtool.engines.scheduler import Scheduler, Sequence
 from woqtool.engines.torch.backend import TorchBackend
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.text_stream import TextStream
 
 PROMPT = "The ferry left at"
@@ -121,7 +120,7 @@ def test_the_chat_template_renders_as_in_transformers(llama, tmp_path):
         "{%- generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}\n{% endfor %}{{ 'é' | tojson }}"
     )
     ours, theirs = (
-        EmbeddedTokenizer.of(Checkpoint(woqtool.quantize(folder).path)),
+        Checkpoint(woqtool.quantize(folder).path).tokenizer(),
         transformers.AutoTokenizer.from_pretrained(folder),
     )
     for prompt, start in [(True, "It is"), (False, "It is"), (False, "<"), (False, "end"), (False, "A ")]:
@@ -258,7 +257,33 @@ def test_longrope_takes_the_long_factors_only_once_the_sequence_is_long(tmp_path
     for backend in (native, TorchBackend(other)):
         scheduler = Scheduler(backend)
         sequence = scheduler.add(Sequence(tokens[:192], sampling=Sampling(), max_new_tokens=16))
-        while scheduler.running:
+        while len(scheduler):
             scheduler.step()
         assert sequence.tokens == tokens
     assert greedy_tokens(other, [tokens[:192]], 16) == [tokens[192:]]
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_padded_batch_and_beam_search_write_transformers_tokens(llama, packed, beams):
+    engine = load_checkpoint_engine(Checkpoint(packed), RuntimeOptions(compute="fp32", engine="torch"))
+    oracle, prompts = oracles.dequantized_model(llama, packed), [[5, 6, 7, 8, 9], [11, 12]]
+    options = {"do_sample": False, "num_beams": beams}
+    expected = [oracle.generate(torch.tensor([x]), max_new_tokens=5, **options)[0, len(x) :].tolist() for x in prompts]
+    assert engine.generate(prompts, Decoding(5, lambda *_: False, options)) == expected
+
+
+def test_sequences_take_turns_on_a_model_that_keeps_its_own_state(tmp_path):
+    sizes = {"num_hidden_layers": 3, "lru_width": 96, "head_dim": 24, "pad_token_id": 0}
+    path = woqtool.quantize(tiny.save("recurrent_gemma", tmp_path / "model", **sizes)).path
+    engine = load_checkpoint_engine(Checkpoint(path), RuntimeOptions(compute="fp32", engine="torch"))
+    scheduler, sampling = Scheduler(TorchBackend(engine)), Sampling(1.0)
+    sequences = [
+        scheduler.add(Sequence(prompt, sampling=sampling, random=np.random.default_rng(0), max_new_tokens=6))
+        for prompt in ([5, 6, 7], [200, 100, 50])
+    ]
+    while len(scheduler):
+        scheduler.step()
+    for sequence in sequences:
+        random = np.random.default_rng(0)
+        logits = engine.logits(engine.hidden([sequence.tokens[:-1]], [6]))  # from one pass, without any cache
+        assert sequence.new_tokens == [sampling.choose(row, [], random) for row in logits]

@@ -6,7 +6,7 @@ from tests import oracles
 from tests.engines.native.test_cpu import TOKENS, native
 from woqtool.engines.native import cpu
 from woqtool.engines.sampling import Sampling
-from woqtool.engines.scheduler import Scheduler, Sequence
+from woqtool.engines.scheduler import Limits, Scheduler, Sequence
 
 
 @pytest.fixture(scope="module")
@@ -35,14 +35,18 @@ def test_sequences_join_and_leave_while_their_caches_grow(engine, oracle, monkey
     scheduler = Scheduler(engine)
     first, dropped = scheduler.add(writing(TOKENS[:4], 70)), scheduler.add(writing(TOKENS[9:20], 70))
     for _ in range(3):
-        assert scheduler.step() == []
+        scheduler.step()
+        assert scheduler.running == [first, dropped]
     small = first.cache.capacity
     scheduler.cancel(dropped)
     late, scored = scheduler.add(writing(TOKENS[30:50], 2)), scheduler.add(Sequence(TOKENS[:9], scored=3))
-    assert [scheduler.step(), scheduler.step()] == [[scored], [late]]
-    while scheduler.running:
+    for running in ([first, late], [first]):
         scheduler.step()
-    assert first.cache.capacity > small
+        assert scheduler.running == running
+    while scheduler.running:
+        large = first.cache.capacity
+        scheduler.step()
+    assert large > small
     assert first.new_tokens == greedy(oracle, TOKENS[:4], 70)
     assert late.new_tokens == greedy(oracle, TOKENS[30:50], 2)
     assert (len(dropped.new_tokens), dropped.cache) == (3, None)
@@ -54,7 +58,25 @@ def test_a_shared_start_is_kept_and_the_rest_truncated(engine, shared):
     scheduler, tokens = Scheduler(engine), TOKENS[:shared] + TOKENS[100:105]
     earlier = scheduler.add(Sequence(TOKENS[:40]))
     scheduler.step()
-    later, alone = scheduler.add(Sequence(tokens, 2), like=earlier), scheduler.add(Sequence(tokens, 2))
-    assert (later.cached, earlier.cached) == (shared, 40)
+    later, alone = scheduler.add(Sequence(tokens, 2, like=earlier)), scheduler.add(Sequence(tokens, 2))
     scheduler.step()
+    assert (later.reused, earlier.cached) == (shared, 40)
     np.testing.assert_array_equal(later.hidden, alone.hidden)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "room", "is_continuous", "written"),
+    [(2, [999], True, [2, 3, 1]), (2, [999], False, [2, 3, 0]), (3, [5, 8], True, [2, 3, 1]), (3, [], True, [2, 1, 0])],
+)
+def test_sequences_wait_in_order_until_they_fit(engine, oracle, sequences, room, is_continuous, written):
+    """Their KV caches take 5, 8 and 5 positions. One sequence runs even without room."""
+    scheduler = Scheduler(engine, Limits(sequences, sum(map(engine.cache_bytes, room)), is_continuous=is_continuous))
+    added = [scheduler.add(writing(TOKENS[:4], count)) for count in (2, 5, 2)]
+    for _ in range(3):
+        scheduler.step()
+    assert [len(sequence.new_tokens) for sequence in added] == written
+    while len(scheduler):
+        scheduler.step()
+    expected = greedy(oracle, TOKENS[:4], 5)
+    assert [sequence.new_tokens for sequence in added] == [expected[:2], expected, expected[:2]]
+    assert all(sequence.cache is None for sequence in added)

@@ -14,6 +14,7 @@ from woqtool.storage.checkpoint.format import RESOLVED_TOKENIZER
 from woqtool.storage.checkpoint.reader import Checkpoint
 
 if TYPE_CHECKING:
+    from woqtool.engines.torch.engine import TorchEngine
     from woqtool.sources.source import SourceModel
 
 
@@ -46,7 +47,7 @@ def open_native(checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime,
     return DeviceEngine(checkpoint, config, runtime, context)
 
 
-def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> Engine:
+def load_checkpoint_engine(checkpoint: Checkpoint, options: RuntimeOptions) -> "NativeEngine | TorchEngine":
     if config := native_config(checkpoint, options):
         require_context(options, config.context, str(checkpoint.path))
         return open_native(checkpoint, config, options.resolve(), options.context)

@@ -59,7 +59,6 @@ class Generator:
         checkpoint = Checkpoint(path)
         self._engine = load_checkpoint_engine(checkpoint, chosen)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
-        self._files = checkpoint.files()
         self._prefixes = PrefixCache(KEPT_PREFIXES)
         self._context = chosen.context or self._engine.max_context
 
@@ -159,7 +158,7 @@ class Generator:
 
     @cached_property
     def _chat(self) -> ChatFormat:
-        return ChatFormat(self._engine.tokenizer, self._files, self._engine.stop_tokens)
+        return ChatFormat(self._engine.tokenizer, self._engine.files, self._engine.stop_tokens)
 
     def _think_writer(self, prompt: _Encoded) -> ThinkWriter | None:
         """Returns one where the model's own marks of reasoning would be unreadable, or be left out of the text."""

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.sampling import Sampling
 from woqtool.tokenization.interface import Tokenizer, Tokens
-
-if TYPE_CHECKING:
-    from woqtool.engines.kv_cache import PrefixCache
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class Decoding:
     done: Callable[[int, Tokens], bool]
     sampling: Mapping[str, Any] = field(default_factory=lambda: Sampling().to_transformers())  # as in transformers
     seed: int = 0
-    prefixes: "PrefixCache | None" = None  # for an engine that can go on from an earlier call's KV cache
+    prefixes: PrefixCache | None = None  # for an engine that can go on from an earlier call's KV cache
 
     def random(self, place: int) -> np.random.Generator:
         """A prompt's own, so that its tokens don't depend on the rest of the batch."""
@@ -69,9 +67,12 @@ def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     return logits
 
 
-def score_logits(
-    logits: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-    """`Engine.score`, on the host. Overwrites `logits`."""
-    best = logits.argmax(axis=1)
-    return to_log_probabilities(logits)[rows, tokens], best[rows]
+class HostScoring:
+    """Implements `Engine.score` for an engine whose logits are in the host's memory."""
+
+    def score(
+        self: Any, hidden: NDArray[Any], rows: NDArray[np.intp], tokens: NDArray[np.intp]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        logits = self.logits(hidden)
+        best = logits.argmax(axis=1)
+        return to_log_probabilities(logits)[rows, tokens], best[rows]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,23 @@ class KvCache(Protocol):
     def capacity(self) -> int: ...
     def can_truncate(self, length: int) -> bool: ...
     def truncate(self, length: int) -> None: ...
+
+
+@dataclass
+class ExternalCache:
+    """Stands for a KV cache that another library holds, and that can be neither copied nor truncated."""
+
+    capacity: int
+    length: int = 0
+    is_long: bool = False
+    batch: Any = None  # the back end's batch that holds the real cache, if there is one
+    row: int = 0  # the sequence's row in that batch
+
+    def can_truncate(self, length: int) -> bool:
+        return False
+
+    def truncate(self, length: int) -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,3 @@ class PrefixCache:
 
         if new.cache.length >= LEAST_SHARED:
             self.prefixes = [*(old for old in self.prefixes if not is_covered(old)), new][-self._most :]
-
-    def drop_oldest(self) -> None:
-        del self.prefixes[0]

@@ -1,39 +1,44 @@
-"""Runs any number of sequences through a decoder, in steps. They may join and leave between any two."""
+"""The generation loop: runs any number of sequences through a back end in steps, and decides which of them may run."""
 
+import math
 import sys
-from collections.abc import Callable
+from collections import abc, deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.engines.kv_cache import KvCache, Prefix, PrefixCache, Sharing
-from woqtool.engines.sampling import Sampling
+from woqtool.engines.interface import Decoding
+from woqtool.engines.kv_cache import ExternalCache, KvCache, Prefix, PrefixCache, Sharing
+from woqtool.engines.sampling import Sampling, sampling_defaults
 from woqtool.tokenization.interface import Tokens
 
-# A template may write the opening of an answer otherwise once that is history. No opening has more tokens than this.
+# A chat template may write the opening of an answer differently once the answer is history. No opening is longer.
 OPENING_TOKENS = 16
 
-Segment = tuple[KvCache, Tokens, int]  # a cache, its new tokens, and how many of the last give outputs
+Segment = tuple[KvCache, Tokens, int]  # a cache, the tokens to add to it, and how many of the last tokens give outputs
 
 
 @dataclass(eq=False)
 class Sequence:
-    """One that is scored ends after one step, with its `hidden`. One that has a `sampling` gains a token in each."""
+    """With `sampling`, a sequence gains a token in each step. Without, it is scored: one step fills in `hidden`."""
 
     tokens: list[int]
-    scored: int = 1  # how many of its last positions give outputs
-    cache: KvCache | None = None  # of a start of `tokens`
-    hidden: NDArray[np.float32] = field(init=False, repr=False)
+    scored: int = 1  # the number of last positions that give outputs
+    like: "Sequence | None" = None  # a scored sequence whose KV cache spares computing the prefix that both have
     sampling: Sampling | None = None
     random: Any = None
     max_new_tokens: int = 0
-    done: Callable[[Tokens], bool] = lambda _: False
-    new_tokens: list[int] = field(default_factory=list)
-    # For one that samples: it is given the head's input at each position of the prompt but the last, in order.
-    on_prompt: Callable[[NDArray[np.float32]], None] | None = None
+    done: Callable[[Tokens], bool] = lambda _: False  # Given the new tokens, it says whether to stop early.
+    scores_prompt: bool = False  # whether to call `on_prompt`
     sharing: Sharing = field(default_factory=Sharing)
+    new_tokens: list[int] = field(default_factory=list)
+    cache: KvCache | None = None  # It holds a prefix of `tokens`.
+    reused: int = 0  # the number of positions that were copied from another sequence's KV cache
+    hidden: NDArray[np.float32] = field(init=False, repr=False)
 
     @property
     def cached(self) -> int:
@@ -45,142 +50,257 @@ class Sequence:
 
     @property
     def longest(self) -> int:
-        """The most positions that its cache can come to hold. The last new token is never fed back."""
+        """Returns the most positions that the KV cache can come to hold. The last new token is never fed back."""
         return len(self.tokens) + max(self.max_new_tokens - len(self.new_tokens) - 1, 0)
 
     @property
     def takes_likeliest(self) -> bool:
-        """Then `choose` need not be asked."""
+        """Whether a back end may take the argmax of the logits instead of calling `choose`."""
         return self.sampling is not None and self.sampling.is_greedy
+
+    def on_admitted(self) -> None:
+        """Is called when the sequence starts to run."""
+
+    def on_prompt(self, hidden: NDArray[np.float32]) -> None:
+        """Is given the head's input at each position of the prompt but the last, in order."""
 
     def choose(self, logits: NDArray[np.float32]) -> int:
         assert self.sampling is not None
         return self.sampling.choose(logits, self.tokens, self.random)
 
+    def append(self, token: int) -> bool:
+        """Adds a new token, and returns whether the sequence ends with it."""
+        self.tokens.append(token)
+        self.new_tokens.append(token)
+        return self.done(self.new_tokens) or len(self.new_tokens) >= self.max_new_tokens
 
-class Backend(Protocol):
-    can_rewind: bool  # whether a cache can always be truncated
+
+class Backend:
+    """A model as the scheduler runs it. The defaults suit a model whose KV caches are inside another library."""
+
+    keeps_prefixes = False  # whether KV caches may be kept for later sequences to copy
+    can_rewind = False  # whether a KV cache can always be truncated
+    short_context: float = math.inf  # the longest sequence that uses LongRoPE's short factors
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this length uses LongRoPE's long factors."""
+        return length > self.short_context
+
+    def cache_bytes(self, capacity: int) -> int:
+        return 0
 
     def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
-        """With room for at least `needed` positions, and a copy of `start`."""
+        """Returns a copy of `start`, or an empty KV cache, with room for between `needed` and `longest` positions."""
+        return ExternalCache(longest)
 
     def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
-        """The head's input at each position that gives outputs."""
+        """Feeds the segments, and returns the head's input at each position that gives outputs."""
+        raise NotImplementedError
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
-        """One for each segment that gives an output, whose `sequences` these are."""
+        """Feeds the segments, and returns the next token of each of `sequences`, whose segments give one output."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int = sys.maxsize  # the most that run at once
+    kv_bytes: int = sys.maxsize  # for the KV caches of running sequences and kept prefixes together
+    step_tokens: int = sys.maxsize  # the most tokens in one step, so that a long prefill doesn't stall decoding
+    is_continuous: bool = True  # whether a sequence may join a running batch, or must wait until all of it has ended
+
+
+UNLIMITED = Limits()
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, prefixes: PrefixCache | None = None) -> None:
-        """Sequences that sample start from the `prefixes`, and leave their caches there."""
-        self._backend, self._prefixes = backend, prefixes
+    """Only one thread may use a scheduler, except that any thread may call `add`."""
+
+    def __init__(self, backend: Backend, limits: Limits = UNLIMITED, prefixes: PrefixCache | None = None) -> None:
+        """Sequences start from `prefixes` and leave their KV caches there, if the back end keeps prefixes."""
+        self._backend, self._limits = backend, limits
+        self._prefixes = prefixes if backend.keeps_prefixes else None
+        self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
-    def add(self, sequence: Sequence, like: Sequence | None = None) -> Sequence:
-        """What it has in common with `like`, which has been run, is not computed again if that cache can go back."""
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    @property
+    def kv_bytes(self) -> int:
+        """Returns the memory that is reserved for running sequences or held by kept prefixes."""
+        kept = [prefix.cache.capacity for prefix in self._prefixes.prefixes] if self._prefixes else []
+        return sum(map(self._backend.cache_bytes, kept)) + sum(map(self._reserved, self.running))
+
+    def add(self, sequence: Sequence) -> Sequence:
+        self.waiting.append(sequence)
+        return sequence
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Does nothing if the sequence has already ended."""
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        elif sequence in self.running:
+            self._finish(sequence)
+
+    def abort(self) -> list[Sequence]:
+        """Drops every KV cache, which a failed step may have damaged. Returns the sequences that were running."""
+        aborted, self.running = self.running, []
+        for sequence in aborted:
+            sequence.cache = None
+        if self._prefixes:
+            self._prefixes.prefixes.clear()
+        return aborted
+
+    def step(self) -> None:
+        """Admits what fits, then feeds each running sequence tokens that its KV cache lacks."""
+        self._admit()
+        self._restart_outgrown()
+        scoring = [sequence for sequence in self.running if sequence.sampling is None]
+        self.running = [sequence for sequence in self.running if sequence.sampling is not None]
+        ends = self._plan()
+        self._score(scoring, ends)
+        self._decode(ends)
+        self._evict_prefixes()
+
+    def _admit(self) -> None:
+        """Starts sequences in order, once the step has room for a prompt: by then its prefix may be in a KV cache."""
+        limits = self._limits
+        if not self.waiting or (self.running and not limits.is_continuous):
+            return
+        room = limits.kv_bytes - sum(map(self._reserved, self.running))
+        unread = sum(sequence.pending for sequence in self.running if not sequence.new_tokens)
+        while self.waiting and len(self.running) < limits.sequences and unread < limits.step_tokens:
+            if self.running and self._reserved(self.waiting[0]) > room:
+                return
+            self.running.append(sequence := self.waiting.popleft())
+            self._reuse_prefix(sequence, room)
+            self._evict_prefixes()
+            sequence.on_admitted()
+            room -= self._reserved(sequence)
+            unread += sequence.pending
+
+    def _reserved(self, sequence: Sequence) -> int:
+        """Returns the most bytes that the KV cache can come to take. A copy of a longer cache exceeds `longest`."""
+        return self._backend.cache_bytes(max(sequence.longest, sequence.cache.capacity if sequence.cache else 0))
+
+    def _reuse_prefix(self, sequence: Sequence, room: int) -> None:
+        """Starts the sequence from a copy of the KV cache that spares the most work, if that fits in `room` bytes."""
         most, is_long = len(sequence.tokens) - sequence.scored, self._backend.is_long(len(sequence.tokens))
 
         def reusable(prefix: Prefix) -> int:
             return prefix.reusable(sequence.tokens, most, is_long, sequence.sharing)
 
-        prefix = Prefix(like.tokens, like.cache) if like and like.cache else None
-        if self._prefixes is not None and sequence.on_prompt is None:
+        prefix = None
+        if sequence.like and sequence.like.cache:
+            prefix = Prefix(sequence.like.tokens, sequence.like.cache)
+        elif self._prefixes and not sequence.scores_prompt:
             busy = (Prefix(other.tokens, other.cache, other.sharing) for other in self.running if other.cache)
-            prefix = prefix or self._prefixes.nearest(reusable, busy)
-        if prefix and (shared := reusable(prefix)):
+            prefix = self._prefixes.nearest(reusable, busy)
+        if prefix and (shared := reusable(prefix)) and self._backend.cache_bytes(prefix.cache.length) <= room:
             needed = max(len(sequence.tokens), prefix.cache.length)
             sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), prefix.cache)
             sequence.cache.truncate(shared)
-        self.running.append(sequence)
-        return sequence
-
-    def cancel(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self._keep(sequence)
-        sequence.cache = None
-
-    def step(self, budget: int = sys.maxsize) -> list[Sequence]:
-        """Feeds each sequence tokens that its cache lacks. Returns those that have ended, with their caches.
-
-        Prompts share a `budget` of tokens, in the order of their coming, so that none holds up those that write.
-        """
-        self._restart_outgrown()
-        scoring = [sequence for sequence in self.running if sequence.sampling is None]
-        ends = self._plan([sequence for sequence in self.running if sequence.sampling is not None], budget)
-        self._score(scoring, {sequence: end for sequence, end in ends.items() if sequence.on_prompt})
-        writing = [sequence for sequence, end in ends.items() if end == len(sequence.tokens)]
-        segments = [
-            self._segment(sequence, end, wanted=int(end == len(sequence.tokens)))
-            for sequence, end in ends.items()
-            if end > sequence.cached
-        ]
-        tokens = self._backend.next_tokens(segments, writing) if segments else []
-        ended = list(scoring)
-        for sequence, token in zip(writing, tokens, strict=True):
-            sequence.tokens.append(token)
-            sequence.new_tokens.append(token)
-            if sequence.done(sequence.new_tokens) or len(sequence.new_tokens) == sequence.max_new_tokens:
-                ended.append(sequence)
-        for sequence in ends:
-            if sequence in ended:
-                self._keep(sequence)
-            elif sequence.cached == self._pause(sequence):
-                self._keep(sequence, as_copy=True)
-        self.running = [sequence for sequence in self.running if sequence not in ended]
-        return ended
+            sequence.reused = shared
 
     def _restart_outgrown(self) -> None:
         """Has a sequence read again with LongRoPE's long factors once it passes the short context."""
         for sequence in self.running:
             if sequence.cache and sequence.cache.is_long != self._backend.is_long(len(sequence.tokens)):
-                sequence.cache, sequence.on_prompt = None, None
+                sequence.cache, sequence.scores_prompt = None, False
 
-    def _plan(self, sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
-        """Returns the position up to which this step reads each sequence."""
-        ends = {
-            sequence: len(sequence.tokens) for sequence in sequences if sequence.new_tokens and sequence.pending == 1
-        }
-        budget = max(budget - len(ends), budget // 2)
-        for sequence in sequences:
+    def _plan(self) -> dict[Sequence, int]:
+        """Returns the position up to which this step reads each sequence.
+
+        Every sequence that is decoding gets its token. Prompts share the rest of the step, or half of it, in order.
+        """
+        decoding = [sequence for sequence in self.running if sequence.new_tokens and sequence.pending == 1]
+        ends = {sequence: len(sequence.tokens) for sequence in decoding}
+        budget = max(self._limits.step_tokens - len(ends), self._limits.step_tokens // 2)
+        for sequence in self.running:
             if sequence not in ends and budget > 0:
                 pause = self._pause(sequence)
-                ends[sequence] = min(
-                    pause if pause > sequence.cached else len(sequence.tokens), sequence.cached + budget
-                )
+                goal = pause if pause > sequence.cached else len(sequence.tokens)
+                ends[sequence] = min(goal, sequence.cached + budget)
                 budget -= ends[sequence] - sequence.cached
         return ends
 
     def _pause(self, sequence: Sequence) -> int:
-        """Where a cache that can't go back is copied for the conversation's next turn, or -1."""
-        if self._prefixes is None or self._backend.can_rewind or sequence.new_tokens or sequence.on_prompt:
+        """Returns where a KV cache that can't be truncated is copied for the conversation's next turn, or -1."""
+        if not self._prefixes or self._backend.can_rewind or sequence.new_tokens or sequence.scores_prompt:
             return -1
         return len(sequence.tokens) - OPENING_TOKENS
 
-    def _score(self, scoring: list[Sequence], watched: dict[Sequence, int]) -> None:
+    def _score(self, scoring: list[Sequence], ends: dict[Sequence, int]) -> None:
+        """Computes the head's input for the scored sequences, and for the prompts that are to be scored."""
         segments = {sequence: self._segment(sequence, len(sequence.tokens), sequence.scored) for sequence in scoring}
-        for sequence, planned in watched.items():
-            if (end := min(planned, len(sequence.tokens) - 1)) > sequence.cached:
+        for sequence, planned in ends.items():
+            if sequence.scores_prompt and (end := min(planned, len(sequence.tokens) - 1)) > sequence.cached:
                 segments[sequence] = self._segment(sequence, end, end - sequence.cached)
         if segments:
             hidden = self._backend.forward(list(segments.values()))
-            ends = np.cumsum([wanted for _, _, wanted in segments.values()])
-            for sequence, rows in zip(segments, np.split(hidden, ends[:-1]), strict=True):
-                if sequence.on_prompt:
+            bounds = np.cumsum([wanted for _, _, wanted in segments.values()])
+            for sequence, rows in zip(segments, np.split(hidden, bounds[:-1]), strict=True):
+                if sequence.scores_prompt:
                     sequence.on_prompt(rows)
                 else:
                     sequence.hidden = rows
 
-    def _keep(self, sequence: Sequence, as_copy: bool = False) -> None:
-        if self._prefixes is not None and (cache := sequence.cache) is not None:
-            cache = self._backend.new_cache(cache.length, cache.length, cache) if as_copy else cache
-            self._prefixes.keep(Prefix(list(sequence.tokens), cache, sequence.sharing))
+    def _decode(self, ends: dict[Sequence, int]) -> None:
+        """Feeds each sequence up to its planned end. A sequence that has then been read whole gains a token."""
+        whole = [sequence for sequence, end in ends.items() if end == len(sequence.tokens)]
+        segments = [
+            self._segment(sequence, end, wanted=int(end == len(sequence.tokens)))
+            for sequence, end in ends.items()
+            if end > sequence.cached
+        ]
+        tokens = dict(zip(whole, self._backend.next_tokens(segments, whole) if segments else [], strict=True))
+        for sequence in ends:
+            if sequence in tokens and sequence.append(tokens[sequence]):
+                self._finish(sequence)
+            elif sequence.cache and sequence.cached == self._pause(sequence):
+                self._keep(sequence, self._backend.new_cache(sequence.cached, sequence.cached, sequence.cache))
 
     def _segment(self, sequence: Sequence, end: int, wanted: int) -> Segment:
+        """Returns the segment that reads the sequence up to `end`, after growing its KV cache if that is too small."""
         if sequence.cache is None or sequence.cache.capacity < len(sequence.tokens):
             sequence.cache = self._backend.new_cache(len(sequence.tokens), sequence.longest, sequence.cache)
             sequence.cache.is_long = self._backend.is_long(len(sequence.tokens))
         return sequence.cache, sequence.tokens[sequence.cache.length : end], wanted
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._keep(sequence, sequence.cache)
+        sequence.cache = None
+
+    def _keep(self, sequence: Sequence, cache: KvCache | None) -> None:
+        if self._prefixes and cache:
+            self._prefixes.keep(Prefix(list(sequence.tokens), cache, sequence.sharing))
+
+    def _evict_prefixes(self) -> None:
+        while self._prefixes and self._prefixes.prefixes and self.kv_bytes > self._limits.kv_bytes:
+            del self._prefixes.prefixes[0]
+
+
+def generate(
+    backend: Backend,
+    prompts: abc.Sequence[Tokens],
+    decoding: Decoding,
+    generation_config: Mapping[str, Any],
+    limits: Limits = UNLIMITED,
+) -> list[list[int]]:
+    """Implements `Engine.generate` for every local engine. `generation_config` fills in what `decoding` leaves out."""
+    sampling = Sampling.from_transformers(decoding.sampling, sampling_defaults(generation_config))
+    scheduler, outputs = Scheduler(backend, limits, decoding.prefixes), []
+    for place, prompt in enumerate(prompts):
+        sequence = Sequence(
+            list(prompt),
+            sampling=sampling,
+            random=decoding.random(place),
+            max_new_tokens=decoding.max_new_tokens,
+            done=partial(decoding.done, place),
+        )
+        outputs.append(scheduler.add(sequence).new_tokens)
+    while len(scheduler):
+        scheduler.step()
+    return outputs

@@ -21,8 +21,7 @@ from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
 from woqtool.server.batcher import Batcher
 from woqtool.server.choice import Choice, Delta
-from woqtool.server.errors import ApiError, internal
-from woqtool.server.metrics import Metrics
+from woqtool.server.errors import ApiError, busy, internal
 from woqtool.server.model import ServedModel
 from woqtool.server.replies import ChatReply, CompletionReply, Reply
 from woqtool.server.schema import ChatRequest, CompletionRequest, Request, parse_body
@@ -39,7 +38,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: str | None) -> ASGIApp:
+def make_app(model: ServedModel, batcher: Batcher, api_key: str | None) -> ASGIApp:
     app = fastapi.FastAPI(openapi_url=None)
     card = {"id": model.names[0], "object": "model", "created": int(time.time()), "owned_by": "woq"}
     card["max_model_len"] = model.context
@@ -55,11 +54,12 @@ def make_app(model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: st
 
     @app.get("/health")
     async def health() -> Response:
-        return _json({"status": "ok"}) if batcher.is_alive else _json({"status": "failed"}, 503)
+        return _json({"status": "ok"}) if batcher.is_alive() else _json({"status": "failed"}, 503)
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        return Response(prometheus_client.generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
+        text = prometheus_client.generate_latest(model.metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     @app.get("/v1/models")
     async def models(request: fastapi.Request) -> Response:
@@ -72,7 +72,7 @@ def make_app(model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: st
         model.require_name(name)
         return _json(card)
 
-    completions = Completions(model, batcher, metrics, api_key)
+    completions = Completions(model, batcher, api_key)
     for path in COMPLETIONS:
         app.router.add_route(path, completions, ["POST"])  # type: ignore[arg-type]
     return app if api_key is None else _open_to_pages(app)
@@ -93,8 +93,8 @@ def _open_to_pages(app: ASGIApp) -> ASGIApp:
 class Completions:
     """An ASGI application of its own: it must hear that a client has left, whether or not it is sending."""
 
-    def __init__(self, model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: str | None) -> None:
-        self._model, self._batcher, self._metrics, self._api_key = model, batcher, metrics, api_key
+    def __init__(self, model: ServedModel, batcher: Batcher, api_key: str | None) -> None:
+        self._model, self._batcher, self._api_key = model, batcher, api_key
         self._open = 0  # requests, from their first byte to their last
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,12 +110,12 @@ class Completions:
             await _error_response(refusal)(scope, receive, send)
         finally:
             self._open -= 1
-        self._metrics.requests.labels(status).inc()
+        self._model.metrics.requests.labels(status).inc()
 
     async def _answer(self, http: fastapi.Request, send: Send) -> int:
         _authorize(http, self._api_key)
         if self._open > 2 * self._batcher.capacity:  # their bodies would otherwise have no bound
-            raise ApiError("Too many requests are open. Try again shortly.", status=429, code="rate_limit_exceeded")
+            raise busy("Too many requests are open.")
         body = await _read_body(http)
         events: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()

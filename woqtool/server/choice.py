@@ -20,7 +20,6 @@ from woqtool.server.constraints import Constraint
 from woqtool.server.errors import ApiError, internal
 from woqtool.server.model import ServedModel
 from woqtool.server.schema import Request
-from woqtool.tokenization.interface import Tokens
 from woqtool.tokenization.text_stream import TextStream
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -75,24 +74,20 @@ class Choice(Sequence):
             sampling=replace(sampling, top_k=max(sampling.top_k or 0, 0)),
             random=np.random.default_rng([seed, index % request.n]),
             max_new_tokens=max(task.max_tokens, 1),
-            done=self._take,
+            scores_prompt=task.echo is not None and task.top_count is not None,
             sharing=task.sharing,
         )
-        self._model, self._request, self.task, self._index, self._send = model, request, task, index, send
+        self._model, self._request, self.task, self._index, self.send = model, request, task, index, send
         self._constraint = task.constraint.copy() if task.constraint else None
         self._reader = task.new_reader()
         self._strict = self._reader if isinstance(self._reader, StrictCallReader) else None
         marked = type(self._reader) is not PlainReader
         self._stream = TextStream(model.engine.tokenizer, task.prompt, request.stop, special=marked)
         self._counts: Counter[int] = Counter()
-        self._scored: list[Scored] = []
-        if task.echo is not None and task.top_count is not None:
-            self._scored, self.on_prompt = [Scored(task.prompt[0])], self._score_prompt
+        self._scored = [Scored(task.prompt[0])] if self.scores_prompt else []
         self._calls = 0
         self._error: ApiError | None = None
-        self.created = time.monotonic()
-        self.reused = 0  # of the prompt's tokens
-        self.is_abandoned = False
+        self._created = time.monotonic()
 
     @property
     def takes_likeliest(self) -> bool:
@@ -118,14 +113,11 @@ class Choice(Sequence):
             self._score(own, chosen)
         return chosen
 
-    def fail(self, error: ApiError) -> None:
-        self._send(error)
+    def on_admitted(self) -> None:
+        self._model.metrics.prompt_tokens.inc(len(self.tokens))
+        self._model.metrics.cached_tokens.inc(self.reused)
 
-    def release(self) -> None:
-        """Breaks the reference cycle, so that the KV cache is freed at once."""
-        self.cache, self.on_prompt, self.done = None, None, bool
-
-    def _score_prompt(self, hidden: NDArray[np.float32]) -> None:
+    def on_prompt(self, hidden: NDArray[np.float32]) -> None:
         engine = self._model.engine
         for rows in logit_chunks(len(hidden), engine.vocabulary):
             for logprobs in to_log_probabilities(engine.logits(hidden[rows])):
@@ -139,11 +131,15 @@ class Choice(Sequence):
         ranked = sorted(((other, max(float(logprobs[other]), IMPOSSIBLE)) for other in top), key=lambda x: -x[1])
         self._scored.append(Scored(token, max(float(logprobs[token]), IMPOSSIBLE), ranked))
 
-    def _take(self, tokens: Tokens) -> bool:
+    def append(self, token: int) -> bool:
+        is_full = super().append(token)
+        task, count = self.task, len(self.new_tokens)
+        self._model.metrics.generated_tokens.inc()
+        if count == 1:
+            self._model.metrics.first_token.observe(time.monotonic() - self._created)
         if self._error:
-            self.fail(self._error)
+            self.send(self._error)
             return True
-        task, token = self.task, tokens[-1]
         is_eos = token in self._model.engine.stop_tokens and not self._request.ignore_eos
         has_ended = is_eos or self._model.chat.special.get(token) in self._request.stop
         is_text = task.max_tokens and not has_ended and self._model.chat.is_shown(token)
@@ -153,7 +149,7 @@ class Choice(Sequence):
             self._strict.accept(token)
         if is_eos:
             self.sharing = replace(self.sharing, answer_end=len(self.tokens))
-        if is_last := has_ended or len(tokens) == self.max_new_tokens:
+        if is_last := has_ended or is_full:
             text += self._stream.finish()
             has_ended |= self._stream.stopped
             if not is_eos:
@@ -162,10 +158,10 @@ class Choice(Sequence):
         if task.one_call and parts.calls:
             parts.calls, has_ended, is_last = parts.calls[:1], True, True
         self._calls += len(parts.calls)
-        if task.echo and len(tokens) == 1:
+        if task.echo and count == 1:
             parts.content = task.echo + parts.content
         reason = "length" if not (has_ended and task.max_tokens) else "tool_calls" if self._calls else "stop"
-        written = min(len(tokens), task.max_tokens)
-        self._send(Delta(self._index, parts, self._scored, written, reason if is_last else None))
+        written = min(count, task.max_tokens)
+        self.send(Delta(self._index, parts, self._scored, written, reason if is_last else None))
         self._scored = []
         return is_last

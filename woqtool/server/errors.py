@@ -22,6 +22,10 @@ def unsupported(param: str, message: str) -> ApiError:
     return ApiError(message, param, code="unsupported_parameter")
 
 
+def busy(cause: str) -> ApiError:
+    return ApiError(f"{cause} Try again shortly.", status=429, code="rate_limit_exceeded")
+
+
 def internal(error: BaseException) -> ApiError:
     """Another library's message may quote a prompt, so it gives only its type."""
     cause = str(error) if isinstance(error, InputError) else f"The server failed with {type(error).__name__}."

@@ -1,8 +1,6 @@
 """The model that is served, with its limits."""
 
-import sys
 from dataclasses import replace
-from typing import Any, cast
 
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
@@ -12,9 +10,11 @@ from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.native.sycl import DeviceEngine
 from woqtool.engines.readers import TemplateReader
 from woqtool.engines.sampling import Sampling
+from woqtool.engines.scheduler import Backend, Limits
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.errors import ApiError
+from woqtool.server.metrics import Metrics
 from woqtool.server.settings import DEFAULT_CONTEXT, KV_MEMORY_SHARE, ServerSettings
 from woqtool.server.vocabulary import Vocabulary
 from woqtool.storage.checkpoint import format as fmt
@@ -29,6 +29,7 @@ class ServedModel:
         checkpoint.verify()
         self.engine = engine = load_checkpoint_engine(checkpoint, options)
         self.vocabulary = Vocabulary(engine)
+        self.metrics = Metrics()
         self.digest = checkpoint.digest
         usual_names = [checkpoint.source_name, str(checkpoint.path), checkpoint.path.name, checkpoint.path.stem]
         self.names = [settings.served_name] if settings.served_name else usual_names
@@ -36,30 +37,31 @@ class ServedModel:
         generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
         own = Sampling.of_model(generation_config)
         self.sampling = own if own.temperature else replace(own, temperature=1.0)  # OpenAI's default
-        self.chat = ChatFormat(engine.tokenizer, checkpoint.files(), engine.stop_tokens)
+        self.chat = ChatFormat(engine.tokenizer, engine.files, engine.stop_tokens)
         if template := self.chat.replies.for_request(has_tools=True):
             TemplateReader(template, "", [])  # This imports the parser and checks the template, before any request.
 
         self.context = options.context or min(engine.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-        self.max_sequences, self.step_tokens, self.keeps_prefixes = settings.max_sequences, STEP_TOKENS, True
-        self.backend: Any = engine
+        self.backend: Backend
         if isinstance(engine, DeviceEngine):
             notice("On a SYCL device, requests take turns and no prefix is kept.")
-            self.context, self.max_sequences, self.keeps_prefixes = engine.planned_context, 1, False
-        elif not isinstance(engine, NativeEngine):
+            self.backend, self.context = engine, engine.planned_context
+            self.limits = Limits(1, engine.cache_bytes(self.context), STEP_TOKENS)
+        elif isinstance(engine, NativeEngine):
+            self.backend = engine
+            self.limits = Limits(settings.max_sequences, self._kv_memory(settings.kv_memory), STEP_TOKENS)
+        else:
             from woqtool.engines.torch.backend import TorchBackend
 
-            self.backend, self.step_tokens, self.keeps_prefixes = TorchBackend(cast(Any, engine)), sys.maxsize, False
-        self.kv_memory = self._kv_memory(settings.kv_memory, on_host=not isinstance(engine, DeviceEngine))
+            self.backend = TorchBackend(engine)
+            self.limits = Limits(settings.max_sequences, self._kv_memory(settings.kv_memory))
 
     def require_name(self, name: str) -> None:
         if name not in self.names:
             raise ApiError(f"This server has only the model {self.names[0]}.", "model", 404, "model_not_found")
 
-    def _kv_memory(self, asked: int | None, on_host: bool) -> int:
+    def _kv_memory(self, asked: int | None) -> int:
         one = self.backend.cache_bytes(self.context)
-        if not on_host:
-            return one
         if asked:
             require_memory(asked, "--kv-memory", "Lower it.")
         limit = asked or int(KV_MEMORY_SHARE * available_memory())

@@ -13,7 +13,6 @@ from woqtool.base.text import counted, describe_runtime, human_bytes
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.app import make_app
 from woqtool.server.batcher import Batcher
-from woqtool.server.metrics import Metrics
 from woqtool.server.model import ServedModel
 from woqtool.server.settings import BODY_SECONDS, ServerSettings
 from woqtool.storage.checkpoint.reader import Checkpoint
@@ -27,9 +26,10 @@ def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: Runtim
         host, port = listener.getsockname()[:2]
         if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
             notice(f"Anyone who can reach port {port} can use this model. Set WOQ_API_KEY, or leave out --host.")
-        model, metrics = ServedModel(checkpoint, settings, options), Metrics()
-        batcher = Batcher(model, settings.max_queue, metrics)
-        app = make_app(model, batcher, metrics, settings.api_key)
+        model = ServedModel(checkpoint, settings, options)
+        batcher = Batcher(model, settings.max_queue)
+        batcher.start()
+        app = make_app(model, batcher, settings.api_key)
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", ws="none"))
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it has drained
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -39,7 +39,8 @@ def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: Runtim
         address = f"[{host}]" if ":" in host else host
         status(
             f"{describe_runtime(model.engine.runtime)}; a context of {model.context:,}, "
-            f"{counted(model.max_sequences, 'sequence')} at once, and up to {human_bytes(model.kv_memory)} of KV cache"
+            f"{counted(model.limits.sequences, 'sequence')} at once, and up to "
+            f"{human_bytes(model.limits.kv_bytes)} of KV cache"
         )
         status(f"Serving {model.names[0]} at http://{address}:{port}/v1")
         try:

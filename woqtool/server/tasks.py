@@ -92,7 +92,7 @@ def _chat_task(model: ServedModel, request: ChatRequest) -> Task:
     prompt = model.chat.prompt(conversation, model.context)
     _require_known(model, prompt.tokens, "messages")
     max_tokens = _room(model, prompt.tokens, request.max_tokens or request.max_completion_tokens)
-    ends = model.chat.message_ends(conversation, prompt) if model.keeps_prefixes else []
+    ends = model.chat.message_ends(conversation, prompt) if model.backend.keeps_prefixes else []
     last = conversation.messages[-1]
     opens_answer = last["role"] != "assistant" and bool(last["content"].strip()) and not conversation.goes_on
     sharing = _sharing(request, [*ends, len(prompt.tokens)], opens_answer)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections import abc
 from contextlib import suppress
 from functools import partial
 from importlib import util
@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError, MachineError, WoqError
 from woqtool.base.files import file_digest
-from woqtool.engines.interface import Decoding, score_logits
+from woqtool.engines.interface import Decoding, HostScoring
 from woqtool.engines.outside import RUNTIME_KEYS, OutsideEngine, spans
-from woqtool.engines.sampling import Sampling
+from woqtool.engines.scheduler import Backend, Limits, Segment, Sequence, generate
 from woqtool.runtime.versions import require_llama_cpp
 from woqtool.storage.gguf.reader import GgufFile
 from woqtool.storage.gguf.vocabulary import GgufTokenizer, Vocabulary
@@ -39,7 +39,7 @@ def library_signature() -> list[str]:
     return [version, *map(file_digest, sorted(libraries))]
 
 
-class LlamaCppEngine(OutsideEngine):
+class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
     def __init__(self, file: GgufFile, threads: int, vocabulary_only: bool = False) -> None:
         bindings = require_llama_cpp()
         self._file, self.label = file, file.label
@@ -67,20 +67,13 @@ class LlamaCppEngine(OutsideEngine):
         parts = [self.call("logits", list(tokens[: rows.stop]), len(rows)) for tokens, rows in spans(hidden)]
         return np.concatenate(parts)
 
-    def score(
-        self, hidden: NDArray[Any], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-        return score_logits(self.logits(hidden), rows, tokens)
+    def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
+        require_known(max(map(max, prompts)), self.vocabulary, self.label)
+        return generate(self, prompts, decoding, {}, Limits(sequences=1))  # The child process has one KV cache.
 
-    def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
-        sampling, outputs = Sampling.from_transformers(decoding.sampling, {}), []
-        for place, prompt in enumerate(prompts):
-            require_known(max(prompt), self.vocabulary, self.label)
-            random, new = decoding.random(place), list[int]()
-            while len(new) < decoding.max_new_tokens and not (new and decoding.done(place, new)):
-                new.append(sampling.choose(self.call("logits", [*prompt, *new], 1)[0], {*prompt, *new}, random))
-            outputs.append(new)
-        return outputs
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
+        """Sends each sequence whole, since the child process finds for itself how much of it is in the KV cache."""
+        return [sequence.choose(self.call("logits", sequence.tokens, 1)[0]) for sequence in sequences]
 
     def call(self, method: str, *arguments: Any) -> Any:
         """A method of the child's model."""

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, abc
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from woqtool import _native
 from woqtool.base.errors import DamagedFileError, first_line
 from woqtool.base.progress import progress
-from woqtool.engines.interface import Decoding, score_logits
+from woqtool.engines.interface import Decoding, HostScoring
 from woqtool.engines.kv_cache import KvCache
 from woqtool.engines.native.loader import Loader
-from woqtool.engines.sampling import Sampling, sampling_defaults
-from woqtool.engines.scheduler import Scheduler, Segment, Sequence
+from woqtool.engines.scheduler import UNLIMITED, Backend, Limits, Scheduler, Segment, Sequence, generate
 from woqtool.families.config_keys import language_model
 from woqtool.families.specs import AttentionSpec, DecoderConfig
 from woqtool.runtime.hardware import require_memory
@@ -24,13 +23,16 @@ from woqtool.runtime.options import Runtime
 from woqtool.runtime.versions import versions
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.interface import Tokenizer, Tokens, require_known, stop_tokens
 
 CHECKED_CACHE_BYTES = 100_000_000  # asking the system about its memory costs more than a smaller cache does
 SPARE_POSITIONS = 256  # in a new KV cache, or half as many again as it needs if that is more
 
 
-class NativeEngine:
+class NativeEngine(Backend, HostScoring):
+    keeps_prefixes = True
+
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime) -> None:
         self.label = str(checkpoint.path)
         self.max_context: int | None = config.context
@@ -39,8 +41,11 @@ class NativeEngine:
         self._checkpoint = checkpoint
         self._is_recurrent = any(not isinstance(layer.mixer, AttentionSpec) for layer in config.layers)
         self.can_rewind = all(isinstance(x.mixer, AttentionSpec) and not x.mixer.window for x in config.layers)
-        self._short_limit = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
-        self.tokenizer: Tokenizer = checkpoint.tokenizer()
+        self.short_context = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
+        self.files = checkpoint.files()
+        self.tokenizer: Tokenizer = EmbeddedTokenizer(
+            self.label, self.files, checkpoint.files(fmt.RESOLVED), checkpoint.has_rebuilt_tokenizer
+        )
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
         resolved = checkpoint.json_file(fmt.RESOLVED + "config.json")
         self._stops = (self._generation_config or {**language_model(resolved), **resolved}).get("eos_token_id")
@@ -65,7 +70,8 @@ class NativeEngine:
 
     def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> NDArray[np.float32]:
         """Sequences that are alike up to their first scored position compute that much once."""
-        self._prepare(sequences, [len(tokens) for tokens in sequences])
+        require_known(max(map(max, sequences)), self.vocabulary, self.label)
+        self._make_room([len(tokens) for tokens in sequences])
         scheduler = Scheduler(self)
         starts = [
             (tuple(tokens[: len(tokens) - count + 1]), self.is_long(len(tokens)))
@@ -82,7 +88,7 @@ class NativeEngine:
         scheduler.step()
         for index, start in enumerate(starts):
             if index not in runs and scored[index] > 1:
-                runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index] - 1), leaders[start])
+                runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index] - 1, like=leaders[start]))
         scheduler.step()
         pieces = []
         for index, start in enumerate(starts):
@@ -90,35 +96,15 @@ class NativeEngine:
             pieces += [runs[index].hidden] if index in runs else []
         return np.concatenate(pieces)
 
-    def is_long(self, length: int) -> bool:
-        return length > self._short_limit
-
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         out = np.empty((len(hidden), self.vocabulary), np.float32)
         self.decoder.logits(hidden, out)
         return out
 
-    def score(
-        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-        return score_logits(self.logits(hidden), rows, tokens)
-
-    def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding, first_place: int = 0) -> list[list[int]]:
-        sampling = Sampling.from_transformers(decoding.sampling, sampling_defaults(self._generation_config))
-        scheduler, outputs = Scheduler(self, decoding.prefixes), []
-        for place, prompt in enumerate(prompts, first_place):
-            sequence = Sequence(
-                list(prompt),
-                sampling=sampling,
-                random=decoding.random(place),
-                max_new_tokens=decoding.max_new_tokens,
-                done=partial(decoding.done, place),
-            )
-            outputs.append(scheduler.add(sequence).new_tokens)
-        self._prepare(prompts, [sequence.longest for sequence in scheduler.running])
-        while scheduler.running:
-            scheduler.step()
-        return outputs
+    def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
+        require_known(max(map(max, prompts)), self.vocabulary, self.label)
+        limits = self._make_room([len(prompt) + decoding.max_new_tokens - 1 for prompt in prompts])
+        return generate(self, prompts, decoding, self._generation_config, limits)
 
     def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
         return self.decoder.new_cache(min(longest, needed + max(SPARE_POSITIONS, needed // 2)), start)
@@ -138,11 +124,9 @@ class NativeEngine:
             return []
         return [sequence.choose(logits) for sequence, logits in zip(sequences, self.logits(hidden), strict=True)]
 
-    def _prepare(self, sequences: abc.Sequence[Tokens], capacities: abc.Sequence[int]) -> None:
-        require_known(max(map(max, sequences)), self.vocabulary, self.label)
-        self._require_caches(capacities)
-
-    def _require_caches(self, capacities: abc.Sequence[int]) -> None:
+    def _make_room(self, capacities: abc.Sequence[int]) -> Limits:
+        """Returns the limits under which KV caches of these capacities fit. Raises MachineError if they can't."""
         needed = sum(map(self.cache_bytes, capacities))
         if needed > CHECKED_CACHE_BYTES:
             require_memory(needed, f"The KV cache for {sum(capacities):,} tokens", "Ask for fewer, or lower --context.")
+        return UNLIMITED

@@ -2,7 +2,6 @@
 
 from collections import abc
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,12 @@ from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError, MachineError
 from woqtool.base.text import human_bytes
-from woqtool.engines.interface import Decoding
 from woqtool.engines.kv_cache import KvCache
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.native.loader import Loader, Part
 from woqtool.engines.native.sycl_memory import HEAD_ROWS, plan_memory
 from woqtool.engines.sampling import not_finite
-from woqtool.engines.scheduler import Segment, Sequence
+from woqtool.engines.scheduler import Limits, Segment, Sequence
 from woqtool.families.specs import DecoderConfig
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import device_matrix, sycl
@@ -52,9 +50,11 @@ class DeviceEngine(NativeEngine):
     """All sequences of a batch share one planned context. A batch that needs more runs in parts, and a single sequence
     that needs more has the context planned again."""
 
+    keeps_prefixes = False  # They would take up the planned context.
+
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, context: int | None) -> None:
         self.device = sycl.open_device(runtime.device)
-        self._context = context or 0
+        self.planned_context = context or 0
         self._narrow_cache = runtime.kv_cache == "fp16"
         self._depth = len(config.layers)
         super().__init__(checkpoint, config, runtime)
@@ -62,26 +62,25 @@ class DeviceEngine(NativeEngine):
     def _load(self, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]) -> Any:
         checkpoint = self._checkpoint
         self.plan = plan_memory(config, checkpoint.layers, checkpoint.used_floats, runtime)
-        if not self._context:  # room for a batch, if there is that
+        if not self.planned_context:  # room for a batch, if there is that
             spare = (self.device.free_bytes - self.plan.total(0)) // (2 * self.plan.position_bytes)
-            self._context = max(1, min(config.context, DEFAULT_CONTEXT, spare))
-        self._require_room(self._context, 0)
+            self.planned_context = max(1, min(config.context, DEFAULT_CONTEXT, spare))
+        self._require_room(self.planned_context, 0)
         model = DeviceLoader(checkpoint, config, runtime, advance).model()
         decoder = sycl.library().Decoder(model, self.device.handle, runtime.kv_cache)
-        decoder.plan_context(self._context)
+        decoder.plan_context(self.planned_context)
         return decoder
-
-    @property
-    def planned_context(self) -> int:
-        return self._context
 
     def cache_bytes(self, capacity: int) -> int:
         return capacity * self.plan.position_bytes
 
     def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> NDArray[np.float32]:
-        # One that shares its start with another begins as a copy of that one's cache, which may be the longer.
-        batches = self._batches([max(map(len, sequences))] * len(sequences))
-        return np.concatenate([NativeEngine.hidden(self, sequences[some], scored[some]) for some in batches])
+        # A sequence that shares a prefix starts as a copy of another's KV cache, which may be the longer of the two.
+        longest = max(map(len, sequences))
+        self._make_room([longest])
+        size = min(HEAD_ROWS, self.planned_context // longest)
+        batches = [slice(start, start + size) for start in range(0, len(sequences), size)]
+        return np.concatenate([NativeEngine.hidden(self, sequences[batch], scored[batch]) for batch in batches])
 
     def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
         hidden = super().forward(segments)
@@ -96,12 +95,6 @@ class DeviceEngine(NativeEngine):
         log_probabilities, best = np.empty(len(rows), np.float32), np.empty(len(rows), np.int32)
         self.decoder.score(hidden[rows], tokens.astype(np.int32), log_probabilities, best)
         return log_probabilities, best.astype(np.intp)
-
-    def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding, first_place: int = 0) -> list[list[int]]:
-        decoding = replace(decoding, prefixes=None)  # they would take the planned context
-        batches = self._batches([len(prompt) + decoding.max_new_tokens - 1 for prompt in prompts])
-        parts = (NativeEngine.generate(self, prompts[some], decoding, first_place + some.start) for some in batches)
-        return [tokens for part in parts for tokens in part]
 
     def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
         """At its full size at once: growing would leave gaps in the planned context."""
@@ -122,22 +115,14 @@ class DeviceEngine(NativeEngine):
             "use --compute fp32. If it stays so, find the layer with `woq diagnose`."
         )
 
-    def _require_caches(self, capacities: abc.Sequence[int]) -> None:
-        """`_batches` has made room."""
-
-    def _batches(self, lengths: abc.Sequence[int]) -> Iterator[slice]:
-        if (longest := max(lengths)) > self._context:
-            self._require_room(longest, self.plan.total(self._context))
-            self._context = 0  # the old caches are gone, even if the new ones can't be had
+    def _make_room(self, capacities: abc.Sequence[int]) -> Limits:
+        if (longest := max(capacities)) > self.planned_context:
+            self._require_room(longest, self.plan.total(self.planned_context))
+            self.planned_context = 0  # the old caches are gone, even if the new ones can't be had
             self.decoder.plan_context(longest)
-            self._context = longest
-        start, used = 0, 0
-        for index, length in enumerate(lengths):
-            if index > start and (used + length > self._context or index - start == HEAD_ROWS):
-                yield slice(start, index)
-                start, used = index, 0
-            used += length
-        yield slice(start, len(lengths))
+            self.planned_context = longest
+        # A sequence that joined a running batch would find the planned context fragmented.
+        return Limits(HEAD_ROWS, self.cache_bytes(self.planned_context), is_continuous=False)
 
     def _require_room(self, context: int, held: int) -> None:
         purpose = f"{self.label} with a context of {context:,}"

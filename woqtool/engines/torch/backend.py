@@ -1,79 +1,114 @@
-"""The torch engine as a scheduler's back end."""
+"""The torch engine as a back end of the scheduler."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections import abc
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers.generation.utils import ALL_CACHE_NAMES
 
-from woqtool.engines.kv_cache import KvCache
-from woqtool.engines.scheduler import Segment, Sequence
-from woqtool.engines.torch.engine import TorchEngine
+from woqtool.engines.kv_cache import ExternalCache
+from woqtool.engines.scheduler import Backend, Segment, Sequence
 from woqtool.families.rope import ORIGINAL
 from woqtool.sources.tensors import to_numpy
+from woqtool.tokenization.interface import Tokens
 
-STATE_KEYS = ("past_key_values", "cache_params", "state")  # under which a model hands out its cache, and takes it back
-
-
-@dataclass
-class ModelState:
-    capacity: int
-    is_long: bool = False
-    tokens: list[int] = field(default_factory=list)
-    arguments: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-    def can_truncate(self, length: int) -> bool:
-        return length == 0
-
-    def truncate(self, length: int) -> None:
-        self.tokens, self.arguments = [], {}
+if TYPE_CHECKING:
+    from woqtool.engines.torch.engine import TorchEngine
 
 
-class TorchBackend:
-    """torch's bits depend on a batch's shape. So each sequence runs alone, and its prompt must come in one step."""
+class PaddedBatch:
+    """Sequences that are padded on the left and share one cache, of whichever kind the model uses.
 
-    can_rewind = False
+    transformers prepares each step's inputs as its own `generate` would, so any model that can generate runs here. No
+    row can join or leave: the row of a sequence that has ended is fed padding.
+    """
 
-    def __init__(self, engine: TorchEngine) -> None:
-        self._model, self._kv_values = engine.model, engine.assets.kv_values
-        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
-        self._short_limit = rope[ORIGINAL] if rope.get("rope_type") == "longrope" else math.inf
-
-    def is_long(self, length: int) -> bool:
-        return length > self._short_limit
-
-    def cache_bytes(self, capacity: int) -> int:
-        return 4 * self._kv_values * capacity
-
-    def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
-        return ModelState(longest)
-
-    def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
-        return np.concatenate([self._run(segment)[0] for segment in segments])
-
-    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
-        return [sequence.choose(self._run(segment)[1]) for segment, sequence in zip(segments, sequences, strict=True)]
+    def __init__(self, engine: "TorchEngine", prompts: abc.Sequence[Tokens], shares_model: bool) -> None:
+        inputs = engine.generation_inputs(prompts)
+        self._model, self._ids, self._padding = engine.model, inputs["input_ids"], inputs["pad_token_id"]
+        self._arguments = self._model.generate(**inputs, max_new_tokens=1, custom_generate=_prepared_arguments)
+        self._shares_model, self._is_prefill = shares_model, True
+        self.unread: dict[int, int] = {}  # the token that each row is fed next
 
     @torch.no_grad()
-    def _run(self, segment: Segment) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """The head's input at the wanted positions, and the last one's logits."""
-        state, tokens, wanted = segment
-        assert isinstance(state, ModelState)
-        state.tokens += tokens
+    def run(self, at_every_position: bool) -> NDArray[np.float32]:
+        """Returns each row's last logits. Most models run their head only there, unless `at_every_position`."""
+        model, arguments = self._model, self._arguments
+        if not self._is_prefill:
+            column = [[self.unread.pop(row, self._padding)] for row in range(len(self._ids))]
+            self._ids = torch.cat([self._ids, torch.tensor(column)], dim=1)
+        count = 1 if arguments["use_cache"] and not self._is_prefill else None  # None means all of the tokens.
+        inputs = model.prepare_inputs_for_generation(
+            self._ids, next_sequence_length=count, is_first_iteration=self._is_prefill, **arguments
+        )
+        if at_every_position:
+            inputs.pop("logits_to_keep", None)
+        outputs = model(**inputs, return_dict=True)
+        self._arguments, self._is_prefill = model._update_model_kwargs_for_generation(outputs, arguments), False
+        if self._shares_model and outputs.keys().isdisjoint(ALL_CACHE_NAMES):
+            # The model keeps its state in its modules, where other batches overwrite it. So all is read again.
+            self._arguments |= {"cache": None, "use_cache": False}
+        return to_numpy(outputs.logits[:, -1].to(torch.float32, copy=True))
+
+
+def _prepared_arguments(
+    model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **arguments: Any
+) -> dict[str, Any]:
+    """Stands in for transformers' decoding loop, and returns the cache, mask and positions that it would start with."""
+    return arguments
+
+
+class TorchBackend(Backend):
+    """Each prompt must come in one step, since not every model can add several tokens to its cache.
+
+    torch's rounding depends on a batch's shape. So each sequence runs alone, unless `as_one_batch`, which reads the
+    weights once for all sequences. These must then all start in the same step.
+    """
+
+    def __init__(self, engine: "TorchEngine", as_one_batch: bool = False) -> None:
+        self._engine, self._as_one_batch = engine, as_one_batch
+        rope = getattr(engine.model.config.get_text_config(), "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope" and not as_one_batch:  # Only the model can restart a whole batch.
+            self.short_context = rope[ORIGINAL]
+
+    def cache_bytes(self, capacity: int) -> int:
+        return 4 * self._engine.assets.kv_values * capacity
+
+    def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
         reached: list[torch.Tensor] = []
 
-        def keep_last(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-            reached.append(inputs[0][0, -wanted:])
-            return inputs[0][:, -1:]
+        def keep_input(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            reached.append(inputs[0][0])
+            return inputs[0][:, -1:]  # The other positions' logits would be wasted.
 
-        ids = torch.tensor([tokens if state.arguments else state.tokens])  # a model without a cache reads all again
-        with self._model.get_output_embeddings().register_forward_pre_hook(keep_last):
-            out = self._model(input_ids=ids, use_cache=True, **state.arguments)
-        state.arguments = {key: out[key] for key in STATE_KEYS if key in out}
-        return to_numpy(reached[0]), to_numpy(out.logits[0, -1].float())
+        with self._engine.model.get_output_embeddings().register_forward_pre_hook(keep_input):
+            for segment in segments:
+                self._run([segment], at_every_position=True)
+        return to_numpy(torch.cat([rows[-wanted:] for rows, (_, _, wanted) in zip(reached, segments, strict=True)]))
+
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
+        batches = [segments] if self._as_one_batch else [[segment] for segment in segments]
+        logits = (row for batch in batches for row in self._run(batch))
+        tokens = [sequence.choose(row) for sequence, row in zip(sequences, logits, strict=True)]
+        for cache, token in zip(_caches(segments), tokens, strict=True):
+            cache.batch.unread[cache.row] = token  # As in transformers, even a sequence's last token is fed back.
+        return tokens
+
+    def _run(self, segments: list[Segment], at_every_position: bool = False) -> list[NDArray[np.float32]]:
+        """Feeds segments that belong to one batch, or that start one, and returns the last logits of each."""
+        caches, fed = _caches(segments), [tokens for _, tokens, _ in segments]
+        batch = caches[0].batch or PaddedBatch(self._engine, fed, shares_model=not self._as_one_batch)
+        for row, (cache, tokens) in enumerate(zip(caches, fed, strict=True)):
+            if cache.batch is None:
+                cache.batch, cache.row = batch, row
+            else:
+                (batch.unread[cache.row],) = tokens
+            cache.length += len(tokens)
+        logits = batch.run(at_every_position)
+        return [logits[cache.row] for cache in caches]
+
+
+def _caches(segments: list[Segment]) -> list[ExternalCache]:
+    return [cast(ExternalCache, cache) for cache, _, _ in segments]

@@ -14,8 +14,10 @@ from woqtool.base.errors import InputError
 from woqtool.base.overrides import overridden
 from woqtool.base.progress import notice
 from woqtool.base.text import human_bytes
-from woqtool.engines.interface import Decoding, score_logits
-from woqtool.engines.sampling import Sampling, is_plain, not_finite, sampling_defaults
+from woqtool.engines.interface import Decoding, HostScoring
+from woqtool.engines.sampling import is_plain, not_finite, sampling_defaults
+from woqtool.engines.scheduler import generate
+from woqtool.engines.torch.backend import TorchBackend
 from woqtool.engines.torch.loading import fp32_bytes, load_checkpoint, load_float
 from woqtool.engines.torch.threads import use_threads
 from woqtool.runtime.hardware import available_memory
@@ -35,7 +37,7 @@ class _ReachedHead(Exception):
     pass
 
 
-class TorchEngine:
+class TorchEngine(HostScoring):
     def __init__(self, model: Any, assets: Assets, runtime: dict[str, Any]) -> None:
         self.model = model
         self.label = assets.label
@@ -45,8 +47,9 @@ class TorchEngine:
             "engine_version": versions("woqtool", "transformers", "torch"),
             "device": "cpu",
         } | runtime
-        self.assets = assets
+        self.assets, self.files = assets, assets.files
         self._generation_config = model.generation_config
+        model.generation_config = GenerationConfig()  # Otherwise transformers would apply its settings and stop tokens.
         self._head = model.get_output_embeddings()
         self.vocabulary: int = self._head.weight.shape[0]
 
@@ -108,19 +111,26 @@ class TorchEngine:
         ):
             return to_numpy(self._one_token().logits[0].float())
 
-    def score(
-        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-        return score_logits(self.logits(hidden), rows, tokens)
-
-    @torch.no_grad()
     def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
+        config = self._generation_config.to_diff_dict()
+        if is_plain(decoding.sampling):
+            return generate(TorchBackend(self, as_one_batch=True), prompts, decoding, config)
+        return self._generate_in_transformers(prompts, decoding, sampling_defaults(config) | dict(decoding.sampling))
+
+    def generation_inputs(self, prompts: Sequence[Tokens]) -> dict[str, Any]:
+        """Returns the prompts, padded on the left, as keywords for transformers' `generate`."""
         width = max(map(len, prompts))
         pad = (self.assets.has_tokenizer and self.tokenizer.eos_token_id) or 0
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         self._require_known(ids)
-        defaults = sampling_defaults(self._generation_config.to_diff_dict())
-        self.model.generation_config = GenerationConfig()  # without stop tokens: `done` decides
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        return {"input_ids": ids, "attention_mask": mask, "pad_token_id": pad}
+
+    def _generate_in_transformers(
+        self, prompts: Sequence[Tokens], decoding: Decoding, settings: dict[str, Any]
+    ) -> list[list[int]]:
+        """Serves the lm-eval tasks that ask for more than `Sampling` has, such as beam search."""
+        width = max(map(len, prompts))
         lengths: dict[int, int] = {}
 
         def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
@@ -129,34 +139,19 @@ class TorchEngine:
                     lengths[row] = len(new)
             return torch.tensor([row in lengths for row in range(len(so_far))])
 
-        if is_plain(decoding.sampling):  # then the tokens are the native engine's, seed for seed
-            sampler = Sampling.from_transformers(decoding.sampling, defaults)
-            randoms = [decoding.random(index) for index in range(len(prompts))]
-            options: dict[str, Any] = {"do_sample": False}
-        else:
-            sampler, options = None, defaults | dict(decoding.sampling)
+        def require_finite(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            if logits.isnan().any():
+                raise not_finite()
+            return logits
 
-        def choose(so_far: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            if sampler is None:
-                if logits.isnan().any():
-                    raise not_finite()
-                return logits
-            chosen = torch.full_like(logits, -torch.inf)
-            for row, (prompt, new) in enumerate(zip(prompts, so_far[:, width:].tolist(), strict=True)):
-                token = pad if row in lengths else sampler.choose(logits[row].numpy(), {*prompt, *new}, randoms[row])
-                chosen[row, token] = 0
-            return chosen
-
-        with torch.random.fork_rng(devices=[]):  # the caller's own random numbers stay as they are
+        with torch.random.fork_rng(devices=[]):  # The caller's own random numbers stay as they are.
             torch.default_generator.manual_seed(decoding.seed)
             out = self.model.generate(
-                input_ids=ids,
-                attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
+                **self.generation_inputs(prompts),
                 max_new_tokens=decoding.max_new_tokens,
-                logits_processor=[choose],
+                logits_processor=[require_finite],
                 stopping_criteria=[finished],
-                pad_token_id=pad,
-                **options,
+                **settings,
             )
         return [new[: lengths.get(row)] for row, new in enumerate(out[:, width:].tolist())]
 
