@@ -39,7 +39,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("gates:", "Gates:", ["r.yaml:9:", "nearest is gates"]),
         ("max_drop", "max_dorp", ["r.yaml:10: gates[0].max_dorp", "nearest is max_drop"]),
         ("tasks", "task", ["r.yaml:8:", "nearest is tasks"]),
-        ("[sym, asym]", "[sym, asymm]", ["r.yaml:6: matrix.grid[1]", "nearest is asym"]),
+        ("[sym, asym]", "[sym, asymm]", ["r.yaml:6: matrix.scheme[1]", "nearest is asym"]),
         ("64", "48", ["r.yaml:3:", "multiple of 32"]),
         ("[3, 4]", "[]", ["r.yaml:5: matrix.bits"]),
         ("[3, 4]", "[4, 4]", ["two variants"]),

@@ -64,11 +64,11 @@ def test_a_warning_never_covers_a_value_past_its_limit_nor_half_the_score():
     assert [one.tolerable for one in found] == [True, False, False, True, False, True, False]
 
 
-def test_an_early_look_does_not_pass_what_all_the_data_would_put_past_its_limit():
+def test_an_interim_analysis_does_not_pass_what_all_the_data_would_put_past_its_limit():
     random, early_passes = np.random.default_rng(0), 0
     for _ in range(200):
         ours, theirs = 1 + 1.2 * MARGIN + 0.3 * random.standard_normal(250), np.ones(250)
-        found = check("max_drop", MARGIN, metric(ours), metric(theirs), sampling.EARLY_CONFIDENCE)
+        found = check("max_drop", MARGIN, metric(ours), metric(theirs), sampling.INTERIM_CONFIDENCE)
         early_passes += found.passed
     assert early_passes <= 1
 
@@ -93,19 +93,19 @@ def divergences(random, count, loss):
 
 def verdict_of_a_run(task, draw, random, count, loss, fixed):
     ours, theirs, form = draw(random, count, loss)
-    looks = sampling.Looks([] if fixed else [task])
+    sizes = sampling.SampleSizes([] if fixed else [task])
     while True:
-        seen = min(looks.limits.get(task, count), count)
+        seen = min(sizes.limits.get(task, count), count)
         sides = (metric(side[:seen], **form) for side in (ours, theirs))
-        verdict = check("no_worse_than", MARGIN, *sides, confidence=looks.confidence(task, seen)).verdict
-        if verdict != "undecided" or not looks.take_more(task, seen):
+        verdict = check("no_worse_than", MARGIN, *sides, confidence=sizes.confidence(task, seen)).verdict
+        if verdict != "undecided" or not sizes.take_more(task, seen):
             return verdict
 
 
 @pytest.mark.parametrize(("task", "draw"), [("a", answers), ("a", log_losses), ("fidelity", divergences)])
 @pytest.mark.parametrize(("count", "fixed"), [(10, True), (100, True), (600, False), (5000, False)])
-def test_both_error_rates_hold_however_often_it_looks(task, draw, count, fixed):
-    """The soundest that may not fail has a loss of the margin itself. `pytest -s` prints the rates."""
+def test_both_error_rates_hold_over_all_interim_analyses(task, draw, count, fixed):
+    """The worst variant that must not fail has a loss equal to the margin. `pytest -s` prints the rates."""
     random, rates = np.random.default_rng(count), {}
     for loss, wrong in ((MARGIN, "failed"), (3 * MARGIN, "passed"), (0, "undecided")):
         verdicts = [verdict_of_a_run(task, draw, random, count, loss, fixed) for _ in range(RUNS)]
@@ -149,7 +149,7 @@ def test_a_run_that_only_warns_still_fails_a_measured_value_past_its_limit(woq, 
 
 
 def test_a_run_takes_passages_until_it_can_decide(woq, unsure, recipe, monkeypatch):
-    monkeypatch.setattr(sampling, "FIRST_BUILTIN_LOOK", 4)
+    monkeypatch.setattr(sampling, "FIRST_BUILTIN_SAMPLE", 4)
     gates = [{"metric": "fidelity.kl", "no_worse_than": {"scheme": "asym"}, "margin": 0.3}]
     result = woq("run", unsure(None, gates=gates), "--json")
     assert result.json["variants"][0]["checks"][0]["verdict"] != "undecided"
@@ -160,7 +160,7 @@ def test_a_run_takes_passages_until_it_can_decide(woq, unsure, recipe, monkeypat
 
 
 def test_a_task_of_lm_eval_grows_to_its_end_and_scores_as_at_once(woq, recipe, passages, monkeypatch):
-    monkeypatch.setattr(sampling, "FIRST_LOOK", 3)
+    monkeypatch.setattr(sampling, "FIRST_SAMPLE", 3)
     sections = {"eval": {"tasks": "lambada_openai", "data": str(passages)}}
     sections["gates"] = [{"metric": "lambada_openai.acc", "max_drop": 0.001}]
     grown = woq("run", recipe(**sections), "--json")
@@ -171,8 +171,8 @@ def test_a_task_of_lm_eval_grows_to_its_end_and_scores_as_at_once(woq, recipe, p
     assert grown.json["tested"] == whole.json["tested"]
 
 
-def test_an_early_look_samples_all_of_sorted_data(woq, recipe, passages, monkeypatch):
-    monkeypatch.setattr(sampling, "FIRST_LOOK", 6)
+def test_an_interim_analysis_samples_all_of_sorted_data(woq, recipe, passages, monkeypatch):
+    monkeypatch.setattr(sampling, "FIRST_SAMPLE", 6)
     gates = [{"metric": "lambada_openai.perplexity", "max_ratio": 1000}]
     report = woq("run", recipe(eval={"tasks": "lambada_openai", "data": str(passages)}, gates=gates), "--json").json
     moved, texts = report["variants"][0]["moved"], tiny.sentences(24)

@@ -9,8 +9,8 @@ from woqtool.evaluation.scores import Metric
 from woqtool.gate.recipe import DEFAULT_MARGIN, Rule
 
 PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
-LARGE_LOSS = 3  # times the margin. A pass rules that out
-RUINOUS_SHARE = 0.5  # of a score. So large a loss must be ruled out, or allowed by a gate
+LARGE_LOSS = 3  # A pass rules out a loss of this many times the margin.
+RUINOUS_SHARE = 0.5  # Losing this fraction of a score is ruinous: that must be ruled out, or allowed by a gate.
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Check:
     value: float | None
     limit: float | None
     passed: bool
-    requirement: str  # in words
-    against: str | None = None  # what `comparison` is with
+    requirement: str  # the condition in words, such as "at most 0.1"
+    against: str | None = None  # the name of the model that `comparison` compares with
     comparison: Comparison | None = None
     note: str | None = None
     verdict: str = ""
-    tolerable: bool = False  # whether `undecided: warn` may let it through, if it is undecided
+    tolerable: bool = False  # whether `undecided: warn` may let this check through, if it is undecided
 
     def __post_init__(self) -> None:
         if not self.verdict:
@@ -35,10 +35,10 @@ class Check:
 @dataclass(frozen=True)
 class Sample:
     passages: int
-    confidence: float = CONFIDENCE  # higher at a look that more passages may follow
+    confidence: float = CONFIDENCE  # higher at an interim analysis, after which more passages may be scored
 
     @property
-    def may_grow(self) -> bool:
+    def is_interim(self) -> bool:
         return self.confidence > CONFIDENCE
 
 
@@ -47,14 +47,16 @@ def unmeasurable(rule: Rule, reason: str, value: float | None = None) -> Check:
 
 
 def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sample: Sample) -> Check:
-    """`other` is the peer's metric, or the baseline's. Only `max` and `min` can do without it."""
+    """Applies a rule to a metric. A paired rule is decided by the confidence interval of the loss against `other`,
+    which is the peer's metric or the baseline's. `against` is that model's name."""
     if not rule.is_paired:
         return _decide_bound(rule, metric, other, against)
     if other is None:
         return unmeasurable(rule, f"{against} has no such score to compare with.", metric.value)
     worse = -1 if metric.higher_is_better else 1  # the sign of a loss
     threshold, reason = _threshold(rule, other.value, worse, against)
-    margin, loss = worse * (threshold - other.value), worse * (metric.value - other.value)
+    margin = worse * (threshold - other.value)  # the loss that the rule allows
+    loss = worse * (metric.value - other.value)
     large = margin + (LARGE_LOSS - 1) * abs(margin) or LARGE_LOSS * DEFAULT_MARGIN * abs(other.value)
     comparison = compare(metric, other, sample.confidence)
     limit, note, past_limit = threshold, None, loss > margin
@@ -62,17 +64,17 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sampl
         verdict, note = FAILED, f"The score is {metric.value}, and that of {against} {other.value}."
     elif comparison.interval:
         least, most = sorted(worse * end for end in comparison.interval)
-        if rule.kind == "no_worse_than":  # it fails only if even the least loss is past the margin
+        if rule.kind == "no_worse_than":  # it fails only if the whole interval is past the margin
             limit += worse * (loss - least)
         past_limit = worse * (metric.value - limit) > 0
-        # The rest of the data is skipped only if it is all but sure to keep the measured loss within the margin.
-        enough = margin if sample.may_grow else large
+        # An interim analysis skips the rest of the data, so it passes only if the whole interval is within the margin.
+        enough = margin if sample.is_interim else large
         if least > margin:
             verdict = FAILED
         elif most <= enough and not past_limit:
             verdict = PASSED
         else:
-            verdict, note = UNDECIDED, _too_small(least, most, margin, large, sample.passages)
+            verdict, note = UNDECIDED, _small_sample_note(least, most, margin, large, sample.passages)
     elif metric.samples or metric.tail:
         verdict, note = UNDECIDED, "The sample is too small: one passage gives no interval."
     else:
@@ -103,6 +105,7 @@ def _decide_bound(rule: Rule, metric: Metric, other: Metric | None, against: str
 
 
 def _threshold(rule: Rule, other: float, worse: int, against: str) -> tuple[float, str]:
+    """Returns the worst value that a paired rule allows, and that rule in words."""
     if rule.kind == "max_drop":
         return other + worse * rule.amount, f"within {rule.amount:g} of {against}"
     if rule.kind == "max_ratio":
@@ -111,11 +114,11 @@ def _threshold(rule: Rule, other: float, worse: int, against: str) -> tuple[floa
     return other + worse * rule.amount * abs(other), reason
 
 
-def _too_small(least: float, most: float, margin: float, large: float, passages: int) -> str:
+def _small_sample_note(least: float, most: float, margin: float, large: float, passages: int) -> str:
     note = (
         f"The sample is too small: after {passages:,} passages the loss may be from {least:.2g} to {most:.2g}, and "
         f"this gate allows {margin or 0:.2g}."
     )
-    # An interval that is narrower than the way from the margin to a large loss can't hold both.
+    # An interval narrower than this gap can't contain both the margin and a large loss, so it decides the check.
     factor = (most - least) / (large - margin) if large > margin else math.inf
     return note + (f" About {float(f'{passages * factor**2:.2g}'):,.0f} would decide it." if 1 < factor < 1e4 else "")

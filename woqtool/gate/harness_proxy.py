@@ -1,6 +1,8 @@
-"""Runs an lm-eval task here, on answers from workers. So any task can be sharded, and nodes need none of its data."""
+"""Runs an lm-eval task in this process, and sends only its requests to the workers. So any task can be sharded, and the
+nodes need none of its data."""
 
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
 from woqtool.evaluation.harness import HarnessTask
@@ -10,12 +12,12 @@ from woqtool.evaluation.settings import EvalSettings
 from woqtool.gate.inputs import LM_EVAL
 from woqtool.tokenization.interface import Tokenizer
 
-# From a kind of request and each one's arguments, to each one's answer and token counts.
+# Takes a request type and the arguments of each request. Returns each request's answer and token counts.
 Ask = Callable[[str, list[Any]], list[Any]]
 
 
 class _Unanswered(Exception):
-    pass
+    """Interrupts lm-eval, and carries the type and the arguments of the requests that it needs answered."""
 
 
 class _Proxy(Prompter):
@@ -26,15 +28,6 @@ class _Proxy(Prompter):
         self._ask, self._waits = ask, waits
         self.answers: dict[str, list[Any]] = {}
 
-    def loglikelihood(self, requests: list[Any]) -> list[Any]:
-        return self._answer("loglikelihood", requests)
-
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[Any]:
-        return self._answer("loglikelihood_rolling", requests)
-
-    def generate_until(self, requests: list[Any]) -> list[Any]:
-        return self._answer("generate_until", requests)
-
     def _answer(self, kind: str, requests: list[Any]) -> list[Any]:
         asked = [request.args for request in requests]
         if not self._waits and kind not in self.answers:
@@ -43,11 +36,16 @@ class _Proxy(Prompter):
         self.token_counts |= {request_key(one): counts for one, (_, counts) in zip(asked, answered, strict=True)}
         return [answer for answer, _ in answered]
 
+    loglikelihood = partialmethod(_answer, "loglikelihood")
+    loglikelihood_rolling = partialmethod(_answer, "loglikelihood_rolling")
+    generate_until = partialmethod(_answer, "generate_until")
+
 
 def score_task(
     task: HarnessTask, settings: EvalSettings, ask: Ask, tokenizer: Tokenizer | None, alone: bool
 ) -> dict[str, TaskScores]:
-    """Unless it is `alone`, a variant leaves lm-eval to others while it waits, and starts again with the answers."""
+    """Scores a task. Unless this variant runs `alone`, it releases lm-eval's lock while the workers answer, and then
+    starts the task again with their answers."""
     proxy = _Proxy(task.name, ask, tokenizer, waits=alone)
     while True:
         try:

@@ -1,10 +1,10 @@
-"""A run's tasks and calibration text, each known by its content.
+"""A run's tasks and calibration text, each identified by a digest of its content.
 
 When nothing has changed, the cache identifies them without importing torch or lm-eval.
 """
 
+import functools
 import threading
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from woqtool.evaluation.harness import HarnessTask
     from woqtool.evaluation.task_index import Tasks
 
-LM_EVAL = threading.Lock()  # it keeps state in its tasks, and in the process
+LM_EVAL = threading.Lock()  # lm-eval keeps state in its task objects and in globals, so threads take turns.
 
 
 def calibration_digest(calibration: str) -> str | None:
@@ -44,26 +44,25 @@ class TaskSet:
                 watch.add(path)
         self._cache = cache
         self._loaded: dict[str, HarnessTask] = {}
-        self._data: dict[str, Any] = {}
-        self._digests: dict[str, str] = {}
+        self.data = functools.cache(self._read_builtin)
+        self.digest = functools.cache(self._compute_digest)
         self._included = settings.include_path and folder_digest(settings.include_path)
 
-    @cached_property
+    @functools.cached_property
     def _index(self) -> "Tasks":
         from woqtool.evaluation.harness import find_tasks
 
         return find_tasks(self.settings)
 
-    @cached_property
+    @functools.cached_property
     def _facts(self) -> dict[str, Any]:
-        """For each of lm-eval's tasks: its metrics, and its leaves with their Hub data sets."""
+        """Returns the metrics of each lm-eval task, and its leaf tasks with their data sets on the Hub."""
 
         def look_up() -> dict[str, Any]:
-            index = self._index
             return {
                 name: {
-                    "metrics": index.metric_names(name),
-                    "leaves": {leaf: index.hub_dataset(leaf) for leaf in index.leaves(name)},
+                    "metrics": self._index.metric_names(name),
+                    "leaves": {leaf: self._index.hub_dataset(leaf) for leaf in self._index.leaves(name)},
                 }
                 for name in self.settings.harness_tasks
             }
@@ -77,17 +76,14 @@ class TaskSet:
         return names | {name: list(METRICS) for name in self.settings.builtin_tasks}
 
     def owners(self) -> dict[str, str]:
-        """The recipe's task for each name that is known to be scored."""
+        """Maps each scored name, which may be a member of an lm-eval group, to the recipe's task that contains it."""
         members = {name: task for task, facts in self._facts.items() for name in (*facts["metrics"], *facts["leaves"])}
         return members | {task: task for task in self.settings.tasks}
 
-    def data(self, name: str) -> Any:
-        """Of a built-in task."""
-        if name not in self._data:
-            if path := find_data(name, self.settings.data):
-                self._watch.add(path)
-            self._data[name] = read_data(name, self.settings)
-        return self._data[name]
+    def _read_builtin(self, name: str) -> Any:
+        if path := find_data(name, self.settings.data):
+            self._watch.add(path)
+        return read_data(name, self.settings)
 
     def harness(self, name: str) -> "HarnessTask":
         from woqtool.evaluation.harness import HarnessTask
@@ -97,20 +93,18 @@ class TaskSet:
                 self._loaded[name] = HarnessTask(name, self._index, self.settings)
         return self._loaded[name]
 
-    def digest(self, name: str) -> str:
-        """Of a task's data and how much of it is used. It is the same on any machine, so locks record it."""
-        if name not in self._digests:
-            settings = self.settings
-            if name in settings.builtin_tasks:
-                parts = [self.data(name), settings.limit_of(name), False]
-            else:
-                parts = [self._records_digest(name), settings.limit_of(name), settings.chat]
-            parts += [settings.thinking] if settings.thinking else []
-            self._digests[name] = xxhash.xxh3_64_hexdigest(repr(parts).encode())
-        return self._digests[name]
+    def _compute_digest(self, name: str) -> str:
+        """Returns a digest of a task's data and limit. It is the same on every machine, so locks record it."""
+        settings = self.settings
+        if name in settings.builtin_tasks:
+            parts = [self.data(name), settings.limit_of(name), False]
+        else:
+            parts = [self._records_digest(name), settings.limit_of(name), settings.chat]
+        parts += [settings.thinking] if settings.thinking else []
+        return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
     def key(self, name: str) -> list[object]:
-        """All that decides a score, the model apart."""
+        """Returns a cache key of everything that decides a task's scores, except the model."""
         return [name, self.digest(name), self.settings.batch_size, self.settings.thinking, self._included]
 
     def _records_digest(self, name: str) -> str:
@@ -122,7 +116,7 @@ class TaskSet:
         return self._cache.value(key, lambda: self.harness(name).digest())
 
     def _origin(self, leaf: str, dataset: str | None) -> str | None:
-        """What vouches for a task's data without loading it: a file's hash, or a commit on the Hub."""
+        """Identifies a task's data without loading it, by the file's digest or by the commit on the Hub."""
         if path := find_data(leaf, self.settings.data):
             self._watch.add(path)
             return f"{path.suffix.lower()} {file_digest(path)}"

@@ -1,4 +1,4 @@
-"""From the variants' scores and findings to their verdicts."""
+"""Turns the variants' scores and findings into verdicts."""
 
 import math
 from collections.abc import Mapping
@@ -15,26 +15,26 @@ from woqtool.gate.lock import Lock
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Rule
 from woqtool.gate.report import VariantReport
 from woqtool.gate.ruin import Allowance, Ruin, find_ruin
-from woqtool.gate.sampling import Looks
+from woqtool.gate.sampling import SampleSizes
 
 
 @dataclass(frozen=True)
 class Judge:
     recipe: Recipe
     lock: Lock | None
-    looks: Looks
+    sample_sizes: SampleSizes
     reports: Mapping[str, VariantReport]
-    scores: Mapping[str, Scores]  # of the variants that ran
+    scores: Mapping[str, Scores]  # by variant, for the variants that ran
     baseline: Scores
-    owners: Mapping[str, str]  # the recipe's task for each that is scored, which may be a member of a group
-    spot_checks: Mapping[str, Scores]  # a few passages of fidelity, for variants whose own tasks could miss ruin
+    owners: Mapping[str, str]  # maps a scored task, which may be a member of a group, to the recipe's task
+    spot_checks: Mapping[str, Scores]  # a few passages of `fidelity`, for variants whose own tasks could miss ruin
     writes_lock: bool
 
     def judge(self) -> None:
         """Gives each report its checks, its status and its exit code."""
         for name, scores in self.scores.items():
             self._check_ruin(self.reports[name])
-            self._check(self.reports[name], scores)
+            self._check_scores(self.reports[name], scores)
         for variant in self.recipe.variants:
             if variant.name in self.scores and not (report := self.reports[variant.name]).held:
                 report.unheld = self._why_a_gate_is_needed(report, variant.ship is not None)
@@ -42,7 +42,7 @@ class Judge:
             self._conclude(report)
 
     def passages(self, task: str) -> int:
-        """Of one of the recipe's tasks."""
+        """Returns how many passages of one of the recipe's tasks were scored."""
         some = next(iter(self.scores.values()))
         return sum(len(scores.records) for name, scores in some.items() if self.owners.get(name, name) == task)
 
@@ -55,13 +55,13 @@ class Judge:
             report.status, report.exit_code = UNDECIDED, 0 if is_tolerated else 1
 
     def _why_a_gate_is_needed(self, report: VariantReport, ships: bool) -> str | None:
-        """For a variant whose accuracy nothing holds. That is no fault beside variants that are held, to which it may
-        be the reference, nor in the run that writes its first lock."""
+        """Returns why a variant that no gate or lock limits can't pass, or None if it can. It can pass beside gated
+        variants, for which it may be the reference, and in the run that writes its first lock."""
         if not report.has_weights:
             return "A server's weights can't be audited, and no gate holds its scores. Add one."
         others = self.reports.values()
-        is_in_vain = any(x.checks for x in others) and not any(x.held or x.status == "error" for x in others)
-        if ships or (is_in_vain and not self.writes_lock):
+        checks_no_accuracy = any(x.checks for x in others) and not any(x.held or x.status == "error" for x in others)
+        if ships or (checks_no_accuracy and not self.writes_lock):
             return "No gate or lock holds its accuracy. Add a gate that limits the loss, such as a `max` on a KL."
         return None
 
@@ -75,10 +75,10 @@ class Judge:
         ruin = {name: find_ruin(scores, self.baseline) for name, scores in self.scores.items()}
         for name, scores in self.spot_checks.items():
             ruin[name] += [replace(found, task=None) for found in find_ruin(scores, {})]
-        # Where a spot check finds ruin, nothing has measured a baseline of the user's against the float model.
+        # A spot check isn't run on the recipe's `baseline`, so if one finds ruin, that baseline may be ruined too.
         is_unknown = any(found.task is None for each in ruin.values() for found in each)
-        is_sound = self.recipe.baseline is None or not (is_unknown or find_ruin(self.baseline, {}))
-        return Allowance(ruin, self._accuracy_rules, self.owners, is_sound)
+        is_intact = self.recipe.baseline is None or not (is_unknown or find_ruin(self.baseline, {}))
+        return Allowance(ruin, self._accuracy_rules, self.owners, is_intact)
 
     def _check_ruin(self, report: VariantReport) -> None:
         found = self._allowance.ruin[report.name]
@@ -87,7 +87,7 @@ class Judge:
         else:
             report.checks += map(_ruin_check, found)
 
-    def _check(self, report: VariantReport, scores: Scores) -> None:
+    def _check_scores(self, report: VariantReport, scores: Scores) -> None:
         metrics, others = by_name(scores), by_name(self.baseline)
         report.comparisons = {name: compare(metric, others[name]) for name, metric in metrics.items() if name in others}
         rules = [rule for rule in self.recipe.rules if rule.variant == report.name]
@@ -118,7 +118,7 @@ class Judge:
         sample = Sample(0)
         if rule.metric != FILE_BYTES:
             owner = self.owners.get(rule.task, rule.task)
-            confidence = self.looks.confidence(owner, self.passages(owner))
+            confidence = self.sample_sizes.confidence(owner, self.passages(owner))
             sample = Sample(self.scores[rule.variant][rule.task].passages, confidence)
         against = rule.peer or self.recipe.baseline_name
         is_bound = self._is_lower_bound(rule.variant, rule)
@@ -129,6 +129,7 @@ class Judge:
         return replace(check, requirement=f"{check.requirement} (of a lower bound)") if is_bound else check
 
     def _is_lower_bound(self, variant: str, rule: Rule) -> bool:
+        """Whether the rule's metric is a KL from a server's top log probabilities, which only bound the true KL."""
         is_divergence = rule.task in BUILTIN_TASKS and ".kl" in rule.metric
         return is_divergence and bool(self.reports[variant].runtime.get("top_logprobs"))
 

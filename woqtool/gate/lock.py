@@ -1,5 +1,4 @@
-"""The lock: scores that were once accepted, how far each may move before it matters, and digests that tell whether
-anything has changed at all."""
+"""The lock file: accepted scores, the range in which each may move, and digests that show whether anything changed."""
 
 import math
 from collections.abc import Mapping
@@ -16,16 +15,16 @@ from woqtool.base.text import figure
 from woqtool.evaluation.paired import t_quantile
 from woqtool.evaluation.scores import Metric, TaskScores, exp
 from woqtool.gate.checks import Check
-from woqtool.gate.recipe import SHARES
+from woqtool.gate.recipe import is_share, task_of
 from woqtool.gate.schema import Number, Strict, validate
 from woqtool.gate.yaml_file import Dumper, YamlFile
 
 HEADER = "# Scores accepted by `woq run --update-lock`. Commit this file: a later run fails if one leaves its range.\n"
 FALSE_ALARM_RATE = 1e-4  # for each score
-MOST_ERRORS = 10  # with very few passages the t quantile would allow anything
-RELATIVE_FLOOR = 0.002  # the order of fp32 sums moves a score by about a hundredth of this
+MAX_STANDARD_ERRORS = 10  # caps the t quantile, which with very few passages would allow anything
+RELATIVE_FLOOR = 0.002  # The order of fp32 sums moves a score by about a hundredth of this.
 ABSOLUTE_FLOOR = 2e-6
-FLIPS_FLOOR = 2.5  # answers or tokens that are all but tied
+FLIPS_FLOOR = 2.5  # how many answers or tokens may flip because they are almost tied
 
 
 class LockedScore(Strict):
@@ -33,10 +32,20 @@ class LockedScore(Strict):
     low: Number
     high: Number
 
+    def check(self, name: str, metric: Metric | None) -> Check:
+        value = metric.value if metric else math.nan
+        limit = self.low if value < self.value else self.high
+        requirement = f"from {figure(self.low)} to {figure(self.high)} (locked at {figure(self.value)})"
+        in_range = self.low <= value <= self.high
+        note = None
+        if metric and not in_range and math.isfinite(value) and (value > self.value) == metric.higher_is_better:
+            note = "It is better than the locked score. A lock fails on any change that matters."
+        return Check(name, "lock", value, limit, in_range, requirement, note=note)
+
 
 class Digests(Strict):
     checkpoint: str
-    logits: str | None  # None where they depend on the machine: in bf16 compute, on the torch engine or on SYCL
+    logits: str | None  # None where logits depend on the machine: in bf16 compute, on the torch engine or on SYCL
 
 
 class Lock(Strict):
@@ -61,7 +70,7 @@ class Lock(Strict):
             raise InputError(f"{path} was made for {problems[0]}. If that is meant, run again with --update-lock.")
 
     def changes(self, variant: str, found: Digests) -> list[str] | None:
-        """None if it can't tell."""
+        """Returns what has changed since the lock ("checkpoint" or "logits"), or None if that can't be known."""
         locked = self.exact.get(variant)
         if locked and locked.checkpoint != found.checkpoint:
             return ["checkpoint"]
@@ -70,33 +79,17 @@ class Lock(Strict):
         return [] if locked.logits == found.logits else ["logits"]
 
     def unlocked(self, variant: str, metrics: Mapping[str, Metric]) -> list[str]:
-        """Scores that the lock should hold, and doesn't."""
-        return [
-            name
-            for name, metric in metrics.items()
-            if metric.tail is None and name not in self.variants.get(variant, {})
-        ]
+        """Returns the names of the scores that the lock should contain, but lacks."""
+        locked = self.variants.get(variant, {})
+        return [name for name, metric in metrics.items() if metric.tail is None and name not in locked]
 
     def checks(self, variant: str, metrics: Mapping[str, Metric], tasks: Mapping[str, TaskScores]) -> list[Check]:
-        checks = []
-        for name, entry in self.variants.get(variant, {}).items():
-            if name.rpartition(".")[0] in tasks:
-                value = metrics[name].value if name in metrics else math.nan
-                limit = entry.low if value < entry.value else entry.high
-                requirement = f"from {figure(entry.low)} to {figure(entry.high)} (locked at {figure(entry.value)})"
-                holds = entry.low <= value <= entry.high
-                improved = (
-                    not holds and math.isfinite(value) and (value > entry.value) == metrics[name].higher_is_better
-                )
-                note = (
-                    "It is better than the locked score. A lock fails on any change that matters." if improved else None
-                )
-                checks.append(Check(name, "lock", value, limit, holds, requirement, note=note))
-        return checks
+        locked = self.variants.get(variant, {})
+        return [entry.check(name, metrics.get(name)) for name, entry in locked.items() if task_of(name) in tasks]
 
 
 def require_replaceable(path: Path) -> None:
-    """--update-lock replaces a lock of woq's, even an edited or damaged one, and no other file of that name."""
+    """Raises unless --update-lock may write `path`. It replaces woq's locks, even damaged ones, and no other file."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     with suppress(InputError, OSError):
@@ -117,25 +110,25 @@ def read_lock(path: Path) -> Lock:
 
 
 def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> dict[str, LockedScore]:
-    """`exact` has the same variant's scores under fp32 compute. A quantile is too noisy to lock."""
+    """Returns each metric's allowed range. `exact` has the scores in fp32 compute. A quantile is too noisy to lock."""
     entries = {}
     for name, metric in metrics.items():
         if metric.tail is None:
             low, high = _allowed_range(metric, exact[name])
-            if name.rpartition(".")[2].partition(",")[0] in SHARES:
+            if is_share(name):
                 low, high = max(low, 0), min(high, 1)
             elif name.endswith(".kl"):
                 low = max(low, 0)
-            entries[name] = LockedScore(
-                **{k: float(f"{v:.6g}") for k, v in {"value": metric.value, "low": low, "high": high}.items()}
-            )
+            value, low, high = (float(f"{number:.6g}") for number in (metric.value, low, high))
+            entries[name] = LockedScore(value=value, low=low, high=high)
     return entries
 
 
 def _allowed_range(metric: Metric, exact: Metric) -> tuple[float, float]:
-    """A change in the last bit of a sum grows under rounded activations, layer by layer, until the two results are
-    independent draws of the rounding noise. The distance from fp32 compute is one such draw, so it gives the size of
-    that noise for this very model and text.
+    """Returns the range in which rounding noise alone can move a score.
+
+    With rounded activations, a change in the last bit of a sum grows from layer to layer, until two results are
+    independent draws of the noise. The distance from fp32 compute is one such draw, for this very model and text.
     """
     a, b = metric.samples, exact.samples
     if a is None or b is None:
@@ -143,7 +136,7 @@ def _allowed_range(metric: Metric, exact: Metric) -> tuple[float, float]:
         return metric.value - spread, metric.value + spread
     weight = float(a.weights.sum())
     noise = math.sqrt(2 * float(((a.totals - b.totals) ** 2).sum())) / weight
-    spread = min(t_quantile(len(a.totals), 1 - FALSE_ALARM_RATE), MOST_ERRORS) * noise
+    spread = min(t_quantile(len(a.totals), 1 - FALSE_ALARM_RATE), MAX_STANDARD_ERRORS) * noise
     if a.exponential:
         return exp(a.ratio - spread - RELATIVE_FLOOR), min(exp(a.ratio + spread + RELATIVE_FLOOR), 1e308)
     if (a.totals == a.totals.round()).all():

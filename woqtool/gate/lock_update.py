@@ -1,4 +1,4 @@
-"""`--update-lock`. A fault must not be locked in: it would be taken for noise, and widen its own range."""
+"""`--update-lock`. Only a run that passed is locked, since a fault would be taken for noise and widen its own range."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,35 +22,36 @@ def write_lock(
     source: str | None,
     data: dict[str, str],
 ) -> None:
-    made: dict[str, tuple[dict[str, LockedScore], Digests]] = {}
+    entries: dict[str, tuple[dict[str, LockedScore], Digests]] = {}
     for variant, result in zip(recipe.variants, report.variants, strict=True):
         if variant.name in scores and not any(other.exit_code for other in report.variants):
             try:
-                made[variant.name] = _entries(results, variant, scores[variant.name]), results.digests(variant)
+                entries[variant.name] = _locked_scores(results, variant, scores[variant.name]), results.digests(variant)
             except Exception as error:
                 result.record_error(error)
-    if any(other.exit_code for other in report.variants) or not made:
+    if any(other.exit_code for other in report.variants) or not entries:
         notice(f"{recipe.lock_path} was not written, since the run did not pass.")
         return
-    lock = _kept(recipe, source, data)
-    # Every ISA gives the same results, so a variant that was skipped for its ISA alone gets its twin's.
-    twins = {_without_isa(variant): made[variant.name] for variant in recipe.variants if variant.name in made}
+    lock = _surviving_lock(recipe, source, data)
+    # Every ISA gives the same results, so a variant skipped for its ISA takes the entry of one that differs only there.
+    twins = {_without_isa(variant): entries[variant.name] for variant in recipe.variants if variant.name in entries}
     for variant in recipe.variants:
-        if entry := made.get(variant.name) or twins.get(_without_isa(variant)):
+        if entry := entries.get(variant.name) or twins.get(_without_isa(variant)):
             lock.variants[variant.name], lock.exact[variant.name] = entry
     lock.write(recipe.lock_path)
     report.lock_written = True
 
 
-def _entries(results: Results, variant: Variant, scores: Scores) -> dict[str, LockedScore]:
-    entries = lock_entries(by_name(scores), by_name(_without_noise(results, variant, scores)))
+def _locked_scores(results: Results, variant: Variant, scores: Scores) -> dict[str, LockedScore]:
+    entries = lock_entries(by_name(scores), by_name(_fp32_scores(results, variant, scores)))
     if loose := [name for name, entry in entries.items() if entry.high - entry.low > abs(entry.value)]:
         notice(f"The lock holds {some_of(loose)} of {variant.name} only loosely. More passages would tighten it.")
     return entries
 
 
-def _without_noise(results: Results, variant: Variant, scores: Scores) -> Scores:
-    """Its scores in fp32 compute. Where nothing can run it so, they come without their passages."""
+def _fp32_scores(results: Results, variant: Variant, scores: Scores) -> Scores:
+    """Returns a variant's scores in fp32 compute. If no engine can run it so, returns `scores` without their
+    per-passage values, and the lock's range then rests on the standard error."""
     if variant.options.engine == "llama.cpp":
         with suppress(InputError):
             return results.score(replace(variant, options=replace(variant.options, engine="torch")))[0]
@@ -64,8 +65,8 @@ def _without_noise(results: Results, variant: Variant, scores: Scores) -> Scores
     }
 
 
-def _kept(recipe: Recipe, source: str | None, data: dict[str, str]) -> Lock:
-    """A variant that this machine skips keeps what another machine locked."""
+def _surviving_lock(recipe: Recipe, source: str | None, data: dict[str, str]) -> Lock:
+    """Returns the old lock's entries that still apply, so a variant skipped here keeps what was locked elsewhere."""
     lock = Lock(version=2, source=source, data=data, variants={})
     try:
         old = read_lock(recipe.lock_path)

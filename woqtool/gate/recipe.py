@@ -1,4 +1,4 @@
-"""A recipe, checked whole and expanded into variants and the rules that apply to each."""
+"""A recipe, validated as a whole and expanded into variants and the rules that apply to each."""
 
 import functools
 import itertools
@@ -34,33 +34,35 @@ from woqtool.targets.quantized import Quantized
 
 MAX_VARIANTS = 256
 MAX_GATES = 256
-FILE_BYTES = "file_bytes"  # the one metric of no task
+FILE_BYTES = "file_bytes"  # the only metric that belongs to no task
 DEFAULT_MARGIN = 0.02
-SHARES = ("acc", "acc_norm", "exact_match", "top1")
 FINDING_ID = re.compile(r"(config|tokenizer|template)-[0-9a-f]{10}")
 RULE_KINDS = ("max", "min", "max_drop", "max_ratio", "no_worse_than")
-RUNTIME_DEFAULTS = {
-    "compute": "auto",
-    "isa": "auto",
-    "threads": None,
-    "engine": "auto",
-    "device": "cpu",
-    "kv_dtype": "auto",
-}
+RUNTIME_DEFAULTS = {option: getattr(RuntimeOptions(), option) for option in schema.RUNTIME_OPTIONS} | {"isa": "auto"}
+
+
+def task_of(metric: str) -> str:
+    """Returns the task in a name of the form TASK.METRIC."""
+    return metric.rpartition(".")[0]
+
+
+def is_share(metric: str) -> bool:
+    """Whether a metric is a proportion, from 0 to 1. lm-eval may append a filter's name after a comma."""
+    return metric.rpartition(".")[2].partition(",")[0] in ("acc", "acc_norm", "exact_match", "top1")
 
 
 @dataclass(frozen=True)
 class Variant:
     name: str
-    quantize: QuantizeSettings | None  # how to make its checkpoint,
-    given: Quantized | None  # or else one to take as it is
+    quantize: QuantizeSettings | None  # how to make its file. Exactly one of `quantize` and `given` is set
+    given: Quantized | None  # an existing file or server, which is evaluated as it is
     options: RuntimeOptions
-    settings: dict[str, Any]  # what selectors see, defaults included
+    settings: dict[str, Any]  # the values that a gate's `where` matches, defaults included
     ship: Path | None = None  # the folder for its GGUF, once it has passed
 
     @property
     def weights(self) -> Hashable:
-        """Equal for variants that share a checkpoint."""
+        """Returns a key that is equal for variants that share a checkpoint."""
         return self.quantize or self.given
 
 
@@ -77,14 +79,14 @@ class Rule:
 
     @property
     def task(self) -> str:
-        return self.metric.rpartition(".")[0]
+        return task_of(self.metric)
 
     @property
     def is_paired(self) -> bool:
         return self.kind not in ("max", "min")
 
     def limits_loss(self, metrics: Mapping[str, Metric]) -> bool:
-        """Whether it can fail a loss in one of a variant's scores. A gate on the size can't, nor can a KL's `min`."""
+        """Whether this rule can fail a loss of accuracy. A rule on the file's size can't, nor can a `min` on a KL."""
         return self.metric in metrics and self.kind != ("max" if metrics[self.metric].higher_is_better else "min")
 
 
@@ -97,8 +99,9 @@ class Recipe:
         parsed: Any = schema.validate(self.document, schema.RecipeSyntax)
         self.warns_if_undecided = parsed.undecided == "warn"
         self.accepted: list[str] = parsed.accept or []
-        for index in (index for index, name in enumerate(self.accepted) if not FINDING_ID.fullmatch(name)):
-            raise self.document.error(("accept", index), "this is no finding's id. Copy that from a run's report.")
+        for index, name in enumerate(self.accepted):
+            if not FINDING_ID.fullmatch(name):
+                raise self.document.error(("accept", index), "this is no finding's id. Copy that from a run's report.")
         self.allow_skip = bool(parsed.allow_skip)
         self.revision: str | None = parsed.quantize and parsed.quantize.revision
         self.context: int | None = parsed.eval.context
@@ -142,11 +145,12 @@ class Recipe:
         return shlex.join(["woq", "run", str(self.path), *(["--allow-code"] if self._allow_code else [])])
 
     def command(self, settings: Mapping[str, Any], source: str | None = None) -> str:
-        """One that quantizes with a variant's settings, in the recipe's folder. `source` is for lack of a model."""
+        """Returns the `woq quantize` command for a variant's settings, to be run in the recipe's folder. It quantizes
+        `source` if the recipe names no model."""
         preset = {"for": settings["for"]} if settings["for"] in PRESETS else {}
         defaults = QuantizeSettings.of(preset).options() | {"for": None}
         chosen = {option: settings[option] for option in defaults if settings[option] not in (None, IMPORTED)}
-        with suppress(InputError):  # a checkpoint's own record may be of another version
+        with suppress(InputError):  # the settings in a checkpoint may come from another version of woq
             chosen = {key: value for key, value in chosen.items() if key not in QuantizeSettings.of(chosen).unused()}
             if QuantizeSettings.of(chosen).is_sized:
                 defaults["head_bits"] = "auto"
@@ -163,7 +167,7 @@ class Recipe:
         return [Path(v.quantize.calibration) for v in self.variants if v.quantize and v.quantize.has_text_file]
 
     def require_metrics(self, available: Mapping[str, list[str] | None]) -> None:
-        """`available` has the metrics of each task, or None where only running it can tell."""
+        """Raises if a gate names an unknown metric. `available` maps a task to None if only a run shows its metrics."""
         known = [f"{task}.{metric}" for task, metrics in available.items() for metric in metrics or ()] + [FILE_BYTES]
         for rule in self.rules:
             if rule.metric not in known and available.get(rule.task, ()) is not None:
@@ -176,7 +180,7 @@ class Recipe:
         return self.path.parent / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
 
     def _model_name(self, text: str | None) -> str | None:
-        """A path is relative to the recipe, and never to the working folder. Anything else is a Hub id."""
+        """Resolves a path against the recipe's folder, never the working folder. Returns a URL or Hub id unchanged."""
         if text is None or is_url(text) or (GGUF_ON_HUB.fullmatch(text) and not self._path(text).exists()):
             return text
         is_path = self._path(text).exists() or Path(text).exists() or text.startswith((".", "~")) or text.count("/") > 1
@@ -231,59 +235,58 @@ class Recipe:
             own_folder = variant.ship and variant.ship.resolve()
             if own_folder and any(x.is_relative_to(own_folder) or own_folder.is_relative_to(x) for x in others):
                 raise self.document.error((*key, "ship"), "two variants would share this folder. Give each its own.")
-        made = [variant.quantize for variant in variants.values() if variant.quantize]
-        for option in dict.fromkeys(option for settings in made for option in settings.unused()):
-            if all(option in settings.unread() for settings in made):
-                notice(f"No variant's method uses {option}, so it has no effect. Change `method`, or leave it out.")
+        _warn_of_unused([variant.quantize for variant in variants.values() if variant.quantize])
         return list(variants.values())
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
+        """Builds a variant from its `own` options, which override the `shared` options of the whole recipe."""
         own = dict(own)
         ship = self._path(own.pop("ship")) if "ship" in own else None
         name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in own.items())
+        name = name or "default"
         chosen = shared | own
         runtime = {option: chosen[option] for option in schema.RUNTIME_OPTIONS if option in chosen}
         quantize = given = None
         if "checkpoint" in own:
-            if clash := next((option for option in own if option in schema.QUANTIZE_OPTIONS), None):
-                raise self.document.error((*key, clash), "a checkpoint is evaluated as it is. Leave this out.")
-            try:
-                place = (
-                    self._model_name(own["checkpoint"]) if "/" in own["checkpoint"] else self._path(own["checkpoint"])
-                )
-                given = self._checkpoint(place, own.get("served_name"))
-            except InputError as error:
-                raise self.document.error((*key, "checkpoint"), str(error)) from None
+            given = self._open_given(key, own)
             settings = {option: given.settings.get(option) for option in schema.QUANTIZE_OPTIONS}
             engines = given.engines
         else:
-            if self.model is None:
-                raise self.document.error(("model",), "this key is required, unless every variant has a checkpoint.")
-            if "served_name" in own:
-                raise self.document.error((*key, "served_name"), "this is for a `checkpoint` that is a server's URL.")
-            displaced = displaced_by(own.get("gguf_type"), own.get("target_size"))
-            displaced += ("bits",) if "target_bits" in own else ()
-            kept = {option: value for option, value in shared.items() if option not in displaced} | own
-            wanted = {option: kept[option] for option in schema.QUANTIZE_OPTIONS if option in kept}
-            try:
-                quantize = QuantizeSettings.of(wanted)
-                settings = quantize.options() | ({"bits": None} if quantize.target_bits else {})
-                settings |= dict.fromkeys(displaced_by(quantize.gguf_type, quantize.target_size))
-                quantize = replace(quantize, calibration=self._calibration(quantize.calibration))
-            except InputError as error:
-                raise self.document.error(key if own else ("quantize",), str(error)) from None
+            quantize, settings = self._quantize_settings(key, own, shared)
             engines = GGUF_ENGINES if quantize.gguf_type else CHECKPOINT_ENGINES
-        name = name or "default"
-        try:
+        with self.document.errors_at(key):
             options = engines.choose(replace(self.options, **runtime), f"The variant {name}")
-        except InputError as error:
-            raise self.document.error(key, str(error)) from None
         if ship and options.engine != "llama.cpp":
             raise self.document.error(
                 (*key, "ship"), "this is for a GGUF on llama.cpp. Add gguf_type, or drop `engine`."
             )
         settings |= RUNTIME_DEFAULTS | runtime | {"name": name, "engine": options.engine}
         return Variant(name, quantize, given, options, settings, ship)
+
+    def _open_given(self, key: Key, own: dict[str, Any]) -> Quantized:
+        if clash := next((option for option in own if option in schema.QUANTIZE_OPTIONS), None):
+            raise self.document.error((*key, clash), "a checkpoint is evaluated as it is. Leave this out.")
+        name = own["checkpoint"]
+        with self.document.errors_at((*key, "checkpoint")):
+            return self._checkpoint(self._model_name(name) if "/" in name else self._path(name), own.get("served_name"))
+
+    def _quantize_settings(
+        self, key: Key, own: dict[str, Any], shared: dict[str, Any]
+    ) -> tuple[QuantizeSettings, dict[str, Any]]:
+        """Returns the settings to quantize with, and the same settings as selectors and reports see them."""
+        if self.model is None:
+            raise self.document.error(("model",), "this key is required, unless every variant has a checkpoint.")
+        if "served_name" in own:
+            raise self.document.error((*key, "served_name"), "this is for a `checkpoint` that is a server's URL.")
+        displaced = displaced_by(own.get("gguf_type"), own.get("target_size"))
+        displaced += ("bits",) if "target_bits" in own else ()
+        kept = {option: value for option, value in shared.items() if option not in displaced} | own
+        wanted = {option: kept[option] for option in schema.QUANTIZE_OPTIONS if option in kept}
+        with self.document.errors_at(key if own else ("quantize",)):
+            quantize = QuantizeSettings.of(wanted)
+            settings = quantize.options() | ({"bits": None} if quantize.target_bits else {})
+            settings |= dict.fromkeys(displaced_by(quantize.gguf_type, quantize.target_size))
+            return replace(quantize, calibration=self._calibration(quantize.calibration)), settings
 
     def _select(self, selector: Any, key: Key) -> list[Variant]:
         selected = self.variants
@@ -298,10 +301,9 @@ class Recipe:
                 )
         return selected
 
-    def _rules(self, gate: Any, key: Key) -> list[Rule]:
+    def _validate_gate(self, gate: Any, key: Key) -> None:
         given = gate.given()
-        kinds = [kind for kind in RULE_KINDS if kind in given]
-        if not kinds:
+        if not any(kind in given for kind in RULE_KINDS):
             raise self.document.error(key, f"a gate needs one of {', '.join(RULE_KINDS)}.")
         if "margin" in given and "no_worse_than" not in given:
             raise self.document.error((*key, "margin"), "this applies to no_worse_than only. Leave it out.")
@@ -310,15 +312,19 @@ class Recipe:
         is_divergence = gate.metric.startswith(tuple(f"{task}.kl" for task in BUILTIN_TASKS))
         if "max_ratio" in given and is_divergence and self.baseline is None:
             raise self.document.error((*key, "max_ratio"), "the float model's KL is 0, so there is no ratio. Use max.")
-        if gate.metric.rpartition(".")[2].partition(",")[0] in SHARES:
-            for kind in (kind for kind in ("max_drop", "min", "max") if given.get(kind, 0) > 1):
+        if is_share(gate.metric):
+            if kind := next((kind for kind in ("max_drop", "min", "max") if given.get(kind, 0) > 1), None):
                 raise self.document.error((*key, kind), "this metric runs from 0 to 1. Write 5% as 0.05.")
             if given.get("max_ratio", 1) < 1:
                 raise self.document.error(
                     (*key, "max_ratio"), "this is how many times worse it may be. For 90%, write 1.11."
                 )
+
+    def _rules(self, gate: Any, key: Key) -> list[Rule]:
+        self._validate_gate(gate, key)
+        given = gate.given()
         selected = self._select(gate.where, (*key, "where"))
-        thresholds = [kind for kind in kinds if kind != "no_worse_than"]
+        thresholds = [kind for kind in RULE_KINDS if kind in given and kind != "no_worse_than"]
         rules = [Rule(v.name, gate.metric, kind, given[kind], None, key) for v in selected for kind in thresholds]
         if "no_worse_than" in given:
             peers = self._select(gate.no_worse_than, (*key, "no_worse_than"))
@@ -336,8 +342,15 @@ class Recipe:
         return rules
 
 
+def _warn_of_unused(variants: list[QuantizeSettings]) -> None:
+    for option in dict.fromkeys(option for settings in variants for option in settings.unused()):
+        if all(option in settings.unread() for settings in variants):
+            notice(f"No variant's method uses {option}, so it has no effect. Change `method`, or leave it out.")
+
+
 def _most_alike(variant: Variant, peers: list[Variant], selected_by: list[str]) -> list[Variant]:
-    """For each value that the selector lists, the closest peers: int3 asym is held to int3 sym, not to int4 sym."""
+    """Returns the peers whose settings are closest to the variant's, for each value that the selector lists. So int3
+    asym is compared with int3 sym, and not with int4 sym."""
     listed = [repr([peer.settings[option] for option in selected_by]) for peer in peers]
     distances = [sum(peer.settings[option] != variant.settings[option] for option in schema.AXES) for peer in peers]
     closest = dict(sorted(zip(listed, distances, strict=True), reverse=True))

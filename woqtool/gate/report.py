@@ -1,11 +1,11 @@
-"""What a run found. `report.json` is this, as it stands."""
+"""The results of a run. `report.json` is these classes, field for field."""
 
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from woqtool.base.errors import explain
 
-if TYPE_CHECKING:  # the public API imports this file, and those are slow to import
+if TYPE_CHECKING:  # These modules are slow to import, and the public API imports this file.
     from woqtool.evaluation.paired import Comparison
     from woqtool.gate.checks import Check
 
@@ -16,7 +16,7 @@ SHIP, DO_NOT_SHIP, CANNOT_TELL = "Ship", "Don't ship", "Can't tell"
 class VariantReport:
     name: str
     settings: dict[str, Any]
-    command: str | None  # makes this variant's checkpoint again
+    command: str | None  # the command that makes this variant's checkpoint again
     status: str = "passed"  # or failed, undecided, skipped, error
     reason: str | None = None  # why it was skipped, or the error
     exit_code: int = 0
@@ -24,7 +24,7 @@ class VariantReport:
     file_bytes: int | None = None
     bits_per_weight: float | None = None
     runtime: dict[str, Any] = field(default_factory=dict)
-    nodes: list[str] = field(default_factory=list)  # those of a cluster that scored it
+    nodes: list[str] = field(default_factory=list)  # the cluster's nodes that scored this variant
     results: dict[str, dict[str, float | None]] = field(default_factory=dict)
     comparisons: dict[str, "Comparison"] = field(default_factory=dict)  # with the baseline, by metric
     checks: list["Check"] = field(default_factory=list)
@@ -32,19 +32,19 @@ class VariantReport:
     findings: list[dict[str, Any]] = field(default_factory=list)
     ranking: list[dict[str, Any]] = field(default_factory=list)
     diagnosis: str | None = None  # the findings in a sentence
-    audited: bool = False  # it takes the float model
-    audit_gap: str | None = None  # why the audit could not look at everything
-    has_weights: bool = True  # a server has none to audit, so only its scores can pass it
+    audited: bool = False  # False without the float model, which the audit needs
+    audit_gap: str | None = None  # why the audit could not check everything
+    has_weights: bool = True  # False for a server, which can't be audited, so only its scores decide
     shipped: str | None = None  # the file that `ship` wrote
-    unrecorded_layers: int = 0  # calibrated or imported, and without a record for the audit to go by
+    unrecorded_layers: int = 0  # calibrated or imported layers with no recorded error for the audit to compare with
     accepted: list[dict[str, Any]] = field(default_factory=list)  # findings that the recipe accepts
-    changed: list[str] | None = None  # since an exact lock: "checkpoint", "logits"
+    changed: list[str] | None = None  # what differs from the lock's digests: "checkpoint" or "logits"
     moved: list[dict[str, Any]] = field(default_factory=list)  # the passages that lost most against the baseline
-    answers: list[dict[str, Any]] = field(default_factory=list)  # some that differ from the baseline's
+    answers: list[dict[str, Any]] = field(default_factory=list)  # some answers that differ from the baseline's
     tested: dict[str, dict[str, Any]] = field(default_factory=dict)  # by task: the data behind `results`
-    notices: list[str] = field(default_factory=list)  # differences from the source that its format can't avoid
+    notices: list[str] = field(default_factory=list)  # differences from the source that the format forces
     held: bool = False  # whether a gate or a lock limits its loss of accuracy
-    unheld: str | None = None  # if it is not held, and can't pass without that: why
+    unheld: str | None = None  # why it can't pass, if it needs a gate or a lock and has neither
     allowed_ruin: dict[str, float] = field(default_factory=dict)  # by metric: ruinous scores that a gate allows
 
     @property
@@ -57,7 +57,7 @@ class VariantReport:
 
     @property
     def why_unaudited(self) -> str | None:
-        """Why its audit is missing or not whole. A server has no weights, so it lacks nothing without them."""
+        """Returns why the audit is missing or incomplete, or None. A server has no weights, so it needs no audit."""
         is_missing = self.has_weights and not self.audited
         return self.audit_gap or ("The audit needs the float model: name it with `model`." if is_missing else None)
 
@@ -83,11 +83,12 @@ class RunReport:
     variants: list[VariantReport]
     lock_written: bool = False
     summary: Summary | None = None
-    context: int | None = None  # that the recipe asks for
+    context: int | None = None  # the context length that the recipe asks for, in tokens
 
     @property
     def tested(self) -> dict[str, dict[str, Any]]:
-        """By task. Variants may tokenize or answer differently, so each count is the least among them."""
+        """Returns how much data each task scored. Variants may tokenize or answer differently, so each count is the
+        minimum over them."""
         least: dict[str, dict[str, Any]] = {}
         for variant in self.variants:
             for task, own in variant.tested.items():
@@ -97,7 +98,7 @@ class RunReport:
 
     @property
     def exit_code(self) -> int:
-        """A failed check outranks a variant that could not run. A run that checked nothing is no pass."""
+        """Returns the exit code. A failed check outranks an error, and a run that checked nothing does not pass."""
         codes = {variant.exit_code for variant in self.variants}
         if 1 in codes:
             return 1
@@ -128,7 +129,7 @@ class RunReport:
 
     @property
     def tone(self) -> str:
-        """The status whose colour the headline takes. A run that only writes a lock passes, yet can't tell."""
+        """Returns the status that colours the headline. A run that only writes a lock passes, but looks undecided."""
         is_unsure = self.summary is not None and self.summary.decision == CANNOT_TELL
         return "undecided" if self.passed and is_unsure else self.outcome
 

@@ -1,4 +1,4 @@
-"""Finds losses so large that they fail a variant without any gate, and tells whether the recipe allows them."""
+"""Finds ruin, a loss so large that it fails a variant without any gate, and decides whether the recipe allows it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from woqtool.evaluation.scores import Metric, Scores
 from woqtool.gate.checks import RUINOUS_SHARE
 from woqtool.gate.recipe import Rule
 
-RUINOUS_PERPLEXITY = 10  # times the baseline's. For a word of 1.5 tokens, that is about RUINOUS_KL for each token
+RUINOUS_PERPLEXITY = 10  # times the baseline's perplexity. At 1.5 tokens a word, that is about RUINOUS_KL a token
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ def find_ruin(scores: Scores, baseline: Scores) -> list[Ruin]:
     found = []
     for task, task_scores in scores.items():
         if task in BUILTIN_TASKS:
-            if RUINOUS_KL < (kl := task_scores.metrics["kl"].value) < math.inf:  # `finite` fails the rest
+            if RUINOUS_KL < (kl := task_scores.metrics["kl"].value) < math.inf:  # the `finite` check fails inf
                 found.append(Ruin(task, f"{task}.kl", kl, RUINOUS_KL))
             continue
         others = baseline[task].metrics if task in baseline else {}
         for name, metric in task_scores.metrics.items():
-            if name in others and (limit := _passed_limit(metric, others[name])) is not None:
+            if name in others and (limit := _crossed_limit(metric, others[name])) is not None:
                 found.append(Ruin(task, f"{task}.{name}", metric.value, limit))
     return found
 
 
-def _passed_limit(metric: Metric, other: Metric) -> float | None:
-    """The limit of ruin, if an lm-eval score is past it. The paired interval must confirm a loss, since a few
-    passages can halve a score by chance."""
+def _crossed_limit(metric: Metric, other: Metric) -> float | None:
+    """Returns the limit of ruin if an lm-eval score is past it, and otherwise None. The paired confidence interval must
+    confirm a loss, since a few passages can halve a score by chance."""
     if metric.samples is None or (interval := compare(metric, other).interval) is None:
         return None
     if metric.samples.exponential:
@@ -57,25 +57,25 @@ def _passed_limit(metric: Metric, other: Metric) -> float | None:
 
 @dataclass(frozen=True)
 class Allowance:
-    """A gate allows ruin if it limits the loss on a task where the ruin shows, against something that is itself sound
-    or allowed. The gate's own check then decides the variant."""
+    """Decides which ruined variants the recipe allows. A gate allows ruin if it limits the loss on a ruined task,
+    against a fixed number or a model that is itself intact or allowed. That gate's check then decides the variant."""
 
-    ruin: Mapping[str, list[Ruin]]  # of each variant that ran
-    rules: Sequence[Rule]  # those that limit a loss of accuracy
-    owners: Mapping[str, str]  # the recipe's task for each member of a group
-    baseline_is_sound: bool
+    ruin: Mapping[str, list[Ruin]]  # by variant, for the variants that ran
+    rules: Sequence[Rule]  # only the rules that limit a loss of accuracy
+    owners: Mapping[str, str]  # maps a member of an lm-eval group to the recipe's task
+    baseline_is_intact: bool
 
     def allows(self, variant: str, visited: frozenset[str] = frozenset()) -> bool:
         tasks = {ruin.task and self.owners.get(ruin.task, ruin.task) for ruin in self.ruin[variant]}
         return any(
-            self._is_anchored(rule, visited | {variant})
+            self._has_valid_reference(rule, visited | {variant})
             for rule in self.rules
             if rule.variant == variant and tasks & {None, self.owners.get(rule.task, rule.task)}
         )
 
-    def _is_anchored(self, rule: Rule, visited: frozenset[str]) -> bool:
+    def _has_valid_reference(self, rule: Rule, visited: frozenset[str]) -> bool:
         if rule.peer is None:
-            return not rule.is_paired or self.baseline_is_sound
+            return not rule.is_paired or self.baseline_is_intact
         if rule.peer in visited or rule.peer not in self.ruin:
             return False
         return not self.ruin[rule.peer] or self.allows(rule.peer, visited)

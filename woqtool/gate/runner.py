@@ -1,4 +1,4 @@
-"""`woq run`: everything that can be checked first, then the work, then the verdicts."""
+"""`woq run`: validates everything that it can, then measures the variants, then decides their verdicts."""
 
 import os
 import sys
@@ -22,18 +22,18 @@ from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.tested import what_was_tested
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
 from woqtool.gate.examples import changed_answers, moved_passages
-from woqtool.gate.executors.interface import Executor, side_by_side
+from woqtool.gate.executors.interface import Executor, parallel_map
 from woqtool.gate.executors.local import LocalExecutor
 from woqtool.gate.inputs import TaskSet
 from woqtool.gate.judge import Judge
 from woqtool.gate.lock import read_lock, require_replaceable
 from woqtool.gate.lock_update import write_lock
-from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
+from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant, task_of
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import describe_change
-from woqtool.gate.results import Results
-from woqtool.gate.sampling import Looks
-from woqtool.gate.ship import require_room, require_shippable, ship
+from woqtool.gate.results import Results, Subject
+from woqtool.gate.sampling import SampleSizes
+from woqtool.gate.ship import require_free_name, require_shippable, ship
 from woqtool.gate.summary import summarize
 from woqtool.locations.locate import locate_source
 from woqtool.locations.model_files import ModelFiles
@@ -43,24 +43,23 @@ from woqtool.targets.interface import Target
 from woqtool.targets.opening import open_target
 from woqtool.targets.quantized import Quantized
 
-SPOT_CHECK = EvalSettings(("fidelity",), limit=4)  # enough to tell ruin, whose KL is many times a sound file's
+SPOT_CHECK = EvalSettings(("fidelity",), limit=4)  # enough to detect ruin, whose KL is many times the usual
 
 
 class Run:
-    """Making one validates the recipe whole. Nothing slow happens before `execute`."""
+    """One run of a recipe. The constructor validates the whole recipe, and nothing slow happens before `execute`."""
 
     def __init__(self, path: Path, update_lock: bool = False, allow_code: bool = False) -> None:
         self.recipe = recipe = Recipe(path, allow_code)
         self._update_lock = update_lock
         self._watch = Watch(recipe.calibration_files())
-        self._targets: list[Target] = [variant.given for variant in recipe.variants if variant.given]
+        self._given = [variant.given for variant in recipe.variants if variant.given]
+        self._targets: list[Target] = list(self._given)  # The run stops if the files of any of these change.
         self._cache = Cache(self._require_unchanged)
         self._executor: Executor = LocalExecutor(self._cache)
         self._tasks = TaskSet(recipe.eval, self._cache, self._watch)
-        try:
+        with recipe.document.errors_at(("eval", "tasks")):
             available = self._tasks.metric_names()
-        except InputError as error:
-            raise recipe.document.error(("eval", "tasks"), str(error)) from None
         recipe.require_metrics(available)
         for variant in (variant for variant in recipe.variants if variant.ship):
             require_shippable(recipe, variant)
@@ -74,16 +73,16 @@ class Run:
 
     @contextmanager
     def on_cluster(self, address: str | None) -> Iterator[None]:
-        """Without an address the work stays here."""
+        """Sends the work to the Ray cluster at `address` while the block runs. With None, the work stays local."""
         if address is not None:
             from woqtool.gate.executors.ray import RayExecutor
 
             self._executor = RayExecutor(address)
-        with closing(self._executor), redirect_stdout(sys.stderr) if address else nullcontext():  # Ray prints its news
+        with closing(self._executor), redirect_stdout(sys.stderr) if address else nullcontext():  # Ray logs to stdout
             yield
 
     def missing(self) -> list[str]:
-        """What this machine, or the cluster, lacks for the run. It downloads no weights."""
+        """Returns what this machine, or the cluster, lacks for the run. It downloads no weights."""
         probes: list[Callable[[], object]] = [self._probe_model]
         probes += [partial(self._baseline_target, None)] if self.recipe.baseline else []
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
@@ -96,58 +95,27 @@ class Run:
             except WoqError as error:
                 problems.append(str(error))
         if self._lock and not problems:  # the source is compared only in a real run, which reads its weights
-            self._lock.require_match(self.recipe.lock_path, self._lock.source, self._data(), self._runnable())
+            self._lock.require_match(self.recipe.lock_path, self._lock.source, self._data_digests(), self._runnable())
         return list(dict.fromkeys(problems))
 
     def execute(self) -> RunReport:
         recipe = self.recipe
-        data = self._data()
+        data = self._data_digests()
         model = self._float_model()
         for variant in (variant for variant in recipe.variants if variant.ship):
-            require_room(recipe, variant, model)
+            require_free_name(recipe, variant, model)
         fingerprint = self._source_fingerprint(model)
-        if self._lock:
-            self._lock.require_match(recipe.lock_path, fingerprint, data, self._runnable())
-            names = {*(variant.name for variant in recipe.variants), *data}
-            if unused := [name for name in (*self._lock.variants, *self._lock.data) if name not in names]:
-                notice(f"{recipe.lock_path} also holds {some_of(unused)}, which this recipe no longer checks.")
-        for variant in recipe.variants:
-            if obstacle := self._obstacle(variant):
-                notice(f"{variant.name} can't run: {obstacle}")
-            elif variant.given and not variant.given.has_weights:  # a server that can't do a task is told now
-                with suppress(MachineError):
-                    self._require_reachable(variant)
+        self._require_lock_match(fingerprint, data)
+        self._check_variants_early()
         results = Results(recipe, self._tasks, model, self._cache, self._executor)
-        results.looks = Looks(self._open_ended_tasks())
+        results.sample_sizes = SampleSizes(self._sequential_tasks())
         try:
-            reference = self._baseline_target(model)
-            judge = self._measure_all(results, reference, model is not None)
-            while self._take_more(judge):
-                judge = self._measure_all(results, reference, model is not None)
-            for variant in recipe.variants:
-                self._explain(results, variant, judge, reference)
-            reports = list(judge.reports.values())
-            used = {finding["id"] for report in reports for finding in report.accepted}
-            if unused := [name for name in recipe.accepted if name not in used]:
-                notice(f"The recipe accepts {some_of(unused)}, which the audit no longer finds.")
-            report = RunReport(
-                recipe.path.name,
-                next(iter(model.files.identity.values())) if model else None,
-                build_id(),
-                {"name": recipe.baseline_name, "results": {task: s.flat() for task, s in judge.baseline.items()}},
-                {task: scores.passages for task, scores in next(iter(judge.scores.values()), {}).items()},
-                reports,
-                context=recipe.context,
-            )
+            judge = self._measure_until_decided(results)
+            report = self._report(judge, model)
             self._require_unchanged()
             if self._update_lock:
                 write_lock(recipe, results, report, judge.scores, fingerprint, data)
-            for variant, result in zip(recipe.variants, reports, strict=True):
-                if variant.ship and report.passed and result.verdict == PASSED:
-                    with results.open(variant) as target:
-                        ship(recipe, variant, target, model, report, result)
-                elif variant.ship:
-                    notice(f"{variant.ship} was not written, since the run did not pass.")
+            self._ship(results, report)
             report.summary = summarize(recipe, report)
             if report.outcome == UNDECIDED and not report.exit_code:
                 notice("Warning: this run is undecided, which is no pass. Only the recipe lets it exit 0.")
@@ -155,8 +123,56 @@ class Run:
         finally:
             self._cache.trim()
 
-    def _open_ended_tasks(self) -> list[str]:
-        """Those that may stop once their checks are decided. A fixed bound or a lock is for all the data."""
+    def _require_lock_match(self, fingerprint: str | None, data: dict[str, str]) -> None:
+        if self._lock:
+            self._lock.require_match(self.recipe.lock_path, fingerprint, data, self._runnable())
+            names = {*(variant.name for variant in self.recipe.variants), *data}
+            if unused := [name for name in (*self._lock.variants, *self._lock.data) if name not in names]:
+                notice(f"{self.recipe.lock_path} also holds {some_of(unused)}, which this recipe no longer checks.")
+
+    def _check_variants_early(self) -> None:
+        """Reports a variant that can't run, and raises for a server that can't do a task, before the slow work."""
+        for variant in self.recipe.variants:
+            if obstacle := self._obstacle(variant):
+                notice(f"{variant.name} can't run: {obstacle}")
+            elif variant.given and not variant.given.has_weights:
+                with suppress(MachineError):
+                    self._require_reachable(variant)
+
+    def _measure_until_decided(self, results: Results) -> Judge:
+        reference = self._baseline_target(results.model)
+        judge = self._measure_all(results, reference)
+        while self._take_more(judge):
+            judge = self._measure_all(results, reference)
+        for variant in self.recipe.variants:
+            self._add_details(results, variant, judge, reference)
+        return judge
+
+    def _report(self, judge: Judge, model: FloatTarget | None) -> RunReport:
+        reports = list(judge.reports.values())
+        used = {finding["id"] for report in reports for finding in report.accepted}
+        if unused := [name for name in self.recipe.accepted if name not in used]:
+            notice(f"The recipe accepts {some_of(unused)}, which the audit no longer finds.")
+        return RunReport(
+            self.recipe.path.name,
+            next(iter(model.files.identity.values())) if model else None,
+            build_id(),
+            {"name": self.recipe.baseline_name, "results": {task: s.flat() for task, s in judge.baseline.items()}},
+            {task: scores.passages for task, scores in next(iter(judge.scores.values()), {}).items()},
+            reports,
+            context=self.recipe.context,
+        )
+
+    def _ship(self, results: Results, report: RunReport) -> None:
+        for variant, result in zip(self.recipe.variants, report.variants, strict=True):
+            if variant.ship and report.passed and result.verdict == PASSED:
+                with results.open(variant) as target:
+                    ship(self.recipe, variant, target, results.model, report, result)
+            elif variant.ship:
+                notice(f"{variant.ship} was not written, since the run did not pass.")
+
+    def _sequential_tasks(self) -> list[str]:
+        """Returns the tasks that may stop once their checks are decided. A `max`, `min` or lock needs all the data."""
         recipe, owners = self.recipe, self._tasks.owners()
         if self._lock or self._update_lock:
             return []
@@ -164,14 +180,15 @@ class Run:
         bounded = {owners.get(rule.task) for rule in recipe.rules if not rule.is_paired}
         return [task for task in recipe.eval.tasks if task in paired - bounded and recipe.eval.limit_of(task) is None]
 
-    def _measure_all(self, results: Results, reference: Variant | FloatTarget | None, has_source: bool) -> Judge:
+    def _measure_all(self, results: Results, reference: Subject | None) -> Judge:
         recipe = self.recipe
         scores: dict[str, Scores] = {}
         spot_checks: dict[str, Scores] = {}
 
         def measure(numbered: tuple[int, Variant]) -> VariantReport:
-            status(f"Variant {numbered[0]} of {len(recipe.variants)}: {numbered[1].name}")
-            report = self._measure(results, numbered[1], has_source, scores, spot_checks)
+            number, variant = numbered
+            status(f"Variant {number} of {len(recipe.variants)}: {variant.name}")
+            report = self._measure(results, variant, scores, spot_checks)
             self._cache.trim()
             return report
 
@@ -179,21 +196,22 @@ class Run:
             baseline = results.score(reference)[0]
         else:
             baseline = results.score_float(reference) if reference else {}
-        reports = side_by_side(measure, enumerate(recipe.variants, 1), self._executor.width)
+        reports = parallel_map(measure, enumerate(recipe.variants, 1), self._executor.width)
         some = next(iter(scores.values()), {})
         for task in (task for task in recipe.eval.builtin_tasks if task in some):
             baseline.setdefault(task, reference_scores(some[task]))
         by_variant = {report.name: report for report in reports}
-        owners, looks = self._tasks.owners(), results.looks
-        judge = Judge(recipe, self._lock, looks, by_variant, scores, baseline, owners, spot_checks, self._update_lock)
+        owners, sizes = self._tasks.owners(), results.sample_sizes
+        judge = Judge(recipe, self._lock, sizes, by_variant, scores, baseline, owners, spot_checks, self._update_lock)
         judge.judge()
         return judge
 
     def _take_more(self, judge: Judge) -> bool:
-        """Raises the limit of each task that has an undecided check, in a variant that has not failed anyway."""
+        """Enlarges the sample of each task that keeps a variant undecided. Returns whether any sample grew."""
         checks = [check for report in judge.reports.values() if report.verdict == UNDECIDED for check in report.checks]
-        tasks = {judge.owners.get(check.metric.rpartition(".")[0]) for check in checks if check.verdict == UNDECIDED}
-        grown = [task for task in sorted(filter(None, tasks)) if judge.looks.take_more(task, judge.passages(task))]
+        tasks = {judge.owners.get(task_of(check.metric)) for check in checks if check.verdict == UNDECIDED}
+        sizes = judge.sample_sizes
+        grown = [task for task in sorted(filter(None, tasks)) if sizes.take_more(task, judge.passages(task))]
         if grown:
             status(f"Undecided so far, so more passages of {some_of(grown)} are taken.")
         return bool(grown)
@@ -207,8 +225,8 @@ class Run:
         self._targets.append(model := FloatTarget(files))
         return model
 
-    def _data(self) -> dict[str, str]:
-        """Loads each task's data, or finds that it hasn't changed."""
+    def _data_digests(self) -> dict[str, str]:
+        """Returns the digest that a lock records for each task: of its data, its limit and the context length."""
         digests = {task: f"{self._tasks.digest(task)} {self.recipe.context}" for task in self.recipe.eval.tasks}
         return {task: xxhash.xxh3_64_hexdigest(digest.encode()) for task, digest in digests.items()}
 
@@ -223,28 +241,26 @@ class Run:
             variant.given.require_engine(variant.options)
 
     def _require_reachable(self, variant: Variant) -> None:
-        """That the Hub has its file, or that its server can do the tasks."""
+        """Raises unless the Hub has the variant's file, or the variant's server can do the tasks."""
         if variant.given:
             tasks = map(self._tasks.harness, self.recipe.eval.harness_tasks)
             variant.given.require_reachable(requests_of(self.recipe.eval.builtin_tasks, tasks))
 
     def _obstacle(self, variant: Variant) -> Lacking | None:
-        with suppress(WoqError):  # any other error is the variant's own, and is met again when it runs
+        with suppress(WoqError):  # Any other error is raised again, and recorded, when the variant runs.
             try:
                 self._require_runnable(variant)
             except Lacking as error:
                 return error
         return None
 
-    def _given(self) -> list[Quantized]:
-        return [variant.given for variant in self.recipe.variants if variant.given]
-
     def _first_given(self) -> Quantized:
-        """Of those that name their float model, if any does."""
-        return min(self._given(), key=lambda given: "imported" in given.origin)
+        """Returns the first given checkpoint that names its float model, or else the first of all."""
+        return min(self._given, key=lambda given: "imported" in given.origin)
 
     def _float_model(self) -> FloatTarget | None:
-        """Checkpoints that are only held to fixed thresholds, to each other or to a lock need none."""
+        """Returns the float model. It may be missing if the given checkpoints are compared only with fixed thresholds,
+        each other or a lock."""
         recipe = self.recipe
         if recipe.model is not None:
             return self._watched(recipe.locate_model())
@@ -265,12 +281,12 @@ class Run:
     def _source_fingerprint(self, model: FloatTarget | None) -> str | None:
         if model is None:
             return str(self._first_given().origin.get("fingerprint"))
-        for given in self._given():
-            with suppress(MachineError):  # one that can't be fetched is that variant's error
+        for given in self._given:
+            with suppress(MachineError):  # A failed download is reported later, as that variant's error.
                 given.require_source(model.files.label, partial(model.fingerprint, self._cache))
         return model.fingerprint(self._cache)
 
-    def _baseline_target(self, model: FloatTarget | None) -> Variant | FloatTarget | None:
+    def _baseline_target(self, model: FloatTarget | None) -> Subject | None:
         name = self.recipe.baseline
         if name is None:
             return model
@@ -284,13 +300,9 @@ class Run:
         return baseline
 
     def _measure(
-        self,
-        results: Results,
-        variant: Variant,
-        has_source: bool,
-        scores: dict[str, Scores],
-        spot_checks: dict[str, Scores],
+        self, results: Results, variant: Variant, scores: dict[str, Scores], spot_checks: dict[str, Scores]
     ) -> VariantReport:
+        """Audits and scores a variant, and adds it to `scores` and `spot_checks`. An error goes into its report."""
         command = self.recipe.command(variant.settings) if variant.quantize else None
         report = VariantReport(variant.name, variant.settings, command)
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
@@ -299,34 +311,38 @@ class Run:
         try:
             self._require_runnable(variant)
             self._require_reachable(variant)
-            report.has_weights = variant.given is None or variant.given.has_weights
-            facts = results.facts(variant)
-            report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
-            report.checkpoint, report.unrecorded_layers = facts["digest"], facts["unrecorded"]
-            if has_source:
-                audit = results.audit(variant)
-                self._record_findings(report, audit["findings"])
-                report.audited, report.audit_gap = report.has_weights and not audit["gap"], audit["gap"]
-                report.notices = audit["notices"]
-                report.layer_errors = results.error_profile(variant)
-            if self._lock and self._lock.exact:
-                report.changed = self._lock.changes(variant.name, results.digests(variant))
-                if change := describe_change(report):
-                    status(change)
+            self._examine_file(results, variant, report)
             found, report.runtime, report.nodes = results.score(variant)
             report.results = {task: task_scores.flat() for task, task_scores in found.items()}
             report.tested = what_was_tested(found, self.recipe.eval.data)
-            if has_source and report.has_weights and self._could_miss_ruin(variant, found):
-                spot_checks[variant.name] = results.on(TaskSet(SPOT_CHECK, self._cache, self._watch)).score(variant)[0]
+            if results.model is not None and report.has_weights and self._could_miss_ruin(variant, found):
+                spot_check = results.for_tasks(TaskSet(SPOT_CHECK, self._cache, self._watch))
+                spot_checks[variant.name] = spot_check.score(variant)[0]
             scores[variant.name] = found
         except Exception as error:  # the other variants go on
             report.record_error(error)
         return report
 
+    def _examine_file(self, results: Results, variant: Variant, report: VariantReport) -> None:
+        report.has_weights = variant.given is None or variant.given.has_weights
+        facts = results.facts(variant)
+        report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
+        report.checkpoint, report.unrecorded_layers = facts["digest"], facts["unrecorded"]
+        if results.model is not None:
+            audit = results.audit(variant)
+            self._record_findings(report, audit["findings"])
+            report.audited, report.audit_gap = report.has_weights and not audit["gap"], audit["gap"]
+            report.notices = audit["notices"]
+            report.layer_errors = results.error_profile(variant)
+        if self._lock and self._lock.exact:
+            report.changed = self._lock.changes(variant.name, results.digests(variant))
+            if change := describe_change(report):
+                status(change)
+
     def _could_miss_ruin(self, variant: Variant, scores: Scores) -> bool:
-        """Whether no KL is measured, and no gate holds it to a number or to the float model. An accuracy alone can't
-        show ruin: on a task of two choices, a model that guesses keeps most of its score. Nor does a `min` of 0
-        tell anything."""
+        """Whether no KL is measured, and no gate compares the variant with a number or with the float model. Accuracy
+        alone can't show ruin: with two choices, a model that guesses keeps most of its score. A `min` of 0 doesn't
+        count as a gate."""
         recipe, metrics = self.recipe, by_name(scores)
         return not recipe.eval.builtin_tasks and not any(
             not rule.is_paired or (rule.peer is None and recipe.baseline is None)
@@ -341,35 +357,32 @@ class Run:
         faults = " and ".join(f"{counted(count, 'fault')} at the {stage} stage" for stage, count in stages.items())
         report.diagnosis = f"The audit found {faults}." if faults else None
 
-    def _explain(
-        self, results: Results, variant: Variant, judge: Judge, reference: Variant | FloatTarget | None
-    ) -> None:
-        """Adds what helps a reader. A diagnosis repeats the audit on real activations, so it may find more."""
+    def _add_details(self, results: Results, variant: Variant, judge: Judge, reference: Subject | None) -> None:
+        """Adds examples, and a diagnosis if a score failed. That audits on real activations, so it may find more."""
         report, scores = judge.reports[variant.name], judge.scores.get(variant.name)
         if scores is None or reference is None:
             return
         try:
             report.moved = moved_passages(scores, judge.baseline)
-            if report.audited and any(
-                check.verdict == FAILED and check.metric != FILE_BYTES for check in report.checks
-            ):
+            score_failed = any(check.verdict == FAILED and check.metric != FILE_BYTES for check in report.checks)
+            if report.audited and score_failed:
                 diagnosis = results.diagnose(variant)
-                self._record_findings(report, diagnosis["findings"] + _others(report.findings, diagnosis["findings"]))
+                self._record_findings(report, _merge_findings(diagnosis["findings"], report.findings))
                 report.ranking = diagnosis["ranking"]
-                report.diagnosis = report.diagnosis or _without_fault(report)
+                report.diagnosis = report.diagnosis or _no_fault_message(report)
             sides = (partial(results.answers, side) for side in (variant, reference))
             report.answers = changed_answers(scores, judge.baseline, *sides)
         except Exception as error:
             report.diagnosis = f"{report.diagnosis or ''} Some details are missing: {explain(error)}".lstrip()
 
 
-def _others(findings: list[dict[str, Any]], known: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    places = {(finding["layer"], finding["stage"]) for finding in known}
-    return [finding for finding in findings if (finding["layer"], finding["stage"]) not in places]
+def _merge_findings(newer: list[dict[str, Any]], older: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    places = {(finding["layer"], finding["stage"]) for finding in newer}
+    return newer + [finding for finding in older if (finding["layer"], finding["stage"]) not in places]
 
 
-def _without_fault(report: VariantReport) -> str:
-    """A check whose note tells its cause needs no other."""
+def _no_fault_message(report: VariantReport) -> str:
+    """Returns the diagnosis of a file with no fault. It blames the settings, unless a lock or a note gives a cause."""
     failed = [check for check in report.checks if check.verdict == FAILED]
     if any(check.rule == "ruin" or (check.rule != "lock" and not check.note) for check in failed):
         return (

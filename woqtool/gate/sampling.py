@@ -1,8 +1,8 @@
-"""How many passages a run takes of each task, where the recipe doesn't say: more, until its checks are decided.
+"""Sequential testing: a task without a `limit` is scored on a sample that doubles until its checks are decided.
 
-Each look is another chance to err. The last, at all the data, uses the usual 95% interval, which errs 2.5% of the time
-on either side. The early looks share another 2.5%, so the whole stays within 5%. That holds for sorted data too,
-since an early look takes a random sample of all of it.
+The final analysis, on all the data, uses the usual 95% interval, which errs 2.5% of the time on either side. The
+interim analyses share another 2.5% (a Bonferroni correction), so the overall error rate stays within 5%. That holds
+for sorted data too, since each sample is drawn at random from all the data.
 """
 
 from collections.abc import Collection
@@ -10,35 +10,36 @@ from collections.abc import Collection
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.paired import CONFIDENCE
 
-EARLY_LOOKS = 6  # each at twice the passages of the one before
-EARLY_CONFIDENCE = 1 - (1 - CONFIDENCE) / EARLY_LOOKS
-FIRST_LOOK = 250
-FIRST_BUILTIN_LOOK = 32  # its passages have many tokens each
+INTERIM_ANALYSES = 6
+INTERIM_CONFIDENCE = 1 - (1 - CONFIDENCE) / INTERIM_ANALYSES
+FIRST_SAMPLE = 250  # in passages
+FIRST_BUILTIN_SAMPLE = 32  # smaller, since a built-in task scores many tokens in each passage
 
 
-class Looks:
+class SampleSizes:
     def __init__(self, tasks: Collection[str]) -> None:
-        """`tasks` are those that may stop early."""
-        self.limits = {task: FIRST_BUILTIN_LOOK if task in BUILTIN_TASKS else FIRST_LOOK for task in tasks}
-        self._last = {task: limit * 2 ** (EARLY_LOOKS - 1) for task, limit in self.limits.items()}
-        self._earlier: dict[str, int] = {}
+        """`tasks` are the tasks that may stop early. A task that is absent from `limits` is not sampled."""
+        self.limits = {task: FIRST_BUILTIN_SAMPLE if task in BUILTIN_TASKS else FIRST_SAMPLE for task in tasks}
+        self._last_interim = {task: limit * 2 ** (INTERIM_ANALYSES - 1) for task, limit in self.limits.items()}
+        self._previous_passages: dict[str, int] = {}
 
-    def may_grow(self, task: str) -> bool:
-        return task in self._last
+    def is_sequential(self, task: str) -> bool:
+        return task in self._last_interim
 
     def confidence(self, task: str, passages: int) -> float:
-        return EARLY_CONFIDENCE if self._has_more(task, passages) else CONFIDENCE
+        return INTERIM_CONFIDENCE if self._has_more(task, passages) else CONFIDENCE
 
     def take_more(self, task: str, passages: int) -> bool:
-        """False if the data has ended."""
+        """Doubles the sample of a task, of which `passages` have been scored. Returns False if no data is left."""
         if not self._has_more(task, passages):
             return False
-        self._earlier[task] = passages
+        self._previous_passages[task] = passages
         self.limits[task] *= 2
-        if self.limits[task] > self._last[task]:
+        if self.limits[task] > self._last_interim[task]:
             del self.limits[task]
         return True
 
     def _has_more(self, task: str, passages: int) -> bool:
-        """A group's limit is for each of its tasks, so its end shows only in that it has stopped growing."""
-        return task in self.limits and passages >= self.limits[task] and passages != self._earlier.get(task)
+        """Whether unscored data may be left. The limit of an lm-eval group applies to each of its members, so the only
+        sign that a group's data has ended is that its sample has stopped growing."""
+        return task in self.limits and passages >= self.limits[task] and passages != self._previous_passages.get(task)

@@ -1,4 +1,4 @@
-"""The syntax of a recipe, for checking one and as JSON Schema."""
+"""The syntax of a recipe, as pydantic models that validate it and produce its JSON Schema."""
 
 import json
 from typing import Annotated, Any, TypeVar
@@ -32,7 +32,7 @@ def _fields(owner: Any) -> dict[str, Any]:
 
 
 def _several(item: Any) -> Any:
-    """A list, of which a lone value is the short form."""
+    """Returns the type of a non-empty list, in which a single value may be written without brackets."""
     as_list = BeforeValidator(lambda value: value if isinstance(value, list) else [value], item | list[item])
     return Annotated[list[item], Field(min_length=1), as_list]
 
@@ -47,7 +47,8 @@ Number = Annotated[float, Field(allow_inf_nan=False)]
 Bound = Annotated[Number, BeforeValidator(_size_or_number, float | str)]
 
 QUANTIZE_OPTIONS = _fields(QuantizeSettings)
-RUNTIME_OPTIONS = {key: kind for key, kind in _fields(RuntimeOptions).items() if key != "context"}  # all share that
+# `context` is left out because all variants must share it.
+RUNTIME_OPTIONS = {key: kind for key, kind in _fields(RuntimeOptions).items() if key != "context"}
 AXES = QUANTIZE_OPTIONS | RUNTIME_OPTIONS
 
 
@@ -55,36 +56,36 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     def given(self) -> dict[str, Any]:
+        """Returns the keys that the file sets, with their values."""
         return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
 
 
-def _optional(name: str, fields: dict[str, Any], **required: Any) -> Any:
-    """Keys may be left out, but not left empty."""
-    absent = Field(default_factory=lambda: None)
-    definitions = {key: (kind, absent) for key, kind in fields.items()} | {
-        key: (kind, ...) for key, kind in required.items()
-    }
+def _section(name: str, optional: dict[str, Any], **required: Any) -> Any:
+    """Returns a pydantic model. An optional key may be left out, but may not be null."""
+    absent: Any = Field(default_factory=lambda: None)
+    definitions = {key: (kind, absent) for key, kind in optional.items()}
+    definitions |= {key: (kind, ...) for key, kind in required.items()}
     return create_model(name, __base__=Strict, **definitions)  # type: ignore[call-overload]
 
 
-Selector = _optional("Selector", {key: _several(kind) for key, kind in (AXES | {"name": Text}).items()})
-QuantizeSyntax = _optional(
+Selector = _section("Selector", {key: _several(kind) for key, kind in (AXES | {"name": Text}).items()})
+QuantizeSyntax = _section(
     "Quantize",
     QUANTIZE_OPTIONS | {key: RUNTIME_OPTIONS[key] for key in ("isa", "threads")} | {"revision": Text, "adapter": Text},
 )
-MatrixSyntax = _optional("Matrix", {key: _several(kind) for key, kind in AXES.items()})
-VariantSyntax = _optional(
+MatrixSyntax = _section("Matrix", {key: _several(kind) for key, kind in AXES.items()})
+VariantSyntax = _section(
     "Variant",
     AXES | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text, "served_name": Text, "ship": Text},
 )
-EvalSyntax = _optional(
+EvalSyntax = _section(
     "Eval",
     _fields(RuntimeOptions)
     | _fields(EvalSettings)
     | {"data": Text | list[Text] | dict[str, Text], "baseline": Text, "source": Text, "include_path": Text},
     tasks=_several(Text),
 )
-GateSyntax = _optional(
+GateSyntax = _section(
     "Gate",
     {
         "max": Bound,
@@ -97,10 +98,10 @@ GateSyntax = _optional(
     },
     metric=Text,
 )
-RecipeSyntax = _optional(
+RecipeSyntax = _section(
     "Recipe",
     {
-        "version": _field(one_of((1, 2))),  # stored recipes have it. Both mean the same as none
+        "version": _field(one_of((1, 2))),  # Older recipes have this key. It has no effect.
         "undecided": _field(one_of(("fail", "warn"))),
         "accept": _several(Text),
         "model": Text,
@@ -118,12 +119,14 @@ SECTIONS = {
     "variants": VariantSyntax,
     "eval": EvalSyntax,
     "gates": GateSyntax,
+    "where": Selector,
+    "no_worse_than": Selector,
 }
-SECTIONS |= {"where": Selector, "no_worse_than": Selector}
 
 
 def validate(document: YamlFile, model: type[Model]) -> Model:
-    """Raises for the first fault. An unknown key comes first, since it often explains a missing one."""
+    """Returns the document as a `model`, or raises its first error. An unknown key is reported before any other error,
+    since it often explains a missing key."""
     try:
         return model.model_validate(document.value)
     except ValidationError as errors:
@@ -145,7 +148,5 @@ def validate(document: YamlFile, model: type[Model]) -> Model:
 
 
 def json_schema() -> str:
-    return (
-        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | RecipeSyntax.model_json_schema())
-        + "\n"
-    )
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | RecipeSyntax.model_json_schema()) + "\n"

@@ -1,4 +1,4 @@
-"""A variant's `ship`: the very GGUF that passed, in a folder with its model card and a Modelfile for Ollama."""
+"""Writes a variant's `ship` folder: the very GGUF that passed, its model card, and a Modelfile for Ollama."""
 
 import os
 import re
@@ -28,23 +28,23 @@ MODELFILE = "Modelfile"
 
 
 def require_shippable(recipe: Recipe, variant: Variant) -> None:
-    """Checks what can be known from the recipe alone."""
+    """Raises if the recipe alone shows that the variant can't be shipped."""
     assert variant.ship is not None
     if not any(rule.variant == variant.name and rule.metric != FILE_BYTES for rule in recipe.rules):
         raise InputError(f"{variant.name} has `ship`, and no gate holds its accuracy. Add one.")
     if variant.ship.resolve().is_relative_to(hub_cache().resolve()):
         raise InputError(f"{variant.ship} is in the Hub's cache. Change `ship`.")
-    _shipped(recipe, variant).require_free([CARD, MODELFILE])
+    _owned_files(recipe, variant).require_free([CARD, MODELFILE])
 
 
-def require_room(recipe: Recipe, variant: Variant, model: FloatTarget | None) -> None:
-    """Checks that no other file has the GGUF's name, which is known once the float model has been found."""
+def require_free_name(recipe: Recipe, variant: Variant, model: FloatTarget | None) -> None:
+    """Raises if another file has the GGUF's name. That name is known only once the float model has been found."""
     if model is None:
         raise InputError(f"{variant.name} has `ship`, which needs its float model. Name that with `model`.")
     parts = 1
-    with suppress(MachineError):  # a file that can't be fetched is that variant's error, and the others go on
+    with suppress(MachineError):  # A failed download is reported later, as that variant's error.
         parts = len(variant.given.file.sizes) if isinstance(variant.given, GgufTarget) else 1
-    _shipped(recipe, variant).require_free(_file_names(model, parts))
+    _owned_files(recipe, variant).require_free(_file_names(model, parts))
 
 
 def ship(
@@ -64,7 +64,7 @@ def ship(
     require_disk(variant.ship, report.file_bytes or 0, f"Writing {variant.ship}", "change `ship`")
     for_ollama = _modelfile(names, variant, target, model)
     card = gguf_card(source, target.settings, names[0], gate, for_ollama.differences)
-    with _shipped(recipe, variant).writing() as folder:
+    with _owned_files(recipe, variant).writing() as folder:
         for part, name in zip(parts, names, strict=True):
             shutil.copyfile(part, folder / name)
         target.require_unchanged()
@@ -88,15 +88,14 @@ def _file_names(model: FloatTarget, parts: int) -> list[str]:
     return [f"{stem}{ending}.gguf" for ending in endings]
 
 
-def _shipped(recipe: Recipe, variant: Variant) -> OwnedFiles:
-    """The files belong to one recipe and one model. The recipe is known by its path from the folder, and the model as
-    the recipe names it, so that a checkout on another machine is the same owner. Both are hashed, since the record is
-    uploaded with the folder."""
+def _owned_files(recipe: Recipe, variant: Variant) -> OwnedFiles:
+    """Returns the folder's files, which belong to one recipe and one model. The recipe is identified by its path from
+    the folder, and the model by its name in the recipe, so that a checkout on another machine is the same owner. Both
+    are hashed, since the ownership record is uploaded with the folder."""
     assert variant.ship is not None
     place = os.path.relpath(recipe.path.parent.resolve() / recipe.path.name, variant.ship.resolve())
     model = recipe.model_as_written or Path(variant.given.label if variant.given else "").name
     names = [Path(name).as_posix() for name in (place, model, recipe.adapter_as_written) if name]
     label = f"another recipe or model ({recipe.path.name}, {Path(names[-1]).name})"
-    return OwnedFiles(
-        variant.ship, "ship", "change `ship`", Owner(xxhash.xxh3_64_hexdigest(repr(names).encode()), label)
-    )
+    owner = Owner(xxhash.xxh3_64_hexdigest(repr(names).encode()), label)
+    return OwnedFiles(variant.ship, "ship", "change `ship`", owner)

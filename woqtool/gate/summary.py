@@ -24,14 +24,14 @@ STAGES = {
     "template": "chat template differs from the source's",
 }
 WIDER = {2: 3, 3: 4, 4: 8}
-WIDER_GGUF = {"2": "Q3_K_M", "3": "Q4_K_M", "4": "Q5_K_M", "5": "Q6_K", "6": "Q8_0"}  # by the digit in its name
+WIDER_GGUF = {"2": "Q3_K_M", "3": "Q4_K_M", "4": "Q5_K_M", "5": "Q6_K", "6": "Q8_0"}  # by the type's first digit
 
 
 def summarize(recipe: Recipe, run: RunReport) -> Summary:
     if any(report.status in (FAILED, UNDECIDED, "error") for report in run.variants):
-        summary = _of_troubled(recipe, run.variants)
+        summary = _summarize_not_passed(recipe, run.variants)
     elif any(report.held for report in run.variants):
-        summary = _of_passed(recipe, run.variants)
+        summary = _summarize_passed(recipe, run.variants)
     elif run.lock_written:
         why = [
             *_audit_result(run.variants),
@@ -45,7 +45,7 @@ def summarize(recipe: Recipe, run: RunReport) -> Summary:
 
 
 def caveats(run: RunReport) -> list[str]:
-    """What limits the decision, whichever it is. It quotes no error and no evaluation text, so it may be published."""
+    """Returns the limits of the decision. They quote no error and no evaluation text, so they may be published."""
     found = []
     for report in run.variants:
         if report.accepted:
@@ -64,12 +64,12 @@ def caveats(run: RunReport) -> list[str]:
     return found
 
 
-def _of_troubled(recipe: Recipe, reports: list[VariantReport]) -> Summary:
+def _summarize_not_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     variants = {variant.name: variant for variant in recipe.variants}
     failed = [report for report in reports if report.status == FAILED]
     unsure = [report for report in reports if report.status in (UNDECIDED, "error")]
     troubled, explain = (failed, _why_failed) if failed else (unsure, _why_unsure)
-    reasons = [explain(recipe, variants[report.name], report, recipe.rerun) for report in troubled[:MOST_REASONS]]
+    reasons = [explain(recipe, variants[report.name], report) for report in troubled[:MOST_REASONS]]
     why = [f"{report.name}: {reason}" for report, (reason, _) in zip(troubled, reasons, strict=False)]
     if rest := [report.name for report in (*failed, *unsure)][len(reasons) :]:
         why.append(f"Not passed either: {some_of(rest)}.")
@@ -78,7 +78,7 @@ def _of_troubled(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     return Summary(DO_NOT_SHIP if failed else CANNOT_TELL, why, reasons[0][1])
 
 
-def _of_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
+def _summarize_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     passed = [report for report in reports if report.passed]
     why = _audit_result(passed)
     if servers := [report.name for report in passed if not report.has_weights]:
@@ -95,11 +95,11 @@ def _of_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     variant = next(variant for variant in recipe.variants if variant.name == best.name)
     if given := variant.given:
         return Summary(SHIP, why, shlex.join(["woq", "inspect", given.label]) if given.has_weights else None)
-    return Summary(SHIP, why, _quantize(recipe, variant))
+    return Summary(SHIP, why, _quantize_command(recipe, variant))
 
 
 def _audit_result(reports: list[VariantReport]) -> list[str]:
-    """For variants that have passed. Those with an accepted finding are not clean, and `caveats` names them."""
+    """Describes the audit of variants that passed. A variant with an accepted finding is left to `caveats`."""
     clean = [report.name for report in reports if report.audited and not report.accepted]
     why = [f"The audit found no fault in {some_of(clean)}."] if clean else []
     if loose := [report.name for report in reports if report.unrecorded_layers]:
@@ -110,7 +110,8 @@ def _audit_result(reports: list[VariantReport]) -> list[str]:
     return why
 
 
-def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str | None]:
+def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport) -> tuple[str, str | None]:
+    """Returns why a variant failed, and a command to try next."""
     if report.findings:
         return _why_faulty(recipe, variant, report.findings)
     failed = [check for check in report.checks if check.verdict == FAILED]
@@ -120,13 +121,13 @@ def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport, rerun: 
     if check.rule == "ruin":
         bound = "max" if (check.value or 0) > (check.limit or 0) else "min"
         reason += f" Use more bits or calibration, or if the loss is meant, add a gate with a `{bound}` on that score."
-        return reason, _quantize(recipe, variant, **changes) if changes else rerun
+        return reason, _quantize_command(recipe, variant, **changes) if changes else recipe.rerun
     reason = f"{reason} {check.note or ''}".rstrip()
     if check.rule == "lock":
-        return f"{reason} If the change is meant, lock the new scores.", f"{rerun} --update-lock"
+        return f"{reason} If the change is meant, lock the new scores.", f"{recipe.rerun} --update-lock"
     if check.metric == FILE_BYTES or check.limit is None or check.note or not changes:
-        return f"{reason} Change the recipe.", rerun
-    return f"{reason} More bits, or calibration, would lose less.", _quantize(recipe, variant, **changes)
+        return f"{reason} Change the recipe.", recipe.rerun
+    return f"{reason} More bits, or calibration, would lose less.", _quantize_command(recipe, variant, **changes)
 
 
 def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]) -> tuple[str, str | None]:
@@ -140,26 +141,25 @@ def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]
         return reason, "woq doctor"
     if stage == "runtime" or not _can_remake(variant):
         return reason, recipe.rerun
+    command = _quantize_command(recipe, variant)
     if variant.settings["gguf_type"]:
-        return reason, _quantize(recipe, variant) + (
-            " -o again.gguf" if variant.given else " && woq diagnose packed.gguf"
-        )
-    return reason, _quantize(recipe, variant) + (" -o again.safetensors" if variant.given else " && woq diagnose")
+        return reason, command + (" -o again.gguf" if variant.given else " && woq diagnose packed.gguf")
+    return reason, command + (" -o again.safetensors" if variant.given else " && woq diagnose")
 
 
 def _can_remake(variant: Variant) -> bool:
-    """Whether `woq quantize` would give a file of its kind."""
+    """Whether `woq quantize` can make a file of this variant's format."""
     return variant.given is None or variant.given.engines is CHECKPOINT_ENGINES or bool(variant.settings["gguf_type"])
 
 
-def _quantize(recipe: Recipe, variant: Variant, **changes: Any) -> str:
+def _quantize_command(recipe: Recipe, variant: Variant, **changes: Any) -> str:
     command = recipe.command(variant.settings | changes, source_name(variant.given.origin) if variant.given else None)
-    folder = recipe.path.parent  # which its paths are relative to
+    folder = recipe.path.parent  # The command's paths are relative to this folder.
     return command if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && {command}"
 
 
 def _more_accurate(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The next setting to try, if any is left."""
+    """Returns the next change of settings that should lose less accuracy, or {} if none is left."""
     if settings["method"] in ("rtn", "quick", IMPORTED, None):
         return {"method": "gptq"}
     if type(settings["target_size"]) is int:
@@ -174,9 +174,10 @@ def _more_accurate(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {} if settings["head_bits"] == "none" else {"head_bits": "none"}
 
 
-def _why_unsure(recipe: Recipe, variant: Variant, report: VariantReport, rerun: str) -> tuple[str, str]:
+def _why_unsure(recipe: Recipe, variant: Variant, report: VariantReport) -> tuple[str, str]:
+    """Returns why a variant is undecided or could not run, and a command to try next."""
     if report.verdict == "error":
-        return f"it could not run. {report.reason}", f"{rerun} --check"
+        return f"it could not run. {report.reason}", f"{recipe.rerun} --check"
     undecided = [check for check in report.checks if check.verdict == UNDECIDED]
     if report.why_unaudited:
         state = "its audit left something out" if report.audit_gap else "it was not audited"
@@ -191,4 +192,4 @@ def _why_unsure(recipe: Recipe, variant: Variant, report: VariantReport, rerun: 
         reason += f" Its {poor.metric} of {figure(poor.value)} is too poor for `undecided: warn` to let through."
     elif not recipe.warns_if_undecided:
         reason += " To exit 0 with a warning instead, add `undecided: warn` to the recipe."
-    return reason, rerun
+    return reason, recipe.rerun

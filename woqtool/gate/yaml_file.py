@@ -1,7 +1,8 @@
-"""A YAML file as plain values that remember their lines."""
+"""Reads a YAML file into plain values, and keeps each value's line number for error messages."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ Key = tuple[str | int, ...]
 
 
 class _Loader(yaml.CSafeLoader):
-    """libyaml's parser: PyYAML's own takes a minute over a megabyte."""
+    """libyaml's parser, since PyYAML's own takes a minute for a megabyte."""
 
 
 class Dumper(yaml.SafeDumper):
-    """Quotes every string that a YamlFile would take for something else."""
+    """A dumper that quotes every string that a YamlFile would read as another type."""
 
 
 # PyYAML follows YAML 1.1, where 1e-3 is a string.
@@ -58,16 +59,24 @@ class YamlFile:
             raise InputError(f"{path} is not text ({first_line(error)}). Save it as UTF-8.") from error
 
     def error(self, key: Sequence[str | int], message: str) -> InputError:
-        """About the value at `key`, or failing that the nearest one around it."""
+        """Returns an error with the line of the value at `key`, or else that of the nearest enclosing value."""
         known = next(tuple(key[:size]) for size in range(len(key), -1, -1) if tuple(key[:size]) in self._lines)
         name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
         return InputError(f"{self.path}:{self._lines[known]}: {f'{name}: ' if name else ''}{message}")
 
+    @contextmanager
+    def errors_at(self, key: Key) -> Iterator[None]:
+        """Adds the file, line and name of `key` to an InputError that the block raises."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(key, str(error)) from None
+
     def _check_limits(self, data: bytes) -> None:
-        """On the event stream, before anything recursive sees the file."""
+        """Checks size and nesting on the parser's event stream, before any recursive code sees the file."""
         depth = aliases = 0
         for count, event in enumerate(yaml.parse(data, _Loader)):
-            if count > 2 * MAX_VALUES:  # a value takes at most two
+            if count > 2 * MAX_VALUES:  # a value takes at most two events
                 raise InputError(f"{self.path} is over the limit of {MAX_VALUES:,} values. Split it.")
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)

@@ -1,6 +1,7 @@
-"""A run's work, done in this process."""
+"""The executor that does a run's work in this process."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +18,21 @@ class LocalExecutor:
         self._worker = Worker(store)
 
     def group(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> WorkerGroup:
-        return _OneWorker(self._worker, self._worker.offer(options, solver_device))
+        return _OneWorker(self._worker, self._worker.signature(options, solver_device))
 
     def close(self) -> None:
         """There is nothing to stop."""
 
 
+@dataclass
 class _OneWorker:
-    size = 1
-
-    def __init__(self, worker: Worker, signature: dict[str, Any]) -> None:
-        self._worker = worker
-        self.signature = signature
-        self.used: set[str] = set()
+    worker: Worker
+    signature: dict[str, Any]
+    size: int = 1
+    used: set[str] = field(default_factory=set)
 
     def call(self, method: Callable[..., R], *arguments: Any) -> R:
-        return method(self._worker, *arguments)
+        return method(self.worker, *arguments)
 
     def produce(self, method: Callable[..., None], output: Path, *arguments: Any) -> None:
-        method(self._worker, output, *arguments)
+        method(self.worker, output, *arguments)

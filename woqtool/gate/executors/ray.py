@@ -1,4 +1,4 @@
-"""A Ray cluster as an executor: one actor on each node, which takes one piece of work at a time on all its CPUs."""
+"""The executor for a Ray cluster: one actor on each node, which runs one job at a time on all its CPUs."""
 
 import functools
 import logging
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import xxhash
@@ -18,7 +18,7 @@ import xxhash
 from woqtool.base.errors import InputError, Lacking, MachineError, first_line
 from woqtool.base.files import atomic_write, file_digest
 from woqtool.base.progress import notice, notice_once
-from woqtool.gate.executors.interface import GroupLost, WorkerGroup, side_by_side
+from woqtool.gate.executors.interface import GroupLost, R, WorkerGroup, parallel_map
 from woqtool.gate.executors.ray_node import PIECE_BYTES, Node, Parcel, source_digest
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.interface import Target
@@ -29,11 +29,9 @@ try:
 except ImportError as error:
     raise MachineError("--ray needs Ray. Install woq with its extra: pip install '.[ray]' in a clone.") from error
 
-R = TypeVar("R")
-
 CONNECT_SECONDS = 5
-START_SECONDS = 120  # for a node to free its CPUs and start an actor
-ATTEMPTS = 3  # work that kills its worker, as by running out of memory, would otherwise go on for ever
+START_SECONDS = 120  # the time that a node gets to free its CPUs and start an actor
+ATTEMPTS = 3  # Without a limit, a job that kills its worker, as by running out of memory, would retry for ever.
 
 
 class _NodeHandle:
@@ -44,7 +42,7 @@ class _NodeHandle:
         self.name = f"{description['NodeManagerAddress']} ({self.id[:8]})"
         self._resources = description["Resources"]
         self.alive, self.busy = True, False
-        self.latest: object = None  # the weights that it worked on last, and still has loaded
+        self.loaded: object = None  # the weights of its last job, which it still has loaded
         self.start()
 
     def start(self) -> None:
@@ -57,10 +55,10 @@ class _NodeHandle:
             notice(f"The worker on {self.name} was lost, so its work runs again.")
             ray.kill(self.actor)
             self.start()
-            self.greet()
+            self.verify()
 
-    def greet(self) -> None:
-        """Leaves it out, with a notice, unless it has started and runs this very woq."""
+    def verify(self) -> None:
+        """Stops using this node, with a notice, unless its actor has started and runs the same version of woq."""
         try:
             same = ray.get(self.actor.run.remote("version"), timeout=START_SECONDS)[0] == source_digest()
             reason = None if same else "it has another version of woq"
@@ -94,40 +92,38 @@ class RayExecutor:
         if self._connected:
             _connect(address)
         self._changed = threading.Condition()
-        self._offers: dict[tuple[RuntimeOptions, str], dict[_NodeHandle, Any]] = {}
+        self._signatures: dict[tuple[RuntimeOptions, str], dict[_NodeHandle, Any]] = {}
         self._chosen: dict[Hashable, str] = {}
         self._load: Counter[str] = Counter()
-        self._parcel: Callable[[Any], tuple[Parcel, list[Path]]] = functools.cache(_describe)
+        self._parcel: Callable[[Any], tuple[Parcel, list[Path]]] = functools.cache(_make_parcel)
         self._members = [_NodeHandle(node) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        side_by_side(_NodeHandle.greet, self._members, max(len(self._members), 1))
+        parallel_map(_NodeHandle.verify, self._members, max(len(self._members), 1))
         self.width = sum(member.alive for member in self._members)
         if not self.width:
             self.close()
             raise MachineError(f"No node of {address} can work. Each needs free CPUs, and this version of woq.")
 
     def group(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> WorkerGroup:
-        """Nodes are asked once for each set of options. The runner asks before any is busy, so that is quick."""
+        """Asks the nodes once for each set of options. That is quick, since the runner asks before any is busy."""
         key = (options, solver_device)
-        if key not in self._offers:
-            self._offers[key] = {member: _offer(member, *key) for member in self._members if member.alive}
+        if key not in self._signatures:
+            self._signatures[key] = {node: _signature_or_error(node, *key) for node in self._members if node.alive}
         with self._changed:
-            offers = {member: offer for member, offer in self._offers[key].items() if member.alive}
-            kinds = {
-                member: repr(offer | {"threads": None}) for member, offer in offers.items() if isinstance(offer, dict)
-            }
-            if not kinds:
-                faults = [offer for offer in offers.values() if not isinstance(offer, Lacking)]
-                reason = next(iter(faults or offers.values()), "All have been lost.")
-                raise (Lacking if offers and not faults else MachineError)(f"No node can run this. {reason}")
-            if (
-                self._chosen.get((key, job)) not in kinds.values()
-            ):  # unlike nodes don't share a variant, so they take turns
-                gpus = [kind for member, kind in kinds.items() if offers[member].get("gpu")]  # before CPU devices
+            replies = {member: reply for member, reply in self._signatures[key].items() if member.alive}
+            able = {member: reply for member, reply in replies.items() if isinstance(reply, dict)}
+            if not able:
+                faults = [reply for reply in replies.values() if not isinstance(reply, Lacking)]
+                reason = next(iter(faults or replies.values()), "All have been lost.")
+                raise (Lacking if replies and not faults else MachineError)(f"No node can run this. {reason}")
+            # Nodes of different kinds may give different results, so a job stays on one kind: the least loaded.
+            kinds = {member: repr(signature | {"threads": None}) for member, signature in able.items()}
+            if self._chosen.get((key, job)) not in kinds.values():
+                gpus = [kind for member, kind in kinds.items() if able[member].get("gpu")]  # preferred to CPU devices
                 sizes = Counter(gpus or kinds.values())
                 self._chosen[key, job] = min(sorted(sizes), key=lambda kind: (self._load[kind] + 1) / sizes[kind])
                 self._load[self._chosen[key, job]] += 1
             members = [member for member, kind in kinds.items() if kind == self._chosen[key, job]]
-            return _NodeGroup(self, members, offers[members[0]] | {"threads": options.threads})
+            return _NodeGroup(self, members, able[members[0]] | {"threads": options.threads})
 
     def close(self) -> None:
         with self._changed:
@@ -138,7 +134,8 @@ class RayExecutor:
             ray.shutdown()
 
     def attempt(self, members: list[_NodeHandle], arguments: tuple[Any, ...], work: Callable[..., R]) -> tuple[R, str]:
-        """`work` gets a free member, and the arguments as that knows them. Returns its result and the member's name."""
+        """Sends the arguments' files to a free node, and calls `work` with that node and the arguments as sent. Retries
+        if the worker is lost. Returns the result and the node's name."""
         for _ in range(ATTEMPTS):
             member = self._lease(members, arguments[0])
             try:
@@ -160,8 +157,8 @@ class RayExecutor:
                 if not any(member.alive for member in members):
                     raise GroupLost
                 self._changed.wait()
-            member = max(free, key=lambda member: member.latest == weights)
-            member.busy, member.latest = True, weights
+            member = max(free, key=lambda member: member.loaded == weights)
+            member.busy, member.loaded = True, weights
             return member
 
     def _deliver(self, member: _NodeHandle, argument: Any) -> Any:
@@ -201,7 +198,7 @@ class _NodeGroup:
 
 
 def _connect(address: str) -> None:
-    """Left to itself, Ray retries a wrong address for minutes."""
+    """Joins a cluster. It tries the address first, since Ray would retry a wrong address for minutes."""
     if address != "auto":
         try:
             parts = urlsplit(address if "://" in address else f"//{address}")
@@ -220,24 +217,26 @@ def _connect(address: str) -> None:
         ) from error
 
 
-def _offer(member: _NodeHandle, options: RuntimeOptions, solver_device: str, attempts: int = ATTEMPTS) -> Any:
-    """A signature, or the reason for none."""
-    lost = MachineError(f"The worker on {member.name} was lost.")
+def _signature_or_error(
+    member: _NodeHandle, options: RuntimeOptions, solver_device: str, attempts: int = ATTEMPTS
+) -> Any:
+    """Returns a node's signature for these options, or the error that says why it can't run them."""
     try:
-        return member.run("offer", options, solver_device)
+        return member.run("signature", options, solver_device)
     except MachineError as error:
         return error
     except ray.exceptions.RayError:
         member.restart()
-        return _offer(member, options, solver_device, attempts - 1) if member.alive and attempts else lost
+        if member.alive and attempts:
+            return _signature_or_error(member, options, solver_device, attempts - 1)
+        return MachineError(f"The worker on {member.name} was lost.")
 
 
-def _describe(argument: Path | Target) -> tuple[Parcel, list[Path]]:
+def _make_parcel(argument: Path | Target) -> tuple[Parcel, list[Path]]:
     if isinstance(argument, Target):
         files, reopen = argument.shipment()
     else:
         files, reopen = {argument.name: argument}, operator.methodcaller("joinpath", argument.name)
     digests = [(name, file_digest(path)) for name, path in files.items()]
-    return Parcel(xxhash.xxh3_128_hexdigest(pickle.dumps([reopen, digests])), tuple(files), reopen), list(
-        files.values()
-    )
+    key = xxhash.xxh3_128_hexdigest(pickle.dumps([reopen, digests]))
+    return Parcel(key, tuple(files), reopen), list(files.values())

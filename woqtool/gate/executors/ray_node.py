@@ -1,4 +1,4 @@
-"""The actor on each node of a cluster: a Worker, and the files that it is sent. No file system is shared."""
+"""The Ray actor on each node: a Worker, and the files that are sent to it, since no file system is shared."""
 
 import logging
 import os
@@ -25,15 +25,15 @@ PIECE_BYTES = 1 << 25
 
 @dataclass(frozen=True)
 class Parcel:
-    """Stands for a target or a file that the node has been sent."""
+    """A reference to a target or a file that has been sent to a node."""
 
     key: str
     names: tuple[str, ...]
-    reopen: Callable[[Path], Any]  # from the folder that has its files
+    reopen: Callable[[Path], Any]  # opens it from the folder that has its files
 
 
 def source_digest() -> str:
-    """Of woq's Python, which must be the same everywhere. The compiled module may differ."""
+    """Returns a digest of woq's Python source, which must be the same on every node. The compiled module may differ."""
     folder = Path(woqtool.__file__).parent
     texts = (path.read_text(encoding="utf-8") for path in sorted(folder.rglob("*.py")))
     return xxhash.xxh3_64_hexdigest("".join(texts).encode())
@@ -45,7 +45,7 @@ class Node:
         self._cache = Cache()
         self._worker = Worker(self._cache)
         self._incoming: Path | None = None
-        self._pins = ExitStack()  # on the files of the work in hand
+        self._pins = ExitStack()  # These pins keep the current job's files in the cache.
         self._opened: dict[str, Any] = {}
         self._notices: list[str] = []
         handler = logging.Handler()
@@ -53,7 +53,7 @@ class Node:
         logger.addHandler(handler)
 
     def run(self, name: str, *arguments: Any) -> tuple[Any, WoqError | None, list[str]]:
-        """Calls one of its own methods. Returns the result or the error, and any notices."""
+        """Calls the method `name`, and returns (result, error, notices), of which the result or the error is None."""
         self._notices = []
         try:
             return getattr(self, name)(*arguments), None, self._notices
@@ -63,14 +63,14 @@ class Node:
     def version(self) -> str:
         return source_digest()
 
-    def offer(self, options: RuntimeOptions, solver_device: str) -> dict[str, Any]:
-        """A node's WOQ_ISA is its ceiling. bf16 goes only where it has instructions, since elsewhere it is emulated."""
+    def signature(self, options: RuntimeOptions, solver_device: str) -> dict[str, Any]:
+        """Returns the Worker's signature. Raises Lacking for an ISA above WOQ_ISA, or for bf16 that needs emulation."""
         usable, best = hardware.usable_isas(), RuntimeOptions().resolve().isa
         if os.environ.get("WOQ_ISA") and options.isa in usable[usable.index(best) + 1 :]:
             raise Lacking(f"WOQ_ISA holds this node to {best}, below {options.isa}.")
         if options.compute == "bf16" and options.device == "cpu" and "AVX512BF16" not in hardware.features_of(best):
             raise Lacking("This CPU has no bf16 instructions. Add a node that has, or use another compute.")
-        return self._worker.offer(options, solver_device)
+        return self._worker.signature(options, solver_device)
 
     def has(self, parcel: Parcel) -> bool:
         return self._folder(parcel).exists()
@@ -84,7 +84,7 @@ class Node:
             file.write(data)
 
     def keep(self, parcel: Parcel) -> None:
-        """What has been received is that parcel."""
+        """Stores the files received so far in the cache, as `parcel`."""
         received, self._incoming = self._incoming, None
         with self._cache.entry(["parcel", parcel.key], ".work") as folder:
             if received is not None:
@@ -99,7 +99,7 @@ class Node:
         self.work(method, self._made / "checkpoint", *arguments)
 
     def send(self, offset: int) -> bytes:
-        """The next piece of what `produce` wrote, which is removed after the last."""
+        """Returns a piece of the file that `produce` wrote. Removes the file once all of it has been read."""
         with (self._made / "checkpoint").open("rb") as file:
             file.seek(offset)
             piece = file.read(PIECE_BYTES)
@@ -108,7 +108,7 @@ class Node:
         return piece
 
     def finish(self) -> None:
-        """The work in hand is done. Its files are the last that a trim drops."""
+        """Ends the current job and trims the cache, in which the job's files are now the most recently used."""
         self._pins.close()
         self._cache.trim()
 
@@ -127,6 +127,6 @@ class Node:
         if not isinstance(argument, Parcel):
             return argument
         folder = self._folder(argument)
-        if argument.key not in self._opened:  # one object, which the worker's caches then know again
+        if argument.key not in self._opened:  # Reuse one object, since the worker's caches compare by identity.
             self._opened[argument.key] = argument.reopen(folder)
         return self._opened[argument.key]

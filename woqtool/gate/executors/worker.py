@@ -1,4 +1,4 @@
-"""The work behind a run, on whichever machine this is. It is given files and plain values, and gives plain values."""
+"""The work of a run, on this machine or on a cluster's node. It takes files and plain values, and returns values."""
 
 from dataclasses import asdict, replace
 from functools import lru_cache
@@ -26,26 +26,26 @@ from woqtool.targets.interface import Target
 from woqtool.targets.quantized import Quantized
 from woqtool.tokenization.interface import added_prefix, encode_prompt
 
-DIGEST_TOKENS = 160  # more than one of attention's chunks of keys
+DIGEST_TOKENS = 160  # enough to span more than one of attention's chunks of keys
 WORD_TOKENS = 6
 
 
 class Worker:
-    """It keeps the engine that it used last."""
+    """Quantizes, scores and audits models. It keeps the last engine that it used loaded."""
 
     def __init__(self, store: Cache) -> None:
         self._cache = store
         self._loaded: tuple[Target, RuntimeOptions, Engine] | None = None
-        self._reference = lru_cache(1)(lambda model, options: model.load(options, batches_only=True))
+        self._float_engine = lru_cache(1)(lambda model, options: model.load(options, batches_only=True))
 
-    def offer(self, options: RuntimeOptions, solver_device: str) -> dict[str, Any]:
-        """All about this machine that decides a result."""
+    def signature(self, options: RuntimeOptions, solver_device: str) -> dict[str, Any]:
+        """Returns everything about this machine that decides a result. Raises if it can't run with these options."""
         runtime = options.resolve()
         if solver_device != "cpu":
             from woqtool.calibration import products
 
             products.solver_device(solver_device)
-        if runtime.isa != options.isa and options.isa not in (None, "auto"):  # the variant is there to test that ISA
+        if runtime.isa != options.isa and options.isa not in (None, "auto"):  # The variant is meant to test that ISA.
             raise MachineError(f"The {options.isa} kernels fail their self-test on this CPU. See `woq doctor`.")
         signature = asdict(runtime) | {"build": build_id()}
         if runtime.device != "cpu" and (library := sycl.library_path()):
@@ -74,14 +74,13 @@ class Worker:
         options: RuntimeOptions,
         effort: Effort,
     ) -> None:
-        """`text` is the calibration file, if the settings name one."""
+        """Quantizes `model` into `output`. `text` is this machine's copy of the calibration file, if there is one."""
         from woqtool.pipeline.plan import make_plan
 
         self._loaded = None
-        source, settings = model.model, replace(settings, calibration=str(text or settings.calibration))
-        make_checkpoint(
-            source, make_plan(source, settings), settings, output, options.resolve(), force=True, effort=effort
-        )
+        settings = replace(settings, calibration=str(text or settings.calibration))
+        plan = make_plan(model.model, settings)
+        make_checkpoint(model.model, plan, settings, output, options.resolve(), force=True, effort=effort)
 
     def describe(self, target: Target, options: RuntimeOptions) -> dict[str, Any]:
         engine = self._engine(target, options)
@@ -118,17 +117,16 @@ class Worker:
         settings: EvalSettings,
         shard: tuple[int, int],
     ) -> Divergences:
-        """A built-in task, on the i-th of n parts of its passages. `identity` is the float model's."""
+        """Scores a shard (index, count) of a built-in task. `identity` is the float model's cache key."""
         engine = self._engine(target, options)
-        reference = self._reference(model, RuntimeOptions(threads=options.threads, context=options.context))
-        return compare(
-            task, data, engine, Reference(reference, self._cache, identity), settings, options.context, shard
-        )
+        float_engine = self._float_engine(model, RuntimeOptions(threads=options.threads, context=options.context))
+        reference = Reference(float_engine, self._cache, identity)
+        return compare(task, data, engine, reference, settings, options.context, shard)
 
     def write_answers(
         self, target: Target, options: RuntimeOptions, asked: list[Any], settings: EvalSettings
     ) -> list[str]:
-        """Greedy ones, to show: a turn of a chat, or the word that follows a text."""
+        """Returns greedy answers for the report: the next turn of a chat, or the next word of a text."""
         engine = self._engine(target, options)
         tokenizer, context = engine.tokenizer, options.context or engine.max_context or chat_fidelity.CONTEXT
         is_chat = isinstance(asked[0], dict)
@@ -142,7 +140,7 @@ class Worker:
         return texts if is_chat else [" ".join(text.split()[:1]) for text in texts]
 
     def logits_digest(self, target: Target, options: RuntimeOptions) -> str | None:
-        """On fixed tokens. None unless every CPU gives the same bits."""
+        """Returns a digest of the logits for fixed tokens, or None if another CPU could give different bits."""
         engine = self._engine(target, options)
         if (engine.runtime["engine"], options.device) != ("native", "cpu") or options.compute == "bf16":
             return None
@@ -163,6 +161,6 @@ class Worker:
 
     def _engine(self, target: Target, options: RuntimeOptions) -> Engine:
         if self._loaded is None or self._loaded[:2] != (target, options):
-            self._loaded = None  # so that two are never in memory
+            self._loaded = None  # Free the old engine first, so that two are never in memory.
             self._loaded = target, options, target.load(options)
         return self._loaded[2]

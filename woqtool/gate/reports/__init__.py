@@ -1,1 +1,1 @@
-"""A run's report, in each of its forms."""
+"""A run's report, in each of its formats."""

@@ -1,4 +1,4 @@
-"""Writes every form of a report."""
+"""Writes a run's report to a folder, in every format."""
 
 import json
 from contextlib import suppress
@@ -11,21 +11,21 @@ from woqtool.base.text import to_json
 from woqtool.gate.report import RunReport
 from woqtool.gate.reports import html, junit, markdown, step_summary
 
-FORMS = {
+FORMATS = {
     "report.json": lambda report: to_json(report.to_dict()) + "\n",
     "report.xml": junit.render,
     "report.md": markdown.render,
     "report.html": html.render,
 }
 SET_ASIDE = "earlier-report"
-SAME_MOMENT_SECONDS = 2  # the coarsest file systems keep times to this
+SAME_MOMENT_SECONDS = 2  # the resolution of modification times on the coarsest file systems
 
 
 def prepare(folder: Path) -> None:
-    """An earlier run's report must not be taken for this one's, should this one stop early."""
+    """Clears an earlier run's report, which could be mistaken for this run's if this run stops early."""
     output = _reports(folder)
     unrecorded = [] if output.record.exists() else _written_together(folder)
-    output.require_free(name for name in FORMS if name not in unrecorded)
+    output.require_free(name for name in FORMATS if name not in unrecorded)
     if unrecorded:
         (aside := free_name(folder / SET_ASIDE)).mkdir()
         for name in unrecorded:
@@ -37,7 +37,7 @@ def prepare(folder: Path) -> None:
 def write(report: RunReport, folder: Path) -> None:
     step_summary.append(report)
     with _reports(folder).writing() as staged:
-        for name, render in FORMS.items():
+        for name, render in FORMATS.items():
             (staged / name).write_bytes(render(report).encode())
 
 
@@ -46,10 +46,10 @@ def _reports(folder: Path) -> OwnedFiles:
 
 
 def _written_together(folder: Path) -> list[str]:
-    """Finds a report of `woq run` that has no record, as when a CI artifact leaves out hidden files. Returns the names
-    of its JSON form and of the forms that were written in the same moment."""
+    """Finds a report of `woq run` without an ownership record, as when a CI artifact leaves out hidden files. Returns
+    the names of report.json and of the other formats that were written at the same time."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
         if {"recipe", "build", "variants", "exit_code"} <= set(json.loads((folder / "report.json").read_bytes())):
-            times = {name: (folder / name).lstat().st_mtime for name in FORMS if (folder / name).is_file()}
+            times = {name: (folder / name).lstat().st_mtime for name in FORMATS if (folder / name).is_file()}
             return [name for name, time in times.items() if abs(time - times["report.json"]) <= SAME_MOMENT_SECONDS]
     return []

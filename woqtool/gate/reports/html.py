@@ -1,4 +1,4 @@
-"""One page that needs nothing else: no script, no font and no image outside it."""
+"""The report as one self-contained HTML page, with no script and no external font or image."""
 
 import math
 from collections.abc import Collection
@@ -13,7 +13,8 @@ from woqtool.gate.report import RunReport
 from woqtool.gate.reports import tables
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#7f7f7f", "#6a3d9a")
-LEFT, RIGHT, TOP, BOTTOM = 70, 20, 14, 44
+LEFT, RIGHT, TOP, BOTTOM = 70, 20, 14, 44  # a plot's margins, in pixels
+HEIGHT = 280
 
 
 @dataclass(frozen=True)
@@ -50,59 +51,45 @@ def _drawable(value: float | None) -> bool:
     return value is not None and abs(value) < 1e100
 
 
-def _plot(
-    title: str, x_label: str, width: int, series: list[dict[str, Any]], level: float | None = None
-) -> dict[str, Any] | None:
-    """Each series has a name, a colour, whether it failed, and points of (x, y, label). `level` draws a rule."""
-    height = 280
+def _plot(title: str, width: int, series: list[dict[str, Any]], level: float | None = None) -> dict[str, Any] | None:
+    """Lays out a plot. Each series is a style with `points` of (x, y, label). `level` draws a horizontal line."""
     points = [point for one in series for point in one["points"]]
     if not points:
         return None
     x = Axis.over([point[0] for point in points], LEFT, width - RIGHT, may_be_logarithmic=False)
-    y = Axis.over([point[1] for point in points] + ([level] if level else []), height - BOTTOM, TOP)
+    y = Axis.over([point[1] for point in points] + ([level] if level else []), HEIGHT - BOTTOM, TOP)
     placed = [
         one | {"points": [(x.at(a), y.at(b), f"{label}: {figure(b)}") for a, b, label in one["points"]]}
         for one in series
     ]
     rule = y.at(level) if level else None
-    return {
-        "title": title,
-        "x_label": x_label,
-        "width": width,
-        "height": height,
-        "x": x,
-        "y": y,
-        "series": placed,
-        "rule": rule,
-    }
+    return {"title": title, "width": width, "height": HEIGHT, "x": x, "y": y, "series": placed, "rule": rule}
+
+
+def _quality_plot(report: RunReport, styles: list[dict[str, Any]], metric: str) -> dict[str, Any] | None:
+    series = []
+    for variant, style in zip(report.variants, styles, strict=True):
+        value = tables.metric_values(variant.results).get(metric)
+        if _drawable(value) and variant.file_bytes:
+            series.append(style | {"points": [(variant.file_bytes / 1e6, value, variant.name)]})
+    baseline = tables.metric_values(report.baseline["results"]).get(metric)
+    return _plot(metric, 480, series, baseline if _drawable(baseline) else None)
+
+
+def _layer_plot(report: RunReport, styles: list[dict[str, Any]]) -> dict[str, Any] | None:
+    layers = dict.fromkeys(name for variant in report.variants for name in variant.layer_errors)
+    position = {name: index + 1 for index, name in enumerate(layers)}
+    series = []
+    for variant, style in zip(report.variants, styles, strict=True):
+        errors = {name: error for name, error in variant.layer_errors.items() if _drawable(error)}
+        series.append(style | {"points": sorted((position[name], 100 * error, name) for name, error in errors.items())})
+    return _plot("Distance from the source, %", 980, series)
 
 
 def render(report: RunReport) -> str:
     styles = [
         {"name": variant.name, "colour": COLOURS[index % len(COLOURS)], "failed": variant.status == "failed"}
         for index, variant in enumerate(report.variants)
-    ]
-    baseline = tables.metric_values(report.baseline["results"])
-    quality = []
-    for metric in tables.headline_metrics(report):
-        series = []
-        for variant, style in zip(report.variants, styles, strict=True):
-            value = tables.metric_values(variant.results).get(metric)
-            if _drawable(value) and variant.file_bytes:
-                series.append(style | {"points": [(variant.file_bytes / 1e6, value, variant.name)]})
-        level = baseline.get(metric)
-        quality.append(_plot(metric, "File size, MB", 480, series, level if _drawable(level) else None))
-
-    layers = list(dict.fromkeys(name for variant in report.variants for name in variant.layer_errors))
-    position = {name: index + 1 for index, name in enumerate(layers)}
-    by_layer = [
-        style
-        | {
-            "points": sorted(
-                (position[name], 100 * error, name) for name, error in variant.layer_errors.items() if _drawable(error)
-            )
-        }
-        for variant, style in zip(report.variants, styles, strict=True)
     ]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_shown
@@ -113,8 +100,8 @@ def render(report: RunReport) -> str:
         tables=tables,
         describe_runtime=describe_runtime,
         styles=styles,
-        quality=[plot for plot in quality if plot],
-        by_layer=_plot("Distance from the source, %", "Layer, in the model's order", 980, by_layer),
+        quality=[plot for name in tables.headline_metrics(report) if (plot := _quality_plot(report, styles, name))],
+        by_layer=_layer_plot(report, styles),
     )
 
 

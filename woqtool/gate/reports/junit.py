@@ -1,10 +1,11 @@
-"""A suite for each variant and a case for each check, as CI servers show them."""
+"""The report as JUnit XML, for CI servers: a test suite for each variant, and a test case for each check."""
 
 from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from woqtool.base.text import describe_tested, figure, printable
+from woqtool.gate.recipe import task_of
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import audit_notes, describe
 
@@ -36,7 +37,7 @@ def _suite(variant: VariantReport, context: int | None) -> Element:
         rule = f"{check.rule} {check.against}" if check.rule == "no_worse_than" else check.rule
         message = f"{check.metric} is {figure(check.value)} and must be {check.requirement}"
         outcome = {"passed": None, "failed": "failure", "undecided": if_undecided}[check.verdict]
-        lines = [describe(check.comparison), check.note, tested.get(check.metric.rpartition(".")[0])]
+        lines = [describe(check.comparison), check.note, tested.get(task_of(check.metric))]
         lines += [variant.diagnosis, *findings] if outcome else []
         add_case(f"{check.metric} {rule}", outcome, f"{check.verdict.capitalize()}: {message}", lines)
     if findings:

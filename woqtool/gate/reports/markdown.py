@@ -10,7 +10,7 @@ ICONS = {"passed": "✅", "failed": "❌", "error": "❌", "undecided": "❓", "
 
 
 def blocks(parts: Iterable[tables.Table | str]) -> list[str]:
-    """Each text as a paragraph, and each table as one."""
+    """Returns each text as a Markdown paragraph, and each Table as a Markdown table."""
     return [
         markdown_text(part) if isinstance(part, str) else markdown_table(part.headings, part.rows, part.text_columns)
         for part in parts

@@ -1,6 +1,7 @@
-"""The report's tables as plain text, which every form lays out in its own way."""
+"""The report's tables and notes as plain text, which each format lays out in its own way."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,8 @@ OTHER_ENGINES = ("llama.cpp", "transformers", "server")
 @dataclass(frozen=True)
 class Table:
     headings: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    text_columns: int  # the rest are numbers
+    rows: Sequence[tuple[str, ...]]
+    text_columns: int  # how many leading columns are text. The others are numbers
 
 
 def describe(comparison: Comparison | None) -> str:
@@ -41,7 +42,7 @@ def metric_values(results: dict[str, dict[str, float | None]]) -> dict[str, floa
 
 
 def headline_metrics(report: RunReport) -> list[str]:
-    """Those that are checked, or failing that, all."""
+    """Returns up to five metrics for the overview: the checked ones, or any if none is checked."""
     checked = [check.metric for variant in report.variants for check in variant.checks if "." in check.metric]
     return list(dict.fromkeys(checked or [name for v in report.variants for name in metric_values(v.results)]))[:5]
 
@@ -53,11 +54,8 @@ def overview(report: RunReport) -> Table:
         values = metric_values(results)
         return [figure(values.get(name)) for name in metrics]
 
-    rows = (
-        [(report.baseline["name"], "", "", "", *scores(report.baseline["results"]))]
-        if report.baseline["results"]
-        else []
-    )
+    baseline = report.baseline
+    rows = [(baseline["name"], "", "", "", *scores(baseline["results"]))] if baseline["results"] else []
     for variant in report.variants:
         size = human_bytes(variant.file_bytes) if variant.file_bytes else ""
         rows.append((variant.name, variant.verdict, size, figure(variant.bits_per_weight), *scores(variant.results)))
@@ -65,84 +63,61 @@ def overview(report: RunReport) -> Table:
 
 
 def tested(report: RunReport) -> list[str]:
-    """A sentence for each task about the data behind its scores."""
+    """Returns a sentence for each task about the data that it scored."""
     return [describe_tested(task, facts, report.context) for task, facts in report.tested.items()]
 
 
 def checks(variant: VariantReport) -> Table:
-    rows: list[tuple[str, ...]] = [
-        (c.verdict, c.metric, figure(c.value), c.requirement, describe(c.comparison)) for c in variant.checks
-    ]
+    rows = [(c.verdict, c.metric, figure(c.value), c.requirement, describe(c.comparison)) for c in variant.checks]
     return Table(("Result", "Metric", "Value", "Must be", "Difference [95% interval]"), rows, 5)
 
 
 def describe_change(variant: VariantReport) -> str | None:
-    """Whether anything has changed since the lock, and once that is known, whether it matters."""
+    """Says whether anything has changed since the lock and, once the scores are checked, whether that matters."""
     if variant.changed is None:
         return None
     if not variant.changed:
         return "Nothing has changed since the lock: the checkpoint and its logits are the same, bit for bit."
-    what = (
-        "The checkpoint has" if "checkpoint" in variant.changed else "The checkpoint is the same, but its logits have"
-    )
-    held = [check.passed for check in variant.checks if check.rule == "lock"]
-    if not held:
+    is_new_file = "checkpoint" in variant.changed
+    what = "The checkpoint has" if is_new_file else "The checkpoint is the same, but its logits have"
+    passes = [check.passed for check in variant.checks if check.rule == "lock"]
+    if not passes:
         return f"{what} changed since the lock."
-    return f"{what} changed since the lock, {'too little to matter' if all(held) else 'and its scores with it'}."
+    return f"{what} changed since the lock, {'too little to matter' if all(passes) else 'and its scores with it'}."
 
 
 def score_notes(variant: VariantReport) -> list[str]:
-    """Sentences made of woq's own words and the scores. They quote no error and no evaluation text."""
-    found = [
-        *(check.note and f"{check.metric}: {check.note}" for check in variant.checks),
-        variant.unheld,
-        *(f"Notice: {notice}" for notice in variant.notices),
-        describe_change(variant),
-        *(
-            describe_kl(task, scores, variant.runtime)
-            for task, scores in variant.results.items()
-            if task in BUILTIN_TASKS
-        ),
-    ]
-    return list(dict.fromkeys(filter(None, found)))
+    """Returns the notes that are safe to publish, since they quote no error and no evaluation text."""
+    notes = [check.note and f"{check.metric}: {check.note}" for check in variant.checks]
+    notes += [variant.unheld, *(f"Notice: {notice}" for notice in variant.notices), describe_change(variant)]
+    notes += [describe_kl(task, s, variant.runtime) for task, s in variant.results.items() if task in BUILTIN_TASKS]
+    return _distinct(notes)
+
+
+def _distinct(notes: Iterable[str | None]) -> list[str]:
+    return list(dict.fromkeys(filter(None, notes)))
 
 
 def audit_notes(variant: VariantReport) -> list[str]:
-    """What the audit left out, and what it found that the recipe accepts."""
+    """Returns notes on what the audit left out, and on its findings that the recipe accepts."""
     gap = [f"The audit is not whole. {variant.audit_gap}"] if variant.audit_gap else []
     return gap + [f"Accepted by the recipe as {x['id']}, in {x['layer']}: {x['message']}" for x in variant.accepted]
 
 
-def notes(variant: VariantReport) -> list[str]:
-    found = [
-        variant.reason,
-        *score_notes(variant),
-        variant.diagnosis,
-        *audit_notes(variant),
-        f"Scored on {describe_runtime(variant.runtime)}." if variant.runtime.get("engine") in OTHER_ENGINES else None,
-        f"Ran on {', '.join(variant.nodes)}." if variant.nodes else None,
-    ]
-    return list(dict.fromkeys(filter(None, found)))
-
-
-def findings(found: list[dict[str, Any]], most: int = MOST_FINDINGS) -> Table:
-    """A row for each, or if there are many, for each kind."""
+def findings(found: list[dict[str, Any]]) -> Table:
+    """Returns a row for each finding, or for each stage and pattern if there are more than MOST_FINDINGS."""
     groups = defaultdict(list)
     for index, finding in enumerate(found):
-        groups[(finding["stage"], finding["pattern"]) if len(found) > most else index].append(finding)
-    rows: list[tuple[str, ...]] = [
-        (
-            some_of([f["layer"] for f in group], 2),
-            group[0]["stage"],
-            ("In the first: " if group[1:] else "") + group[0]["message"],
-        )
-        for group in groups.values()
-    ]
+        groups[(finding["stage"], finding["pattern"]) if len(found) > MOST_FINDINGS else index].append(finding)
+    rows = []
+    for first, *others in groups.values():
+        layers = some_of([finding["layer"] for finding in (first, *others)], 2)
+        rows.append((layers, first["stage"], ("In the first: " if others else "") + first["message"]))
     return Table(("Layer", "Stage", "Finding"), rows, 3)
 
 
 def ranking(layers: list[dict[str, Any]], most: int = COSTLIEST_LAYERS) -> Table:
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (layer["layer"], f"{layer['share']:.1%}", f"{layer['kl']:.2g}", f"{layer['weight_error']:.1%}")
         for layer in layers[:most]
     ]
@@ -150,7 +125,7 @@ def ranking(layers: list[dict[str, Any]], most: int = COSTLIEST_LAYERS) -> Table
 
 
 def answers(variant: VariantReport, baseline: str) -> Table:
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (example["prompt"], example["baseline"] or "(nothing)", example["answer"] or "(nothing)")
         for example in variant.answers
     ]
@@ -158,7 +133,7 @@ def answers(variant: VariantReport, baseline: str) -> Table:
 
 
 def moved(variant: VariantReport, baseline: str) -> Table:
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (one["prompt"], f"{one['task']}.{one['metric']}", figure(one["baseline"]), figure(one["value"]))
         for one in variant.moved
     ]
@@ -166,7 +141,21 @@ def moved(variant: VariantReport, baseline: str) -> Table:
 
 
 def details(variant: VariantReport, baseline: str, examples: bool = True) -> list[Table | str]:
-    """All that is said about a variant, in order."""
-    parts: list[Table | str] = [checks(variant), *notes(variant), findings(variant.findings), ranking(variant.ranking)]
+    """Returns all the tables and notes about a variant, in the order in which they are shown."""
+    notes = [variant.reason, *score_notes(variant), variant.diagnosis, *audit_notes(variant)]
+    if variant.runtime.get("engine") in OTHER_ENGINES:
+        notes.append(f"Scored on {describe_runtime(variant.runtime)}.")
+    if variant.nodes:
+        notes.append(f"Ran on {', '.join(variant.nodes)}.")
+    parts: list[Table | str] = [
+        checks(variant),
+        *_distinct(notes),
+        findings(variant.findings),
+        ranking(variant.ranking),
+    ]
     parts += [answers(variant, baseline), moved(variant, baseline)] if examples else []
+    return without_empty(parts)
+
+
+def without_empty(parts: Iterable[Table | str]) -> list[Table | str]:
     return [part for part in parts if isinstance(part, str) or part.rows]
