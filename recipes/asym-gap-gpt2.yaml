@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
-# Asymmetric int4 has a zero point to spend, so it must not lose to symmetric. On LAMBADA alone it can, by chance:
-# that gate has a wide margin, and fidelity's a narrow one.
+# Asymmetric int4 has a zero point to choose, so it must not be worse than symmetric. On LAMBADA it can be, by chance,
+# so the LAMBADA gate has a wide margin, and the fidelity gate a narrow one.
 model: openai-community/gpt2
 quantize: {bits: 4, group_size: 128, scale_dtype: fp32, head_bits: none}
 matrix:

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=recipe.schema.json
-# Which of a model's published GGUFs to take. Each is audited, and scored on llama.cpp itself; report.html plots size
+# Compares a model's published GGUFs. Each is audited, and scored on llama.cpp itself; report.html plots size
 # against KL. It needs the extra `llama-cpp`. A `checkpoint` may also be a file's path.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 variants:

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=recipe.schema.json
-# Holds a SYCL device to the CPU's scores, at every width. It needs `make sycl`.
+# Checks that a SYCL device scores as well as the CPU, at every bit width. It needs `make sycl`.
 model: distilbert/distilgpt2
 matrix:
   device: [cpu, sycl]

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=recipe.schema.json
-# Holds every ISA and compute type that this CPU runs to the scores of the scalar kernels in fp32.
+# Checks that every ISA and compute type that this CPU runs scores as well as the scalar kernels in fp32.
 model: distilbert/distilgpt2
 allow_skip: true
 matrix:

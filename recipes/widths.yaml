@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
-# What each width costs. The report plots size against quality; the gates hold each width to the one below it.
+# Measures what each bit width costs. The report plots size against quality, and the gates check that each width is no
+# worse than the next narrower one.
 model: HuggingFaceTB/SmolLM2-135M
 matrix:
   bits: [2, 3, 4, 8]

@@ -56,7 +56,7 @@ def round_to_nearest(
 def has_product(isa: str) -> bool: ...
 
 class Operand:
-    """One side of a float product, in 16 bits. `values` may have any strides."""
+    """One operand of a float matrix product, converted to 16 bits. `values` may have any strides."""
 
     def __init__(self, values: NDArray[np.float32], isa: str, team: ThreadTeam) -> None: ...
     def __len__(self) -> int: ...
@@ -155,7 +155,7 @@ class Activation(enum.Enum):
     CLAMPED_SILU = 5
 
 class Model:
-    """It and its parts are records, whose fields kernels/decoder/model.h explains."""
+    """A model for the decoder. It and its parts are plain structs, whose fields kernels/decoder/model.h explains."""
 
 class KvCache:
     is_long: bool

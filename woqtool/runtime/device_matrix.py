@@ -1,4 +1,4 @@
-"""Weights on a SYCL device, in the layout that kernels/sycl/linear.h draws."""
+"""Weights on a SYCL device, in the layout that kernels/sycl/linear.h describes."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import sycl
 
-LANES = 32
-RUN_BYTES = 1 << 28  # bounds the host's copy of a weight in that layout
+LANES = 32  # rows in a panel
+PART_BYTES = 1 << 28  # A weight is uploaded in parts of at most this size, which bounds its copy on the host.
 
 Bias = NDArray[np.float32] | None
 
@@ -26,7 +26,7 @@ def dense_bytes(n: int, k: int, itemsize: int) -> int:
 
 
 def upload_packed(device: sycl.Device, weight: QuantizedWeight, bias: Bias = None) -> list[Any]:
-    """As parts of a Linear."""
+    """Uploads a quantized weight, and returns the parts from which the SYCL module builds a Linear."""
     scheme, k = weight.grid, weight.k
 
     def part(rows: slice) -> Any:
@@ -39,7 +39,7 @@ def upload_packed(device: sycl.Device, weight: QuantizedWeight, bias: Bias = Non
             device.handle, *arrays, some.n, k, scheme.bits, scheme.group_size, scheme.scale_dtype
         )
 
-    return [part(rows) for rows in _runs(device, weight.n, packed_bytes(LANES, k, scheme))]
+    return [part(rows) for rows in _part_rows(device, weight.n, packed_bytes(LANES, k, scheme))]
 
 
 def upload_dense(device: sycl.Device, values: NDArray[Any], bias: Bias) -> list[Any]:
@@ -50,27 +50,27 @@ def upload_dense(device: sycl.Device, values: NDArray[Any], bias: Bias) -> list[
         arrays = (_in_panels(some.view(np.uint32)), None, None, None if bias is None else bias[rows])
         return sycl.library().upload(device.handle, *arrays, len(some), k, 8 * size, k, FLOAT_NAMES[values.dtype])
 
-    return [part(rows) for rows in _runs(device, n, dense_bytes(LANES, k, size))]
+    return [part(rows) for rows in _part_rows(device, n, dense_bytes(LANES, k, size))]
 
 
 def _padded(count: int) -> int:
     return -(-count // LANES) * LANES
 
 
-def _runs(device: sycl.Device, n: int, panel_bytes: int) -> list[slice]:
-    step = max(1, min(device.largest_allocation, RUN_BYTES) // panel_bytes) * LANES
+def _part_rows(device: sycl.Device, n: int, panel_bytes: int) -> list[slice]:
+    step = max(1, min(device.largest_allocation, PART_BYTES) // panel_bytes) * LANES
     return [slice(start, start + step) for start in range(0, n, step)]
 
 
 def _in_panels(array: NDArray[Any], width: int | None = None) -> NDArray[Any]:
-    """[n, columns] to [panels, width, 32], padded with zeros."""
+    """Rearranges [n, columns] into [panels, width, 32], padded with zeros."""
     n, columns = array.shape
     padded = np.pad(array, ((0, _padded(n) - n), (0, (width or columns) - columns)))
     return np.ascontiguousarray(padded.reshape(-1, LANES, width or columns).transpose(0, 2, 1))
 
 
 class DeviceMatrix:
-    """Like Matrix, for inputs and outputs on the host."""
+    """A Matrix whose weight is on a SYCL device. Its inputs and outputs stay on the host."""
 
     def __init__(self, weight: QuantizedWeight, device: sycl.Device, compute: str) -> None:
         self._linear = sycl.library().Linear(device.handle, upload_packed(device, weight), compute)

@@ -1,4 +1,4 @@
-"""`woq doctor`: what this machine has, and what woq will make of it."""
+"""`woq doctor`: this machine's hardware, the settings that woq chooses for it, and the kernels' self-tests."""
 
 from collections import Counter
 from importlib import metadata
@@ -9,7 +9,7 @@ from woqtool.runtime import hardware, selftest, sycl, topology
 from woqtool.runtime.options import RuntimeOptions
 
 LABEL = "feature.node.kubernetes.io/cpu-cpuid."
-UNLABELLED = ("F16C",)  # node-feature-discovery leaves it out by default
+UNLABELLED = ("F16C",)  # Kubernetes' node-feature-discovery makes no label for these by default.
 
 
 def examine() -> dict[str, Any]:
@@ -20,6 +20,7 @@ def examine() -> dict[str, Any]:
     features = dict.fromkeys(feature for isa in usable for feature in hardware.features_of(isa))
     devices, obstacle = _sycl_devices()
     failures |= {device["device"]: selftest.device_disagreement(device["device"]) for device in devices}
+    best = next(isa for isa in reversed(usable) if not failures.get(isa))
     return {
         "version": metadata.version("woqtool"),
         "cpu": hardware.cpu_name(),
@@ -33,7 +34,7 @@ def examine() -> dict[str, Any]:
         "auto": runtime.facts(),
         "reasons": {
             "isa": "the best that this CPU runs and that passes the self-test"
-            if runtime.isa == _best(usable, failures)
+            if runtime.isa == best
             else "set by WOQ_ISA",
             "compute": "the fastest on every CPU; the head takes two int8 terms, since outliers would spoil one",
             "threads": _why_threads(runtime.threads, machine),
@@ -51,10 +52,6 @@ def _sycl_devices() -> tuple[list[dict[str, Any]], str | None]:
         return sycl.list_devices(), None
     except MachineError as error:
         return [], str(error)
-
-
-def _best(usable: list[str], failures: dict[str, str | None]) -> str:
-    return next(isa for isa in reversed(usable) if not failures.get(isa))
 
 
 def _why_threads(threads: int, machine: topology.Topology) -> str:

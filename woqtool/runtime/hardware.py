@@ -1,4 +1,4 @@
-"""What this machine offers, within the limits that a container sets."""
+"""This machine's instruction sets, CPU quota and memory, within the limits that a container sets."""
 
 import platform
 import re
@@ -13,17 +13,17 @@ from woqtool.base.text import human_bytes
 
 
 def usable_isas() -> list[str]:
-    """From the least preferred to the most."""
+    """Returns the ISAs that this CPU and this build can run, from the least preferred to the most."""
     return [isa.name for isa in _native.all_isas() if isa.usable]
 
 
 def unbuilt_isas() -> list[str]:
-    """Those that this CPU has, and that the compiler was too old for."""
+    """Returns the ISAs that this CPU has, but that the compiler was too old to build."""
     return [isa.name for isa in _native.all_isas() if isa.supported and not isa.usable]
 
 
 def features_of(name: str) -> list[str]:
-    """The CPU features that an ISA needs."""
+    """Returns the CPU features that an ISA needs."""
     isa = next(isa for isa in _native.all_isas() if isa.name == name)
     return (features_of(isa.base) if isa.base else []) + isa.features.split()
 
@@ -38,7 +38,7 @@ def cpu_name() -> str:
 
 
 def read_setting(path: Path) -> str:
-    """A kernel's pseudo-file, or "" on a system that lacks it."""
+    """Returns the text of a file under /proc or /sys, or "" on a system that lacks it."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -46,7 +46,7 @@ def read_setting(path: Path) -> str:
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """Our control group and its ancestors, in either version of the hierarchy. Each may set a limit."""
+    """Yields the folders of this process's cgroup (v1 or v2) and of its ancestors. Each may set a limit."""
     for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -56,7 +56,7 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """How many CPUs' worth of time the control group may use."""
+    """Returns how many CPUs' worth of time the cgroup may use, or None if there is no limit."""
     quotas = []
     for folder in _cgroup_folders(root, "cpu"):
         version_1 = [read_setting(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]

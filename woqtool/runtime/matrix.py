@@ -9,12 +9,12 @@ from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
 
 COMPUTE_TYPES = ("int8", "bf16", "fp32")
-TWO_TERMS = "int8x2"  # activations as int8, and what that rounds away as int8 again
+TWO_TERMS = "int8x2"  # each activation as the sum of two int8 terms: its rounded value, and the rounded residual
 
 
 class Matrix:
-    """A weight in the kernels' layout, which is about the size of the file's, and the kernel that multiplies it.
-    Every engine, and the diagnosis, reach the kernels through this."""
+    """A weight in the kernels' layout, which is about as large as in the file, with the ISA and compute type that
+    multiply it. The engines and the audit reach the kernels through this class."""
 
     def __init__(self, weight: QuantizedWeight, isa: str, compute: str, team: _native.ThreadTeam) -> None:
         scheme, scales = weight.grid, weight.scales.view(np.uint8)
@@ -25,7 +25,7 @@ class Matrix:
         self.path = f"{isa} {compute}"
 
     def multiply(self, x: NDArray[np.float32], bias: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
-        """[m, k] to [m, n]."""
+        """Multiplies [m, k] activations by the weight, and returns [m, n]."""
         out = np.empty((len(x), self.packed.shape[0]), np.float32)
         self.packed.multiply(x, bias, out, self.isa, self.compute, self.team)
         return out
@@ -37,7 +37,7 @@ class Matrix:
 
 
 def rounded_activations(x: NDArray[np.float32], compute: str) -> NDArray[np.float32]:
-    """What a compute type makes of [m, k] activations before it multiplies."""
+    """Returns [m, k] activations as the kernels round them for a compute type, before they multiply."""
     if compute == "fp32":
         return x
     if compute == TWO_TERMS:

@@ -1,4 +1,4 @@
-"""How a model is run: the user's options, checked against this machine."""
+"""The user's options for running a model, and the runtime that they resolve to on this machine."""
 
 import os
 from dataclasses import dataclass, replace
@@ -59,7 +59,7 @@ class RuntimeOptions:
             notice_once(f"This CPU has {unbuilt[-1]}, which woq was built without: a newer compiler would be faster.")
         if isa != "auto" and isa not in usable:
             raise Lacking(f"This CPU can't run the ISA {isa}. Choose among {', '.join(usable)}, or auto.")
-        isa = _first_sound(usable if isa == "auto" else usable[: usable.index(isa) + 1])
+        isa = _best_verified(usable if isa == "auto" else usable[: usable.index(isa) + 1])
         if self.device != "cpu":
             if (device := sycl.open_device(self.device)).kind == "cpu" and self.device == "sycl":
                 notice_once(f"SYCL finds no GPU, so the device is the CPU, {device.name}. A GPU needs its driver.")
@@ -67,8 +67,8 @@ class RuntimeOptions:
                 notice_once(f"This SYCL device has no instructions for --compute {self.compute}: auto is faster.")
         elif self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):
             notice_once(f"woq has no bf16 instructions on {isa}, so --compute bf16 will be slower here than auto.")
-        # A final norm's outlier channels swamp the rest of their int8 block. In GPT-2's head that costs a third as
-        # much KL as int4 weights do in the whole model.
+        # The head takes two int8 terms, because the final norm's outlier channels swamp the rest of their int8 block.
+        # In GPT-2, one term would add a third as much KL as int4 weights do in the whole model.
         automatic = ("int8", TWO_TERMS) if self.device == "cpu" else ("fp32", "fp32")
         compute, head_compute = automatic if self.compute == "auto" else (self.compute, self.compute)
         usual_cache = "fp32" if self.compute == "fp32" else "fp16"
@@ -89,10 +89,10 @@ class Runtime:
     head_compute: str
     threads: int
     device: str
-    kv_cache: str  # the native engine's
+    kv_cache: str  # the type of the native engine's KV cache
 
     def facts(self) -> dict[str, Any]:
-        """What to record beside a result."""
+        """Returns the settings to record beside a result."""
         facts = {name: value for name, value in vars(self).items() if name != "kv_cache"}
         return facts | ({} if self.device == "cpu" else {"device_name": sycl.open_device(self.device).name})
 
@@ -109,13 +109,13 @@ class Runtime:
         return _native.ThreadTeam(self.threads, borrow_openmp=beside_torch)
 
 
-def _first_sound(candidates: list[str]) -> str:
-    """The best candidate that has run on real hardware, or that agrees with the scalar kernels here."""
+def _best_verified(candidates: list[str]) -> str:
+    """Returns the last ISA in `candidates` that was tested on real hardware, or that passes the self-test here."""
     proven = {isa.name for isa in _native.all_isas() if isa.run_on_hardware}
     *rest, best = candidates
     if best in proven or not (fault := selftest.disagreement(best)):
         return best
-    instead = _first_sound(rest)
+    instead = _best_verified(rest)
     notice_once(f"The {best} kernels disagree with the scalar ones on this CPU ({fault}), so woq uses {instead}.")
     return instead
 

@@ -16,16 +16,16 @@ from woqtool.runtime.device_matrix import DeviceMatrix
 from woqtool.runtime.matrix import COMPUTE_TYPES, TWO_TERMS, Matrix
 from woqtool.runtime.records import record
 
-N, K = 53, 600  # ragged, and deeper than a slab
-ROWS = (1, 7, 39, 99)  # every path, with whole and partial tiles
-TOLERANCE = 1e-4  # of the largest output: far above the order of sums, and far below any wrong term
-CACHE_TOLERANCE = 5e-3  # a last bit of fp32 can round a cached fp16 the other way
-CACHES = {"fp32": "fp32", "fp16": "fp16", "bf16": "int8"}  # by the weights' type
+N, K = 53, 600  # neither fills whole tiles, and K spans more than one slab
+ROWS = (1, 7, 39, 99)  # These values of m reach every kernel path, with whole and partial tiles.
+TOLERANCE = 1e-4  # relative to the largest output: far above the noise of summation order, far below a wrong term
+CACHE_TOLERANCE = 5e-3  # looser, since the last bit of an fp32 value can change how the KV cache rounds it to fp16
+CACHES = {"fp32": "fp32", "fp16": "fp16", "bf16": "int8"}  # the KV cache's type to test with each type of weights
 
 
 @functools.cache
 def disagreement(isa: str) -> str | None:
-    """What an ISA gets wrong, or None."""
+    """Describes the first case in which an ISA disagrees with the scalar kernels, or returns None."""
     team = _native.ThreadTeam(1)
     random = np.random.default_rng(0)
     source, x = random.standard_normal((N, K), np.float32), random.standard_normal((max(ROWS), K), np.float32)
@@ -55,7 +55,8 @@ def disagreement(isa: str) -> str | None:
 
 
 def device_disagreement(name: str) -> str | None:
-    """What a SYCL device gets wrong in its products, or None. `woq diagnose --device` checks the rest."""
+    """Describes the first matrix product that a SYCL device gets wrong, or returns None. `woq diagnose --device` checks
+    the other operations."""
     team, random = _native.ThreadTeam(1), np.random.default_rng(0)
     source, x = random.standard_normal((N, K), np.float32), random.standard_normal((max(ROWS), K), np.float32)
     try:
@@ -71,7 +72,7 @@ def device_disagreement(name: str) -> str | None:
 
 
 def _decoded(isa: str, dtype: str, activation: _native.Activation) -> NDArray[np.float32]:
-    """One small layer of float weights: attention's products, softmax, norms and an activation."""
+    """Returns the output of a small decoder layer with float weights, which runs attention, norms and an activation."""
     random, team, width, tokens = np.random.default_rng(1), _native.ThreadTeam(1), 48, 140
 
     def linear(outputs: int) -> _native.Linear:

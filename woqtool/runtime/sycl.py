@@ -13,7 +13,7 @@ from woqtool import _native
 from woqtool.base.errors import InputError, Lacking, MachineError, first_line
 from woqtool.base.text import human_bytes
 
-INTERFACE = 2
+INTERFACE = 2  # the version of the SYCL module's API that this code needs
 DEVICE_NAME = re.compile(r"cpu|sycl(:\d{1,4})?")
 BUILD = "Build it in a clone of woq with `make sycl`, or with `kernels/sycl/build PYTHON` for another environment."
 
@@ -42,7 +42,7 @@ def library() -> Any:
 
 
 def list_devices() -> list[dict[str, Any]]:
-    """GPUs first."""
+    """Returns the SYCL devices, GPUs first."""
     if not (found := library().devices()):
         raise Lacking(
             "SYCL finds no device. Install a GPU's driver (Intel's compute runtime, for Level Zero or OpenCL), "
@@ -58,11 +58,11 @@ class Device:
     memory: int
     largest_allocation: int
     handle: Any
-    scratch: Any  # for products whose inputs come from the host
+    scratch: Any  # buffers for products whose inputs come from the host
 
     @property
     def free_bytes(self) -> int:
-        """SYCL doesn't say what other programs hold."""
+        """Returns the memory that woq has not allocated. SYCL doesn't report what other programs use."""
         return self.memory - self.handle.counts().allocated_bytes
 
     def require_room(self, needed: int, purpose: str, way_out: str) -> None:
@@ -73,7 +73,7 @@ class Device:
 
 
 def open_device(name: str) -> Device:
-    """`name` is sycl, or sycl:N."""
+    """Opens the device named sycl or sycl:N."""
     setting = os.environ.get("WOQ_SYCL_SUB_GROUP", "").strip()
     if setting not in ("", "8", "16", "32"):
         raise InputError(f"WOQ_SYCL_SUB_GROUP must be 8, 16 or 32, not {setting!r}.")

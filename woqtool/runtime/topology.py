@@ -16,31 +16,32 @@ from woqtool import _native
 from woqtool.runtime.hardware import cpu_quota, read_setting
 
 KINDS = ("performance", "efficiency", "low-power")
-# Arm rates each core out of 1024. Middle cores are nearly as fast as the prime one, and little ones under half.
+# Linux rates each Arm core out of 1024. Middle cores score nearly as much as the prime core, little ones under half.
 LITTLE_CAPACITY = 0.6
 
 
 @dataclass(frozen=True)
 class Core:
-    cpus: tuple[int, ...]  # its SMT siblings, as far as we may use them
+    cpus: tuple[int, ...]  # the core's logical CPUs (SMT siblings) that are in this process's affinity mask
     kind: str
     node: int
 
 
 @dataclass(frozen=True)
 class Topology:
-    cores: tuple[Core, ...]  # the best first
+    cores: tuple[Core, ...]  # the fastest first
     quota: float | None  # in CPUs
 
     @property
     def default_threads(self) -> int:
-        """One for each core. A sibling adds little to kernels that fill a core, and a low-power core, which is
-        outside the last-level cache, slows the rest."""
+        """Returns one thread for each core, within the quota. An SMT sibling adds little to kernels that saturate a
+        core, and a low-power core, which is outside the last-level cache, slows the other threads."""
         useful = sum(core.kind != "low-power" for core in self.cores) or len(self.cores)
         return max(1, min(useful, math.floor(self.quota or useful), _native.MAX_THREADS))
 
     def homes(self) -> list[list[int]]:
-        """For each of the pool's helpers, the CPUs of one kind on one node. Empty where all cores are alike."""
+        """Returns the CPUs on which each of the pool's helper threads may run: those of one kind on one NUMA node. The
+        list is empty if all cores are alike."""
         groups: dict[tuple[str, int], list[int]] = {}
         for core in self.cores:
             groups.setdefault((core.kind, core.node), []).extend(core.cpus)
@@ -52,7 +53,7 @@ class Topology:
 
 
 def _cpu_list(path: Path) -> set[int]:
-    """As in 0-3,8."""
+    """Reads a list of CPUs such as 0-3,8."""
     ranges = (part.split("-") for part in read_setting(path).split(",") if part)
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
@@ -61,7 +62,7 @@ def read_topology(root: Path, allowed: set[int]) -> Topology:
     devices = root / "sys/devices"
     folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in sorted(allowed)}
     siblings = {cpu: _cpu_list(folder / "topology/thread_siblings_list") for cpu, folder in folders.items()}
-    if not all(siblings.values()):  # no sysfs: all that is known is how many cores there are
+    if not all(siblings.values()):  # Without sysfs, only the number of cores is known.
         count = min(len(allowed), psutil.cpu_count(logical=False) or len(allowed))
         return Topology(tuple(Core((cpu,), KINDS[0], 0) for cpu in sorted(allowed)[:count]), cpu_quota(root))
 
@@ -87,7 +88,7 @@ def read_topology(root: Path, allowed: set[int]) -> Topology:
 
 
 def read_macos_topology(sysctl: str) -> Topology | None:
-    """From the output of `sysctl hw`, whose levels run from the fastest. Its CPU numbers pin nothing."""
+    """Parses `sysctl hw`, which lists the fastest cores first. The CPU numbers are made up: macOS pins no thread."""
     values = dict(re.findall(r"^hw\.(perflevel\d+\.\w+): (.*)$", sysctl, re.MULTILINE))
     cores: list[Core] = []
     for level in itertools.takewhile(lambda level: f"perflevel{level}.physicalcpu" in values, itertools.count()):

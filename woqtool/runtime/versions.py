@@ -1,4 +1,4 @@
-"""The installed packages behind an engine, which a result records."""
+"""The versions of the installed packages behind an engine, which are recorded with a result."""
 
 from importlib import metadata
 
@@ -17,7 +17,7 @@ def versions(*packages: str) -> str:
 
 
 def require_installed(packages: tuple[str, ...], purpose: str, otherwise: str) -> str:
-    """Returns their versions."""
+    """Returns the packages' versions, or raises Lacking if one is not installed."""
     try:
         return versions(*packages)
     except metadata.PackageNotFoundError as error:
@@ -29,6 +29,6 @@ def require_llama_cpp() -> str:
 
 
 def require_loaders(method: str) -> str:
-    """Those that transformers takes for a folder of that `quant_method`."""
+    """Requires the packages that transformers needs to load a folder of this `quant_method`."""
     packages = ("transformers", "torch", *LOADERS[method.lower()])
     return require_installed(packages, f"Running {method} on transformers", "use --engine native for woq's kernels")
