@@ -8,10 +8,10 @@
 
 namespace woq {
 
-// Uninitialized memory on a cache line's boundary. It grows and never shrinks.
+// Uninitialized memory, aligned to a cache line. It grows and never shrinks.
 class Buffer {
  public:
-  // Room for `count` values. Growing discards the contents.
+  // Returns room for `count` values. Growing discards the contents.
   template <class T = std::byte>
   T* reserve(Index count) {
     const size_t bytes = static_cast<size_t>(count) * sizeof(T);

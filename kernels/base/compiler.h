@@ -1,4 +1,4 @@
-// The few things that C++ has no portable spelling for.
+// Macros for the few things that C++ has no portable spelling for.
 #pragma once
 
 #if defined(_MSC_VER) && !defined(__clang__)
@@ -9,7 +9,7 @@
 #define WOQ_MEMORY_BARRIER(pointer) ((void)(pointer))
 #define WOQ_PREFETCH(address) ((void)(address))
 #else
-// In the tests' builds, the flattened kernels would take up to ten minutes a file to compile.
+// Debug, sanitizer and ISA-model builds don't force inlining, with which a file would take ten minutes to compile.
 #if !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__) || defined(WOQ_MODEL_ISAS)
 #define WOQ_INLINE inline
 #define WOQ_LAMBDA_INLINE

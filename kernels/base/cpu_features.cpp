@@ -7,7 +7,7 @@
 
 #include "base/os.h"
 
-// clang defines _M_X64 on Windows too, but takes _xgetbv only under -mxsave. So it goes GCC's way.
+// clang defines _M_X64 on Windows too, but accepts _xgetbv only under -mxsave. So clang takes GCC's branch.
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(_M_X64)

@@ -7,7 +7,7 @@ namespace woq {
 template <class Signature>
 class FunctionRef;
 
-// A borrowed callable. It never allocates, and must not outlive what it was made from.
+// A non-owning reference to a callable. It never allocates, and must not outlive the callable.
 template <class Result, class... Args>
 class FunctionRef<Result(Args...)> {
  public:

@@ -1,7 +1,7 @@
 // Scalar helpers and 16-bit floats.
 //
-// Everything here has internal linkage on purpose, and the ISA files use it in place of <algorithm> and
-// <bit>: of an inline function with external linkage, the linker may keep the AVX-512 copy for everyone.
+// Everything here has internal linkage on purpose, and the ISA files use it in place of <algorithm> and <bit>. The
+// linker keeps one copy of an inline function with external linkage, and that might be the AVX-512 copy.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@ namespace woq {
 
 using Index = std::ptrdiff_t;
 
-// kByte is only for the KV cache: an integer, stored plus 128.
+// kByte is only for the KV cache. It holds a signed 8-bit integer plus 128.
 enum class FloatType : uint8_t { kFp32, kBf16, kFp16, kByte };
 
 static constexpr Index size_of(FloatType type) {
@@ -50,10 +50,10 @@ static inline float float_of(uint32_t bits) { return read_as<float>(&bits); }
 constexpr uint32_t kSignBit = 0x80000000U;
 constexpr uint32_t kInfinityBits = 0x7f800000U;
 
-// Ties to even, for |value| < 2^22. Unlike nearbyint, it vectorizes on every ISA.
+// Rounds to the nearest integer, ties to even, for |value| < 2^22. Unlike nearbyint, it vectorizes on every ISA.
 static inline float round_even(float value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
 
-// e^x for x <= 88, within 2e-7. Exactly 0 below -87, so that a masked score has no weight. libm's would
+// Returns e^x for x <= 88, within 2e-7, and exactly 0 below -87, so that a masked score has no weight. libm's exp would
 // differ in its last bit from one system to another.
 static WOQ_INLINE float exponential(float x) {
   const float shifted = larger(x, -87.0F) * 1.44269504F + 0x1.8p23F;  // its low bits now hold round(x / ln 2)

@@ -12,7 +12,7 @@
 namespace woq {
 namespace {
 
-// Long enough to bridge the Python between two tokens, short enough not to show in a CPU meter.
+// How long an idle helper spins before it sleeps: enough for the Python between two tokens, too little to show as load.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 constexpr int kSpinsBeforeYield = 256;
 
@@ -79,7 +79,7 @@ void ThreadPool::grow(int threads) {
   confine_helpers();
 }
 
-// `calls` and `asleep` are sequentially consistent, so either the helper sees the call or we see it asleep.
+// Wakes a helper. `calls` and `asleep` are sequentially consistent, so either it sees the call or we see it asleep.
 void ThreadPool::call(Helper& helper) {
   ++helper.calls;
   if (!helper.asleep) return;
@@ -116,7 +116,7 @@ void ThreadPool::serve(Helper& helper, int worker) {
 
 // Stealing makes all threads finish together, so the items that each ran measure its speed.
 void ThreadPool::learn_speeds(int threads, Index count) {
-  constexpr Index kItemsToJudge = 4;  // for each thread
+  constexpr Index kItemsToJudge = 4;  // the fewest items per thread that give a usable measurement
   constexpr float kRate = 0.125F;
   constexpr float kSlowest = 0.05F;
   if (count < kItemsToJudge * threads) return;

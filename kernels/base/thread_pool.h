@@ -13,11 +13,11 @@ namespace woq {
 
 // Runs parallel loops on the calling thread and on helpers that it starts as they are needed.
 //
-// A loop waits for its items, never for its helpers: one that wakes late finds the loop closed. Each thread's
-// range follows the share of recent loops that it got through, so a slow core starts with less.
+// A loop waits for its items, never for its helpers: a helper that wakes late finds the loop closed. Each thread's
+// range is proportional to the share of recent loops that it completed, so a slow core starts with fewer items.
 //
-// It does not pin a thread to one core, since two processes would pick the same ones. Loops do not nest, and
-// those of different callers run one after the other.
+// The pool does not pin a thread to one core, since two processes would pick the same cores. Loops do not nest, and the
+// loops of different callers run one after the other.
 class ThreadPool {
  public:
   ThreadPool() = default;
@@ -27,7 +27,7 @@ class ThreadPool {
 
   void for_each(int threads, Index count, Task task);
 
-  // Keeps helper i to the CPUs homes[i]: the cores of one kind on one node, so that its measured speed holds.
+  // Confines helper i to the CPUs homes[i], which are of one kind on one NUMA node, so that its speed stays steady.
   void place(std::vector<std::vector<int>> homes);
 
  private:
@@ -50,7 +50,7 @@ class ThreadPool {
 
   std::mutex caller_;
   std::vector<std::unique_ptr<Helper>> helpers_;
-  std::vector<float> speeds_{1.0F};  // relative to the mean; the caller's comes first
+  std::vector<float> speeds_{1.0F};  // each thread's speed relative to the mean, the caller's first
   std::vector<std::vector<int>> homes_;
   WorkRanges ranges_;
   const Task* task_ = nullptr;

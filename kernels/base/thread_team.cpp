@@ -11,7 +11,7 @@ namespace {
 using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 using OpenMpThreadNumber = int (*)();
 
-// Never destroyed: at exit a helper may still be running, and after a fork none of them exists.
+// The pool is never destroyed: at exit a helper may still be running, and after a fork no helper exists.
 std::atomic<ThreadPool*> shared_pool{nullptr};
 std::atomic<int> forks{0};
 
@@ -30,7 +30,7 @@ ThreadPool& pool() {
   return shared_pool.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
 }
 
-// Null until found: torch may be imported after us.
+// Returns null until an OpenMP runtime is loaded. It looks again each time, since torch may be imported after woq.
 template <class Function>
 Function openmp_function(const char* name) {
   static std::atomic<Function> found{nullptr};
@@ -41,7 +41,7 @@ Function openmp_function(const char* name) {
 OpenMpParallel openmp_parallel() { return openmp_function<OpenMpParallel>("GOMP_parallel"); }
 OpenMpThreadNumber openmp_thread_number() { return openmp_function<OpenMpThreadNumber>("omp_get_thread_num"); }
 
-// The team may be smaller than we ask for. Its members then steal the absent ones' ranges.
+// OpenMP may start fewer threads than we ask for. They then steal the ranges of the missing threads.
 void for_each_on_openmp(int threads, Index count, Task task) {
   thread_local WorkRanges ranges;
   thread_local std::vector<float> equal_shares;

@@ -6,11 +6,11 @@ namespace woq {
 
 constexpr int kMaxThreads = 1024;
 
-// Where parallel loops run: by default, on the process's one ThreadPool. No result may depend on it.
+// Runs parallel loops, by default on the process's one ThreadPool. No result may depend on the number of threads.
 class ThreadTeam {
  public:
-  // Under torch, a second spinning pool would starve both. `borrow_openmp` takes the OpenMP runtime that the
-  // process has already loaded, if it has one. We never link one ourselves.
+  // Beside torch's thread pool, a second spinning pool would starve both. So `borrow_openmp` uses the OpenMP runtime
+  // that the process has already loaded, if there is one. woq never links OpenMP itself.
   explicit ThreadTeam(int threads, bool borrow_openmp = false) : threads_(threads), borrow_openmp_(borrow_openmp) {}
   virtual ~ThreadTeam() = default;
 
@@ -24,7 +24,7 @@ class ThreadTeam {
   bool borrow_openmp_;
 };
 
-// Changes in the child of a fork, where a lock that another thread held will never be released.
+// Counts forks, so that a child process can reset a lock that a thread of its parent held and will never release.
 int fork_count();
 
 // See ThreadPool::place.

@@ -12,8 +12,8 @@ namespace woq {
 
 using Task = FunctionRef<void(Index item)>;
 
-// The items of one parallel loop. Each worker owns a contiguous range, which keeps its reads sequential, and
-// steals from the tails of the others' when it runs dry. Any one worker can therefore finish the whole loop.
+// The items of one parallel loop. Each worker owns a contiguous range, which keeps its reads sequential, and then
+// steals from the ends of the other workers' ranges. Any one worker can therefore finish the whole loop.
 class WorkRanges {
  public:
   // Splits [0, count) among shares.size() workers, in proportion to their shares. Not thread-safe.
@@ -22,7 +22,7 @@ class WorkRanges {
   // Runs items until none is left to claim.
   void drain(int worker, Task task) noexcept;
 
-  // Once every drain has returned: how many items a worker ran, and the first exception that one threw.
+  // Call these two after every drain has returned. `rethrow` throws the first exception that a task threw, if any.
   [[nodiscard]] Index items_run(int worker) const { return ranges_[worker].items_run; }
   void rethrow();
 

@@ -43,7 +43,7 @@ void require_shape(const A& array, std::initializer_list<Index> shape, const cha
   }
 }
 
-// An enumerator from its name. `names` is in the enum's order.
+// Returns the enumerator with this name. `names` is in the enum's order.
 template <class Enum>
 Enum choose(std::string_view name, std::initializer_list<std::string_view> names) {
   int value = 0;

@@ -1,4 +1,4 @@
-// The native engine: weights go in as parts, and come together as a Decoder.
+// Python bindings for the native engine: the weights, and the Decoder that is assembled from them.
 #include <nanobind/stl/optional.h>
 
 #include <mutex>
@@ -49,7 +49,8 @@ class GuardedDecoder {
   }
 
   Traced forward(const PythonRequests<KvCache>& given, const Array<float, 2>& hidden, bool traced) {
-    if (std::exchange(forks_, fork_count()) != fork_count()) std::construct_at(&mutex_);  // the GIL guards this
+    // A fork may have left the mutex locked for good, so the child makes a new one. The GIL guards this.
+    if (std::exchange(forks_, fork_count()) != fork_count()) std::construct_at(&mutex_);
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock one_caller(mutex_);
     const auto ours = [&](const KvCache& cache) { return cache.format() == format_; };
@@ -97,7 +98,7 @@ void bind_weights(nb::module_& module) {
           },
           "values"_a.noconvert(), "dtype"_a, "team"_a);
 
-  // A Linear is whole once built, since a decoder checks its shape only once.
+  // A Linear can't be changed once it is built, since a decoder checks its shape only once.
   using Part = std::tuple<std::shared_ptr<PackedMatrix>, std::shared_ptr<DenseMatrix>, Vector>;
   nb::class_<Linear>(module, "Linear")
       .def(

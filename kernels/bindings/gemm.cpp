@@ -1,4 +1,4 @@
-// Rounding, packed matrices and their products.
+// Python bindings for rounding, packed matrices and their products.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>

@@ -1,4 +1,4 @@
-// ISAs, threads and the machine's limits.
+// Python bindings for ISAs, threads, and measurements of the machine's peak speed.
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 

@@ -1,4 +1,4 @@
-// What the decoder's bindings share, whichever its back end.
+// The parts of the decoder's bindings that the CPU and SYCL back ends share.
 #pragma once
 
 #include <nanobind/stl/shared_ptr.h>
@@ -15,7 +15,7 @@ namespace woq::bindings {
 template <class Cache>
 using PythonRequests = std::vector<std::tuple<std::shared_ptr<Cache>, std::vector<int32_t>, Index>>;
 
-// What Decoder::Trace saw.
+// The arrays that a Decoder::Trace received, in order.
 using Traced = std::vector<std::vector<float>>;
 
 inline nb::list as_arrays(Traced traced) {
@@ -37,7 +37,7 @@ void require_positions(const Model<Ops>& model, Index capacity) {
           "the position table is shorter than the context");
 }
 
-// Checks `given`, and fills `requests` with views of it. Returns how many rows are wanted.
+// Validates `given`, and fills `requests` with views of it. Returns how many rows of output are wanted.
 template <class Ops, class Belongs>
 Index accept_requests(const Model<Ops>& model, const PythonRequests<typename Ops::Cache>& given, const Belongs& belongs,
                       std::vector<typename Decoder<Ops>::Request>& requests) {
@@ -55,7 +55,7 @@ Index accept_requests(const Model<Ops>& model, const PythonRequests<typename Ops
   return wanted_rows;
 }
 
-// A decoder copies its model and then checks it, so these are plain records.
+// These structs need no validation here, since a decoder copies its model and then validates the copy.
 template <class Ops>
 void bind_mixers(nb::module_& module) {
   using M = Model<Ops>;

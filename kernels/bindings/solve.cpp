@@ -1,4 +1,4 @@
-// Calibration: float products, and the search for codes.
+// Python bindings for calibration: float matrix products, and the search for codes.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>

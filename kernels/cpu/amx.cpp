@@ -1,4 +1,4 @@
-// AMX multiplies 32 rows by two panels. A tile of fewer rows computes the others too, and they are dropped.
+// AMX multiplies 32 rows by two panels at once. With fewer rows it still computes 32, and drops the extra results.
 #include "cpu/dot_avx512_vnni.h"
 #include "cpu/gemm_bf16.h"
 
@@ -15,7 +15,7 @@ constexpr Index kSlabSteps = 16;
 static_assert(kPanels == kBf16Panels);
 
 // Tiles 0 to 3 hold sums, 4 and 5 activations, and 6 and 7 weights. oneDNN loads its own configuration on the same
-// threads, so none is left in place.
+// threads, so this one is loaded before each run of products and released afterwards.
 template <int ActivationBytes>
 void configure() {
   alignas(64) uint8_t config[64] = {1};  // palette 1; row bytes from 16, rows from 48
@@ -58,7 +58,7 @@ WOQ_INLINE void add_int8_products() {
   _tile_dpbsud(3, 5, 7);
 }
 
-// To [32 rows][2 panels] lines.
+// Stores the four tiles of sums as [32 rows][2 panels] lines.
 WOQ_INLINE void store_sums(std::byte* to) {
   WOQ_MEMORY_BARRIER(to);
   _tile_stored(0, to, kLines);
@@ -92,7 +92,7 @@ void multiply_bf16(const Slab& slab, const std::byte* weights, Tile tile, Sums s
   }
 }
 
-// One step of a tile's int8 activations. Loading a tile takes half as long again if its rows straddle cache lines.
+// One step of a tile's int8 activations. A tile takes 50% longer to load if its rows straddle cache lines.
 struct alignas(kLine) StepBlocks {
   int8_t values[kTileRows][kStep];
   float scales[kTileRows], zero_terms[kTileRows];
@@ -108,8 +108,9 @@ void prepare_steps(const Layout& layout, const float* x, Index stride, Index row
   }
 }
 
-// Activations have a scale for each step, so the integer sums leave the tiles after each one, and the vector units
-// scale them as Int8Gemm::tile does. That is what bounds the speed. The three stages work on three steps at once.
+// Activations have a scale for each step, so the integer sums leave the tiles after every step, and the vector units
+// scale them as Int8Gemm::tile does. That bounds the speed. So the three stages (multiply, store, scale) are pipelined
+// over three steps.
 class Int8Pipeline {
  public:
   Int8Pipeline(const Slab& slab, const std::byte* scratch, Tile tile, Sums sums)
@@ -149,7 +150,7 @@ class Int8Pipeline {
       load_operands(blocks_[step].values, kStep, weights_);
       weights_ += kQuads * kLines;
     }
-// The intrinsics take only literal numbers of tiles.
+// This is a macro because the intrinsics take tile numbers only as literals.
 #define WOQ_QUARTER(sums, activations, weights, offset)     \
   WOQ_MEMORY_BARRIER(to);                                   \
   if (stores) _tile_stored(sums, to + (offset), kLines);    \

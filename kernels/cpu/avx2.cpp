@@ -13,7 +13,7 @@ namespace {
 
 WOQ_INLINE __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
 
-// Codes of up to 4 bits. A 16-bit lane gathers 16 products of at most 15 * 127, which fits.
+// The dot product for codes of up to 4 bits. A 16-bit lane sums 16 products of at most 15 * 127, which fits.
 template <bool Wide>
 struct Dot {
   using Sum = Avx2::Ints;

@@ -9,7 +9,7 @@
 namespace woq {
 namespace {
 
-// Codes of up to 4 bits. A 16-bit lane gathers 16 products of at most 15 * 127, which fits.
+// The dot product for codes of up to 4 bits. A 16-bit lane sums 16 products of at most 15 * 127, which fits.
 template <bool Wide>
 struct Dot {
   using Sum = Avx512::Ints;
@@ -27,7 +27,7 @@ struct Dot {
   }
 };
 
-// 8-bit codes would saturate maddubs, so their nibbles run apart.
+// 8-bit codes would saturate maddubs, so their low and high nibbles are multiplied separately.
 template <>
 struct Dot<true> {
   using Narrow = Dot<false>;

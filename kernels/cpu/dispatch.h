@@ -10,13 +10,13 @@ namespace woq {
 
 struct Isa {
   std::string_view name;
-  std::string_view base;      // the ISA whose kernels serve where this one has none
-  std::string_view features;  // what it needs beyond its base, for cpu_has
+  std::string_view base;      // the ISA whose kernels are used where this one has none
+  std::string_view features;  // the CPU features that it needs beyond its base's, as cpu_has takes them
   const Kernels* kernels;     // null on another architecture, or if the compiler couldn't build them
-  bool run_on_hardware;       // if not, it is checked against the scalar kernels before its first use
+  bool run_on_hardware;       // false if never tested on a real CPU: it is then self-tested before use
 
-  [[nodiscard]] bool supported() const;  // by this CPU
-  [[nodiscard]] bool usable() const;     // supported, and built
+  [[nodiscard]] bool supported() const;  // whether this CPU has the features
+  [[nodiscard]] bool usable() const;     // whether it is supported, and its kernels were built
   [[nodiscard]] RoundRow round_row() const;
   [[nodiscard]] const RowOps& row_ops() const;
   [[nodiscard]] const GemmKernel& gemm(Compute compute) const;
@@ -25,7 +25,7 @@ struct Isa {
   [[nodiscard]] const ProductKernel* product() const;  // null where integers are no faster than floats
 };
 
-// From the least preferred to the most.
+// Returns every ISA, from the least preferred to the most.
 std::span<const Isa> all_isas();
 
 // Throws std::invalid_argument unless there is such an ISA and this CPU runs it.

@@ -1,8 +1,8 @@
 // Operands for x86's bf16 instructions.
 //
 // code - zero is exact in bf16, and its product with a scale is not. So a span sums activation * (code - zero), and
-// is scaled in fp32 afterwards: only the activations are rounded. There is no direct path, since small M gains
-// nothing from bf16 and another instruction would round differently.
+// is scaled in fp32 afterwards: only the activations are rounded. There is no direct (small-M) path, since small M
+// gains nothing from bf16 and another instruction would round differently.
 #pragma once
 
 #include "cpu/panel_reader.h"
@@ -10,7 +10,7 @@
 
 namespace woq {
 
-constexpr Index kPairs = kStep / 2;  // lines of a step: 16 outputs x 2 consecutive inputs
+constexpr Index kPairs = kStep / 2;  // lines in a step, each of 16 outputs x 2 consecutive inputs
 constexpr Index kBf16Panels = 2;
 constexpr Index kBf16SlabSteps = 8;
 constexpr Index kBf16Lines = kBf16Panels * kLine;
@@ -37,7 +37,7 @@ static inline void expand_bf16(const Slab& slab, std::byte* scratch) {
         Avx512::store(to, reader.scales(0));
         to += kBf16Lines;
         const Avx512::Floats zeros = reader.zeros(0);
-        const auto centred = [&](Avx512::Ints codes) WOQ_LAMBDA_INLINE {  // its low 16 bits are zero
+        const auto centred = [&](Avx512::Ints codes) WOQ_LAMBDA_INLINE {  // exact in bf16: the low 16 bits are zero
           return Avx512::Ints{_mm512_castps_si512((Avx512::to_floats(codes) - zeros).all)};
         };
         for (Index step = smaller(left, slab.layout->span_steps); step > 0; --step, reader.next_step()) {

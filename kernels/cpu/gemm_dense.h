@@ -1,4 +1,4 @@
-// Products with float operands, for every ISA: attention's two, and layers that were left as floats.
+// Products of float matrices, for every ISA: the two in attention, and those of unquantized layers.
 #pragma once
 
 #include "cpu/panel_reader.h"
@@ -42,8 +42,10 @@ struct DenseGemm {
 
   template <FloatType Type>
   static void run_as(const DenseProduct& job) {
-    const Index most_rows = job.rows <= kRows ? kRows : 6;                      // six leave room for the widest tile
-    const Index tile_rows = ceil_div(job.rows, ceil_div(job.rows, most_rows));  // as even as they can be
+    // Six rows leave enough registers for the widest tile.
+    const Index most_rows = job.rows <= kRows ? kRows : 6;
+    // The rows are spread evenly over the tiles.
+    const Index tile_rows = ceil_div(job.rows, ceil_div(job.rows, most_rows));
     for (Index row = 0; row < job.rows; row += tile_rows) {
       with_rows<kRows>(smaller(tile_rows, job.rows - row), [&](auto rows) {
         constexpr int kTileRows = decltype(rows)::kValue;

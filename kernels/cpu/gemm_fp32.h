@@ -16,7 +16,7 @@ static inline void prepare_fp32(const Layout& layout, const float* x, Index stri
   }
 }
 
-// bf16 compute without bf16 instructions: the same values, at the speed of fp32.
+// Emulates bf16 compute on a CPU without bf16 instructions: the same rounded activations, at the speed of fp32.
 static inline void prepare_fp32_as_bf16(const Layout& layout, const float* x, Index stride, Index rows,
                                         std::byte* out) {
   prepare_fp32(layout, x, stride, rows, out);
@@ -89,7 +89,7 @@ struct Fp32Gemm {
     total.store(sums);
   }
 
-  // Scratch is [inputs][TilePanels][16] floats.
+  // Dequantizes a slab into `scratch`, as [inputs][TilePanels][16] floats.
   static void expand(const Slab& slab, std::byte* scratch) {
     with_width(slab.layout->bits, [&](auto width) {
       for (Index panel = 0; panel < TilePanels; ++panel) {

@@ -16,14 +16,14 @@ struct Int8Block {
   float zero_term;  // -t, in a span's first block
 };
 
-// Where the parts of a block go.
+// Pointers to where the fields of one block of activations are stored.
 struct Int8Place {
   int8_t* values;
   float *scale, *zero_term;
   int32_t* sum = nullptr;
 };
 
-// One row. `place(step)` gives an Int8Place.
+// Rounds one row of activations to int8 blocks. `place(step)` returns the Int8Place for a step's block.
 template <class V, class Place>
 static WOQ_INLINE void round_to_int8(const Layout& layout, const float* x, const Place& place) {
   for (Index first = 0; first < layout.steps; first += layout.span_steps) {
@@ -85,7 +85,7 @@ template <class V, class Step, int Panels>
 static void expand_int8(const Slab& slab, std::byte* scratch) {
   with_width(slab.layout->bits, [&](auto width) {
     for (Index panel = 0; panel < Panels; ++panel) {
-      // At the matrix's edge the last panel repeats, and the driver drops those sums.
+      // At the matrix's edge the last panel is repeated, and ops/matmul.cpp drops the extra sums.
       PanelReader<V, decltype(width)::kBits, 1> reader(slab, smaller(panel, slab.panels - 1));
       std::byte* to = scratch + panel * kLine;
       for (Index left = slab.steps; left > 0; left -= slab.layout->span_steps) {
@@ -157,11 +157,12 @@ struct DotStep {
 // `TileStep` serves the large-M path, where an ISA may have a better instruction than `DirectStep`'s.
 template <class V, class DirectStep, int TileRows, int TilePanels, int SlabSteps, class TileStep = DirectStep>
 struct Int8Gemm {
-  static constexpr bool kHasRoom = TileRows * TilePanels >= 12;  // in its registers
+  static constexpr bool kHasRoom = TileRows * TilePanels >= 12;  // whether the ISA has registers for larger tiles
   static constexpr int kDirectRows = kHasRoom ? 8 : 4;
   static constexpr int direct_panels(int rows) { return rows == 1 ? 3 : !kHasRoom ? 1 : rows <= 4 ? 3 : 2; }
 
-  // Groups of 32 need no sums of a span. The totals take their registers, if there are that many.
+  // The tile body for groups of 32. A span is then one step and needs no accumulators of its own, so the totals stay in
+  // registers if there are enough.
   template <int Bits, int Rows, int Panels, class Step, class Reader>
   static WOQ_INLINE void tile_of_steps(Reader weights, Index steps, const Int8Block* blocks, Sums sums) {
     constexpr int kHeld = kHasRoom && Rows * Panels <= 12 ? Rows * Panels : 0;
@@ -222,7 +223,7 @@ struct Int8Gemm {
         slab.layout->bits == 8 ? tile<8, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums)
                                : tile<4, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums);
       };
-      // With sym, one product of the zero point serves all the panels.
+      // Symmetric weights all have the same zero point, so its product is computed once for all the panels.
       slab.layout->has_zeros ? run(ExpandedReader<V, TilePanels>{scratch})
                              : run(ExpandedReader<V, TilePanels, (TilePanels > 1)>{scratch});
     });

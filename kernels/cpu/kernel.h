@@ -8,7 +8,7 @@ namespace woq {
 
 enum class Compute : uint8_t { kFp32, kInt8, kBf16 };
 constexpr int kComputeTypes = 3;
-constexpr float kTinyBlock = 0x1p-120F;  // of int8 activations: below this 127 / largest overflows
+constexpr float kTinyBlock = 0x1p-120F;  // the least magnitude of an int8 block: below it, 127 / largest overflows
 
 // Activations are cut into row tiles. A tile of r rows is [steps][r] blocks, each of 32 inputs of one row.
 struct Tile {
@@ -16,13 +16,13 @@ struct Tile {
   Index rows;
 };
 
-// Sums for a tile of outputs. Kernels add to them, always in whole panels.
+// The accumulators for a tile of outputs. Kernels add to them, always in whole panels.
 struct Sums {
   float* data;
   Index stride;
 };
 
-// A run of steps of some consecutive panels. It starts at a span's start.
+// A part of a weight: consecutive steps of consecutive panels. It always begins at the start of a span.
 struct Slab {
   const Layout* layout;
   const std::byte* first_panel;
@@ -39,67 +39,67 @@ struct GemmKernel {
   // Writes the blocks of one tile, from `rows` rows of x that are `stride` floats apart.
   void (*prepare)(const Layout& layout, const float* x, Index stride, Index rows, std::byte* blocks);
 
-  // Small M: weights are unpacked in registers as they stream by.
+  // The direct path, for small M: weights are unpacked in registers as they are read.
   Index direct_limit;  // the largest M that takes this path
   Index direct_rows;
   void (*direct)(const Slab& weights, Tile tile, Sums sums);
 
-  // Large M: at most tile_panels x slab_steps of the weights are expanded into scratch that stays in the
-  // first-level cache, and every tile is multiplied with that.
+  // The tiled path, for large M: a slab of at most tile_panels x slab_steps is expanded into scratch that stays in the
+  // L1 cache, and every tile of activations is multiplied with that scratch.
   Index tile_rows = 0, tile_panels = 0, slab_steps = 0;
   Index scratch_bytes = 0;
   void (*expand)(const Slab& weights, std::byte* scratch) = nullptr;
   void (*multiply)(const Slab& weights, const std::byte* scratch, Tile tile, Sums sums) = nullptr;
 
-  // Runs the kernel's multiplying instruction and nothing else, to measure the machine's limit. Returns how many
-  // operations that was. `data` is 4 KB to read and write, so that the compiler can't tell what it holds.
+  // Runs only the kernel's multiply instruction, to measure the machine's peak, and returns the number of operations.
+  // `data` is 4 KB to read and write, so that the compiler can't optimize the work away.
   int64_t (*peak)(Index rounds, std::byte* data) = nullptr;
 
-  // Rows that share one expansion of the weights. Their part of a slab should stay in the second-level cache.
+  // How many rows share one expansion of the weights. Their activations for a slab should fit in the L2 cache.
   Index block_rows = kBlockRows;
 
-  // Around a run of calls to `multiply` on one thread.
+  // If set, these are called before and after a run of calls to `multiply` on one thread.
   void (*before)() = nullptr;
   void (*after)() = nullptr;
 
-  // Below so many rows, another kernel that gives the same bits is the faster.
+  // With fewer than `least_rows` rows, `for_fewer_rows` is used instead: it gives the same bits, and is faster.
   Index least_rows = 0;
   const GemmKernel* for_fewer_rows = nullptr;
 };
 
-// kClampedSilu is gpt-oss's, which also clamps what it gates and adds 1 to that.
+// kClampedSilu is gpt-oss's activation, which also clamps the values that it gates and adds 1 to them.
 enum class Activation : uint8_t { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kClampedSilu };
 
 struct Normalization {
   const float *weight, *bias;
   float epsilon;
-  bool centred;  // LayerNorm, and not RMSNorm
+  bool centred;  // true for LayerNorm, false for RMSNorm
 };
 
 struct Softmax {
   float peak, total;
 };
 
-// out[rows][16 * panel_count] = x[rows][k] * floats that lie as panels of 16 outputs. Each output is one chain of
-// multiply-adds, whatever the number of rows.
+// out[rows][16 * panel_count] = x[rows][k] * a float matrix that is laid out in panels of 16 outputs. Each output is
+// one chain of multiply-adds, whatever the number of rows.
 struct DenseProduct {
   const float* x;
   Index x_stride, rows, k;
   const std::byte* panels;
   FloatType type;
   Index panel_count;
-  Index panel_bytes, input_bytes;  // from one panel to the next, and from one input's 16 values to the next's
+  Index panel_bytes, input_bytes;  // strides: between panels, and between the 16 values of consecutive inputs
   float* out;
   Index out_stride;
-  Index next_bytes = 0;  // from these panels to the next product's, which are prefetched meanwhile
+  Index next_bytes = 0;  // the offset of the next product's panels, which are prefetched meanwhile
 };
 
 constexpr Index kDeltaStrip = 32;
 
-// Tokens of one sequence, through a strip of columns of one head's state. Columns don't affect each other.
+// The delta rule for one sequence's tokens, on a strip of columns of one head's state. Columns are independent.
 struct DeltaJob {
   const float *queries, *keys, *values;
-  Index stride;  // of those three, from one token to the next
+  Index stride;  // floats between consecutive tokens in queries, keys and values
   const float *strengths, *decays;
   Index gate_stride;
   Index tokens, key_size, columns;
@@ -108,16 +108,17 @@ struct DeltaJob {
   Index out_stride;
 };
 
-// What a decoder needs beside the GEMM.
+// The operations that a decoder needs besides the GEMM.
 struct RowOps {
   void (*normalize)(const Normalization& norm, const float* x, Index count, float* out);
   // out = f(x), times `gated` unless that is null.
   void (*activate)(Activation kind, const float* x, const float* gated, Index count, float* out);
   // Replaces scores with e^(score - peak).
   Softmax (*exponentiate)(float* scores, Index count);
-  // Returns the power of two that `out` must be multiplied by: 1, unless the largest value is out of fp16's range.
+  // Converts x to fp16, and returns the power of two that `out` must be multiplied by. That is 1 unless the largest
+  // value is outside fp16's range.
   float (*narrow_to_fp16)(const float* x, Index count, uint16_t* out);
-  float (*narrow_to_bytes)(const float* x, Index count, uint8_t* out);  // returns their scale
+  float (*narrow_to_bytes)(const float* x, Index count, uint8_t* out);  // returns the scale of the bytes
   void (*dense)(const DenseProduct& job);
   void (*add_products)(const float* a, const float* b, Index count, float* to);
   void (*add_scaled)(const float* x, float gain, Index count, float* to);
@@ -129,11 +130,11 @@ struct ProductKernel;
 struct SearchJob;
 struct BlockSearchJob;
 
-// Each solves the 16 rows from `first_row`. See solve/solver_kernels.h.
+// Each of these searches for the codes of the 16 rows from `first_row`. See solve/solver_kernels.h.
 using SearchPanel = void (*)(const SearchJob& job, Index first_row, const RowOps& ops, float* scratch);
 using SearchBlocks = void (*)(const BlockSearchJob& job, Index first_row, const RowOps& ops, float* scratch);
 
-// One ISA's kernels. A null entry means that a lower ISA's serves.
+// One ISA's kernels. A null entry is inherited from the ISA's base.
 struct Kernels {
   RoundRow round_row = nullptr;
   const GemmKernel* fp32 = nullptr;

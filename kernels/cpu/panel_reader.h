@@ -1,7 +1,7 @@
-// What the tile bodies share: walking the packed layout with vectors.
+// Code that the GEMM kernels share for reading the packed layout with vectors.
 //
-// `V` is an ISA's vector vocabulary; vec_avx2.h documents it. Each V lives in an
-// anonymous namespace, so everything instantiated with it stays private to one ISA's file.
+// `V` is a struct of one ISA's vector types and operations; vec_avx2.h documents it. Each V lives in an anonymous
+// namespace, so everything instantiated with it stays private to one ISA's file.
 #pragma once
 
 #include "cpu/kernel.h"
@@ -9,17 +9,17 @@
 
 namespace woq {
 
-// Decode is bound by memory, and the hardware prefetcher stops at every page. Eight rows on Zen 5 run a fifth faster
-// with this than with 1,024 bytes. On Zen 3 it makes little difference.
+// Decoding is bound by memory, and the hardware prefetcher stops at every page. On Zen 5, eight rows run a fifth faster
+// with this distance than with 1,024 bytes. On Zen 3 it makes little difference.
 constexpr Index kPrefetchBytes = 3072;
 
-// The place may be past the data's end, and then is no valid pointer, hence the integer arithmetic.
+// The address may be past the end of the data, where pointer arithmetic is undefined, so this uses integers.
 static WOQ_INLINE void prefetch_ahead(const std::byte* from, Index bytes) {
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + bytes;
   WOQ_PREFETCH(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
 }
 
-// A position in `Panels` neighbouring panels. A span reads as begin_span(), then next_step() after each step.
+// A cursor into `Panels` neighbouring panels. To read a span, call begin_span(), then next_step() after each step.
 template <class V, int Bits, int Panels>
 class PanelReader {
  public:
@@ -35,7 +35,7 @@ class PanelReader {
   WOQ_INLINE void begin_span() {
     header_ = at_;
     at_ += header_bytes_;
-    // Near its end, a panel prefetches the one that will take its place, not its neighbour's start.
+    // Near its end, a panel prefetches the panel that is read next in its place, since its neighbour is already read.
     if (Panels > 1 && end_ - at_ < kPrefetchBytes) ahead_ = kPrefetchBytes + (Panels - 1) * panel_bytes_;
     prefetch(header_);
   }
@@ -77,7 +77,7 @@ class PanelReader {
   bool has_zeros_;
 };
 
-// Turns a run-time row count, 1 to Most, into a compile-time one.
+// Calls body(Constant<rows>), which turns a run-time row count from 1 to Most into a compile-time constant.
 template <int Most, class Body>
 static WOQ_INLINE void with_rows(Index rows, const Body& body) {
   if constexpr (Most > 1) {
@@ -86,7 +86,7 @@ static WOQ_INLINE void with_rows(Index rows, const Body& body) {
   body(Constant<Most>{});
 }
 
-// Step `step` of a row of k inputs. A short last step is copied to `padded`, with zeros after it.
+// Returns the 32 inputs of one step of a row of k. A short last step is copied to `padded`, with zeros after it.
 static WOQ_INLINE const float* step_inputs(const float* row, Index step, Index k, float* padded) {
   const Index left = k - step * kStep;
   if (left >= kStep) return row + step * kStep;
@@ -95,9 +95,9 @@ static WOQ_INLINE const float* step_inputs(const float* row, Index step, Index k
   return padded;
 }
 
-// The direct path of any tile body: `Gemm::tile<Bits, Rows, Panels>(reader, slab, blocks, sums)`.
-// It takes `Gemm::direct_panels(rows)` panels at once, for independent chains of additions and for more
-// reads in flight: three streams drew a fifth more from memory than one, on Zen 3.
+// Runs the direct path with any tile body, `Gemm::tile<Bits, Rows, Panels>(reader, slab, blocks, sums)`. It takes
+// `Gemm::direct_panels(rows)` panels at once, for independent chains of additions and for more reads in flight: on Zen
+// 3, three streams got a fifth more memory bandwidth than one.
 template <class V, class Gemm>
 static void run_direct(const Slab& slab, Tile tile, Sums sums) {
   with_width(slab.layout->bits, [&](auto width) {

@@ -1,4 +1,4 @@
-// The 16-bit product of solve/solver_kernels.h, for any ISA that multiplies pairs.
+// The 16-bit product of solve/solver_kernels.h, for any ISA with a multiply-add of int16 pairs.
 #pragma once
 
 #include "cpu/row_ops.h"
@@ -6,12 +6,12 @@
 
 namespace woq {
 
-// `Pairs::add(sum, lanes, pair)` adds each lane's pair times one other pair. `Rows` sums fit the registers.
+// `Pairs::add(sum, lanes, pair)` adds the dot product of each lane's pair with `pair`. `Rows` sums fit in registers.
 template <class V, class Pairs, int Rows>
 struct Int16Product {
-  static constexpr float kLength = 32700;  // rounding adds at most 8
+  static constexpr float kLength = 32700;  // each lane's L2 norm after scaling; rounding adds at most 8
 
-  // The floor covers values whose squares underflow.
+  // The 1e-17 keeps the scale large enough for values whose squares underflow.
   static WOQ_INLINE float scale_for(float squares) { return (sqrtf(squares) + 1e-17F) / kLength; }
   static WOQ_INLINE uint32_t rounded(float value) { return bits_of(value + 0x1.8p23F) & 0xffffU; }
 

@@ -1,7 +1,7 @@
 // The arithmetic around the GEMM: norms, activations, softmax and recurrences.
 //
-// Plain loops, which each ISA file compiles and the compiler vectorizes. Sums run in 16 fixed lanes, so every ISA
-// gives the same bits.
+// These are plain loops, which each ISA file compiles and the compiler vectorizes. Sums run in 16 fixed lanes, so every
+// ISA gives the same bits.
 #pragma once
 
 #include <math.h>  // NOLINT(modernize-deprecated-headers): std::sqrt is a shared inline function
@@ -91,7 +91,7 @@ static inline Softmax exponentiate(float* scores, Index count) {
   return {peak, sum_of(count, [&](Index i) { return scores[i]; })};
 }
 
-// NaN, if any is.
+// Returns the largest absolute value, or NaN if any value is NaN.
 static WOQ_INLINE float largest_magnitude(const float* x, Index count) {
   uint32_t largest = 0;
   for (Index i = 0; i < count; ++i) largest = larger(largest, bits_of(x[i]) & ~kSignBit);
@@ -100,7 +100,7 @@ static WOQ_INLINE float largest_magnitude(const float* x, Index count) {
 
 static inline float narrow_to_bytes(const float* __restrict x, Index count, uint8_t* __restrict out) {
   const float peak = larger(largest_magnitude(x, count), kTinyBlock);
-  // The sum's last byte is the rounded product, plus 128.
+  // The float sum's low byte is the rounded product plus 128.
   for (Index i = 0; i < count; ++i) out[i] = static_cast<uint8_t>(bits_of(x[i] * (127 / peak) + (0x1.8p23F + 128)));
   return peak / 127;
 }
@@ -130,9 +130,9 @@ static inline void cap(float cap, Index count, float* x) {
   for (Index i = 0; i < count; ++i) x[i] = cap * (2 * sigmoid(2 * x[i] / cap) - 1);
 }
 
-// The strip stays in the first-level cache for all the tokens, and each passes over it once: while it updates a row,
-// it recalls from that row for the next token. The chunked form of the rule has as much arithmetic, and would give a
-// prefill other bits than decoding. GCC doesn't vectorize the inner loops if it is told to unroll them.
+// The strip of state stays in the L1 cache for all the tokens, and each token passes over it once: as a row is updated,
+// it is also multiplied by the next token's key. The chunked form of the rule has as much arithmetic, and would make
+// prefill and decoding give different bits. GCC doesn't vectorize the inner loops if it is told to unroll them.
 static inline void delta_rule(const DeltaJob& job) {
   float* __restrict state = job.state;
   float recalled[kDeltaStrip] = {};

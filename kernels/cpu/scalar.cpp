@@ -10,10 +10,10 @@
 namespace woq {
 namespace {
 
-constexpr Index kRows = 32;  // that share one unpacking
+constexpr Index kRows = 32;  // rows that share one unpacking of the weights
 
-// a * b + c, rounded once. Without the instruction, libm's fmaf is a slow call. So the exact product is summed in a
-// double that is rounded to odd, which the rounding to float can't spoil (Boldo and Melquiond, 2008).
+// Returns a * b + c, rounded once. Without an FMA instruction, libm's fmaf is a slow call. So the exact product is
+// summed in a double that is rounded to odd, which avoids double rounding (Boldo and Melquiond, 2008).
 WOQ_INLINE float fused(float a, float b, float c) {
 #ifdef FP_FAST_FMAF
   return fmaf(a, b, c);
@@ -36,7 +36,7 @@ WOQ_INLINE void add_product(const float* __restrict column, float input, float* 
 #ifndef FP_FAST_FMAF
   // Rounding to double and then to float errs only where the double lies halfway between two floats, which is rare.
   constexpr uint32_t kBelowFloat = (1U << 29) - 1;
-  constexpr uint32_t kSmallestNormal = 0x38100000;  // a double's high half. Below it, halfway is at other bits
+  constexpr uint32_t kSmallestNormal = 0x38100000;  // 2^-126, as a double's high half. Subnormals tie at other bits
   float rounded[kPanel];
   uint32_t doubtful = 0;
   WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) {
@@ -146,7 +146,7 @@ void multiply_dense(const DenseProduct& job) {
   }
 }
 
-// All that prepare_int8 needs of a vector vocabulary.
+// The only two operations of `V` (see vec_avx2.h) that prepare_int8 needs.
 struct Plain {
   static float largest_magnitude(const float* inputs) { return woq::largest_magnitude(inputs, kStep); }
 

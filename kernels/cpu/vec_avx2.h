@@ -1,5 +1,5 @@
-// The vector vocabulary, as pairs of 256-bit registers: 16 lanes, one for each output of a panel.
-// No load or store needs alignment.
+// The vector types and operations that kernels take as `V`, here as pairs of 256-bit registers. A vector has 16 lanes,
+// one for each output of a panel. No load or store needs alignment.
 #pragma once
 
 #include <immintrin.h>
@@ -95,7 +95,7 @@ struct Avx2 {
     return {_mm256_shuffle_epi8(value.low, picks), _mm256_shuffle_epi8(value.high, picks)};
   }
 
-  // The largest of 32 absolute values; NaN if any is NaN.
+  // Returns the largest of 32 absolute values, or NaN if any is NaN.
   static WOQ_INLINE float largest_magnitude(const float* inputs) {
     const auto magnitudes = [](Floats value) WOQ_LAMBDA_INLINE {
       const Ints bits = Ints{_mm256_castps_si256(value.low), _mm256_castps_si256(value.high)} & ~kSignBit;

@@ -1,4 +1,4 @@
-// The vector vocabulary (see vec_avx2.h) as 512-bit registers.
+// The vector types and operations of vec_avx2.h, as 512-bit registers.
 #pragma once
 
 #include "cpu/vec_avx2.h"
@@ -51,7 +51,7 @@ struct Avx512 {
     return {_mm512_shuffle_epi8(value.all, _mm512_set4_epi32(kPick + 12, kPick + 8, kPick + 4, kPick))};
   }
 
-  // Reductions end in 256-bit registers anyway.
+  // These two reuse AVX2's code, since reductions end in 256-bit registers anyway.
   static WOQ_INLINE float largest_magnitude(const float* inputs) { return Avx2::largest_magnitude(inputs); }
   static WOQ_INLINE int32_t store_int8(const float* inputs, float factor, int8_t* to) {
     return Avx2::store_int8(inputs, factor, to);

@@ -1,4 +1,4 @@
-// The vector vocabulary (see vec_avx2.h) as four 128-bit registers, and the dot product on sdot.
+// The vector types and operations of vec_avx2.h as four 128-bit registers, and the dot product with sdot.
 #pragma once
 
 #include <arm_neon.h>
@@ -102,7 +102,7 @@ struct Neon {
   }
 };
 
-// sdot is signed on both sides. So 8-bit codes lose 128, and the sum starts from the 128 * sum(a) that this drops.
+// sdot takes signed bytes on both sides. So 128 is subtracted from 8-bit codes, and the sum starts at 128 * sum(a).
 template <bool Wide>
 struct NeonDot {
   using Sum = Neon::Ints;

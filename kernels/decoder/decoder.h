@@ -1,4 +1,4 @@
-// The layer loop. It never touches a number: all arithmetic, and all memory, belong to `Ops`.
+// The decoder's loop over layers. All arithmetic and all memory belong to the back end, `Ops`.
 #pragma once
 
 #include <algorithm>
@@ -11,8 +11,8 @@ namespace woq {
 
 // The widest row of each workspace.
 struct Widths {
-  Index wide = 0;    // what a branch's first linear gives
-  Index branch = 0;  // what its last takes
+  Index wide = 0;    // the most outputs of the first linear in any mixer or MLP
+  Index branch = 0;  // the most inputs of the last linear in any mixer or MLP
 
   template <class Ops>
   explicit Widths(const Model<Ops>& model) {
@@ -40,7 +40,7 @@ class Decoder {
     Index wanted;
   };
 
-  // Sees [rows, width] values in the back end's memory: for each layer its input and its mixer's output,
+  // A callback that receives [rows, width] values in the back end's memory: each layer's input and its mixer's output,
   // then the last layer's output.
   using Trace = FunctionRef<void(const float* values, Index rows, Index width)>;
 
@@ -61,7 +61,7 @@ class Decoder {
   [[nodiscard]] const Model<Ops>& model() const { return model_; }
   Ops& ops() { return ops_; }
 
-  // Appends the tokens to their caches, and writes the head's input for each wanted one to `hidden`. Requests
+  // Appends the tokens to their caches, and writes the final hidden state of each wanted token to `hidden`. Requests
   // share chunks without padding, and no row's result depends on its neighbours.
   void forward(std::span<const Request> requests, float* hidden, FunctionRef<void()> between_chunks,
                const Trace* trace = nullptr) {
@@ -100,7 +100,7 @@ class Decoder {
     for (auto* list : {&tokens_, &positions_, &are_long_, &wanted_}) list->clear();
   }
 
-  // Returns how many rows it wrote.
+  // Runs the current chunk through every layer, and returns how many rows it wrote to `hidden`.
   Index run_chunk(float* hidden, const Trace* trace) {
     Index rows = std::ssize(tokens_);
     embed(rows);

@@ -8,17 +8,17 @@ namespace {
 
 constexpr Index kChunk = kKeyChunk;
 constexpr Index kBlockRows = 48;   // queries that share a pass over the keys
-constexpr Index kMergedAlone = 2;  // chunks, up to which merging costs less than calling other threads
-constexpr Index kSplitBelow = 4;   // blocks for each thread, under which a context's chunks are shared out too
+constexpr Index kMergedAlone = 2;  // up to this many chunks, one thread merges faster than a parallel loop
+constexpr Index kSplitBelow = 4;   // with fewer blocks per thread, the chunks of keys are split among threads too
 
-// Some tokens' queries for all the heads that share one KV head: one small GEMM against each chunk.
+// The queries of some tokens, for all the heads that share one KV head. Each chunk of keys is one small GEMM with them.
 struct Block {
   const Segment<KvCache>* segment;
   Index first_token, tokens;  // within the segment
   Index kv_head;
 };
 
-// A softmax-weighted sum for each query, not yet divided by its total. The rows lie in a caller's memory.
+// A softmax-weighted sum of values for each query, not yet divided by its total. The caller owns the memory.
 struct Partial {
   float* data;
   Index stride;  // the padded head size, then kPanel more, of which two hold the peak and the total
@@ -44,7 +44,7 @@ class Attention {
     return count * job_.heads.keys;
   }
 
-  // Head by head, so that each thread's range has early tokens, which are cheap, and late ones.
+  // Blocks are ordered by head, so that each thread's range has both early tokens, which are cheap, and late ones.
   [[nodiscard]] Block block(Index index, Index count) const {
     const Index for_each_head = std::max(Index{1}, count / job_.heads.keys);
     Index left = index % for_each_head;
@@ -105,7 +105,7 @@ class Attention {
                 format.value_bytes(), out.data, stride_, to_next_keys});
   }
 
-  // A total of 0 marks a query that sees nothing of a chunk.
+  // Merges the next chunk's softmax into the running one. A total of 0 marks a query that sees no key of a chunk.
   void merge(const Block& block, Partial next, Partial into) const {
     for (Index row = 0; row < block.tokens * group_; ++row) {
       if (next.total(row) == 0) continue;
@@ -160,7 +160,7 @@ class Attention {
   Index size_, group_, stride_, block_tokens_;
 };
 
-// One token of one sequence: every chunk of every head is an item.
+// Attends for a single token of a single sequence, with every chunk of every head as a parallel item.
 void attend_split(const Attention& attention, Index blocks, const ThreadTeam& team) {
   thread_local Buffer partials;
   const Block any = attention.block(0, blocks);

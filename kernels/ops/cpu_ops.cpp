@@ -54,7 +54,7 @@ void CpuOps::linear(const Linear& linear, const float* x, Index rows, float* out
 }
 
 void CpuOps::activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const {
-  constexpr Index kRun = 1024;  // so that a lone token's is shared out too
+  constexpr Index kRun = 1024;  // small, so that even a single token's row is split among threads
   const Index runs = ceil_div(width, kRun);
   for_each_row(rows * runs, [&](Index item) {
     const Index row = item / runs;
@@ -84,7 +84,7 @@ void CpuOps::set_rotations(std::span<const Rope> ropes, std::span<const int32_t>
           are_long[row] != 0 && !rope.long_frequencies.empty() ? rope.long_frequencies : rope.frequencies;
       float* out = &rotations_[table][2 * row * half];
       for (Index i = 0; i < half; ++i) {
-        // The product is fp32, as in training. Libraries differ in a double's last bit, which the narrowing hides.
+        // The angle is an fp32 product, as in training. Rounding the double cosine to float hides libm's differences.
         const double angle = static_cast<float>(positions[row]) * frequencies[i];
         out[i] = rope.gain * static_cast<float>(std::cos(angle));
         out[half + i] = rope.gain * static_cast<float>(std::sin(angle));
@@ -156,7 +156,7 @@ void CpuOps::run(const Attention& attention, Index layer, Segments segments, flo
          *ops_, team_);
   const Index width = heads.query_width();
   for_each_row(attention.gated ? rows : 0, [&](Index row) {
-    float* used = in + row * stride;  // the queries
+    float* used = in + row * stride;  // the queries are no longer needed, so they serve as scratch
     ops_->activate(Activation::kSigmoid, used + stride - width, out + row * width, width, used);
     std::copy_n(used, width, out + row * width);
   });
@@ -172,7 +172,8 @@ CacheFormat cache_format(const Model<CpuOps>& model, FloatType type) {
     } else if (const auto* mixer = std::get_if<M::GatedConvolution>(&layer.mixer)) {
       own.state_floats = mixer->convolution.history_floats();
     } else if (const auto& attention = std::get<M::Attention>(layer.mixer); attention.shared_layer < 0) {
-      // A whole chunk of rows is written before any attends, and a key's panel is cleared ahead of it.
+      // The ring is larger than the window, since a whole chunk of rows is written before any of them attends, and the
+      // rest of a key's panel is cleared when the panel is begun.
       const Index ring = attention.window == 0 ? 0 : round_up(attention.window + chunk_rows(model) + kPanel, kKeyChunk);
       own = {attention.heads.keys, attention.heads.size, type, attention.window, ring};
     }

@@ -14,9 +14,9 @@ class CpuOps {
   static constexpr bool kHasExperts = true;
 
   struct Norm {
-    std::vector<float> weight, bias;  // of one length
+    std::vector<float> weight, bias;  // both have the same length
     float epsilon;
-    bool centred;  // LayerNorm, and not RMSNorm
+    bool centred;  // true for LayerNorm, false for RMSNorm
 
     [[nodiscard]] Index width() const { return std::ssize(weight); }
     [[nodiscard]] Normalization view() const { return {weight.data(), bias.data(), epsilon, centred}; }
@@ -26,7 +26,7 @@ class CpuOps {
 
   CpuOps(const RowOps& ops, int threads) : ops_(&ops), team_(threads) {}
 
-  // Memory that lasts as long as this object.
+  // Allocates memory that lasts as long as this object.
   float* workspace(Index floats) { return workspaces_.emplace_back().reserve<float>(floats); }
   static void read(const float* from, Index count, float* host);
 
@@ -39,10 +39,10 @@ class CpuOps {
   // out = f(x), times `gated` unless that is null.
   void activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const;
 
-  // Moves the given rows, which are in rising order, to the top.
+  // Moves the given rows, which are in ascending order, to the start of x.
   static void keep_rows(std::span<const int32_t> rows, Index width, float* x);
 
-  // Works out RoPE's angles for these rows, once for all layers.
+  // Computes RoPE's cosines and sines for these rows, once for all layers.
   void set_rotations(std::span<const Rope> ropes, std::span<const int32_t> positions,
                      std::span<const int32_t> are_long);
 
@@ -50,15 +50,15 @@ class CpuOps {
   void mix(const Model<CpuOps>::Layer& layer, Index index, Segments segments, float* in, float* out);
 
   void choose_experts(const Model<CpuOps>::Experts& experts, const float* x, Index rows);
-  // Those that were last chosen. If they have a shared gate, `out` holds the shared expert's output at first.
-  // Otherwise it may be `x`.
+  // Runs the experts that choose_experts last chose. With a shared gate, `out` must hold the shared expert's output on
+  // entry. Otherwise `out` may be `x`.
   void run_experts(const Model<CpuOps>::Experts& experts, Activation activation, const float* x, Index rows,
                    float* out);
 
  private:
   using Attention = Model<CpuOps>::Attention;
 
-  // An expert, and one of its rows: the row's place among all rows' choices.
+  // An expert's index, and the index of this choice in the [rows][chosen] array of all choices.
   using Choice = std::pair<int32_t, int32_t>;
 
   static const Segment<KvCache>& segment_of(Segments segments, Index row);
@@ -68,25 +68,26 @@ class CpuOps {
   void run(const Attention& attention, Index layer, Segments segments, float* in, float* out) const;
   void prepare_head(float* head, const Attention& attention, const Norm* norm, Index row, float scale) const;
 
-  // In recurrent.cpp.
+  // These three are defined in recurrent.cpp.
   void run(const Model<CpuOps>::DeltaNet& net, Index layer, Segments segments, float* in, float* out);
   void run(const Model<CpuOps>::GatedConvolution& mixer, Index layer, Segments segments, float* in, float* out);
-  // `finish` takes each row's result while it is in the cache. The history starts the layer's state.
+  // Calls `finish` with each row's result while that is in the CPU's cache. Past inputs are kept at the start of the
+  // layer's recurrent state.
   void convolve(const Convolution& convolution, Index layer, Segments segments, Rows x,
                 FunctionRef<void(Index row, float* values)> finish) const;
 
-  // In experts.cpp.
+  // This is defined in experts.cpp.
   void run_expert(const Model<CpuOps>::Mlp& mlp, Activation activation, std::span<const Choice> choices, Index chosen,
                   const float* x, const ThreadTeam& team) const;
 
   const RowOps* ops_;
   ThreadTeam team_;
   std::vector<Buffer> workspaces_;
-  std::vector<std::vector<float>> rotations_;  // for each of the model's tables: [rows][cosines, then sines]
-  std::vector<Index> rotated_;                 // and how many dimensions it turns
+  std::vector<std::vector<float>> rotations_;  // for each Rope: [rows][cosines, then sines]
+  std::vector<Index> rotated_;                 // for each Rope: how many dimensions it rotates
   Buffer scratch_;
-  std::vector<Choice> choices_;  // by expert
-  std::vector<float> shares_;    // [rows][chosen]
+  std::vector<Choice> choices_;  // sorted by expert
+  std::vector<float> shares_;    // the router's weights, [rows][chosen]
   std::vector<std::span<const Choice>> groups_;
 };
 

@@ -36,7 +36,7 @@ void CpuOps::choose_experts(const Model<CpuOps>::Experts& experts, const float* 
   }
 }
 
-// Leaves each choice's output in the scratch, at that choice's place.
+// Runs one expert on the rows that chose it, and writes each output to `scratch_` at the index of that choice.
 void CpuOps::run_expert(const Model<CpuOps>::Mlp& mlp, Activation activation, std::span<const Choice> choices,
                         Index chosen, const float* x, const ThreadTeam& team) const {
   thread_local Buffer buffer;
@@ -67,7 +67,7 @@ void CpuOps::run_experts(const Model<CpuOps>::Experts& experts, Activation activ
   const auto run_group = [&](Index group, const ThreadTeam& team) {
     run_expert(experts.mlps[groups_[group].front().first], activation, groups_[group], experts.chosen, x, team);
   };
-  // An expert to a thread needs no barriers, but takes a few each to come out even.
+  // One expert per thread needs no barriers, but balances the load only with a few experts for each thread.
   if (std::ssize(groups_) >= Index{4} * team_.threads()) {
     team_.for_each(std::ssize(groups_), [&](Index group) { run_group(group, ThreadTeam(1)); });
   } else {

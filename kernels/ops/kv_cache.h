@@ -11,13 +11,13 @@ namespace woq {
 constexpr Index kMaxHeadSize = 512;
 constexpr Index kKeyChunk = 128;  // positions that attention takes at once
 
-// What one layer keeps of a sequence.
+// The format of one layer's part of a sequence's cache.
 struct LayerFormat {
-  Index heads = 0, head_size = 0;     // of keys and values
-  FloatType type = FloatType::kFp16;  // or fp32, or bytes
+  Index heads = 0, head_size = 0;     // the number and size of the KV heads
+  FloatType type = FloatType::kFp16;  // may also be kFp32 or kByte
   Index window = 0;
-  Index ring = 0;          // with a window: the positions that are kept, a multiple of kKeyChunk
-  Index state_floats = 0;  // of a recurrent layer
+  Index ring = 0;          // with a window, the ring buffer's size in positions: a multiple of kKeyChunk
+  Index state_floats = 0;  // the size of a recurrent layer's state
 
   bool operator==(const LayerFormat&) const = default;
   [[nodiscard]] Index value_bytes() const { return round_up(head_size, kPanel) * size_of(type); }
@@ -43,7 +43,7 @@ using CacheFormat = std::vector<LayerFormat>;
 // [slot][head_size, padded to 16].
 class KvCache {
  public:
-  // What one position's stored key and value must be multiplied by: as bytes, or where fp16 can't hold them.
+  // The factors for one position's stored key and value. They are 1 unless those are bytes, or out of fp16's range.
   struct Scales {
     float key = 1, value = 1;
   };
@@ -57,16 +57,16 @@ class KvCache {
     length_ = length;
     written_ = length == 0 ? 0 : larger(written_, length);
   }
-  // A recurrent state can't go back, and a ring has lost what is long past.
+  // Whether the cache can be cut to `length`. A recurrent state can't be rewound, and a ring has lost old positions.
   [[nodiscard]] bool can_truncate(Index length) const;
 
-  // Becomes a copy of a cache of the same format that fits, so that a shared context is computed once.
+  // Copies a cache of the same format, whose contents must fit, so that a shared prefix is computed once.
   void copy_from(const KvCache& other);
 
   // A head's positions must be written in order.
   void write(Index layer, Index head, Index position, const float* key, const float* value, const RowOps& ops);
 
-  // It means nothing while the cache is empty.
+  // Returns a layer's recurrent state, which is undefined while the cache is empty.
   [[nodiscard]] float* state(Index layer) const { return reinterpret_cast<float*>(data_.data() + starts_[layer]); }
   [[nodiscard]] std::byte* keys(Index layer, Index head) const {
     return data_.data() + starts_[layer] + format_[layer].state_bytes() + head * format_[layer].head_bytes(capacity_);
@@ -74,15 +74,15 @@ class KvCache {
   [[nodiscard]] std::byte* values(Index layer, Index head) const {
     return keys(layer, head) + format_[layer].panels(capacity_) * format_[layer].key_panel_bytes();
   }
-  // By slot, up to the last one that has any. In fp16, for nearly all models, that is none.
+  // Returns each slot's scales, up to the last that isn't 1. In fp16 the result is empty for nearly all models.
   [[nodiscard]] std::span<const Scales> scales(Index layer, Index head) const { return scales_[layer][head]; }
 
-  bool is_long = false;  // see Rope
+  bool is_long = false;  // whether this sequence uses Rope::long_frequencies
 
  private:
   CacheFormat format_;
   Index capacity_;
-  Index length_ = 0, written_ = 0;  // the second is the most that it has held
+  Index length_ = 0, written_ = 0;  // written_ is the greatest length since the cache was last empty
   std::vector<Index> starts_;
   Buffer data_;
   std::vector<std::vector<std::vector<Scales>>> scales_;

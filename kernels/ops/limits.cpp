@@ -19,7 +19,7 @@ double best_rate(int tries, const Work& work) {
   return best;
 }
 
-// One word of every cache line, from `streams` places at once.
+// Reads one word of every cache line, in `streams` interleaved sequential streams.
 uint64_t read_lines(const uint64_t* words, Index count, Index streams, Index ahead) {
   uint64_t sum = 0;
   const Index length = count / streams;

@@ -1,4 +1,4 @@
-// What this machine can do at best, to hold the kernels against. Each figure is the best of several tries.
+// Measures this machine's peak speeds, to compare the kernels with. Each figure is the best of several tries.
 #pragma once
 
 #include "base/thread_team.h"
@@ -6,10 +6,10 @@
 
 namespace woq {
 
-// Operations a second of a kernel's multiplying instruction. 0 for plain C++, which has none of its own.
+// Returns the operations per second of a kernel's multiply instruction, or 0 for the scalar kernels, which have none.
 double arithmetic_limit(const GemmKernel& kernel, const ThreadTeam& team);
 
-// Bytes a second, reading `bytes` of random data from memory.
+// Returns the bytes per second at which `bytes` of random data are read from memory.
 double bandwidth_limit(Index bytes, const ThreadTeam& team);
 
 }  // namespace woq

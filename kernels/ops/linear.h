@@ -9,8 +9,8 @@
 
 namespace woq {
 
-// A linear layer, or an embedding table. Weights that share an input and a scheme come fused as one part. Those
-// that differ in scheme, or are floats, are parts of their own, whose outputs follow each other.
+// A linear layer, or an embedding table. Weights that share an input and a scheme arrive fused as one part. Weights
+// that differ in scheme, or are floats, are separate parts, whose outputs are concatenated.
 class Linear {
  public:
   // `bias` has a value for each output, or none.
@@ -21,7 +21,7 @@ class Linear {
   [[nodiscard]] Index inputs() const { return inputs_; }
   [[nodiscard]] Index outputs() const { return outputs_; }
 
-  // out[rows, outputs] is set to the product, or has it added.
+  // Writes the product to out[rows, outputs], or adds it there if `accumulate` is set.
   void apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops, const ThreadTeam& team) const;
 
   void read_row(Index row, float* out) const;

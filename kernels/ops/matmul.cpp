@@ -6,10 +6,10 @@
 namespace woq {
 namespace {
 
-constexpr Index kItemPanels = 6;  // a multiple of what any kernel takes at once
-// Enough for stealing to even out threads of unequal speed.
+constexpr Index kItemPanels = 6;  // a multiple of the number of panels that any kernel takes at once
+// This many items let work stealing even out threads of unequal speed.
 constexpr Index kItemsPerThread = 8;
-// Bounds the prepared activations, whatever M is.
+// A pass takes at most this many rows, which bounds the memory for prepared activations, whatever M is.
 constexpr Index kPassRows = 1024;
 
 // One pass of a product, cut into items of block_rows x item_panels.
@@ -110,7 +110,7 @@ void run_pass(const Matmul& matmul, const float* x, Index m, Index stride, const
   matmul.team.for_each(pass.items(), [&](Index item) { epilogue(pass.compute(item, bias)); });
 }
 
-// What prepare_int8 rounds away.
+// Writes the residual of x: the part that prepare_int8 rounds away.
 void write_remainder(const float* x, Index k, float* out) {
   for (Index first = 0; first < k; first += kStep) {
     const Index end = std::min(first + kStep, k);

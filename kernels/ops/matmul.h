@@ -1,5 +1,4 @@
-// The GEMM's driver: out[m, n] = x[m, k] * W^T. K is never split across threads, so no result depends on
-// them.
+// The GEMM's driver: out[m, n] = x[m, k] * W^T. K is never split across threads, so no result depends on their number.
 #pragma once
 
 #include "base/thread_team.h"
@@ -16,21 +15,20 @@ struct OutputBlock {
   Index stride;
 };
 
-// Takes each block while it is still in the cache. Called on several threads at once.
+// Receives each finished block while it is still in the CPU's cache. It is called on several threads at once.
 using Epilogue = FunctionRef<void(const OutputBlock&)>;
 
 struct Matmul {
   const GemmKernel& kernel;
   const ThreadTeam& team;
-  // With an int8 kernel: what rounding takes from a row is multiplied too, as a row of its own. That gives about 16
-  // bits.
+  // For an int8 kernel: also multiply each row's rounding residual, as an extra row. That gives about 16 bits.
   bool two_terms = false;
 
   // x has m rows that are `stride` floats apart. `bias` is [n], or null.
   void operator()(const float* x, Index m, Index stride, const PackedMatrix& weight, const float* bias,
                   Epilogue epilogue) const;
 
-  // The same, from a dense x to a dense `out`.
+  // The same product, from a contiguous x to a contiguous `out`.
   void operator()(const float* x, Index m, const PackedMatrix& weight, const float* bias, float* out) const;
 };
 

@@ -1,4 +1,4 @@
-// The mixers that keep a state of a fixed size. Each token's arithmetic is the same in a prefill and alone.
+// The mixers that keep a state of a fixed size. Each token's arithmetic is the same in prefill and in decoding.
 #include <algorithm>
 #include <cmath>
 
@@ -7,7 +7,7 @@
 namespace woq {
 namespace {
 
-// In double, whose last bit the narrowing hides.
+// This works in double, so that rounding to float hides the last-bit differences between math libraries.
 float softplus(double x) { return static_cast<float>(x > 20 ? x : std::log1p(std::exp(x))); }
 
 }  // namespace
@@ -16,7 +16,7 @@ void CpuOps::convolve(const Convolution& convolution, Index layer, Segments segm
                       FunctionRef<void(Index, float*)> finish) const {
   const Index channels = convolution.channels();
   const Index past = convolution.taps - 1;
-  // From `past` rows before the segment's first.
+  // Returns an input row. `place` counts from `past` rows before the segment's first, which come from the state.
   const auto input = [&](const Segment<KvCache>& segment, Index place) -> const float* {
     return place < past ? segment.cache->state(layer) + place * channels : x.row(segment.first_row + place - past);
   };

@@ -12,14 +12,14 @@ namespace woq {
 
 static constexpr Index packed_row_bytes(Index k, int bits) { return ceil_div(k * bits, 32) * 4; }
 
-// `width` one-bits at the bottom of every `lane`-bit lane.
+// Returns a mask with `width` one-bits at the bottom of every `lane`-bit lane.
 static constexpr uint64_t lane_mask(int lane, int width) {
   uint64_t mask = 0;
   for (int at = 0; at < 64; at += lane) mask |= ((uint64_t{1} << width) - 1) << at;
   return mask;
 }
 
-// One code in each byte -> the low 8 * Bits bits.
+// Packs eight codes, one in each byte, into the low 8 * Bits bits.
 template <int Bits>
 static inline uint64_t squeeze_codes(uint64_t codes) {
   if constexpr (Bits == 8) {
@@ -40,7 +40,7 @@ struct Width {
   static constexpr int kBits = Bits;
 };
 
-// Turns a run-time width into a compile-time one.
+// Calls body(Width<bits>), which turns a run-time bit width into a compile-time constant.
 template <class Body>
 static inline void with_width(int bits, const Body& body) {
   switch (bits) {

@@ -6,7 +6,7 @@
 
 namespace woq {
 
-// An [n, k] weight that was left as floats, in its own type, as [panels][k][16 outputs].
+// An unquantized [n, k] weight, kept in its own float type and laid out as [panels][k][16 outputs].
 class DenseMatrix {
  public:
   DenseMatrix(const std::byte* values, Index n, Index k, FloatType type, const ThreadTeam& team);

@@ -1,10 +1,10 @@
-// How a quantized matrix lies in memory. Every ISA and compute type reads this one layout.
+// The memory layout of a quantized matrix. Every ISA and compute type reads this one layout.
 //
 //   matrix  one panel after another
 //   panel   16 outputs, over all inputs: one span after another
 //   span    [16 scales][16 zero points, one byte each, if asym][step][step]...
 //   step    32 inputs: `bits` lines of 64 bytes
-//   quad    16 outputs x 4 consecutive inputs, a byte each: what a step unpacks to, eight times
+//   quad    16 outputs x 4 consecutive inputs, a byte each. A step unpacks to eight quads
 //
 // Bytes 4c to 4c+3 of every line belong to output c, so a vector lane owns an output and there are no
 // horizontal sums. A byte of line L holds, from its high bits to its low ones, these quads:
@@ -15,8 +15,8 @@
 //   3 bits  line 0 [ 6, low two bits | 1 | 0 ]   line 1 [ 7, low two bits | 3 | 2 ]
 //           line 2 [ 7, top bit | 6, top bit | 5 | 4 ]
 //
-// A span is a group, or a part of a long one with the scales repeated, so that the driver can cut K between
-// spans. Outputs and inputs past the matrix's edge are padding, with code 0.
+// A span is one quantization group, or a part of a long group with the scales repeated, so that ops/matmul.cpp can cut
+// K between spans. Outputs and inputs past the matrix's edge are padding, with code 0.
 #pragma once
 
 #include "base/compiler.h"
@@ -36,14 +36,14 @@ struct Layout {
   FloatType scale_type;
   bool has_zeros;
   Index panels;
-  Index steps;         // in a panel
-  Index span_steps;    // the last span may have fewer
+  Index steps;         // steps in each panel
+  Index span_steps;    // steps in each span; the last span may have fewer
   Index header_bytes;  // a span's scales and zero points
   Index span_bytes;
   Index panel_bytes;
 };
 
-// Quad Q of a step. `line(i)` loads line i as 32-bit lanes: a whole vector, or one output's uint32_t.
+// Returns quad Q of a step. `line(i)` loads line i as 32-bit lanes: a whole vector, or one output's uint32_t.
 template <int Bits, int Q, class Lines>
 static WOQ_INLINE auto unpack_quad(const Lines& line) {
   if constexpr (Bits == 8) {
@@ -59,7 +59,7 @@ static WOQ_INLINE auto unpack_quad(const Lines& line) {
   }
 }
 
-// The inverse, for one output: its part of line `line`, from its eight quads.
+// The inverse of unpack_quad for one output: returns its part of line `line`, given its eight quads.
 template <int Bits>
 static WOQ_INLINE uint32_t pack_line(const uint32_t* quads, Index line) {
   if constexpr (Bits == 8) {
@@ -93,7 +93,7 @@ struct LaneGrid {
   float scale, zero;
 };
 
-// One output's 32 codes in one step of a panel, and the grid that they are on.
+// Unpacks one output's 32 codes in one step of a panel, and returns their scale and zero point.
 template <int Bits>
 static inline LaneGrid read_lane(const Layout& layout, const std::byte* panel, Index step, Index lane, uint8_t* codes) {
   const std::byte* span = panel + step / layout.span_steps * layout.span_bytes;

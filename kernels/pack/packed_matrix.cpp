@@ -30,7 +30,7 @@ WOQ_INLINE uint32_t swapped(uint32_t word, uint32_t mask, int distance) {
   return word ^ moved ^ (moved << distance);
 }
 
-// One output's part of a line, from the words of its step in the file's bit stream.
+// Returns one output's part of a line, given the words of that step in the file's bit stream.
 template <int Bits>
 WOQ_INLINE uint32_t line_of(const uint32_t (&words)[Bits][kPanel], Index lane, Index line) {
   if (Bits == 8) return words[line][lane];
@@ -59,7 +59,7 @@ void fill_header(const StoredWeight& weight, Index first_row, Index group, std::
   }
 }
 
-// A step at a time, for all 16 outputs at once, which the compiler vectorizes.
+// Repacks a panel one step at a time, for all 16 outputs at once, which lets the compiler vectorize it.
 template <int Bits>
 void fill_panel(const StoredWeight& weight, const Layout& layout, Index first_row, std::byte* to) {
   const Index row_bytes = packed_row_bytes(weight.k, Bits);

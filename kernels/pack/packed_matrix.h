@@ -6,7 +6,7 @@
 
 namespace woq {
 
-// A quantized [n, k] weight as a checkpoint stores it, but for the zero points, which are unpacked.
+// A quantized [n, k] weight as a checkpoint stores it, except that the zero points are unpacked to a byte each.
 struct StoredWeight {
   Index n, k;
   int bits;
@@ -17,7 +17,7 @@ struct StoredWeight {
   const uint8_t* zeros;     // [n, groups]; null for sym
 };
 
-// A weight in the kernels' layout, at the size that it has in the file. It never changes once it is built.
+// A weight in the kernels' layout, which is about as large as in the file. It never changes once it is built.
 class PackedMatrix {
  public:
   PackedMatrix(const StoredWeight& weight, const ThreadTeam& team);
@@ -26,7 +26,7 @@ class PackedMatrix {
   [[nodiscard]] const std::byte* panel(Index index) const { return data_.data() + index * layout_.panel_bytes; }
   [[nodiscard]] Index bytes() const { return layout_.panels * layout_.panel_bytes; }
 
-  // The k values of one output: an embedding lookup.
+  // Dequantizes the k weights of one output, as for an embedding lookup.
   void read_row(Index row, float* out) const;
 
  private:

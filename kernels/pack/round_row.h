@@ -1,7 +1,7 @@
 // Round-to-nearest quantization of one row, as docs/format.md defines it.
 //
-// Plain loops, which each ISA file compiles and the compiler vectorizes. Every step is exactly rounded IEEE
-// arithmetic, so all of them write the same bytes.
+// These are plain loops, which each ISA file compiles and the compiler vectorizes. Every operation is exactly rounded
+// IEEE arithmetic, so all ISAs write the same bytes.
 #pragma once
 
 #include "pack/bit_stream.h"
@@ -44,8 +44,7 @@ static inline float ideal_scale(Grid grid, int bits, float above, float below) {
   return larger(above, below) / (half - 1);
 }
 
-// The scale as it will be stored. It is never zero: one that underflows becomes the type's smallest safe
-// value.
+// Rounds a scale to its stored type. The result is never zero: an underflow gives the type's smallest safe value.
 static inline float stored_scale(float ideal, FloatType type) {
   const float smallest = type == FloatType::kFp16 ? 0x1p-24F : 0x1p-126F;
   const float magnitude = larger(float_of(bits_of(ideal) & ~kSignBit), smallest);

@@ -8,7 +8,7 @@ class ThreadTeam;
 
 enum class Grid : uint8_t { kAsym, kSymFull, kSymRestricted };
 
-// In rising order of precedence, so that the report does not depend on which thread came first.
+// The highest status of any row is reported, so that the result does not depend on which thread came first.
 enum class RoundStatus : uint8_t { kOk, kScaleTooLarge, kWeightNotFinite };
 
 struct RoundJob {

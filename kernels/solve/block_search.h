@@ -1,8 +1,8 @@
 // The search for levels on GGUF's grids, for 16 rows at once.
 //
 // Groups are solved one after another. Each is rounded with error feedback on many grids that its block can store, and
-// keeps the best. How near 32 weights fall to a grid's levels is largely luck, so the best of many is far better than
-// the one that their range suggests.
+// the best grid is kept. How near 32 weights fall to a grid's levels is largely luck, so the best of many grids is far
+// better than the one that the weights' range suggests.
 #pragma once
 
 #include "solve/lanes.h"
@@ -48,12 +48,12 @@ class BlockSearch {
     Lanes scale, floor;
   };
 
-  static constexpr Index kFree = -1;  // in place of a block whose steps a grid must be multiples of
+  static constexpr Index kFree = -1;  // as a block's index: the scale need not be a multiple of any block's step
   static constexpr int kStepBreadth = 4;
 
   [[nodiscard]] Index column_at(Index place) const { return job_.order == nullptr ? place : job_.order[place]; }
 
-  // So that the block's largest multiples give the largest scale and floor that its groups would choose alone.
+  // Sets each block's steps so that its largest multiple gives the largest scale and floor that any group wants.
   void choose_steps() {
     std::memset(steps_, 0, 2 * blocks_ * sizeof(Lanes));
     for (Index start = 0; start < job_.k; start += size_) {
@@ -71,7 +71,7 @@ class BlockSearch {
     }
   }
 
-  // With feedback, the targets are the values that would make up for all earlier groups' errors.
+  // Sets a group's targets: its weights, or with feedback the values that compensate for all earlier groups' errors.
   void aim(Index start, bool feedback) {
     for (Index i = 0; i < size_; ++i) pivots_[i] = job_.order == nullptr ? 1 : job_.pivots[start + i];
     std::memcpy(targets_, weights_ + start, size_ * sizeof(Lanes));
@@ -97,7 +97,8 @@ class BlockSearch {
         high[lane] = larger(high[lane], targets_[i][lane]);
       });
     }
-    if (nested_) each_lane([&](Index lane) { low[lane] = smaller(low[lane], 0.0F); });  // its floors can't be negative
+    // In a block of several groups, a floor can't be negative.
+    if (nested_) each_lane([&](Index lane) { low[lane] = smaller(low[lane], 0.0F); });
     Choice best = {};
     for (int candidate = 0; candidate < breadth * breadth; ++candidate) {
       Choice choice = grid_.has_floor ? between(low, high, candidate, breadth) : centred(low, high, candidate, breadth);
@@ -114,7 +115,7 @@ class BlockSearch {
     return best;
   }
 
-  // Each end of the range moves on its own: a little outwards, or about a level inwards.
+  // Returns a candidate grid with a floor. Each end of the range moves a little outwards, or about a level inwards.
   [[nodiscard]] Choice between(const Lanes& low, const Lanes& high, int candidate, int breadth) const {
     const auto top = static_cast<float>(grid_.highest);
     const float reach = smaller(0.28F, 1.6F / top);
@@ -132,7 +133,7 @@ class BlockSearch {
     return choice;
   }
 
-  // The levels are not symmetric, so each sign of the scale gives another grid.
+  // Returns a candidate grid without a floor. The levels are not symmetric, so both signs of the scale are tried.
   [[nodiscard]] Choice centred(const Lanes& low, const Lanes& high, int candidate, int breadth) const {
     const float count = grid_.table == nullptr ? static_cast<float>(grid_.highest - grid_.lowest + 1) : kTableSize;
     const float smallest = 1 - smaller(0.35F, 3.5F / count);
@@ -183,7 +184,7 @@ class BlockSearch {
     });
   }
 
-  // As PanelSearch::round_in_order, within one group.
+  // Rounds a group on one grid, with error feedback as in PanelSearch::round_on, and adds its error to `loss`.
   void round_group(const Choice& choice, bool feedback, Lanes& loss) {
     Lanes aims[kLargestGroup], inverse;
     std::memcpy(aims, targets_, size_ * sizeof(Lanes));
@@ -232,14 +233,14 @@ class BlockSearch {
   const BlockGrid grid_;
   const RowOps& ops_;
   const Index first_row_, rows_, size_, blocks_;
-  const bool nested_;                     // a block has several groups
+  const bool nested_;                     // whether a block has several groups
   Lanes *const weights_, *const errors_;  // in the order of rounding
   Lanes *const steps_, *const floor_steps_;
-  // Of the current group.
+  // These four describe the current group.
   alignas(64) Lanes targets_[kLargestGroup] = {};
   alignas(64) Lanes levels_[kLargestGroup] = {};
   float pivots_[kLargestGroup] = {};
-  float shares_[kLargestGroup][kLargestGroup] = {};  // of a column's error, for each later one
+  float shares_[kLargestGroup][kLargestGroup] = {};  // [i][j]: the share of column i's error that column j takes
 };
 
 inline void search_blocks(const BlockSearchJob& job, Index first_row, const RowOps& ops, float* scratch) {

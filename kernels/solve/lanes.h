@@ -1,5 +1,5 @@
-// What the searches share. They solve 16 rows at once, one in each lane, in plain loops that each ISA file compiles
-// and the compiler vectorizes.
+// Code that the two searches share. They solve 16 rows at once, one in each lane, in plain loops that each ISA file
+// compiles and the compiler vectorizes.
 #pragma once
 
 #include "pack/round_row.h"
@@ -15,7 +15,7 @@ WOQ_INLINE void each_lane(const Body& body) {
   WOQ_NO_UNROLL for (Index lane = 0; lane < kPanel; ++lane) body(lane);
 }
 
-// Never zero, and never infinite.
+// Rounds a scale to its stored type. The result is never zero, and never infinite.
 inline float storable_scale(float scale, FloatType type) {
   const float largest = type == FloatType::kFp16 ? 65504.0F : 0x1p126F;
   return stored_scale(smaller(larger(scale, -largest), largest), type);
@@ -36,7 +36,7 @@ inline void multiply_lanes(const RowOps& ops, const Strided& matrix, const Lanes
              .out_stride = kPanel});
 }
 
-// Unlike a cast, this is defined for NaN.
+// Returns the low byte of a whole number. Unlike a cast, this is defined for NaN.
 inline uint8_t low_byte(float whole) { return static_cast<uint8_t>(bits_of(whole + 0x1.8p23F)); }
 
 }  // namespace

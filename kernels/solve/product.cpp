@@ -13,7 +13,7 @@ Operand::Operand(const Strided& values, const ProductKernel& kernel, const Threa
   const Index panels = ceil_div(lanes_, kPanel);
   const auto bytes = static_cast<size_t>(panels * slices_ * piece_bytes(slice_depth_));
   data_.reset(static_cast<std::byte*>(::operator new(bytes, std::align_val_t{64})));
-  const bool across = values.lane_stride == 1;  // consecutive items then read consecutive memory
+  const bool across = values.lane_stride == 1;  // if so, items are ordered by slice, to read memory in sequence
   team.for_each(panels * slices_, [&](Index item) {
     const Index panel = across ? item % panels : item / slices_;
     const Index slice = across ? item / panels : item % slices_;

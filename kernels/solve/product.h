@@ -1,4 +1,4 @@
-// Calibration's large products. No result depends on the threads.
+// Calibration's large matrix products. No result depends on the number of threads.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 
 namespace woq {
 
-// One side of a product, as pieces: [panels][slices].
+// One operand of a product, stored as [panels][slices] pieces. solver_kernels.h defines a piece.
 class Operand {
  public:
   Operand(const Strided& values, const ProductKernel& kernel, const ThreadTeam& team);
@@ -17,8 +17,8 @@ class Operand {
   [[nodiscard]] Index lanes() const { return lanes_; }
   [[nodiscard]] Index depth() const { return depth_; }
 
-  // out[lanes, other.lanes] is set to this * other^T, or has it added. With `lower`, for a symmetric result, what
-  // lies above the diagonal may be left out.
+  // Writes this * other^T to out[lanes, other.lanes], or adds it there if `accumulate` is set. With `lower`, for a
+  // symmetric result, entries above the diagonal may be skipped.
   void multiply(const Operand& other, float* out, bool accumulate, bool lower, const ThreadTeam& team) const;
 
  private:
@@ -34,7 +34,7 @@ class Operand {
   const ProductKernel* kernel_;
   Index lanes_, depth_;
   Index slice_depth_, slices_;
-  // Not a Buffer: operands come and go by the thousand, and the heap hands back pages that are already mapped.
+  // This is not a Buffer: thousands of operands are made and freed, and the heap reuses pages that are already mapped.
   std::unique_ptr<std::byte, Free> data_;
 };
 

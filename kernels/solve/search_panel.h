@@ -41,7 +41,7 @@ class PanelSearch {
   }
 
  private:
-  struct Run {  // a group's steps in the order of rounding
+  struct Run {  // a group's range of columns, in the order of rounding
     Index start, count;
   };
   struct Trial {
@@ -61,14 +61,14 @@ class PanelSearch {
     multiply_lanes(ops_, {matrix, rows, depth, k_, 1}, columns, out);
   }
 
-  // The loss along a change of scale has this slope and this curvature.
+  // Returns the scale after a Newton step with this slope and curvature of the loss, within a factor of 2.
   [[nodiscard]] float refitted(float scale, float slope, float curvature) const {
     const float ratio = curvature > 0 ? 1 + slope / curvature / scale : 1;
     return storable(scale * smaller(larger(ratio, 0.5F), 2.0F));
   }
 
-  // Calls `visit(i, sums)` for each of the run's steps in turn, with what the feedback makes of `earlier` up to there.
-  // `visit` sets earlier[i].
+  // Calls `visit(i, sums)` for each column i of the run in turn, where `sums` is the feedback matrix's row i times
+  // earlier[0..i). `visit` must set earlier[i].
   template <class Visit>
   void feed_back(const Run& run, const Lanes* earlier, const Visit& visit) const {
     const float* shares = job_.feedback + run.start * k_ + run.start;
@@ -89,7 +89,7 @@ class PanelSearch {
   }
 
   // GPTQ (Frantar et al., 2022), in the form of QuIP's LDLQ: each column aims at its weight plus a linear function
-  // of the errors so far. A group's grid is chosen when its turn comes, so it fits what is then asked of the group.
+  // of the errors so far. A group's grid is chosen when its turn comes, so that it fits those compensated targets.
   void round_group(Index group, const Run& run) {
     const int32_t* columns = job_.order + run.start;
     find_values(run);
@@ -112,7 +112,7 @@ class PanelSearch {
     }
   }
 
-  // The values that would make up for all earlier groups. With L the run's own feedback, aims = L values.
+  // Finds the values that compensate for all earlier groups' errors. With L the run's own feedback, aims = L values.
   void find_values(const Run& run) {
     product(job_.feedback + run.start * k_, run.count, run.start, errors_, spare_);
     feed_back(run, values_, [&](Index i, const Lanes& sums) {
@@ -124,8 +124,8 @@ class PanelSearch {
     });
   }
 
-  // Tries shrunken copies of plain rounding's grid, each with its two nearest zero points, or with both signs.
-  // A column's error counts by its pivot: what is left of it once later columns have made up for it.
+  // Tries shrunken copies of round-to-nearest's grid, each with its two nearest zero points, or with both signs. A
+  // column's error is weighted by its pivot: the part of that error that later columns can't compensate for.
   [[nodiscard]] Trial choose_grid(const Run& run, float phase) const {
     Trial best = {};
     Lanes above = {}, below = {}, least = {};
@@ -135,7 +135,7 @@ class PanelSearch {
         below[lane] = larger(below[lane], -values_[i][lane]);
       });
     }
-    const float reach = smaller(0.6F, 3.0F / (top_ + 1)) * (run.count > 256 ? 1.4F : 1);  // of the shrinking
+    const float reach = smaller(0.6F, 3.0F / (top_ + 1)) * (run.count > 256 ? 1.4F : 1);  // how far a grid may shrink
     const int sides = job_.grid == Grid::kSymRestricted ? 1 : 2;
     for (int candidate = 0; candidate < kShrinks * sides; ++candidate) {
       const int shrink = candidate / sides;
@@ -170,7 +170,7 @@ class PanelSearch {
     return best;
   }
 
-  // Sets the trial's codes, and then refits its scale to them. found = L codes.
+  // Rounds the group on the trial's grid, refits its scale, and adds the error to `loss`. found = L codes.
   void round_on(const Run& run, Trial& trial, Lanes& loss) {
     const float* pivots = job_.pivots + run.start;
     Lanes slope = {}, curvature = {};
@@ -194,7 +194,7 @@ class PanelSearch {
     }
   }
 
-  // slopes = H (w - q). The two kinds of move below keep that true, and never raise the loss.
+  // Sets slopes = H (w - q). refit_scale and move_code keep that true, and never raise the loss.
   void find_slopes() {
     for (Index i = 0; i < k_; ++i) {
       const float* scales = scales_[i / job_.group_size];
@@ -203,7 +203,7 @@ class PanelSearch {
     product(job_.hessian, k_, k_, errors_, slopes_);
   }
 
-  // The group's own slopes follow each move, and all the others catch up in one product.
+  // Runs coordinate descent on a group. Its own slopes are updated after each move, and the others in one product.
   void improve_group(Index group) {
     const Index first = group * job_.group_size;
     const Run run = {first, smaller(job_.group_size, k_ - first)};
@@ -271,7 +271,7 @@ class PanelSearch {
   const SearchJob job_;
   const RowOps& ops_;
   const Index k_, groups_;
-  const float top_, bottom_;                              // the codes that may be used
+  const float top_, bottom_;                              // the highest and lowest codes that may be used
   Lanes *weights_, *errors_, *slopes_, *spare_, *codes_;  // [k]
   Lanes *values_, *aims_, *found_, *trial_codes_;         // for one group
   Lanes *scales_, *zeros_;                                // [groups]

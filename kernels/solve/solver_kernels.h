@@ -5,16 +5,16 @@
 
 namespace woq {
 
-// The product of two float matrices, as 16-bit integers: x86 multiplies twice as many of those as floats.
+// The product of two float matrices, computed in 16-bit integers, which x86 multiplies twice as fast as floats.
 //
 // A piece is 16 lanes (rows of the matrix) by at most kPieceDepth values: 16 scales, then [pairs][16 lanes][2].
-// Each lane is scaled to a length just under 2^15, so by Cauchy and Schwarz no dot product overflows 32 bits.
+// Each lane is scaled to an L2 norm just under 2^15, so by Cauchy-Schwarz no dot product overflows 32 bits.
 // That keeps about 12 bits of each value, where bf16 keeps 8.
 constexpr Index kPieceDepth = 256;
 
 static constexpr Index piece_bytes(Index depth) { return (1 + ceil_div(depth, 2)) * kPanel * 4; }
 
-// Floats, with strides in elements.
+// A view of a [lanes, depth] float matrix, with strides in elements.
 struct Strided {
   const float* data;
   Index lanes, depth;
@@ -32,7 +32,7 @@ struct SearchJob {
   const float* weights;  // [n, k]
   Index n, k;
   const float* hessian;  // [k, k], positive definite
-  const int32_t* order;  // [k]: the columns, in the order of rounding, with each group's together
+  const int32_t* order;  // [k]: the columns in the order of rounding, in which each group is contiguous
   // In that order, H = L^T D L. `feedback` is the unit lower triangle L, and `pivots` the diagonal of D.
   const float* feedback;
   const float* pivots;
@@ -55,14 +55,14 @@ constexpr Index kTableSize = 16;
 // steps as fp16, and each of its groups has the two multiples as integers. In a block of one group those are 1.
 struct BlockGrid {
   Index block_size, group_size;
-  int lowest, highest;  // level
-  const int8_t* table;  // the levels, rising, if they are not evenly spaced
+  int lowest, highest;  // the range of levels
+  const int8_t* table;  // the levels in ascending order, or null if they are evenly spaced
   int least_multiple, most_multiple;
   bool has_floor;
 };
 
-// As SearchJob, on such a grid. `order` has the columns of each group together. If it is null, so are the two arrays
-// after it, and each weight takes its nearest level.
+// A SearchJob on a BlockGrid. `order` keeps each group contiguous. If it is null, so are `feedback` and `pivots`, and
+// each weight takes its nearest level.
 struct BlockSearchJob {
   const float* weights;  // [n, k]
   Index n, k;
@@ -70,7 +70,7 @@ struct BlockSearchJob {
   const float* feedback;
   const float* pivots;
   BlockGrid grid;
-  int breadth;                          // a group tries its square in grids
+  int breadth;                          // each group tries breadth^2 candidate grids
   int8_t* levels;                       // [n, k]
   int8_t *multiples, *floor_multiples;  // [n, groups]
   float *steps, *floor_steps;           // [n, blocks]: values that fp16 holds exactly

@@ -1,4 +1,4 @@
-# The optional module woqtool._sycl. `build` beside this file runs it with the right compiler.
+# Builds the optional module woqtool._sycl. The script `build` beside this file runs CMake with the right compiler.
 cmake_minimum_required(VERSION 3.20)
 project(woq_sycl LANGUAGES CXX)
 

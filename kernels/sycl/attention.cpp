@@ -8,11 +8,11 @@ namespace {
 
 struct Attention {
   Heads heads;
-  Index stride;  // of qkv
+  Index stride;  // floats between the rows of qkv
   KvLayer cache;
   const int32_t *positions, *first_slots;  // for each row
   const float* rotations;
-  int half;                            // of the dimensions that turn
+  int half;                            // half the number of dimensions that RoPE rotates
   Normalization query_norm, key_norm;  // with a null weight if there is none
   float score_scale, temperature;
   int temperature_period;
@@ -20,8 +20,8 @@ struct Attention {
   float *qkv, *out;
 };
 
-// A sub-group for each head of Q, K and V. Queries are normalized, rotated and scaled in place, and the rest go to
-// the cache.
+// Launches a sub-group for each head of Q, K and V. Queries are normalized, rotated and scaled in place. Keys and
+// values go to the cache.
 template <int SubGroup>
 void prepare_heads(sycl::queue& queue, const Attention& job, Index rows) {
   const sycl::range<3> global(rows, job.heads.queries + 2 * job.heads.keys, SubGroup);
@@ -70,8 +70,8 @@ void prepare_heads(sycl::queue& queue, const Attention& job, Index rows) {
       });
 }
 
-// A work-group for each query. It takes as many keys at a time as it has work-items: each scores one key, and then
-// each sums some of the values' components, under an online softmax.
+// Launches a work-group for each query, which takes as many keys at a time as it has work-items. Each work-item scores
+// one key, and then sums some of the values' components, under an online softmax.
 template <int SubGroup>
 void attend_to_cache(sycl::queue& queue, const Attention& job, Index rows, int items) {
   const sycl::range<3> local(1, 1, items);
@@ -140,7 +140,7 @@ void DeviceOps::mix(const Model<DeviceOps>::Layer& weights, Index layer, std::sp
   }
   const auto& attention = std::get<Model<DeviceOps>::Attention>(weights.mixer);
   const Heads& heads = attention.heads;
-  // One that is wider than a head is applied now.
+  // Returns the norm to apply to each head. A norm that is wider than a head is applied here instead.
   const auto of_each_head = [&](const auto& norm, float* x) {
     if (norm && norm->width() == heads.size) return norm->view();
     if (norm) normalize(*norm, {x, attention.inputs()}, rows, x);

@@ -1,4 +1,5 @@
-// The decoder on a device, with the interface of bindings/decoder.cpp, and with a head that answers in a few bytes.
+// Python bindings for the decoder on a device. They match bindings/decoder.cpp, and add calls that choose or score
+// tokens on the device, so that the logits need not be copied to the host.
 #include "bindings/model.h"
 #include "decoder/check.h"
 #include "sycl/bindings.h"
@@ -11,7 +12,7 @@ using device::DeviceOps;
 using device::KvCache;
 using DeviceModel = Model<DeviceOps>;
 
-constexpr Index kHeadRows = 64;  // whose logits are on the device at once
+constexpr Index kHeadRows = 64;  // how many rows' logits are on the device at once
 
 Index widest_input(const DeviceModel& model) {
   return std::max({model.width, Widths(model).branch, model.embedding->inputs()});
@@ -52,7 +53,7 @@ class DeviceDecoder {
     return 2 * std::ssize(decoder_.model().layers) * features() * capacity * size_of(cache_type_);
   }
 
-  // The caches that are made from now on share this many positions.
+  // Allocates a pool of this many positions, which all the caches made from now on share.
   void plan_context(Index positions) {
     require(cache_bytes(positions) > 0, "there is no layer");
     on(device_, [&] {
@@ -90,7 +91,7 @@ class DeviceDecoder {
     });
   }
 
-  // The likeliest token at each wanted position, or -1 where a logit is not finite. Nothing else leaves the device.
+  // Writes the likeliest token at each wanted position, or -1 if a logit is not finite. Only these leave the device.
   void choose(const PythonRequests<KvCache>& given, const Array<int32_t, 1>& best) {
     on(device_, [&] {
       const Index rows = accept(given);
@@ -111,7 +112,7 @@ class DeviceDecoder {
     });
   }
 
-  // For each row of `hidden`: the log-probability of its token, and the likeliest token.
+  // Writes, for each row of `hidden`, the log-probability of its token and the likeliest token.
   void score(const Array<const float, 2>& hidden, const Array<const int32_t, 1>& tokens, const Array<float, 1>& out,
              const Array<int32_t, 1>& best) {
     const Index count = extent(hidden, 0);

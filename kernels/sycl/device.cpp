@@ -19,7 +19,7 @@ void rethrow_first(const sycl::exception_list& errors) {
   }
 }
 
-// Others' kernels for Intel's GPUs use 16. No size has been timed on one.
+// The default is 16, which other projects' kernels use on Intel's GPUs. No size has been timed on such a GPU.
 int choose_sub_group(const sycl::device& device, int wanted) {
   const std::vector<int> sizes = usable_sub_groups(device);
   const auto has = [&](int size) { return std::ranges::count(sizes, size) > 0; };
@@ -72,7 +72,7 @@ std::shared_ptr<void> Device::allocate_bytes(Index bytes) {
   ++counts_.allocations;
   allocated_bytes_ += bytes;
   return {data, [self = shared_from_this(), bytes](void* old) {
-            // Without the mutex: its holder may be waiting for Python's lock, which this thread may have.
+            // This doesn't take the mutex, whose holder may be waiting for the GIL, which this thread may hold.
             self->drain();
             sycl::free(old, self->queue_);
             self->allocated_bytes_ -= bytes;

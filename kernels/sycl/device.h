@@ -17,14 +17,14 @@ struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// GPUs first.
+// Returns the devices that can run woq's kernels, GPUs first.
 std::vector<sycl::device> all_devices();
 
-// Those of 8, 16 and 32 that the device has.
+// Returns which of the sub-group sizes 8, 16 and 32 the device supports.
 std::vector<int> usable_sub_groups(const sycl::device& device);
 
 struct Counts {
-  int64_t allocations = 0, allocated_bytes = 0;  // the bytes are those in use now
+  int64_t allocations = 0, allocated_bytes = 0;  // allocated_bytes counts only the memory in use now
   int64_t copied_bytes = 0;                      // between host and device, either way
   int64_t waits = 0;
 };
@@ -35,7 +35,7 @@ using Memory = std::shared_ptr<T>;
 
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  // 0 leaves the size of sub-groups to the device.
+  // A `sub_group` of 0 chooses the sub-group size automatically.
   Device(const sycl::device& device, int sub_group);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
@@ -46,7 +46,7 @@ class Device : public std::enable_shared_from_this<Device> {
     return std::static_pointer_cast<T>(allocate_bytes(count * static_cast<Index>(sizeof(T))));
   }
 
-  // Allocates, copies and waits. Null for no values.
+  // Allocates, copies and waits. Returns null if `values` is empty.
   template <class T>
   Memory<T> upload(std::span<const T> values) {
     if (values.empty()) return nullptr;
@@ -56,17 +56,17 @@ class Device : public std::enable_shared_from_this<Device> {
     return memory;
   }
 
-  // Between host and device. The host's side must last until the next wait.
+  // Queues a copy between host and device. The host's memory must stay valid until the next wait.
   template <class T>
   void copy(T* to, const T* from, Index count) {
     if (count > 0) queue_.memcpy(to, from, static_cast<size_t>(count) * sizeof(T));
     counts_.copied_bytes += count * static_cast<Index>(sizeof(T));
   }
 
-  // Copies a short list to the device. The list may change at once.
+  // Copies a short list to the device through a staging buffer, so the caller may change the list at once.
   void send(std::span<const int32_t> values, int32_t* to);
 
-  // Throws what has gone wrong on the device since the last wait.
+  // Waits for the queue, and throws any error that the device has had since the last wait.
   void wait();
 
   // Runs `work` as the only caller, and leaves nothing on the queue that reads or writes the caller's memory.
@@ -87,7 +87,7 @@ class Device : public std::enable_shared_from_this<Device> {
   }
   [[nodiscard]] int sub_group() const { return sub_group_; }
   [[nodiscard]] Index work_group() const { return work_group_; }  // a power of two, from 32 to 256
-  // About how many work-items it takes to keep the device busy.
+  // Returns about how many work-items it takes to keep the device busy.
   [[nodiscard]] Index wanted_items() const { return wanted_items_; }
 
  private:
@@ -100,7 +100,7 @@ class Device : public std::enable_shared_from_this<Device> {
   Index work_group_, wanted_items_, largest_allocation_;
   Counts counts_;
   std::atomic<int64_t> allocated_bytes_ = 0;
-  int32_t* staging_;  // pinned
+  int32_t* staging_;  // pinned host memory
   Index staged_ = 0;
 };
 

@@ -21,7 +21,7 @@ float activated(Activation kind, float x) {
   }
 }
 
-// One work-group for each row, with no more work-items than have something to do.
+// Returns a range with one work-group for each row, and no more work-items than the row's width can use.
 sycl::nd_range<1> by_rows(const Device& device, Index rows, Index width) {
   const Index items = std::min(device.work_group(), round_up(ceil_div(width, 16), kLanes));
   return {sycl::range<1>(rows * items), sycl::range<1>(items)};
@@ -105,7 +105,7 @@ void DeviceOps::activate(Activation kind, Rows x, Rows gated, Index rows, Index 
 
 void DeviceOps::keep_rows(std::span<const int32_t> rows, Index width, float* x) const {
   const Index count = std::ssize(rows);
-  if (count == 0 || rows.back() == count - 1) return;  // they are at the top already
+  if (count == 0 || rows.back() == count - 1) return;  // the rows are already in place
   const int32_t* wanted = indices_.get();
   device_->send(rows, indices_.get());
   device_->queue().parallel_for(sycl::range<1>(width), [=](sycl::id<1> column) {

@@ -28,7 +28,7 @@ class DeviceOps {
   [[nodiscard]] Device& device() const { return *device_; }
 
   float* workspace(Index floats) { return workspaces_.emplace_back(device_->allocate<float>(floats)).get(); }
-  // To the host, unless `keep_outputs` is set.
+  // Copies to the host, or within the device if `keep_outputs` is set.
   void read(const float* from, Index count, float* to) const;
   bool keep_outputs = false;
 
@@ -42,21 +42,21 @@ class DeviceOps {
   void keep_rows(std::span<const int32_t> rows, Index width, float* x) const;
   void set_rotations(std::span<const Rope> ropes, std::span<const int32_t> positions,
                      std::span<const int32_t> are_long);
-  // Only plain attention.
+  // Plain attention is the only mixer that a device supports.
   void mix(const Model<DeviceOps>::Layer& weights, Index layer, std::span<const Segment<KvCache>> segments, float* qkv,
            float* out);
 
-  // Gives `to` the contents of `from`, of the same pool.
+  // Copies the contents of `from` to `to`, which must be in the same pool.
   void copy_cache(const KvCache& from, KvCache& to) const;
 
-  // For each row: the first of its largest logits, or -1 if that is not finite; and the log of the sum of e^logit.
+  // Writes each row's argmax (the first if tied, -1 if not finite) to `best`, and its logsumexp to `log_totals`.
   void summarize(const float* logits, Index rows, Index vocabulary, int32_t* best, float* log_totals) const;
-  // Turns each row's log of that sum into the log-probability of its token.
+  // Replaces each row's logsumexp in `log_totals` with the log-probability of that row's token.
   void pick(const float* logits, Index rows, Index vocabulary, const int32_t* tokens, float* log_totals) const;
 
  private:
   struct Rotations {
-    Memory<float> frequencies;  // those of short sequences, then those of long ones
+    Memory<float> frequencies;  // the frequencies for short sequences, then LongRoPE's for long ones
     Index half;
     float* values;  // [rows][cosines, then sines]
   };
@@ -71,7 +71,7 @@ class DeviceOps {
   std::vector<int32_t> slots_on_host_;
 };
 
-// What a row needs to be normalized. `sum` adds a value up over the `stride` work-items that share the row.
+// A row's mean and inverse deviation, for a norm. `sum` adds a value over the `stride` work-items that share the row.
 struct RowScaling {
   float mean, factor;
 

@@ -39,7 +39,7 @@ struct Step {
 
 template <int Bits, FloatType Type>
 [[gnu::always_inline]] inline void add_step(const Step<Bits>& step, const FloatBlock* blocks, Sums& sums) {
-  constexpr int kHeld = 8;  // weights at a time
+  constexpr int kHeld = 8;  // weights held in registers at a time
 #pragma unroll
   for (int first = 0; first < 32; first += kHeld) {
     float weights[kHeld];
@@ -53,7 +53,7 @@ template <int Bits, FloatType Type>
   }
 }
 
-// In the form that a GPU's compiler turns into one instruction.
+// Adds a dot product of four bytes, written in the form that a GPU's compiler turns into one instruction.
 inline int add_dot(sycl::vec<uint8_t, 4> codes, sycl::vec<int8_t, 4> values, int sum) {
   return codes[0] * values[0] + codes[1] * values[1] + codes[2] * values[2] + codes[3] * values[3] + sum;
 }
@@ -79,7 +79,7 @@ void fill(FloatBlock& block, const float* inputs, int count, Compute compute) {
 }
 
 void fill(ByteBlock& block, const float* inputs, int count, Compute /*compute*/) {
-  uint32_t largest = bits_of(kTinyBlock);  // as bits, so that NaN reaches the scale
+  uint32_t largest = bits_of(kTinyBlock);  // compared as bits, so that NaN reaches the scale
   for (int i = 0; i < count; ++i) largest = larger(largest, bits_of(inputs[i]) & ~kSignBit);
   block = {{}, float_of(largest) / 127, 0};
   for (int i = 0; i < count && largest < kInfinityBits; ++i) {
@@ -87,7 +87,7 @@ void fill(ByteBlock& block, const float* inputs, int count, Compute /*compute*/)
   }
 }
 
-// To [steps][rows] blocks, so that a work-item's lie side by side.
+// Converts the activations to [steps][rows] blocks, so that the blocks of one work-item are contiguous.
 template <class Block>
 const Block* prepare(Device& device, const Product& job, Compute compute, float* scratch) {
   auto* blocks = reinterpret_cast<Block*>(scratch);
@@ -99,7 +99,7 @@ const Block* prepare(Device& device, const Product& job, Compute compute, float*
   return blocks;
 }
 
-// Rows past the last are computed from whatever follows it, and are dropped.
+// Rows past the last are computed from whatever follows in the scratch, and their results are dropped.
 template <int Bits, FloatType Type, int SubGroup, class Block>
 void launch(Device& device, const Product& job, const Block* blocks) {
   const sycl::range<3> global(ceil_div(job.weight.n, kLanes), ceil_div(job.rows, kItemRows), kLanes);

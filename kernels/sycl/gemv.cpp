@@ -10,7 +10,7 @@ inline float step_sum(const uint32_t* from, int zero, const float* x, int count)
   uint32_t words[Bits];
 #pragma unroll
   for (int word = 0; word < Bits; ++word) words[word] = from[word * kLanes];
-  float sums[4] = {};  // apart, so that the additions don't wait for each other
+  float sums[4] = {};  // four separate sums, so that the additions don't wait for each other
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     if (Whole || i < count) sums[i % 4] = sycl::fma(unpacked<Bits, Type>(words, i, zero), x[i], sums[i % 4]);
@@ -18,7 +18,7 @@ inline float step_sum(const uint32_t* from, int zero, const float* x, int count)
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// One output's sum over some steps.
+// Returns one output's sum over the steps from `first` to `last`.
 template <int Bits, FloatType Type>
 inline float partial_sum(const Matrix& weight, int panel, int lane, const float* x, int first, int last) {
   const uint32_t* words = weight.step_words(panel * int{kLanes}, 0) + lane;
@@ -42,7 +42,7 @@ inline float partial_sum(const Matrix& weight, int panel, int lane, const float*
   return total;
 }
 
-// A work-group is one panel of one row. Where there are too few panels to fill the device, it cuts K into slices.
+// A work-group computes one panel of one row. If there are too few panels to fill the device, it cuts K into slices.
 template <int Bits, FloatType Type, int SubGroup>
 void launch(Device& device, const Product& job) {
   const Index panels = ceil_div(job.weight.n, kLanes);

@@ -8,8 +8,8 @@
 
 namespace woq::device {
 
-// One layer's. A feature is one component of one head. Keys are [feature][slot] and values [slot][feature], so that
-// neighbouring work-items read neighbouring values in both of attention's products.
+// One layer's keys and values. A feature is one component of one head. Keys are [feature][slot] and values
+// [slot][feature], so that neighbouring work-items read neighbouring values in both of attention's products.
 struct KvLayer {
   std::byte *keys, *values;
   Index slots, features;
@@ -23,7 +23,7 @@ struct KvLayer {
     if (type == FloatType::kFp32) {
       reinterpret_cast<float*>(to)[index] = value;
     } else {
-      constexpr uint16_t kNaN = 0x7e00;  // unlike infinity, it is sure to reach the output, where the host sees it
+      constexpr uint16_t kNaN = 0x7e00;  // marks an overflow. Unlike infinity, NaN is sure to reach the output
       reinterpret_cast<uint16_t*>(to)[index] = larger(value, -value) <= 65504 ? to_fp16(value) : kNaN;
     }
   }
@@ -42,7 +42,7 @@ class KvPool {
     return {memory_[2 * index].get(), memory_[2 * index + 1].get(), slots_, features_, type_};
   }
 
-  // The first of `count` consecutive free slots.
+  // Reserves `count` consecutive free slots, and returns the first.
   Index take(Index count) {
     const std::scoped_lock one_caller(mutex_);
     Index first = 0;
@@ -84,7 +84,7 @@ class KvCache {
   void set_length(Index length) { length_ = length; }
   [[nodiscard]] bool can_truncate(Index length) const { return length >= 0 && length <= length_; }
 
-  bool is_long = false;  // see Rope
+  bool is_long = false;  // whether this sequence uses Rope::long_frequencies
 
  private:
   std::shared_ptr<KvPool> pool_;

@@ -7,7 +7,7 @@ namespace {
 
 constexpr Index kMostGemvRows = 6;
 
-// One step of one output, for any width.
+// Dequantizes one step of one output, for a bit width that is known only at run time.
 class StepReader {
  public:
   StepReader(const Matrix& weight, int panel, int lane, int step)
@@ -36,7 +36,7 @@ class StepReader {
   int zero_ = 0;
 };
 
-// As the CPU kernels round them, for a few rows, whose products stay in fp32.
+// Rounds activations as the CPU kernels do, but keeps them as floats, since the product of a few rows runs in fp32.
 void round_activations(Device& device, const float* x, Index rows, Index k, Compute compute, float* out) {
   device.queue().parallel_for(sycl::range<2>(rows, ceil_div(k, 32)), [=](sycl::id<2> id) {
     const Index first = static_cast<Index>(id[0]) * k + static_cast<Index>(id[1]) * 32;
@@ -79,7 +79,7 @@ void Linear::look_up(const int32_t* indices, Index count, Index offset, float* o
     const Matrix weight = part.matrix;
     device_->queue().parallel_for(sycl::range<2>(count, weight.k), [=](sycl::id<2> id) {
       const Index row = indices[id[0]] + offset;
-      if (row < 0 || row >= weight.n) return;  // it is in another part
+      if (row < 0 || row >= weight.n) return;  // the row is in another part
       const int i = static_cast<int>(id[1]);
       const StepReader reader(weight, static_cast<int>(row / kLanes), static_cast<int>(row % kLanes), i / 32);
       out[id[0] * weight.k + i] = reader[i % 32];

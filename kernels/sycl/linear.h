@@ -5,8 +5,8 @@
 //
 //   words  [panel][step][bits][32 outputs]      scales, zeros  [panel][group][32 outputs]
 //
-// A weight that was left as floats is the same stream with 16 or 32 bits to a value, and no scales. A work-item owns
-// an output, so the activations that a sub-group needs are the same for all of it.
+// An unquantized weight is the same stream with 16 or 32 bits to a value, and no scales. A work-item owns an output, so
+// all the work-items of a sub-group need the same activations.
 #pragma once
 
 #include "cpu/kernel.h"
@@ -15,12 +15,12 @@
 namespace woq::device {
 
 constexpr Index kLanes = 32;
-constexpr int kItemRows = 16;  // of a GEMM, for each work-item
+constexpr int kItemRows = 16;  // the rows that each work-item of a GEMM computes
 
-// What a product needs beside its input and its output.
+// Returns how many floats of scratch a product needs besides its input and its output.
 constexpr Index scratch_floats(Index rows, Index k) { return rows * round_up(k, 32) + Index{32} * kItemRows; }
 
-// Some consecutive outputs, as kernels see them.
+// Consecutive outputs of a weight, as the kernels see them.
 struct Matrix {
   const uint32_t* words;
   const std::byte* scales;
@@ -28,7 +28,7 @@ struct Matrix {
   const float* bias;     // or null
   int n, k, bits;
   int group_steps, groups;
-  FloatType type;  // of the scales, or of the floats
+  FloatType type;  // the type of the scales, or of an unquantized weight's values
 
   [[nodiscard]] int steps() const { return (k + 31) / 32; }
   [[nodiscard]] const uint32_t* step_words(int output, int step) const {
@@ -48,7 +48,7 @@ struct Matrix {
   }
 };
 
-// A linear layer, or an embedding table. Its parts' outputs follow each other.
+// A linear layer, or an embedding table. The outputs of its parts are concatenated.
 class Linear {
  public:
   struct Part {
@@ -63,7 +63,7 @@ class Linear {
   [[nodiscard]] Index outputs() const { return outputs_; }
   [[nodiscard]] Device& device() const { return *device_; }
 
-  // out[rows, outputs] is set to the product, or has it added.
+  // Writes the product to out[rows, outputs], or adds it there if `accumulate` is set.
   void apply(const float* x, Index rows, float* out, bool accumulate, float* scratch) const;
 
   // out[count, inputs] = the rows indices[i] + offset.
@@ -90,10 +90,10 @@ struct Product {
   }
 };
 
-// For a few rows: the weights are unpacked in registers as they stream by.
+// The product for a few rows: the weights are unpacked in registers as they are read.
 void gemv(Device& device, const Product& job);
 
-// For more. In int8 compute it takes dot products of bytes.
+// The product for many rows. In int8 compute it takes dot products of bytes.
 void gemm(Device& device, const Product& job, Compute compute, float* scratch);
 
 }  // namespace woq::device

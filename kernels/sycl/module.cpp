@@ -15,7 +15,7 @@ using device::Device;
 using device::kLanes;
 using device::Linear;
 
-// woqtool/runtime/sycl.py refuses a module that was built for another.
+// The version of this module's API. woqtool/runtime/sycl.py refuses a module with any other.
 constexpr int kInterface = 2;
 
 nb::list describe_devices() {
@@ -35,7 +35,7 @@ nb::list describe_devices() {
   return found;
 }
 
-// The arrays are in the layout that linear.h draws. Floats have no scales.
+// The arrays are in the layout that linear.h describes. A weight of floats has no scales.
 Linear::Part upload_part(Device& device, const Array<const uint32_t, 3>& words,
                          const std::optional<Array<const uint8_t, 3>>& scales,
                          const std::optional<Array<const uint8_t, 3>>& zeros,
@@ -69,7 +69,7 @@ Linear::Part upload_part(Device& device, const Array<const uint32_t, 3>& words,
   return part;
 }
 
-// Room on the device for products whose inputs and outputs are on the host. It grows, and never shrinks.
+// Device memory for products whose inputs and outputs are on the host. It grows, and never shrinks.
 class Scratch {
  public:
   explicit Scratch(Device& device) : device_(device.shared_from_this()) {}

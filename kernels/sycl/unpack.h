@@ -1,11 +1,11 @@
-// Reading a step's words, for a width that is known at compile time.
+// Unpacks a step's words, for a bit width that is known at compile time.
 #pragma once
 
 #include "sycl/linear.h"
 
 namespace woq::device {
 
-// Code `i` of a step. With `i` known at compile time, this is a shift and a mask.
+// Returns code `i` of a step. With `i` known at compile time, this is a shift and a mask.
 template <int Bits>
 inline uint32_t code_of(const uint32_t (&words)[Bits], int i) {
   const int word = i * Bits / 32;
@@ -21,7 +21,7 @@ inline float unpacked(const uint32_t (&words)[Bits], int i, int zero) {
   return static_cast<float>(static_cast<int>(code_of(words, i)) - zero);
 }
 
-// Calls body<Bits, Type>(). The type counts only for a weight of 16-bit floats.
+// Calls body<Bits, Type>(). Type matters only for a weight of 16-bit floats.
 template <class Body>
 void with_format(const Matrix& weight, const Body& body) {
   switch (weight.bits) {
