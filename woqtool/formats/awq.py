@@ -43,7 +43,7 @@ def assess(contents: Contents) -> Fit:
 
 
 def _packed(codes: NDArray[np.uint8]) -> NDArray[np.int32]:
-    """[n, columns] to [columns, n / 8]."""
+    """Packs codes of [n, columns] into shuffled words of [columns, n / 8]."""
     return pack(codes.reshape(-1, 8, codes.shape[1])[:, SHUFFLE].reshape(codes.shape).T, BITS)
 
 

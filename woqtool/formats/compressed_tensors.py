@@ -1,6 +1,6 @@
-"""compressed-tensors' `pack-quantized`, for transformers and vLLM. Its bit streams are ours.
+"""compressed-tensors' `pack-quantized`, for transformers and vLLM. It packs bits as woq's checkpoints do.
 
-Its codes and zero points are signed, and packed with 2^(bits - 1) added: so the bits are the same.
+Its codes and zero points are signed, and are packed with 2^(bits - 1) added, which gives woq's unsigned codes.
 """
 
 import re
@@ -23,7 +23,7 @@ from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.safetensors import TensorSpec
 
 FORMAT = "pack-quantized"
-UNLOADABLE = ("falcon", "gpt_bigcode", "mamba", "rwkv")  # their initializers ask for each `weight`
+UNLOADABLE = ("falcon", "gpt_bigcode", "mamba", "rwkv")  # Their initializers read each linear's `weight`.
 SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
 
 
@@ -63,14 +63,13 @@ class Writer:
 
     def encode(self, weight: QuantizedWeight) -> Arrays:
         weight = replace(weight, scales=to_float32(weight.scales)) if self._widens else weight
-        arrays = fmt.stored_arrays(regrouped(weight, self._group)) | {
-            fmt.SHAPE: np.array([weight.n, weight.k], np.int64)
-        }
+        arrays = fmt.stored_arrays(regrouped(weight, self._group))
+        arrays[fmt.SHAPE] = np.array([weight.n, weight.k], np.int64)
         return {suffix.lstrip("."): array for suffix, array in arrays.items()}
 
     def config(self, layers: Sequence[fmt.PackedLayer], unpacked: Sequence[str]) -> dict[str, Any]:
         targets = defaultdict(list)
-        for layer in layers:  # transformers finds the experts' scheme by a pattern that names them
+        for layer in layers:  # transformers finds the experts' scheme only by a pattern that names them.
             target = f"re:.*{re.escape(fmt.EXPERTS)}.*" if is_expert(layer) else layer.name
             targets[layer.grid.bits, layer.grid.symmetric].append(target)
         groups = {
@@ -115,13 +114,14 @@ class Reader:
                 raise InputError(f"{label} is {', '.join(map(str, kind))}. woq imports {FORMAT} integers in groups.")
 
     def decode(self, module: Incoming) -> QuantizedWeight:
-        """The scheme is the one that fits the shapes: patterns from a file are never run."""
+        """Returns the module's weight, in the scheme that fits its shapes. The config's regexes are never run."""
         n, k, shape = module.n, module.k, module.specs["weight_packed"].shape
         scales = module.floats("weight_scale")
         scales = scales if scales.size > 1 else contiguous(np.broadcast_to(scales.reshape(1, 1), (n, 1)))
         scales = scales.reshape(len(scales), -1)
+        # Before version 0.18, a word held ten 3-bit codes and two spare bits. Here that layout is called sparse.
         dense = [s for s in self._schemes if shape == (n, packed_words(k, s["num_bits"]))]
-        sparse = [s for s in self._schemes if s["num_bits"] == 3 and shape == (n, -(-k // 10))]  # before version 0.18
+        sparse = [s for s in self._schemes if s["num_bits"] == 3 and shape == (n, -(-k // 10))]
         if len({scheme["num_bits"] for scheme in dense or sparse}) != 1:
             raise module.error(f"no one width of its config gives it {list(shape)} words")
         bits = module.require_width((dense or sparse)[0]["num_bits"])
@@ -134,7 +134,10 @@ class Reader:
 
         packed, zeros = module.words("weight_packed", (n, shape[1])), None
         if spec := module.specs.get("weight_zero_point"):
-            if spec.dtype == np.int8 and spec.size in (1, scales.size):  # old versions, and per-tensor schemes
+            if spec.dtype == np.int8 and spec.size in (
+                1,
+                scales.size,
+            ):  # as old versions and per-tensor schemes store it
                 signed = module.read("weight_zero_point").reshape(scales.shape if spec.size > 1 else (1, 1))
                 zeros = np.broadcast_to((signed.astype(np.int16) + 2 ** (bits - 1)) % 2**bits, scales.shape)
             else:

@@ -1,4 +1,4 @@
-"""An ordinary float model with the checkpoint's values."""
+"""The `dense` export: an ordinary float model with the checkpoint's dequantized values."""
 
 from woqtool.formats.contents import Contents, Fit
 

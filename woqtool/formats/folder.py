@@ -54,7 +54,7 @@ class ModelFolder:
             if config["quantization_config"]["quant_method"] == "gptq":
                 if unused := self._unused_modules():
                     config["quantization_config"]["dynamic"] = {f"-:{re.escape(name)}$": {} for name in unused}
-                # Where its first loaders look.
+                # The first GPTQ loaders read this file instead of the config.
                 files["quantize_config.json"] = to_json(config["quantization_config"]).encode()
         else:
             name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[self._dtype]
@@ -64,7 +64,7 @@ class ModelFolder:
             (folder / name).write_bytes(data)
 
     def _unpacked_linears(self) -> list[str]:
-        """Under both their names, since one loader matches those in memory and another those on disk."""
+        """Returns the float linears by their loaded names and their names on disk: loaders differ in which they use."""
         names = [
             name
             for name, module in self._structure.model.named_modules(remove_duplicate=False)
@@ -75,7 +75,7 @@ class ModelFolder:
         return list(dict.fromkeys([*names, *on_disk, *self._unused_modules()]))
 
     def _unused_modules(self) -> list[str]:
-        """transformers ignores these, such as a head for several tokens. Other runtimes load them."""
+        """Returns the modules that transformers ignores and other runtimes load, such as multi-token heads."""
         floats = self._checkpoint.floats
         names = [name for name in self._checkpoint.ignored if name in floats and len(floats[name].shape) >= 2]
         return [name.rpartition(".")[0] for name in names if "." in name]
@@ -85,7 +85,7 @@ class ModelFolder:
         return Bundle({key: self._checkpoint.floats[name]}, lambda: [(key, self._checkpoint.read(name))])
 
     def _quantized(self, name: str, sites: Sequence[Site]) -> list[Bundle]:
-        """`name` is a weight, or a stack of experts."""
+        """Returns the bundles of the quantized tensor `name`, which is one weight or a stack of experts."""
         if sites[0].expert is None:
             parts = [(self._names.renamed(name), sites[0], slice(0, sites[0].n))]
         elif split := self._names.experts(name):
@@ -97,28 +97,23 @@ class ModelFolder:
         else:
             key, shape = self._names.renamed(name), self._structure.shapes[name]
             return [self._floats(key, shape, [(site, slice(0, site.n)) for site in sites])]
-        return [
-            self._pack(key.removesuffix(".weight"), site, rows)
-            if site.name in self._packed
-            else self._floats(
-                key, (site.k, site.n) if site.transposed else (rows.stop - rows.start, site.k), [(site, rows)]
-            )
-            for key, site, rows in parts
-        ]
+        return [self._bundle(key, site, rows) for key, site, rows in parts]
+
+    def _bundle(self, key: str, site: Site, rows: slice) -> Bundle:
+        if site.name in self._packed:
+            return self._pack(key.removesuffix(".weight"), site, rows)
+        shape = (site.k, site.n) if site.transposed else (rows.stop - rows.start, site.k)
+        return self._floats(key, shape, [(site, rows)])
 
     def _pack(self, module: str, site: Site, rows: slice) -> Bundle:
-        packing, layer = (
-            self._packing,
-            replace(self._checkpoint.layers[site.name], name=module, n=rows.stop - rows.start),
-        )
+        packing = self._packing
+        layer = replace(self._checkpoint.layers[site.name], name=module, n=rows.stop - rows.start)
         assert packing is not None
-        self._on_disk += [layer, replace(layer, name=site.name)]  # a config must name it in both ways
+        self._on_disk += [layer, replace(layer, name=site.name)]  # The config must have both of its names.
 
         def pieces() -> list[tuple[str, NDArray[Any]]]:
-            return [
-                (f"{module}.{leaf}", array)
-                for leaf, array in packing.encode(self._weight(site.name).rows(rows)).items()
-            ]
+            arrays = packing.encode(self._weight(site.name).rows(rows))
+            return [(f"{module}.{leaf}", array) for leaf, array in arrays.items()]
 
         return Bundle({f"{module}.{leaf}": spec for leaf, spec in packing.specs(layer).items()}, pieces)
 

@@ -1,4 +1,4 @@
-"""Someone else's quantized model, read under the names of the loaded model."""
+"""A model that another program quantized, read under the names of the loaded model."""
 
 import shlex
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ Reader = compressed_tensors.Reader | gptq.Reader | awq.Reader
 
 @dataclass(frozen=True, eq=False)
 class PackedModule:
-    """Stands among the tensors as the float weight that it replaces."""
+    """A packed module's tensors, which take the place of its float weight among the model's tensors."""
 
     name: str  # on disk
     parts: Mapping[str, LazyTensor]  # by suffix
@@ -68,7 +68,7 @@ class ForeignModel(SourceModel):
         return key.rpartition(".")[0] in self._modules
 
     def weight(self, site: Site) -> QuantizedWeight:
-        """An expert's gate and up are one weight here."""
+        """Returns a site's packed weight. An expert's gate and up projections are joined into one."""
         self.download()
         modules = self._modules_of(site)
         parts = [self._reader.decode(_incoming(module, site.n // len(modules), site.k)) for module in modules]
@@ -103,21 +103,22 @@ class ForeignModel(SourceModel):
             self._modules[name] = tensors[f"{name}.weight"] = module
         return tensors
 
-    def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-        """Only the config knows a packed weight's shape."""
-        loaded, unused = super()._rename(stored)
-        for name, tensor in loaded.items():
-            if isinstance(tensor, PackedModule):
-                loaded[name] = replace(tensor, spec=replace(tensor.spec, shape=self.structure.shapes[name]))
-        return loaded, unused
+    def _arrange(self, loaded: Mapping[str, LazyTensor], announce: bool = True) -> None:
+        """First gives each packed weight its shape, which only the config knows."""
+        shaped = {
+            name: replace(tensor, spec=replace(tensor.spec, shape=self.structure.shapes[name]))
+            for name, tensor in loaded.items()
+            if isinstance(tensor, PackedModule)
+        }
+        super()._arrange({**loaded, **shaped}, announce)
 
     def _modules_of(self, site: Site) -> list[PackedModule]:
         tensor = self.tensors[site.weight]
         if isinstance(tensor, PackedModule) and site.expert is None:
             return [tensor]
-        alone = (
-            tensor.of_expert(site.expert) if isinstance(tensor, ConvertedTensor) and site.expert is not None else None
-        )
+        alone = None
+        if isinstance(tensor, ConvertedTensor) and site.expert is not None:
+            alone = tensor.of_expert(site.expert)
         modules = [part for part in alone.parts if isinstance(part, PackedModule)] if alone else []
         if alone is None or len(modules) < len(alone.parts):
             raise InputError(
@@ -149,7 +150,7 @@ def _choose_reader(declared: Mapping[str, Any], label: str, convention: str | No
         (key for key in ("rotation_config", "spinquant_config", "hadamard_config") if declared.get(key)), None
     ):
         raise InputError(f"{label} has {rotation}, and woq doesn't rotate activations. Give a checkpoint without it.")
-    if method == "auto-round":  # its own format is GPTQ's second
+    if method == "auto-round":  # AutoRound's own format is gptq_v2.
         packing = str(declared.get("packing_format") or declared.get("backend"))
         kind = "awq" if "awq" in packing else "gptq" if "auto_gptq" in packing or packing == "gptq" else "gptq_v2"
         kind = kind if declared.get("data_type", "int").startswith("int") and declared.get("act_bits", 16) >= 16 else ""

@@ -47,7 +47,7 @@ def assess(contents: Contents) -> Fit:
 
 
 class Writer:
-    """Version 1, which is the one that most loaders read."""
+    """Writes version 1 of the format, which most loaders read."""
 
     def __init__(self, contents: Contents) -> None:
         self.packed: Sequence[PackedLayer] = contents.block_linears
@@ -99,11 +99,11 @@ class Reader:
     def __init__(self, config: Mapping[str, Any], convention: str) -> None:
         self._config = config
         self._offset = int(convention == "gptq")
-        # GPTQModel takes the ones off a whole word at once, so that a zero point of 0 borrows from its neighbour.
+        # GPTQModel subtracts the ones from a whole packed word, so a zero point of 0 borrows from its neighbour.
         self._borrows = self._offset and "gptqmodel" in str(config.get("meta")).lower()
 
     def decode(self, module: Incoming) -> QuantizedWeight:
-        """The width follows from the shape, since some writers vary it by layer."""
+        """Returns the module's weight. Its width follows from its shape, since some writers vary it by layer."""
         n, k, rows = module.n, module.k, module.specs["qweight"].shape[:1]
         declared = self._config.get("bits")
         fits = type(declared) is int and rows == (packed_words(k, declared),)

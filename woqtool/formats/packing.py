@@ -1,4 +1,4 @@
-"""What the formats that are folders have in common, and changes of form that keep every value."""
+"""What GPTQ, AWQ and compressed-tensors share: the writers' protocol, lossless regrouping, and import checks."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,18 +21,18 @@ Arrays = dict[str, NDArray[Any]]  # a module's tensors, by the last part of thei
 
 
 class Packing(Protocol):
-    """How a format holds layers."""
+    """The writer of a packed format."""
 
-    packed: Sequence[PackedLayer]  # the rest become floats
+    packed: Sequence[PackedLayer]  # the layers that the format packs; the others become floats
 
     def specs(self, layer: PackedLayer) -> dict[str, TensorSpec]: ...
     def encode(self, weight: QuantizedWeight) -> Arrays: ...
     def config(self, layers: Sequence[PackedLayer], unpacked: Sequence[str]) -> dict[str, Any]:
-        """The config's `quantization_config`. `unpacked` names the linears that are floats."""
+        """Returns the config's `quantization_config`. `unpacked` names the linears that are floats."""
 
 
 def plain_fit(contents: Contents, packing: Packing) -> Fit:
-    """Its size, and what holds for every such format."""
+    """Returns a Fit with the export's size, and with the refusals that every packed format shares."""
     packed = sum(spec.nbytes for layer in packing.packed for spec in packing.specs(layer).values())
     fit = Fit(packed + contents.float_bytes(packing.packed))
     if not packing.packed:
@@ -44,7 +44,7 @@ def plain_fit(contents: Contents, packing: Packing) -> Fit:
 
 
 def common_group(layers: Sequence[PackedLayer]) -> int | None:
-    """The largest size that divides every group. None if all are per-channel."""
+    """Returns the largest size that divides every layer's groups, or None if all layers are per-channel."""
     if all(layer.grid.group_size >= layer.k for layer in layers):
         return None
     return math.gcd(*(math.gcd(layer.grid.group_size, layer.k) for layer in layers))
@@ -60,7 +60,7 @@ def note_regrouping(fit: Fit, layers: Sequence[PackedLayer], size: int | None) -
 
 
 def regrouped(weight: QuantizedWeight, size: int | None) -> QuantizedWeight:
-    """`size` divides the weight's groups."""
+    """Returns the same values in groups of `size`, which must divide the weight's groups, by repeating scales."""
     old = np.arange(0, weight.k, size or weight.k) // weight.grid.group_size
     zeros = None if weight.zeros is None else weight.zeros[:, old]
     scales = weight.scales.view(f"u{weight.scales.itemsize}")[:, old].copy().view(weight.scales.dtype)
@@ -112,10 +112,10 @@ class Incoming:
         declared_group: object,
         g_idx: NDArray[Any] | None = None,
     ) -> QuantizedWeight:
-        """From arrays that are [n, ...]. `g_idx` gives each input's group."""
+        """Returns the validated weight of arrays that are each [n, ...]. `g_idx` gives each input's group."""
         k, groups = self.k, scales.shape[1]
         fits = type(declared_group) is int and declared_group > 0 and -(-k // declared_group) == groups
-        size = k if groups == 1 else int(str(declared_group)) if fits else k // max(groups, 1)
+        size = int(str(declared_group)) if fits and groups > 1 else k // max(groups, 1)
         if len(scales) != self.n or size == 0 or -(-k // size) != groups:
             raise self.error(f"its scales are {list(scales.shape)}, which fits no groups of a {self.n}x{k} weight")
         if size != k and not fits and size & (size - 1):

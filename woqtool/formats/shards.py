@@ -16,7 +16,7 @@ SHARD_BYTES = 5_000_000_000
 
 @dataclass(frozen=True)
 class Bundle:
-    """Tensors that stay in one shard. `pieces` gives each one's rows in order."""
+    """Tensors that stay in one shard. `pieces` yields (name, rows), with each tensor's rows in order."""
 
     specs: dict[str, TensorSpec]
     pieces: Callable[[], Iterable[tuple[str, NDArray[Any]]]]

@@ -1,4 +1,4 @@
-"""What vLLM's kernels for integer weights take, by the source of version 0.36. No export has been run there."""
+"""What vLLM's kernels for integer weights accept, from the source of version 0.36. No export was run there."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from woqtool.formats.packing import common_group
 from woqtool.storage.checkpoint.format import PackedLayer
 
 GROUP_SIZES = (None, 32, 64, 128)  # None is per-channel
-# These are the widths that its Marlin kernels take, with whether they are symmetric.
+# The widths that vLLM's Marlin kernels accept, each with whether it is symmetric.
 MARLIN_SCHEMES = ((4, True), (4, False), (8, True))
 
 
@@ -25,7 +25,7 @@ def group_refusal(linears: Sequence[PackedLayer]) -> str | None:
 
 
 def humming_note(linears: Sequence[PackedLayer]) -> str | None:
-    """vLLM takes compressed-tensors at every width, but it runs some of them on fewer machines."""
+    """Returns a note if vLLM, which loads compressed-tensors at every width, runs these widths on fewer machines."""
     if any((layer.grid.bits, layer.grid.symmetric) not in MARLIN_SCHEMES for layer in linears):
         return "vLLM runs int2, int3 and asymmetric int8 with its Humming kernels, which need an NVIDIA GPU."
     return None

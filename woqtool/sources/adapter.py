@@ -35,7 +35,7 @@ from woqtool.sources.structure import Structure, build_skeleton
 from woqtool.sources.tensors import to_numpy, to_torch
 from woqtool.storage.safetensors import Extent, TensorSpec, as_bytes
 
-NOTHING = torch.tensor(torch.nan)  # all that is behind a placeholder
+NOTHING = torch.tensor(torch.nan)  # the one value that every placeholder is a view of
 FP32 = np.dtype(np.float32)
 TEXT_MODULE = r"^model\.(?=layers\.|embed_tokens\.|norm\.)"
 # Keys of an adapter's config that say where it came from, and not what it does.
@@ -43,7 +43,7 @@ PROVENANCE = ("base_model_name_or_path", "revision", "peft_version", "auto_mappi
 
 
 class Adapter:
-    """Making one checks all that can be checked without the base model's weights."""
+    """A PEFT adapter. Opening it validates all that can be validated without the base model's weights."""
 
     def __init__(self, location: ModelFiles) -> None:
         self._location = location
@@ -59,7 +59,7 @@ class Adapter:
                 f"The adapter of {location.label} started from a randomized SVD, which can't be repeated exactly. For "
                 "the very model that was trained, save it with PEFT's path_initial_model_for_weight_conversion."
             )
-        if settings.get("megatron_config"):  # PEFT would import whichever module the config names
+        if settings.get("megatron_config"):  # PEFT would import whichever module the config names.
             raise self._unmergeable("it has a megatron_config")
         if settings.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
             raise InputError(
@@ -76,7 +76,7 @@ class Adapter:
         self._files.download()
 
     def digest(self) -> str:
-        """Of its tensors and settings, however they are saved. PEFT writes its sets in any order."""
+        """Returns a digest of the tensors and settings. Sets of modules are sorted: PEFT writes them in any order."""
         settings = {
             key: sorted(value, key=str) if key.endswith("_modules") and isinstance(value, list) else value
             for key, value in sorted(self._settings.items())
@@ -88,7 +88,7 @@ class Adapter:
         return total.hexdigest()
 
     def vocabulary(self, base: Structure) -> int | None:
-        """The number of tokens, if the fine-tune changed it. PEFT then saves the embedding whole."""
+        """Returns the vocabulary's size if the fine-tune changed it, in which case PEFT saves the whole embedding."""
         embedding = base.model.get_input_embeddings()
         leaf = next(name for name, module in base.model.named_modules() if module is embedding).rpartition(".")[2]
         for key, tensor in self._files.tensors.items():
@@ -99,7 +99,7 @@ class Adapter:
         return None
 
     def merged_tensors(self, assets: Assets, base: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """Those that it changes, in fp32. `base` has both halves of a tied pair, and so has the result."""
+        """Returns the tensors that the adapter changes, in fp32. Like `base`, they have both names of a tied pair."""
         try:
             model = _HollowModel(assets, base)
             with _HollowUseRefused():
@@ -119,7 +119,7 @@ class Adapter:
         }
         if not merged:
             raise self._unmergeable("it changes no weight")
-        next(iter(merged.values())).read()  # a kind that PEFT can't merge says so now
+        next(iter(merged.values())).read()  # A kind that PEFT can't merge fails now, before any long work.
         return merged
 
     def _wrap(self, model: "_HollowModel") -> None:
@@ -129,13 +129,14 @@ class Adapter:
         lacks_level = has_level and not any("language_model." in key for key in self._files.tensors)
         renaming: dict[str, Any] = {"key_mapping": {TEXT_MODULE: "model.language_model."}} if lacks_level else {}
         with self.explained(), model.serving_peft(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # some kinds start from a randomized decomposition of the base
+            torch.default_generator.manual_seed(0)  # Some kinds start from a randomized decomposition of the base.
             peft.PeftModel.from_pretrained(
                 model.root, folder, config=config, torch_device="cpu", strict_adapter_check="error", **renaming
             )
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Runs PEFT without warnings or gradients, and turns its errors into an InputError."""
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
                 yield
@@ -152,11 +153,12 @@ class Adapter:
 
 
 class _NeedsWholeModel(BaseException):
-    """No Exception, which PEFT might catch."""
+    """PEFT has read a placeholder's values. This is not an Exception, which PEFT might catch."""
 
 
 class _HollowUseRefused(TorchDispatchMode):
-    """A placeholder may be copied, for the adapter's tensors to overwrite, or lend its shape and type."""
+    """Raises _NeedsWholeModel when a placeholder's values are used. Its shape and type may be, and it may be copied
+    for the adapter's tensors to overwrite."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -167,12 +169,12 @@ class _HollowUseRefused(TorchDispatchMode):
 
 
 class _HollowModel:
-    """A transformers model on the CPU, whose matrices are there only while they are filled."""
+    """A transformers model on the CPU, whose matrices are placeholders except between `fill` and `empty`."""
 
     def __init__(self, assets: Assets, base: Mapping[str, LazyTensor]) -> None:
         self.root = build_skeleton(assets)
         self.names = dict(self.root.named_parameters(remove_duplicate=False))
-        self.replaced: set[nn.Parameter] = set()  # those that the adapter holds whole, or that wrapping has changed
+        self.replaced: set[nn.Parameter] = set()  # the parameters that the adapter holds whole
         self._origins: dict[nn.Parameter, LazyTensor] = {}
         self._spill = tempfile.TemporaryFile()  # noqa: SIM115
         real: dict[nn.Parameter, nn.Parameter] = {}
@@ -187,7 +189,8 @@ class _HollowModel:
             parameter.data = self._original(parameter)
 
     def fill(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-        """Returns those that were hollow. Rows for new tokens stay NaN, until the adapter's own replace them."""
+        """Reads the base's values into those of the parameters that are placeholders, and returns those. Rows for new
+        tokens stay NaN until the adapter's own replace them."""
         hollow = [parameter for parameter in parameters if parameter in self._origins and _is_hollow(parameter)]
         for parameter in hollow:
             parameter.data = self._original(parameter)
@@ -199,13 +202,13 @@ class _HollowModel:
 
     @contextmanager
     def serving_peft(self) -> Iterator[None]:
-        """While PEFT wraps the modules, one after another, and then loads the adapter's tensors."""
+        """Fills each module only while PEFT wraps it, and each parameter that PEFT then loads from the adapter."""
         filled: list[nn.Parameter] = []
 
         def put_away() -> None:
             for parameter in filled:
                 if not torch.allclose(parameter, self._original(parameter), rtol=0, atol=0, equal_nan=True):
-                    self._keep_on_disk(parameter)  # PiSSA and its like take their start out of the base
+                    self._keep_on_disk(parameter)  # PiSSA and its like subtract their initial adapter from the base.
             self.empty(filled)
             filled.clear()
 
@@ -231,7 +234,7 @@ class _HollowModel:
             nn.modules.module.register_module_module_registration_hook(on_wrapping),
         ):
             yield
-        for module in self.root.modules():  # they would be copied with each module
+        for module in self.root.modules():  # The hooks would be deep-copied with each module that is merged.
             module._load_state_dict_pre_hooks.clear()
 
     def _original(self, parameter: nn.Parameter) -> torch.Tensor:
@@ -263,7 +266,7 @@ class _SpilledTensor:
 
 
 class _Merger:
-    """Merges a copy of a wrapped module, and keeps the latest. So the halves of a tied pair each get their own."""
+    """Merges a copy of each wrapped module, so that the halves of a tied pair stay apart. It caches the latest."""
 
     def __init__(self, adapter: Adapter, model: _HollowModel) -> None:
         self._adapter, self._model = adapter, model
@@ -310,7 +313,7 @@ class MergedTensor:
     merger: _Merger
     name: str
     shape: tuple[int, ...]
-    streams = True  # the merger keeps it whole
+    streams = True  # The merger caches the whole tensor.
 
     @property
     def spec(self) -> TensorSpec:
@@ -321,14 +324,15 @@ class MergedTensor:
 
 
 def _forgive_copies(root: nn.Module, keys: Any) -> None:
-    """After a change of vocabulary, PEFT saves a wrapped embedding under two names, and expects only one."""
+    """Drops the keys of wrapped modules from the unexpected ones. After a change of vocabulary, PEFT saves a wrapped
+    embedding under two names, and expects only one."""
     wrapped = [name for name, module in root.named_modules() if isinstance(module, AuxiliaryTrainingWrapper)]
     prefixes = tuple(f"base_model.model.{name}." for name in wrapped)
     keys.unexpected_keys[:] = [key for key in keys.unexpected_keys if not key.startswith(prefixes)]
 
 
 def _unwrapped(module: Any) -> nn.Module:
-    """The plain module, with every adapter in it merged."""
+    """Returns the plain module, with every adapter in it merged."""
     if hasattr(module, "unload_and_optionally_merge_module"):
         module = module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
     elif isinstance(module, BaseTunerLayer):

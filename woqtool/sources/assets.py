@@ -30,13 +30,21 @@ from woqtool.tokenization.chat import chat_templates
 MAX_CONFIG_BYTES = 10_000_000
 MAX_CONFIG_DEPTH = 16
 MAX_LAYERS = 1024
-SEES_AHEAD = ("cpmant", "xlnet")  # transformers lists them as causal, yet a position attends to later ones
+SEES_AHEAD = ("cpmant", "xlnet")  # transformers lists these as causal, yet a position attends to later ones.
 OTHER_HEADS = ("Classification", "QuestionAnswering")
-LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks", "depth")
+LAYER_COUNT_KEYS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "num_blocks",
+    "depth",
+)
 
 
 def with_config(files: Mapping[str, bytes], **changes: Any) -> dict[str, bytes]:
-    """The same files, with these keys of the config set: in a multimodal one, for its language model too."""
+    """Returns the files with these keys set in the config, and in its `text_config` if it has one."""
     config = parse_json(files[CONFIG], CONFIG)
     for owner in (config, config.get("text_config")):
         if isinstance(owner, dict):
@@ -45,6 +53,8 @@ def with_config(files: Mapping[str, bytes], **changes: Any) -> dict[str, bytes]:
 
 
 class Assets:
+    """Raises InputError for a config that isn't of a causal language model that transformers implements itself."""
+
     def __init__(self, files: Mapping[str, bytes], label: str) -> None:
         self.files = files
         self.label = label
@@ -90,11 +100,11 @@ class Assets:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """With the ids of the tokenizer as it was published, and the chat template wherever that is."""
+        """transformers' tokenizer, made to give the published one's ids, with the chat template from any file."""
         return self._tokenizer[0]
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """Those that a folder needs beside the source's, for stock transformers to give the same ids and prompts."""
+        """Returns the files that an export must add or replace for stock transformers to give woq's ids and prompts."""
         if not self.has_tokenizer:
             return {}
         tokenizer, corrected = self._tokenizer
@@ -106,7 +116,7 @@ class Assets:
         for name, template in chat_templates(self.files).items():
             files["chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"] = template
         written = {name: text.encode() for name, text in files.items() if FILE_NAME.fullmatch(name)}
-        stock = self.stock_tokenizer(written)  # for some model types it insists on its own class
+        stock = self.stock_tokenizer(written)  # For some model types, AutoTokenizer insists on its own class.
         if stock.encode(VARIED_TEXT) != tokenizer.encode(VARIED_TEXT):
             notice(
                 f"AutoTokenizer makes a {type(stock).__name__} of this export, which splits text otherwise than the "
@@ -122,7 +132,8 @@ class Assets:
 
     @cached_property
     def _tokenizer(self) -> tuple[Any, bool]:
-        if not self.has_tokenizer:  # transformers would make an empty one
+        """The tokenizer, and whether it differs from the one that stock transformers makes."""
+        if not self.has_tokenizer:  # transformers would make an empty tokenizer.
             raise InputError(f"{self.label} has no tokenizer files. Save the tokenizer beside the float model.")
         with self._unpacked("the tokenizer") as folder:
             return load_tokenizer(Path(folder), self.config, self.files)
@@ -148,10 +159,11 @@ class Assets:
 
     @cached_property
     def resolved_config(self) -> dict[str, Any]:
+        """The config with its defaults filled in, without unknown keys that prove to change nothing."""
         config = self.config_with_defaults
         if (family := FAMILIES.get(config["model_type"])) and not unknown_keys(config, family.known_keys):
             return config
-        from woqtool.sources.idle_keys import without_idle_keys  # which needs torch
+        from woqtool.sources.idle_keys import without_idle_keys  # This imports torch.
 
         return without_idle_keys(config, type(self.config), self.model_class)
 
@@ -162,8 +174,8 @@ class Assets:
         return backend.to_str().encode() if backend else None
 
     def embedded(self) -> dict[str, bytes]:
-        """A checkpoint's files, by tensor name. For readers without transformers they include the config with its
-        defaults filled in, and the tokenizer as one file."""
+        """Returns the files that a checkpoint stores, by tensor name: the source's own, and the resolved config and
+        tokenizer for readers without transformers."""
         files = {fmt.FILES + name: data for name, data in self.files.items()}
         files[fmt.RESOLVED + CONFIG] = f"{json.dumps(self.resolved_config, indent=2, sort_keys=True)}\n".encode()
         if self.has_tokenizer and self.resolved_tokenizer:
@@ -178,7 +190,7 @@ class Assets:
 
     @property
     def kv_values(self) -> int:
-        """About how many keys' and values' numbers a token adds to the cache."""
+        """The approximate number of values that one token adds to the KV cache."""
         config = self.text_config
         if config.is_heterogeneous:
             return sum(map(_layer_kv_values, config.per_layer_config))
@@ -186,7 +198,8 @@ class Assets:
 
     @contextmanager
     def _unpacked(self, what: str, more: Mapping[str, bytes] | None = None) -> Iterator[str]:
-        """transformers reads only from folders, and stumbles over a byte order mark."""
+        """Yields a temporary folder of the files, since transformers reads only folders. Byte order marks, which it
+        can't parse, are removed. An error in the block becomes an InputError about `what`."""
         with tempfile.TemporaryDirectory(prefix="woq-") as folder:
             for name, data in {**self.files, **(more or {}), CONFIG: json.dumps(self._raw).encode()}.items():
                 path = Path(folder, name)
@@ -237,7 +250,7 @@ class Assets:
 
         config, model_type = self.config, self.config.model_type
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-        if self.text_config is not config:  # a wrapper: take the class that holds the towers too
+        if self.text_config is not config:  # A multimodal model needs the class that has its towers too.
             name = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model_type, name)
         saved_as = str((config.architectures or [model_type])[0])
         other_head = "For" in saved_as and not saved_as.endswith(("CausalLM", "ConditionalGeneration"))
@@ -256,7 +269,7 @@ class Assets:
                 "Give a decoder-only model, such as GPT-2 or Llama."
             )
         auto_map = self._raw.get("auto_map")
-        if isinstance(auto_map, dict):  # code for other heads, such as a classifier's, is never needed
+        if isinstance(auto_map, dict):  # Code for other heads, such as a classifier's, is never needed.
             auto_map = {key: path for key, path in auto_map.items() if not key.endswith(OTHER_HEADS)}
         if auto_map:
             # Models that transformers has adopted often still point to their old copy of the same class.

@@ -13,14 +13,14 @@ from woqtool.quant.floats import to_float32
 from woqtool.sources.stored import LazyTensor
 from woqtool.storage.safetensors import TensorSpec
 
-STATE = ".quant_state.bitsandbytes__"  # and then the type; the tensor holds JSON
+STATE = ".quant_state.bitsandbytes__"  # The type, such as nf4, ends the name. The tensor holds JSON.
 FOUR_BIT_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 @dataclass(frozen=True, eq=False)
 class FourBitTensor:
-    """Each code picks one of 16 values, which its block's largest magnitude scales. With nested quantization those
-    magnitudes are 8-bit codes of the same kind, around an offset."""
+    """An NF4 or FP4 weight. Each code picks one of 16 values, which is scaled by its block's largest magnitude. With
+    nested quantization those magnitudes are themselves 8-bit codes of the same kind, plus an offset."""
 
     codes: LazyTensor
     parts: Mapping[str, LazyTensor]
@@ -37,15 +37,14 @@ class FourBitTensor:
             magnitudes += np.float32(self.state["nested_offset"])
         pairs = self.codes.read().reshape(-1).view(np.uint8)
         codes = np.stack([pairs >> 4, pairs & 15], axis=1).reshape(-1)[: self.spec.size]
-        return _scaled(parts["quant_map"][codes], magnitudes, self.state["blocksize"]).reshape(self.spec.shape)[
-            rows or ...
-        ]
+        values = _scaled(parts["quant_map"][codes], magnitudes, self.state["blocksize"])
+        return values.reshape(self.spec.shape)[rows or ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Int8Tensor:
     codes: LazyTensor
-    magnitudes: LazyTensor  # each row's largest
+    magnitudes: LazyTensor  # the largest magnitude in each row
     streams = True
 
     @property
@@ -57,7 +56,7 @@ class Int8Tensor:
 
 
 def decode_bitsandbytes(stored: Mapping[str, LazyTensor], label: str) -> dict[str, LazyTensor]:
-    """The tensors that the float model would have."""
+    """Returns the tensors that the float model would have."""
     tensors = dict(stored)
     try:
         for key in stored:

@@ -23,7 +23,7 @@ TORCH_TYPES = {
     DTYPES["F8_E4M3FNUZ"]: "float8_e4m3fnuz",
     DTYPES["F8_E5M2FNUZ"]: "float8_e5m2fnuz",
 }
-SCALE_SUFFIXES = ("_scale_inv", "_scale")  # DeepSeek's name too stands for a factor
+SCALE_SUFFIXES = ("_scale_inv", "_scale")  # Despite its name, DeepSeek's `_scale_inv` is a multiplier too.
 # The scales of activations and of the KV cache, which a float model has no use for.
 RUNTIME_SCALES = (
     "input_scale",
@@ -45,8 +45,8 @@ USUAL_BLOCK = 128
 class Fp8Tensor:
     codes: LazyTensor
     scales: LazyTensor | None
-    grid: tuple[int, ...]  # how many blocks there are along each axis
-    block: tuple[int, ...]  # the last along an axis may be short
+    grid: tuple[int, ...]  # the number of blocks along each axis
+    block: tuple[int, ...]  # a block's shape; the last block along an axis may be shorter
 
     @property
     def spec(self) -> TensorSpec:
@@ -76,7 +76,7 @@ def has_fp8(stored: Mapping[str, LazyTensor]) -> bool:
 
 
 def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], label: str) -> dict[str, LazyTensor]:
-    """The tensors that the float model would have. `declared` is the config's quantization_config."""
+    """Returns the tensors that the float model would have. `declared` is the config's quantization_config."""
     if declared.get("transform_config"):
         raise InputError(f"{label} is rotated (transform_config), which woq can't undo. Give the float model.")
     tensors = {key: tensor for key, tensor in stored.items() if not key.endswith(RUNTIME_SCALES)}
@@ -95,7 +95,7 @@ def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], la
             raise InputError(f"The scales of {key} in {label} fit no blocks of it. Give the float model.")
         tensors[key] = Fp8Tensor(codes, scales, grid, block)
         modules.add(key.removesuffix(".weight"))
-    for key in list(tensors):  # anything else that such a module has would change its values
+    for key in list(tensors):  # Any other tensor of an FP8 module would change the module's values.
         module, _, leaf = key.rpartition(".")
         if module not in modules or leaf in ("weight", "bias"):
             continue
@@ -105,7 +105,7 @@ def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], la
 
 
 def _as_factors(scales: NDArray[Any]) -> NDArray[np.float32]:
-    """A scale of one byte is an exponent."""
+    """Returns the scales as fp32 multipliers. A scale of one byte is an exponent, biased by 127."""
     if scales.dtype in (np.uint8, DTYPES["F8_E8M0"]):
         return np.ldexp(np.float32(1), scales.view(np.uint8).astype(np.int32) - 127)
     return to_float32(scales)
@@ -114,8 +114,8 @@ def _as_factors(scales: NDArray[Any]) -> NDArray[np.float32]:
 def _blocks(
     shape: tuple[int, ...], scales: tuple[int, ...], declared: Mapping[str, Any]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The grid and the block. An axis that no block fits is left out of the second."""
-    if len(scales) == 2 * len(shape) and set(scales[1::2]) == {1}:  # ModelOpt keeps an axis for within each block
+    """Returns the count and the size of blocks along each axis. The sizes omit an axis that no block fits."""
+    if len(scales) == 2 * len(shape) and set(scales[1::2]) == {1}:  # ModelOpt adds an axis of 1 after each.
         scales = scales[::2]
     grid = (*scales, *[1] * (len(shape) - len(scales)))
     if len(grid) > len(shape):
@@ -132,7 +132,7 @@ def _blocks(
 
 
 def _declared_block(declared: Mapping[str, Any]) -> list[int]:
-    """Only this can tell the size of blocks whose last is short."""
+    """Returns the block shape that the config states. The scales' shape can't give it if the last block is short."""
     candidates = [declared.get("weight_block_size")]
     groups = declared.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():

@@ -1,4 +1,4 @@
-"""Experts that are published in MXFP4, as gpt-oss's are: 4-bit floats, with a power of two for each 32."""
+"""Experts that are published in MXFP4, as gpt-oss's are: 4-bit floats, with a power-of-two scale for each 32."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from woqtool.storage.safetensors import TensorSpec
 BLOCKS, SCALES = "_blocks", "_scales"
 MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 VALUES = np.array([*MAGNITUDES, *(-value for value in MAGNITUDES)], np.float32)
-PAIRS = np.stack([np.tile(VALUES, 16), VALUES.repeat(16)], axis=1)  # of each byte: its low half comes first
+PAIRS = np.stack([np.tile(VALUES, 16), VALUES.repeat(16)], axis=1)  # a byte's two values, low nibble first
 
 
 @dataclass(frozen=True, eq=False)
 class Mxfp4Stack:
-    """As the float model has it: [experts, k, n]."""
+    """A stack of MXFP4 experts, decoded to the float model's layout: [experts, k, n]."""
 
     blocks: LazyTensor  # [experts, n, k / 32, 16]
     scales: LazyTensor  # [experts, n, k / 32]: exponents, plus 127

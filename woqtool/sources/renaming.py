@@ -1,4 +1,4 @@
-"""From a tensor's name on disk to its name in the loaded model. The only user of transformers' internal tables."""
+"""Maps tensors' names on disk to those in the loaded model. Only this file uses transformers' conversion tables."""
 
 import copy
 import re
@@ -31,7 +31,7 @@ class Conversion:
     model: Any
     converter: Any
     first_target: str
-    inputs: dict[str, tuple[str, LazyTensor]] = field(default_factory=dict)  # by name on disk, with its pattern
+    inputs: dict[str, tuple[str, LazyTensor]] = field(default_factory=dict)  # name on disk: (pattern, tensor)
 
     @property
     def targets(self) -> list[str]:
@@ -58,7 +58,7 @@ class ConvertedTensor:
 
     @property
     def parts(self) -> list[LazyTensor]:
-        """What it is made of, in the order in which they are joined."""
+        """The stored tensors that this one is made of, in the order in which they are joined."""
         patterns = self.conversion.converter.source_patterns
         inputs = sorted(self.conversion.inputs.values(), key=lambda pair: patterns.index(pair[0]))
         return [tensor for _, tensor in inputs]
@@ -72,7 +72,7 @@ class ConvertedTensor:
         return to_numpy(self.conversion.run()[self.name])[rows or ...]
 
     def of_expert(self, expert: int) -> "ConvertedTensor | None":
-        """Where it stacks experts that are stored apart: a stack of that one alone."""
+        """Returns a stack of one expert alone, or None unless the experts are stored as separate tensors."""
         inputs = {key: pair for key, pair in self.conversion.inputs.items() if f".experts.{expert}." in key}
         alone = replace(self.conversion, inputs=inputs)
         return ConvertedTensor(alone, self.name, (1, *self.shape[1:])) if inputs else None
@@ -81,7 +81,7 @@ class ConvertedTensor:
 def rename_as_loaded(
     model: Any, stored: Mapping[str, LazyTensor]
 ) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-    """The model's tensors under their loaded names, and those that it has no use for under their own."""
+    """Returns the model's tensors under their loaded names, and the unused ones under their names on disk."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -109,7 +109,7 @@ def rename_as_loaded(
 
 
 class DiskNames:
-    """The other way: the names that `save_pretrained` would write, which other runtimes expect."""
+    """Maps loaded names to those that `save_pretrained` would write, which other runtimes expect."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -117,16 +117,17 @@ class DiskNames:
         self._renamed: dict[str, str] = {}
 
     def renamed(self, name: str) -> str:
-        """A tensor that would be split or joined keeps its loaded name, which transformers also accepts."""
+        """Returns a tensor's name on disk. One that would be split or joined keeps its loaded name, which transformers
+        also accepts."""
         if name not in self._renamed:
             self._renamed[name] = name
-            with suppress(Exception):  # it is one of several that are joined
+            with suppress(Exception):  # This fails for a tensor that is split or joined.
                 ((key, saved),) = revert_weight_conversion(self._model, {name: self._state[name]}).items()
                 self._renamed[name] = key if saved is self._state[name] else name
         return self._renamed[name]
 
     def experts(self, name: str) -> list[tuple[str, int, slice]]:
-        """For a stack that is saved expert by expert: each tensor's name, its expert and its rows. Otherwise none."""
+        """Returns the name, expert and rows of each tensor that a stack is saved as, or [] if it is saved whole."""
         count, n, _ = self._state[name].shape
         saved = revert_weight_conversion(self._model, {name: torch.arange(count * n).view(count, n, 1).repeat(1, 1, 2)})
         parts = []

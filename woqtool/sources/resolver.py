@@ -21,7 +21,7 @@ from woqtool.base.errors import Unsupported
 from woqtool.locations.model_files import CONFIG
 from woqtool.sources.assets import Assets
 
-# The child holds about 100 MB, and several times that after a real tokenizer. These two limits give that memory back.
+# The child holds about 80 MB, and keeps whatever a real tokenizer took. These two limits give that memory back.
 IDLE_SECONDS = 60
 LARGE_REQUEST_BYTES = 1_000_000
 
@@ -47,7 +47,7 @@ class ChildAssets(Assets):
 
 
 def _ask(files: Mapping[str, bytes], *attributes: str) -> list[Any]:
-    """Returns these attributes of the Assets that the child makes of `files`."""
+    """Returns these attributes of the Assets that the child makes of `files`. Raises Unsupported if it can't."""
     with _lock:
         if _child().poll() is not None:  # The child has ended, or belongs to the process that this one forked from.
             _stop(_child())
@@ -85,7 +85,7 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
 def _serve() -> None:
     """Answers the parent's requests, each with a list of attributes or with None, until none has come for a while."""
     sys.modules["torch"] = None  # type: ignore[assignment]
-    gc.set_threshold(100_000)  # With the default, collections take a fifth of the time of the imports.
+    gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not mix with the answers.
     while True:

@@ -31,14 +31,14 @@ from woqtool.sources.stored import LazyTensor, WeightFiles
 from woqtool.sources.structure import LlamaStructure, Structure, has_llama_layout
 from woqtool.storage.safetensors import as_bytes, row_runs
 
-# Masks and tables that old versions of transformers saved, and that today's compute afresh.
+# Masks and tables that old versions of transformers saved, and that current versions compute when they load a model.
 STALE_BUFFER = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$|\.inv_freq$|\.position_ids$")
 SAMPLED_ROWS = 8
 
 
 class SourceModel:
-    """Opening one reads its small files and the headers of the rest. Weights are downloaded at first use, or at once
-    if there is an adapter to merge."""
+    """Opening a model reads its small files and the headers of its weight files. The weights are downloaded at first
+    use, or at once if there is an adapter to merge."""
 
     assets: Assets
     structure: Structure
@@ -47,12 +47,12 @@ class SourceModel:
         self.location = location
         self.label = location.label
         self._latest_expert: tuple[Site, NDArray[Any]] | None = None
-        self._base: tuple[dict[str, LazyTensor], str] | None = None  # under an adapter: its tensors, and a digest
+        self._base: tuple[dict[str, LazyTensor], str] | None = None  # unmerged tensors, and the adapter's digest
         self._unchecked_copies: dict[str, LazyTensor] = {}
         files, self._declared = location.undeclared()
         self._set_files(files)
         self.weight_files = WeightFiles(location, self._weight_file_names())
-        loaded, unused = self._rename(self._decode(self.weight_files.tensors))
+        loaded, unused = self.structure.rename(self._decode(self.weight_files.tensors))
         self.stale = [key for key in unused if STALE_BUFFER.search(key)]
         self._unused = {key: tensor for key, tensor in unused.items() if key not in self.stale}
         self.ignored = list(self._unused)
@@ -61,6 +61,7 @@ class SourceModel:
             self._merge_adapter()
 
     def download(self) -> None:
+        """Fetches the weights, and finishes comparing the tied pairs that were only sampled on the Hub."""
         self.weight_files.download()
         copies, self._unchecked_copies = self._unchecked_copies, {}
         if differing := self._differing(copies):
@@ -78,12 +79,12 @@ class SourceModel:
         return self.tensors[name].read(rows)
 
     def chunks(self, name: str) -> Iterator[NDArray[Any]]:
-        """A tensor in runs of rows, each a multiple of 32 but the last. A stack comes an expert at a time."""
+        """Yields a tensor in runs of rows, each a multiple of 32 but the last, or a stack one expert at a time."""
         self.download()
         return self._chunks(name, self.tensors[name])
 
     def matrix(self, site: Site, rows: slice | None = None) -> NDArray[Any]:
-        """As [n, k], whichever way it is stored."""
+        """Returns rows of a site's weight as [n, k], whichever way the weight is stored."""
         if site.expert is not None:
             if self._latest_expert is None or self._latest_expert[0] != site:
                 self.download()
@@ -93,10 +94,10 @@ class SourceModel:
         return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
 
     def fingerprint(self, checksums: Mapping[str, str] | None = None) -> str:
-        """Of the weights, the config and the tokenizer, however they are saved. Checkpoints store this, so its
-        definition can't change. `checksums` saves reading the weights again.
+        """Returns a digest of the weights, the config and the tokenizer that doesn't depend on how they are saved.
 
-        The last bits of a merge may depend on the CPU, so an adapter and its base count as they are stored."""
+        Checkpoints store it, so its definition can't change. `checksums`, by tensor, saves reading the weights again.
+        The last bits of a merge may depend on the CPU, so an adapter and its base are digested unmerged."""
         total = xxhash.xxh3_128()
         tensors = self.tensors
         if self._base is not None:
@@ -130,7 +131,7 @@ class SourceModel:
         return self.location.weight_files
 
     def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
-        """The tensors that the float model would have on disk."""
+        """Returns the tensors that the float model would have on disk, decoding FP8, MXFP4 and bitsandbytes."""
         if has_fp8(stored):
             notice_once(f"{self.label} is stored in FP8. Its decoded weights stand for the float model.")
             return decode_fp8(stored, self._declared, self.label)
@@ -145,15 +146,12 @@ class SourceModel:
             return decode_bitsandbytes(stored, self.label)
         if self._declared:
             is_plain = all(tensor.spec.dtype in FLOAT_NAMES and "scale" not in key for key, tensor in stored.items())
-            # FP8 models are often widened with their config left as it was.
+            # FP8 models are often converted to wider floats with their config left as it was.
             is_leftover = self._declared.get("quant_method", "fp8") == "fp8" and "bits" not in self._declared
             if not is_plain or not is_leftover:
                 raise quantized_refusal(self.label, self._declared)
             notice_once(f"The config of {self.label} says that it is quantized, yet its weights are plain floats.")
         return stored
-
-    def _rename(self, stored: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-        return self.structure.rename(stored)
 
     def _set_files(self, files: Mapping[str, bytes], **changes: Any) -> None:
         """Sets `assets` and `structure` from the model's small files, with `changes` made to the config."""
@@ -170,7 +168,7 @@ class SourceModel:
         self.structure = Structure(self.assets)
 
     def _arrange(self, loaded: Mapping[str, LazyTensor], announce: bool = True) -> None:
-        """Stores each tied pair once. As in transformers, a pair whose halves differ isn't tied after all."""
+        """Sets `tensors`, with each tied pair once. As in transformers, a head with values of its own is untied."""
         copies = self._choose(loaded)
         if (differing := self._differing(copies)) and getattr(self.assets.config, "tie_word_embeddings", False):
             if announce:
@@ -186,21 +184,23 @@ class SourceModel:
         self._unchecked_copies = {} if self.weight_files.are_local else copies
 
     def _choose(self, loaded: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """Sets the tensors, in the model's order. Returns the second halves of tied pairs that have both."""
+        """Sets and validates `tensors`, in the model's order. Returns the second copies of tied tensors."""
         stored_name = self.structure.stored_name
         chosen: dict[str, LazyTensor] = {}
         copies: dict[str, LazyTensor] = {}
         for name in stored_name:
             if name in loaded:
                 kept = chosen.setdefault(stored_name[name], loaded.get(stored_name[name], loaded[name]))
-                copies |= {} if kept is loaded[name] else {name: loaded[name]}
+                if kept is not loaded[name]:
+                    copies[name] = loaded[name]
         self.tensors = {name: chosen[name] for name in stored_name.values() if name in chosen} | self._unused
         self.specs = {name: tensor.spec for name, tensor in self.tensors.items()}
         self._check_against_config()
         return copies
 
     def _differing(self, copies: Mapping[str, LazyTensor]) -> str | None:
-        """The first that differs from what it is tied to. Of files that are still on the Hub, only the ends count."""
+        """Returns the name of the first copy that differs from the tensor that it is tied to. While the files are
+        still on the Hub, only the first and last rows are compared."""
         for name, copy in copies.items():
             kept = self.tensors[self.structure.stored_name[name]]
             if copy.spec.shape != kept.spec.shape:
@@ -236,7 +236,7 @@ class SourceModel:
             yield tensor.read()
 
     def _expert(self, name: str, stack: LazyTensor, expert: int) -> NDArray[Any]:
-        """As a stack of one."""
+        """Returns one expert of a stack, with a leading axis of length 1."""
         from woqtool.sources.renaming import ConvertedTensor
 
         alone = stack.of_expert(expert) if isinstance(stack, ConvertedTensor) else None
@@ -249,7 +249,7 @@ class SourceModel:
         for site in self.structure.sites.values():
             spec = self.specs.get(site.weight)
             if spec is None and any(key.endswith(".qweight") for key in self.ignored):
-                raise quantized_refusal(self.label, {"quant_method": "gptq"})  # the oldest have it in another file
+                raise quantized_refusal(self.label, {"quant_method": "gptq"})  # Old GPTQ models declare it elsewhere.
             if spec and spec.dtype not in (*FLOAT_NAMES, np.float64):
                 raise quantized_refusal(self.label, self._declared)
         if missing := [name for name in self.structure.parameters if name not in self.specs]:

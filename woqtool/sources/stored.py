@@ -36,7 +36,7 @@ class StoredTensor:
         return self.extent.strides is None
 
     def read(self, rows: slice | None = None) -> NDArray[Any]:
-        """From the Hub, if its file has not been fetched."""
+        """Reads from the Hub if the file has not been fetched. Raises if a local file has changed."""
         if not self.location.is_local(self.file_name):
             with self.location.open(self.file_name) as file:
                 return self.extent.read(file, rows)
@@ -51,7 +51,7 @@ class WeightFiles:
     def __init__(self, location: ModelFiles, file_names: list[str]) -> None:
         self._location = location
         self.sizes: dict[str, int] = {}
-        self.tensors: dict[str, StoredTensor] = {}  # by their names on disk
+        self.tensors: dict[str, StoredTensor] = {}  # by name on disk
         for name in file_names:
             label = f"{name} of {location.label}"
             with location.open(name) as file:

@@ -1,4 +1,4 @@
-"""NumPy to torch and back, without a copy, bfloat16 included."""
+"""Conversions between NumPy arrays and torch tensors that make no copy, for bfloat16 too."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Loads a tokenizer through transformers, and makes it give the ids of the one that was published.
 
 transformers rebuilds many tokenizers from its own class and only their vocabulary, and so may split text otherwise than
-the model was trained on. The published one is tokenizer.json, or else Mistral's tekken.json, or else SentencePiece's.
+the model saw in training. The published tokenizer is tokenizer.json, else Mistral's tekken.json, else tokenizer.model.
 """
 
 from collections.abc import Mapping
@@ -22,13 +22,13 @@ VARIED_TEXT = (
 
 
 def load_tokenizer(folder: Path, config: Any, files: Mapping[str, bytes]) -> tuple[Any, bool]:
-    """Also returns whether it differs from what stock transformers would make of the files, which are in `folder`."""
+    """Returns the tokenizer, and whether it differs from stock transformers'. `folder` holds the `files`."""
     import transformers
 
     from_tekken = TEKKEN in files and PUBLISHED not in files
     if from_tekken:
         tokenizer = _tekken(folder / TEKKEN)
-    else:  # with mistral-common installed, transformers would otherwise take another class
+    else:  # Without mistral_format=False, transformers takes another class if mistral-common is installed.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, mistral_format=False
         )
@@ -41,7 +41,7 @@ def load_tokenizer(folder: Path, config: Any, files: Mapping[str, bytes]) -> tup
         corrected = adopt_pipeline(backend, published)
         as_llama = type(tokenizer) in (transformers.LlamaTokenizer, transformers.PreTrainedTokenizerFast)
         if as_llama and b"add_bos_token" not in files.get("tokenizer_config.json", b""):
-            tokenizer.add_bos_token = corrected = True  # as llama.cpp and Llama's own code do
+            tokenizer.add_bos_token = corrected = True  # llama.cpp and Llama's own code add BOS too.
     else:
         corrected = from_tekken
     if not tokenizer.chat_template and (templates := chat_templates(files)):
@@ -51,7 +51,7 @@ def load_tokenizer(folder: Path, config: Any, files: Mapping[str, bytes]) -> tup
 
 
 def _tekken(path: Path) -> Any:
-    """Mistral's own tokenizer starts every text with BOS."""
+    """Loads tekken.json as a tokenizer that starts every text with BOS, as Mistral's own does."""
     from transformers import PreTrainedTokenizerFast
     from transformers.integrations.mistral.tokenizer import MistralConverter
 
@@ -61,13 +61,13 @@ def _tekken(path: Path) -> Any:
 
 
 def _sentencepiece(path: Path, loaded: Tokenizer) -> Tokenizer | None:
-    """None if there is no such model, or if its class numbers the pieces otherwise."""
+    """Converts a SentencePiece model. Returns None if there is none, or if `loaded` gives its pieces other ids."""
     from google.protobuf.message import DecodeError
     from transformers.convert_slow_tokenizer import SentencePieceExtractor, SpmConverter
 
     try:
         proto = SentencePieceExtractor(str(path)).proto
-    except (FileNotFoundError, DecodeError):  # Llama 3's is tiktoken's format under this name
+    except (FileNotFoundError, DecodeError):  # Llama 3 has a tiktoken file under this name.
         return None
     pieces = list(enumerate(proto.pieces))
     if any(piece.type == piece.NORMAL and loaded.token_to_id(piece.piece) != number for number, piece in pieces):
@@ -79,8 +79,8 @@ def _sentencepiece(path: Path, loaded: Tokenizer) -> Tokenizer | None:
     tokenizer = SpmConverter.build_tokenizer_from_spm_proto(proto, vocabulary)
     rules = proto.normalizer_spec
     if not rules.precompiled_charsmap and not rules.remove_extra_whitespaces and isinstance(vocabulary, dict):
-        # The same in the form that Llama 2 was published in, which GGUF can hold. Its user-defined pieces are
-        # added tokens already.
+        # This equivalent pipeline is the one that Llama 2 was published with, and a GGUF can hold it. The
+        # user-defined pieces are added tokens already.
         prefix = [normalizers.Prepend("▁")] if rules.add_dummy_prefix else []
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
         tokenizer.pre_tokenizer = None

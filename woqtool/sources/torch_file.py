@@ -76,7 +76,7 @@ def read_torch_file(file: IO[bytes], label: str) -> dict[str, Extent]:
         extents = {name: _extent(view, starts[view.storage.key]) for name, view in state.items()}
     except (InputError, OSError):
         raise
-    except Exception as error:  # a corrupt pickle can raise anything
+    except Exception as error:  # A corrupt pickle can raise anything.
         raise DamagedFileError(
             f"{label} is truncated, or not a PyTorch file ({first_line(error)}). Copy or download it again."
         ) from error
@@ -98,12 +98,13 @@ def _read_zip(file: IO[bytes], label: str) -> tuple[Any, dict[str, int]]:
     for key in unpickler.storages:
         local_header = entries[f"data/{key}"].header_offset
         file.seek(local_header + 26)
-        starts[key] = local_header + 30 + sum(struct.unpack("<HH", file.read(4)))  # after its name and extra field
+        starts[key] = local_header + 30 + sum(struct.unpack("<HH", file.read(4)))  # the name and extra field
     return state, starts
 
 
 def _read_legacy(file: IO[bytes], label: str) -> tuple[Any, dict[str, int]]:
-    """Five pickles (magic, version, system, state, storage order), then each storage after an 8-byte count."""
+    """Returns the state dict and each storage's offset. The file holds five pickles (magic, version, system, state,
+    storage order), and then each storage after an 8-byte count."""
     if _Unpickler(file, label).load() != LEGACY_MAGIC:
         raise ValueError("wrong magic number")
     _Unpickler(file, label).load()

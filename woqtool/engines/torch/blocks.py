@@ -14,26 +14,26 @@ from torch.utils._pytree import tree_flatten
 from woqtool.base.errors import InputError
 from woqtool.base.overrides import overridden
 
-ID_SCALE = 2.0**-60  # exact, and so small that an id adds nothing to a state's length
+ID_SCALE = 2.0**-60  # A power of two keeps a token id exact, and this one is too small to change a state's norm.
 
 
 class _Reached(Exception):
-    """Ends a forward pass, with the input that was wanted."""
+    """Ends a forward pass at a module, and carries that module's arguments."""
 
 
 class Blocks(Protocol):
-    """logits(run(last, ... run(0, embed(ids)))) is the model. Every tensor has a batch of one."""
+    """A model in steps: logits(run(last, ... run(0, embed(ids)))) gives its output. The batch size is always 1."""
 
-    prefixes: list[str]  # of each block's modules
+    prefixes: list[str]  # for each block, the prefix of its modules' names
 
     def embed(self, ids: Tensor) -> Tensor: ...
     def run(self, index: int, hidden: Tensor) -> Tensor: ...
     def logits(self, hidden: Tensor) -> Tensor:
-        """[1, tokens, ...] to [tokens, vocabulary], for any number of tokens."""
+        """Returns [tokens, vocabulary] from the last block's state, [1, tokens, ...], for any number of tokens."""
 
 
 def find_blocks(model: Any, linears: Collection[str], probes: Tensor) -> Blocks:
-    """A chain or a relay, if that reproduces the model on `probes`. Otherwise the whole decoder is one block."""
+    """Returns a Chain or a Relay if one reproduces the model's logits on the token ids `probes`, or else a Whole."""
     lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     if lists:
         stack = max(lists, key=lambda name: sum(linear.startswith(f"{name}.") for linear in linears))
@@ -48,7 +48,7 @@ def main_output(output: Any) -> Any:
 
 
 def answering(module: nn.Module, value: Tensor, extras: int | None) -> AbstractContextManager[None]:
-    """The module returns `value` without running: alone, or in a tuple with that many more."""
+    """Makes the module return `value` without running: alone if `extras` is None, or else with `extras` Nones."""
     output = value if extras is None else (value, *[None] * extras)
     return overridden(module, "forward", lambda *_, **__: output)
 
@@ -71,7 +71,7 @@ class _Call:
 
     @property
     def shared(self) -> MutableMapping[str, tuple[Tensor, ...]]:
-        """Where blocks leave keys and values, of [1, heads, tokens, size], for later ones."""
+        """The dict in which blocks leave keys and values, each [1, heads, tokens, size], for later blocks."""
         return next((value for value in self.kwargs.values() if isinstance(value, UserDict)), {})
 
 
@@ -107,13 +107,13 @@ class Chain:
         return patches
 
     def _last_state(self, ids: Tensor, calls: list[_Call], hidden: Tensor) -> Tensor:
-        """Given what was recorded on other ids than the first."""
+        """Returns the last block's state for the second probe, given the calls and the state recorded on it."""
         if not all(map(_same_arguments, self._calls, calls)):
             raise _NotAChain
         return hidden
 
     def _record(self, ids: Tensor) -> tuple[list[_Call], Tensor, Tensor]:
-        """The calls, the last hidden state, and the last few logits."""
+        """Runs the model. Returns each block's arguments, the last hidden state, and the last tokens' logits."""
         calls: list[_Call] = []
         latest: Any = None
 
@@ -141,7 +141,8 @@ class Chain:
 class Relay(Chain):
     """Blocks that also take what the model makes of the token ids, or an earlier block's keys and values.
 
-    The state has the hidden values, the shared ones and the ids side by side. The model works out the rest each time.
+    The state concatenates the hidden state, the shared keys and values, and the ids. The model recomputes a block's
+    other arguments from the ids at each run.
     """
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -179,7 +180,7 @@ class Relay(Chain):
 
 
 class Whole:
-    """From the token ids to the head's input, as one block."""
+    """The whole decoder as one block, from the token ids to the head's input."""
 
     def __init__(self, model: Any, probes: Tensor) -> None:
         self._model = model
@@ -209,6 +210,8 @@ def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str
 
 
 def _call_of(module: nn.Module, model: Any, ids: Tensor) -> tuple[Tensor, _Call]:
+    """Runs the model until it calls `module`. Returns that call's hidden state and its other arguments."""
+
     def stop(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hidden, rest = _split(args, kwargs)
         raise _Reached(hidden, _Call(args[1:], rest))

@@ -26,10 +26,10 @@ from woqtool.tokenization.interface import Tokenizer
 
 @dataclass(frozen=True, eq=False)
 class DecodedTensor:
-    """Laid out as the model has it."""
+    """A tensor of a GGUF, decoded to fp32 in the layout of the transformers model."""
 
     file: GgufFile
-    places: list[Place]  # the file may have it in two parts
+    places: list[Place]  # The file may hold the tensor in two parts.
     spec: TensorSpec
 
     @property
@@ -42,7 +42,7 @@ class DecodedTensor:
         start, stop, _ = (rows if rows and self.streams else slice(None)).indices(count)
         values = np.empty((stop - start, *self.spec.shape[1:]), np.float32)
         for place in self.places:
-            each = math.prod(place.shape[1:-1])  # of the file's rows
+            each = math.prod(place.shape[1:-1])  # the file's rows in one of ours
             wanted = slice(start * each, stop * each) if self.streams else slice(None)
             with np.errstate(all="ignore"):
                 place.restore(self.file.decode(place.theirs, wanted), values)
@@ -50,10 +50,13 @@ class DecodedTensor:
 
 
 class DecodedModel(SourceModel):
-    """Raises Unsupported for a file that it can't stand for."""
+    """A GGUF as a source with no location. Raises Unsupported if transformers has no model that matches the file."""
 
     def __init__(self, file: GgufFile) -> None:
-        self.file, self.label, self.ignored, self._latest_expert = file, file.label, [], None
+        self.file = file
+        self.label = file.label
+        self.ignored = []
+        self._latest_expert = None
         self.assets = assets_of(file)
         self.structure = Structure(self.assets)
         self.places = source_places(self)
@@ -62,7 +65,7 @@ class DecodedModel(SourceModel):
         for place in self.places:
             if place.theirs not in file.tensors or not place.fits(file.tensors[place.theirs].shape):
                 raise Unsupported(f"a file whose {place.theirs} is missing, or doesn't fit its settings")
-            file.decode(place.theirs, slice(0, 1))  # a type that can't be decoded shows now
+            file.decode(place.theirs, slice(0, 1))  # A type that can't be decoded fails now.
             parts[place.ours].append(place)
         if others := file.used_tensors() - {*ROPE_TENSORS, *(place.theirs for place in self.places)}:
             raise Unsupported(f"the tensor {min(others)}")
@@ -79,14 +82,14 @@ class DecodedEngine(TorchEngine):
 
     @classmethod
     def of_file(cls, file: GgufFile, threads: int, streamed: bool = False) -> "DecodedEngine":
-        """When it is `streamed`, each expert is a module too."""
+        """When `streamed`, the matrices are decoded at each use, and each expert is a module of its own."""
         model = DecodedModel(file)
         engine = cls.of_float(model, threads, streamed=streamed)
         engine.file, engine.places = file, model.places
         is_in_config = ROPE_FACTORS in describe(model.assets.resolved_config).rope_tensors
-        for name, frequencies in (
-            engine.model.named_buffers() if ROPE_FACTORS in file.tensors and not is_in_config else ()
-        ):
+        if is_in_config or ROPE_FACTORS not in file.tensors:
+            return engine
+        for name, frequencies in engine.model.named_buffers():
             if name.endswith("inv_freq"):
                 if file.tensors[ROPE_FACTORS].shape != frequencies.shape:
                     raise Unsupported(f"a file whose {ROPE_FACTORS} doesn't fit its settings")

@@ -65,12 +65,12 @@ def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) ->
 
 
 def load_float(source: SourceModel, streamed: bool) -> Any:
-    """When `streamed`, the matrices stay on disk."""
+    """Returns the source as a model in fp32. When `streamed`, its matrices stay on disk."""
     return load_with(source, (lambda site: DiskMatrix(site, source)) if streamed else None)
 
 
 def load_with(source: SourceModel, make_matrix: Callable[[Site], LazyMatrix] | None) -> Any:
-    """With the source's small tensors, and with the caller's matrices if it has any."""
+    """Returns the source as a model in fp32, with each site's weight from `make_matrix` if that is given."""
     matrices = {name: make_matrix(site) for name, site in source.structure.sites.items()} if make_matrix else {}
     replaced = {matrix.site.weight for matrix in matrices.values()}
     floats = {name: spec for name, spec in source.specs.items() if name not in replaced and name not in source.ignored}
@@ -106,17 +106,17 @@ def _assemble(
             advance(1)
 
     for name, module in list(model.named_modules()):
-        if type(module) is NewGELUActivation:  # the same function, as one pass over memory and not eight
+        if type(module) is NewGELUActivation:  # torch computes the same in one pass over memory instead of eight.
             model.set_submodule(name, nn.GELU(approximate="tanh"))
-    if next(model.parameters(), None) is None:  # transformers finds a model's device by its first parameter
+    if next(model.parameters(), None) is None:  # transformers finds a model's device by its first parameter.
         model.register_parameter("anchor", nn.Parameter(torch.empty(0), requires_grad=False))
-    model.tie_weights = lambda *_, **__: None  # they are tied already, and transformers can't tie packed ones
+    model.tie_weights = lambda *_, **__: None  # Weights are tied already, and transformers can't tie packed ones.
     model.generation_config = assets.generation_config() or model.generation_config
     return model.eval()
 
 
 def _compute_buffers(model: Any, label: str) -> None:
-    """Tables such as RoPE's aren't stored. The model's own initializers fill them, and skip what is still meta."""
+    """Fills the buffers that aren't stored, such as RoPE's. The model's initializers skip what is still meta."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
     needed = sum(buffer.nbytes for buffer in buffers.values())
     require_memory(needed, f"The position tables of {label}", "Check the sizes in its config.json.")
@@ -145,7 +145,8 @@ def _install_expert(model: Any, site: Site, weight: WeightView) -> None:
 
 
 def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
-    """transformers would leave a tensor without a home unused, and one without a value random."""
+    """Raises unless the checkpoint has exactly the model's tensors, in their shapes. transformers would ignore an extra
+    tensor, and leave a missing one random."""
     wanted = {name: structure.shapes[name] for name in structure.stored_name.values()}
     found = {name: spec.shape for name, spec in checkpoint.used_floats.items()}
     for name, layer in checkpoint.layers.items():
@@ -153,7 +154,7 @@ def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
         shape = (layer.k, layer.n) if site and site.transposed else (layer.n, layer.k)
         if site is None or site.expert is None:
             found[f"{name}.weight" if site else f"{name}.weight_packed"] = shape
-        elif site.expert == 0:  # a stack has the shape of those of its experts that are there and alike
+        elif site.expert == 0:  # A stack's length is the number of its experts that have the first one's shape.
             experts = [checkpoint.layers.get(other.name) for other in structure.sites_of(site.weight)]
             found[site.weight] = (sum(x is not None and (x.n, x.k) == (layer.n, layer.k) for x in experts), *shape)
     problems = [f"{name} matches nothing in the model" for name in found if name not in wanted]

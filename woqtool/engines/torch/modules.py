@@ -27,16 +27,16 @@ def refuse_to_save(*_: Any, **__: Any) -> NoReturn:
 
 
 class LazyMatrix(Protocol):
-    """An [n, k] weight. Everything in and out is fp32."""
+    """An [n, k] weight that is never held as floats whole. Its inputs and outputs are fp32."""
 
     site: Site
     device: torch.device
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """[m, k] to [m, n]."""
+        """Returns x @ weight.T + bias, as [m, n], for x of [m, k]."""
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """[m] to [m, k]."""
+        """Returns the weight's rows at m indices, as [m, k]."""
 
 
 class KernelMatrix:
@@ -57,7 +57,7 @@ class KernelMatrix:
 
 
 class DiskMatrix:
-    """Read again at every use, a few megabytes at a time. That costs little beside a large batch's arithmetic."""
+    """A weight that is read at every use, a few megabytes at a time, which costs little beside a large batch."""
 
     device = torch.device("cpu")
 
@@ -83,7 +83,7 @@ class DiskMatrix:
 
 
 class _DiskProduct(torch.autograd.Function):
-    """Autograd would keep every weight for the backward pass. This reads them again."""
+    """A product whose backward pass reads the weight again, where autograd would keep every weight in memory."""
 
     @staticmethod
     def forward(context: Any, x: torch.Tensor, matrix: DiskMatrix) -> torch.Tensor:
@@ -96,10 +96,10 @@ class _DiskProduct(torch.autograd.Function):
 
 
 class WeightView(torch.Tensor):
-    """Stands where a module's `weight` was, and takes no memory.
+    """A stand-in for a module's `weight` that takes no memory.
 
-    Model code asks a weight for its dtype or shape, and embeddings have forward methods of their own. This
-    answers all that. Code that computes with the weight directly gets a dense copy for the moment.
+    It has a dtype and a shape for model code to read, and it sends `linear` and `embedding` to its matrix, for modules
+    with forward methods of their own. Any other operation gets a temporary dense copy.
     """
 
     matrix: LazyMatrix
@@ -114,7 +114,7 @@ class WeightView(torch.Tensor):
         return view
 
     def __deepcopy__(self, memo: Any) -> "WeightView":
-        return self  # it can't be changed
+        return self  # The weight is immutable.
 
     __reduce_ex__ = refuse_to_save
 
@@ -150,7 +150,7 @@ class WeightView(torch.Tensor):
 
 
 class QuantLinear(nn.Module):
-    """In place of nn.Linear and Conv1D. No gradient passes through a packed weight."""
+    """Replaces nn.Linear and Conv1D. No gradient passes through a packed weight."""
 
     def __init__(self, weight: WeightView, bias: nn.Parameter | None) -> None:
         super().__init__()
@@ -166,7 +166,7 @@ class QuantLinear(nn.Module):
 
 
 class ExpertStack(nn.ModuleList):
-    """In place of a 3-D parameter: a QuantLinear for each expert. The model multiplies by `stack[expert]`."""
+    """Replaces a 3-D parameter with a QuantLinear for each expert. The model multiplies by `stack[expert]`."""
 
     def __getitem__(self, index: Any) -> Any:
         return _Expert(super().__getitem__(int(index)))
@@ -178,7 +178,7 @@ class _Expert:
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.matmul, Tensor.__matmul__) and isinstance(args[1], _Expert):  # a transposed stack's
+        if func in (Tensor.matmul, Tensor.__matmul__) and isinstance(args[1], _Expert):  # a transposed stack
             return args[1].module(args[0])
         if func is not functional.linear:
             raise InputError(

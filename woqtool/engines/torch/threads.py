@@ -5,6 +5,6 @@ import torch
 
 def use_threads(count: int) -> None:
     torch.set_num_threads(count)
-    # MKL sets its vector functions up at their first call. If two threads make that call at once, one of them may get
-    # other values, and a model's first RoPE table is then unlike its second.
+    # MKL initializes its vector functions at their first call. If two threads make that call at once, one of them may
+    # get slightly different values, and a model's first RoPE table then differs from its second.
     torch.ones(1).cos()
