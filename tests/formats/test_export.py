@@ -224,7 +224,7 @@ def test_the_card_has_the_gates_results_for_these_weights_only(woq, tmp_path):
 
 
 def test_tensors_that_transformers_ignores_are_declared_as_floats(llama, tmp_path):
-    from tests.models.test_sources import edit_weights
+    from tests.sources.test_sources import edit_weights
 
     folder = shutil.copytree(llama, tmp_path / "model")
     edit_weights(folder, lambda tensors: tensors.update({"mtp.layers.0.mlp.up_proj.weight": torch.ones(32, 32)}))
