@@ -1,1 +1,1 @@
-"""Timing against the machine's limits and against peers."""
+"""Benchmarks, which compare woq's speed with the machine's limits and with other libraries."""

@@ -1,4 +1,4 @@
-"""`woq bench gemm`: our products and the peers', in alternating runs."""
+"""`woq bench gemm`: times woq's matrix products and other libraries', in alternating runs."""
 
 import itertools
 import statistics
@@ -20,9 +20,9 @@ from woqtool.runtime import hardware
 from woqtool.runtime.options import Runtime, RuntimeOptions
 from woqtool.storage.checkpoint.format import PackedLayer
 
-STREAMED_ROWS = 16  # up to here, memory can be the limit, so the weights must not stay in the cache
-SETTLE_SECONDS = 0.01  # for the last contender's threads to stop spinning
-SLOW_SECONDS = 1.5  # a contender whose run takes longer is run once
+STREAMED_ROWS = 16  # Up to this many rows, memory can be the limit, so the weights must not stay in the cache.
+SETTLE_SECONDS = 0.01  # the pause that lets the last contender's threads stop spinning
+SLOW_SECONDS = 1.5  # A contender whose run takes longer than this is not run again.
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,13 @@ def run(cases: Cases) -> dict[str, Any]:
                     for result in _time_weights(weights, rows, runtimes, total_bytes, cases):
                         results.append(result)
                         advance(1 / len(runtimes))
-        # Clocks and neighbours drift, and a limit is the best that was seen.
+        # Clock speed and other load drift, so the limits are measured twice and the better value is kept.
         again = limits.arithmetic(first) | {"bytes": limits.bandwidth(first)}
     best = {name: rate and max(rate, again[name] or 0) for name, rate in machine.items()}
     for result in results:
-        here = result["device"] == "cpu"  # the limits are the CPU's
-        limit, streamed = best[result["compute"]] if here else None, here and result["m"] <= STREAMED_ROWS
+        on_cpu = result["device"] == "cpu"  # The limits were measured on the CPU.
+        limit = best[result["compute"]] if on_cpu else None
+        streamed = on_cpu and result["m"] <= STREAMED_ROWS
         result["share_of_arithmetic"] = limit and result["ops_per_s"] / limit
         result["share_of_bandwidth"] = result["bytes_per_s"] / best["bytes"] if streamed else None
     return {
@@ -110,7 +111,7 @@ def _time_weights(
 
 
 def _ours(weight: QuantizedWeight, runtime: Runtime, copies: int) -> Contender:
-    """Rounding the activations is inside the product, and so is timed. So are a device's copies and its wait."""
+    """Returns woq's product. Its time includes rounding the activations, and a device's copies and its wait."""
     matrices = [runtime.matrix(weight, runtime.compute) for _ in range(copies)]
     return Contender(copies, lambda x: x, lambda x: [matrix.multiply(x) for matrix in matrices][-1])
 
@@ -128,7 +129,7 @@ def _peers(weight: QuantizedWeight, total_bytes: int, threads: int) -> dict[str,
 def _alternate(
     contenders: dict[str, Contender], x: peers.Floats, repeats: int, same_weight: bool
 ) -> dict[str, list[float]]:
-    """Seconds for one product, for each round. The first round only warms up, and checks that all agree."""
+    """Returns each contender's seconds per product in each round. A first round warms up and compares the results."""
     inputs = {name: contender.prepare(x) for name, contender in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     expected, active = None, dict(contenders)

@@ -1,4 +1,4 @@
-"""This machine's arithmetic and memory limits, measured."""
+"""Measures this machine's peak arithmetic rate and memory bandwidth."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from woqtool.runtime.options import Runtime
 
 
 def uncached_bytes() -> int:
-    """Several times the last-level caches, so that cycling through this much reads it from memory."""
+    """Returns several times the size of the last-level caches, so that cycling through as many bytes reads memory."""
     caches = {
         hardware.read_setting(folder / "shared_cpu_list"): int(hardware.read_setting(folder / "size").rstrip("K") or 0)
         for folder in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
@@ -18,10 +18,10 @@ def uncached_bytes() -> int:
 
 
 def bandwidth(runtime: Runtime) -> float:
-    """Bytes a second."""
+    """Returns the memory bandwidth in bytes a second."""
     return _native.bandwidth_limit(uncached_bytes(), runtime.team())
 
 
 def arithmetic(runtime: Runtime) -> dict[str, float | None]:
-    """Operations a second, by compute type. Without bf16 instructions, bf16's limit is fp32's."""
+    """Returns operations a second, by compute type. Without bf16 instructions, bf16's limit is fp32's."""
     return {name: _native.arithmetic_limit(runtime.isa, name, runtime.team()) or None for name in COMPUTE_TYPES}

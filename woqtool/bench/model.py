@@ -45,16 +45,17 @@ def run(
             f"This takes {prompt_tokens + new_tokens} tokens, and the context holds {context}. Lower --prompt-tokens."
         )
     prompts = np.random.default_rng(0).integers(engine.vocabulary, size=(sequences, prompt_tokens)).tolist()
-    _time(engine, [prompts[0][:16]], 1)  # starts the threads, and touches the workspace
+    _time(engine, [prompts[0][:16]], 1)  # This warm-up starts the threads and touches the workspace.
     timings = []
     with progress("Timing", repeats) as advance:
         for _ in range(repeats):
             timings.append(_time(engine, prompts, new_tokens))
             advance(1)
     prefill, decode = map(statistics.median, zip(*timings, strict=True))
-    peak = _peak_memory()  # before the bandwidth test's own buffer
+    peak = _peak_memory()  # This must come before the bandwidth test allocates its buffer.
     length = prompt_tokens + new_tokens
     cache_bytes = sequences * engine.decoder.cache_bytes(length) if isinstance(engine, NativeEngine) else None
+    # A step reads the weights and the KV cache, which on average holds the prompt and half of the new tokens.
     read = _weight_bytes(checkpoint, sequences) + (cache_bytes or 0) * (length - new_tokens / 2) / length
     bandwidth = limits.bandwidth(options.resolve()) if options.device == "cpu" else None
     return {
@@ -79,7 +80,7 @@ def run(
 
 
 def _time(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
-    """Seconds to the first tokens, and for that many more."""
+    """Returns the seconds until every prompt has its first token, and the seconds for `new_tokens` more."""
     times = {0: time.perf_counter()}
 
     def never_done(_: int, tokens: Tokens) -> bool:
@@ -91,7 +92,7 @@ def _time(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[fl
 
 
 def _weight_bytes(checkpoint: Checkpoint, sequences: int) -> float:
-    """What one step reads: all but the tables that it only looks rows up in, and the experts that it passes over."""
+    """Returns the bytes of weights that one step reads: all but the embedding tables and the unchosen experts."""
     sizes: dict[str, float] = {name: layer.nbytes for name, layer in checkpoint.layers.items()}
     sizes |= {name: spec.nbytes for name, spec in checkpoint.used_floats.items()}
     with suppress(Unsupported):

@@ -1,4 +1,4 @@
-"""Other libraries' products of the same weight, each as a function of the activations."""
+"""Other libraries' matrix products with the same weight, each as a function of the activations."""
 
 import importlib.util
 from collections.abc import Callable
@@ -18,11 +18,11 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Contender:
-    """Holds several copies of the weight, so that a run through them all misses the cache."""
+    """A product to be timed. It holds several copies of the weight, so that a run through them all misses the cache."""
 
     copies: int
-    prepare: Callable[[Floats], Any]  # untimed: converts activations to the type that the library takes
-    run: Callable[[Any], Any]  # multiplies by every copy, and returns the last product
+    prepare: Callable[[Floats], Any]  # It converts activations to the library's type, and is not timed.
+    run: Callable[[Any], Any]  # It multiplies by every copy, and returns the last product.
 
 
 def torch_dense(weight: QuantizedWeight, dtype: torch.dtype, total_bytes: int) -> Contender:
@@ -41,7 +41,7 @@ def torch_int4(weight: QuantizedWeight, total_bytes: int) -> Contender | None:
         return None
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.from_numpy(weight.codes()).int(), 1)
     scales = to_float32(weight.scales)
-    offsets = (8 - weight.zero_points().astype(np.float32)) * scales  # its value is (code - 8) * scale + offset
+    offsets = (8 - weight.zero_points().astype(np.float32)) * scales  # torch computes (code - 8) * scale + offset.
     grids = torch.from_numpy(np.stack([scales.T, offsets.T], axis=-1)).bfloat16().contiguous()
     copies = [(packed.clone(), grids.clone()) for _ in range(max(1, total_bytes // packed.nbytes))]
     multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
@@ -57,7 +57,7 @@ def has_onnx_runtime() -> bool:
 
 
 def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Contender | None:
-    """MatMulNBits on its int8 path. All the copies are nodes of one graph, as a model's layers would be."""
+    """Returns MatMulNBits on its int8 path. The copies are nodes of one graph, as a model's layers would be."""
     scheme = weight.grid
     if (
         not has_onnx_runtime()
@@ -76,10 +76,10 @@ def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Con
     }
     if weight.zeros is not None:
         arrays["zeros"] = pack(weight.zeros, scheme.bits).view(np.uint8)[:, : -(-groups * scheme.bits // 8)].ravel()
-    count = max(1, min(total_bytes, 1 << 30) // weight.packed.nbytes)  # a graph may not pass 2 GB
+    count = max(1, min(total_bytes, 1 << 30) // weight.packed.nbytes)  # A graph may not exceed 2 GB.
     shape = {"K": weight.k, "N": weight.n, "bits": scheme.bits, "block_size": scheme.group_size, "accuracy_level": 4}
     helper, floats = onnx.helper, onnx.TensorProto.FLOAT
-    # It keeps equal weights only once, and would read them from the cache. So only the last copy is the real one.
+    # ONNX Runtime stores equal weights once, and would read them from the cache. So all but the last copy are rolled.
     copies = [
         onnx.numpy_helper.from_array(np.roll(array, count - 1 - i), f"{name}{i}")
         for i in range(count)
@@ -102,7 +102,8 @@ def onnx_runtime(weight: QuantizedWeight, total_bytes: int, threads: int) -> Con
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it would merge the copies
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would spin through our turn
+    # The optimizer would merge the copies, and idle threads would spin while the next contender runs.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return Contender(count, lambda x: x, lambda x: session.run(None, {"x": x})[-1])

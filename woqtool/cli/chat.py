@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 ANSWER_TOKENS = 2048
 HELP = "Ctrl-C stops an answer. End a line with \\ to go on writing. /clear starts again, and /exit or Ctrl-D leaves."
-# What isn't given is the model's to decide.
+# The flags have no defaults, so that the model's generation config decides whatever isn't given.
 FLAGS = [replace(one, default=None) for key, one in options_of(GenerationOptions).items() if key != "chat"]
 
 
@@ -34,7 +34,7 @@ def chat(
     from woqtool.engines.generation import Generator
 
     chosen = {name: value for name, value in take(given, GenerationOptions).items() if value is not None}
-    GenerationOptions(**chosen)  # checked before the model is loaded
+    GenerationOptions(**chosen)  # This validates the options before the model is loaded.
     model = Generator(path, **given)
     if not model.has_chat_template:
         raise InputError(f"{path} has no chat template. Use `woq generate`, or quantize the model's instruct version.")
@@ -64,7 +64,7 @@ def chat(
 
 
 def _read_message() -> str | None:
-    """None at the end of the input."""
+    """Returns the next message, or None at the end of the input."""
     lines: list[str] = []
     try:
         while not lines or lines[-1].endswith("\\"):
@@ -76,7 +76,7 @@ def _read_message() -> str | None:
 
 
 def _with_answer(model: "Generator", messages: list[dict[str, str]], settings: dict[str, Any]) -> list[dict[str, str]]:
-    """What was written before a Ctrl-C is the answer."""
+    """Prints the model's answer, and returns the history with it. After a Ctrl-C, the answer is the text so far."""
     pieces: list[str] = []
 
     def show(text: str) -> None:
@@ -100,7 +100,7 @@ def _with_answer(model: "Generator", messages: list[dict[str, str]], settings: d
 def _fitted(
     model: "Generator", messages: list[dict[str, str]], answer: int, settings: dict[str, Any]
 ) -> list[dict[str, str]]:
-    """Once the context is nearly full, half of it is freed: each time costs a new prefill."""
+    """Drops the oldest turns once the context is nearly full. It frees half, since each cut costs a new prefill."""
     if (context := model.context) is None:
         return messages
 
@@ -113,7 +113,7 @@ def _fitted(
     if tokens(0) <= context - min(answer, context // 4):
         return messages
     last = len(messages) - 1
-    model.count_tokens(messages[last:], **settings)  # a message that can't fit costs no history
+    model.count_tokens(messages[last:], **settings)  # If the last message alone is too long, this raises first.
     first = next((first for first in range(2, last, 2) if tokens(first) <= context // 2), last)
     if first:
         notice(f"The context of {context:,} tokens is nearly full, so the oldest {first} messages are forgotten.")

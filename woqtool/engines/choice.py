@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def native_config(checkpoint: Checkpoint, options: RuntimeOptions) -> DecoderConfig | None:
-    """None if the torch engine is to run this checkpoint."""
+    """Returns the native engine's config for the checkpoint, or None if the torch engine is to run it."""
     if options.engine == "torch":
         return None
     if options.engine not in ("auto", "native"):

@@ -1,4 +1,4 @@
-"""Writing text with a checkpoint, on either engine."""
+"""`Generator`, which writes text with a checkpoint on the native or the torch engine."""
 
 import secrets
 import time
@@ -26,7 +26,7 @@ from woqtool.tokenization.prompts import prompt_tokens
 from woqtool.tokenization.reply_formats import THINK
 from woqtool.tokenization.text_stream import TextStream
 
-KEPT_PREFIXES = 2  # of earlier calls, so that a conversation's next turn starts where its last one ended
+KEPT_PREFIXES = 2  # The KV caches of earlier calls let a conversation's next turn start where its last one ended.
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -34,12 +34,12 @@ Prompt = str | Sequence[Mapping[str, Any]]
 @dataclass(frozen=True)
 class Generation:
     text: str
-    token_ids: list[int]  # the new ones, with the stop token if there was one
+    token_ids: list[int]  # the new tokens, including the stop token if there was one
     prompt_tokens: int
     stop_reason: str  # "stop_token", "stop_string", "max_new_tokens" or "context"
     seed: int | None  # None when greedy
     seconds_to_first_token: float
-    tokens_per_s: float | None  # after the first, over the whole batch
+    tokens_per_s: float | None  # the rate of the whole batch, after its first tokens
     runtime: dict[str, Any]
 
 
@@ -68,7 +68,7 @@ class Generator:
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
-        """The model's own, as keywords for `generate`."""
+        """The sampling settings of the model's generation config, as keywords for `generate`."""
         return asdict(Sampling.of_model(self._generation_config))
 
     @property
@@ -77,44 +77,44 @@ class Generator:
 
     @public
     def count_tokens(self, prompt: Prompt, **options: Any) -> int:
-        """Of the prompt, as `generate` would write it."""
+        """Returns the number of tokens in the prompt, as `generate` would encode it."""
         return len(self._encode(prompt, _checked(options)).tokens)
 
     @public
     def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
-        """`on_text` gets the text as it comes. The other keywords are those of `generate_batch`."""
+        """Continues one prompt, and calls `on_text` with each new piece. Takes the keywords of `generate_batch`."""
         request = _checked(options)
         encoded = self._encode(prompt, request)
         return self._generate([encoded], self._room(len(encoded.tokens), request.max_new_tokens), on_text, request)[0]
 
     @public
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
-        """A prompt is a text, or a list of chat messages. Takes chat, system, max_new_tokens, stop, temperature,
-        top_k, top_p, min_p, repetition_penalty, thinking and seed."""
+        """Continues each prompt, which is a text or a list of chat messages. Takes chat, system, max_new_tokens, stop,
+        temperature, top_k, top_p, min_p, repetition_penalty, thinking and seed."""
         request = _checked(options)
         encoded = [self._encode(prompt, request) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         rooms = [self._room(len(prompt.tokens), request.max_new_tokens) for prompt in encoded]
-        batches = {  # one, unless some prompts nearly fill the context
-            room: iter(
-                self._generate([t for t, r in zip(encoded, rooms, strict=True) if r == room], room, None, request)
-            )
-            for room in set(rooms)
-        }
-        return [next(batches[room]) for room in rooms]
+        results = {}
+        for room in set(rooms):  # This makes one batch, unless some prompts nearly fill the context.
+            batch = [prompt for prompt, own in zip(encoded, rooms, strict=True) if own == room]
+            results[room] = iter(self._generate(batch, room, None, request))
+        return [next(results[room]) for room in rooms]
 
     def _generate(
         self, encoded: list[_Encoded], most: int, on_text: Callable[[str], object] | None, request: GenerationOptions
     ) -> list[Generation]:
         engine, stops = self._engine, as_tuple(request.stop or ())
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
-        prompts, writers = [prompt.tokens for prompt in encoded], list(map(self._think_writer, encoded))
+        prompts = [prompt.tokens for prompt in encoded]
+        writers = [self._think_writer(prompt) for prompt in encoded]
         streams = [
             TextStream(engine.tokenizer, prompt, stops, special=writer is not None)
             for prompt, writer in zip(prompts, writers, strict=True)
         ]
-        texts, times = [""] * len(encoded), []
+        texts = [""] * len(encoded)
+        times: list[float] = []  # when each token of the batch came
 
-        def give(index: int, text: str, is_last: bool) -> None:
+        def emit(index: int, text: str, is_last: bool) -> None:
             text = writer.read(text, is_last) if (writer := writers[index]) else text
             texts[index] += text
             if text and on_text:
@@ -125,15 +125,16 @@ class Generator:
             if tokens[-1] in engine.stop_tokens:
                 return True
             if not writers[index] or self._chat.is_shown(tokens[-1]):
-                give(index, streams[index].push(tokens[-1]), is_last=False)
+                emit(index, streams[index].push(tokens[-1]), is_last=False)
             return streams[index].stopped
 
         started = time.perf_counter()
         prefixes = self._prefixes if len(encoded) == 1 else None
         outputs = engine.generate(prompts, Decoding(most, done, request.sampling.to_transformers(), seed, prefixes))
         for index, stream in enumerate(streams):
-            give(index, stream.finish(), is_last=True)
-        first, later = times[len(encoded) - 1], len(times) - len(encoded)
+            emit(index, stream.finish(), is_last=True)
+        prefilled = times[len(encoded) - 1]
+        later_tokens = len(times) - len(encoded)
 
         def reason(stream: TextStream, tokens: Tokens) -> str:
             if stream.stopped:
@@ -149,8 +150,8 @@ class Generator:
                 len(prompt),
                 reason(stream, tokens),
                 seed if request.temperature else None,
-                first - started,
-                later / (times[-1] - first) if later else None,
+                prefilled - started,
+                later_tokens / (times[-1] - prefilled) if later_tokens else None,
                 engine.runtime,
             )
             for prompt, tokens, stream, text in zip(prompts, outputs, streams, texts, strict=True)
@@ -161,7 +162,7 @@ class Generator:
         return ChatFormat(self._engine.tokenizer, self._engine.files, self._engine.stop_tokens)
 
     def _think_writer(self, prompt: _Encoded) -> ThinkWriter | None:
-        """Returns one where the model's own marks of reasoning would be unreadable, or be left out of the text."""
+        """Returns a ThinkWriter if the model's own reasoning markers would be unreadable, or be left out."""
         if prompt.chat_text is None or not (thought := self._chat.replies.thought):
             return None
         if thought == THINK and THINK[1] not in self._chat.special.values():
@@ -196,9 +197,10 @@ class Generator:
         return Conversation(messages, variables, goes_on=messages[-1]["role"] == "assistant")
 
     def _room(self, used: int, wanted: int) -> int:
+        """Returns how many of the `wanted` new tokens fit in the context after `used` tokens of prompt."""
         if self._context is None:
             return wanted
-        room = self._context - used + 1  # the last new token is never fed back
+        room = self._context - used + 1  # The last new token is never fed back.
         if room < wanted:
             notice(f"The context of {self._context} leaves room for {room} new tokens, not {wanted}.")
         return min(room, wanted)

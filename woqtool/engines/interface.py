@@ -1,4 +1,4 @@
-"""What evaluation needs of a model, whichever engine runs it."""
+"""The `Engine` protocol: what scoring and generation need of a model, whichever engine runs it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,25 +14,27 @@ from woqtool.tokenization.interface import Tokenizer, Tokens
 
 @dataclass(frozen=True)
 class Decoding:
+    """The settings of one call of `Engine.generate`."""
+
     max_new_tokens: int
-    # Asked after each token, with the prompt's place and its new tokens. Nothing else ends a sequence early.
+    # `done` is called after each token, with the prompt's index and its new tokens. Nothing else ends a sequence early.
     done: Callable[[int, Tokens], bool]
-    sampling: Mapping[str, Any] = field(default_factory=lambda: Sampling().to_transformers())  # as in transformers
+    sampling: Mapping[str, Any] = field(default_factory=lambda: Sampling().to_transformers())  # transformers' keywords
     seed: int = 0
-    prefixes: PrefixCache | None = None  # for an engine that can go on from an earlier call's KV cache
+    prefixes: PrefixCache | None = None  # KV caches of earlier calls, which an engine may reuse and add to
 
     def random(self, place: int) -> np.random.Generator:
-        """A prompt's own, so that its tokens don't depend on the rest of the batch."""
+        """Returns a prompt's own random generator, so that its tokens don't depend on the rest of the batch."""
         return np.random.default_rng([self.seed, place])
 
 
 class Engine(Protocol):
-    """The head is a step of its own, so that logits are made only where they are scored, a few rows at a time."""
+    """A loaded model. Its head runs separately, so that logits are made only where scored, a few rows at a time."""
 
     label: str
     vocabulary: int
     max_context: int | None
-    runtime: dict[str, Any]  # what to record beside a result
+    runtime: dict[str, Any]  # the facts to record beside a result
 
     @property
     def tokenizer(self) -> Tokenizer: ...
@@ -41,17 +43,17 @@ class Engine(Protocol):
     def stop_tokens(self) -> frozenset[int]: ...
 
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[Any]:
-        """The head's input, or what stands for it, at the last scored[i] positions of each sequence in turn."""
+        """Returns the head's input, or a stand-in for it, at the last scored[i] positions of each sequence in turn."""
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]: ...
 
     def score(
         self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
     ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-        """For each i: the log-probability of tokens[i] after hidden[rows[i]], and the likeliest token there."""
+        """Returns, for each i, the log-probability of tokens[i] after hidden[rows[i]] and the likeliest token there."""
 
     def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
-        """The new tokens of each prompt."""
+        """Returns the new tokens of each prompt."""
 
 
 def greedy_tokens(engine: Engine, prompts: Sequence[Tokens], most_tokens: int) -> list[list[int]]:
@@ -59,7 +61,7 @@ def greedy_tokens(engine: Engine, prompts: Sequence[Tokens], most_tokens: int) -
 
 
 def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """In place, and a row at a time so that each stays in the cache."""
+    """Applies log-softmax in place, a row at a time so that each row stays in the CPU's cache."""
     with np.errstate(invalid="ignore"):
         for row in logits:
             row -= row.max()

@@ -1,4 +1,4 @@
-"""A sequence's KV cache, and the caches that are kept so that a later sequence need not compute its start again."""
+"""A sequence's KV cache, and the prefix cache, which spares a later sequence from computing a prefix again."""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import numpy as np
 
 from woqtool.tokenization.interface import Tokens
 
-LEAST_SHARED = 16
-MOST_COPIED = 100  # positions, for each one that is spared: computing one costs about as much as that
+LEAST_SHARED = 16  # A shorter prefix is neither kept nor reused.
+MOST_COPIED = 100  # Computing one position costs about as much as copying this many.
 
 
 class KvCache(Protocol):
-    is_long: bool
+    is_long: bool  # whether the keys were rotated with LongRoPE's long factors
 
     @property
     def length(self) -> int: ...
@@ -44,15 +44,13 @@ class ExternalCache:
 class Sharing:
     """Says what a sequence may have in common with others in the cache.
 
-    Work that is skipped shows in a reply's time and usage. If any common start were skipped, one client could read
+    Work that is skipped shows in a reply's time and usage. If any common prefix were skipped, one client could read
     another's prompt by guessing a token at a time. So two sequences share only up to a point that ends a whole message
     in both of them.
     """
 
     scope: Hashable = None  # Sequences of different scopes share nothing.
-    ends: tuple[int, ...] | None = (
-        None  # The sorted ends of the messages, and last the prompt's. None allows any point.
-    )
+    ends: tuple[int, ...] | None = None  # The messages' ends in order, then the prompt's. None allows any point.
     opens_answer: bool = False  # Whether only the template's own text follows the last message.
     answer_end: int = 0  # The length of the sequence with its stop token, once it has written one.
 
@@ -71,7 +69,7 @@ class Sharing:
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
-    tokens: Tokens  # the cache holds a start of them
+    tokens: Tokens  # The cache holds a prefix of these.
     cache: KvCache
     sharing: Sharing = Sharing()
 
@@ -87,10 +85,10 @@ class Prefix:
 class PrefixCache:
     def __init__(self, most: int) -> None:
         self._most = most
-        self.prefixes: list[Prefix] = []  # from the least recently used
+        self.prefixes: list[Prefix] = []  # ordered from the least to the most recently used
 
     def nearest(self, reusable: Callable[[Prefix], int], others: Iterable[Prefix]) -> Prefix | None:
-        """The one that spares the most, of these and the `others`."""
+        """Returns the prefix that spares the most positions, among those kept and the `others`, if any is worth it."""
         spared = {prefix: reusable(prefix) for prefix in (*self.prefixes, *others)}
         worthwhile = [x for x, count in spared.items() if count >= max(LEAST_SHARED, x.cache.length / MOST_COPIED)]
         best = max(worthwhile, key=spared.__getitem__, default=None)
@@ -98,7 +96,7 @@ class PrefixCache:
         return best
 
     def keep(self, new: Prefix) -> None:
-        """It replaces those that it can stand in for."""
+        """Adds a prefix, and drops the older ones that it can stand in for."""
 
         def is_covered(old: Prefix) -> bool:
             length = old.cache.length

@@ -1,4 +1,4 @@
-"""What the engines share that are other programs, and give no access to a model's head."""
+"""The base of the engines that are other programs, which give no access to a model's hidden states."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from woqtool.tokenization.interface import Tokens, require_known
 
-# Kept beside a result by every engine. Another program has its own choice of most.
+# Every engine records these beside a result. Another program chooses most of them for itself, so they may be None.
 RUNTIME_KEYS = ("engine", "engine_version", "device", "isa", "compute", "head_compute", "threads")
 
 
@@ -29,7 +29,7 @@ class OutsideEngine:
 
 
 def spans(hidden: NDArray[Any]) -> Iterator[tuple[tuple[int, ...], range]]:
-    """Each sequence among those rows, with its positions."""
+    """Yields each sequence that these rows of `OutsideEngine.hidden` refer to, with the positions that they name."""
     for _, rows in groupby(hidden, key=lambda row: id(row[0])):
         (tokens, first), *rest = rows
         yield tokens, range(first, first + 1 + len(rest))

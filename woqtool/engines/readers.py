@@ -16,19 +16,24 @@ PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
 class Parts:
     content: str = ""
     reasoning: str = ""
-    calls: list[dict[str, str]] = field(default_factory=list)  # a name, and arguments as JSON
+    calls: list[dict[str, str]] = field(default_factory=list)  # Each has a name, and arguments as JSON text.
 
 
 class PlainReader:
+    """Takes all text as content."""
+
     def read(self, text: str, is_last: bool) -> Parts:
         return Parts(text)
 
     def cut_short(self) -> None:
-        """The next text is the last, though the model has not ended its answer."""
+        """Notes that the next text is the last, though the model has not ended its answer."""
 
 
 class TemplateReader(PlainReader):
-    """A call that can't be parsed, or is cut short, becomes content, as does all that follows it."""
+    """Parses an answer by the model's response template.
+
+    A tool call that can't be parsed, or is cut short, becomes content, as does all that follows it.
+    """
 
     def __init__(self, template: Mapping[str, Any], prompt: str, tools: list[Any]) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -40,8 +45,8 @@ class TemplateReader(PlainReader):
         self.is_reasoning = False
         for event in self._parser.initial_events:
             self._follow(event)
-        self._call = ""  # the text of the one that is open
-        self._begun: set[str] = set()
+        self._call = ""  # the text of the tool call that is open
+        self._begun: set[str] = set()  # the parts whose leading white space has been stripped
         self._is_cut = self._is_closing = False
 
     def cut_short(self) -> None:
@@ -57,6 +62,7 @@ class TemplateReader(PlainReader):
         return parts
 
     def _take(self, parse: Callable[[], list[dict[str, Any]]], text: str, parts: Parts) -> bool:
+        """Adds the events of `parse` to `parts`, and returns whether the parser is still usable."""
         try:
             events, text = parse(), ""
             for event in events:
@@ -86,16 +92,17 @@ class TemplateReader(PlainReader):
 
 
 class ThinkWriter:
-    """Writes a model's reasoning between <think> and </think>, whichever marks the model itself uses."""
+    """Writes a model's reasoning between <think> and </think>, whichever markers the model itself uses."""
 
     def __init__(self, reader: TemplateReader) -> None:
         self._reader, self._is_open = reader, False
 
     def read(self, text: str, is_last: bool) -> str:
         parts = self._reader.read(text, is_last)
-        written = THINK[0] * bool(parts.reasoning and not self._is_open) + parts.reasoning
-        self._is_open |= bool(parts.reasoning)
-        if self._is_open and (parts.content or not self._reader.is_reasoning) and (parts.content or not is_last):
+        written = parts.reasoning
+        if written and not self._is_open:
+            written, self._is_open = THINK[0] + written, True
+        if self._is_open and (parts.content or not (self._reader.is_reasoning or is_last)):
             written, self._is_open = f"{written}{THINK[1]}\n\n", False
         return written + parts.content
 

@@ -12,12 +12,12 @@ from woqtool.base.option import FLAG, check_options, one_of, option, real, text,
 from woqtool.base.progress import notice_once
 
 SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# Keys of a generation config that woq sets itself, or that don't touch the choice of a token.
+# woq sets these keys of a generation config itself, or they don't affect the choice of a token.
 OVERRIDDEN = ("do_sample", "max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version")
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a model's generation config that both engines follow."""
+    """Returns the settings of a model's generation config that woq applies, and gives notice of any others."""
     rest = [key for key, value in generation_config.items() if value and key not in (*SETTINGS, *OVERRIDDEN)]
     if ignored := [key for key in rest if not key.startswith("_") and not key.endswith("_token_id")]:
         notice_once(f"The model's generation config sets {', '.join(ignored)}, which woq doesn't apply.")
@@ -43,7 +43,7 @@ class Sampling:
 
     @classmethod
     def from_transformers(cls, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Sampling":
-        """From the keywords of transformers' `generate`, and a model's generation config."""
+        """Reads the keywords of transformers' `generate`. `defaults` are those of the model's generation config."""
         for key, value in settings.items():
             if not is_plain({key: value}):
                 raise InputError(f"Only the torch engine can generate with {key}. Use --engine torch.")
@@ -56,7 +56,7 @@ class Sampling:
 
     @classmethod
     def of_model(cls, generation_config: Mapping[str, Any]) -> "Sampling":
-        """What transformers would do with no settings."""
+        """Returns the sampling that transformers would use for this model if it were given no settings."""
         asked = {"do_sample": generation_config.get("do_sample")}
         return cls.from_transformers(asked, sampling_defaults(generation_config))
 
@@ -65,13 +65,13 @@ class Sampling:
         return not self.temperature and self.repetition_penalty == 1
 
     def to_transformers(self) -> dict[str, Any]:
-        """Every setting is spelled out, so that no generation config changes it."""
+        """Returns keywords for transformers' `generate`. All are stated, so that no generation config changes them."""
         limits = {"top_k": self.top_k or 0, "top_p": self.top_p, "min_p": self.min_p}
         drawn = {"temperature": self.temperature, **limits} if self.temperature else {}
         return {"do_sample": bool(drawn), "repetition_penalty": self.repetition_penalty, "num_beams": 1} | drawn
 
     def choose(self, logits: NDArray[np.float32], seen: Collection[int], random: np.random.Generator) -> int:
-        """May change `logits`."""
+        """Returns the next token, and may overwrite `logits`. The repetition penalty applies to the `seen` tokens."""
         if self.repetition_penalty != 1:
             repeated = np.unique(list(seen))
             logits[repeated] *= np.where(logits[repeated] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
@@ -94,7 +94,7 @@ class Sampling:
             order = likely[np.argsort(-weights[likely], kind="stable")]
             kept = order[: np.searchsorted(np.cumsum(weights[order]), mass) + 1]
             tokens, weights = tokens[kept], weights[kept]
-        running = np.cumsum(np.where(weights >= self.min_p, weights, 0))  # the likeliest token's weight is 1
+        running = np.cumsum(np.where(weights >= self.min_p, weights, 0))  # The likeliest token's weight is 1.
         return int(tokens[np.searchsorted(running, random.random() * running[-1], side="right")])
 
 
@@ -128,7 +128,10 @@ class GenerationOptions:
 
 
 def _draw(logits: NDArray[np.float32], best: int, temperature: float, share: float) -> int:
-    """From the whole vocabulary: first a run of tokens, then one within it, so that no running sum is long."""
+    """Samples from the whole vocabulary, at the quantile `share`.
+
+    It picks a run of tokens first and then a token within the run, so that no cumulative sum is long.
+    """
     run = 256
     logits -= logits[best]
     with np.errstate(over="ignore"):

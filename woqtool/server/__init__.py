@@ -1,1 +1,1 @@
-"""`woq serve`: OpenAI's API over the scheduler."""
+"""`woq serve`: OpenAI's HTTP API on top of the scheduler."""

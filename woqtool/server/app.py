@@ -1,4 +1,4 @@
-"""The routes, and one completion's way from its body to its last byte."""
+"""The HTTP routes, and the handling of a completion request from its body to the last byte of its reply."""
 
 import asyncio
 import json
@@ -33,7 +33,7 @@ COMPLETIONS: dict[str, tuple[type[Request], type[Reply]]] = {
     "/v1/completions": (CompletionRequest, CompletionReply),
     "/v1/chat/completions": (ChatRequest, ChatReply),
 }
-CLIENT_LEFT = 499  # nginx's status for that, in the metrics
+CLIENT_LEFT = 499  # nginx's status for a client that has disconnected. It appears only in the metrics.
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -91,11 +91,11 @@ def _open_to_pages(app: ASGIApp) -> ASGIApp:
 
 
 class Completions:
-    """An ASGI application of its own: it must hear that a client has left, whether or not it is sending."""
+    """The completion routes, as a raw ASGI application: it must notice a disconnect even while it sends nothing."""
 
     def __init__(self, model: ServedModel, batcher: Batcher, api_key: str | None) -> None:
         self._model, self._batcher, self._api_key = model, batcher, api_key
-        self._open = 0  # requests, from their first byte to their last
+        self._open = 0  # the number of requests that are between their first byte and their last
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._open += 1
@@ -114,14 +114,14 @@ class Completions:
 
     async def _answer(self, http: fastapi.Request, send: Send) -> int:
         _authorize(http, self._api_key)
-        if self._open > 2 * self._batcher.capacity:  # their bodies would otherwise have no bound
+        if self._open > 2 * self._batcher.capacity:  # This bounds the memory that request bodies take.
             raise busy("Too many requests are open.")
         body = await _read_body(http)
         events: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
         def tell(event: Delta | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed
+            with suppress(RuntimeError):  # The event loop may have closed.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         reply = await run_in_threadpool(self._prepare, *COMPLETIONS[http.scope["path"]], body, tell)
@@ -149,7 +149,7 @@ class Completions:
 
 def _authorize(request: fastapi.Request, api_key: str | None) -> None:
     if api_key is None:
-        if "origin" in request.headers:  # else any web page that is open on this machine could use the model
+        if "origin" in request.headers:  # Otherwise any web page open on this machine could use the model.
             raise ApiError("A request from a browser needs a key. Start the server with --api-key.", status=403)
         return
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -215,6 +215,7 @@ async def _stream(reply: Reply, deltas: AsyncIterator[Delta], send: Send) -> int
 
 
 def _explained(error: Exception) -> ApiError:
+    """Returns the error as the client is to see it, and logs it if it is unexpected."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError):

@@ -1,4 +1,4 @@
-"""Reads the tool calls that a schema holds."""
+"""Reads the tool calls that a schema constrains."""
 
 import json
 import re
@@ -13,7 +13,7 @@ OPENING_CHARACTERS = 400  # No opening of a call, with its function's name, is l
 
 
 class JsonCallReader(PlainReader):
-    """Reads an answer that a schema holds from its first token: calls, or else a value for `response_format`.
+    """Reads an answer that a schema constrains from its first token: calls, or else a value for `response_format`.
 
     A call that is cut short is no call, and becomes content.
     """
@@ -37,7 +37,7 @@ class JsonCallReader(PlainReader):
 class StrictCallReader(PlainReader):
     """Lets the model write freely until it opens a call, and then sets the `constraint` until that call is complete.
 
-    The call is held to JSON even if the model has a syntax of its own, since a schema can be enforced only on JSON.
+    The call must be JSON even if the model has a syntax of its own, since a schema can be enforced only on JSON.
     """
 
     def __init__(
@@ -48,15 +48,15 @@ class StrictCallReader(PlainReader):
         constraints: Mapping[str | None, Constraint],
     ) -> None:
         """`field` is the response template's rule for a call. If its opening names the function, `constraints` has the
-        arguments' by that name. Otherwise it has the whole call's under None."""
+        arguments' constraint under that name. Otherwise it has the whole call's constraint under None."""
         self._new_reader, self._reader, self._constraints = new_reader, new_reader(prompt), constraints
         self._opening = re.compile(field.get("open_pattern") or _any_of(field["open"]), re.DOTALL)
         self._closing = _any_of(field["close"]) if "close" in field else ""
         self.constraint: Constraint | None = None
         self._free = ""  # What the model has written outside its reasoning, since the last call opened.
-        self._opened: Any = None  # The match of the opening of the call that is being held.
-        self._held = ""
-        self._unclosed: str | None = None  # The content after a call that was held, until its closing mark.
+        self._opened: Any = None  # The match of the opening of the call that is being constrained.
+        self._held = ""  # The JSON of that call so far, which is held back until it is complete.
+        self._unclosed: str | None = None  # The content after a constrained call, until its closing marker.
 
     def cut_short(self) -> None:
         self._reader.cut_short()
@@ -78,7 +78,7 @@ class StrictCallReader(PlainReader):
         return parts
 
     def _hold_if_opened(self, is_last: bool) -> str | None:
-        """Returns the text after the opening of a call that is now held, or None if none has opened."""
+        """Returns the text after the opening of a call that is now constrained, or None if none has opened."""
         opened = self._opening.search(self._free, max(len(self._free) - OPENING_CHARACTERS, 0))
         name = opened.groupdict().get("name") if opened else None
         if not opened or (name and opened.end("name") == len(self._free) and not is_last):  # The name may still grow.
@@ -104,7 +104,7 @@ class StrictCallReader(PlainReader):
         return Parts(self._opened[0] + self._held) if is_last else Parts()
 
     def _after_closing(self, content: str) -> str:
-        """Leaves out the marks with which the model closes a call that was held, and the white space around them."""
+        """Leaves out the markers with which the model closes a constrained call, and the white space around them."""
         if self._unclosed is None:
             return content
         self._unclosed += content

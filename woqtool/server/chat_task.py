@@ -1,4 +1,4 @@
-"""Turns a chat request into a prompt, and into the rules by which its answer is held and read."""
+"""Turns a chat request into a prompt, and into the rules by which its answer is constrained and parsed."""
 
 import json
 import re
@@ -15,13 +15,13 @@ from woqtool.server.model import ServedModel
 from woqtool.server.schema import EFFORTS, AllowedTools, ChatRequest, Function, Message, Request, Tool
 from woqtool.tokenization.chat_format import ChatFormat, ChatPrompt, Conversation
 
-# The template's variables that are woq's to set, and transformers' own keywords.
+# A request may not set these: the template variables that woq sets, and transformers' own keywords.
 RESERVED = re.compile(
     r"messages|conversation|tools|documents|add_generation_prompt|continue_final_message|"
     r"chat_template|tokenize|tokenizer|goes_on|null_content|strftime_now|raise_exception|\w+_token"
 )
 
-Rules = tuple[Constraint | None, Callable[[], PlainReader]]  # What holds the whole answer, and what makes its reader.
+Rules = tuple[Constraint | None, Callable[[], PlainReader]]  # the whole answer's constraint, and a factory of readers
 
 
 def conversation_of(chat: ChatFormat, request: ChatRequest) -> Conversation:
@@ -51,7 +51,7 @@ def answer_rules(model: ServedModel, request: ChatRequest, conversation: Convers
 
 
 def format_constraint(model: ServedModel, request: Request, begun: str = "") -> Constraint | None:
-    """Returns what holds the rest of an answer to `response_format`, after the start that the client has `begun`."""
+    """Returns the constraint for `response_format`, on the rest of an answer that the client may have `begun`."""
     if request.response_format.type == "text":
         return None
     grammar = Grammar(model.vocabulary, "response_format")
@@ -68,7 +68,7 @@ def _answer_schema(grammar: Grammar, request: Request) -> Schema:
 
 
 def _json_call_rules(model: ServedModel, request: ChatRequest, functions: list[Function]) -> Rules:
-    """The answer is a call, bare or after the model's own opening mark. Under `auto` it may fit `response_format`."""
+    """Constrains the answer to a call, bare or after the model's marker. `auto` also allows `response_format`."""
     grammar, chat = Grammar(model.vocabulary, "tools"), model.chat
     call, token = grammar.call(functions), chat.replies.call_opening(chat.marks.texts)
     may_be_bare = _must_call(request) or token is None or chat.replies.writes_bare_calls
@@ -84,6 +84,8 @@ def _json_call_rules(model: ServedModel, request: ChatRequest, functions: list[F
 def _strict_constraints(
     model: ServedModel, request: ChatRequest, functions: list[Function]
 ) -> dict[str | None, Constraint]:
+    """Returns the constraints that a StrictCallReader takes."""
+
     def constraint(schema_of: Callable[[Grammar], Schema]) -> Constraint:
         grammar = Grammar(model.vocabulary, "tools")
         return grammar.constraint(f"start: {GAP} value\nvalue: {grammar.json(schema_of(grammar))}")
@@ -96,6 +98,7 @@ def _strict_constraints(
 
 
 def _as_model_lists(chat: ChatFormat, request: ChatRequest, call: Schema) -> Schema:
+    """Returns the schema of an array of calls if the model writes its calls so, or else that of one call."""
     is_single = not request.parallel_tool_calls or isinstance(request.tool_choice, Tool)
     listed = {"type": "array", "items": call, "minItems": 1} | ({"maxItems": 1} if is_single else {})
     return listed if chat.replies.lists_calls else call
@@ -107,7 +110,7 @@ def _must_call(request: ChatRequest) -> bool:
 
 
 def _is_constrained(request: ChatRequest) -> bool:
-    """Whether a schema holds the answer from its first token."""
+    """Whether a schema constrains the answer from its first token."""
     return _must_call(request) or request.response_format.type != "text"
 
 
@@ -133,7 +136,7 @@ def _shown_tools(chat: ChatFormat, request: ChatRequest) -> list[dict[str, Any]]
 
 
 def _template_variables(chat: ChatFormat, request: ChatRequest) -> dict[str, Any]:
-    """A variable that the template never reads can't change the answer, and is left out."""
+    """Returns the chat template's variables. One that the template never reads has no effect, and is left out."""
     if reserved := next(filter(RESERVED.fullmatch, request.chat_template_kwargs), None):
         raise unsupported("chat_template_kwargs", f"The variable {reserved[:60]} is woq's to set. Leave it out.")
     given = {name: value for name, value in request.chat_template_kwargs.items() if chat.has_variable(name)}
@@ -150,7 +153,7 @@ def _template_variables(chat: ChatFormat, request: ChatRequest) -> dict[str, Any
 
 
 def _nearest_effort(source: str, effort: str) -> str:
-    """Every template takes low and high. It takes another level only if it names it."""
+    """Returns the nearest effort that the template takes: low, high, or any level that its source names."""
     known = [level for level in EFFORTS if level in ("low", "high") or re.search(f"['\"]{level}['\"]", source)]
     return min(reversed(known), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
 

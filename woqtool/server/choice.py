@@ -1,4 +1,4 @@
-"""One choice of a reply, as a sequence that tells what it writes. All of this runs on the batcher's thread."""
+"""One choice of a reply: a sequence that sends out what it writes. The scheduler calls it on the batcher's thread."""
 
 import time
 from collections import Counter
@@ -27,19 +27,21 @@ IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 @dataclass(frozen=True)
 class Scored:
-    """The model's own log-probabilities, before any penalty, temperature or schema."""
+    """A token with the model's own log-probabilities, before any penalty, temperature or schema."""
 
     token: int
-    logprob: float | None = None  # a prompt's first token has none
-    top: list[tuple[int, float]] = field(default_factory=list)  # from the likeliest
+    logprob: float | None = None  # None for a prompt's first token
+    top: list[tuple[int, float]] = field(default_factory=list)  # (token, log-probability), the likeliest first
 
 
 @dataclass(frozen=True)
 class Delta:
+    """What one new token adds to a choice."""
+
     index: int
     parts: Parts
     scored: list[Scored]
-    written: int  # tokens so far
+    written: int  # the number of new tokens so far
     finish_reason: str | None
 
 
@@ -50,11 +52,11 @@ class Task:
     prompt: list[int]
     sharing: Sharing
     max_tokens: int
-    top_count: int | None = None  # None for no log-probabilities at all
+    top_count: int | None = None  # the number of alternatives to list, or None for no log-probabilities at all
     echo: str | None = None  # the prompt's text, if the reply starts with it
     constraint: Constraint | None = None
     new_reader: Callable[[], PlainReader] = PlainReader
-    one_call: bool = False
+    one_call: bool = False  # whether the answer ends after its first tool call
 
 
 class Choice(Sequence):
@@ -105,7 +107,7 @@ class Choice(Sequence):
             if constraint := self._strict.constraint if self._strict else self._constraint:
                 constraint.apply(logits)
             chosen = super().choose(logits)
-        except InputError as error:  # the other sequences go on
+        except InputError as error:  # Only this choice fails, and the other sequences go on.
             self._error = error if isinstance(error, ApiError) else internal(error)
             return 0
         self._counts[chosen] += 1
@@ -132,6 +134,7 @@ class Choice(Sequence):
         self._scored.append(Scored(token, max(float(logprobs[token]), IMPOSSIBLE), ranked))
 
     def append(self, token: int) -> bool:
+        """Turns the token into text, sends the delta, and returns whether the choice has ended."""
         is_full = super().append(token)
         task, count = self.task, len(self.new_tokens)
         self._model.metrics.generated_tokens.inc()
@@ -160,7 +163,9 @@ class Choice(Sequence):
         self._calls += len(parts.calls)
         if task.echo and count == 1:
             parts.content = task.echo + parts.content
-        reason = "length" if not (has_ended and task.max_tokens) else "tool_calls" if self._calls else "stop"
+        reason = "length"
+        if has_ended and task.max_tokens:
+            reason = "tool_calls" if self._calls else "stop"
         written = min(count, task.max_tokens)
         self.send(Delta(self._index, parts, self._scored, written, reason if is_last else None))
         self._scored = []

@@ -1,4 +1,4 @@
-"""Holds an answer, or a tool call within it, to a JSON Schema, by masking the tokens that can't come next."""
+"""Constrains an answer, or a tool call within it, to a JSON Schema, by masking the tokens that can't come next."""
 
 import json
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from woqtool.server.vocabulary import Vocabulary
 # With free white space, a small model can write line breaks for ever.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 INDENTED = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}  # for an answer that the client began in its own layout
-GAP = r"/[ \n]{1,2}/?"  # between the mark that opens a call and its JSON
+GAP = r"/[ \n]{1,2}/?"  # the white space between the marker that opens a call and its JSON
 
 
 class Constraint:
@@ -51,7 +51,7 @@ class Constraint:
         logits[~is_allowed] = -np.inf
 
     def accept(self, token: int) -> bool:
-        """Returns whether the value is complete."""
+        """Consumes the token, and returns whether the value is complete."""
         self._matcher.consume_token(token)
         self._optional = None
         return self.is_complete

@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's shape."""
+"""The server's errors, in the JSON format of OpenAI's API."""
 
 from typing import Any
 
@@ -27,6 +27,6 @@ def busy(cause: str) -> ApiError:
 
 
 def internal(error: BaseException) -> ApiError:
-    """Another library's message may quote a prompt, so it gives only its type."""
+    """Returns a 500 for the error. Another library's message may quote a prompt, so only its type is given."""
     cause = str(error) if isinstance(error, InputError) else f"The server failed with {type(error).__name__}."
     return ApiError(cause, status=500)

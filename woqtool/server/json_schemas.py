@@ -10,7 +10,7 @@ Schema = dict[str, Any]
 
 MAX_DEPTH = 50
 MAX_UNIQUE_CHOICES = 5  # Every order of every subset is listed, which makes 326 arrays.
-MAX_RULE_CHARACTERS = 2_000_000  # of all that rewriting adds
+MAX_RULE_CHARACTERS = 2_000_000  # the total size of the rules that rewriting adds
 MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 NESTED = (
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
@@ -23,7 +23,7 @@ UNENFORCED = (
 LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[bB]")
 ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
-# These are pydantic's. Any other format, such as `path`, only describes a string, as the standard has it.
+# These formats are pydantic's. Any other format, such as `path`, only describes a string, as the standard has it.
 OTHER_FORMATS: dict[str, Schema] = {
     **{f"uuid{version}": {"pattern": UUID.format(version)} for version in range(1, 9)},
     "base64": {"pattern": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"},
@@ -95,7 +95,7 @@ def _choices(schema: Mapping[str, Any]) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
-# Each of these takes its keyword out of the schema, and yields schemas that say the same.
+# Each of the next four functions takes its keyword out of the schema, and yields schemas that say the same.
 
 
 def _format_rules(schema: Schema) -> Iterator[Schema]:
@@ -115,7 +115,7 @@ def _name_rules(schema: Schema, root: Schema) -> Iterator[Schema]:
     patterns = [pattern for pattern in found if pattern]
     if names.keys() & {"minLength", "maxLength"}:
         patterns.append(rf"^[\s\S]{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$")
-    if len(patterns) + bool(schema.get("patternProperties")) > 1:  # llguidance can't hold a key to two patterns.
+    if len(patterns) + bool(schema.get("patternProperties")) > 1:  # llguidance allows a key only one pattern.
         return
     if (choices := _choices(names)) is not None:
         yield {"properties": dict.fromkeys(map(str, choices), True), "additionalProperties": False}
@@ -134,7 +134,7 @@ def _unique_rules(schema: Schema, root: Schema) -> Iterator[Schema]:
 
 
 def _union_rules(schema: Schema, is_strict: bool) -> Iterator[Schema]:
-    """llguidance takes `oneOf` only if no value can fit two branches, which a required discriminator ensures."""
+    """Rewrites `oneOf`, which llguidance takes only if no value fits two branches, as a discriminator ensures."""
     if "oneOf" in schema and isinstance(discriminator := schema.get("discriminator"), dict):
         yield {"required": [discriminator.get("propertyName")]}
     elif is_strict:

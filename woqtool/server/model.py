@@ -21,7 +21,7 @@ from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.tokenization.chat_format import ChatFormat
 
-STEP_TOKENS = 256  # of prompts, between two tokens of the sequences that are being written
+STEP_TOKENS = 256  # Prompts are read in chunks this long, so that the sequences that are decoding don't stall.
 
 
 class ServedModel:
@@ -61,6 +61,7 @@ class ServedModel:
             raise ApiError(f"This server has only the model {self.names[0]}.", "model", 404, "model_not_found")
 
     def _kv_memory(self, asked: int | None) -> int:
+        """Returns the bytes allowed for KV caches. Raises InputError if one sequence's full context would not fit."""
         one = self.backend.cache_bytes(self.context)
         if asked:
             require_memory(asked, "--kv-memory", "Lower it.")

@@ -1,4 +1,4 @@
-"""A request's deltas as OpenAI's JSON: each as a chunk, or all as one body."""
+"""Writes a request's deltas as OpenAI's JSON: each as a streamed chunk, or all as one body."""
 
 import secrets
 import time
@@ -31,7 +31,7 @@ class Reply(ABC):
         }
 
     def chunk(self, delta: Delta) -> Json | None:
-        """None if it has nothing to tell."""
+        """Returns the delta as a chunk, or None if it holds nothing new."""
         is_first = delta.index not in self._written
         self._written[delta.index] = delta.written
         if not (is_first or delta.finish_reason or delta.scored or delta.parts != Parts()):
@@ -60,7 +60,7 @@ class Reply(ABC):
         return f"token_id:{token}" if self.request.return_tokens_as_token_ids else self._model.vocabulary.name(token)
 
     def _usage(self) -> Json:
-        firsts = self.choices[:: self.request.n]  # a prompt counts once
+        firsts = self.choices[:: self.request.n]  # A prompt counts once, however many choices it has.
         prompt, written = sum(len(choice.task.prompt) for choice in firsts), sum(self._written.values())
         return {
             "prompt_tokens": prompt,
@@ -87,9 +87,10 @@ class CompletionReply(Reply):
         for scored in delta.scored:
             offsets.append(self._offsets[delta.index])
             if not echo.startswith(self._model.chat.special.get(scored.token, ""), min(offsets[-1], len(echo))):
-                continue  # a special token is in the text only where the prompt spells it out
+                continue  # A special token is in the text only where the prompt spells it out.
             written = self._model.vocabulary.bytes_of(scored.token)
-            self._offsets[delta.index] += sum(not 0x80 <= byte < 0xC0 for byte in written)  # characters that start
+            # Offsets count characters, so UTF-8's continuation bytes are left out.
+            self._offsets[delta.index] += sum(not 0x80 <= byte < 0xC0 for byte in written)
         return {
             "tokens": [self._name(scored.token) for scored in delta.scored],
             "token_logprobs": [scored.logprob for scored in delta.scored],
@@ -98,7 +99,7 @@ class CompletionReply(Reply):
         }
 
     def _top(self, scored: Scored) -> dict[str, float] | None:
-        """With the token itself. Of tokens that have one name, the likeliest stands."""
+        """Returns the top tokens and the chosen one by name. Of tokens with the same name, the likeliest is kept."""
         if scored.logprob is None:
             return None
         top: dict[str, float] = {}
@@ -124,7 +125,8 @@ class ChatReply(Reply):
         for function in parts.calls:
             place = {"index": self._calls[delta.index]} if streams else {}
             self._calls[delta.index] += 1
-            call = {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}  # Mistral needs nine
+            call_id = secrets.token_hex(5)[:9]  # Mistral's template needs exactly nine characters.
+            call = {"id": call_id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(place | call)
         logprobs = None
         if self.choices[delta.index].task.top_count is not None:

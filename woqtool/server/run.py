@@ -17,7 +17,7 @@ from woqtool.server.model import ServedModel
 from woqtool.server.settings import BODY_SECONDS, ServerSettings
 from woqtool.storage.checkpoint.reader import Checkpoint
 
-USUAL_GC_THRESHOLD = 700
+USUAL_GC_THRESHOLD = 700  # Python's default, which the command line raises to start faster
 
 
 def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: RuntimeOptions) -> None:
@@ -31,7 +31,7 @@ def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: Runtim
         batcher.start()
         app = make_app(model, batcher, settings.api_key)
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", ws="none"))
-        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it has drained
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()
         gc.set_threshold(USUAL_GC_THRESHOLD)
@@ -50,12 +50,12 @@ def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: Runtim
 
 
 def _bound_socket(host: str, port: int) -> socket.socket:
-    """Before the model is loaded. It refuses connections until then."""
+    """Binds the port, so that a failure shows before the model is loaded. Connections are refused until `listen`."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # a client that has stopped reading would hold up the drain for ever
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # A client that has stopped reading would block the shutdown for ever.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * BODY_SECONDS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:

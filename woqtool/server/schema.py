@@ -10,7 +10,7 @@ from woqtool.server.settings import MAX_KEYS, MAX_STOP_CHARACTERS, MAX_STOPS, MA
 Body = TypeVar("Body", bound=BaseModel)
 Item = TypeVar("Item")
 
-# Only the first error is told. pydantic would otherwise keep one for each bad item, at 500 times the body's size.
+# Only the first error is reported. pydantic would otherwise keep one for each bad item, at 500 times the body's size.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, le=2**31)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -45,13 +45,13 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     # These keys can't change the answer.
     ignored: ClassVar[tuple[str, ...]] = ()
-    # These ask for what woq lacks, unless they have the value that is given here.
+    # These keys ask for a feature that woq lacks, unless they have the value that is given here.
     idle: ClassVar[dict[str, Any]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _without_idle_keys(cls, given: Any) -> Any:
-        """Clients send null for what they leave unset."""
+        """Drops the ignored keys, the idle ones, and nulls, which clients send for what they leave unset."""
         if not isinstance(given, dict):
             return given
         kept = {key: value for key, value in _few_keys(given).items() if value not in (None, cls.idle.get(key))}
@@ -122,7 +122,7 @@ class Request(Strict):
     logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_few_keys)] = {}
     response_format: ResponseFormat = ResponseFormat()
     prompt_cache_key: str = ""
-    # The rest go beyond OpenAI's, under the names of vLLM or llama-server.
+    # The remaining parameters are not OpenAI's. They have the names that vLLM or llama-server gives them.
     cache_salt: str = ""
     cache_prompt: bool = True
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
@@ -234,7 +234,7 @@ def parse_body(kind: type[Body], body: bytes) -> Body:
         return kind.model_validate_json(body)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-    # A location also names the branch of a union that was tried.
+    # pydantic's location also names the branch of a union that was tried, which is left out here.
     param = ".".join(str(part)[:60] for part in first["loc"] if "[" not in str(part))
     if first["type"] == "extra_forbidden":
         raise unsupported(param, f"{param} is not supported. Leave it out.")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from woqtool.base.errors import InputError
 from woqtool.base.option import SIZE, check_options, option, text, whole
 
-DEFAULT_CONTEXT = 8192  # an answer without a limit has all of it reserved
-KV_MEMORY_SHARE = 0.5  # of what is free once the model is loaded
+DEFAULT_CONTEXT = 8192  # An answer without max_tokens reserves KV cache for the whole context.
+KV_MEMORY_SHARE = 0.5  # the share of the memory that is free once the model is loaded
 
 MAX_BODY_BYTES = 8_000_000
-BODY_SECONDS = 30  # for a body to arrive, and for a client to take more of its reply
-MAX_KEYS = 2048  # of logit_bias, above all
+BODY_SECONDS = 30  # the time for a body to arrive, and for a client to read more of its reply
+MAX_KEYS = 2048  # in one JSON object, of which logit_bias is the largest
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1_000_000  # in one reply
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256

@@ -1,4 +1,4 @@
-"""From a request to what the model is to do. Whatever can't be done as it was asked is refused here."""
+"""Turns a request into a task for each prompt. Whatever can't be done as it was asked is refused here."""
 
 import secrets
 
@@ -50,6 +50,7 @@ def _require_known(model: ServedModel, tokens: list[int], param: str) -> None:
 
 
 def _room(model: ServedModel, prompt: list[int], wanted: int | None) -> int:
+    """Returns `wanted`, or by default the rest of the context. Raises TooLong if the answer doesn't fit."""
     room = model.context - len(prompt)
     if (1 if wanted is None else wanted) > room:
         raise TooLong(
@@ -60,8 +61,9 @@ def _room(model: ServedModel, prompt: list[int], wanted: int | None) -> int:
 
 
 def _sharing(request: Request, ends: list[int], opens_answer: bool = False) -> Sharing:
-    """A `cache_salt` is a secret, so requests with the same one may share any start. A `prompt_cache_key` is often
-    the same for all of an application's users, so it only separates."""
+    """Returns what the request may share in the prefix cache. A `cache_salt` is a secret, so requests with the same one
+    may share any prefix. A `prompt_cache_key` is often the same for all of an application's users, so it only keeps
+    requests apart."""
     scope = (request.prompt_cache_key, request.cache_salt) if request.cache_prompt else secrets.token_bytes()
     return Sharing(scope, None if request.cache_salt else tuple(ends), opens_answer)
 

@@ -1,4 +1,4 @@
-"""Single tokens as a reply names them, and as llguidance sees them."""
+"""The model's tokens, as a reply names them and as llguidance sees them."""
 
 from functools import cached_property, lru_cache
 
@@ -13,13 +13,13 @@ class Vocabulary:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         tokenizer = engine.tokenizer
-        self._lead = tokenizer.encode("a", add_special_tokens=False)  # a first token may lose its leading space
+        self._lead = tokenizer.encode("a", add_special_tokens=False)  # Decoded first, a token may lose its space.
         self._start = len(tokenizer.decode(self._lead))
         self._backend = backend_of(tokenizer)
         self.bytes_of = lru_cache(engine.vocabulary)(self._bytes_of)
 
     def name(self, token: int) -> str:
-        """Part of a character is written as OpenAI writes it."""
+        """Returns the token's text. A token that holds part of a character is written as bytes, as OpenAI does."""
         try:
             return self.bytes_of(token).decode()
         except UnicodeDecodeError:
@@ -31,6 +31,7 @@ class Vocabulary:
 
     @cached_property
     def guidance(self) -> llguidance.LLTokenizer | None:
+        """llguidance's tokenizer, or None if llguidance can't read the model's."""
         try:
             stops = sorted(self._engine.stop_tokens) or None
             size = max(self._engine.vocabulary, self._backend.get_vocab_size())
@@ -42,8 +43,8 @@ class Vocabulary:
 
 
 class _TextTokenizer:
-    """Corrects llguidance's reading of a tokenizer. That has wrong bytes for an added token with accents, and it makes
-    a special token of a schema's text that spells one."""
+    """Corrects llguidance's reading of a tokenizer. llguidance has wrong bytes for an added token with accents, and
+    encodes a schema's text as a special token if the text spells one."""
 
     bos_token_id = None
 

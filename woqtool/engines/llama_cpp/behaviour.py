@@ -1,4 +1,4 @@
-"""What a GGUF's vocabulary does: as llama.cpp itself answers, or as woq works it out from the keys."""
+"""How a GGUF's vocabulary prints, stops and tokenizes: as llama.cpp reports it, or as woq derives it from the keys."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -20,9 +20,9 @@ from woqtool.storage.gguf.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Behaviour:
-    printed: list[bytes]  # what each token adds to an answer
+    printed: list[bytes]  # the bytes that each token adds to an answer
     stops: frozenset[int]
-    split: Callable[[list[str]], list[list[int]]]  # gives each text's ids, without BOS or EOS
+    split: Callable[[list[str]], list[list[int]]]  # It returns each text's token ids, without BOS or EOS.
 
 
 def worked_out(vocabulary: Vocabulary) -> Behaviour:
@@ -34,7 +34,7 @@ def worked_out(vocabulary: Vocabulary) -> Behaviour:
 
 @contextmanager
 def asked(file: GgufFile) -> Iterator[Behaviour]:
-    """Raises InputError if llama.cpp won't load the vocabulary."""
+    """Asks llama.cpp about the file's vocabulary. Raises InputError if llama.cpp won't load it."""
     engine = LlamaCppEngine(file, 1, vocabulary_only=True)
     try:
         yield Behaviour(engine.call("printed"), engine.stop_tokens, partial(engine.call, "split_each"))

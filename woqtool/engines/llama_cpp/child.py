@@ -1,6 +1,6 @@
 """llama.cpp, through llama-cpp-python's bindings. This runs as a program of its own, and imports nothing of woq's.
 
-llama.cpp aborts on a file that it dislikes, and its threads would contend with torch's.
+llama.cpp aborts the process on a file that it rejects, and its threads would contend with torch's.
 Calls and their results are pickled, on standard input and output.
 """
 
@@ -16,11 +16,12 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-BATCH = 512  # as in llama-server and llama-perplexity
+BATCH = 512  # tokens in one pass, as in llama-server and llama-perplexity
 BLOCK_OUTPUT = b"l_out-"
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """Returns a C function of ggml's that the bindings lack, given the types of its result and arguments."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
 
 
@@ -37,7 +38,7 @@ class Model:
         self._size = llama_cpp.llama_vocab_n_tokens(self._vocabulary)
         self._batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
         self._context: Any = None
-        self._cached: list[int] = []  # the tokens in its KV cache
+        self._cached: list[int] = []  # the tokens in the context's KV cache
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -57,7 +58,7 @@ class Model:
         return [self.split(text, False) for text in texts]
 
     def join(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        """Piece by piece, as llama-server does."""
+        """Decodes the tokens piece by piece, as llama-server does."""
         return b"".join(self._pieces(tokens, not skip_special_tokens)).decode(errors="replace")
 
     def printed(self) -> list[bytes]:
@@ -65,22 +66,21 @@ class Model:
         return list(self._pieces(range(self._size), False))
 
     def logits(self, tokens: list[int], count: int) -> NDArray[np.float32]:
-        """At the last `count` positions."""
+        """Returns the logits at the last `count` positions. The prefix that the KV cache holds is not run again."""
         if self._context is None or len(tokens) > llama_cpp.llama_n_ctx(self._context):
             self._open(max(BATCH, 2 ** len(tokens).bit_length()))
         first = len(tokens) - count
-        kept = sum(
-            1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, tokens[:first], strict=False))
-        )
+        pairs = zip(self._cached, tokens[:first], strict=False)
+        kept = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         memory = llama_cpp.llama_get_memory(self._context)
-        if not llama_cpp.llama_memory_seq_rm(memory, 0, kept, -1):  # a recurrent state can't go back
+        if not llama_cpp.llama_memory_seq_rm(memory, 0, kept, -1):  # A recurrent state can't be rewound.
             kept = 0
             llama_cpp.llama_memory_clear(memory, True)
         self._cached = tokens
         return np.concatenate(list(self._decode(tokens, kept, first)))
 
     def trace(self, tokens: list[int], singly: int) -> tuple[list[NDArray[np.float32]], NDArray[np.float32]]:
-        """Each block's output, and the logits. The last few tokens go `singly`, as in generation."""
+        """Returns each block's output, and the logits. The last `singly` tokens go one at a time, as in decoding."""
         name_of = ggml("ggml_get_name", ctypes.c_char_p, ctypes.c_void_p)
         size_of = ggml("ggml_nelements", ctypes.c_int64, ctypes.c_void_p)
         copy = ggml("ggml_backend_tensor_get", None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
@@ -121,6 +121,7 @@ class Model:
             sys.exit(1)
 
     def _decode(self, tokens: list[int], kept: int, first: int) -> Iterator[NDArray[np.float32]]:
+        """Feeds the tokens from position `kept` on, and yields the logits from position `first` on."""
         batch = self._batch
         for start in range(kept, len(tokens), BATCH):
             positions = range(start, min(start + BATCH, len(tokens)))
@@ -136,9 +137,9 @@ class Model:
 
 def main() -> None:
     results = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever llama.cpp prints goes to the log
+    os.dup2(2, 1)  # Whatever llama.cpp prints goes to the log.
     model = Model(*pickle.load(sys.stdin.buffer))
-    while True:  # until it is killed, or its input ends
+    while True:  # This ends when the process is killed, or its input closes.
         method, arguments = pickle.load(sys.stdin.buffer)
         pickle.dump(getattr(model, method)(*arguments), results, pickle.HIGHEST_PROTOCOL)
         results.flush()

@@ -32,7 +32,7 @@ COMPLAINT = re.compile(r"error|failed|GGML_ASSERT|invalid|unknown", re.IGNORECAS
 
 
 def library_signature() -> list[str]:
-    """One version can be built in many ways, and another library can be put in its place."""
+    """Returns the bindings' version and the libraries' digests, since a library can be rebuilt or replaced."""
     version, package = require_llama_cpp(), util.find_spec("llama_cpp")
     folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(str(package and package.origin)).parent / "lib")
     libraries = {path.resolve() for path in folder.iterdir() if re.match(r"(lib)?(ggml|llama\.)", path.name)}
@@ -76,19 +76,19 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
         return [sequence.choose(self.call("logits", sequence.tokens, 1)[0]) for sequence in sequences]
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """A method of the child's model."""
+        """Calls a method of `Model` in the child process, and returns its result."""
         assert self._process.stdout is not None
         self._send((method, arguments))
         try:
             result = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             raise self._failure() from None
-        self._file.require_unchanged()  # llama.cpp maps the file
+        self._file.require_unchanged()  # llama.cpp maps the file, so a change could have reached the result.
         return result
 
     def _send(self, message: object) -> None:
         assert self._process.stdin is not None
-        with suppress(BrokenPipeError):  # the lack of an answer tells
+        with suppress(BrokenPipeError):  # `call` reports the failure when no answer comes.
             pickle.dump(message, self._process.stdin)
             self._process.stdin.flush()
 
@@ -110,5 +110,5 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
 
 def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
     process.kill()
-    with suppress(BrokenPipeError), log, process:  # which closes its pipes, and waits
+    with suppress(BrokenPipeError), log, process:  # Leaving the block closes the pipes and waits.
         pass

@@ -26,8 +26,8 @@ from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.interface import Tokenizer, Tokens, require_known, stop_tokens
 
-CHECKED_CACHE_BYTES = 100_000_000  # asking the system about its memory costs more than a smaller cache does
-SPARE_POSITIONS = 256  # in a new KV cache, or half as many again as it needs if that is more
+CHECKED_CACHE_BYTES = 100_000_000  # For a smaller KV cache, checking the free memory costs more than allocating it.
+SPARE_POSITIONS = 256  # A new KV cache has this much spare room, or half of what it needs if that is more.
 
 
 class NativeEngine(Backend, HostScoring):
@@ -59,9 +59,9 @@ class NativeEngine(Backend, HostScoring):
         self.vocabulary, self._hidden_width = self.decoder.head_shape
 
     def _load(self, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]) -> Any:
-        checkpoint, way_out = self._checkpoint, "Close other programs, or quantize to fewer bits."
-        require_memory(checkpoint.file_bytes, f"Loading {self.label}", way_out)
-        model = Loader(checkpoint, config, runtime, advance).model()
+        way_out = "Close other programs, or quantize to fewer bits."
+        require_memory(self._checkpoint.file_bytes, f"Loading {self.label}", way_out)
+        model = Loader(self._checkpoint, config, runtime, advance).model()
         return _native.Decoder(model, runtime.isa, runtime.team(), runtime.kv_cache)
 
     @cached_property
@@ -69,7 +69,10 @@ class NativeEngine(Backend, HostScoring):
         return stop_tokens(self._stops, self.tokenizer)
 
     def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> NDArray[np.float32]:
-        """Sequences that are alike up to their first scored position compute that much once."""
+        """Sequences that are equal up to their first scored position compute that prefix once.
+
+        A leader computes each prefix in a first step. The other sequences go on from its KV cache in a second.
+        """
         require_known(max(map(max, sequences)), self.vocabulary, self.label)
         self._make_room([len(tokens) for tokens in sequences])
         scheduler = Scheduler(self)
@@ -77,11 +80,13 @@ class NativeEngine(Backend, HostScoring):
             (tuple(tokens[: len(tokens) - count + 1]), self.is_long(len(tokens)))
             for tokens, count in zip(sequences, scored, strict=True)
         ]
-        sharing, leaders, runs = Counter(starts), dict[object, Sequence](), dict[int, Sequence]()
+        sharers = Counter(starts)
+        leaders: dict[object, Sequence] = {}  # by start
+        runs: dict[int, Sequence] = {}  # by index in `sequences`
         for index, start in enumerate(starts):
             if start in leaders:
                 continue
-            if self._is_recurrent and sharing[start] > 1:  # a state can't go back, so it stops where they part
+            if self._is_recurrent and sharers[start] > 1:  # A state can't be rewound, so it stops at the prefix.
                 leaders[start] = scheduler.add(Sequence(list(start[0])))
             else:
                 leaders[start] = runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index]))
@@ -92,8 +97,10 @@ class NativeEngine(Backend, HostScoring):
         scheduler.step()
         pieces = []
         for index, start in enumerate(starts):
-            pieces += [] if runs.get(index) is leaders[start] else [leaders[start].hidden[:1]]
-            pieces += [runs[index].hidden] if index in runs else []
+            if runs.get(index) is not leaders[start]:
+                pieces.append(leaders[start].hidden[:1])
+            if index in runs:
+                pieces.append(runs[index].hidden)
         return np.concatenate(pieces)
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -113,7 +120,7 @@ class NativeEngine(Backend, HostScoring):
         return self.decoder.cache_bytes(capacity)
 
     def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
-        """One batch, without padding."""
+        """Runs all the segments as one batch, without padding."""
         hidden = np.empty((sum(wanted for _, _, wanted in segments), self._hidden_width), np.float32)
         self.decoder.forward(segments, hidden)
         return hidden

@@ -30,7 +30,8 @@ class DeviceLoader(Loader):
         return sycl.library()
 
     def _fusible(self, name: str) -> bool:
-        return self._checkpoint.layers[name].n % device_matrix.LANES == 0  # else the plan would count other padding
+        """Whether the layer needs no padding. Fusing one that does would allocate other sizes than were planned."""
+        return self._checkpoint.layers[name].n % device_matrix.LANES == 0
 
     def _make_linear(self, parts: Iterator[Part], compute: str) -> Any:
         device, uploaded = sycl.open_device(self._runtime.device), []
@@ -47,8 +48,8 @@ class DeviceLoader(Loader):
 
 
 class DeviceEngine(NativeEngine):
-    """All sequences of a batch share one planned context. A batch that needs more runs in parts, and a single sequence
-    that needs more has the context planned again."""
+    """The KV caches of a batch share one allocation, the planned context. A batch that needs more runs in parts, and
+    a single sequence that needs more has the context planned again."""
 
     keeps_prefixes = False  # They would take up the planned context.
 
@@ -62,7 +63,7 @@ class DeviceEngine(NativeEngine):
     def _load(self, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]) -> Any:
         checkpoint = self._checkpoint
         self.plan = plan_memory(config, checkpoint.layers, checkpoint.used_floats, runtime)
-        if not self.planned_context:  # room for a batch, if there is that
+        if not self.planned_context:  # The default has room for a batch, in at most half of the spare memory.
             spare = (self.device.free_bytes - self.plan.total(0)) // (2 * self.plan.position_bytes)
             self.planned_context = max(1, min(config.context, DEFAULT_CONTEXT, spare))
         self._require_room(self.planned_context, 0)
@@ -97,7 +98,7 @@ class DeviceEngine(NativeEngine):
         return log_probabilities, best.astype(np.intp)
 
     def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
-        """At its full size at once: growing would leave gaps in the planned context."""
+        """Returns a KV cache of the full size, since growing it would leave gaps in the planned context."""
         return self.decoder.new_cache(longest, start)
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
@@ -118,13 +119,14 @@ class DeviceEngine(NativeEngine):
     def _make_room(self, capacities: abc.Sequence[int]) -> Limits:
         if (longest := max(capacities)) > self.planned_context:
             self._require_room(longest, self.plan.total(self.planned_context))
-            self.planned_context = 0  # the old caches are gone, even if the new ones can't be had
+            self.planned_context = 0  # The old allocation is freed even if the new one fails.
             self.decoder.plan_context(longest)
             self.planned_context = longest
         # A sequence that joined a running batch would find the planned context fragmented.
         return Limits(HEAD_ROWS, self.cache_bytes(self.planned_context), is_continuous=False)
 
     def _require_room(self, context: int, held: int) -> None:
+        """Raises MachineError unless the model fits with this context. `held` bytes of that are already allocated."""
         purpose = f"{self.label} with a context of {context:,}"
         self.device.require_room(
             self.plan.total(context) - held, purpose, "Lower --context, or quantize to fewer bits."

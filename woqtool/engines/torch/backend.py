@@ -29,7 +29,8 @@ class PaddedBatch:
         inputs = engine.generation_inputs(prompts)
         self._model, self._ids, self._padding = engine.model, inputs["input_ids"], inputs["pad_token_id"]
         self._arguments = self._model.generate(**inputs, max_new_tokens=1, custom_generate=_prepared_arguments)
-        self._shares_model, self._is_prefill = shares_model, True
+        self._shares_model = shares_model  # whether other batches run between the steps of this one
+        self._is_prefill = True
         self.unread: dict[int, int] = {}  # the token that each row is fed next
 
     @torch.no_grad()
@@ -46,9 +47,10 @@ class PaddedBatch:
         if at_every_position:
             inputs.pop("logits_to_keep", None)
         outputs = model(**inputs, return_dict=True)
-        self._arguments, self._is_prefill = model._update_model_kwargs_for_generation(outputs, arguments), False
+        self._arguments = model._update_model_kwargs_for_generation(outputs, arguments)
+        self._is_prefill = False
         if self._shares_model and outputs.keys().isdisjoint(ALL_CACHE_NAMES):
-            # The model keeps its state in its modules, where other batches overwrite it. So all is read again.
+            # The model keeps its state in its modules, where other batches overwrite it. So each step reads all tokens.
             self._arguments |= {"cache": None, "use_cache": False}
         return to_numpy(outputs.logits[:, -1].to(torch.float32, copy=True))
 
@@ -61,7 +63,7 @@ def _prepared_arguments(
 
 
 class TorchBackend(Backend):
-    """Each prompt must come in one step, since not every model can add several tokens to its cache.
+    """Runs a transformers model. A prompt must come in one step, since not every cache can take it in pieces.
 
     torch's rounding depends on a batch's shape. So each sequence runs alone, unless `as_one_batch`, which reads the
     weights once for all sequences. These must then all start in the same step.

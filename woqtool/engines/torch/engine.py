@@ -1,4 +1,4 @@
-"""The engine for any causal language model: transformers runs it, with our kernels in its linears."""
+"""The engine for any causal language model: transformers runs it, with woq's kernels in its linear layers."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -61,7 +61,7 @@ class TorchEngine(HostScoring):
 
     @classmethod
     def of_float(cls, source: SourceModel, threads: int, batches_only: bool = False, streamed: bool = False) -> Self:
-        """Torch's own fp32 products: a reference must not share a fault with our kernels."""
+        """Loads a float model to run on torch's own fp32 products: a reference must not share our kernels' faults."""
         use_threads(threads)
         size = fp32_bytes(source.specs.values())
         fits = size < 0.7 * available_memory()
@@ -85,7 +85,7 @@ class TorchEngine(HostScoring):
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
         ids = torch.zeros(len(sequences), max(map(len, sequences)), dtype=torch.long)
         for row, sequence in zip(ids, sequences, strict=True):
-            row[: len(sequence)] = torch.tensor(sequence)  # causal attention never sees the padding on the right
+            row[: len(sequence)] = torch.tensor(sequence)  # Causal attention never sees the padding on the right.
         self._require_known(ids)
         reached: list[torch.Tensor] = []
 
@@ -164,6 +164,7 @@ class TorchEngine(HostScoring):
 
     @cached_property
     def _decoder_output(self) -> list[Any]:
+        """The output of each call of the decoder on one token. It is empty if the decoder contains the head."""
         outputs: list[Any] = []
         decoder = self.model.get_decoder()
         if all(module is not self._head for module in decoder.modules()):
@@ -172,7 +173,7 @@ class TorchEngine(HostScoring):
         return outputs
 
     def _decoder_skipped(self) -> AbstractContextManager[None]:
-        """The decoder's answer for the one token never changes, so it is computed once."""
+        """Replaces the decoder by its output for `_one_token`, which never changes."""
         if len(self._decoder_output) != 1:
             return nullcontext()
         return overridden(self.model.get_decoder(), "forward", lambda *_, **__: self._decoder_output[0])

@@ -22,7 +22,7 @@ from woqtool.tokenization.interface import Tokenizer
 class StockEngine(TorchEngine):
     @classmethod
     def of_folder(cls, files: ModelFiles, assets: Assets, declared: Mapping[str, Any], threads: int) -> "StockEngine":
-        """The config is that of `assets`, which names no code, with what the folder `declared` put back."""
+        """Loads with the config of `assets`, which names no remote code, plus the `declared` quantization config."""
         version = require_loaders(str(declared.get("quant_method")))
         use_threads(threads)
         files.fetch(dict.fromkeys(files.all_files(), 0))
@@ -42,9 +42,9 @@ class StockEngine(TorchEngine):
             raise InputError(
                 f"transformers would leave {some_of(missing, 2)} of {files.label} random. Try --engine torch."
             )
-        isa, compute = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}", "fp32"
+        isa = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}"
         runtime = {"engine": "transformers", "engine_version": version, "isa": isa, "threads": threads}
-        return cls(model.eval(), assets, runtime | {"compute": compute, "head_compute": compute})
+        return cls(model.eval(), assets, runtime | {"compute": "fp32", "head_compute": "fp32"})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
