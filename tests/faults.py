@@ -9,6 +9,7 @@ from tests import oracles
 from woqtool.base import cache
 from woqtool.pipeline import write
 from woqtool.quant.floats import BF16
+from woqtool.quant.scheme import Scheme
 from woqtool.runtime.matrix import Matrix
 
 
@@ -50,14 +51,21 @@ def new_build(monkeypatch):
 
 def break_quantizer(monkeypatch, fault, layer=None):
     """`fault` changes a quantized weight, or is "transposed"."""
-    healthy = write.round_to_nearest
+    healthy, quantized = Scheme.round, write.SourceValues.quantized
 
-    def faulty(name, rows, *rest):
+    def faulty(scheme, name, rows, *rest):
         if layer not in (None, name.removesuffix(".weight")):
-            return healthy(name, rows, *rest)
-        return healthy(name, rows.T, *rest) if fault == "transposed" else fault(healthy(name, rows, *rest))
+            return healthy(scheme, name, rows, *rest)
+        if fault == "transposed":
+            return healthy(scheme, name, rows.T, *rest)
+        return fault(healthy(scheme, name, rows, *rest))
 
-    monkeypatch.setattr(write, "round_to_nearest", faulty)
+    def while_writing(*arguments):  # The audit's own rounding stays healthy.
+        with monkeypatch.context() as patch:
+            patch.setattr(Scheme, "round", faulty)
+            return list(quantized(*arguments))
+
+    monkeypatch.setattr(write.SourceValues, "quantized", while_writing)
     new_build(monkeypatch)
 
 

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 import woqtool
 from tests import tiny
 from woqtool.methods.mixed_bits.allocation import allocate
-from woqtool.methods.mixed_bits.widths import at_width
+from woqtool.quant.layer import bits_per_weight
 from woqtool.quant.scheme import BITS, Scheme
 from woqtool.storage.checkpoint.format import PackedLayer
-from woqtool.storage.summary import bits_per_weight
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +34,10 @@ def test_the_choice_is_the_best_that_fits(seed, target):
     def loss(chosen):
         return sum(costs[layer.name][BITS.index(layer.grid.bits)] for layer in chosen)
 
-    every = [list(map(at_width, layers, widths)) for widths in itertools.product(BITS, repeat=4)]
-    forms = {layer.name: [at_width(layer, bits) for bits in BITS] for layer in layers}
+    forms = {layer.name: [layer.with_scheme(bits=bits) for bits in BITS] for layer in layers}
+    every = list(itertools.product(*forms.values()))
     budget = int(target * sum(layer.n * layer.k for layer in layers) / 8)
-    chosen = allocate(forms, {name: own.tolist() for name, own in costs.items()}, budget).values()
+    chosen = allocate(forms, {name: own.tolist() for name, own in costs.items()}, budget, str)
     assert bits_per_weight(chosen) <= target + 1e-9
     assert loss(chosen) == pytest.approx(min(loss(each) for each in every if bits_per_weight(each) <= target + 1e-9))
 

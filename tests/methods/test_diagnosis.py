@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from tests import faults, oracles
-from woqtool.audit.weights import WeightCheck
+from woqtool.audit.checkpoint.weights import LayerCheck
+from woqtool.pipeline.write import SourceValues
 from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import from_codes
 from woqtool.storage.checkpoint.format import PackedLayer
-from woqtool.storage.checkpoint.plan import CheckpointWriter
 
 LAYER = "model.layers.1.self_attn.o_proj"
 
@@ -29,13 +29,23 @@ def transposed(weight):
     ],
 )
 def test_a_fault_in_calibrated_weights(woq, llama, calibrate, monkeypatch, bits, fault, pattern):
-    write = CheckpointWriter.append_weight
-    monkeypatch.setattr(
-        CheckpointWriter, "append_weight", lambda self, name, w: write(self, name, fault(w) if name == LAYER else w)
-    )
+    healthy = SourceValues.quantized
+
+    def faulty(values, layer):
+        return map(fault, healthy(values, layer)) if layer.name == LAYER else healthy(values, layer)
+
+    monkeypatch.setattr(SourceValues, "quantized", faulty)
     calibrate(llama, bits=bits, method="tuned" if bits == 4 else "gptq", self_samples=0)
     findings = woq("diagnose", "--source", llama, "--engine", "torch", "--json").json["findings"]
     assert [(f["layer"], f["stage"], f["pattern"]) for f in findings] == [(LAYER, "weights", pattern)]
+
+
+def checked(source, values, method):
+    scheme = Scheme(8, 32, True, "fp16")
+    weight = from_codes(scheme, *oracles.round_to_nearest(values, 8, 32, "full", "fp32"))
+    check = LayerCheck(PackedLayer("", 64, 64, scheme, method, "linear"), lambda: weight, source.__getitem__)
+    check.add(next(check.pieces()))
+    return check
 
 
 @pytest.mark.parametrize("method", ["gptq", "imported"])
@@ -49,9 +59,7 @@ def test_a_channel_shrunk_to_almost_nothing_is_no_fault_and_a_lost_layer_is(meth
     )
     errors = []
     for values in (stored, 0 * stored, np.roll(stored, 1, axis=0)):
-        check = WeightCheck(PackedLayer("", 64, 64, Scheme(2, 32, False, "bf16"), method, "linear"), "full")
-        check.add(source, values)
-        errors.append(check.relative_error)
+        errors.append(checked(source, values, method).distance.relative)
     assert errors[0] < 0.5 and min(errors[1:]) > 0.95
 
 
@@ -59,13 +67,9 @@ def test_a_layer_that_calibration_moved_by_its_whole_size_is_no_fault_and_a_doub
     source, noise = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
     source[3, :32] *= 30  # an outlier, as real layers have
     noise *= source.std()
-    scheme = Scheme(8, 32, True, "fp16")
     for values, is_sound in ((source + noise, True), (2 * source, False), (noise, False), (0.2 * source, False)):
-        weight = from_codes(scheme, *oracles.round_to_nearest(values, 8, 32, "full", "fp32"))
-        check = WeightCheck(PackedLayer("", 64, 64, scheme, "gptq", "linear"), "full")
-        check.add(source, weight.dequantize())
         with np.errstate(all="ignore"):
-            assert (check.verdict(weight, source.__getitem__) is None) == is_sound
+            assert (checked(source, values, "gptq").verdict() is None) == is_sound
 
 
 def test_a_changed_norm_and_a_kernel_fault_in_a_calibrated_checkpoint(woq, llama, calibrate, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -6,10 +8,9 @@ from hypothesis import strategies as st
 
 from tests import oracles
 from woqtool.calibration.products import Gram, Products
-from woqtool.methods.gptq.grid import UniformGrid
 from woqtool.methods.gptq.solver import Moment, Solver
 from woqtool.quant.floats import to_float32
-from woqtool.quant.scheme import Scheme
+from woqtool.quant.scheme import TRIALS_AND_SWEEPS, Scheme
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import RuntimeOptions
 
@@ -59,12 +60,12 @@ def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
     weights, x = torch.randn(37, 100, generator=torch.Generator().manual_seed(bits)), correlated(2000, 100, 1)
     inputs = x.T @ x, len(x)
     for scale_dtype, group_size in [("bf16", 32), ("fp16", 64), ("fp32", 100)]:
-        scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
+        scheme = Scheme(bits, group_size, grid != "asym", scale_dtype, grid)
         plain = oracles.values(
             *oracles.round_to_nearest(weights.numpy(), bits, group_size, grid, scale_dtype), group_size
         )
         for isa in usable_isas():
-            weight = Solver(*inputs).solve(weights, UniformGrid(scheme, grid, products(isa)))
+            weight = Solver(*inputs, products(isa)).solve(weights, scheme)
             assert cost(weight.dequantize(), weights, x) < 0.5 * cost(plain, weights, x)
             assert weight.zero_points().max() < 2**bits
             if grid == "restricted":
@@ -76,10 +77,10 @@ def test_the_solver_beats_plain_rounding_with_scales_as_stored(bits, grid):
 def test_the_search_in_torch_is_as_good_as_the_native_one(bits, grid, monkeypatch):
     monkeypatch.setattr("woqtool.methods.gptq.device_search.RUN_ELEMENTS", 12_000)
     weights, x = torch.randn(130, 150, generator=torch.Generator().manual_seed(bits)), correlated(2000, 150, 1)
-    solver = Solver(x.T @ x, len(x))
+    solvers = [Solver(x.T @ x, len(x), products(as_on_a_gpu=on_gpu)) for on_gpu in (False, True)]
     for scale_dtype, group_size in [("bf16", 32), ("fp32", 150)]:
-        scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
-        native, ported = (solver.solve(weights, UniformGrid(scheme, grid, products(as_on_a_gpu=b))) for b in (0, 1))
+        scheme = Scheme(bits, group_size, grid != "asym", scale_dtype, grid)
+        native, ported = (solver.solve(weights, scheme) for solver in solvers)
         assert cost(ported.dequantize(), weights, x) < 1.02 * cost(native.dequantize(), weights, x)
         assert grid != "restricted" or ported.codes().min() > 0
 
@@ -87,28 +88,26 @@ def test_the_search_in_torch_is_as_good_as_the_native_one(bits, grid, monkeypatc
 @given(st.integers(1, 200), st.sampled_from([32, 64, 256]), st.sampled_from([2, 4]), st.booleans(), st.integers(0, 99))
 def test_a_sweep_never_raises_the_loss_for_any_width_and_group(k, group_size, bits, as_on_a_gpu, seed):
     weights, x = torch.randn(5, k, generator=torch.Generator().manual_seed(seed)), correlated(600, k, seed)
-    moment, solver = Moment.of_inputs(x.T @ x, len(x)).matrix.double(), Solver(x.T @ x, len(x))
+    moment = Moment.of_inputs(x.T @ x, len(x)).matrix.double()
+    solver = Solver(x.T @ x, len(x), products(as_on_a_gpu=as_on_a_gpu))
     scheme, losses = Scheme(bits, group_size, False, "fp32"), []
     for sweeps in (0, 1, 3):
-        grid = UniformGrid(scheme, "full", products(as_on_a_gpu=as_on_a_gpu), sweeps=sweeps)
-        errors = torch.tensor(solver.solve(weights, grid).dequantize()).double() - weights
+        with mock.patch.dict(TRIALS_AND_SWEEPS, full=(2, sweeps)):
+            errors = torch.tensor(solver.solve(weights, scheme).dequantize()).double() - weights
         losses.append((errors @ moment * errors).sum(1))
     assert (torch.stack(losses).diff(dim=0) <= 1e-4 * losses[0] + 1e-9).all()
 
 
 def test_the_native_search_refuses_an_order_that_splits_a_group():
     x = correlated(500, 80, 0)
-    grid = UniformGrid(Scheme(4, 32, False, "bf16"), "full", products())
+    solver = Solver(x.T @ x, len(x), products())
     with pytest.raises(ValueError, match="keep groups whole"):
-        grid.search(x[:4], Solver(x.T @ x, len(x))._feedback(1))
+        solver._search_rows(x[:4], Scheme(4, 32, False, "bf16"), solver._feedback(1))
 
 
 def test_rows_make_up_for_each_other_where_the_output_says_how():
     weights, x, gradients = torch.randn(256, 64), correlated(2000, 64, 1), correlated(2000, 256, 2)
-    solver, grid = (
-        Solver(x.T @ x, len(x)),
-        UniformGrid(Scheme(3, 32, False, "bf16"), "full", products()),
-    )
+    solver, grid = Solver(x.T @ x, len(x), products()), Scheme(3, 32, False, "bf16")
     apart, together = (solver.solve(weights, grid, g).dequantize() for g in (None, gradients.T @ gradients))
     assert cost(together, weights, x, gradients) < 0.85 * cost(apart, weights, x, gradients)
 
@@ -122,9 +121,8 @@ def test_degenerate_groups_and_inputs(symmetric, scale_dtype, as_on_a_gpu):
     weights = torch.stack([0 * noise, 0 * noise + 0.37, noise, -noise, 1e-30 * noise, 6e4 * noise])
     x = correlated(3, 64, 0)
     x[:, 5], x[:, 6] = 0, x[:, 7]
-    solver = Solver(x.T @ x, len(x))
-    grid = UniformGrid(Scheme(4, 32, symmetric, scale_dtype), "full", products(as_on_a_gpu=as_on_a_gpu))
-    weight = solver.solve(weights, grid)
+    solver = Solver(x.T @ x, len(x), products(as_on_a_gpu=as_on_a_gpu))
+    weight = solver.solve(weights, Scheme(4, 32, symmetric, scale_dtype))
     scales = to_float32(weight.scales)
     assert solver.extra_damping and np.isfinite(scales).all() and (scales != 0).all()
     errors = np.abs(weight.dequantize() - weights.numpy()).max(axis=1)

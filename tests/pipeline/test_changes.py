@@ -10,7 +10,7 @@ import woqtool
 from tests import tiny
 from woqtool.gate import results
 from woqtool.methods.gptq.block_solver import BlockSolver
-from woqtool.storage.checkpoint.plan import CheckpointWriter
+from woqtool.storage.safetensors import TensorWriter
 
 GPTQ = ("--method", "gptq", "--samples", 2, "--seq-len", 16)
 
@@ -77,7 +77,7 @@ def test_a_change_during_a_gate_is_an_error_and_no_score_is_cached(woq, model, m
 
 @pytest.mark.parametrize("options", [(), GPTQ])
 def test_an_output_that_appears_meanwhile_is_kept_and_so_is_the_work(woq, model, monkeypatch, options):
-    during(monkeypatch, CheckpointWriter, "finish", lambda: Path("packed.safetensors").write_text("theirs"))
+    during(monkeypatch, TensorWriter, "finish", lambda: Path("packed.safetensors").write_text("theirs"))
     woq("quantize", model, *options).fails(2, "is kept", "packed-2.safetensors")
     assert Path("packed.safetensors").read_text() == "theirs"
     assert woq("inspect", "packed-2.safetensors", "--verify").code == 0

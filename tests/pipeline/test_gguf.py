@@ -16,7 +16,7 @@ from woqtool.pipeline.inspecting import inspect_model
 from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.write import write_file
-from woqtool.quant.block_types import TYPES
+from woqtool.quant.gguf.table import TYPES
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.sources.source import SourceModel
 from woqtool.storage.gguf.mixes import MIXES

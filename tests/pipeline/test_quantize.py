@@ -11,7 +11,7 @@ import woqtool
 from tests import oracles, tiny
 from woqtool.runtime.hardware import usable_isas
 from woqtool.storage import safetensors as container
-from woqtool.storage.checkpoint.plan import CheckpointWriter
+from woqtool.storage.safetensors import TensorWriter
 
 
 def test_the_bytes_depend_on_neither_isa_nor_threads_nor_chunks(llama, monkeypatch):
@@ -93,7 +93,7 @@ def test_a_failure_leaves_the_older_file_and_nothing_else(woq, llama, tmp_path, 
         raise failure
 
     (output := tmp_path / "packed.safetensors").write_text("older")
-    monkeypatch.setattr(CheckpointWriter, "append_weight", fail)
+    monkeypatch.setattr(TensorWriter, "append", fail)
     assert woq("quantize", llama, "--force").code == code
     assert list(tmp_path.iterdir()) == [output]
     assert output.read_text() == "older"

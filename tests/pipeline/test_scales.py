@@ -7,7 +7,7 @@ import torch
 
 import woqtool
 from tests import ggufs, tiny
-from woqtool.audit.gguf.weights import WeightAudit
+from woqtool.audit.gguf.audit import GgufAuditor
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.opening import open_target
 
@@ -21,7 +21,7 @@ def scaled(factor):
 
 
 def weight_findings(path, source):
-    return WeightAudit(open_target(path).file, open_target(source).model).findings()
+    return GgufAuditor(open_target(path).file, open_target(source).model, RuntimeOptions()).weight_findings()
 
 
 @pytest.mark.parametrize("factor", [1e-7, 1e7])

@@ -10,7 +10,6 @@ from woqtool import _native
 from woqtool.base.errors import InputError
 from woqtool.quant import packing
 from woqtool.quant.floats import FLOAT_TYPES, to_float32
-from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.scheme import BITS, Scheme, resolve_group_size
 from woqtool.runtime.hardware import usable_isas
 
@@ -18,8 +17,8 @@ GRIDS = ("asym", "full", "restricted")
 
 
 def rounded(weights, bits=4, group_size=32, grid="asym", scale_dtype="bf16", isa=None, threads=1):
-    scheme = Scheme(bits, group_size, grid != "asym", scale_dtype)
-    return round_to_nearest("the.layer", weights, scheme, grid, isa or usable_isas()[-1], _native.ThreadTeam(threads))
+    scheme = Scheme(bits, group_size, grid != "asym", scale_dtype, grid)
+    return scheme.round("the.layer", weights, isa or usable_isas()[-1], _native.ThreadTeam(threads))
 
 
 @pytest.mark.parametrize(

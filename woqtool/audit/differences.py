@@ -52,7 +52,7 @@ def rendered(tokenizer: Tokenizer) -> str:
 
 
 def differences(expected: Values, found: Values, harmless: Collection[str] = ()) -> dict[str, tuple[Any, Any]]:
-    """What was expected and found, for each key where they differ. A nested config's keys are joined by dots."""
+    """Returns the expected and the found value of each key that differs. A nested key's parts are joined by dots."""
     changes: dict[str, tuple[Any, Any]] = {}
     for key in dict.fromkeys([*expected, *found]):
         pair = expected.get(key), found.get(key)
@@ -77,7 +77,7 @@ def report(name: str, stage: str, changes: Mapping[str, tuple[Any, Any]], other:
 
 
 def side_by_side(expected: Any, found: Any, other: str) -> str:
-    """Both, from a little before where they part."""
+    """Returns a phrase that quotes both values, from a little before their first difference."""
     texts = [json.dumps(value, ensure_ascii=False, sort_keys=True) for value in (found, expected)]
     alike = sum(1 for _ in takewhile(bool, map(operator.eq, *texts)))
     start = max(alike - SHOWN_CHARACTERS // 3, 0)

@@ -1,20 +1,22 @@
+"""What an audit or a diagnosis reports."""
+
 from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Finding:
-    layer: str  # or an embedded file, or a key of a GGUF
+    layer: str  # the name of a layer, an embedded file or a GGUF's key
     stage: str  # weights, kernel, config, tokenizer, template, or runtime for another program's
     message: str
     pattern: str | None = None
-    id: str | None = None  # of a changed file: a recipe's `accept` names this very change by it
+    id: str | None = None  # A recipe's `accept` names this very change to a file or a key by this id.
 
 
 @dataclass(frozen=True)
 class Audit:
     findings: list[Finding]
-    gap: str | None = None  # why it could not look at everything
+    gap: str | None = None  # why the audit could not look at everything
     # Differences from the source that no file of this format can avoid, each with an example. They fail nothing.
     notices: list[str] = field(default_factory=list, kw_only=True)
 
@@ -23,7 +25,7 @@ class Audit:
 class HealthyLayer:
     layer: str
     weight_error: float  # relative to the source's size
-    kl: float  # in nats a token: its share of the file's
+    kl: float  # the layer's part of the file's KL, in nats a token
     share: float
 
 

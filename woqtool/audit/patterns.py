@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from woqtool.quant.floats import BF16, FLOAT_TYPES, to_float32
 from woqtool.quant.weight import QuantizedWeight
 
+REPAIRED = 0.7  # A pattern is named if undoing it leaves less than this share of the squared error.
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -28,7 +30,7 @@ NOT_CONVERTED = Pattern("not_converted", "it is as transformers has it, and llam
 
 
 def readings(weight: QuantizedWeight) -> Iterator[tuple[Pattern, NDArray[np.float32]]]:
-    """Other values that the same bytes could be taken for.
+    """Yields other values that the same bytes could be taken for.
 
     If a kernel's output fits one of them, it reads the weight that way. If the source fits one, the writer made
     the opposite mistake; so each pattern comes in both directions.

@@ -81,7 +81,7 @@ class LossEstimate:
         self._effects = [torch.zeros(len(use.inputs)) for use, _ in self._uses]
         self._looked_up = [0.0] * len(self._uses)
 
-    def add(self, rows: slice, source: NDArray[np.float32], error: NDArray[np.float32]) -> None:
+    def add(self, rows: Any, source: NDArray[np.float32], error: NDArray[np.float32]) -> None:
         change = torch.from_numpy(np.ascontiguousarray(error))
         for index, ((use, gradient), effect) in enumerate(zip(self._uses, self._effects, strict=True)):
             if use.inputs.is_floating_point():

@@ -1,6 +1,6 @@
 """Each healthy layer's share of the loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from woqtool.audit.probe import LossEstimate, probe
 from woqtool.engines.choice import load_float_engine
 from woqtool.engines.interface import Engine
 from woqtool.evaluation.divergence import Passage, Reference, measure
+from woqtool.quant.grid import Rows
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.sources.source import SourceModel
 
@@ -28,7 +29,7 @@ class Ranking:
         real = [use.inputs for use in self._uses.pop(site) if use.inputs.is_floating_point() and len(use.inputs)]
         return real[0].numpy() if real else None
 
-    def add(self, site: str, rows: slice, source: NDArray[np.float32], error: NDArray[np.float32]) -> None:
+    def add(self, site: str, rows: Rows, source: NDArray[np.float32], error: NDArray[np.float32]) -> None:
         self._losses[site].add(rows, source, error)
 
     def keep(self, sites: Sequence[str], name: str, relative_error: float) -> None:
@@ -36,14 +37,14 @@ class Ranking:
         loss = sum(self._losses.pop(site).total for site in sites if site in self._losses)
         self._healthy.append((name, relative_error, loss / sum(map(len, self._windows))))
 
-    def layers(self, load: Callable[[], Engine] | None, options: RuntimeOptions) -> list[HealthyLayer]:
+    def layers(self, engine: Engine | None, options: RuntimeOptions) -> list[HealthyLayer]:
         """The estimates are of each layer alone and to second order, so their sum can be far from the whole. They
         are scaled to what the engine measures, if there is one that is sound."""
         whole = estimated = sum(kl for _, _, kl in self._healthy) or 1
-        if load:
+        if engine:
             reference = Reference(load_float_engine(self._source, options, batches_only=True))
             passages = [Passage(window, window, len(window)) for window in self._windows]
-            whole = float(measure("Measuring", passages, load(), reference, None).kl.mean())
+            whole = float(measure("Measuring", passages, engine, reference, None).kl.mean())
         ranked = [
             HealthyLayer(name, error, whole * kl / estimated, kl / estimated) for name, error, kl in self._healthy
         ]

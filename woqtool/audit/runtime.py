@@ -5,36 +5,29 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from woqtool.audit.checkpoint.decoder import DECODED, TOKENS, decoded_count, worse_phase
 from woqtool.audit.checkpoint.kernels import noise, product
 from woqtool.audit.finding import Finding
+from woqtool.audit.tokens import DECODED, decoded_count, sample_tokens, token_error
 from woqtool.engines.llama_cpp.engine import LlamaCppEngine
 from woqtool.engines.torch.blocks import main_output
 from woqtool.engines.torch.decoded_gguf import DecodedEngine
 from woqtool.engines.torch.engine import TorchEngine
-from woqtool.evaluation.fidelity import default_text, make_windows
+from woqtool.quant.gguf.types import F16, F32, FloatType, GgufType
+from woqtool.quant.grid import Floats
 from woqtool.runtime.options import Runtime
 from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.storage.gguf.reader import FLOAT_KINDS, GgufFile
-
-Floats = NDArray[np.float32]
+from woqtool.storage.gguf.reader import GgufFile
 
 # llama.cpp rounds a product's inputs to 8 or 16 bits. Torch measures what that does to this very model, and llama.cpp
 # may be off by this many times as much, and by a little more for its 16-bit attention.
 NOISE_FACTOR, FLOOR = 2.0, 0.01
-HALF_TOLERANCE = 0.02, 0.1  # of a product and of the logits, for loaders that compute in 16 bits
+HALF_TOLERANCE = 0.02, 0.1  # These are for a product and for the logits, since loaders compute in 16 bits.
 SOUND_FILE = "The file itself is sound: upgrade the runtime, or report this to its makers."
-
-
-def sample_tokens(source: SourceModel, context: int | None) -> list[int]:
-    return make_windows(default_text(), source.assets.tokenizer, min(TOKENS, context or TOKENS), 1)[0]
 
 
 def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> list[Finding]:
@@ -48,9 +41,9 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> lis
     decoded = DecodedEngine.of_file(file, threads, streamed=True)
     model, has_experts = decoded.model, any(place.experts for place in decoded.places)
     matrices = [place for place in decoded.places if place.is_matrix]
-    kinds = {name: file.tensors[place.theirs].kind for place in matrices for name in place.layers}
+    kinds = {name: file.tensors[place.theirs].grid for place in matrices for name in place.layers}
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    kinds[head] = file.tensors.get("output.weight", file.tensors["token_embd.weight"]).kind
+    kinds[head] = file.tensors.get("output.weight", file.tensors["token_embd.weight"]).grid
 
     def both(forced: list[Floats]) -> tuple[list[Floats], list[Floats]]:
         exact = _run(model, tokens, forced)
@@ -72,16 +65,11 @@ def _compare(
 ) -> list[Finding]:
     """Any rounding sends the odd token to another expert, so with experts the median token counts."""
     average = np.median if has_experts else np.mean
-    error, explained = (_error(values - before, exact - before, average, singles) for values in (actual, rounded))
+    error, explained = (token_error(values - before, exact - before, singles, average) for values in (actual, rounded))
     if error <= NOISE_FACTOR * explained + FLOOR:
         return []
     message = f"llama.cpp is {error:.1%} from the decoded weights here, and its rounding explains {explained:.1%}."
     return [Finding(name, "runtime", f"{message} {SOUND_FILE}")]
-
-
-def _error(actual: Floats, expected: Floats, average: Any = np.mean, singles: int = DECODED) -> float:
-    each = np.linalg.norm(actual - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-20)
-    return worse_phase(each, singles, average)
 
 
 def _centred(logits: Floats) -> Floats:
@@ -90,7 +78,7 @@ def _centred(logits: Floats) -> Floats:
 
 @torch.no_grad()
 def _run(model: Any, tokens: list[int], forced: list[Floats]) -> list[Floats]:
-    """The outputs of the blocks that are `forced` to hand on other values, and then the logits."""
+    """Returns each block's output and then the logits. Each block passes its `forced` value on in place of its own."""
     seen: list[Floats] = []
 
     def force(values: Floats, _: Any, __: Any, output: Any) -> Any:
@@ -107,13 +95,13 @@ def _run(model: Any, tokens: list[int], forced: list[Floats]) -> list[Floats]:
 
 
 @contextmanager
-def _rounded_inputs(model: Any, kinds: Mapping[str, str]) -> Iterator[None]:
-    def narrow(kind: str, _: Any, arguments: tuple[Tensor]) -> Tensor:
-        if not (x := arguments[0]).is_floating_point() or kind == "F32":
+def _rounded_inputs(model: Any, kinds: Mapping[str, GgufType]) -> Iterator[None]:
+    def narrow(kind: GgufType, _: Any, arguments: tuple[Tensor]) -> Tensor:
+        if not (x := arguments[0]).is_floating_point() or kind == F32:
             return x
-        if kind in FLOAT_KINDS:
-            return x.to(torch.float16 if kind == "F16" else torch.bfloat16).float()
-        blocks = x.unflatten(-1, (-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]))
+        if isinstance(kind, FloatType):
+            return x.to(torch.float16 if kind == F16 else torch.bfloat16).float()
+        blocks = x.unflatten(-1, (-1, kind.input_block))
         steps = blocks.abs().amax(-1, keepdim=True) / 127 + 1e-30
         return ((blocks / steps).round() * steps).flatten(-2)
 
@@ -137,11 +125,14 @@ def transformers_findings(
             module, x = engine.model.get_submodule(name), noise(layer.k)
             inputs = torch.tensor(x, dtype=engine.model.dtype)
             actual = (module(inputs) - module(torch.zeros_like(inputs))).float().numpy()
-            if not (error := _error(actual, product(x, checkpoint.weight(name).dequantize()))) <= HALF_TOLERANCE[0]:
+            if (
+                not (error := token_error(actual, product(x, checkpoint.weight(name).dequantize())))
+                <= HALF_TOLERANCE[0]
+            ):
                 message = f"In transformers it is {error:.1%} from a float product of the stored values."
                 findings.append(Finding(name, "runtime", f"{message} {SOUND_FILE}"))
     decoded = TorchEngine.of_checkpoint(checkpoint, runtime)
-    error = _error(logits, _centred(decoded.logits(decoded.hidden([tokens], [len(tokens)]))))
+    error = token_error(logits, _centred(decoded.logits(decoded.hidden([tokens], [len(tokens)]))))
     if not findings and not error <= HALF_TOLERANCE[1]:
         message = f"In transformers they are {error:.1%} from those of the decoded weights."
         findings.append(Finding("logits", "runtime", f"{message} {SOUND_FILE}"))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from woqtool.calibration.network import Weight
+from woqtool.calibration.network import Multiplier
 from woqtool.calibration.products import Gram, Products, Rows
 from woqtool.sources.site import Site
 
@@ -40,7 +40,7 @@ class Effect:
 class Watched:
     """A head or an embedding that adds each use to its effect. If they are tied, it has both kinds."""
 
-    def __init__(self, weight: Callable[[], Weight], effect: Effect) -> None:
+    def __init__(self, weight: Callable[[], Multiplier], effect: Effect) -> None:
         self._weight, self._effect = weight, effect
 
     def __call__(self, x: Tensor) -> Tensor:

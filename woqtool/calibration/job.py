@@ -7,11 +7,11 @@ from torch import Tensor
 
 from woqtool.calibration.network import Network
 from woqtool.calibration.workspace import Workspace
-from woqtool.quant.block_types import AnyLayer
-from woqtool.quant.blocks import AnyWeight
+from woqtool.quant.grid import Weight
+from woqtool.quant.layer import Layer
 
 # A reader for each layer that was solved. The others get plain rounding.
-Solution = Mapping[str, Callable[[], AnyWeight]]
+Solution = Mapping[str, Callable[[], Weight]]
 
 HOLD_OUT_EVERY = 16  # one window in so many
 MOST_HELD_OUT = 32
@@ -21,10 +21,9 @@ BATCH_TOKENS = 4096  # on a GPU. A CPU does best with one window, which stays in
 @dataclass(frozen=True)
 class Job:
     network: Network
-    layers: Mapping[str, AnyLayer]  # all that the file will quantize
+    layers: Mapping[str, Layer]  # all that the file will quantize
     windows: Tensor  # [count, length] token ids
     workspace: Workspace
-    sym_range: str
     seed: int
     by_block: bool  # for a method that learns
     solves_ends: bool = False  # the head and the embedding, which are otherwise rounded plainly

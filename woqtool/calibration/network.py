@@ -14,9 +14,8 @@ from woqtool.base.progress import notice
 from woqtool.calibration.products import Dense, Products, Rows
 from woqtool.engines.torch.blocks import Whole, find_blocks
 from woqtool.engines.torch.loading import load_with
-from woqtool.quant.block_types import AnyLayer, BlockLayer
-from woqtool.quant.blocks import AnyWeight, round_blocks
-from woqtool.quant.rounding import round_to_nearest
+from woqtool.quant.grid import Weight
+from woqtool.quant.layer import Layer
 from woqtool.sources.site import Site
 from woqtool.sources.source import SourceModel
 from woqtool.sources.tensors import to_torch
@@ -27,7 +26,7 @@ LOGIT_ELEMENTS = 1 << 22  # at a time: they stay in the cache, and off the syste
 Watcher = Callable[[str, Tensor, Tensor | None], Tensor]
 
 
-class Weight(Protocol):
+class Multiplier(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
     def rows(self, which: Rows) -> Tensor: ...
 
@@ -39,7 +38,7 @@ class Network:
         self.device = products.device
         self.sites = source.structure.sites
         self._floats: dict[str, Dense] = {}
-        self._weights: Mapping[str, Weight] = {}
+        self._weights: Mapping[str, Multiplier] = {}
         self._watcher: Watcher | None = None
         self._keep = False
         self.model = load_with(source, partial(_Slot, self)).to(self.device)
@@ -54,7 +53,7 @@ class Network:
             notice(f"The blocks of {source.label} can't be run apart, so each layer needs a pass of its own: slow.")
 
     @contextmanager
-    def using(self, weights: Mapping[str, Weight], watcher: Watcher | None = None) -> Iterator[None]:
+    def using(self, weights: Mapping[str, Multiplier], watcher: Watcher | None = None) -> Iterator[None]:
         """Layers that are not among `weights` have the source's."""
         previous = self._weights, self._watcher
         self._weights, self._watcher = weights, watcher
@@ -63,10 +62,10 @@ class Network:
         finally:
             self._weights, self._watcher = previous
 
-    def weight(self, name: str) -> Weight:
+    def weight(self, name: str) -> Multiplier:
         return self._weights[name] if name in self._weights else self.floats(name)
 
-    def floats(self, name: str) -> Weight:
+    def floats(self, name: str) -> Multiplier:
         if name not in self._floats:
             self._floats[name] = self._dense(name, lambda rows: to_torch(self._source_rows(name, rows)).float())
         return self._floats[name]
@@ -82,17 +81,14 @@ class Network:
     def original(self, name: str, rows: Rows = slice(None)) -> Tensor:
         return to_torch(self._source_rows(name, rows)).float().to(self.device).contiguous()
 
-    def stored(self, name: str, weight: AnyWeight) -> Dense:
+    def stored(self, name: str, weight: Weight) -> Dense:
         return self._dense(name, lambda rows: to_torch(weight.rows(rows).dequantize()))
 
-    def rounded(self, layer: AnyLayer, sym_range: str) -> Dense:
-        return self._dense(layer.name, lambda rows: to_torch(self.round(layer, sym_range, rows).dequantize()))
+    def rounded(self, layer: Layer) -> Dense:
+        return self._dense(layer.name, lambda rows: to_torch(self.round(layer, rows).dequantize()))
 
-    def round(self, layer: AnyLayer, sym_range: str, rows: Rows = slice(None)) -> AnyWeight:
-        values, products = self._source_rows(layer.name, rows), self.products
-        if isinstance(layer, BlockLayer):
-            return round_blocks(layer.name, values, layer.kind, products.isa, products.team)
-        return round_to_nearest(layer.name, values, layer.grid, sym_range, products.isa, products.team)
+    def round(self, layer: Layer, rows: Rows = slice(None)) -> Weight:
+        return layer.grid.round(layer.name, self._source_rows(layer.name, rows), self.products.isa, self.products.team)
 
     def token_runs(self, hidden: Tensor) -> list[slice]:
         """As many tokens as should have their logits at once."""

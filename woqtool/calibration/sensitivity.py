@@ -14,7 +14,7 @@ from torch import Tensor
 from woqtool.base.progress import progress
 from woqtool.calibration.effect import Effect, Watched
 from woqtool.calibration.job import Job
-from woqtool.calibration.network import Weight
+from woqtool.calibration.network import Multiplier
 
 SWEPT_TOKENS = 6144
 
@@ -45,9 +45,9 @@ def sweep(
 
     watched = {name: Watched(partial(network.floats, name), effect) for name, effect in ends.items()}
 
-    def weights(index: int) -> dict[str, Weight]:
+    def weights(index: int) -> dict[str, Multiplier]:
         names = [name for name in network.linears[index] if rounded and name in job.layers]
-        return {name: network.rounded(job.layers[name], job.sym_range) for name in names}
+        return {name: network.rounded(job.layers[name]) for name in names}
 
     def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
         out, inputs = network.apply(name, x, bias), x.detach()

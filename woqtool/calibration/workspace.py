@@ -16,10 +16,8 @@ from torch import Tensor
 from woqtool.base import checksummed
 from woqtool.base.errors import MachineError
 from woqtool.base.progress import notice_once
-from woqtool.quant.block_types import AnyLayer, BlockLayer
-from woqtool.quant.blocks import AnyWeight, BlockWeight
-from woqtool.quant.floats import FLOAT_TYPES
-from woqtool.quant.weight import QuantizedWeight
+from woqtool.quant.grid import Weight
+from woqtool.quant.layer import Layer
 from woqtool.storage.safetensors import as_bytes
 
 T = TypeVar("T")
@@ -39,11 +37,8 @@ class Workspace:
     def save_value(self, name: str, value: Any) -> None:
         checksummed.write(self._path(name), json.dumps(value).encode())
 
-    def save_weight(self, name: str, weight: AnyWeight) -> None:
-        if isinstance(weight, BlockWeight):
-            self.save(name, **{str(place): part for place, part in enumerate(weight.parts)})
-        else:
-            self.save(name, packed=weight.packed, scales=weight.scales.view(np.uint8), zeros=weight.zero_points())
+    def save_weight(self, name: str, weight: Weight) -> None:
+        self.save(name, **weight.arrays())
 
     def has(self, name: str) -> bool:
         """Whether it is there, and sound."""
@@ -58,13 +53,8 @@ class Workspace:
     def load_value(self, name: str) -> Any:
         return json.loads(self._found(checksummed.read(self._path(name))))
 
-    def load_weight(self, name: str, layer: AnyLayer) -> AnyWeight:
-        saved = self.load(name)
-        if isinstance(layer, BlockLayer):
-            return BlockWeight(layer.kind, *(saved[place] for place in sorted(saved)))
-        scheme = layer.grid
-        scales = saved["scales"].view(FLOAT_TYPES[scheme.scale_dtype])
-        return QuantizedWeight(scheme, layer.k, saved["packed"], scales, None if scheme.symmetric else saved["zeros"])
+    def load_weight(self, name: str, layer: Layer) -> Weight:
+        return layer.grid.weight(self.load(name), layer.k)
 
     def remove(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)

@@ -19,8 +19,8 @@ FUSED_EXPERT_TYPES = ("granitemoe", "granitemoeshared", "granitemoehybrid", "gra
 @dataclass(frozen=True)
 class Contents:
     layers: Sequence[fmt.PackedLayer]
-    floats: Mapping[str, TensorSpec]  # those that the model uses
-    resolved: Callable[[str], dict[str, Any]]  # config.json or tokenizer.json; empty if there is none
+    floats: Mapping[str, TensorSpec]  # only the tensors that the model uses
+    resolved: Callable[[str], dict[str, Any]]  # gives config.json or tokenizer.json, or {} if there is none
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Contents":
@@ -28,9 +28,8 @@ class Contents:
 
     @classmethod
     def planned(cls, plan: CheckpointPlan) -> "Contents":
-        floats = {name: spec for name, spec in plan.floats.items() if name not in plan.ignored}
         resolved = functools.cache(lambda name: parse_json(plan.blobs.get(fmt.RESOLVED + name, b"{}"), name))
-        return cls(plan.layers, floats, resolved)
+        return cls(list(plan.layers.values()), plan.used_floats, resolved)
 
     @property
     def model_type(self) -> str:
@@ -54,7 +53,7 @@ class Contents:
         return [name for name in names if _stack_of(name) in stacks and name.split(".")[-1] not in fmt.ROUTERS]
 
     def float_bytes(self, packed: Sequence[fmt.PackedLayer]) -> int:
-        """Of all that an export with these packed layers holds as floats."""
+        """Returns the size of all the floats in an export that packs only these layers."""
         names = {layer.name for layer in packed}
         expanded = sum(4 * layer.n * layer.k for layer in self.layers if layer.name not in names)
         return expanded + sum(spec.nbytes for spec in self.floats.values())
@@ -71,15 +70,15 @@ def _stack_of(name: str) -> str | None:
 
 @dataclass
 class Fit:
-    bytes: int = 0  # of the tensors
+    bytes: int = 0  # the size of the export's tensors
     problems: list[str] = field(default_factory=list)  # why it can't be written, each with its way out
     notes: list[str] = field(default_factory=list)  # what changes in form, and not in value
     rounding: str | None = None  # what changes in value, with its way out
-    runtimes: list[str] = field(default_factory=list)  # those that load it
+    runtimes: list[str] = field(default_factory=list)  # the programs that load it
     fp16_scales: Sequence[fmt.PackedLayer] = ()  # the layers whose scales become fp16
 
     def refuse(self, layers: Sequence[fmt.PackedLayer], reason: str, way_out: str) -> None:
-        """If there are any such layers."""
+        """Records a problem if there are any such `layers`."""
         if layers:
             self.problems.append(f"{reason}, as in {layers[0].name}. {way_out}")
 

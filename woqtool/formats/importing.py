@@ -1,7 +1,11 @@
-"""Another program's quantized model as a checkpoint, with the same values."""
+"""Turns another program's quantized model into a checkpoint with the same values."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError
 from woqtool.base.files import atomic_write
@@ -9,35 +13,41 @@ from woqtool.base.progress import notice, progress
 from woqtool.formats.foreign import ForeignModel
 from woqtool.formats.gptq import CONVENTIONS
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
+from woqtool.quant.weight import QuantizedWeight
 from woqtool.storage.checkpoint import format as fmt
-from woqtool.storage.checkpoint.plan import CheckpointPlan, CheckpointWriter
+from woqtool.storage.checkpoint.plan import CheckpointPlan
 
 
 def write_import(foreign: ForeignModel, plan: CheckpointPlan, path: Path, force: bool) -> None:
-    with atomic_write(path, force) as file, progress("Importing", len(plan.layers) + len(plan.floats)) as advance:
-        writer = CheckpointWriter(file, plan)
-        for layer in plan.layers:
-            writer.append_weight(layer.name, foreign.weight(foreign.structure.sites[layer.name]))
-            advance(1)
-        for name in plan.floats:
-            for rows in foreign.chunks(name):
-                writer.append(name, rows)
-            advance(1)
-        writer.finish(None)
+    with atomic_write(path, force) as file:
+        plan.write(file, _ForeignValues(foreign), "Importing")
         foreign.location.require_unchanged()
 
 
+class _ForeignValues:
+    def __init__(self, foreign: ForeignModel) -> None:
+        self._foreign = foreign
+
+    def floats(self, name: str) -> Iterator[NDArray[Any]]:
+        return self._foreign.chunks(name)
+
+    def quantized(self, layer: fmt.PackedLayer, rows: object = None) -> list[QuantizedWeight]:
+        return [self._foreign.weight(self._foreign.structure.sites[layer.name])]
+
+    def fingerprint(self) -> None:
+        """The float model is unknown."""
+
+
 def plan_import(foreign: ForeignModel) -> CheckpointPlan:
-    """Reads every packed weight once: only its values tell whether it is symmetric, or permuted."""
-    sites, layers = foreign.packed_sites(), []
+    """Reads every packed weight once: only its values show whether it is symmetric, or permuted."""
+    sites, layers = foreign.packed_sites(), {}
     off_centre: Counter[int] = Counter()
     with progress(f"Checking {foreign.label}", len(sites)) as advance:
         for site in sites:
             weight = foreign.weight(site)
-            layers.append(
-                fmt.PackedLayer(
-                    site.name, site.n, site.k, weight.grid, fmt.IMPORTED, site.role, weight.order is not None
-                )
+            permuted = weight.order is not None
+            layers[site.name] = fmt.PackedLayer(
+                site.name, site.n, site.k, weight.grid, fmt.IMPORTED, site.role, permuted
             )
             if weight.zeros is not None and weight.zeros.min() == weight.zeros.max():
                 off_centre[int(weight.zeros.max()) - 2 ** (weight.grid.bits - 1)] += 1
@@ -58,6 +68,5 @@ def plan_import(foreign: ForeignModel) -> CheckpointPlan:
     source = {"imported": named.get("hub_id") or named["folder"], "class": foreign.assets.model_class.__name__}
     source |= {"commit": named["commit"]} if "commit" in named else {}
     ignored = [name for name in foreign.ignored if name in floats]
-    return CheckpointPlan(
-        layers, floats, ignored, foreign.assets.embedded(), source, {"method": fmt.IMPORTED, "format": foreign.format}
-    )
+    settings, blobs = {"method": fmt.IMPORTED, "format": foreign.format}, foreign.assets.embedded()
+    return CheckpointPlan(layers=layers, floats=floats, ignored=ignored, blobs=blobs, source=source, settings=settings)

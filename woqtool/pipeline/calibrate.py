@@ -1,9 +1,10 @@
-"""A run that needs text: its checks, its text, its widths and its method, going on from any earlier attempt."""
+"""A run that needs text: its checks, its text, its choice of grids and its method. It resumes an earlier attempt."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,13 @@ from woqtool.base.files import Watch, remove, require_disk, size_of
 from woqtool.base.progress import notice, notice_once, status
 from woqtool.base.text import human_bytes
 from woqtool.calibration import text
-from woqtool.calibration.job import Job
+from woqtool.calibration.job import Job, Solution
 from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
 from woqtool.calibration.sensitivity import SWEPT_TOKENS
 from woqtool.calibration.text import calibration_file
 from woqtool.calibration.workspace import Workspace
 from woqtool.engines.torch.threads import use_threads
-from woqtool.methods.mixed_bits.allocation import Forms
 from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
 from woqtool.pipeline.effort import Effort
@@ -33,17 +33,17 @@ from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.scale_range import require_no_underflow
 from woqtool.pipeline.self_text import sample_text, widest_copy
 from woqtool.pipeline.settings import SELF, QuantizeSettings
-from woqtool.pipeline.sizing import Plan, fitted, forms_of
-from woqtool.pipeline.write import rehearse, require_room, write_file
-from woqtool.quant.block_types import AnyLayer, is_quantized
-from woqtool.quant.blocks import AnyWeight
+from woqtool.pipeline.sizing import choices_of, expected_bytes, fitted
+from woqtool.pipeline.write import require_room, require_sound_source, write_file
 from woqtool.quant.floats import to_float32
+from woqtool.quant.grid import Weight
+from woqtool.quant.layer import Layer
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime
 from woqtool.sources.source import SourceModel
-from woqtool.storage.checkpoint.plan import CheckpointPlan
 from woqtool.storage.checkpoint.solved import solved_record
-from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.storage.plan import Plan
+from woqtool.storage.safetensors import matrix_runs
 from woqtool.tokenization.interface import require_known
 
 ACTIVATION_MEMORY_SHARE = 0.5  # of what the work itself leaves
@@ -60,70 +60,100 @@ def write_calibrated(
     required: Effort | None = None,
 ) -> Plan:
     """Returns the plan as it was carried out. Without a `required` effort, the free memory decides it."""
-    device, cache = solver_device(settings.solver_device), Cache()
-    use_threads(runtime.threads)
-    module, is_quick = METHODS[settings.method].module, METHODS[settings.method].is_quick
-    length = _window_length(source, settings)
-    if settings.is_sized and module is None:  # only the sweep reads the text
-        settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
     text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
-    windows = _read_windows(source, settings, length)
-    length, written = windows.shape[1], _windows_to_write(source, settings, len(windows))
-    estimate = MemoryEstimate(source, plan.file_bytes, len(windows) + written, length)
-    require_room(source, plan, output)
-    effort = required or affordable_effort(source, settings)
-    spare, on_device = _require_memory(estimate, effort.by_block, settings.solver_device, source.label)
-    # Which of the unfinished work is an earlier attempt's, only the fingerprint will tell.
-    _require_disk(estimate, spare, cache, already=cache.unfinished_bytes())
-
-    fingerprint = rehearse(source, plan, runtime)
-    chooses_forms = settings.is_sized or settings.target_bits is not None
-    if not chooses_forms:
-        require_no_underflow(source, plan, runtime)
-    key = ["calibration", fingerprint, plan.settings, _record(windows), required, runtime.isa, runtime.threads]
-    with cache.entry(key, UNFINISHED) as folder:
-        _require_disk(estimate, spare, cache, already=size_of(folder))
+    run = _Run(source, plan, settings, runtime)
+    effort = run.check(output, required)
+    key = ["calibration", source.fingerprint(), plan.settings, _text_facts(run.windows), required]
+    with run.cache.entry([*key, runtime.isa, runtime.threads], UNFINISHED) as folder:
+        run.require_disk(already=size_of(folder))
         effort = _first_attempts_effort(Workspace(folder, 0), effort)
-        written = written if effort.copy_bits else 0
-        if written:
-            own = sample_text(source, fingerprint, settings, (written, length), runtime, cache, effort.copy_bits)
-            windows = np.concatenate([windows, own])
-        record = _record(windows)
-        record |= {"self_samples": written} if 0 < written < len(windows) else {}
+        run.add_own_text(effort)
         with torch.no_grad(), _interruptions_explained(settings):
-            network = Network(source, Products(runtime, device), length)
-            if len(network.blocks.prefixes) == 1:
-                estimate = MemoryEstimate(source, plan.file_bytes, len(windows), length, apart=False)
-                spare, on_device = _require_memory(estimate, True, settings.solver_device, source.label)
-                _require_disk(estimate, spare, cache, already=size_of(folder))
-            workspace = Workspace(folder / record["calibration_digest"], spare, on_device)
-            record |= {"tune_by": "block" if effort.by_block else "model"} if METHODS[settings.method].learns else {}
-            ids = torch.from_numpy(windows)
-            job = Job(
-                network,
-                _quantized(plan),
-                ids,
-                workspace,
-                settings.sym_range,
-                settings.seed,
-                effort.by_block,
-                settings.solves_ends,
-                is_quick,
-            )
-            if chooses_forms:
-                plan = fitted(plan, settings, _costs(job, forms_of(plan.layers, settings), module is not None))
-                require_no_underflow(source, plan, runtime)
-                job = replace(job, layers=_quantized(plan))
-            solution = importlib.import_module(module).solve(job) if module else {}
-        final = [layer if layer.name in solution else replace(layer, method="rtn") for layer in plan.layers]
-        plan = replace(plan, layers=final, settings={**plan.settings, **record})
-        if isinstance(plan, CheckpointPlan):  # a GGUF's checksums tell the same
-            plan = replace(plan, solved={name: _solved(source, name, read()) for name, read in solution.items()})
+            job = run.open_job(folder, effort)
+            plan, solution = run.solve(job)
+        records = {name: partial(_solved_record, source, name, read) for name, read in solution.items()}
         text_file.require_unchanged()
-        write_file(source, plan, output, runtime, force, solution)
+        write_file(source, plan := plan.calibrated(run.facts, records), output, runtime, force, solution)
         remove(folder)
-    cache.trim()
+    run.cache.trim()
     return plan
+
+
+class _Run:
+    """The steps of a calibrated run, in order, and what they hand on to each other."""
+
+    def __init__(self, source: SourceModel, plan: Plan, settings: QuantizeSettings, runtime: Runtime) -> None:
+        self._device, self._method = solver_device(settings.solver_device), METHODS[settings.method]
+        use_threads(runtime.threads)
+        length = _window_length(source, settings)
+        if settings.is_sized and self._method.module is None:  # Only the gradient pass reads the text.
+            settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
+        self._source, self._plan, self._settings, self._runtime = source, plan, settings, runtime
+        self._chooses_grids = settings.is_sized or settings.target_bits is not None
+        self._file_bytes = expected_bytes(plan, settings)
+        self.cache = Cache()
+        self.windows = _read_windows(source, settings, length)
+        self._own_windows = _windows_to_write(source, settings, len(self.windows))
+        self.facts: dict[str, Any] = {}  # what the file's settings will record of this run
+
+    def check(self, output: Path, required: Effort | None) -> Effort:
+        """Finds any lack of room, and any fault of the source, before the long work does."""
+        source, (count, length) = self._source, self.windows.shape
+        require_room(source, self._file_bytes, output)
+        effort = required or affordable_effort(source, self._settings)
+        self._budget(MemoryEstimate(source, self._file_bytes, count + self._own_windows, length), effort.by_block)
+        self.require_disk(already=self.cache.unfinished_bytes())  # Any of that may be an earlier attempt's.
+        require_sound_source(source, self._plan, self._runtime)
+        if not self._chooses_grids:
+            require_no_underflow(source, self._plan, self._runtime)
+        return effort
+
+    def require_disk(self, already: int) -> None:
+        way_out = "move the cache with WOQ_CACHE_DIR, or lower --samples"
+        require_disk(self.cache.folder, self._estimate.disk(self._on_host) - already, "Calibration", way_out)
+
+    def add_own_text(self, effort: Effort) -> None:
+        source, (given, length) = self._source, self.windows.shape
+        if count := self._own_windows if effort.copy_bits else 0:
+            arguments = (self._settings, (count, length), self._runtime, self.cache, effort.copy_bits)
+            self.windows = np.concatenate([self.windows, sample_text(source, source.fingerprint(), *arguments)])
+        self.facts = _text_facts(self.windows) | ({"self_samples": count} if count and given else {})
+
+    def open_job(self, folder: Path, effort: Effort) -> Job:
+        settings, (count, length) = self._settings, self.windows.shape
+        network = Network(self._source, Products(self._runtime, self._device), length)
+        if len(network.blocks.prefixes) == 1:  # The blocks can't be run one at a time.
+            self._budget(MemoryEstimate(self._source, self._file_bytes, count, length, apart=False), by_block=True)
+            self.require_disk(already=size_of(folder))
+        if self._method.learns:
+            self.facts["tune_by"] = "block" if effort.by_block else "model"
+        return Job(
+            network,
+            _rounded_layers(self._plan),
+            torch.from_numpy(self.windows),
+            Workspace(folder / self.facts["calibration_digest"], self._on_host, self._on_device),
+            settings.seed,
+            effort.by_block,
+            settings.solves_ends,
+            self._method.is_quick,
+        )
+
+    def solve(self, job: Job) -> tuple[Plan, Solution]:
+        plan, settings, module = self._plan, self._settings, self._method.module
+        if self._chooses_grids:
+            if module is None and settings.is_sized:  # Plain rounding's costs are measured on a trial of that size.
+                job = replace(job, layers=_rounded_layers(fitted(plan, settings, {})))
+            if not job.workspace.has("costs"):
+                job.workspace.save_value("costs", measure_costs(job, choices_of(plan, settings), module is not None))
+            plan = fitted(plan, settings, job.workspace.load_value("costs"))
+            require_no_underflow(self._source, plan, self._runtime)
+            job = replace(job, layers=_rounded_layers(plan))
+        return plan, importlib.import_module(module).solve(job) if module else {}
+
+    def _budget(self, estimate: MemoryEstimate, by_block: bool) -> None:
+        self._estimate = estimate
+        device, label = self._settings.solver_device, self._source.label
+        self._on_host, self._on_device = _require_memory(estimate, by_block, device, label)
 
 
 def affordable_effort(source: SourceModel, settings: QuantizeSettings) -> Effort:
@@ -133,17 +163,18 @@ def affordable_effort(source: SourceModel, settings: QuantizeSettings) -> Effort
     return Effort(by_block, _copy_bits(source, settings, fullest.copy_bits) if fullest.copy_bits else None)
 
 
-def _quantized(plan: Plan) -> dict[str, AnyLayer]:
-    return {layer.name: layer for layer in plan.layers if is_quantized(layer)}
+def _rounded_layers(plan: Plan) -> dict[str, Layer]:
+    return {name: layer for name, layer in plan.layers.items() if layer.grid.level_count}
 
 
-def _solved(source: SourceModel, name: str, weight: AnyWeight) -> dict[str, Any]:
+def _solved_record(source: SourceModel, name: str, read: Callable[[], Weight]) -> dict[str, Any]:
+    weight = read()
     original = source.matrix(source.structure.sites[name])
-    runs = row_runs(TensorSpec(original.dtype, original.shape))
+    runs = matrix_runs(*original.shape)
     return solved_record((weight.rows(rows).dequantize(), to_float32(original[rows])) for rows in runs)
 
 
-def _record(windows: NDArray[np.int64]) -> dict[str, Any]:
+def _text_facts(windows: NDArray[np.int64]) -> dict[str, Any]:
     return {"calibration_tokens": int(windows.size), "calibration_digest": xxhash.xxh3_64_hexdigest(windows.tobytes())}
 
 
@@ -183,11 +214,6 @@ def _require_memory(estimate: MemoryEstimate, by_block: bool, device: str, label
 
 def _for_activations(left: int) -> int:
     return max(0, int(ACTIVATION_MEMORY_SHARE * left))
-
-
-def _require_disk(estimate: MemoryEstimate, spare_memory: int, cache: Cache, already: int) -> None:
-    way_out = "move the cache with WOQ_CACHE_DIR, or lower --samples"
-    require_disk(cache.folder, estimate.disk(spare_memory) - already, "Calibration", way_out)
 
 
 def _first_attempts_effort(workspace: Workspace, affordable: Effort) -> Effort:
@@ -260,9 +286,3 @@ def _fits_whole_steps(source: SourceModel, settings: QuantizeSettings) -> bool:
         raise MachineError(f"{shortage}. Use --tune-by block.")
     notice(f"{shortage}, so the model is tuned by block.")
     return False
-
-
-def _costs(job: Job, forms: Forms, calibrated: bool) -> dict[str, list[float]]:
-    if not job.workspace.has("costs"):
-        job.workspace.save_value("costs", measure_costs(job, forms, calibrated))
-    return job.workspace.load_value("costs")

@@ -19,7 +19,6 @@ from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
 from woqtool.targets.opening import open_target
-from woqtool.targets.sampling import generation_config_for
 from woqtool.tokenization.interface import added_prefix
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ class Evaluation:
     runtime: dict[str, Any]
     adds_bos: bool
     baseline: "Evaluation | None" = None
-    intervals: dict[str, dict[str, list[float]]] | None = None  # paired, at 95%, for each difference that has one
+    intervals: dict[str, dict[str, list[float]]] | None = None  # each difference's paired 95% confidence interval
     tested: Tested = field(default_factory=dict)
 
     @property
@@ -97,7 +96,7 @@ def evaluate_model(
         adds_bos = bool(added_prefix(engine.tokenizer))
         scores: dict[str, TaskScores] = {}
         for task in tasks:
-            scores |= task.score(engine, options.context, generation_config_for(which, float_side))
+            scores |= task.score(engine, options.context, which.generation_config(float_side))
         for name, data in builtin.items():
             assert reference is not None
             scores[name] = summarize([compare(name, data, engine, reference, settings, options.context)])
@@ -117,13 +116,13 @@ def evaluate_model(
 
 
 def requests_of(builtin: Iterable[str], tasks: Iterable["HarnessTask"]) -> Iterator[tuple[str, str]]:
-    """Each task, with each kind of request that it makes."""
+    """Yields each task with each kind of request that it makes."""
     yield from ((name, "logits") for name in builtin)
     yield from ((task.name, kind) for task in tasks for kind in task.kinds)
 
 
 def _intervals(scores: dict[str, TaskScores], baseline: dict[str, TaskScores]) -> dict[str, dict[str, list[float]]]:
-    from woqtool.evaluation import paired  # which imports SciPy
+    from woqtool.evaluation import paired  # It imports SciPy, which is slow.
 
     intervals: dict[str, dict[str, list[float]]] = {task: {} for task in scores}
     for task, task_scores in scores.items():

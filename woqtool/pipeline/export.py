@@ -25,7 +25,7 @@ from woqtool.storage.checkpoint.reader import Checkpoint
 
 DEFAULT_REPORT = Path("woq-report/report.json")
 MAX_REPORT_BYTES = 256_000_000
-MOST_ROUNDING = 0.01  # of a layer's scales, relative to their size
+MOST_ROUNDING = 0.01  # fp16 may move a layer's scales by this much, relative to their size.
 # A runtime would load any of these as part of the model, so one that isn't the export's own is in the way.
 MODEL_FILES = (
     *model_files.SMALL_FILES,
@@ -44,7 +44,7 @@ class ExportResult:
     exact: bool
     scale_rounding: float  # the most that a layer's scales moved, relative to their size
     notes: list[str]
-    runtimes: list[str] = field(default_factory=list)  # those that load it
+    runtimes: list[str] = field(default_factory=list)  # the programs that load it
 
 
 def export_checkpoint(
@@ -130,7 +130,7 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
 
 
 def _scale_rounding(checkpoint: Checkpoint, fit: Fit) -> float:
-    """bf16 scales are exact in fp16 too, unless they are tiny."""
+    """Returns the most that fp16 moves any layer's scales. It holds bf16 scales exactly, unless they are tiny."""
     worst = 0.0
     for layer in (layer for layer in fit.fp16_scales if layer.grid.scale_dtype != "fp16"):
         scales = to_float32(checkpoint.read(layer.name + fmt.SCALE)).astype(np.float64)
@@ -146,7 +146,7 @@ def _scale_rounding(checkpoint: Checkpoint, fit: Fit) -> float:
 
 
 def _gate_results(checkpoint: Checkpoint, report: str | Path | None, has_card: bool) -> dict[str, Any] | None:
-    """The variant of a report that scored these very weights. If several did, the worst."""
+    """Returns the report's variant that scored these very weights, or the worst one if several did."""
     path = DEFAULT_REPORT if report is None else Path(report).expanduser()
     path = path / DEFAULT_REPORT.name if path.is_dir() else path
     if report is None and not path.is_file():
@@ -157,7 +157,7 @@ def _gate_results(checkpoint: Checkpoint, report: str | Path | None, has_card: b
     try:
         scored = [v for v in found["variants"] if v.get("checkpoint") == checkpoint.digest]
         extras = {"recipe": found["recipe"], "baseline": found["baseline"]["results"], "passages": found["passages"]}
-        scored = [{"verdict": variant["status"]} | variant for variant in scored]  # older reports have only that
+        scored = [{"verdict": variant["status"]} | variant for variant in scored]  # Older reports have only a status.
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a report of `woq run`. Give its report.json with --report.") from error
     if scored:

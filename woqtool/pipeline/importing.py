@@ -11,7 +11,6 @@ from woqtool.formats.gptq import CONVENTIONS
 from woqtool.locations.locate import locate
 from woqtool.pipeline.output import checkpoint_path
 from woqtool.pipeline.quantize import QuantizeResult
-from woqtool.storage.summary import summarize
 
 
 def import_model(
@@ -32,11 +31,9 @@ def import_model(
     require_disk(path, plan.file_bytes, f"Writing {path}", "choose another disk with -o")
     write_import(foreign, plan, path, force)
     seconds, size = time.perf_counter() - started, sum(foreign.weight_files.sizes.values())
-    details: dict[str, Any] = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
+    details: dict[str, Any] = plan.summary() | {
         "path": str(path),
         "format_version": plan.format_version,
-        "source": plan.source,
-        "settings": plan.settings,
         "seconds": seconds,
     }
     return QuantizeResult(path, plan.file_bytes, size, details["bits_per_weight"], seconds, details)

@@ -2,78 +2,83 @@
 
 import fnmatch
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from woqtool.base.errors import InputError, nearest
 from woqtool.base.progress import notice_once
-from woqtool.base.text import human_bytes
 from woqtool.formats.contents import Contents
-from woqtool.methods.mixed_bits.widths import widest_within
 from woqtool.pipeline.presets import require_exportable
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.pipeline.sizing import fitted, reachable
+from woqtool.pipeline.sizing import require_reachable, widest_within
+from woqtool.pipeline.write import source_record
+from woqtool.sources.site import Site
 from woqtool.sources.source import SourceModel
-from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.checkpoint.plan import CheckpointPlan
+from woqtool.storage.plan import Plan
 
 if TYPE_CHECKING:
-    from woqtool.pipeline.write import AnyPlan
     from woqtool.sources.structure import Structure
 
 # Convolutions and state matrices of hybrid models stay far below this.
 MAX_UNQUANTIZABLE_SHARE = 0.2
 
 
-def make_plan(source: SourceModel, settings: QuantizeSettings) -> "AnyPlan":
-    """Where a run will measure the layers to fill a size, this takes them to matter alike."""
-    plan: Any = plan_checkpoint(source, settings)
+def make_plan(source: SourceModel, settings: QuantizeSettings) -> Plan:
+    """This is where the format is chosen. If there is a size to fill, the grids are provisional until it is fitted."""
     if settings.gguf_type:
-        from woqtool.pipeline.gguf_plan import plan_gguf
+        from woqtool.pipeline.gguf_plan import plan_gguf  # The gguf package is slow to import.
 
-        plan = plan_gguf(source, plan, settings)
-    if not settings.is_sized:
-        return plan
-    if (most := reachable(plan, settings)[1]) < 0.99 * (settings.target_size or 0):
-        notice_once(f"The largest file that these settings can make takes {human_bytes(most)}, so it will be that.")
-    return fitted(plan, settings, {})
+        plan: Plan = plan_gguf(source, _sites_to_quantize(source, settings), settings)
+    else:
+        plan = plan_checkpoint(source, settings)
+    if plan.target_bytes is not None:
+        require_reachable(plan, settings)
+    return plan
 
 
 def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> CheckpointPlan:
-    structure, assets = source.structure, source.assets
-    _refuse_large_floats(structure, source.label)
-    skipped = _skipped_weights(structure, settings.skip)
-
-    def method_of(role: str) -> str:
-        return settings.method if role == "linear" or settings.solves_ends else "rtn"
-
+    sites = _sites_to_quantize(source, settings)
     layers = [
-        fmt.PackedLayer(site.name, site.n, site.k, scheme, method_of(site.role), site.role)
-        for site in structure.sites.values()
-        if site.weight not in skipped
-        and site.name not in structure.routers
-        and (scheme := settings.scheme_for(site.role, site.k))
+        PackedLayer(x.name, x.n, x.k, settings.scheme_for(x.role, x.k), settings.method_for(x.role), x.role)
+        for x in sites
     ]
-    if not layers:
-        raise InputError("--skip leaves nothing to quantize. Narrow its patterns.")
-    if settings.target_bits is not None:  # until they are measured
+    if settings.target_bits is not None:  # These widths hold until the layers are measured.
         layers = widest_within(layers, settings.target_bits)
-    quantized = {structure.sites[layer.name].weight for layer in layers}
     reserved = {name for layer in layers for name in layer.tensors()}
     if clashes := [name for name in source.ignored if name in reserved or name.startswith("woq.")]:
         raise InputError(f"{source.label} has a tensor named {clashes[0]}, a name that woq needs. Remove it.")
-    if not assets.has_tokenizer and not settings.gguf_type:
+    if not source.assets.has_tokenizer:
         notice_once(f"{source.label} has no tokenizer files, so the checkpoint will load but can't be evaluated.")
+    quantized = {site.weight for site in sites}
     plan = CheckpointPlan(
-        layers=layers,
+        layers={layer.name: layer for layer in layers},
         floats={name: spec for name, spec in source.specs.items() if name not in quantized},
         ignored=source.ignored,
-        blobs=assets.embedded(),
-        source=source.location.identity | source.location.licence() | {"class": assets.class_name},
+        blobs=source.assets.embedded(),
+        source=source_record(source),
         settings=settings.metadata(),
+        target_bytes=settings.target_size,
     )
     if settings.for_:
         require_exportable(settings.for_, Contents.planned(plan), settings.target_bits is not None)
     return plan
+
+
+def _sites_to_quantize(source: SourceModel, settings: QuantizeSettings) -> list[Site]:
+    structure = source.structure
+    _refuse_large_floats(structure, source.label)
+    skipped = _skipped_weights(structure, settings.skip)
+    sites = [
+        site
+        for site in structure.sites.values()
+        if site.weight not in skipped
+        and site.name not in structure.routers
+        and (site.role == "linear" or settings.head_bits != "none")
+    ]
+    if not sites:
+        raise InputError("--skip leaves nothing to quantize. Narrow its patterns.")
+    return sites
 
 
 def _skipped_weights(structure: "Structure", patterns: Collection[str]) -> set[str]:

@@ -10,8 +10,7 @@ from woqtool.base.progress import notice_once
 from woqtool.formats import vllm
 from woqtool.formats.contents import Contents, Fit, is_expert
 from woqtool.formats.table import FORMATS
-from woqtool.methods.mixed_bits.widths import fused_family
-from woqtool.storage.checkpoint.format import EXPERTS
+from woqtool.storage.checkpoint.format import EXPERTS, fused_family
 
 
 def _vllm_limits(contents: Contents, fit: Fit, chooses_widths: bool) -> None:

@@ -19,10 +19,9 @@ from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import Runtime, RuntimeOptions
 from woqtool.storage.checkpoint.plan import CheckpointPlan
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
-from woqtool.storage.summary import summarize
+from woqtool.storage.plan import Plan
 
 if TYPE_CHECKING:
-    from woqtool.pipeline.write import AnyPlan
     from woqtool.sources.source import SourceModel
 
 DEFAULT_GGUF = "packed.gguf"
@@ -33,8 +32,8 @@ class QuantizeResult:
     path: Path
     file_bytes: int
     source_bytes: int
-    bits_per_weight: float | None  # of the block linears: codes, scales and zero points
-    seconds: float  # imports apart
+    bits_per_weight: float | None  # the mean over the block linears, with their scales and zero points
+    seconds: float  # without the time that imports took
     details: dict[str, Any]  # what `woq quantize --json` prints
 
 
@@ -54,12 +53,12 @@ def quantize_model(
     path = checkpoint_path(_output_for(output, settings), folders, force or dry_run, settings.gguf_type is not None)
     _check_text(settings, path)
     location = locate(model, revision, adapter)
-    location.all_files()  # so that a missing one is told before the slow imports
-    if location.has_adapter:  # which may have named its base only now
+    location.all_files()  # This reports a missing file before the slow imports.
+    if location.has_adapter:  # The adapter may have named its base model only now.
         require_not_input(path, [location.path(CONFIG).parent])
 
     from woqtool.pipeline.plan import make_plan
-    from woqtool.pipeline.sizing import reachable, target_of
+    from woqtool.pipeline.sizing import fitted, reachable
     from woqtool.sources.source import SourceModel
 
     source = SourceModel(location)
@@ -71,33 +70,31 @@ def quantize_model(
         notice("--target-bits measures the layers in the real run. This plan has the widest single width that fits.")
     elif settings.is_sized:
         notice("The real run measures the layers. This plan takes them all to matter alike.")
+        plan = fitted(plan, settings, {})
     seconds = time.perf_counter() - started
-    details: dict[str, Any] = summarize(plan.layers, plan.floats, plan.ignored, plan.file_bytes) | {
+    details: dict[str, Any] = plan.summary() | {
         "path": str(path),
         "dry_run": dry_run,
-        "source": plan.source,
         "source_bytes": source.nbytes,
-        "settings": plan.settings,
         "dropped": source.stale,
         "seconds": seconds,
         "exports": assess_all(Contents.planned(plan)) if isinstance(plan, CheckpointPlan) else {},
-        "format": "gguf" if settings.gguf_type else "woq",
+        "format": plan.format,
     }
     if settings.is_sized:
-        sized: Any = plan
-        details |= {"target_bytes": target_of(sized, settings), "reachable_bytes": list(reachable(sized, settings))}
+        details |= {"target_bytes": plan.target_bytes, "reachable_bytes": list(reachable(plan, settings))}
     return QuantizeResult(path, plan.file_bytes, source.nbytes, details["bits_per_weight"], seconds, details)
 
 
 def make_checkpoint(
     source: "SourceModel",
-    plan: Any,
+    plan: Plan,
     settings: QuantizeSettings,
     output: Path,
     runtime: Runtime,
     force: bool,
     effort: Effort | None = None,
-) -> "AnyPlan":
+) -> Plan:
     """Returns the plan as it was carried out. Without an `effort`, the free memory decides it."""
     from woqtool.pipeline.write import write_file
 

@@ -36,7 +36,7 @@ MARKER = "WOQMARKER"
 TOPIC_TOKENS = 16
 TOPICS_IN_A_ROW = 3  # then one document has none, and may be in any of the model's languages
 
-Shape = tuple[int, int]  # so many windows, of so many tokens
+Shape = tuple[int, int]  # the number of windows, and the tokens in each
 
 
 def sample_text(
@@ -48,7 +48,7 @@ def sample_text(
     cache: Cache,
     bits: int | None = None,
 ) -> NDArray[np.int64]:
-    """A copy of the model at `bits` writes it, by default the widest that fits. Each finished batch is cached."""
+    """Returns text that a copy of the model at `bits` writes, by default the widest that fits. Batches are cached."""
     bits = bits or widest_copy(source, settings)
     files = small_file_digests(source.assets.files)
     key = ["self", fingerprint, files, shape, settings.seed, settings.skip, bits, runtime.isa, runtime.threads]
@@ -86,8 +86,8 @@ def _plan_copy(source: SourceModel, settings: QuantizeSettings, bits: int) -> Ch
 
 
 def _openings(assets: Assets, length: int, count: int) -> list[list[int]]:
-    """One for each window: a document's start, and for a chat model every other time a user's turn, so that it writes
-    both sides of a conversation."""
+    """Returns a prompt for each window, which is the start of a document. For a chat model every other prompt opens a
+    user's turn, so that the model writes both sides of a conversation."""
     config, tokenizer = assets.text_config, assets.tokenizer if assets.has_tokenizer else None
     marks = [getattr(owner, name, None) for owner in (tokenizer, config) for name in ("bos_token_id", "eos_token_id")]
     mark = next((mark for mark in marks if isinstance(mark, int) and 0 <= mark < config.vocab_size), 0)
@@ -99,7 +99,7 @@ def _openings(assets: Assets, length: int, count: int) -> list[list[int]]:
 
 
 def _with_topics(start: list[int], tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
-    """Most go on with the first words of a bundled text. That lowers the KL on code by a fifth."""
+    """Yields prompts, most of which end in the first words of a bundled text. That cuts the KL on code by a fifth."""
     texts = cycle(document for document in bundled_documents() if isinstance(document, str))
     most = min(TOPIC_TOKENS, (length - len(start)) // 8)
     while True:
@@ -122,7 +122,7 @@ def _user_turn(tokenizer: Tokenizer, length: int) -> list[int] | None:
 
 
 def _batch_size(assets: Assets, length: int) -> int:
-    """From the model alone, since the text depends on it and must not depend on the free memory."""
+    """The batch size follows from the model alone, since it changes the text, which free memory must not."""
     return max(1, min(MOST_BATCH, KV_CACHE_BYTES // (2 * length * assets.kv_values)))
 
 
@@ -133,8 +133,8 @@ def _sample(
     seed: int,
     cached: Callable[[int, Callable[[], list[list[int]]]], list[list[int]]],
 ) -> list[list[int]]:
-    """From the model's own distribution, whatever its generation config says. It goes on past EOS, as its training
-    text did."""
+    """Samples from the model's own distribution, whatever its generation config says. A window goes on past EOS, as
+    the training text did."""
     samples, length = shape
     windows: list[list[int]] = [[] for _ in range(samples)]
     openings = _openings(assets, length, samples)

@@ -1,4 +1,4 @@
-"""The options of `woq quantize` that decide a checkpoint's bytes."""
+"""The options of `woq quantize` that decide a file's bytes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,8 +25,8 @@ from woqtool.base.option import (
 from woqtool.calibration.text import is_file_name
 from woqtool.methods.table import METHODS
 from woqtool.pipeline.presets import PRESETS
-from woqtool.quant.block_types import TYPES
 from woqtool.quant.floats import FLOAT_TYPES
+from woqtool.quant.gguf.table import TYPES
 from woqtool.quant.scheme import (
     BITS,
     GROUP_UNIT,
@@ -39,7 +39,7 @@ from woqtool.storage.gguf.mixes import MIXES
 
 SELF = "self"
 MAX_CALIBRATION_TOKENS = 2**24
-CALIBRATION = "Calibration"  # the options that only calibration reads. A plainly rounded checkpoint records none
+CALIBRATION = "Calibration"  # Only calibration reads this panel's options, so a plainly rounded file records none.
 HEAD_GROUP_SIZE = 32
 MAX_GROUP_SIZE = 2**20
 
@@ -57,7 +57,7 @@ GROUP_SIZES = Values(
 )
 GGUF_TYPES = ("auto", *TYPES, *MIXES)
 GGUF_TYPE = replace(one_of(GGUF_TYPES), metavar="auto|TYPE|MIX", parse=_read_gguf_type)
-GRID_OPTIONS = ("bits", "scheme", "group_size", "scale_dtype", "sym_range")  # of woq's own format
+GRID_OPTIONS = ("bits", "scheme", "group_size", "scale_dtype", "sym_range")  # These apply to woq's own format.
 grid_option = partial(option, has_presets=True)
 text_option = partial(option, panel=CALIBRATION)
 
@@ -98,7 +98,7 @@ class QuantizeSettings:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "QuantizeSettings":
-        """From the options that were given, by their keys or their fields. `for` has defaults of its own."""
+        """Makes settings from the options that were given, by key or by field name. `for` brings its own defaults."""
         chosen = {name.replace("for_", "for"): value for name, value in given.items() if value is not None}
         if (preset := chosen.pop("for", None)) is not None:
             require("--for", preset, one_of(PRESETS))
@@ -141,7 +141,7 @@ class QuantizeSettings:
 
     @property
     def is_sized(self) -> bool:
-        """Whether each layer's form is chosen to fill a size of the whole file."""
+        """Whether each layer's grid is chosen to fill a size of the whole file."""
         return self.target_size is not None or self.gguf_type in MIXES
 
     @property
@@ -155,7 +155,7 @@ class QuantizeSettings:
 
     @property
     def reads_calibration(self) -> bool:
-        """Whether its text is the one that `calibration` names."""
+        """Whether the run reads the text that `calibration` names."""
         return self.needs_text and not METHODS[self.method].is_quick
 
     @property
@@ -171,26 +171,27 @@ class QuantizeSettings:
         return [key for key, one in options_of(self).items() if one.panel == CALIBRATION]
 
     def unused(self) -> list[str]:
-        """The options that were set, and that this method doesn't read."""
+        """Returns the options that were set, and that this method doesn't read."""
         return [name for name in self.unread() if self._is_set(name)]
 
-    def scheme_for(self, role: str, k: int) -> Scheme | None:
-        """None where the weight stays as floats."""
+    def method_for(self, role: str) -> str:
+        return self.method if role == "linear" or self.solves_ends else "rtn"
+
+    def scheme_for(self, role: str, k: int) -> Scheme:
         symmetric = self.scheme == "sym"
         if role == "linear":
-            return Scheme(self.bits, resolve_group_size(self.group_size, k), symmetric, self.scale_dtype)
-        if self.head_bits == "none":
-            return None
+            group_size = resolve_group_size(self.group_size, k)
+            return Scheme(self.bits, group_size, symmetric, self.scale_dtype, self.sym_range)
         bits = 8 if self.head_bits == "auto" else int(self.head_bits)
         # GGUF holds symmetric int8 in groups of 32 exactly.
-        return Scheme(bits, HEAD_GROUP_SIZE, symmetric or bits == 8, self.scale_dtype)
+        return Scheme(bits, HEAD_GROUP_SIZE, symmetric or bits == 8, self.scale_dtype, self.sym_range)
 
     def options(self) -> dict[str, Any]:
-        """By key."""
+        """Returns every option's value under its key in a recipe."""
         return {key: getattr(self, one.field) for key, one in options_of(self).items()} | {"skip": list(self.skip)}
 
     def metadata(self) -> dict[str, Any]:
-        """For the checkpoint, which holds no local path."""
+        """Returns the settings that the file records. They include no local path."""
         unset = [key for key in ("for", "gguf_type", "target_size", "self_samples") if not self._is_set(key)]
         left_out = [*self.unread(), *unset, *(GRID_OPTIONS if self.gguf_type else ())]
         recorded = {key: value for key, value in self.options().items() if key not in left_out}
@@ -206,7 +207,7 @@ class QuantizeSettings:
 
 
 def displaced_by(gguf_type: str | None, target_size: int | None) -> tuple[str, ...]:
-    """The options whose work those two do."""
+    """Returns the options that conflict with a GGUF type or a size, which decide the same things."""
     if gguf_type is None and target_size is None:
         return ()
     return ("for", "target_bits", *(GRID_OPTIONS if gguf_type else ["bits"]))

@@ -1,1 +1,1 @@
-"""Schemes, quantized weights, rounding and packing."""
+"""Grids, the weights that lie on them, and their rounding and packing."""

@@ -19,7 +19,7 @@ def to_float32(array: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def from_float32(array: NDArray[np.float32], name: str) -> NDArray[Any]:
-    """Finite values, rounded to the nearest with ties to even."""
+    """Rounds finite values to the nearest of the named type, with ties to even."""
     array = np.ascontiguousarray(array)
     if name != "bf16":
         return array.astype(FLOAT_TYPES[name])
@@ -28,5 +28,5 @@ def from_float32(array: NDArray[np.float32], name: str) -> NDArray[Any]:
 
 
 def contiguous(array: NDArray[Any]) -> NDArray[Any]:
-    """NumPy copies integers much faster than records."""
+    """Returns the array in C order. It is copied as integers, which NumPy does much faster than records."""
     return np.ascontiguousarray(array.view(f"u{array.itemsize}")).view(array.dtype)

@@ -1,6 +1,6 @@
 """The checkpoint's bit stream, in NumPy: code k of a row starts at bit k * bits, least significant bit first.
 
-Rounding packs in native code. This serves zero points, and whatever must not trust that code.
+Plain rounding packs its codes in native code. This module serves zero points, and checks that must not trust that code.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ def packed_words(count: int, bits: int) -> int:
 
 
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.int32]:
-    """[rows, count] codes to [rows, packed_words(count, bits)]."""
+    """Packs [rows, count] codes into [rows, packed_words(count, bits)] words."""
     rows, count = codes.shape
     eights = np.pad(codes, ((0, 0), (0, -count % 32))).reshape(rows, -1, 8)
     words = np.zeros(eights.shape[:2], np.uint64)  # eight codes fill exactly `bits` bytes
@@ -23,7 +23,7 @@ def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.int32]:
 
 
 def unpack(packed: NDArray[np.int32], bits: int, count: int) -> NDArray[np.uint8]:
-    """The inverse of `pack`."""
+    """Undoes `pack`."""
     stream = np.ascontiguousarray(packed).view(np.uint8)
     stream = np.pad(stream, ((0, 0), (0, -stream.shape[1] % bits))).reshape(len(packed), -1, bits)
     codes = np.empty((*stream.shape[:2], 8), np.uint8)

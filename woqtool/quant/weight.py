@@ -1,22 +1,25 @@
-"""The one type that every method produces, and that files and kernels consume."""
+"""A weight on one of woq's own grids, which is what a checkpoint stores and the kernels multiply by."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.quant.floats import from_float32, to_float32
+from woqtool.quant.grid import Arrays, Rows, Weight, join_rows
 from woqtool.quant.packing import pack, unpack
-from woqtool.quant.scheme import Scheme
+
+if TYPE_CHECKING:
+    from woqtool.quant.scheme import Scheme
 
 
 @dataclass(frozen=True, eq=False)
-class QuantizedWeight:
-    """An [n, k] weight (outputs, inputs) whose values are (code - zero) * scale."""
+class QuantizedWeight(Weight):
+    """Its values are (code - zero) * scale."""
 
-    grid: Scheme
+    grid: "Scheme"
     k: int
     packed: NDArray[np.int32]  # [n, words]
     scales: NDArray[Any]  # [n, groups], in the scheme's scale type
@@ -28,9 +31,12 @@ class QuantizedWeight:
     def n(self) -> int:
         return len(self.packed)
 
-    def rows(self, which: slice | NDArray[np.intp]) -> "QuantizedWeight":
+    def rows(self, which: Rows) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros[which]
         return replace(self, packed=self.packed[which], scales=self.scales[which], zeros=zeros)
+
+    def arrays(self) -> Arrays:
+        return {"packed": self.packed, "scales": self.scales.view(np.uint8), "zeros": self.zero_points()}
 
     def codes(self) -> NDArray[np.uint8]:
         return unpack(self.packed, self.grid.bits, self.k)
@@ -41,30 +47,28 @@ class QuantizedWeight:
         return self.zeros
 
     def per_input(self, per_group: NDArray[Any]) -> NDArray[np.float32]:
-        """[n, groups] to [n, k]."""
+        """Repeats each of [n, groups] values for the inputs of its group, which gives [n, k]."""
         repeats = min(self.grid.group_size, self.k)
         return np.repeat(to_float32(per_group), repeats, axis=1)[:, : self.k]
 
     def dequantize(self) -> NDArray[np.float32]:
-        """In the inputs' order."""
+        """Returns the values with their columns in the order of the layer's inputs."""
         values = (self.codes() - self.per_input(self.zero_points())) * self.per_input(self.scales)
         return values if self.order is None else values[:, np.argsort(self.order)]
 
 
 def from_codes(
-    scheme: Scheme, codes: NDArray[np.uint8], scales: NDArray[np.float32], zeros: NDArray[np.uint8]
+    scheme: "Scheme", codes: NDArray[np.uint8], scales: NDArray[np.float32], zeros: NDArray[np.uint8]
 ) -> QuantizedWeight:
-    """The scales are rounded to the scheme's type. For sym, `zeros` is not read."""
+    """Packs the codes, and rounds the scales to the scheme's type. A symmetric scheme ignores `zeros`."""
     stored = from_float32(scales, scheme.scale_dtype)
     points = None if scheme.symmetric else np.ascontiguousarray(zeros)
     return QuantizedWeight(scheme, codes.shape[1], pack(codes, scheme.bits), stored, points)
 
 
 def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    """The rows of several weights that have one scheme, one k and one order."""
+    """Joins the rows of several weights that have the same scheme, k and order."""
     first = weights[0]
     if len(weights) == 1:
         return first
-    zeros = None if first.zeros is None else np.concatenate([weight.zero_points() for weight in weights])
-    scales = np.concatenate([weight.scales.view(np.uint8) for weight in weights]).view(first.scales.dtype)
-    return replace(first, packed=np.concatenate([weight.packed for weight in weights]), scales=scales, zeros=zeros)
+    return replace(cast(QuantizedWeight, join_rows(weights, first.k)), order=first.order)

@@ -67,7 +67,7 @@ class Extent:
         return (last + 1) * self.spec.dtype.itemsize
 
     def read(self, file: IO[bytes], rows: slice | None = None) -> NDArray[Any]:
-        """A copy in memory, of all the tensor or of consecutive rows."""
+        """Returns a copy in memory of the whole tensor, or of consecutive rows."""
         dtype, shape, offset = self.spec.dtype, self.spec.shape, self.offset
         if self.strides is not None:
             flat = _read_bytes(file, offset, self.nbytes).view(dtype)
@@ -81,7 +81,7 @@ class Extent:
 
 
 def _read_bytes(file: IO[bytes], offset: int, count: int) -> NDArray[np.uint8]:
-    """Zeros past the end of a file that has shrunk, which the caller's check then tells."""
+    """Gives zeros past the end of a file that has shrunk. The caller's check for changes then reports that."""
     data = np.empty(count, np.uint8)
     file.seek(offset)
     data[file.readinto(data.data) :] = 0  # type: ignore[attr-defined]
@@ -89,9 +89,14 @@ def _read_bytes(file: IO[bytes], offset: int, count: int) -> NDArray[np.uint8]:
 
 
 def row_runs(spec: TensorSpec) -> list[slice]:
+    """Cuts a tensor into runs of a few million elements. Each run but the last has a multiple of 32 rows."""
     rows = spec.shape[0]
     run = max(1, CHUNK_ELEMENTS * rows // max(1, spec.size) // 32) * 32
     return [slice(start, min(start + run, rows)) for start in range(0, rows, run)]
+
+
+def matrix_runs(n: int, k: int) -> list[slice]:
+    return row_runs(TensorSpec(np.dtype(np.float32), (n, k)))
 
 
 def is_count(value: object) -> bool:
@@ -108,7 +113,7 @@ def require_within(extents: Mapping[str, Extent], file_bytes: int, label: str) -
 
 
 def read_start(file: IO[bytes], label: str) -> tuple[bytes, int]:
-    """A weight file's first bytes, and its size. Refuses what is often mistaken for one."""
+    """Returns a weight file's first bytes and its size. Refuses the files that are often mistaken for one."""
     size = file.seek(0, 2)
     file.seek(0)
     start = file.read(9)
@@ -121,7 +126,7 @@ def read_start(file: IO[bytes], label: str) -> tuple[bytes, int]:
 
 
 def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Extent], dict[str, Any]]:
-    """The tensors and the metadata. Every tensor is known to lie inside the file."""
+    """Returns the tensors and the metadata, having checked that every tensor lies inside the file."""
     start, file_bytes = read_start(file, label)
     length = int.from_bytes(start[:8], "little")
     if start[8:] != b"{":
@@ -165,7 +170,7 @@ def _parse_entry(name: str, entry: object, data_start: int, label: str) -> Exten
 
 
 def lay_out(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
-    """Offsets from the start of the data. The widest types come first, so that every tensor is aligned."""
+    """Returns offsets from the start of the data. The widest types come first, so that every tensor is aligned."""
     offsets, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
         offsets[name] = end

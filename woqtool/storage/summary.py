@@ -1,64 +1,56 @@
-"""What a checkpoint holds, or would hold: the facts that `inspect` and `quantize` report."""
+"""What a model file holds or will hold, and the summary of it that `inspect` and `quantize` report."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
-from woqtool.storage.checkpoint import format as fmt
+from woqtool.quant.layer import Layer as Layer
+from woqtool.quant.layer import bits_per_weight as bits_per_weight
 from woqtool.storage.safetensors import DTYPE_NAMES, TensorSpec
 
 
-class Layer(Protocol):
-    """A checkpoint's, or a GGUF's."""
+class Inventory:
+    """The part that a plan and a finished file have in common. It needs no weight to be read."""
+
+    format: ClassVar[str]  # the format's name in JSON output
+    layers: Mapping[str, Layer]  # in the model's order
+    floats: Mapping[str, TensorSpec]  # the tensors that are not quantized
+    ignored: Sequence[str]  # the names among `floats` that are no part of the model
+    source: Mapping[str, Any]  # the record of the float model
+    settings: Mapping[str, Any]  # the options that woq made the file with
 
     @property
-    def name(self) -> str: ...
+    def file_bytes(self) -> int:
+        raise NotImplementedError
+
     @property
-    def n(self) -> int: ...
-    @property
-    def k(self) -> int: ...
-    @property
-    def role(self) -> str: ...
-    @property
-    def nbytes(self) -> int: ...
-    def metadata(self) -> dict[str, Any]: ...
+    def used_floats(self) -> dict[str, TensorSpec]:
+        return {name: spec for name, spec in self.floats.items() if name not in self.ignored}
+
+    def summary(self, file_bytes: int | None = None) -> dict[str, Any]:
+        """`file_bytes` is the size to report, if the same tensors are stored in some other way."""
+        layers, floats, file_bytes = self.layers.values(), self.used_floats, file_bytes or self.file_bytes
+        sizes = {
+            "linears": sum(layer.nbytes for layer in layers if layer.role == "linear"),
+            "head_and_embedding": sum(layer.nbytes for layer in layers if layer.role != "linear"),
+            "floats": sum(spec.nbytes for spec in self.floats.values()),
+        }
+        return {
+            "source": self.source,
+            "settings": self.settings,
+            "bits_per_weight": bits_per_weight(layers),
+            "file_bytes": file_bytes,
+            "parameters": sum(layer.n * layer.k for layer in layers) + sum(spec.size for spec in floats.values()),
+            "bytes": sizes | {"header_and_files": file_bytes - sum(sizes.values())},
+            "layers": {layer.name: layer.describe() | _sizes(layer) for layer in layers},
+            "float_matrices": {
+                name: {"dtype": DTYPE_NAMES[spec.dtype], "shape": list(spec.shape), "bytes": spec.nbytes}
+                for name, spec in floats.items()
+                if len(spec.shape) >= 2
+            },
+            "ignored": sorted(self.ignored),
+        }
 
 
-def bits_per_weight(layers: Iterable[Layer]) -> float | None:
-    """Over the block linears: codes, scales and zero points. None if there are none."""
-    linears = [layer for layer in layers if layer.role == "linear"]
-    weights = sum(layer.n * layer.k for layer in linears)
-    return 8 * sum(layer.nbytes for layer in linears) / weights if weights else None
-
-
-def summarize(
-    layers: Collection[Layer], floats: Mapping[str, TensorSpec], ignored: Collection[str], file_bytes: int
-) -> dict[str, Any]:
-    sizes = {
-        "linears": sum(layer.nbytes for layer in layers if layer.role == "linear"),
-        "head_and_embedding": sum(layer.nbytes for layer in layers if layer.role != "linear"),
-        "floats": sum(spec.nbytes for spec in floats.values()),
-    }
-    float_weights = sum(spec.size for name, spec in floats.items() if name not in ignored)
-    return {
-        "bits_per_weight": bits_per_weight(layers),
-        "file_bytes": file_bytes,
-        "parameters": sum(layer.n * layer.k for layer in layers) + float_weights,
-        "bytes": sizes | {"header_and_files": file_bytes - sum(sizes.values())},
-        "layers": {
-            layer.name: layer.metadata()
-            | ({"scale_dtype": layer.grid.scale_dtype} if isinstance(layer, fmt.PackedLayer) else {})
-            | {
-                "role": layer.role,
-                "shape": [layer.n, layer.k],
-                "bytes": layer.nbytes,
-                "bits_per_weight": 8 * layer.nbytes / (layer.n * layer.k),
-            }
-            for layer in layers
-        },
-        "float_matrices": {
-            name: {"dtype": DTYPE_NAMES[spec.dtype], "shape": list(spec.shape), "bytes": spec.nbytes}
-            for name, spec in floats.items()
-            if len(spec.shape) >= 2 and name not in ignored
-        },
-        "ignored": sorted(ignored),
-    }
+def _sizes(layer: Layer) -> dict[str, Any]:
+    bits = 8 * layer.nbytes / (layer.n * layer.k)
+    return {"role": layer.role, "shape": [layer.n, layer.k], "bytes": layer.nbytes, "bits_per_weight": bits}

@@ -1,94 +1,77 @@
-"""woq's own file, on woq's kernels."""
+"""woq's own checkpoint, which runs on woq's kernels."""
 
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from woqtool.audit.finding import Audit, Diagnosis
-from woqtool.base.cache import Cache
-from woqtool.base.errors import InputError
+from woqtool.base.errors import InputError, VerificationError
+from woqtool.base.progress import notice
 from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.engines.fit import verify_fit
 from woqtool.engines.interface import Engine
+from woqtool.formats.contents import Contents
+from woqtool.formats.table import assess_all
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.format import RESOLVED_TOKENIZER
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.storage.summary import bits_per_weight
+from woqtool.targets.file import FileTarget
 from woqtool.targets.float_model import FloatTarget
-from woqtool.targets.interface import CHECKPOINT_ENGINES, Shipment, Target
-from woqtool.targets.quantized import Facts, Quantized
+from woqtool.targets.interface import CHECKPOINT_ENGINES
 from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
+    from woqtool.audit.auditor import Auditor
     from woqtool.sources.source import SourceModel
 
 
-class CheckpointTarget(Quantized):
+class CheckpointTarget(FileTarget):
     engines = CHECKPOINT_ENGINES
 
     def __init__(self, path: Path) -> None:
-        self.checkpoint = Checkpoint(path)
-        self.path, self.label = path, str(path)
+        self._file, self.label = Checkpoint(path), str(path)
+
+    @classmethod
+    def at(cls, path: Path, is_watched: bool = True) -> Self:
+        return cls(path)
 
     @property
-    def origin(self) -> Mapping[str, Any]:
-        return self.checkpoint.source
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.checkpoint.settings
-
-    def identity(self, cache: Cache) -> str:
-        return self.checkpoint.identity
-
-    def facts(self, cache: Cache) -> Facts:
-        checkpoint = self.checkpoint
-        unrecorded = sum(x.method != "rtn" and x.name not in checkpoint.solved for x in checkpoint.judged_layers)
-        return Facts(checkpoint.digest, checkpoint.file_bytes, bits_per_weight(checkpoint.layers.values()), unrecorded)
-
-    def verify(self) -> None:
-        self.checkpoint.verify()
+    def file(self) -> Checkpoint:
+        return self._file
 
     def load(self, options: RuntimeOptions) -> Engine:
-        return load_checkpoint_engine(self.checkpoint, options)
+        return load_checkpoint_engine(self.file, options)
 
     def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
-        if RESOLVED_TOKENIZER in self.checkpoint.extents:
-            return self.checkpoint.tokenizer()
+        if RESOLVED_TOKENIZER in self.file.extents:
+            return self.file.tokenizer()
         from woqtool.sources.assets import Assets
 
-        return Assets(self.checkpoint.files(), self.label).tokenizer
+        return Assets(self.file.files(), self.label).tokenizer
 
     def source(self, model: str | Path | None = None, adapter: str | Path | None = None) -> FloatTarget:
-        """Of an imported checkpoint's source, only the shapes are known."""
+        """An imported checkpoint has no fingerprint of its source, so the shapes are compared too."""
         source = super().source(model, adapter)
-        for name, layer in self.checkpoint.layers.items():
+        for name, layer in self.file.layers.items():
             site = source.model.structure.sites.get(name)
             if site is None or (site.n, site.k) != (layer.n, layer.k):
                 raise InputError(f"{source.label} has no {name} like that of {self.label}. Give the right --source.")
         return source
 
-    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
-        from woqtool.audit.checkpoint.audit import audit
+    def inspect(self, verify: bool) -> dict[str, Any]:
+        details = super().inspect(verify)
+        if details.get("damaged"):
+            return details
+        if verify:
+            try:
+                verify_fit(self.file)
+            except InputError as error:
+                raise VerificationError(str(error)) from None
+        try:
+            details["exports"] = assess_all(Contents.of(self.file))
+        except InputError as error:  # The rest of the summary still helps.
+            notice(f"Exports can't be assessed: {error}")
+        return details
 
-        return Audit(audit(self.checkpoint, source, options))
+    def _auditor(self, source: "SourceModel", options: RuntimeOptions) -> "Auditor":
+        from woqtool.audit.checkpoint.audit import CheckpointAuditor
 
-    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
-        from woqtool.audit.diagnose import diagnose
-
-        return diagnose(self.checkpoint, source, options)
-
-    def error_profile(self, source: "SourceModel") -> dict[str, float]:
-        from woqtool.audit.diagnose import error_profile
-
-        return error_profile(self.checkpoint, source)
-
-    def shipment(self) -> Shipment:
-        return {self.path.name: self.path}, partial(_reopen, self.path.name)
-
-    def require_unchanged(self) -> None:
-        self.checkpoint.require_unchanged()
-
-
-def _reopen(name: str, folder: Path) -> Target:
-    return CheckpointTarget(folder / name)
+        return CheckpointAuditor(self.file, source, options)

@@ -35,7 +35,7 @@ class FloatTarget(Target):
         return SourceModel(self.files)
 
     def fingerprint(self, cache: Cache) -> str:
-        """While its files stay as they are, this needs neither them nor torch."""
+        """The fingerprint is cached, so while the files are unchanged this reads no weight and needs no torch."""
         if self._fingerprint is None:
             key = ["fingerprint", self.files.state, small_file_digests(self.files.small_files)]
             self._fingerprint = cache.value(key, lambda: self.model.fingerprint())

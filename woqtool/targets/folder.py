@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
@@ -61,7 +61,7 @@ class FolderTarget(Quantized):
         from woqtool.formats.foreign import ForeignModel
         from woqtool.formats.importing import plan_import, write_import
 
-        if self._imported is None or not self._imported.path.exists():
+        if self._imported is None or not self._imported.file.path.exists():
             with Cache().entry(["imported", self._digest], ".safetensors") as path:
                 try:
                     CheckpointTarget(path).verify()
@@ -73,7 +73,7 @@ class FolderTarget(Quantized):
         return self._imported
 
     def identity(self, cache: Cache) -> object:
-        with suppress(Lacking):  # then they have no hand in a score
+        with suppress(Lacking):  # Loaders that are not installed have no part in a score.
             return [self._digest, require_loaders(str(self._declared["quant_method"]))]
         return [self._digest]
 
@@ -81,6 +81,16 @@ class FolderTarget(Quantized):
         if not is_importable(self._declared):
             return Facts(self._digest, self.file_bytes, None, 0)
         return replace(self.imported().facts(cache), digest=self._digest, file_bytes=self.file_bytes)
+
+    def inspect(self, verify: bool) -> dict[str, Any]:
+        """This reads every packed weight, since only a weight's values show whether it is symmetric."""
+        from woqtool.formats.foreign import ForeignModel
+        from woqtool.formats.importing import plan_import
+
+        foreign = ForeignModel(self.files, None)
+        details = plan_import(foreign).summary(self.file_bytes) | {"format": foreign.format, "settings": {}}
+        details |= {"has_checksums": False, "files": self.files.all_files(), "exports": {}}
+        return details | ({"damaged": []} if verify else {})
 
     def require_engine(self, options: RuntimeOptions) -> None:
         if self.engines.choose(options, self.label).engine == "transformers":
@@ -131,7 +141,7 @@ class FolderTarget(Quantized):
         if options.engine in self.engines.on_kernels or not all(finding.id for finding in result.findings):
             return result
         engine, exact = self._stock(options), self._on_kernels(options).resolve()
-        findings = result.findings + transformers_findings(engine, self.imported().checkpoint, source, exact)
+        findings = result.findings + transformers_findings(engine, self.imported().file, source, exact)
         if isinstance(result, Diagnosis):
             return replace(result, findings=findings, runtime=engine.runtime)
         return replace(result, findings=findings)

@@ -1,13 +1,10 @@
-"""A GGUF, on llama.cpp or decoded."""
+"""A GGUF, which runs on llama.cpp, or on torch with its decoded weights."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from woqtool.audit.finding import Audit, Diagnosis
-from woqtool.base.cache import Cache
 from woqtool.base.errors import InputError, Unsupported
 from woqtool.engines.choice import require_context
 from woqtool.engines.interface import Engine
@@ -16,27 +13,27 @@ from woqtool.runtime.options import RuntimeOptions
 from woqtool.runtime.versions import require_llama_cpp
 from woqtool.storage.gguf.locate import open_file
 from woqtool.storage.gguf.reader import GgufFile
-from woqtool.storage.gguf.summary import packed_layers
 from woqtool.storage.gguf.vocabulary import Vocabulary
-from woqtool.storage.summary import bits_per_weight
-from woqtool.targets.interface import GGUF_ENGINES, Shipment, Target
-from woqtool.targets.quantized import Facts, Quantized
+from woqtool.targets.file import FileTarget
+from woqtool.targets.float_model import FloatTarget
+from woqtool.targets.interface import GGUF_ENGINES
 from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
+    from woqtool.audit.auditor import Auditor
     from woqtool.sources.source import SourceModel
 
 
-class GgufTarget(Quantized):
+class GgufTarget(FileTarget):
     engines = GGUF_ENGINES
     setting_noun = "key"
 
     def __init__(self, label: str, file: GgufFile | Callable[[], GgufFile]) -> None:
-        """One on the Hub is opened only when it is needed."""
+        """A file on the Hub is given as a function, and is opened only when it is needed."""
         self.label, self._file = label, file
 
     @classmethod
-    def at(cls, path: Path, is_watched: bool = True) -> "GgufTarget":
+    def at(cls, path: Path, is_watched: bool = True) -> Self:
         return cls(str(path), open_file(path, is_watched))
 
     @cached_property
@@ -44,29 +41,15 @@ class GgufTarget(Quantized):
         return self._file() if callable(self._file) else self._file
 
     @property
-    def origin(self) -> Mapping[str, Any]:
-        return self.file.record.get("source") or super().origin
-
-    @property
     def settings(self) -> Mapping[str, Any]:
-        return {} if callable(self._file) else self.file.record.get("settings", {})
-
-    def identity(self, cache: Cache) -> str:
-        return self.file.digest
-
-    def facts(self, cache: Cache) -> Facts:
-        file, layers = self.file, packed_layers(self.file)
-        return Facts(file.digest, file.file_bytes, bits_per_weight(layers), 0 if file.record else len(layers))
+        return {} if callable(self._file) else self.file.settings
 
     def require_engine(self, options: RuntimeOptions) -> None:
         if self.engines.choose(options, self.label).engine == "llama.cpp":
             require_llama_cpp()
 
     def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:
-        self.file.require_unchanged()  # which opens it
-
-    def verify(self) -> None:
-        self.file.verify()
+        self.file.require_unchanged()  # This opens the file.
 
     def load(self, options: RuntimeOptions) -> Engine:
         self.verify()
@@ -83,36 +66,18 @@ class GgufTarget(Quantized):
         except Unsupported as feature:
             raise self._undecodable(feature) from None
 
-    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
-        from woqtool.audit.gguf.audit import audit_gguf
-
-        return audit_gguf(self.file, source, options)
-
-    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
-        from woqtool.audit.gguf.audit import audit_gguf
-        from woqtool.audit.ranking import Ranking
-
-        audit = audit_gguf(self.file, source, options, ranking := Ranking(source))
-        if audit.findings:  # llama.cpp may not even load it
-            runtime = {"engine": options.engine}
-            return Diagnosis(audit.findings, audit.gap, ranking.layers(None, options), runtime, notices=audit.notices)
-        engine = self.load(options)
-        return Diagnosis([], audit.gap, ranking.layers(lambda: engine, options), engine.runtime, notices=audit.notices)
-
-    def error_profile(self, source: "SourceModel") -> dict[str, float]:
-        from woqtool.audit.gguf.weights import WeightAudit
-
-        with suppress(Unsupported):  # which the audit tells
-            return WeightAudit(self.file, source).profile()
-        return {}
-
-    def shipment(self) -> Shipment:
-        paths = {path.name: path for path in self.file.paths().values()}
-        return paths, partial(_reopen, next(iter(paths)))
+    def generation_config(self, float_model: FloatTarget | None) -> dict[str, Any]:
+        """The file's own keys count only when there is no float model, since other programs often leave some out."""
+        return float_model.model.assets.sampling_config() if float_model else self.file.sampling()
 
     def require_unchanged(self) -> None:
         if "file" in vars(self):
             self.file.require_unchanged()
+
+    def _auditor(self, source: "SourceModel", options: RuntimeOptions) -> "Auditor":
+        from woqtool.audit.gguf.audit import GgufAuditor
+
+        return GgufAuditor(self.file, source, options)
 
     def _decoded(self, threads: int) -> Engine:
         from woqtool.engines.torch.decoded_gguf import DecodedEngine
@@ -128,7 +93,3 @@ class GgufTarget(Quantized):
         return InputError(
             f"The torch engine can't run {self.label}: it doesn't know {feature}. Use --engine llama.cpp."
         )
-
-
-def _reopen(name: str, folder: Path) -> Target:
-    return GgufTarget.at(folder / name, is_watched=False)

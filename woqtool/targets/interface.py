@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from woqtool.base.cache import Cache
 from woqtool.base.errors import InputError
@@ -22,18 +22,18 @@ Shipment = tuple[Mapping[str, Path], Callable[[Path], "Target"]]
 
 @dataclass(frozen=True)
 class Engines:
-    """Those that can run one kind of target."""
+    """The engines that can run one kind of target."""
 
     kind: str
     default: str
-    on_kernels: tuple[str, ...]  # which woq's runtime options apply to
+    on_kernels: tuple[str, ...]  # the engines that woq's runtime options apply to
     others: tuple[str, ...]
 
     def __contains__(self, name: str) -> bool:
         return name in ("auto", *self.on_kernels, *self.others)
 
     def nearest(self, options: RuntimeOptions) -> RuntimeOptions:
-        """For a baseline, which takes those of the model's options that it can."""
+        """Returns the options for a baseline, which are those of the model's that can apply to it."""
         engine = options.engine if options.engine in self else "auto"
         if (self.default if engine == "auto" else engine) in self.on_kernels:
             return replace(options, engine=engine)
@@ -64,29 +64,33 @@ class Target(ABC):
 
     @abstractmethod
     def identity(self, cache: Cache) -> object:
-        """For the cache: all about it that decides a score."""
+        """Returns a cache key that covers everything about the target that decides a score."""
 
     @abstractmethod
     def load(self, options: RuntimeOptions) -> Engine: ...
 
     @abstractmethod
     def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
-        """Without loading any weights."""
+        """Returns the tokenizer, without loading any weights."""
 
     @abstractmethod
     def source(self, model: str | Path | None = None, adapter: str | Path | None = None) -> "FloatTarget":
-        """The float model that it is compared with: the one given, or else the one that it names."""
+        """Returns the float model to compare with: the one given, or else the one that the target names."""
 
     @abstractmethod
     def shipment(self) -> Shipment:
-        """Its files by name, and what opens it again on another machine from a folder of them."""
+        """Returns the target's files by name, and a function that opens a folder of them on another machine."""
 
     @abstractmethod
     def require_unchanged(self) -> None: ...
 
+    def generation_config(self, float_model: "FloatTarget | None") -> dict[str, Any] | None:
+        """Returns the sampling settings for a task that generates, unless the engine has a generation config itself."""
+        return None
+
     def require_engine(self, options: RuntimeOptions) -> None:
-        """That the one asked for can run it, and is installed."""
+        """Raises an error unless the engine that was asked for is installed and can run this target."""
         self.engines.choose(options, self.label)
 
     def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:  # noqa: B027
-        """If it is elsewhere. `needs` has each task with each of its kinds of request, and is slow to go through."""
+        """Raises an error if a remote target can't serve `needs`: each task with each kind of request, made lazily."""

@@ -1,5 +1,6 @@
-"""Tells what a user has named."""
+"""Works out which kind of target a user has named. This is where a file's format is recognized."""
 
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from woqtool.engines.remote.client import is_url
 from woqtool.locations.locate import GGUF_ON_HUB, find_files, with_adapter
 from woqtool.locations.model_files import CONFIG, ModelFiles, matching
 from woqtool.targets.checkpoint import CheckpointTarget
+from woqtool.targets.file import FileTarget
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.folder import FolderTarget
 from woqtool.targets.interface import Target
@@ -24,7 +26,8 @@ def open_target(
     served_name: str | None = None,
     beside: Iterable[object] = (),
 ) -> Target:
-    """`adapter` belongs to a float model: a quantized one has its own merged already. `source` finds a server's.
+    """`adapter` belongs to a float model: a quantized one has its own merged already. `source` finds a server's
+    float model.
 
     `beside` has the run's other models that a bare API key could be meant for.
     """
@@ -33,10 +36,10 @@ def open_target(
     if served_name is not None:
         raise InputError(f"--served-name is for a server's URL, and {model} is none. Leave it out.")
     path = Path(model).expanduser()
-    if _is_gguf(path) or (not path.exists() and GGUF_ON_HUB.fullmatch(str(model))):
-        return _open_gguf(path)
-    if path.is_file() or (path.suffix.lower() == ".safetensors" and not path.is_dir()):
-        return CheckpointTarget(path)
+    if not path.exists() and (named := GGUF_ON_HUB.fullmatch(str(model))):
+        return _open_gguf(named)
+    if path.is_file() or (path.suffix.lower() in (".safetensors", ".gguf") and not path.is_dir()):
+        return _file_target(path)
     files = find_files(model)
     if not files.has_weights and matching(files.names, ["*.gguf"]):
         return _open_gguf(files)
@@ -54,35 +57,38 @@ def open_quantized(
     path = Path(model).expanduser()
     is_hub_id = str(model).count("/") == 1 and not path.parent.exists()
     is_named = is_url(model) or path.is_dir() or is_hub_id or GGUF_ON_HUB.fullmatch(str(model))
-    is_other_kind = is_named or served_name or _is_gguf(path)
-    target = open_target(model, None, source, served_name, beside) if is_other_kind else None
+    target = open_target(model, None, source, served_name, beside) if is_named or served_name else _file_target(path)
     if isinstance(target, FloatTarget) and not path.is_dir():
         raise InputError(f"{model} is a float model. Make a checkpoint of it with `woq quantize {model}`.")
     return target if isinstance(target, Quantized) else CheckpointTarget(path)
 
 
 def open_stored(model: str) -> Quantized:
-    """For a command that looks at the weights."""
+    """Opens a target for a command that looks at its weights."""
     if is_url(model):
         raise InputError("A server's weights can't be looked at. Give its file, or score it with `woq eval`.")
     return open_quantized(model)
 
 
 def open_cached(path: Path) -> Quantized:
-    """A file that woq made. Raises InputError if it is absent or damaged."""
-    if path.suffix != ".gguf":
-        (checkpoint := CheckpointTarget(path)).verify()
-        return checkpoint
-    from woqtool.targets.gguf import GgufTarget
-
-    target = GgufTarget.at(path, is_watched=False)
-    if not target.file.record or target.file.changed_tensors():
-        raise DamagedFileError(f"{path} fails its checksums. Run again.")
+    """Opens a file that woq made. Raises InputError if it is absent or damaged."""
+    target = _file_target(path, is_watched=False)
+    if not target.settings:
+        raise DamagedFileError(f"{path} has lost its checksums. Run again.")
+    target.verify()
     return target
 
 
+def _file_target(path: Path, is_watched: bool = True) -> FileTarget:
+    if not _is_gguf(path):
+        return CheckpointTarget(path)
+    from woqtool.targets.gguf import GgufTarget  # The gguf package is slow to import.
+
+    return GgufTarget.at(path, is_watched)
+
+
 def _is_gguf(path: Path) -> bool:
-    """By its content, since Ollama's files have no ending."""
+    """A file is judged by its content, since Ollama's files have no extension."""
     if not path.is_file():
         return path.suffix.lower() == ".gguf" and not path.is_dir()
     with path.open("rb") as file:
@@ -90,15 +96,13 @@ def _is_gguf(path: Path) -> bool:
     return start.startswith(b"GGUF") or (path.suffix.lower() == ".gguf" and not start.endswith(b"{"))
 
 
-def _open_gguf(place: Path | ModelFiles) -> Target:
+def _open_gguf(place: re.Match[str] | ModelFiles) -> Target:
     from woqtool.storage.gguf.locate import open_on_hub, open_within
     from woqtool.targets.gguf import GgufTarget  # the gguf package is slow to import
 
     if isinstance(place, ModelFiles):
         return GgufTarget(place.label, open_within(place))
-    if not place.exists() and (named := GGUF_ON_HUB.fullmatch(place.as_posix())):
-        return GgufTarget(named[0], partial(open_on_hub, named[1], named[2]))
-    return GgufTarget.at(place)
+    return GgufTarget(place[0], partial(open_on_hub, place[1], place[2]))
 
 
 def _no_source() -> ModelFiles:

@@ -20,24 +20,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Facts:
-    digest: str  # of all that decides what it computes
+    digest: str  # a hash of all that decides what the model computes
     file_bytes: int | None
     bits_per_weight: float | None
     unrecorded: int  # layers in which the audit sees only large faults
 
 
 class Quantized(Target):
-    has_weights = True  # that woq can look at
-    setting_noun = "file"  # what holds a part of its config, tokenizer or template
+    has_weights = True  # whether woq can look at its weights
+    setting_noun = "file"  # the word for whatever holds a part of its config, tokenizer or template
 
     @property
     def origin(self) -> Mapping[str, Any]:
-        """What it records of its float model."""
+        """The target's record of its float model."""
         return {"imported": self.label}
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """Those that woq made it with."""
+        """The settings that woq made the target with."""
         return {}
 
     @abstractmethod
@@ -48,14 +48,18 @@ class Quantized(Target):
 
     @abstractmethod
     def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
-        """The audit, with a ranking of the healthy layers."""
+        """Returns the audit, with a ranking of the healthy layers."""
 
     @abstractmethod
     def error_profile(self, source: "SourceModel") -> dict[str, float]:
-        """Each layer's relative distance from its source, from a sample of rows: cheap enough for every report."""
+        """Returns each layer's relative error in a sample of rows, which is cheap enough for every report."""
+
+    def inspect(self, verify: bool) -> dict[str, Any]:
+        """Returns what `woq inspect` reports. With `verify`, that includes the names of the "damaged" tensors."""
+        raise NotImplementedError(f"{self.label} has no weights that woq can look at")
 
     def verify(self) -> None:
-        """Where its identity rests on recorded checksums, this holds it to them."""
+        """Checks the tensors against their recorded checksums, if the target's identity rests on those."""
 
     def source(self, model: str | Path | None = None, adapter: str | Path | None = None) -> FloatTarget:
         source = FloatTarget(locate_source(Path(self.label), self.origin, model, adapter))
@@ -63,7 +67,7 @@ class Quantized(Target):
         return source
 
     def require_source(self, label: str, fingerprint: Callable[[], str]) -> None:
-        """Only a file that woq quantized has one to compare."""
+        """Raises InputError if the float model's fingerprint isn't the one that woq recorded, if it recorded one."""
         if "imported" not in self.origin and fingerprint() != self.origin.get("fingerprint"):
             raise InputError(
                 f"{label} is not the model that {self.label} was made from: its fingerprint differs. "

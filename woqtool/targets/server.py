@@ -107,7 +107,7 @@ class ServerTarget(Quantized):
         return shipment_of(self._files, self._files.small_files, reopen)
 
     def require_unchanged(self) -> None:
-        """There is no telling."""
+        """A server gives no sign that its model has changed."""
 
 
 def _reopen(url: str, served_name: str | None, digest: str, run: str, files: ModelFiles) -> Target:

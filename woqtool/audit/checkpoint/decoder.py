@@ -4,57 +4,41 @@ transformers runs the same packed linears, and each of its steps is fed the nati
 So an error shows where it is made, and nowhere after.
 """
 
-import math
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from woqtool.audit.finding import Finding
+from woqtool.audit.tokens import decoded_count, token_error
 from woqtool.engines.choice import open_native
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.torch.loading import load_checkpoint
 from woqtool.families.specs import DecoderConfig
+from woqtool.quant.grid import Floats
 from woqtool.runtime.options import Runtime
 from woqtool.sources.assets import Assets
 from woqtool.storage.checkpoint.reader import Checkpoint
 
-Floats = NDArray[np.float32]
-
-TOKENS = 160  # more than one of attention's chunks of keys
-DECODED = 8  # the last few go one at a time, as in generation
-# Relative to a step's output. A 16-bit KV cache and the odd activation that rounds the other way stay under a
-# third of the larger.
+# This is relative to a step's output. A 16-bit KV cache and the odd activation that rounds the other way stay under a
+# third of the larger value.
 TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute is fp32
 CACHE_TOLERANCE = {"fp32": 0, "fp16": 3e-2, "int8": 0.1}  # only attention reads the cache
 ATTENTION = "attention, with its norms and RoPE,"
 
 
-def decoded_count(tokens: list[int]) -> int:
-    return min(DECODED, len(tokens) // 2)
-
-
-def worse_phase(errors: Floats, singles: int, average: Any = np.mean) -> float:
-    """Of each token's error: the average over the prompt or over the single tokens, whichever is worse."""
-    means = [float(average(part)) for part in np.split(errors, [max(len(errors) - singles, 0)]) if len(part)]
-    return math.inf if any(map(math.isnan, means)) else max(means)
-
-
-def decoder_faults(
+def decoder_findings(
     checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, tokens: list[int]
-) -> list[tuple[str, str]]:
-    """Modules and messages."""
+) -> list[Finding]:
     decoded = decoded_count(tokens)
     steps, hidden, logits = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens, decoded)
     model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
     errors: dict[tuple[str, str], float] = {}
 
     def compare(name: str, what: str, actual: Floats, expected: torch.Tensor, before: Floats | float = 0) -> None:
-        wanted = expected.numpy().reshape(actual.shape)
-        each_token = np.linalg.norm(actual - wanted, axis=1) / (np.linalg.norm(wanted - before, axis=1) + 1e-20)
-        errors[name, what] = worse_phase(each_token, decoded)
+        errors[name, what] = token_error(actual - before, expected.numpy().reshape(actual.shape) - before, decoded)
 
     def force(name: str, what: str | None, actual: Floats, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if what:
@@ -84,18 +68,16 @@ def decoder_faults(
         compare((config.head or config.embedding).name, "logits", logits, expected)
     tolerance = TOLERANCE[runtime.compute == "fp32"]
     in_attention = max(tolerance, CACHE_TOLERANCE[runtime.kv_cache])
+    message = "The native engine's {} came out {:.1%} from transformers', on its input. Try --engine torch."
     return [
-        (
-            name,
-            f"The native engine's {what} came out {error:.1%} from transformers', on its input. Try --engine torch.",
-        )
+        Finding(name, "kernel", message.format(what, error))
         for (name, what), error in errors.items()
         if not error <= (in_attention if what == ATTENTION else tolerance)
     ]
 
 
 def _trace(engine: NativeEngine, tokens: list[int], decoded: int) -> tuple[list[Floats], Floats, Floats]:
-    """What the decoder's trace sees, as [tokens, width] each, the head's input, and the last tokens' logits."""
+    """Returns the traced steps as [tokens, width] each, the head's input, and the last tokens' logits."""
     cache = engine.decoder.new_cache(len(tokens))
     cache.is_long = engine.is_long(len(tokens))
     calls = []

@@ -35,7 +35,7 @@ class FileAudit:
         self._files = checkpoint.files()
         self._is_imported = "imported" in checkpoint.source
         self._resolved = checkpoint.files(fmt.RESOLVED)
-        self.configs_agree = False  # the two embedded ones, so that one engine can be the other's oracle
+        self.configs_agree = False  # If the two embedded configs agree, one engine can be the other's oracle.
 
     def findings(self) -> list[Finding]:
         checks: list[tuple[str, str, Callable[[], Iterator[Finding]]]] = [
@@ -55,13 +55,13 @@ class FileAudit:
             try:
                 found |= {(finding.stage, finding.id): finding for finding in check()}
             except InputError as error:
-                if not any(finding.id is None for finding in found.values()):  # the rest follow from the first
+                if not any(finding.id is None for finding in found.values()):  # Later errors follow from the first.
                     found[stage, None] = Finding(name, stage, first_line(error) + ".", "unreadable")
         return list(found.values())
 
     @cached_property
     def _assets(self) -> Assets:
-        """As transformers reads the embedded files."""
+        """The embedded files, as transformers reads them."""
         return self._source if self._files == self._source.files else Assets(self._files, str(self._checkpoint.path))
 
     @cached_property
@@ -118,7 +118,7 @@ class FileAudit:
             yield Finding(GENERATION_CONFIG, "config", message, "stop_tokens", finding_id("config", found))
 
     def _tokenizer_files(self) -> Iterator[Finding]:
-        """Exports carry them all, also those that woq's engines don't read."""
+        """Compares every tokenizer file, since exports also carry those that woq's engines don't read."""
         names = {*matching(self._files, TOKENIZER_FILES)} - {*matching(self._files, TEMPLATE_FILES)}
         for name in () if self._is_imported else sorted(names & self._source.files.keys()):
             both = (self._source.files, self._files)
@@ -141,8 +141,8 @@ class FileAudit:
                 yield from report(PUBLISHED, "tokenizer", changes)
 
     def _rebuilt_tokenizer(self) -> Iterator[Finding]:
-        """woq reads past parts of an older file's resolved tokenizer, and other readers don't. Each part must be the
-        published one, or what this transformers rebuilds, if it is the one that wrote the file."""
+        """woq ignores some parts of an older file's resolved tokenizer, and other readers don't. If this version of
+        transformers wrote the file, each such part must be the published one or the one that transformers rebuilds."""
         if not self._checkpoint.has_rebuilt_tokenizer or self._is_imported or not self._has_same_transformers:
             return
         found = self._json(self._resolved, PUBLISHED)
@@ -190,7 +190,7 @@ def _parts(tokenizer: Any) -> dict[str, Any]:
 
 
 def folder_findings(folder: Assets, source: Assets) -> list[Finding]:
-    """For another program's model whose weights can't be imported."""
+    """Compares the small files of another program's model whose weights can't be imported."""
     changes = differences(source.resolved_config, folder.resolved_config, (INERT | JUDGED_IDLE) - {"model_type"})
     described = (_describe(assets.tokenizer, with_pipeline=False) for assets in (source, folder))
     return [

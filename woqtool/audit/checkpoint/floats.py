@@ -6,23 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.audit.checkpoint.weights import SAMPLE_ROWS
 from woqtool.audit.finding import Finding
-from woqtool.audit.weights import SAMPLE_ROWS, energy
-from woqtool.quant.floats import contiguous, to_float32
+from woqtool.quant.distance import energy
+from woqtool.quant.floats import to_float32
+from woqtool.sources.rows import module_rows
 from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.storage.safetensors import as_bytes
 
-# Of a tensor's size.
+# These two are relative to a tensor's norm.
 CAST_TOLERANCE = 0.02  # another quantizer may have narrowed it to bf16
 MERGE_TOLERANCE = 1e-5  # the last bits of an adapter's merge may depend on the CPU
 BLOCK = re.compile(r".*?\.\d+\.")
-UNDONE_WITHIN = 0.25  # of a channel's gain, which is measured on rounded weights
-UNDONE_SHARE = 0.8  # of the channels: a method may drop those that no input reaches
+UNDONE_WITHIN = 0.25  # A channel's gain may be off by this much, since it is measured on rounded weights.
+UNDONE_SHARE = 0.8  # This share of the channels must agree. A method may drop those that no input reaches.
 
 
 def float_findings(checkpoint: Checkpoint, source: SourceModel) -> tuple[list[Finding], bool]:
-    """Also returns whether the model's channels were rescaled, which excuses its other biases and float linears."""
+    """Returns the findings, and whether a method rescaled channels, which excuses changed biases and float linears."""
     changed = [name for name in checkpoint.floats if name in source.specs and _differs(checkpoint, source, name)]
     norms = [name for name in changed if name.endswith(".weight") and len(source.specs[name].shape) == 1]
     undone = [name for name in norms if checkpoint.is_foreign and _is_undone(checkpoint, source, name)]
@@ -46,7 +48,7 @@ def _differs(checkpoint: Checkpoint, source: SourceModel, name: str) -> bool:
 
 
 def _is_undone(checkpoint: Checkpoint, source: SourceModel, norm: str) -> bool:
-    """Whether the columns of a linear in its block are scaled the other way."""
+    """Whether the columns of a linear in the same block are scaled so as to undo the change to a norm."""
     stored, original = to_float32(checkpoint.read(norm)), to_float32(source.read(norm))
     block = BLOCK.match(norm)
     for name, layer in checkpoint.layers.items():
@@ -65,5 +67,5 @@ def _is_undone(checkpoint: Checkpoint, source: SourceModel, norm: str) -> bool:
 def _column_gains(checkpoint: Checkpoint, source: SourceModel, name: str) -> NDArray[Any]:
     rows = slice(0, SAMPLE_ROWS)
     stored = checkpoint.weight(name).rows(rows).dequantize()
-    original = to_float32(contiguous(source.matrix(source.structure.sites[name], rows)))
+    original = module_rows(source, name, rows)
     return (stored * original).sum(0) / np.square(original).sum(0)

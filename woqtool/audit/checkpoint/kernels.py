@@ -3,25 +3,25 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from woqtool.audit import patterns
-from woqtool.audit.patterns import Pattern
-from woqtool.audit.weights import SAMPLE_ROWS, energy
+from woqtool.audit.checkpoint.weights import SAMPLE_ROWS, Verdict
+from woqtool.quant.distance import energy
 from woqtool.quant.floats import to_float32
+from woqtool.quant.grid import Floats
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import matrix as kernels
 from woqtool.runtime.device_matrix import DeviceMatrix
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import Runtime
 
-Floats = NDArray[np.float32]
-
-BATCHES = (1, 6, 41)  # rows: decoding, a small batch, and the large-M path with a ragged tile
-# Of |x| * |weights|. fp32 sums of even 10^5 terms stay well below this, and any lost term is far above it.
+BATCHES = (1, 6, 41)  # These rows test decoding, a small batch, and the large-M path with a ragged tile.
+# This is relative to |x| * |weights|. fp32 sums of even 10^5 terms stay well below it, and a lost term is far above.
 TOLERANCE = 2e-5
 UNDERFLOW = 1e-30  # a row of zeros may have the smallest scale, where fp32 keeps no precision
 
@@ -32,7 +32,7 @@ def product(x: Floats, values: Floats) -> Floats:
 
 @functools.lru_cache(4)
 def noise(k: int) -> Floats:
-    """In place of real activations, and heavy-tailed as those are."""
+    """Returns random inputs that stand in for real activations, and are heavy-tailed as those are."""
     return np.random.default_rng(0).standard_t(3, (sum(BATCHES), k)).astype(np.float32)
 
 
@@ -50,7 +50,7 @@ class KernelCheck:
         self._lookup_wrong = False
         self._looked_up = role == "embedding"
 
-    def add(self, rows: slice, stored: Floats) -> None:
+    def add(self, rows: Any, stored: Floats) -> None:
         expected, wrong = self._judge(self._actual[:, rows], stored, rows, self._matrix.compute)
         self._size += energy(expected)
         self._error += energy(self._actual[:, rows] - expected)
@@ -65,8 +65,8 @@ class KernelCheck:
     def relative_error(self) -> float:
         return math.sqrt(self._error / (self._size or 1))
 
-    def verdict(self) -> tuple[str, Pattern | None] | None:
-        """A message and the pattern, or None for a healthy kernel."""
+    def verdict(self) -> Verdict | None:
+        """Returns None for a healthy kernel."""
         rows = self._first_wrong
         if rows is None:
             return ("An embedding lookup doesn't return the stored values.", None) if self._lookup_wrong else None
@@ -96,7 +96,7 @@ class KernelCheck:
         return np.concatenate([matrix.multiply(x) for x in np.split(self._x, np.cumsum(BATCHES)[:-1])])
 
     def _judge(self, actual: Floats, stored: Floats, rows: slice, compute: str) -> tuple[Floats, NDArray[np.bool_]]:
-        """The expected output, and where the actual one misses it. Rounded activations are no fault."""
+        """Returns the expected output, and where the actual one misses it. Rounded activations are no fault."""
         expected = product(kernels.rounded_activations(self._x, compute), stored)
         scheme, scales = self._weight.grid, to_float32(self._weight.scales[rows]).astype(np.float64)
         # Kernels sum raw codes and take the zero point off afterwards, so their rounding scales with both.

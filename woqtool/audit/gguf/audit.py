@@ -1,143 +1,122 @@
-"""Compares a GGUF with its source, and then llama.cpp with the GGUF. That tells a bad file from a bad runtime."""
+"""The stages of a GGUF's audit. It is compared with its source, and then llama.cpp is compared with it.
+
+That tells a bad file from a bad runtime.
+"""
 
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cached_property
+from typing import Any
 
-import numpy as np
-
+from woqtool.audit.auditor import Auditor
 from woqtool.audit.finding import Audit, Finding
-from woqtool.audit.gguf import keys as gguf_keys
+from woqtool.audit.gguf import keys
+from woqtool.audit.gguf.tokenizer import audit_vocabulary
 from woqtool.audit.gguf.unknown_keys import unknown_keys
-from woqtool.audit.gguf.vocabulary import STAGE, TOKENS, VocabularyAudit
-from woqtool.audit.gguf.weights import WeightAudit
-from woqtool.audit.ranking import Ranking
+from woqtool.audit.gguf.weights import PlaceCheck, expected_places, is_calibrated, layout_findings
 from woqtool.audit.runtime import SOUND_FILE, llama_cpp_findings
-from woqtool.base.errors import InputError, MachineError, Unsupported
-from woqtool.base.text import parse_json, some_of
-from woqtool.engines.llama_cpp.behaviour import Behaviour, asked, asked_of_keys, worked_out
-from woqtool.engines.torch.threads import use_threads
+from woqtool.base.errors import InputError, Unsupported
+from woqtool.base.text import some_of
+from woqtool.engines.interface import Engine
 from woqtool.runtime.options import RuntimeOptions
-from woqtool.sources.assets import Assets
 from woqtool.sources.source import SourceModel
 from woqtool.storage.gguf.metadata import Description
+from woqtool.storage.gguf.names import Place
 from woqtool.storage.gguf.reader import GgufFile
 from woqtool.storage.gguf.sampling import sampling_limits
 from woqtool.storage.gguf.settings import describe
-from woqtool.storage.gguf.token_keys import SourceVocabulary
-from woqtool.storage.gguf.tokenizer import SENTENCEPIECE, tokenizer_kind
 from woqtool.storage.gguf.vocabulary import Vocabulary
 
-TOKENIZER_CONFIG = "tokenizer_config.json"
 
+class GgufAuditor(Auditor):
+    def __init__(self, file: GgufFile, source: SourceModel, options: RuntimeOptions) -> None:
+        super().__init__(source, options)
+        self._file = file
+        self._findings: list[Finding] = []
+        self._unknown: list[str] = []  # what woq could not look into
 
-def audit_gguf(file: GgufFile, source: SourceModel, options: RuntimeOptions, ranking: Ranking | None = None) -> Audit:
-    threads, assets, vocabulary = options.resolve().threads, source.assets, Vocabulary(file)
-    use_threads(threads)
-    on_llama_cpp, strange = options.engine != "torch", unknown_keys(file)
-    description = Description.of_files("the source", assets.embedded())
-    findings: list[Finding] = []
-    notices = sampling_limits(description.generation)
-    unknown: list[str] = []
+    def error_profile(self) -> dict[str, float]:
+        with suppress(Unsupported):  # The audit reports that.
+            return super().error_profile()
+        return {}
 
-    def attempt(check: Callable[[], list[Finding]]) -> None:
-        try:
-            findings.extend(check())
-        except Unsupported as feature:
-            unknown.append(str(feature))
-
-    def weights() -> list[Finding]:
-        is_alike = describe(assets.resolved_config).is_named(file.architecture)
-        return WeightAudit(file, source).findings(ranking) if is_alike else []
-
-    def tokens() -> list[Finding]:
-        expected = description.vocabulary(file.architecture, assets.text_config.vocab_size)
-        audit = audit_vocabulary(file, vocabulary, expected, assets, on_llama_cpp)
-        notices.extend(audit.notices)
-        unknown.extend([audit.gap] if audit.gap else [])
-        return audit.findings
-
-    with np.errstate(all="ignore"):
-        for check in (partial(gguf_keys.config_findings, file, assets), weights, tokens):
-            attempt(check)
-        is_sound = not findings
-        attempt(lambda: gguf_keys.sampling_findings(file, description.generation, description.stops))
-        attempt(partial(gguf_keys.gguf_template_findings, vocabulary, assets))
-        # A fault that a recipe may accept must not hide the runtime's.
-        if on_llama_cpp and not unknown and all(finding.id for finding in findings):
-            attempt(partial(_runtime_findings, file, source, threads, is_sound, strange))
-    if strange:
-        names = some_of([key[:80] for key in strange])
-        unknown.append(f"the key{'s' if strange[1:] else ''} {names}, which may change what llama.cpp computes")
-    return Audit(
-        findings, f"woq can't look into {', or '.join(dict.fromkeys(unknown))}." if unknown else None, notices=notices
-    )
-
-
-def audit_vocabulary(
-    file: GgufFile, vocabulary: Vocabulary, source: SourceVocabulary, assets: Assets, on_llama_cpp: bool
-) -> Audit:
-    """Off llama.cpp, and for a vocabulary that it won't load, woq works out from the keys what it would do."""
-    if not assets.has_tokenizer or not source.described:
-        raise Unsupported("a source without a tokenizer that the tokenizers library runs")
-    try:
-        source.require_rows()
-    except InputError as error:
-        return Audit([Finding(TOKENS, STAGE, str(error))])
-    gap = None
-    try:
-        tokenizer_kind(source.described)
-    except Unsupported as feature:  # what tokens print and where answers end can be judged all the same
-        kinds = {"llama": SENTENCEPIECE, "gpt2": "gpt-2" if source.merges else None}
-        gap, source = str(feature), replace(source, assumed_kind=kinds.get(vocabulary.model))
-    with ExitStack() as processes:
-        real = None
-        with suppress(InputError):  # the runtime stage tells of that
-            real = processes.enter_context(asked(file)) if on_llama_cpp else None
-        behaviour = real or worked_out(vocabulary)
-
-        @cache
-        def best() -> Behaviour:
-            if (written := Vocabulary(source)).behaves_as(vocabulary):
-                return behaviour
-            return processes.enter_context(asked_of_keys(source.keys)) if real else worked_out(written)
-
-        audit = VocabularyAudit(vocabulary, behaviour, source, best)
-        settings = parse_json(assets.files.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
-        checks: list[Callable[[], None]] = [
-            audit.check_spelling,
-            partial(audit.check_start_and_end, settings),
-            partial(audit.check_stops, assets.text_config.to_dict()),
-            *([audit.check_printing] if gap else [audit.check_splitter, audit.check_printing, audit.check_ids]),
-        ]
+    def weight_findings(self) -> list[Finding]:
+        if not describe(self.source.assets.resolved_config).is_named(self._file.architecture):
+            return []
+        findings, checks = layout_findings(self._file, self._places), self._tensors()
+        for check in self._with_progress(checks):
+            self._compare(check)
+        calibrated, changed = is_calibrated(self._file, checks), self._file.changed_tensors()
         for check in checks:
-            try:
-                check()
-            except Unsupported as feature:
-                gap = str(feature)
-            except MachineError:
-                if not audit.findings:  # llama.cpp aborts on a text that a faulty vocabulary has no token for
-                    raise
-    return Audit(list(audit.findings.values()), gap, notices=audit.notices)
-
-
-def _runtime_findings(
-    file: GgufFile, source: SourceModel, threads: int, is_sound: bool, strange: list[str]
-) -> list[Finding]:
-    """With `strange` keys, which woq doesn't understand, the file may be the cause of what llama.cpp does."""
-    try:
-        findings = llama_cpp_findings(file, source, threads)
-    except InputError as error:
-        if type(error) is not InputError:
-            raise
-        # What is left of the file that the audit doesn't look at is the width of its keys' numbers.
-        stage = "config" if re.search(r"\bkey\b", str(error)) else "runtime"
-        findings = [Finding("loading", stage, str(error))] if is_sound else []
-    if not strange:
+            if finding := check.finding(calibrated, check.name in changed):
+                findings.append(finding)
+            else:
+                self._note_healthy(check)
         return findings
-    doubt = f"The cause may be the key {strange[0][:80]}."
-    return [
-        replace(x, stage="config", message=f"{x.message.removesuffix(SOUND_FILE).strip()} {doubt}") for x in findings
-    ]
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        return expected_places(self._file, self.source)
+
+    def _tensors(self) -> list[PlaceCheck]:
+        file = self._file
+        fitting = [x for x in self._places if x.theirs in file.tensors and x.fits(file.tensors[x.theirs].shape)]
+        file.paths()  # A file on the Hub is downloaded once, or each run of rows would be a request of its own.
+        return [PlaceCheck(file, self.source, place) for place in fitting]
+
+    def _stages(self) -> Audit:
+        file, assets, vocabulary = self._file, self.source.assets, Vocabulary(self._file)
+        on_llama_cpp, strange = self.options.engine != "torch", unknown_keys(file)
+        description = Description.of_files("the source", assets.embedded())
+        notices = sampling_limits(description.generation)
+
+        def token_findings() -> list[Finding]:
+            expected = description.vocabulary(file.architecture, assets.text_config.vocab_size)
+            audit = audit_vocabulary(file, vocabulary, expected, assets, on_llama_cpp)
+            notices.extend(audit.notices)
+            self._unknown += [audit.gap] if audit.gap else []
+            return audit.findings
+
+        self._attempt(lambda: keys.config_findings(file, assets))
+        self._attempt(self.weight_findings)
+        self._attempt(token_findings)
+        is_sound = not self._findings
+        self._attempt(lambda: keys.sampling_findings(file, description.generation, description.stops))
+        self._attempt(lambda: keys.gguf_template_findings(vocabulary, assets))
+        # A fault that a recipe may accept must not hide the runtime's.
+        if on_llama_cpp and not self._unknown and all(finding.id for finding in self._findings):
+            self._attempt(lambda: self._runtime_findings(is_sound, strange))
+        if strange:
+            names = f"{'keys' if strange[1:] else 'key'} {some_of([key[:80] for key in strange])}"
+            self._unknown.append(f"the {names}, which may change what llama.cpp computes")
+        gap = f"woq can't look into {', or '.join(dict.fromkeys(self._unknown))}." if self._unknown else None
+        return Audit(self._findings, gap, notices=notices)
+
+    def _attempt(self, stage: Callable[[], list[Finding]]) -> None:
+        try:
+            self._findings += stage()
+        except Unsupported as feature:
+            self._unknown.append(str(feature))
+
+    def _runtime_facts(self, engine: Engine | None) -> dict[str, Any]:
+        return engine.runtime if engine else {"engine": self.options.engine}
+
+    def _runtime_findings(self, is_sound: bool, strange: list[str]) -> list[Finding]:
+        """If the file has `strange` keys, which woq doesn't understand, they may be why llama.cpp differs."""
+        try:
+            findings = llama_cpp_findings(self._file, self.source, self.options.resolve().threads)
+        except InputError as error:
+            if type(error) is not InputError:
+                raise
+            # The only part of the file that no earlier stage looks at is the width of the numbers in its keys.
+            stage = "config" if re.search(r"\bkey\b", str(error)) else "runtime"
+            findings = [Finding("loading", stage, str(error))] if is_sound else []
+        if not strange:
+            return findings
+        doubt = f"The cause may be the key {strange[0][:80]}."
+        return [
+            replace(x, stage="config", message=f"{x.message.removesuffix(SOUND_FILE).strip()} {doubt}")
+            for x in findings
+        ]

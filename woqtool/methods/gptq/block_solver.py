@@ -14,14 +14,13 @@ from torch import Tensor
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice_once
 from woqtool.calibration.job import Job
-from woqtool.calibration.network import Weight
+from woqtool.calibration.network import Multiplier
 from woqtool.calibration.products import Gram
 from woqtool.calibration.stages import Stage, dissect, takes_batches
 from woqtool.calibration.workspace import Store
 from woqtool.engines.torch.blocks import answering
-from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Moment, Solver, usable
-from woqtool.quant.blocks import AnyWeight
+from woqtool.quant.grid import Weight
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 CORRECTION = 0.85  # of the way to the weights that best make up for earlier error
@@ -50,7 +49,7 @@ def sensitivity_entry(name: str) -> str:
 
 
 class BlockSolver:
-    def __init__(self, job: Job, index: int, streams: Streams, fixed: Mapping[str, Weight]) -> None:
+    def __init__(self, job: Job, index: int, streams: Streams, fixed: Mapping[str, Multiplier]) -> None:
         """`fixed` has the quantized weights from outside the blocks."""
         self._job, self._network, self._index, self._streams = job, job.network, index, streams
         self._device = job.network.device
@@ -60,13 +59,13 @@ class BlockSolver:
         size = self._batch_size()
         self._training, held_out = (_batches(windows, size) for windows in (job.training, job.held_out))
         self._batches = self._training + held_out
-        self._weights: dict[str, Weight] = dict(fixed)
+        self._weights: dict[str, Multiplier] = dict(fixed)
         self._written: list[tuple[Stage, Store]] = []  # the outputs of the stages that add to the residual stream
-        self.solved: dict[str, AnyWeight] = {}
+        self.solved: dict[str, Weight] = {}
         self.unreached: list[str] = []  # rounded plainly
         self.damped: list[str] = []
 
-    def solve(self, known: Mapping[str, AnyWeight] | None = None) -> None:
+    def solve(self, known: Mapping[str, Weight] | None = None) -> None:
         """Moves the exact stream on to the block's output. With `known` weights, nothing is solved again."""
         targets = self._run_exact()
         self._network.release()
@@ -77,7 +76,7 @@ class BlockSolver:
         if known is None and (names := self._wanted(self._anatomy.irregular)):
             self._solve_irregular(names)
 
-    def advance(self, replaced: Mapping[str, AnyWeight] | None = None) -> float:
+    def advance(self, replaced: Mapping[str, Weight] | None = None) -> float:
         """Moves the quantized stream on, with these weights if any. Returns its relative error on held-out text."""
         for name, weight in (replaced or {}).items():
             self._accept(name, weight)
@@ -109,7 +108,7 @@ class BlockSolver:
     def _wanted(self, names: list[str]) -> list[str]:
         return [name for name in names if name in self._job.layers]
 
-    def _accept(self, name: str, weight: AnyWeight) -> None:
+    def _accept(self, name: str, weight: Weight) -> None:
         self.solved[name] = weight
         self._weights[name] = self._network.stored(name, weight)
 
@@ -216,10 +215,10 @@ class BlockSolver:
         if not usable(total):
             self.unreached += names
             for name in names:
-                self._accept(name, network.round(job.layers[name], job.sym_range))
+                self._accept(name, network.round(job.layers[name]))
             return
         ridge = None if cross is None else Moment.of_inputs(total, gram.rows, CORRECTION_DAMPING)
-        solver = Solver(total, gram.rows)
+        solver = Solver(total, gram.rows, network.products, job.is_quick)
         for name in names:
             weights = network.original(name)
             if cross is not None and ridge is not None:
@@ -227,7 +226,7 @@ class BlockSolver:
                 weights = weights + _limited(CORRECTION * ridge.divide(pull), MOST_CORRECTION * float(weights.norm()))
             moment = None if job.is_quick else job.workspace.load(sensitivity_entry(name)).get("total")
             outputs = None if moment is None else torch.tensor(moment, device=self._device)
-            self._accept(name, solver.solve(weights, grid_of(job.layers[name], job, job.is_quick), outputs))
+            self._accept(name, solver.solve(weights, job.layers[name].grid, outputs))
         self.damped += names if solver.extra_damping else []
 
 

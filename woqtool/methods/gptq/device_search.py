@@ -12,22 +12,21 @@ from torch import Tensor
 from woqtool.methods.gptq.cuda_graphs import replay
 from woqtool.methods.gptq.feedback import Feedback
 from woqtool.methods.tensor_grids import storable
-from woqtool.quant.scheme import Scheme
+from woqtool.quant.scheme import TRIALS_AND_SWEEPS, Scheme
+from woqtool.quant.weight import QuantizedWeight, from_codes
 
 SHRINKS = 10
 RUN_ELEMENTS = 1 << 24  # of a weight, or of a group's candidates, at a time
 COLUMNS_PER_MOVE = 32  # a sweep moves at most one code in so many, and one more
 
 
-def device_search(
-    weights: Tensor, scheme: Scheme, kind: str, feedback: Feedback, trials: int, sweeps: int
-) -> list[Tensor]:
-    """The codes, the scales and the zero points. `kind` is asym, or a symmetric range."""
-    k, search = weights.shape[1], _group_search(scheme.bits, scheme.scale_dtype, kind, trials)
+def device_search(weights: Tensor, scheme: Scheme, feedback: Feedback, quick: bool) -> QuantizedWeight:
+    trials, sweeps = TRIALS_AND_SWEEPS["quick" if quick else "full"]
+    k, search = weights.shape[1], _group_search(scheme.bits, scheme.scale_dtype, scheme.code_range, trials)
     size = min(scheme.group_size, k)
     run = max(1, RUN_ELEMENTS // max(k, 2 * trials * size))
     runs = [_search_rows(rows, size, search, feedback, sweeps) for rows in weights.split(run)]
-    return [torch.cat(parts) for parts in zip(*runs, strict=True)]
+    return from_codes(scheme, *(torch.cat(parts).cpu().numpy() for parts in zip(*runs, strict=True)))
 
 
 def _search_rows(

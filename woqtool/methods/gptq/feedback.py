@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from numpy.typing import NDArray
 from torch import Tensor
 
+from woqtool.quant import grid
 from woqtool.sources.tensors import to_numpy
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -21,11 +18,10 @@ class Feedback:
     pivots: Tensor  # what is left of each column's error then
 
     @cached_property
-    def arrays(self) -> tuple[Array, Array, Array, Array]:
+    def arrays(self) -> grid.Feedback:
         """Those four, for native code."""
         parts = (self.hessian, self.order.int(), self.shares, self.pivots)
-        hessian, order, shares, pivots = (to_numpy(part.cpu()) for part in parts)
-        return hessian, order, shares, pivots
+        return grid.Feedback(*(to_numpy(part.cpu()) for part in parts))
 
     def runs(self, size: int) -> Iterator[tuple[int, slice]]:
         """Each group of that size, and its steps in an order that keeps such groups together."""

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,25 +12,24 @@ from woqtool.base.progress import notice, progress, status
 from woqtool.base.text import human_seconds, some_of
 from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job, Solution
-from woqtool.calibration.network import Weight
+from woqtool.calibration.network import Multiplier
 from woqtool.calibration.products import Gram
 from woqtool.calibration.sensitivity import end_effects, sweep
 from woqtool.methods.gptq.block_solver import BlockSolver, Streams, sensitivity_entry
-from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Solver, usable
-from woqtool.quant.block_types import AnyLayer
-from woqtool.quant.blocks import AnyWeight
+from woqtool.quant.grid import Weight
+from woqtool.quant.layer import Layer
 from woqtool.sources.site import Site
 from woqtool.sources.tensors import to_numpy
 from woqtool.storage.checkpoint.format import EXPERTS
-from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.storage.safetensors import matrix_runs
 
 # A layer's outputs make up for each other up to this many, and this many times its inputs. Wider layers feed an
 # activation function, which leaves their outputs' effects almost uncorrelated.
 MOST_OUTPUTS = 8192
 MOST_WIDENING = 3
 
-BlockWeights = Mapping[str, AnyWeight]
+BlockWeights = Mapping[str, Weight]
 # Improves a block's weights. By then the exact stream is at the block's output, and the other still at its input.
 Refinement = Callable[[int, BlockWeights, Streams], BlockWeights]
 
@@ -45,12 +43,12 @@ def has_output_moment(site: Site) -> bool:
     return site.n <= min(MOST_OUTPUTS, MOST_WIDENING * site.k) and EXPERTS not in site.name
 
 
-def stored_ends(job: Job) -> dict[str, Weight]:
+def stored_ends(job: Job) -> dict[str, Multiplier]:
     """The embedding, the head, and any linear outside the blocks, as the file will have them."""
     network, solved = job.network, _solved_ends(job)
     inside = {name for names in network.linears for name in names}
     return {
-        name: network.stored(name, solved[name]()) if name in solved else network.rounded(layer, job.sym_range)
+        name: network.stored(name, solved[name]()) if name in solved else network.rounded(layer)
         for name, layer in job.layers.items()
         if name not in inside
     }
@@ -141,14 +139,14 @@ def _solve_ends(job: Job, effects: Mapping[str, Effect]) -> None:
     solved = [name for name, effect in effects.items() if usable(effect.inputs.total())]
     with progress("Solving the head and the embedding", sum(job.layers[name].n for name in solved)) as advance:
 
-        def runs(layer: AnyLayer) -> Iterator[Tensor]:
-            for rows in row_runs(TensorSpec(np.dtype(np.float32), (layer.n, layer.k))):
+        def runs(layer: Layer) -> Iterator[Tensor]:
+            for rows in matrix_runs(layer.n, layer.k):
                 yield job.network.original(layer.name, rows)
                 advance(rows.stop - rows.start)
 
         for name in solved:
             layer, inputs = job.layers[name], effects[name].inputs
-            weight = Solver(inputs.total(), inputs.rows).solve_in_runs(runs(layer), grid_of(layer, job))
+            weight = Solver(inputs.total(), inputs.rows, job.network.products).solve_in_runs(runs(layer), layer)
             job.workspace.save_weight(_weight_entry(name), weight)
     job.workspace.save_value("ends", solved)
 
@@ -174,7 +172,7 @@ def _save_streams(job: Job, index: int, streams: Streams) -> None:
         job.workspace.remove(entry)
 
 
-def _open_streams(job: Job, finished: int, ends: Mapping[str, Weight]) -> tuple[int, Streams]:
+def _open_streams(job: Job, finished: int, ends: Mapping[str, Multiplier]) -> tuple[int, Streams]:
     """At the latest block that they were saved for and that follows only finished ones, or else at the first."""
     streams = Streams(job.workspace.store(), job.workspace.store())
     for index in range(finished, 0, -1):

@@ -6,13 +6,17 @@ its outputs, and lets later rows make up for earlier ones, as in YAQA (Tseng et 
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from woqtool.calibration.products import Products
+from woqtool.methods.gptq.device_search import device_search
 from woqtool.methods.gptq.feedback import Feedback
-from woqtool.methods.gptq.grid import Codes, Grid, Stored
 from woqtool.methods.tensor_grids import grouped
+from woqtool.quant.grid import Grid, Weight, join_rows
+from woqtool.quant.layer import Layer
+from woqtool.quant.scheme import Scheme
+from woqtool.sources.tensors import to_numpy
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 INPUT_DAMPING = 0.07
@@ -89,25 +93,25 @@ def usable(total: Tensor | None) -> bool:
 class Solver:
     """For the weights that share one input."""
 
-    def __init__(self, total: Tensor, tokens: int) -> None:
+    def __init__(self, total: Tensor, tokens: int, products: Products, quick: bool = False) -> None:
         """`total` is the inputs' second moment, summed over so many tokens."""
         self._total, self._tokens = total, tokens
+        self._products, self._quick = products, quick
         self._latest: tuple[int, Feedback] | None = None
         self.extra_damping = False
 
-    def solve(self, weights: Tensor, grid: Grid[Stored], outputs: Tensor | None = None) -> Stored:
+    def solve(self, weights: Tensor, grid: Grid, outputs: Tensor | None = None) -> Weight:
         """If nearly every channel is dead, the few live ones look like outliers, and the dead ones are hardly damped.
         Their weights then grow beyond the layer's own size, so it is solved again with every channel damped."""
-        codes = self._search(weights, grid, outputs, self._feedback(grid.together))
-        if (torch.from_numpy(grid.decode(codes)).to(weights.device) - weights).norm() > weights.norm():
-            feedback = self._new_feedback(_levelled(self._total), grid.together)
-            codes = self._search(weights, grid, None if outputs is None else _levelled(outputs), feedback)
-        return grid.store(codes)
+        found = self._search(weights, grid, outputs, self._feedback(grid.group_size))
+        if (torch.from_numpy(found.dequantize()).to(weights.device) - weights).norm() > weights.norm():
+            feedback = self._new_feedback(_levelled(self._total), grid.group_size)
+            found = self._search(weights, grid, None if outputs is None else _levelled(outputs), feedback)
+        return found
 
-    @staticmethod
-    def _search(weights: Tensor, grid: Grid[Stored], outputs: Tensor | None, feedback: Feedback) -> Codes:
+    def _search(self, weights: Tensor, grid: Grid, outputs: Tensor | None, feedback: Feedback) -> Weight:
         if outputs is None or not usable(outputs):
-            return grid.search(weights, feedback)
+            return self._search_rows(weights, grid, feedback)
         n = len(weights)
         moment = Moment(outputs, OUTPUT_DAMPING * max(1, n / weights.shape[1]), FLOOR)
         ordered, errors, stages = weights[moment.order], torch.empty_like(weights), []
@@ -120,15 +124,20 @@ class Solver:
                     moment.upper[rows, rows].T, moment.upper[:start, rows].T, upper=False
                 )
                 targets = targets + shares @ errors[:start]
-            stages.append(found := grid.search(targets, feedback))
-            errors[rows] = ordered[rows] - torch.from_numpy(grid.decode(found)).to(weights.device)
-        places = moment.order.argsort().cpu().numpy()
-        return tuple(np.concatenate(part)[places] for part in zip(*stages, strict=True))
+            stages.append(found := self._search_rows(targets, grid, feedback))
+            errors[rows] = ordered[rows] - torch.from_numpy(found.dequantize()).to(weights.device)
+        return join_rows(stages, weights.shape[1]).rows(moment.order.argsort().cpu().numpy())
 
-    def solve_in_runs(self, runs: Iterable[Tensor], grid: Grid[Stored]) -> Stored:
+    def _search_rows(self, weights: Tensor, grid: Grid, feedback: Feedback) -> Weight:
+        products = self._products
+        if products.on_device and isinstance(grid, Scheme):  # The other grids have no search for a GPU.
+            return device_search(weights, grid, feedback, self._quick)
+        return grid.search(to_numpy(weights.cpu()), feedback.arrays, self._quick, products.isa, products.team)
+
+    def solve_in_runs(self, runs: Iterable[Tensor], layer: Layer) -> Weight:
         """For a weight too large to hold as floats."""
-        found = [grid.search(rows, self._feedback(grid.together)) for rows in runs]
-        return grid.store(tuple(np.concatenate(part) for part in zip(*found, strict=True)))
+        feedback = self._feedback(layer.grid.group_size)
+        return join_rows([self._search_rows(rows, layer.grid, feedback) for rows in runs], layer.k)
 
     def _feedback(self, together: int) -> Feedback:
         if self._latest is None or self._latest[0] != together:

@@ -1,25 +1,23 @@
 """A form for each layer, such as a width or a type, so that the sum of their costs is least within a budget."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from woqtool.methods.mixed_bits.widths import fused_family
-from woqtool.quant.block_types import AnyLayer, BlockLayer
-from woqtool.storage.checkpoint.format import EXPERTS
+from woqtool.quant.layer import Layer
 
 BUDGET_STEPS = 1 << 16  # of the knapsack's table
 
-Forms = Mapping[str, Sequence[AnyLayer]]  # those that each layer may take, from the smallest
+Choices = Mapping[str, Sequence[Layer]]  # each layer on every grid that it may take, from the smallest
+Costs = Mapping[str, Sequence[float]]  # the loss that each of those choices would add
 
 
-def allocate(forms: Forms, costs: Mapping[str, Sequence[float]], budget: int) -> dict[str, AnyLayer]:
+def allocate(forms: Choices, costs: Costs, budget: int, sharing_key: Callable[[str], Hashable]) -> list[Layer]:
     """`budget` is in bytes, and holds at least the smallest forms. `costs` lacks layers that were not measured."""
-    groups: dict[object, list[str]] = {}
-    for name, (first, *_) in forms.items():
-        # llama.cpp fuses no layers, but a stack of experts is one tensor.
-        in_gguf = name.rpartition(".")[0] if EXPERTS in name else name
-        groups.setdefault(in_gguf if isinstance(first, BlockLayer) else (fused_family(name), first.k), []).append(name)
+    groups: dict[Hashable, list[str]] = {}
+    for name in forms:
+        groups.setdefault(sharing_key(name), []).append(name)
+
     # A layer that was never measured is taken for a typical one, and not for one that doesn't matter.
     ratios = [np.divide(costs[name], _guess(forms[name])).mean() for name in costs]
     typical = float(np.median(ratios)) if ratios else 1
@@ -33,10 +31,10 @@ def allocate(forms: Forms, costs: Mapping[str, Sequence[float]], budget: int) ->
     sizes = table({name: [form.nbytes for form in own] for name, own in forms.items()})
     choice = _knapsack(sizes - sizes[:, :1], losses, min(budget, sizes[:, -1].sum()) - sizes[:, 0].sum())
     chosen = {name: index for names, index in zip(groups.values(), choice, strict=True) for name in names}
-    return {name: own[chosen[name]] for name, own in forms.items()}
+    return [own[chosen[name]] for name, own in forms.items()]
 
 
-def _guess(forms: Sequence[AnyLayer]) -> list[float]:
+def _guess(forms: Sequence[Layer]) -> list[float]:
     """Each bit quarters the squared error."""
     return [form.n * form.k * 4.0 ** (-8 * form.nbytes / (form.n * form.k)) for form in forms]
 

@@ -8,17 +8,16 @@ from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job
 from woqtool.calibration.products import Prepared
 from woqtool.calibration.sensitivity import end_effects, sweep
-from woqtool.methods.gptq.grid import grid_of
 from woqtool.methods.gptq.solver import Solver, usable
-from woqtool.methods.mixed_bits.allocation import Forms
-from woqtool.quant.block_types import AnyLayer, BlockLayer, is_quantized
+from woqtool.methods.mixed_bits.allocation import Choices
+from woqtool.quant.layer import Layer
 
 SAMPLED_ROWS = 256
 # At 2 bits errors are too large for a quadratic to describe. Chosen by SmolLM2-135M's KL on held-out text.
 INT2_PENALTY = 2.0
 
 
-def measure_costs(job: Job, forms: Forms, calibrated: bool) -> dict[str, list[float]]:
+def measure_costs(job: Job, forms: Choices, calibrated: bool) -> dict[str, list[float]]:
     """For each form of each layer, the KL that it would add, summed over the swept tokens."""
     network = job.network
     effects: dict[str, Effect] = {}
@@ -44,7 +43,7 @@ def measure_costs(job: Job, forms: Forms, calibrated: bool) -> dict[str, list[fl
     return costs if calibrated else _in_context(job, forms, costs)
 
 
-def _in_context(job: Job, forms: Forms, alone: dict[str, list[float]]) -> dict[str, list[float]]:
+def _in_context(job: Job, forms: Choices, alone: dict[str, list[float]]) -> dict[str, list[float]]:
     """Plain rounding's errors are biased, and add up across tokens and layers. So each layer's costs are scaled to its
     share of the KL that the rounded model really has: half of its error times the gradient there."""
     network = job.network
@@ -55,7 +54,7 @@ def _in_context(job: Job, forms: Forms, alone: dict[str, list[float]]) -> dict[s
         if name not in shares:
             return
         if name not in errors:
-            rounded = network.rounded(job.layers[name], job.sym_range).rows(slice(None))
+            rounded = network.rounded(job.layers[name]).rows(slice(None))
             errors[name] = network.products.prepare(rounded - network.original(name))
         shares[name] += float((network.products.multiply(x, errors[name]) * gradient).sum()) / 2
 
@@ -70,22 +69,24 @@ def _in_context(job: Job, forms: Forms, alone: dict[str, list[float]]) -> dict[s
     return costs
 
 
-def _costs(job: Job, forms: list[AnyLayer], inputs: Tensor, effect: Effect, calibrated: bool) -> list[float]:
+def _costs(job: Job, forms: list[Layer], inputs: Tensor, effect: Effect, calibrated: bool) -> list[float]:
     """From evenly spaced quantiles of the rows' importance, so that each sampled row counts alike."""
     network = job.network
     running = effect.rows.cpu().double().cumsum(0).numpy()
     quantiles = (np.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * running[-1]
     rows, counts = np.unique(np.searchsorted(running, quantiles), return_counts=True)
-    original, solver = network.original(forms[0].name, rows), Solver(inputs, effect.inputs.rows)
-    grids = {form: grid_of(form, job, quick=True) for form in forms if is_quantized(form)}
+    original, solver = (
+        network.original(forms[0].name, rows),
+        Solver(inputs, effect.inputs.rows, network.products, quick=True),
+    )
+    rounded = [form for form in forms if form.grid.level_count]
     costs = dict.fromkeys(forms, 0.0)
-    for form, grid in sorted(grids.items(), key=lambda item: item[1].together):  # each order is factored once
-        weight = solver.solve(original, grid) if calibrated else network.round(form, job.sym_range, rows)
+    for form in sorted(rounded, key=lambda form: form.grid.group_size):  # each order is factored once
+        weight = solver.solve(original, form.grid) if calibrated else network.round(form, rows)
         error = torch.from_numpy(weight.dequantize()).to(network.device) - original
         each = (network.products.multiply(error, inputs) * error).sum(1)
-        is_int2 = len(form.kind.levels) == 4 if isinstance(form, BlockLayer) else form.grid.bits == 2
-        each *= INT2_PENALTY if is_int2 else 1
-        if isinstance(form, BlockLayer):
-            each += original.square() @ effect.noise[form.kind.block_size]
+        each *= INT2_PENALTY if form.grid.level_count == 4 else 1
+        if form.grid.input_block:
+            each += original.square() @ effect.noise[form.grid.input_block]
         costs[form] = float(each.cpu().numpy() @ counts) / SAMPLED_ROWS / 2
     return list(costs.values())

@@ -1,6 +1,7 @@
 """A quantized weight that learns: its scales by Adam, and its codes by the evidence that gradients gather."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from woqtool.calibration.products import Products, Rows
 from woqtool.methods.tensor_grids import grouped, storable
-from woqtool.quant.blocks import LARGEST_FP16, AnyWeight, BlockWeight
 from woqtool.quant.floats import to_float32
+from woqtool.quant.gguf.blocks import BlockWeight
+from woqtool.quant.grid import LARGEST_FP16, Weight
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
 # In standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
@@ -41,7 +43,7 @@ class Learner(ABC):
     def code_count(self) -> int: ...
 
     @abstractmethod
-    def weight(self) -> AnyWeight: ...
+    def weight(self) -> Weight: ...
 
     @abstractmethod
     def _distances(self, directions: Tensor) -> Tensor:
@@ -94,9 +96,9 @@ class Learner(ABC):
 class UniformLearner(Learner):
     """Its steps are code - zero, and 0 past the end of a short last group."""
 
-    def __init__(self, weight: QuantizedWeight, sym_range: str, products: Products) -> None:
+    def __init__(self, weight: QuantizedWeight, products: Products) -> None:
         self._scheme = scheme = weight.grid
-        self._lowest = int(scheme.symmetric and sym_range == "restricted")
+        self._lowest = int(scheme.code_range == "restricted")
         arrays = (weight.codes(), weight.zero_points(), to_float32(weight.scales))
         codes, zeros, scales = (torch.tensor(array, device=products.device) for array in arrays)
         self._zeros = zeros.short()[..., None]
@@ -126,7 +128,7 @@ class BlockLearner(Learner):
 
     def __init__(self, weight: BlockWeight, products: Products) -> None:
         self._first, device = weight, products.device
-        self._table = torch.tensor(weight.kind.levels, device=device)
+        self._table = torch.tensor(weight.grid.levels, device=device)
         self._codes = torch.tensor(weight.codes(), device=device)
         scales = torch.tensor(weight.steps, device=device)
         super().__init__(self._in_steps(weight, scales), scales, self._codes.shape[1], "fp16", products)
@@ -149,7 +151,7 @@ class BlockLearner(Learner):
 
     def _multiples(self) -> Tensor:
         multiples = torch.tensor(self._first.multiples, device=self.products.device)
-        return multiples.repeat_interleave(self._first.kind.group_size, dim=1).float()
+        return multiples.repeat_interleave(self._first.grid.group_size, dim=1).float()
 
     def _distances(self, directions: Tensor) -> Tensor:
         codes, multiples = self._codes.long(), self._multiples()
@@ -162,10 +164,11 @@ class BlockLearner(Learner):
         self.steps = self._in_steps(self._moved(), self._start)
 
 
-def learner_of(weight: AnyWeight, sym_range: str, products: Products) -> Learner:
-    if isinstance(weight, BlockWeight):
-        return BlockLearner(weight, products)
-    return UniformLearner(weight, sym_range, products)
+LEARNERS: dict[type, Callable[[Any, Products], Learner]] = {QuantizedWeight: UniformLearner, BlockWeight: BlockLearner}
+
+
+def learner_of(weight: Weight, products: Products) -> Learner:
+    return LEARNERS[type(weight)](weight, products)
 
 
 class _LearnedProduct(torch.autograd.Function):

@@ -8,31 +8,31 @@ import torch
 from torch import Tensor
 
 from woqtool.calibration.job import Job
-from woqtool.calibration.network import Weight
+from woqtool.calibration.network import Multiplier
 from woqtool.calibration.sensitivity import drawn_gradient
 from woqtool.methods.gptq.block_solver import Streams, relative_squares
 
 
 class Objective(Protocol):
-    def loss(self, weights: Mapping[str, Weight], window: int) -> float:
+    def loss(self, weights: Mapping[str, Multiplier], window: int) -> float:
         """Where gradients are enabled it passes them back, and need not work out the value."""
 
-    def probe(self, weights: Mapping[str, Weight], window: int, random: np.random.Generator) -> None:
+    def probe(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator) -> None:
         """Passes back a random gradient whose second moment is the loss's curvature."""
 
 
 class ModelDivergence:
-    def __init__(self, job: Job, streams: Streams, fixed: Mapping[str, Weight]) -> None:
+    def __init__(self, job: Job, streams: Streams, fixed: Mapping[str, Multiplier]) -> None:
         """`streams` are past the last block."""
         self._job, self._network, self._exact, self._fixed = job, job.network, streams.exact, fixed
 
-    def loss(self, weights: Mapping[str, Weight], window: int) -> float:
+    def loss(self, weights: Mapping[str, Multiplier], window: int) -> float:
         return self._run(weights, window, None)
 
-    def probe(self, weights: Mapping[str, Weight], window: int, random: np.random.Generator) -> None:
+    def probe(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator) -> None:
         self._run(weights, window, random)
 
-    def _run(self, weights: Mapping[str, Weight], window: int, random: np.random.Generator | None) -> float:
+    def _run(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator | None) -> float:
         network, blocks, weights = self._network, self._network.blocks, {**self._fixed, **weights}
         with network.using(weights):
             hidden = blocks.embed(self._job.ids(window))
@@ -58,23 +58,23 @@ class ModelDivergence:
 
 
 class BlockDistance:
-    def __init__(self, job: Job, index: int, streams: Streams, fixed: Mapping[str, Weight]) -> None:
+    def __init__(self, job: Job, index: int, streams: Streams, fixed: Mapping[str, Multiplier]) -> None:
         """The exact stream is at the block's output, and the quantized one at its input."""
         self._network, self._index, self._streams, self._fixed = job.network, index, streams, fixed
 
-    def loss(self, weights: Mapping[str, Weight], window: int) -> float:
+    def loss(self, weights: Mapping[str, Multiplier], window: int) -> float:
         loss = relative_squares(*self._run(weights, window))
         if loss.requires_grad:
             loss.backward()
         return float(loss.detach())
 
-    def probe(self, weights: Mapping[str, Weight], window: int, random: np.random.Generator) -> None:
+    def probe(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator) -> None:
         hidden, exact = self._run(weights, window)
         noise = torch.from_numpy(random.standard_normal(hidden.shape, np.float32)).to(hidden.device)
         if hidden.requires_grad:
             hidden.backward(noise * (2 / hidden.shape[1]) ** 0.5 / (exact.norm(dim=-1, keepdim=True) + 1e-15))
 
-    def _run(self, weights: Mapping[str, Weight], window: int) -> tuple[Tensor, Tensor]:
+    def _run(self, weights: Mapping[str, Multiplier], window: int) -> tuple[Tensor, Tensor]:
         network = self._network
         with network.using({**self._fixed, **weights}):
             hidden = network.blocks.run(self._index, self._streams.quantized.get(window, network.device))

@@ -12,7 +12,7 @@ import torch
 
 from woqtool.base.progress import notice, progress, status
 from woqtool.calibration.job import Job, Solution
-from woqtool.calibration.network import Weight
+from woqtool.calibration.network import Multiplier
 from woqtool.methods.gptq.block_solver import Streams
 from woqtool.methods.gptq.solve import BlockWeights, solve_blocks, stored_ends
 from woqtool.methods.tuned.learner import Learner, learner_of
@@ -60,7 +60,7 @@ def _tune_model(job: Job, start: Solution, streams: Streams) -> Solution:
         return readers(finished)
     if finished:
         status(f"Going on from an earlier run, which finished {finished} of {total} rounds of tuning.")
-    plain = {name: job.network.rounded(layer, job.sym_range) for name, layer in job.layers.items() if name not in start}
+    plain = {name: job.network.rounded(layer) for name, layer in job.layers.items() if name not in start}
     fixed = {**plain, **stored_ends(job)}
     with progress("Tuning", sum(map(len, _rounds(job)[finished:]))) as advance:
         tuning = Tuning(job, ModelDivergence(job, streams, fixed), {n: read() for n, read in readers(finished).items()})
@@ -125,9 +125,9 @@ class Tuning:
 
     def _learners(self) -> dict[str, Learner]:
         job = self._job
-        return {name: learner_of(weight, job.sym_range, job.network.products) for name, weight in self.best.items()}
+        return {name: learner_of(weight, job.network.products) for name, weight in self.best.items()}
 
-    def _held_out_loss(self, weights: Mapping[str, Weight]) -> float:
+    def _held_out_loss(self, weights: Mapping[str, Multiplier]) -> float:
         return float(np.mean([self._objective.loss(weights, window) for window in self._job.held_out]))
 
     def _consider(self, learners: Mapping[str, Learner]) -> bool:

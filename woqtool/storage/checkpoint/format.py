@@ -1,8 +1,9 @@
 """The names and shapes of the format, which docs/format.md describes."""
 
 import json
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.quant.floats import FLOAT_TYPES
+from woqtool.quant.layer import Layer
 from woqtool.quant.packing import pack, packed_words
 from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight
@@ -23,22 +25,20 @@ RESOLVED = "woq.resolved."
 RESOLVED_TOKENIZER = RESOLVED + "tokenizer.json"
 PACKED, SCALE, ZERO_POINT, SHAPE = ".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_shape"
 INPUT_ORDER = ".weight_input_order"
-EXPERTS = ".experts."  # in the name of each of a block's experts
+EXPERTS = ".experts."  # Every expert's name contains this.
 IMPORTED = "imported"  # the method of a layer that another program quantized
-ROUTERS = ("gate", "router", "shared_expert_gate")  # beside a block's `experts`. They stay as floats
+ROUTERS = ("gate", "router", "shared_expert_gate")  # the modules beside a block's experts, which stay as floats
+# Runtimes fuse each of these families within a module, and all the experts of a block.
+FUSED = (
+    re.compile(r"([qkv](_proj|_lin)?|w[qkv]|query|key|value|q_a_proj|kv_a_proj_with_mqa)"),
+    re.compile(r"((gate|up)(_proj)?|w[13]|wi_[01]|fc_[12])"),
+)
 
 
 @dataclass(frozen=True)
-class PackedLayer:
-    """A quantized module."""
-
-    name: str
-    n: int
-    k: int
+class PackedLayer(Layer):
     grid: Scheme
-    method: str
-    role: str  # "linear" in the decoder's blocks; "head" or "embedding" at its ends
-    permuted: bool = False  # its columns are stored in another order than its inputs'
+    permuted: bool = False  # whether its columns are stored in another order than its inputs have
 
     def tensors(self) -> dict[str, TensorSpec]:
         bits, groups, words = self.grid.bits, self.grid.groups(self.k), np.dtype(np.int32)
@@ -53,36 +53,39 @@ class PackedLayer:
             specs[self.name + INPUT_ORDER] = TensorSpec(words, (self.k,))
         return specs
 
-    @property
-    def nbytes(self) -> int:
-        """Codes, scales and zero points."""
-        return sum(spec.nbytes for name, spec in self.tensors().items() if not name.endswith((SHAPE, INPUT_ORDER)))
+    def with_scheme(self, **changes: Any) -> "PackedLayer":
+        return replace(self, grid=replace(self.grid, **changes))
 
-    def metadata(self) -> dict[str, Any]:
-        scheme = self.grid
-        return {
-            "bits": scheme.bits,
-            "group_size": scheme.group_size,
-            "scheme": scheme.name,
-            "method": self.method,
-        } | ({"permuted": True} if self.permuted else {})
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | ({"permuted": True} if self.permuted else {})
+
+    def header_entry(self) -> dict[str, Any]:
+        """The header leaves out the scales' type, which their tensor has."""
+        return {key: value for key, value in self.describe().items() if key != "scale_dtype"}
+
+
+def fused_family(name: str) -> tuple[str, str]:
+    """Returns a value that is equal for the modules that a runtime may fuse into one product."""
+    owner, _, leaf = name.rpartition(".")
+    block, experts, _ = name.partition(EXPERTS)
+    return (block, experts) if experts else (owner, next((x.pattern for x in FUSED if x.fullmatch(leaf)), leaf))
 
 
 def source_name(source: Mapping[str, Any]) -> str:
-    """From a file's record of its float model."""
+    """Returns the float model's name, from a file's record of it."""
     named = source.get("adapter") or source
     return str(named.get("hub_id") or named.get("folder") or named.get("imported"))
 
 
 def header_checksum(tensors: Mapping[str, TensorSpec], metadata: Mapping[str, Any]) -> str:
-    """Of every tensor's name, type and shape, and of the metadata's other keys."""
+    """Returns a hash of every tensor's name, type and shape, and of the metadata's other keys."""
     described = {name: [DTYPE_NAMES[spec.dtype], spec.shape] for name, spec in tensors.items()}
     others = {key: value for key, value in metadata.items() if key != HEADER_CHECKSUM}
     return xxhash.xxh3_64_hexdigest(json.dumps([described, others], sort_keys=True, separators=(",", ":")).encode())
 
 
 def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
-    """By suffix. Those of consecutive runs of rows can be concatenated, if runs are multiples of 32."""
+    """Returns a weight's tensors by suffix. The tensors of runs of a multiple of 32 rows can be concatenated."""
     arrays = {PACKED: weight.packed, SCALE: weight.scales}
     if weight.zeros is not None:
         arrays[ZERO_POINT] = pack(weight.zeros.T, weight.grid.bits).T

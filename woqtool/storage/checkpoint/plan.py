@@ -1,89 +1,110 @@
-"""Writes a checkpoint piece by piece, so that it is never whole in memory."""
+"""A checkpoint that is yet to be written, and its writing. It is never whole in memory."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.quant.weight import QuantizedWeight
+from woqtool.base.progress import progress
+from woqtool.quant.scheme import BITS
 from woqtool.storage.checkpoint import format as fmt
-from woqtool.storage.safetensors import TensorSpec, TensorWriter, as_bytes, encode_header
+from woqtool.storage.plan import UNKNOWN_FINGERPRINT, Matrix, Plan, Values
+from woqtool.storage.safetensors import TensorSpec, TensorWriter, as_bytes, encode_header, matrix_runs
 
-FINGERPRINT_DIGITS = 32
+GROUP_SIZES = (128, 64, 32)
+# These are as long as a calibrated run's records in the header can be.
+LONGEST_SOLVED = {"error": 99999.9999, "values": "0" * 16}
+LONGEST_FACTS = {"calibration_tokens": 2**25, "calibration_digest": "0" * 16, "self_samples": 2**24, "tune_by": "model"}
 
 
-@dataclass(frozen=True)
-class CheckpointPlan:
-    """All that is known of a checkpoint before its weights are: enough to give its exact size."""
-
-    layers: Sequence[fmt.PackedLayer]
-    floats: Mapping[str, TensorSpec]  # stored as in the source
-    ignored: Sequence[str]  # those of `floats` that are no part of the model
-    blobs: Mapping[str, bytes]  # embedded files, by tensor name
-    source: Mapping[str, Any]  # without the fingerprint
-    settings: Mapping[str, Any]
-    solved: Mapping[str, Any] = field(default_factory=dict)  # by layer, once a method has run
+@dataclass(frozen=True, kw_only=True)
+class CheckpointPlan(Plan):
+    format = "woq"
+    layers: Mapping[str, fmt.PackedLayer]
+    blobs: Mapping[str, bytes]  # the embedded files, by the names of their tensors
+    solved: Mapping[str, Any] = field(default_factory=dict)  # a record of each layer that a method has solved
 
     @property
     def format_version(self) -> int:
-        return 2 if any(layer.permuted for layer in self.layers) else 1
+        return 2 if any(layer.permuted for layer in self.layers.values()) else 1
 
-    def tensors(self) -> dict[str, TensorSpec]:
-        specs = {name: spec for layer in self.layers for name, spec in layer.tensors().items()}
+    @property
+    def file_bytes(self) -> int:
+        return len(self._header()) + sum(spec.nbytes for spec in self._tensors().values())
+
+    @property
+    def most_bytes(self) -> int:
+        solved = {} if self.settings["method"] == "rtn" else dict.fromkeys(self.layers, LONGEST_SOLVED)
+        return replace(self, solved=solved, settings={**self.settings, **LONGEST_FACTS}).file_bytes
+
+    def choices(self, name: str) -> list[fmt.PackedLayer]:
+        layer, symmetric = self.layers[name], self.settings["scheme"] == "sym"
+        may_regroup = self.settings["group_size"] == "auto" and self.target_bytes is not None
+        sizes = [size for size in GROUP_SIZES if layer.k % size == 0 and may_regroup] or [layer.grid.group_size]
+        return [layer.with_scheme(bits=bits, group_size=size, symmetric=symmetric) for bits in BITS for size in sizes]
+
+    def sharing_key(self, name: str) -> Hashable:
+        return fmt.fused_family(name), self.layers[name].k
+
+    def matrices(self) -> Iterator[Matrix]:
+        for name, layer in self.layers.items():
+            yield Matrix(name, layer.grid, [(name, rows) for rows in matrix_runs(layer.n, layer.k)])
+
+    def calibrated(self, facts: Mapping[str, Any], solved: Mapping[str, Callable[[], dict[str, Any]]]) -> Self:
+        return replace(super().calibrated(facts, solved), solved={name: record() for name, record in solved.items()})
+
+    def write(self, file: BinaryIO, values: Values, description: str) -> None:
+        specs = self._tensors()
+        writer = TensorWriter(file, specs, len(self._header()))
+        checksums = {name: xxhash.xxh3_64() for name in specs}
+
+        def append(name: str, rows: NDArray[Any]) -> None:
+            writer.append(name, data := as_bytes(rows))
+            checksums[name].update(data)
+
+        with progress(description, self.file_bytes) as advance, ThreadPoolExecutor(1) as thread:
+            appending = thread.submit(lambda: None)
+            for name, rows in self._runs(values):  # Each run is rounded while the one before it is written.
+                appending.result()
+                appending = thread.submit(append, name, rows)
+                advance(rows.nbytes)
+            appending.result()
+        writer.finish(self._header({name: x.hexdigest() for name, x in checksums.items()}, values.fingerprint()))
+
+    def _runs(self, values: Values) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Yields the name of each of the file's tensors with each run of its rows."""
+        for name in self.floats:
+            yield from ((name, rows) for rows in values.floats(name))
+        for name, layer in self.layers.items():
+            yield name + fmt.SHAPE, np.array([layer.n, layer.k], np.int64)
+            for weight in values.quantized(layer):
+                yield from ((name + suffix, array) for suffix, array in fmt.stored_arrays(weight).items())
+        yield from ((name, np.frombuffer(data, np.uint8)) for name, data in self.blobs.items())
+
+    def _tensors(self) -> dict[str, TensorSpec]:
+        specs = {name: spec for layer in self.layers.values() for name, spec in layer.tensors().items()}
         blobs = {name: TensorSpec(np.dtype(np.uint8), (len(data),)) for name, data in self.blobs.items()}
         return specs | dict(self.floats) | blobs
 
-    def header(self, checksums: Mapping[str, str] | None = None, fingerprint: str | None = None) -> bytes:
-        """Its length doesn't depend on the arguments."""
-        tensors = self.tensors()
+    def _header(self, checksums: Mapping[str, str] | None = None, fingerprint: str | None = None) -> bytes:
+        """Returns the header, whose length doesn't depend on the arguments."""
+        tensors, layers = self._tensors(), self.layers.values()
         metadata = {
             "format_version": self.format_version,
-            "layers": {layer.name: layer.metadata() for layer in self.layers},
-            "shapes": {layer.name: [layer.n, layer.k] for layer in self.layers},
-            "roles": {layer.name: layer.role for layer in self.layers if layer.role != "linear"},
+            "layers": {layer.name: layer.header_entry() for layer in layers},
+            "shapes": {layer.name: [layer.n, layer.k] for layer in layers},
+            "roles": {layer.name: layer.role for layer in layers if layer.role != "linear"},
             "ignored": sorted(self.ignored),
-            "source": {**self.source, "fingerprint": fingerprint or "0" * FINGERPRINT_DIGITS},
+            "source": {**self.source, "fingerprint": fingerprint or UNKNOWN_FINGERPRINT},
             "settings": self.settings,
             "checksums": checksums or dict.fromkeys(tensors, "0" * 16),
         }
         if self.solved:
             metadata["solved"] = self.solved
         metadata[fmt.HEADER_CHECKSUM] = fmt.header_checksum(tensors, metadata)
-        text = json.dumps(metadata, sort_keys=True, separators=(",", ":"))
-        return encode_header(tensors, {fmt.METADATA_KEY: text})
-
-    @property
-    def file_bytes(self) -> int:
-        return len(self.header()) + sum(spec.nbytes for spec in self.tensors().values())
-
-
-class CheckpointWriter:
-    """A TensorWriter that sums what it writes. The header goes in last."""
-
-    def __init__(self, file: BinaryIO, manifest: CheckpointPlan) -> None:
-        self._manifest = manifest
-        specs = manifest.tensors()
-        self._tensors = TensorWriter(file, specs, len(manifest.header()))
-        self._hashes = {name: xxhash.xxh3_64() for name in specs}
-        for name, data in manifest.blobs.items():
-            self.append(name, np.frombuffer(data, np.uint8))
-        for layer in manifest.layers:
-            self.append(layer.name + fmt.SHAPE, np.array([layer.n, layer.k], np.int64))
-
-    def append(self, name: str, rows: NDArray[Any]) -> None:
-        self._tensors.append(name, data := as_bytes(rows))
-        self._hashes[name].update(data)
-
-    def append_weight(self, name: str, rows: QuantizedWeight) -> None:
-        """Every call for a layer but its last must bring a multiple of 32 rows."""
-        for suffix, array in fmt.stored_arrays(rows).items():
-            self.append(name + suffix, array)
-
-    def finish(self, fingerprint: str | None) -> None:
-        """Without a fingerprint, the file gets one of zeros: its float model is unknown."""
-        checksums = {name: checksum.hexdigest() for name, checksum in self._hashes.items()}
-        self._tensors.finish(self._manifest.header(checksums, fingerprint))
+        return encode_header(tensors, {fmt.METADATA_KEY: json.dumps(metadata, sort_keys=True, separators=(",", ":"))})

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,41 +13,45 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.base.advice import gguf_refusal, how_to_make_checkpoint
-from woqtool.base.errors import DamagedFileError, InputError
+from woqtool.base.errors import InputError
 from woqtool.base.files import Watch
 from woqtool.base.progress import progress
-from woqtool.base.text import parse_json, some_of
+from woqtool.base.text import parse_json
 from woqtool.locations.limits import FILE_NAME, MAX_FILE_BYTES
 from woqtool.quant.floats import FLOAT_NAMES
 from woqtool.quant.packing import unpack
 from woqtool.quant.scheme import BITS, GROUP_UNIT, SCHEMES, Scheme
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.storage.checkpoint import format as fmt
-from woqtool.storage.safetensors import Extent, TensorSpec, as_bytes, is_count, read_header
+from woqtool.storage.model_file import ModelFile, checksum_of
+from woqtool.storage.safetensors import Extent, as_bytes, is_count, read_header
 from woqtool.tokenization.embedded import PUBLISHED, EmbeddedTokenizer
 
 DEFAULT_PATH = "packed.safetensors"
-HASH_CHUNK_BYTES = 1 << 24
 CHECKSUM = re.compile(r"[0-9a-f]{16}")
 
 
-class Checkpoint:
+class Checkpoint(ModelFile):
+    format = "woq"
+    layers: Mapping[str, fmt.PackedLayer]
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        self.label = str(self.path)
         if not self.path.is_file():
             raise _no_checkpoint(self.path)
         self._file = self.path.absolute()  # the working folder may change
         self._watch = Watch([self._file])
-        self.file_bytes = self._file.stat().st_size
+        self._file_bytes = self._file.stat().st_size
         with self._file.open("rb") as file:
             self.extents, header_metadata = read_header(file, str(path))
         metadata = self._parse_metadata(header_metadata)
         self.has_header_checksum = fmt.HEADER_CHECKSUM in metadata
         self.format_version: int = metadata["format_version"]
-        self.source: dict[str, Any] = metadata["source"]
-        self.settings: dict[str, Any] = metadata["settings"]
+        self.source = metadata["source"]
+        self.settings = metadata["settings"]
         self.checksums: dict[str, str] = metadata["checksums"]
-        self.ignored: list[str] = metadata.get("ignored", [])
+        self.ignored = metadata.get("ignored", [])
         self.solved: dict[str, Any] = metadata.get("solved", {})
         if unmatched := self.extents.keys() ^ self.checksums.keys():
             raise self._damaged(f"{min(unmatched)} has no checksum, or is missing")
@@ -58,15 +63,14 @@ class Checkpoint:
         blobs = {name for name in self.extents if name.startswith((fmt.FILES, fmt.RESOLVED))}
         for name in sorted(blobs):
             self._check_blob(name)
-        self.floats: dict[str, TensorSpec] = {
+        self.floats = {
             name: extent.spec for name, extent in self.extents.items() if name not in quantized and name not in blobs
         }
         self._check_header(metadata)  # last, since the other checks can say what is wrong
 
     @property
-    def used_floats(self) -> dict[str, TensorSpec]:
-        """Those that are part of the model."""
-        return {name: spec for name, spec in self.floats.items() if name not in self.ignored}
+    def file_bytes(self) -> int:
+        return self._file_bytes
 
     @property
     def source_name(self) -> str:
@@ -74,7 +78,7 @@ class Checkpoint:
 
     @property
     def digest(self) -> str:
-        """Of all that decides what the model computes, as far as the header knows."""
+        """It rests on the checksums in the header, so it needs no tensor to be read."""
         described = [(name, str(extent.spec), self.checksums[name]) for name, extent in sorted(self.extents.items())]
         parts: list[object] = [described, sorted(map(_as_digested, self.layers.values()))]
         if self.ignored:
@@ -83,7 +87,6 @@ class Checkpoint:
 
     @property
     def identity(self) -> str:
-        """For the cache: the digest, and what else decides how the file is read and judged."""
         parts = [self.digest, self.settings, self.solved, "imported" in self.source, self.has_header_checksum]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
@@ -95,9 +98,19 @@ class Checkpoint:
 
     @cached_property
     def judged_layers(self) -> list[fmt.PackedLayer]:
-        """With one name for every other program's method."""
+        """The layers as the audit judges them, with one name for every other program's method."""
         layers = list(self.layers.values())
         return [replace(layer, method=fmt.IMPORTED) for layer in layers] if self.is_foreign else layers
+
+    @property
+    def unrecorded_layers(self) -> int:
+        return sum(layer.method != "rtn" and layer.name not in self.solved for layer in self.judged_layers)
+
+    def paths(self) -> dict[str, Path]:
+        return {self.path.name: self.path}
+
+    def details(self) -> dict[str, Any]:
+        return {"format_version": self.format_version, "files": self.file_names(), "has_checksums": True}
 
     def read(self, name: str) -> NDArray[Any]:
         with self._file.open("rb") as file:
@@ -127,7 +140,7 @@ class Checkpoint:
         return {name: self.read(prefix + name).tobytes() for name in self.file_names(prefix)}
 
     def json_file(self, name: str) -> dict[str, Any]:
-        """An embedded JSON object, by its tensor's name. Empty if there is no such file."""
+        """Returns the embedded JSON object with that tensor name. It is empty if there is no such file."""
         return parse_json(self.read(name).tobytes(), f"{name} of {self.path}") if name in self.extents else {}
 
     def tokenizer(self) -> EmbeddedTokenizer:
@@ -145,40 +158,24 @@ class Checkpoint:
             return json.loads(self.tokenizer().backend.to_str())
         return self.json_file(fmt.RESOLVED + name)
 
-    def damaged_tensors(self) -> list[str]:
-        """Reads the whole file, in small pieces, and names the tensors that fail their checksums."""
-        damaged = []
+    def changed_tensors(self) -> list[str]:
         with self._file.open("rb") as file, progress("Verifying", self.file_bytes) as advance:
-            for name, extent in self.extents.items():
-                file.seek(extent.offset)
-                checksum = xxhash.xxh3_64()
-                for start in range(0, extent.nbytes, HASH_CHUNK_BYTES):
-                    checksum.update(piece := file.read(min(HASH_CHUNK_BYTES, extent.nbytes - start)))
-                    advance(len(piece))
-                if checksum.hexdigest() != self.checksums[name]:
-                    damaged.append(name)
-        if damaged:
-            self._watch.require_unchanged()
-        return damaged
+            found = {name: checksum_of(file, x.offset, x.nbytes, advance) for name, x in self.extents.items()}
+        if found != self.checksums:
+            self.require_unchanged()
+        return [name for name in found if found[name] != self.checksums[name]]
 
     def require_unchanged(self) -> None:
         self._watch.require_unchanged()
 
-    def verify(self) -> None:
-        if damaged := self.damaged_tensors():
-            raise self._damaged(f"the checksum fails for {some_of(damaged)}")
-
     def require_recorded_scale_type(self) -> None:
-        """In a file whose header has no checksum, nothing else tells bf16 from fp16."""
+        """In a file whose header has no checksum, only the settings show that bf16 and fp16 have been confused."""
         recorded = self.settings.get("scale_dtype")
         for layer in self.layers.values():
             if recorded not in (None, layer.grid.scale_dtype):
                 raise self._damaged(
                     f"{layer.name + fmt.SCALE} is {layer.grid.scale_dtype}, and was written as {recorded}"
                 )
-
-    def _damaged(self, what: str) -> DamagedFileError:
-        return DamagedFileError(f"{self.path} is damaged: {what}. Copy it again, or quantize the model again.")
 
     def _parse_metadata(self, header_metadata: dict[str, Any]) -> dict[str, Any]:
         if fmt.METADATA_KEY not in header_metadata:
@@ -211,7 +208,7 @@ class Checkpoint:
         raise self._damaged("its metadata lacks a key, or has one of the wrong type")
 
     def _check_header(self, metadata: dict[str, Any]) -> None:
-        """Older files have no checksum of it. In a newer one, the damage may have hit that key's own name."""
+        """Older files have no header checksum. In a newer file, the damage may have hit the name of that very key."""
         tensors = {name: extent.spec for name, extent in self.extents.items()}
         stored = [value for value in metadata.values() if isinstance(value, str) and CHECKSUM.fullmatch(value)]
         if (stored or self.has_header_checksum) and stored != [fmt.header_checksum(tensors, metadata)]:
@@ -235,7 +232,8 @@ class Checkpoint:
                 and (group % GROUP_UNIT == 0 or group == k)
                 and scale.dtype in FLOAT_NAMES
             ):
-                grid = Scheme(bits, group, scheme == "sym", FLOAT_NAMES[scale.dtype])
+                sym_range = str(self.settings.get("sym_range", "full"))
+                grid = Scheme(bits, group, scheme == "sym", FLOAT_NAMES[scale.dtype], sym_range)
                 permuted = metadata["format_version"] > 1 and metadata["layers"][name].get("permuted") is True
                 layer = fmt.PackedLayer(name, n, k, grid, method, role, permuted)
             case _:

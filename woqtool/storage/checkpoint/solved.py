@@ -1,5 +1,7 @@
-"""What a method made of a layer, recorded before it is packed into the file, so that an audit can tell if it is
-still there. Calibration moves weights on purpose, so the source alone can't."""
+"""The record of what a method made of a layer, taken before that is packed into the file.
+
+With it an audit can tell whether the layer is unchanged. The source alone can't, since calibration moves weights.
+"""
 
 import math
 from collections.abc import Iterable
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 
 
 class ValueDigest:
-    """Of a layer's fp32 values, taken in runs of rows."""
+    """A hash of a layer's fp32 values, which it takes in runs of rows."""
 
     def __init__(self) -> None:
         self._total = xxhash.xxh3_64()
@@ -24,7 +26,7 @@ class ValueDigest:
 
 
 def solved_record(runs: Iterable[tuple[NDArray[np.float32], NDArray[np.float32]]]) -> dict[str, Any]:
-    """From runs of rows: the layer's values, and the source's."""
+    """Each run has some rows of the layer's values, and the same rows of the source."""
     digest, error, size = ValueDigest(), 0.0, 0.0
     for values, source in runs:
         digest.add(values)

@@ -1,4 +1,4 @@
-"""A GGUF's header, from anyone. The gguf package's reader trusts every count, and takes seconds over a vocabulary."""
+"""Reads any GGUF's header. The gguf package's reader trusts every count, and takes seconds over a vocabulary."""
 
 import math
 import struct
@@ -9,6 +9,8 @@ from typing import IO, Any, TypeVar
 import gguf
 
 from woqtool.base.errors import DamagedFileError, InputError
+from woqtool.quant.gguf.table import TYPES
+from woqtool.quant.gguf.types import BF16, F32, GgufType
 
 T = TypeVar("T")
 
@@ -24,6 +26,8 @@ READ_BYTES = 1 << 21
 STRING, ARRAY = 8, 9
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+KNOWN_TYPES = {kind.name: GgufType(kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+KNOWN_TYPES |= TYPES | {"F32": F32, "BF16": BF16}
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,9 @@ class TensorInfo:
         return math.prod(self.shape)
 
     @property
-    def bits(self) -> float:
-        return 8 * self.nbytes / self.size
+    def grid(self) -> GgufType:
+        """The tensor's type. One that the gguf package doesn't know counts as a single block."""
+        return KNOWN_TYPES.get(self.kind) or GgufType(self.kind, self.size, self.nbytes)
 
 
 def damaged(label: str, what: str) -> DamagedFileError:
@@ -108,7 +113,7 @@ def typed_list(keys: Mapping[str, Any], name: str, kinds: tuple[type, ...], labe
 
 
 def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Any], list[TensorInfo], int]:
-    """The keys, the tensors and the file's size. The tensors lie inside the file, and apart."""
+    """Returns the keys, the tensors and the file's size, having checked that the tensors lie apart and inside it."""
     cursor = _Cursor(file, label)
     start = cursor.take(min(cursor.file_bytes, len(MAGIC)))
     if start == b"vers":
@@ -154,10 +159,10 @@ def _tensor_entry(cursor: _Cursor, label: str) -> tuple[int, str, int, tuple[int
 
 
 def _byte_count(name: str, kind: int, shape: tuple[int, ...], label: str) -> int | None:
-    """None for an unknown type."""
+    """Returns a tensor's size, or None if its type is unknown."""
     if kind not in TYPE_NAMES:
         return None
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)]
-    if shape[-1] % block_size:
+    grid = KNOWN_TYPES[TYPE_NAMES[kind]]
+    if shape[-1] % grid.block_size:
         raise damaged(label, f"{name} has rows of {shape[-1]}, which {TYPE_NAMES[kind]} can't hold")
-    return math.prod(shape) // block_size * block_bytes
+    return grid.nbytes(1, math.prod(shape))

@@ -1,4 +1,4 @@
-"""From what a user calls a GGUF, to its file: a path, a folder, or llama.cpp's OWNER/REPO:TAG."""
+"""Opens the GGUF that a user has named by a path, by a folder, or by llama.cpp's OWNER/REPO:TAG."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 
 
 class _Beside(ModelFiles):
-    """A file and its parts. Nothing else in their folder matters."""
+    """A GGUF and the other parts of its split. Nothing else in their folder matters."""
 
     def __init__(self, path: Path, is_watched: bool) -> None:
         super().__init__(str(path))
@@ -33,7 +33,6 @@ class _Beside(ModelFiles):
 
 
 def open_file(path: Path, is_watched: bool = True) -> GgufFile:
-    """One in a cache is known by its content, and other runs touch it."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path, or make it with `woq quantize MODEL --gguf-type`.")
     return GgufFile(_Beside(path, is_watched), path.name, str(path))
@@ -44,7 +43,7 @@ def open_on_hub(repository: str, tag: str) -> GgufFile:
 
 
 def open_within(location: ModelFiles, tag: str | None = None) -> GgufFile:
-    """Opens the one model there, or the one that `llama-server -hf` takes for `tag`. That may be a whole name, too."""
+    """Opens the only model there, or the one that `llama-server -hf` takes for `tag`, which may be a whole name."""
     names = location.names if isinstance(location, Repository) else sorted(location.names)
     stems = {name: PurePosixPath(PART.sub("", name)).stem for name in names if _is_model(name)}
     if not stems:
@@ -60,7 +59,7 @@ def open_within(location: ModelFiles, tag: str | None = None) -> GgufFile:
 
 
 def _is_model(name: str) -> bool:
-    """Whether it is a whole model, or the first part of one."""
+    """Whether the file is a whole model, or the first part of one."""
     part, file_name = PART.search(name), PurePosixPath(name).name
     is_first = part is None or int(part[1]) == 1
     return name.lower().endswith(".gguf") and is_first and not any(word in file_name for word in COMPANIONS)

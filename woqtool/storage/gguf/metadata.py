@@ -23,11 +23,11 @@ from woqtool.tokenization.embedded import EmbeddedTokenizer
 @dataclass(frozen=True)
 class Description:
     name: str
-    config: dict[str, Any]  # resolved
+    config: dict[str, Any]  # as transformers resolved it
     generation: dict[str, Any]
     tokenizer_file: dict[str, Any]
     tokenizer: EmbeddedTokenizer
-    _token_keys: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the embedding's rows
+    _token_keys: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the number of the embedding's rows
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Description":
@@ -38,7 +38,7 @@ class Description:
 
     @classmethod
     def of_files(cls, name: str, embedded: Mapping[str, bytes]) -> "Description":
-        """From the files that a checkpoint would embed."""
+        """Describes a model from its published and resolved files, which have the names that a checkpoint gives them."""
         files, resolved = (
             {key.removeprefix(prefix): data for key, data in embedded.items() if key.startswith(prefix)}
             for prefix in (fmt.FILES, fmt.RESOLVED)

@@ -1,14 +1,15 @@
 """llama.cpp's named mixes of types. woq takes only their sizes from here, and fills those by measurement."""
 
-from woqtool.quant.block_types import BlockType, holding
+from woqtool.quant.gguf.table import type_for_rows
+from woqtool.quant.gguf.types import GgufType
 
 MIXES = ("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M")
 
 
-def type_in_mix(mix: str, tensor: str, k: int, depth: int, is_head: bool) -> BlockType:
-    """`tensor` is a name in the GGUF."""
+def type_in_mix(mix: str, tensor: str, k: int, depth: int, is_head: bool) -> GgufType:
+    """Returns the type that llama-quantize gives a tensor in that mix. `tensor` is its name in the GGUF."""
     if is_head:
-        return holding("Q6_K", k)
+        return type_for_rows("Q6_K", k)
     *place, module, _ = tensor.split(".")
     block = int(place[1]) if place[1:] else 0
     is_value, is_down = module in ("attn_v", "attn_qkv"), module.startswith("ffn_down")
@@ -21,4 +22,4 @@ def type_in_mix(mix: str, tensor: str, k: int, depth: int, is_head: bool) -> Blo
     elif mix in ("Q3_K_M", "Q3_K_L") and (is_value or is_down or module == "attn_output"):
         is_early = (is_value and block < 2) or (is_down and block < depth // 16)
         name = "Q5_K" if mix == "Q3_K_L" or is_early else "Q4_K"
-    return holding(name, k)
+    return type_for_rows(name, k)

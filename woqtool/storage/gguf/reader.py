@@ -12,33 +12,42 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woqtool.base.errors import DamagedFileError, InputError, Unsupported
-from woqtool.base.progress import progress
-from woqtool.base.text import parse_json, some_of
+from woqtool.base.errors import InputError, Unsupported
+from woqtool.base.progress import notice_once, progress
+from woqtool.base.text import parse_json
 from woqtool.locations.model_files import ModelFiles
-from woqtool.storage.checkpoint.format import METADATA_KEY
+from woqtool.quant.floats import FLOAT_TYPES
+from woqtool.quant.gguf.types import FloatType
+from woqtool.quant.layer import Layer
+from woqtool.storage.checkpoint.format import IMPORTED, METADATA_KEY
+from woqtool.storage.gguf import sampling
 from woqtool.storage.gguf.header import MAX_HEADER_BYTES, TensorInfo, damaged, read_header, typed_key
-from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.storage.model_file import ModelFile, checksum_of
+from woqtool.storage.safetensors import TensorSpec, matrix_runs
 
 T = TypeVar("T")
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-FLOAT_KINDS = ("F32", "F16", "BF16")
-# Its two parts, and the key that counts the second's rows.
+ROLES = {"token_embd.weight": "embedding", "per_layer_token_embd.weight": "embedding", "output.weight": "head"}
+# For each tensor that newer converters merge, these are its two parts, and the key that counts the second's rows.
 MERGED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
 }
 MOST_SPARE_BLOCKS, MOST_SHARING_BLOCKS = 16, 1024
-HASH_CHUNK_BYTES = 1 << 24
 
 
-class GgufFile:
+class GgufFile(ModelFile):
+    """Its layers and floats have the file's own names. A stack of experts is one layer."""
+
+    format = "gguf"
+    ignored = ()
+
     def __init__(self, location: ModelFiles, name: str, label: str) -> None:
         self._location, self.label = location, label
         self.tensors: dict[str, TensorInfo] = {}
         self._homes: dict[str, str] = {}
-        self.sizes: dict[str, int] = {}  # of its parts, by name
+        self.sizes: dict[str, int] = {}  # the size of each part, by its file name
         self.keys = self._add_part(name, label)
         for other in self._other_parts(name):
             self._add_part(other, f"{other} of {label}")
@@ -47,17 +56,44 @@ class GgufFile:
             kind = self.key("general.type", str)
             raise InputError(f"{label} is a GGUF of no language model{f' but of: {kind}' if kind else ''}. Give one.")
         self._split_merged()
+        self.source = self.record.get("source") or {"imported": label}
+        self.settings = self.record.get("settings", {})
+        self.layers: dict[str, Layer] = {}
+        self.floats: dict[str, TensorSpec] = {}
+        for tensor in self.tensors.values():
+            if isinstance(tensor.grid, FloatType):
+                self.floats[tensor.name] = TensorSpec(FLOAT_TYPES[tensor.grid.dtype], tensor.shape)
+            else:
+                n, k, method = tensor.size // tensor.shape[-1], tensor.shape[-1], self.settings.get("method", IMPORTED)
+                role = ROLES.get(tensor.name, "linear")
+                self.layers[tensor.name] = Layer(tensor.name, n, k, tensor.grid, str(method), role)
 
     @property
     def file_bytes(self) -> int:
         return sum(self.sizes.values())
+
+    @property
+    def unrecorded_layers(self) -> int:
+        return 0 if self.record else len(self.layers)
+
+    def details(self) -> dict[str, Any]:
+        source = self.record.get("source") or {"imported": str(self.keys.get("general.name", self.label))}
+        labels = {kind.value: re.sub("^(MOSTLY|ALL)_", "", kind.name) for kind in gguf.LlamaFileType}
+        keys = {key: value for key, value in self.keys.items() if not isinstance(value, list) and key != METADATA_KEY}
+        return {
+            "source": {"class": self.architecture} | source,
+            "has_checksums": bool(self.record),
+            "files": list(self.sizes),
+            "metadata": keys,
+            "file_type": labels.get(keys.get("general.file_type")),
+        }
 
     def key(self, name: str, kind: type[T]) -> T | None:
         return typed_key(self.keys, name, kind, self.label)
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """What woq wrote of it. llama-quantize copies that key, so it counts only while most types are the same."""
+        """The file's key `woq`. llama-quantize copies that key, so it counts only while most types are unchanged."""
         with suppress(InputError):
             match record := parse_json(str(self.keys.get(METADATA_KEY)).encode(), ""):
                 case {"source": dict(source), "settings": dict(), "tensors": dict(written)}:
@@ -67,6 +103,14 @@ class GgufFile:
                     if same >= len(matrices) - 1 and isinstance(source.get("adapter", {}), dict):
                         return record
         return {}
+
+    def sampling(self) -> dict[str, Any]:
+        """Returns the file's sampling settings under the names that a generation config has for them."""
+        shared = {name: x for name, x in sampling.SETTINGS.items() if x.transformers_default is not None}
+        found = {
+            x.source_key: self.key(sampling.PREFIX + name, type(x.transformers_default)) for name, x in shared.items()
+        }
+        return {name: value for name, value in found.items() if value is not None}
 
     def used_tensors(self) -> set[str]:
         """Returns the names of the tensors that llama.cpp computes the next token with.
@@ -84,7 +128,6 @@ class GgufFile:
         return {name for name in self.tensors if not name.startswith(tuple(unused))}
 
     def paths(self) -> dict[str, Path]:
-        """On this machine. The first is the one to load."""
         self._location.fetch(self.sizes)
         return {name: self._location.path(name) for name in self.sizes}
 
@@ -93,7 +136,7 @@ class GgufFile:
             self._location.require_unchanged(name)
 
     def decode(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        """Consecutive rows, or a vector whole. Raises Unsupported for a type that the gguf package lacks."""
+        """Returns consecutive rows, or a whole vector. Raises Unsupported for a type that the gguf package lacks."""
         tensor = self.tensors[name]
         count, width = tensor.size // tensor.shape[-1], tensor.shape[-1]
         start, stop, _ = rows.indices(count)
@@ -106,21 +149,15 @@ class GgufFile:
             raise Unsupported(f"{tensor.kind}, the type of {name}") from None
         return np.array(values, np.float32).reshape((-1, width) if len(tensor.shape) > 1 else width)
 
-    def runs(self, name: str) -> Iterator[slice]:
-        tensor = self.tensors[name]
-        return iter(row_runs(TensorSpec(np.dtype(np.float32), (tensor.size // tensor.shape[-1], tensor.shape[-1]))))
-
     @cached_property
     def checksums(self) -> dict[str, str]:
         sums = {}
         self.paths()
         with progress(f"Reading {self.label}", self.file_bytes) as advance:
             for name, tensor in self.tensors.items():
-                checksum = xxhash.xxh3_64()
-                for start in range(0, tensor.nbytes, HASH_CHUNK_BYTES):
-                    checksum.update(piece := self._read(name, start, min(HASH_CHUNK_BYTES, tensor.nbytes - start)))
-                    advance(len(piece))
-                sums[name] = checksum.hexdigest()
+                with self._location.open(self._homes[name]) as file:
+                    sums[name] = checksum_of(file, tensor.offset, tensor.nbytes, advance)
+        self.require_unchanged()
         return sums
 
     @cached_property
@@ -134,18 +171,27 @@ class GgufFile:
         return total.hexdigest()
 
     def changed_tensors(self) -> list[str]:
-        """Since woq wrote them, if it did."""
         if not self.record:
             return []
         found = {name: [tensor.kind, self.checksums[name]] for name, tensor in self.tensors.items()}
         return [name for name in found | self.record["tensors"] if found.get(name) != self.record["tensors"].get(name)]
 
-    def verify(self) -> None:
-        if changed := self.changed_tensors():
-            raise DamagedFileError(
-                f"{self.label} is damaged: the checksum fails for {some_of(changed)}. "
-                "Copy it again, or quantize the model again."
-            )
+    def damaged_tensors(self) -> list[str]:
+        """In a file without woq's checksums, only a value that is not finite shows damage."""
+        if self.record:
+            return self.changed_tensors()
+        damaged = []
+        self.paths()
+        with progress("Verifying", self.file_bytes) as advance:
+            for name, tensor in self.tensors.items():
+                runs = matrix_runs(tensor.size // tensor.shape[-1], tensor.shape[-1])
+                try:
+                    if not all(np.isfinite(self.decode(name, rows)).all() for rows in runs):
+                        damaged.append(name)
+                except Unsupported:
+                    notice_once(f"woq can't decode {tensor.kind}, so the tensors of that type are not checked.")
+                advance(tensor.nbytes)
+        return damaged
 
     def _read(self, name: str, start: int, count: int) -> bytes:
         with self._location.open(self._homes[name]) as file:

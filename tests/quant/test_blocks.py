@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from woqtool.quant.block_types import TYPES
-from woqtool.quant.blocks import round_blocks
+from woqtool.quant.gguf.table import TYPES
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import RuntimeOptions
 
@@ -16,7 +15,7 @@ PACKED = [name for name in TYPES if name != "F16"]
 
 def rounded(weights, name, isa=None, threads=2):
     runtime = RuntimeOptions(isa=isa, threads=threads).resolve()
-    return round_blocks("it", weights, TYPES[name], runtime.isa, runtime.team())
+    return TYPES[name].round("it", weights, runtime.isa, runtime.team())
 
 
 @pytest.mark.parametrize("name", PACKED)

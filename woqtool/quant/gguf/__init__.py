@@ -1,0 +1,1 @@
+"""GGUF's grids. Nothing here imports the gguf package, which is slow to import."""

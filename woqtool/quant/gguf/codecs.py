@@ -1,0 +1,99 @@
+"""The byte layout of each type's block. A codec returns the block's fields in order, each with a row for every block.
+
+woq decodes files with the gguf package, which is therefore an independent check of these layouts.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[Any]  # uint8, which NumPy's stubs lose track of in arithmetic
+
+
+class Blocks(NamedTuple):
+    codes: Bytes  # [blocks, block_size]: the index of each weight's level
+    levels: Bytes  # the levels themselves. Signed values are in two's complement
+    multiples: Bytes  # [blocks, groups]
+    floors: Bytes
+    steps: NDArray[np.float32]  # one for each block
+    floor_steps: NDArray[np.float32]
+
+
+def q4_0(b: Blocks) -> list[Bytes]:
+    return [_fp16(b.steps), _weave(b.codes, 4, 16)]
+
+
+def q4_1(b: Blocks) -> list[Bytes]:
+    return [_fp16(b.steps), _fp16(-b.floor_steps), _weave(b.codes, 4, 16)]
+
+
+def q5_0(b: Blocks) -> list[Bytes]:
+    return [_fp16(b.steps), _weave(b.codes >> 4, 1, 1), _weave(b.codes, 4, 16)]
+
+
+def q5_1(b: Blocks) -> list[Bytes]:
+    return [_fp16(b.steps), _fp16(-b.floor_steps), _weave(b.codes >> 4, 1, 1), _weave(b.codes, 4, 16)]
+
+
+def q8_0(b: Blocks) -> list[Bytes]:
+    return [_fp16(b.steps), b.levels]
+
+
+def q2_k(b: Blocks) -> list[Bytes]:
+    return [b.multiples | b.floors << 4, _weave(b.codes, 2, 32), _fp16(b.steps), _fp16(b.floor_steps)]
+
+
+def q3_k(b: Blocks) -> list[Bytes]:
+    scales = [_weave(b.multiples + 32, 4, 8), _weave((b.multiples + 32) >> 4, 2, 4)]
+    return [_weave(b.codes >> 2, 1, 32), _weave(b.codes, 2, 32), *scales, _fp16(b.steps)]
+
+
+def q4_k(b: Blocks) -> list[Bytes]:
+    return [*_six_bit_scales(b), _weave(b.codes, 4, 32)]
+
+
+def q5_k(b: Blocks) -> list[Bytes]:
+    return [*_six_bit_scales(b), _weave(b.codes >> 4, 1, 32), _weave(b.codes, 4, 32)]
+
+
+def q6_k(b: Blocks) -> list[Bytes]:
+    return [_weave(b.codes, 4, 64), _weave(b.codes >> 4, 2, 32), b.multiples, _fp16(b.steps)]
+
+
+def iq4_xs(b: Blocks) -> list[Bytes]:
+    scales = [_weave((b.multiples + 32) >> 4, 2, 1), _weave(b.multiples + 32, 4, 1)]
+    return [_fp16(b.steps), *scales, _weave(b.codes, 4, 16)]
+
+
+class Mxfp4Blocks(NamedTuple):
+    """Rows that a source stores in MXFP4, which pass into a GGUF without being decoded."""
+
+    codes: Bytes  # [n, blocks, 32]
+    exponents: Bytes  # [n, blocks]
+
+    def pack(self) -> Bytes:
+        fields = [self.exponents.reshape(-1, 1), _weave(self.codes.reshape(-1, 32), 4, 16)]
+        return np.concatenate(fields, axis=1).reshape(len(self.codes), -1)
+
+
+def _fp16(values: NDArray[np.float32]) -> Bytes:
+    return values.astype(np.float16).reshape(-1, 1).view(np.uint8)
+
+
+def _weave(values: NDArray[Any], bits: int, run: int) -> Bytes:
+    """Packs the low `bits` of each value. `run` bytes hold `run` values in their lowest bits, the next above, etc."""
+    layers = (values & 2**bits - 1).reshape(len(values), -1, 8 // bits, run)
+    woven = layers[:, :, 0].copy()
+    for layer in range(1, 8 // bits):
+        woven |= layers[:, :, layer] << bits * layer
+    return woven.reshape(len(values), -1)
+
+
+def _six_bit_scales(b: Blocks) -> list[Bytes]:
+    """Returns the two steps, and then eight multiples and eight floors of 6 bits each, in 12 bytes.
+
+    The first four of each kind have a byte, whose two top bits belong to the last four. Their other bits follow.
+    """
+    starts = [part[:, :4] | part[:, 4:] >> 4 << 6 for part in (b.multiples, b.floors)]
+    return [_fp16(b.steps), _fp16(b.floor_steps), *starts, b.multiples[:, 4:] & 15 | b.floors[:, 4:] << 4]

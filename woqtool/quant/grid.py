@@ -1,0 +1,124 @@
+"""What every part of woq may ask of a grid, and of a weight on one, whichever file format stores them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woqtool import _native
+from woqtool.base.errors import InputError
+
+if TYPE_CHECKING:
+    from woqtool.quant.distance import Distance
+
+Floats = NDArray[np.float32]
+Rows = slice | NDArray[np.intp]
+Arrays = Mapping[str, NDArray[Any]]
+
+LARGEST_FP16 = 65504
+
+
+class Feedback(NamedTuple):
+    """How GPTQ passes each column's rounding error on to the columns that are rounded after it."""
+
+    hessian: Floats  # [k, k]
+    order: NDArray[np.int32]  # the order in which the columns are rounded
+    shares: Floats  # [k, k], in that order: each column's share of each earlier column's error
+    pivots: Floats  # the cost of each column's squared error, once the later columns have made up for it
+
+
+class Tolerance(NamedTuple):
+    """What plain rounding explains of the error in some rows of a weight."""
+
+    squared_error: float  # the sum that is expected
+    errors: Floats  # one measure of the error for each small group of weights
+    bounds: Floats | float  # the most that rounding can make each of those measures
+
+
+class Weight(ABC):
+    """An [n, k] matrix (outputs, inputs) whose values lie on a grid."""
+
+    grid: "Grid"
+
+    @abstractmethod
+    def rows(self, which: Rows) -> Self: ...
+
+    @abstractmethod
+    def dequantize(self) -> Floats: ...
+
+    def arrays(self) -> Arrays:
+        """Returns the weight's codes and scales, each with n rows and in a type that NumPy can save."""
+        return {name: value for name, value in vars(self).items() if name != "grid"}
+
+
+class Grid(ABC):
+    """The values that a weight may take: one of woq's own schemes, or one of GGUF's types."""
+
+    group_size: int  # the number of consecutive inputs that share a scale
+
+    @property
+    @abstractmethod
+    def level_count(self) -> int:
+        """The number of codes. It is 0 for a grid that keeps the source's values, and that no method solves."""
+
+    @property
+    @abstractmethod
+    def fp16_steps(self) -> int:
+        """How many times its fp16 scale a group's largest weight is, or 0 if the scales have a wider range."""
+
+    @property
+    def input_block(self) -> int | None:
+        """The number of inputs that share a scale, if the file's runtime rounds the inputs to 8 bits too."""
+        return None
+
+    @property
+    def least_weight(self) -> float:
+        """The size below which the scales can't follow a weight."""
+        return 0
+
+    @abstractmethod
+    def nbytes(self, n: int, k: int) -> int:
+        """Returns the size of the codes, scales and zero points of an [n, k] weight."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Returns the keys under which `woq inspect` reports this grid."""
+
+    @abstractmethod
+    def round(self, name: str, values: NDArray[Any], isa: str, team: _native.ThreadTeam) -> Weight:
+        """Rounds [n, k] floats to the nearest codes. The result depends on neither the ISA nor the threads.
+
+        Raises InputError, with the tensor's `name`, for values that the grid can't represent.
+        """
+
+    def search(self, values: Floats, feedback: Feedback, quick: bool, isa: str, team: _native.ThreadTeam) -> Weight:
+        """Finds the codes and scales whose error costs least under the Hessian. A `quick` search tries fewer scales."""
+        raise NotImplementedError(f"{self} has no codes")
+
+    def weight(self, arrays: Arrays, k: int) -> Weight:
+        """Returns the weight whose `arrays()` these are."""
+        raise NotImplementedError(f"{self} has no codes")
+
+    @abstractmethod
+    def tolerance(self, source: Floats, error: Floats) -> Tolerance:
+        """Works out from the source alone what rounding explains, so that an audit trusts no stored scale."""
+
+    @abstractmethod
+    def beyond_rounding(self, distance: "Distance") -> str | None:
+        """Says how a weight is further from its source than plain rounding explains, or returns None if it isn't."""
+
+    @abstractmethod
+    def require_no_underflow(self, name: str, rounded_to: "Callable[[Grid], Distance]") -> None:
+        """Raises InputError if a tensor is too small for fp16 scales. `rounded_to` rounds that tensor to any grid."""
+
+
+def join_rows(weights: Sequence[Weight], k: int) -> Weight:
+    """Returns one weight with the rows of several, which must have the same grid."""
+    parts = [weight.arrays() for weight in weights]
+    return weights[0].grid.weight({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, k)
+
+
+def not_finite(name: str) -> InputError:
+    return InputError(f"{name} holds NaN or infinity. The source model is damaged: fetch or save it again.")

@@ -1,0 +1,72 @@
+"""A finished model file: woq's own checkpoint, or anybody's GGUF."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from woqtool.base.errors import DamagedFileError
+from woqtool.base.text import some_of
+from woqtool.storage.summary import Inventory
+
+HASH_CHUNK_BYTES = 1 << 24
+
+
+class ModelFile(Inventory, ABC):
+    """Opening one validates its header. Its `source` has the key "imported" unless woq quantized it."""
+
+    label: str  # what messages call it
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of all that decides what the model computes. Reports name a file by it."""
+
+    @property
+    def identity(self) -> str:
+        """A hash for the cache, which also covers whatever else decides how the file is read and judged."""
+        return self.digest
+
+    @property
+    @abstractmethod
+    def unrecorded_layers(self) -> int:
+        """The number of layers whose exact values woq didn't record, and in which an audit sees only large faults."""
+
+    @abstractmethod
+    def paths(self) -> dict[str, Path]:
+        """Returns the file's parts on this machine by name, downloaded if need be. The first is the one to open."""
+
+    @abstractmethod
+    def details(self) -> dict[str, Any]:
+        """Returns what `woq inspect` reports beside the summary."""
+
+    @abstractmethod
+    def changed_tensors(self) -> list[str]:
+        """Reads the whole file, and returns the tensors that fail woq's checksums, if it has any."""
+
+    def damaged_tensors(self) -> list[str]:
+        """Returns the tensors that `woq inspect --verify` finds damaged."""
+        return self.changed_tensors()
+
+    @abstractmethod
+    def require_unchanged(self) -> None:
+        """Raises an error if the file has been replaced or changed since it was opened."""
+
+    def verify(self) -> None:
+        if changed := self.changed_tensors():
+            raise self._damaged(f"the checksum fails for {some_of(changed)}")
+
+    def _damaged(self, what: str) -> DamagedFileError:
+        return DamagedFileError(f"{self.label} is damaged: {what}. Copy it again, or quantize the model again.")
+
+
+def checksum_of(file: IO[bytes], offset: int, nbytes: int, advance: Callable[[float], None]) -> str:
+    """Returns the checksum of a tensor's bytes, which it reads in small pieces. `advance` moves a progress bar."""
+    checksum = xxhash.xxh3_64()
+    file.seek(offset)
+    for start in range(0, nbytes, HASH_CHUNK_BYTES):
+        checksum.update(piece := file.read(min(HASH_CHUNK_BYTES, nbytes - start)))
+        advance(len(piece))
+    return checksum.hexdigest()
