@@ -12,11 +12,10 @@ import os, signal, threading, time
 import numpy as np
 from woqtool import _native
 from woqtool.runtime.matrix import Matrix
-from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.scheme import Scheme
 
 x = np.random.default_rng(0).standard_normal((512, 512), np.float32)
-weight = round_to_nearest("", x, Scheme(4, 32, False, "bf16"), "full", "scalar", _native.ThreadTeam(1))
+weight = Scheme(4, 32, False, "bf16").round("", x, "scalar", _native.ThreadTeam(1))
 def product(threads, openmp=False):
     return Matrix(weight, "scalar", "fp32", _native.ThreadTeam(threads, openmp)).multiply(x[:64]).tobytes()
 def tasks():

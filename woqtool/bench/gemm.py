@@ -14,11 +14,9 @@ from woqtool.base.progress import notice, progress
 from woqtool.bench import limits, peers
 from woqtool.bench.peers import Contender
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import hardware
 from woqtool.runtime.options import Runtime, RuntimeOptions
-from woqtool.storage.checkpoint.format import PackedLayer
 
 STREAMED_ROWS = 16  # Up to this many rows, memory can be the limit, so the weights must not stay in the cache.
 SETTLE_SECONDS = 0.01  # the pause that lets the last contender's threads stop spinning
@@ -71,21 +69,17 @@ def run(cases: Cases) -> dict[str, Any]:
 
 
 def _random_weight(k: int, n: int, settings: QuantizeSettings, runtime: Runtime) -> QuantizedWeight:
-    scheme = settings.scheme_for("linear", k)
-    assert scheme is not None
     values = np.random.default_rng(0).standard_normal((n, k), np.float32)
-    return round_to_nearest("", values, scheme, "full", runtime.isa, runtime.team())
-
-
-def _file_bytes(weight: QuantizedWeight) -> int:
-    return PackedLayer("", weight.n, weight.k, weight.grid, "rtn", "linear").nbytes
+    return settings.scheme_for("linear", k).round("", values, runtime.isa, runtime.team())
 
 
 def _time_weights(
     weights: list[QuantizedWeight], rows: list[int], runtimes: list[Runtime], total_bytes: int, cases: Cases
 ) -> Iterator[dict[str, Any]]:
     pairs = {f"woq {index}": case for index, case in enumerate(itertools.product(weights, runtimes))}
-    ours = {name: _ours(w, runtime, max(1, total_bytes // _file_bytes(w))) for name, (w, runtime) in pairs.items()}
+    ours = {
+        name: _ours(w, runtime, max(1, total_bytes // w.grid.nbytes(w.n, w.k))) for name, (w, runtime) in pairs.items()
+    }
     others = _peers(weights[0], total_bytes, runtimes[0].threads) if cases.with_peers else {}
     for m in rows:
         x = np.random.default_rng(m).standard_normal((m, weights[0].k), np.float32)
@@ -102,7 +96,7 @@ def _time_weights(
                 "compute": runtime.compute,
                 "device": runtime.device,
                 "ops_per_s": 2 * m * weight.n * weight.k / typical,
-                "bytes_per_s": _file_bytes(weight) / typical,
+                "bytes_per_s": weight.grid.nbytes(weight.n, weight.k) / typical,
                 "speedup_over": {
                     peer: statistics.median(a / b for a, b in zip(seconds[peer], seconds[name], strict=False))
                     for peer in others

@@ -20,10 +20,10 @@ from woqtool.engines.interface import Decoding, Engine
 from woqtool.engines.native.config import read_decoder_config
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.families.specs import ExpertsSpec
+from woqtool.quant.layer import bits_per_weight
 from woqtool.runtime import hardware, sycl
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.storage.summary import bits_per_weight
 from woqtool.tokenization.interface import Tokens
 
 MOST_SEQUENCES = 256

@@ -42,7 +42,7 @@ def inspect(
 
 def _facts(details: dict[str, Any]) -> dict[str, Any]:
     source, keys = details["source"], details.get("metadata")
-    kind = f"format version {details['format_version']}" if details["format"] == "woq" else details["format"]
+    kind = f"format version {details['format_version']}" if "format_version" in details else details["format"]
     facts = {
         "Checkpoint": f"{details['path']}, {kind}",
         "Source": contents.source_name(source),

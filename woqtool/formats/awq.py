@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from woqtool.families.config_keys import CONV1D_TYPES
 from woqtool.formats import vllm
-from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.fit import Fit
 from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, plain_fit, regrouped
 from woqtool.quant.floats import contiguous
 from woqtool.quant.packing import pack, unpack
 from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.checkpoint.contents import Contents
 from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.safetensors import TensorSpec
 

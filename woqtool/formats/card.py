@@ -15,10 +15,10 @@ from woqtool.base.text import (
     markdown_text,
     without_locations,
 )
+from woqtool.quant.layer import bits_per_weight
 from woqtool.runtime.versions import LOADERS
 from woqtool.storage.checkpoint.format import source_name
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.storage.summary import bits_per_weight
 
 USAGE = """```python
 from transformers import pipeline

@@ -14,12 +14,13 @@ import numpy as np
 from woqtool.base.errors import InputError
 from woqtool.families.config_keys import CONV1D_TYPES
 from woqtool.formats import vllm
-from woqtool.formats.contents import Contents, Fit, is_expert
+from woqtool.formats.fit import Fit
 from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, plain_fit, regrouped, with_group
 from woqtool.quant.floats import contiguous, to_float32
 from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.contents import Contents, is_expert
 from woqtool.storage.safetensors import TensorSpec
 
 FORMAT = "pack-quantized"

@@ -1,6 +1,7 @@
 """The `dense` export: an ordinary float model with the checkpoint's dequantized values."""
 
-from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.fit import Fit
+from woqtool.storage.checkpoint.contents import Contents
 
 
 def assess(contents: Contents) -> Fit:

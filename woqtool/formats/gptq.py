@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from woqtool.formats import vllm
-from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.fit import Fit
 from woqtool.formats.packing import Arrays, Incoming, common_group, fp16_scales, note_regrouping, plain_fit, regrouped
 from woqtool.quant.floats import contiguous
 from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.scheme import GROUP_UNIT
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.checkpoint.contents import Contents
 from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.safetensors import TensorSpec
 

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError
-from woqtool.formats.contents import FUSED_EXPERT_TYPES, Contents, Fit, is_expert
+from woqtool.formats.fit import FUSED_EXPERT_TYPES, Fit
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.packing import pack, unpack
 from woqtool.quant.scheme import BITS, GROUP_UNIT, Scheme
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.storage.checkpoint.contents import Contents, is_expert
 from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.safetensors import TensorSpec
 

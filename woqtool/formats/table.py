@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from woqtool.formats import awq, compressed_tensors, dense, gptq
-from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.fit import Fit
 from woqtool.formats.gguf import fit as gguf_fit
 from woqtool.formats.packing import Packing
+from woqtool.storage.checkpoint.contents import Contents
 
 # Those that are a folder for transformers. GGUF is one file.
 FOLDERS: dict[str, Callable[[Contents], Packing | None]] = {
@@ -24,5 +25,5 @@ FORMATS: dict[str, Callable[[Contents], Fit]] = {
 }
 
 
-def assess_all(contents: Contents) -> dict[str, dict[str, Any]]:
-    return {name: assess(contents).summary() for name, assess in FORMATS.items()}
+def assess_all(contents: Contents | None) -> dict[str, dict[str, Any]]:
+    return {name: assess(contents).summary() for name, assess in FORMATS.items()} if contents else {}

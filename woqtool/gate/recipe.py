@@ -28,7 +28,7 @@ from woqtool.pipeline.presets import PRESETS
 from woqtool.pipeline.settings import SELF, QuantizeSettings, displaced_by
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.format import IMPORTED
-from woqtool.targets.interface import CHECKPOINT_ENGINES, GGUF_ENGINES
+from woqtool.targets.interface import ENGINES
 from woqtool.targets.opening import open_quantized
 from woqtool.targets.quantized import Quantized
 
@@ -253,7 +253,7 @@ class Recipe:
             engines = given.engines
         else:
             quantize, settings = self._quantize_settings(key, own, shared)
-            engines = GGUF_ENGINES if quantize.gguf_type else CHECKPOINT_ENGINES
+            engines = ENGINES[quantize.format]
         with self.document.errors_at(key):
             options = engines.choose(replace(self.options, **runtime), f"The variant {name}")
         if ship and options.engine != "llama.cpp":

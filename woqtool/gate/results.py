@@ -33,7 +33,6 @@ from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
 from woqtool.targets.opening import open_cached
 from woqtool.targets.quantized import Quantized
-from woqtool.targets.sampling import generation_config_for
 
 SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, which is the most that a lost worker wastes
 
@@ -176,7 +175,7 @@ class Results:
         fullest = Effort.fullest(settings)
         if not fullest.needs_spare_memory:
             return fullest
-        with self._cache.entry(self._key(settings, fullest), _suffix(settings)) as path:
+        with self._cache.entry(self._key(settings, fullest), settings.format.suffix) as path:
             is_made = path.exists()
         return fullest if is_made else self._quantizer_group(settings).call(Worker.effort, self._float_model, settings)
 
@@ -200,7 +199,7 @@ class Results:
             self._verify(variant.given)
             yield variant.given
             return
-        key, suffix = self._key(variant.quantize), _suffix(variant.quantize)
+        key, suffix = self._key(variant.quantize), variant.quantize.format.suffix
         with self._cache.pinned(key, suffix) as path:
             with self._cache.entry(key, suffix):
                 if path not in self._made or not path.exists():
@@ -256,7 +255,7 @@ class Results:
         def ask(kind: str, asked: list[Any]) -> list[Any]:
             count = min(_shards(group, sum(len(str(arguments)) for arguments in asked)), len(asked))
             parts = [asked[len(asked) * i // count : len(asked) * (i + 1) // count] for i in range(count)]
-            config = generation_config_for(target, self.model) if kind == "generate_until" else None
+            config = target.generation_config(self.model) if kind == "generate_until" else None
             answer = functools.partial(group.call, Worker.answer, target, options, task, settings, config, kind)
             return list(itertools.chain.from_iterable(parallel_map(answer, parts, min(count, group.size))))
 
@@ -287,10 +286,6 @@ class Results:
         arguments = (target, options, model, model.identity(self._cache), task, data, settings)
         compare = functools.partial(group.call, Worker.compare, *arguments)
         return {task: summarize(parallel_map(compare, [(i, count) for i in range(count)], min(count, group.size)))}
-
-
-def _suffix(settings: QuantizeSettings) -> str:
-    return ".gguf" if settings.gguf_type else ".safetensors"
 
 
 def _shards(group: WorkerGroup, characters: int) -> int:

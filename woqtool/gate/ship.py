@@ -13,16 +13,12 @@ from woqtool.base.errors import InputError, MachineError
 from woqtool.base.files import require_disk
 from woqtool.base.owned import OwnedFiles, Owner
 from woqtool.formats.card import gguf_card
-from woqtool.formats.ollama.modelfile import Modelfile, modelfile
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.locations.model_files import CARD, hub_cache
 from woqtool.storage.checkpoint.format import source_name
-from woqtool.storage.gguf.metadata import Description
 from woqtool.targets.float_model import FloatTarget
-from woqtool.targets.gguf import GgufTarget
 from woqtool.targets.quantized import Quantized
-from woqtool.tokenization.interface import added_prefix
 
 MODELFILE = "Modelfile"
 
@@ -43,7 +39,7 @@ def require_free_name(recipe: Recipe, variant: Variant, model: FloatTarget | Non
         raise InputError(f"{variant.name} has `ship`, which needs its float model. Name that with `model`.")
     parts = 1
     with suppress(MachineError):  # A failed download is reported later, as that variant's error.
-        parts = len(variant.given.file.sizes) if isinstance(variant.given, GgufTarget) else 1
+        parts = variant.given.part_count if variant.given else 1
     _owned_files(recipe, variant).require_free(_file_names(model, parts))
 
 
@@ -62,7 +58,7 @@ def ship(
     gate = asdict(report) | {"verdict": report.verdict, "recipe": recipe.path.name}
     gate |= {"baseline": run.baseline["results"], "passages": run.passages}
     require_disk(variant.ship, report.file_bytes or 0, f"Writing {variant.ship}", "change `ship`")
-    for_ollama = _modelfile(names, variant, target, model)
+    for_ollama = target.modelfile(names, model, variant.options)
     card = gguf_card(source, target.settings, names[0], gate, for_ollama.differences)
     with _owned_files(recipe, variant).writing() as folder:
         for part, name in zip(parts, names, strict=True):
@@ -71,14 +67,6 @@ def ship(
         (folder / CARD).write_bytes(card.encode())
         (folder / MODELFILE).write_bytes(for_ollama.text.encode())
     report.shipped = str(variant.ship / names[0])
-
-
-def _modelfile(names: list[str], variant: Variant, target: Quantized, model: FloatTarget) -> Modelfile:
-    assert isinstance(target, GgufTarget)  # a recipe ships nothing else
-    assets = model.model.assets
-    tokenizer = Description.of_files(model.label, assets.embedded()).tokenizer
-    added = added_prefix(target.tokenizer(variant.options))
-    return modelfile(names, target.file.architecture, tokenizer, assets.sampling_config(), added)
 
 
 def _file_names(model: FloatTarget, parts: int) -> list[str]:

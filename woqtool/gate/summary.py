@@ -12,7 +12,8 @@ from woqtool.gate.checks import FAILED, UNDECIDED
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import CANNOT_TELL, DO_NOT_SHIP, SHIP, RunReport, Summary, VariantReport
 from woqtool.storage.checkpoint.format import IMPORTED, source_name
-from woqtool.targets.interface import CHECKPOINT_ENGINES
+from woqtool.storage.inventory import CHECKPOINT
+from woqtool.targets.interface import ENGINES
 
 MOST_REASONS = 3
 STAGES = {
@@ -149,7 +150,7 @@ def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]
 
 def _can_remake(variant: Variant) -> bool:
     """Whether `woq quantize` can make a file of this variant's format."""
-    return variant.given is None or variant.given.engines is CHECKPOINT_ENGINES or bool(variant.settings["gguf_type"])
+    return variant.given is None or variant.given.engines is ENGINES[CHECKPOINT] or bool(variant.settings["gguf_type"])
 
 
 def _quantize_command(recipe: Recipe, variant: Variant, **changes: Any) -> str:

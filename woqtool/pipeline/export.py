@@ -15,7 +15,7 @@ from woqtool.base.progress import notice
 from woqtool.base.text import parse_json
 from woqtool.engines.fit import verify_fit
 from woqtool.formats.card import model_card
-from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.fit import Fit
 from woqtool.formats.table import FOLDERS, FORMATS
 from woqtool.locations import model_files
 from woqtool.pipeline.output import ready_option, require_writable
@@ -59,7 +59,7 @@ def export_checkpoint(
     _check_output(target, checkpoint.path, is_folder, force)
     before = file_state(target)
     verify_fit(checkpoint)
-    contents = Contents.of(checkpoint)
+    contents = checkpoint.contents
     fit = FORMATS[format_name](contents)
     if fit.problems:
         raise InputError(f"{path} can't be exported as {format_name}. {' '.join(fit.problems[:2])}")

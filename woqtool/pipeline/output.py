@@ -11,11 +11,14 @@ from woqtool.base.files import existing_ancestor, free_name
 from woqtool.base.progress import notice
 from woqtool.locations import model_files
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
+from woqtool.storage.inventory import CHECKPOINT, GGUF, FileFormat
 
 OTHER_MODEL_FILES = ("*.index.json", "*-of-*", "gptq_model*", "quant*_config.json")
 
 
-def checkpoint_path(output: str | Path, folders: Sequence[Path], may_replace: bool, is_gguf: bool = False) -> Path:
+def checkpoint_path(
+    output: str | Path, folders: Sequence[Path], may_replace: bool, kind: FileFormat = CHECKPOINT
+) -> Path:
     """`folders` are where the model's own files are, if it is on this machine."""
     path = Path(output).expanduser()
     if path.is_dir() or str(output).endswith(("/", os.sep)):
@@ -24,7 +27,7 @@ def checkpoint_path(output: str | Path, folders: Sequence[Path], may_replace: bo
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Use {ready_option(Path(DEFAULT_PATH))}")
     require_writable(path, may_replace)
-    if path.suffix.lower() == ".gguf" and not is_gguf:
+    if path.suffix.lower() == GGUF.suffix != kind.suffix:
         notice(
             f"{path} will be a woq checkpoint and no GGUF, so llama.cpp won't load it. For a GGUF, quantize with "
             f"--gguf-type Q4_K_M, or run: woq export --format gguf {ready_option(path)}"

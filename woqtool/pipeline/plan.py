@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from woqtool.base.errors import InputError, nearest
 from woqtool.base.progress import notice_once
-from woqtool.formats.contents import Contents
 from woqtool.pipeline.presets import require_exportable
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.sizing import require_reachable, widest_within
@@ -26,6 +25,8 @@ MAX_UNQUANTIZABLE_SHARE = 0.2
 
 def make_plan(source: SourceModel, settings: QuantizeSettings) -> Plan:
     """This is where the format is chosen. If there is a size to fill, the grids are provisional until it is fitted."""
+    if settings.needs_text:
+        source.assets.note_fp32()
     if settings.gguf_type:
         from woqtool.pipeline.gguf_plan import plan_gguf  # The gguf package is slow to import.
 
@@ -61,7 +62,7 @@ def plan_checkpoint(source: SourceModel, settings: QuantizeSettings) -> Checkpoi
         target_bytes=settings.target_size,
     )
     if settings.for_:
-        require_exportable(settings.for_, Contents.planned(plan), settings.target_bits is not None)
+        require_exportable(settings.for_, plan.contents, settings.target_bits is not None)
     return plan
 
 

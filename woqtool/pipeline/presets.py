@@ -8,8 +8,9 @@ from typing import Any
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice_once
 from woqtool.formats import vllm
-from woqtool.formats.contents import Contents, Fit, is_expert
+from woqtool.formats.fit import Fit
 from woqtool.formats.table import FORMATS
+from woqtool.storage.checkpoint.contents import Contents, is_expert
 from woqtool.storage.checkpoint.format import EXPERTS, fused_family
 
 

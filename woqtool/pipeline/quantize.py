@@ -9,7 +9,6 @@ from woqtool.base.errors import InputError
 from woqtool.base.option import flag_of
 from woqtool.base.progress import notice
 from woqtool.calibration.text import calibration_file
-from woqtool.formats.contents import Contents
 from woqtool.formats.table import assess_all
 from woqtool.locations.locate import locate
 from woqtool.locations.model_files import CONFIG
@@ -17,14 +16,11 @@ from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.output import checkpoint_path, ready_option, require_not_input
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import Runtime, RuntimeOptions
-from woqtool.storage.checkpoint.plan import CheckpointPlan
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 from woqtool.storage.plan import Plan
 
 if TYPE_CHECKING:
     from woqtool.sources.source import SourceModel
-
-DEFAULT_GGUF = "packed.gguf"
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ def quantize_model(
 ) -> QuantizeResult:
     runtime = options.resolve()
     folders = [Path(name).expanduser() for name in (model, adapter) if name is not None]
-    path = checkpoint_path(_output_for(output, settings), folders, force or dry_run, settings.gguf_type is not None)
+    path = checkpoint_path(_output_for(output, settings), folders, force or dry_run, settings.format)
     _check_text(settings, path)
     location = locate(model, revision, adapter)
     location.all_files()  # This reports a missing file before the slow imports.
@@ -65,7 +61,7 @@ def quantize_model(
     started = time.perf_counter()
     plan = make_plan(source, settings)
     if not dry_run:
-        plan = make_checkpoint(source, plan, settings, path, runtime, force)
+        plan = make_file(source, plan, settings, path, runtime, force)
     elif settings.target_bits is not None:
         notice("--target-bits measures the layers in the real run. This plan has the widest single width that fits.")
     elif settings.is_sized:
@@ -78,15 +74,15 @@ def quantize_model(
         "source_bytes": source.nbytes,
         "dropped": source.stale,
         "seconds": seconds,
-        "exports": assess_all(Contents.planned(plan)) if isinstance(plan, CheckpointPlan) else {},
-        "format": plan.format,
+        "exports": assess_all(plan.contents),
+        "format": plan.format.name,
     }
     if settings.is_sized:
         details |= {"target_bytes": plan.target_bytes, "reachable_bytes": list(reachable(plan, settings))}
     return QuantizeResult(path, plan.file_bytes, source.nbytes, details["bits_per_weight"], seconds, details)
 
 
-def make_checkpoint(
+def make_file(
     source: "SourceModel",
     plan: Plan,
     settings: QuantizeSettings,
@@ -108,8 +104,8 @@ def make_checkpoint(
 
 def _output_for(output: str | Path, settings: QuantizeSettings) -> str | Path:
     suffix = Path(output).suffix.lower()
-    if settings.gguf_type and output == DEFAULT_PATH:
-        return DEFAULT_GGUF
+    if output == DEFAULT_PATH:
+        return Path(DEFAULT_PATH).with_suffix(settings.format.suffix)
     if settings.gguf_type and suffix == ".safetensors":
         raise InputError(f"--gguf-type writes a GGUF. Use {ready_option(Path(output).with_suffix('.gguf'))}")
     if settings.target_size is not None and not settings.gguf_type and suffix == ".gguf":

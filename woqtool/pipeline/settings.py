@@ -36,6 +36,7 @@ from woqtool.quant.scheme import (
     resolve_group_size,
 )
 from woqtool.storage.gguf.mixes import MIXES
+from woqtool.storage.inventory import CHECKPOINT, GGUF, FileFormat
 
 SELF = "self"
 MAX_CALIBRATION_TOKENS = 2**24
@@ -138,6 +139,10 @@ class QuantizeSettings:
                 "Use --gguf-type auto in its place" if self.for_ == "gguf" and not self.gguf_type else "Leave it out"
             )
             raise InputError(f"{flag_of(clash)} doesn't go with {chooser}. {way_out}.")
+
+    @property
+    def format(self) -> FileFormat:
+        return GGUF if self.gguf_type else CHECKPOINT
 
     @property
     def is_sized(self) -> bool:

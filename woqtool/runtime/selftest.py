@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from woqtool import _native
 from woqtool.base.errors import MachineError
 from woqtool.quant.floats import FLOAT_TYPES
-from woqtool.quant.rounding import round_to_nearest
 from woqtool.quant.scheme import BITS, Scheme
 from woqtool.runtime import sycl
 from woqtool.runtime.device_matrix import DeviceMatrix
@@ -32,7 +31,7 @@ def disagreement(isa: str) -> str | None:
     cases = zip(itertools.product(BITS, (False, True)), itertools.cycle(FLOAT_TYPES), itertools.cycle((32, 128, 96)))
     for (bits, symmetric), scale_dtype, group_size in cases:
         scheme = Scheme(bits, group_size, symmetric, scale_dtype)
-        weight, own = (round_to_nearest("", source, scheme, "full", name, team) for name in ("scalar", isa))
+        weight, own = (scheme.round("", source, name, team) for name in ("scalar", isa))
         if not np.array_equal(weight.dequantize(), own.dequantize()):
             return f"rounding to int{bits} {scheme.name}"
         for compute in (*COMPUTE_TYPES, TWO_TERMS):
@@ -61,7 +60,7 @@ def device_disagreement(name: str) -> str | None:
     source, x = random.standard_normal((N, K), np.float32), random.standard_normal((max(ROWS), K), np.float32)
     try:
         for bits, symmetric, scale_dtype in zip(BITS, itertools.cycle((False, True)), itertools.cycle(FLOAT_TYPES)):
-            weight = round_to_nearest("", source, Scheme(bits, 96, symmetric, scale_dtype), "full", "scalar", team)
+            weight = Scheme(bits, 96, symmetric, scale_dtype).round("", source, "scalar", team)
             matrix, expected = DeviceMatrix(weight, sycl.open_device(name), "fp32"), x @ weight.dequantize().T
             for rows in ROWS:
                 if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():

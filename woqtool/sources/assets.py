@@ -173,6 +173,9 @@ class Assets:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return backend.to_str().encode() if backend else None
 
+    def note_fp32(self) -> None:
+        """Sets the resolved config's dtype to fp32, which transformers does by itself when it builds the model."""
+
     def embedded(self) -> dict[str, bytes]:
         """Returns the files that a checkpoint stores, by tensor name: the source's own, and the resolved config and
         tokenizer for readers without transformers."""

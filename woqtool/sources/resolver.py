@@ -38,6 +38,10 @@ class ChildAssets(Assets):
         self.label = label
         self.class_name, self.resolved_config = _ask({CONFIG: files[CONFIG]}, "class_name", "resolved_config")
 
+    def note_fp32(self) -> None:
+        """That key has no effect, but it is part of a checkpoint's digest, which users' locks hold."""
+        self.resolved_config["dtype"] = "float32"
+
     @functools.cached_property
     def resolved_tokenizer(self) -> bytes | None:
         try:

@@ -9,7 +9,7 @@ import xxhash
 
 from woqtool.base.errors import DamagedFileError
 from woqtool.base.text import some_of
-from woqtool.storage.summary import Inventory
+from woqtool.storage.inventory import Inventory
 
 HASH_CHUNK_BYTES = 1 << 24
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from woqtool.quant.grid import Grid, Rows
 from woqtool.quant.layer import Layer
+from woqtool.storage.inventory import Inventory
 from woqtool.storage.safetensors import TensorSpec
-from woqtool.storage.summary import Inventory
 
 UNKNOWN_FINGERPRINT = "0" * 32
 

@@ -1,21 +1,19 @@
 """woq's own checkpoint, which runs on woq's kernels."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from woqtool.base.errors import InputError, VerificationError
-from woqtool.base.progress import notice
 from woqtool.engines.choice import load_checkpoint_engine
 from woqtool.engines.fit import verify_fit
 from woqtool.engines.interface import Engine
-from woqtool.formats.contents import Contents
-from woqtool.formats.table import assess_all
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.format import RESOLVED_TOKENIZER
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.inventory import CHECKPOINT
 from woqtool.targets.file import FileTarget
 from woqtool.targets.float_model import FloatTarget
-from woqtool.targets.interface import CHECKPOINT_ENGINES
+from woqtool.targets.interface import ENGINES
 from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class CheckpointTarget(FileTarget):
-    engines = CHECKPOINT_ENGINES
+    engines = ENGINES[CHECKPOINT]
 
     def __init__(self, path: Path) -> None:
         self._file, self.label = Checkpoint(path), str(path)
@@ -56,20 +54,14 @@ class CheckpointTarget(FileTarget):
                 raise InputError(f"{source.label} has no {name} like that of {self.label}. Give the right --source.")
         return source
 
-    def inspect(self, verify: bool) -> dict[str, Any]:
-        details = super().inspect(verify)
-        if details.get("damaged"):
-            return details
-        if verify:
+    def _damaged_tensors(self) -> list[str]:
+        """Also raises VerificationError for whole tensors that don't fit the embedded configs."""
+        if not (damaged := self.file.damaged_tensors()):
             try:
                 verify_fit(self.file)
             except InputError as error:
                 raise VerificationError(str(error)) from None
-        try:
-            details["exports"] = assess_all(Contents.of(self.file))
-        except InputError as error:  # The rest of the summary still helps.
-            notice(f"Exports can't be assessed: {error}")
-        return details
+        return damaged
 
     def _auditor(self, source: "SourceModel", options: RuntimeOptions) -> "Auditor":
         from woqtool.audit.checkpoint.audit import CheckpointAuditor

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from woqtool.audit.finding import Audit, Diagnosis
 from woqtool.base.cache import Cache
+from woqtool.base.errors import InputError
+from woqtool.base.progress import notice
+from woqtool.formats.table import assess_all
 from woqtool.quant.layer import bits_per_weight
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.model_file import ModelFile
@@ -48,8 +51,17 @@ class FileTarget(Quantized):
         return Facts(file.digest, file.file_bytes, bits_per_weight(file.layers.values()), file.unrecorded_layers)
 
     def inspect(self, verify: bool) -> dict[str, Any]:
-        details = {"format": self.file.format, **self.file.summary(), **self.file.details(), "exports": {}}
-        return details | ({"damaged": self.file.damaged_tensors()} if verify else {})
+        details = {"format": self.file.format.name, **self.file.summary(), **self.file.details(), "exports": {}}
+        if verify:
+            details["damaged"] = self._damaged_tensors()
+        try:
+            details["exports"] = {} if details.get("damaged") else assess_all(self.file.contents)
+        except InputError as error:  # The rest of the summary still helps.
+            notice(f"Exports can't be assessed: {error}")
+        return details
+
+    def _damaged_tensors(self) -> list[str]:
+        return self.file.damaged_tensors()
 
     def verify(self) -> None:
         self.file.verify()

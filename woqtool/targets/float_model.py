@@ -32,7 +32,9 @@ class FloatTarget(Target):
     def model(self) -> "SourceModel":
         from woqtool.sources.source import SourceModel
 
-        return SourceModel(self.files)
+        model = SourceModel(self.files)
+        model.assets.note_fp32()
+        return model
 
     def fingerprint(self, cache: Cache) -> str:
         """The fingerprint is cached, so while the files are unchanged this reads no weight and needs no torch."""

@@ -9,15 +9,18 @@ from woqtool.base.errors import InputError, Unsupported
 from woqtool.engines.choice import require_context
 from woqtool.engines.interface import Engine
 from woqtool.engines.llama_cpp.engine import LlamaCppEngine
+from woqtool.formats.ollama.modelfile import Modelfile, modelfile
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.runtime.versions import require_llama_cpp
 from woqtool.storage.gguf.locate import open_file
+from woqtool.storage.gguf.metadata import Description
 from woqtool.storage.gguf.reader import GgufFile
 from woqtool.storage.gguf.vocabulary import Vocabulary
+from woqtool.storage.inventory import GGUF
 from woqtool.targets.file import FileTarget
 from woqtool.targets.float_model import FloatTarget
-from woqtool.targets.interface import GGUF_ENGINES
-from woqtool.tokenization.interface import Tokenizer
+from woqtool.targets.interface import ENGINES
+from woqtool.tokenization.interface import Tokenizer, added_prefix
 
 if TYPE_CHECKING:
     from woqtool.audit.auditor import Auditor
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class GgufTarget(FileTarget):
-    engines = GGUF_ENGINES
+    engines = ENGINES[GGUF]
     setting_noun = "key"
 
     def __init__(self, label: str, file: GgufFile | Callable[[], GgufFile]) -> None:
@@ -65,6 +68,15 @@ class GgufTarget(FileTarget):
             return Vocabulary(self.file).rebuilt()
         except Unsupported as feature:
             raise self._undecodable(feature) from None
+
+    @property
+    def part_count(self) -> int:
+        return len(self.file.sizes)
+
+    def modelfile(self, names: list[str], model: FloatTarget, options: RuntimeOptions) -> Modelfile:
+        assets, added = model.model.assets, added_prefix(self.tokenizer(options))
+        tokenizer = Description.of_files(model.label, assets.embedded()).tokenizer
+        return modelfile(names, self.file.architecture, tokenizer, assets.sampling_config(), added)
 
     def generation_config(self, float_model: FloatTarget | None) -> dict[str, Any]:
         """The file's own keys count only when there is no float model, since other programs often leave some out."""

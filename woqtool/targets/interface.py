@@ -12,6 +12,7 @@ from woqtool.base.progress import notice_once
 from woqtool.engines.choice import require_no_kv_dtype
 from woqtool.engines.interface import Engine
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.storage.inventory import CHECKPOINT, GGUF
 from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
@@ -54,8 +55,10 @@ class Engines:
         return replace(options, engine=engine)
 
 
-CHECKPOINT_ENGINES = Engines("a woq checkpoint", "auto", ("auto", "native", "torch"), ())
-GGUF_ENGINES = Engines("a GGUF", "llama.cpp", (), ("llama.cpp", "torch"))
+ENGINES = {
+    CHECKPOINT: Engines("a woq checkpoint", "auto", ("auto", "native", "torch"), ()),
+    GGUF: Engines("a GGUF", "llama.cpp", (), ("llama.cpp", "torch")),
+}
 
 
 class Target(ABC):

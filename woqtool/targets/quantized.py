@@ -15,6 +15,7 @@ from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
 
 if TYPE_CHECKING:
+    from woqtool.formats.ollama.modelfile import Modelfile
     from woqtool.sources.source import SourceModel
 
 
@@ -57,6 +58,14 @@ class Quantized(Target):
     def inspect(self, verify: bool) -> dict[str, Any]:
         """Returns what `woq inspect` reports. With `verify`, that includes the names of the "damaged" tensors."""
         raise NotImplementedError(f"{self.label} has no weights that woq can look at")
+
+    @property
+    def part_count(self) -> int:
+        return 1
+
+    def modelfile(self, names: list[str], model: FloatTarget, options: RuntimeOptions) -> "Modelfile":
+        """Returns Ollama's Modelfile for this target, when it is shipped in files of these names."""
+        raise NotImplementedError(f"Ollama can't run {self.label}")
 
     def verify(self) -> None:
         """Checks the tensors against their recorded checksums, if the target's identity rests on those."""

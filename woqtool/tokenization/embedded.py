@@ -50,7 +50,7 @@ class EmbeddedTokenizer:
     ) -> None:
         """`files` are as the model published them, and `resolved` as transformers loaded them. `is_rebuilt` is for
         older checkpoints, which hold a tokenizer that transformers rebuilt and that may split text differently."""
-        self._label, self._files, self._resolved, self._is_rebuilt = label, files, resolved, is_rebuilt
+        self._label, self.files, self._resolved, self._is_rebuilt = label, files, resolved, is_rebuilt
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -59,7 +59,7 @@ class EmbeddedTokenizer:
         try:
             backend = tokenizers.Tokenizer.from_buffer(self._resolved[PUBLISHED])
             if self._is_rebuilt:
-                follow_published(backend, self._files)
+                follow_published(backend, self.files)
         except Exception as error:
             raise InputError(f"The tokenizer of {self._label} can't be read: {first_line(error)}.") from error
         backend.no_truncation()
@@ -68,7 +68,7 @@ class EmbeddedTokenizer:
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:
-        return chat_templates(self._files)
+        return chat_templates(self.files)
 
     @property
     def chat_template(self) -> str | None:
@@ -78,7 +78,7 @@ class EmbeddedTokenizer:
     def special_tokens(self) -> dict[str, str]:
         """The special tokens' texts, by names such as `bos_token`. Where the tokenizer's files name no BOS or EOS, they
         rely on the default of their transformers class, whose id is in config.json."""
-        settings = self._json(self._files, "special_tokens_map.json") | self._json(self._files, "tokenizer_config.json")
+        settings = self._json(self.files, "special_tokens_map.json") | self._json(self.files, "tokenizer_config.json")
         config, tokens = self._json(self._resolved, "config.json"), {}
         for name in SPECIAL_TOKENS:
             value, number = settings.get(name), config.get(f"{name}_id")

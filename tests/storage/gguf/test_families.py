@@ -13,8 +13,8 @@ import woqtool
 from tests import families, ggufs, oracles, tiny
 from tests.engines.native.test_cpu import TOKENS
 from tests.storage.gguf.test_writer import TEXT
+from woqtool.audit.gguf.audit import GgufAuditor
 from woqtool.audit.gguf.keys import config_findings
-from woqtool.audit.gguf.weights import WeightAudit
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.gguf.locate import open_file
 from woqtool.targets.opening import open_target
@@ -58,7 +58,7 @@ def test_it_has_the_converters_tensors_and_keys(folders, converted, name):
     for tensor in theirs.tensors:
         np.testing.assert_allclose(ours.decode(tensor), theirs.decode(tensor), rtol=1e-3, atol=1e-7, err_msg=tensor)
     assert config_findings(theirs, source.assets) == config_findings(ours, source.assets) == []
-    assert WeightAudit(theirs, source).findings() == []
+    assert GgufAuditor(theirs, source, RuntimeOptions()).weight_findings() == []
 
 
 @pytest.mark.parametrize("engine", ["torch", pytest.param("llama.cpp", marks=ggufs.needs_bindings)])

@@ -11,7 +11,7 @@ import pytest
 import woqtool
 from tests import ggufs, vocabularies
 from woqtool.audit.gguf import probes as gguf_probes
-from woqtool.audit.gguf.audit import audit_vocabulary
+from woqtool.audit.gguf.tokenizer import audit_vocabulary
 from woqtool.engines.llama_cpp.behaviour import asked, worked_out
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.gguf.locate import open_file

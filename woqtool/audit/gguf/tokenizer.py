@@ -43,7 +43,7 @@ def audit_vocabulary(
 
         @cache
         def best() -> Behaviour:
-            if (written := Vocabulary(source)).behaves_as(vocabulary):
+            if (written := source.written).behaves_as(vocabulary):
                 return behaviour
             return processes.enter_context(asked_of_keys(source.keys)) if real else worked_out(written)
 

@@ -23,8 +23,7 @@ from woqtool.runtime.options import Runtime
 from woqtool.runtime.versions import versions
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.tokenization.embedded import EmbeddedTokenizer
-from woqtool.tokenization.interface import Tokenizer, Tokens, require_known, stop_tokens
+from woqtool.tokenization.interface import Tokens, require_known, stop_tokens
 
 CHECKED_CACHE_BYTES = 100_000_000  # For a smaller KV cache, checking the free memory costs more than allocating it.
 SPARE_POSITIONS = 256  # A new KV cache has this much spare room, or half of what it needs if that is more.
@@ -42,10 +41,8 @@ class NativeEngine(Backend, HostScoring):
         self._is_recurrent = any(not isinstance(layer.mixer, AttentionSpec) for layer in config.layers)
         self.can_rewind = all(isinstance(x.mixer, AttentionSpec) and not x.mixer.window for x in config.layers)
         self.short_context = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
-        self.files = checkpoint.files()
-        self.tokenizer: Tokenizer = EmbeddedTokenizer(
-            self.label, self.files, checkpoint.files(fmt.RESOLVED), checkpoint.has_rebuilt_tokenizer
-        )
+        self.tokenizer = checkpoint.tokenizer()
+        self.files = self.tokenizer.files
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
         resolved = checkpoint.json_file(fmt.RESOLVED + "config.json")
         self._stops = (self._generation_config or {**language_model(resolved), **resolved}).get("eos_token_id")

@@ -4,9 +4,10 @@ from typing import Any
 
 from woqtool.base.errors import Unsupported
 from woqtool.families.config_keys import Config
-from woqtool.formats.contents import Contents, Fit
+from woqtool.formats.fit import Fit
 from woqtool.quant.gguf.blocks import BlockType
 from woqtool.quant.gguf.table import BLOCK_TYPES
+from woqtool.storage.checkpoint.contents import Contents
 from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.gguf.settings import GgufModel, describe
 from woqtool.storage.gguf.tokenizer import tokenizer_kind

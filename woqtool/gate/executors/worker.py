@@ -17,7 +17,7 @@ from woqtool.evaluation.builtin import compare
 from woqtool.evaluation.divergence import Divergences, Reference
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.pipeline.effort import Effort
-from woqtool.pipeline.quantize import make_checkpoint
+from woqtool.pipeline.quantize import make_file
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime import sycl
 from woqtool.runtime.options import RuntimeOptions
@@ -80,7 +80,7 @@ class Worker:
         self._loaded = None
         settings = replace(settings, calibration=str(text or settings.calibration))
         plan = make_plan(model.model, settings)
-        make_checkpoint(model.model, plan, settings, output, options.resolve(), force=True, effort=effort)
+        make_file(model.model, plan, settings, output, options.resolve(), force=True, effort=effort)
 
     def describe(self, target: Target, options: RuntimeOptions) -> dict[str, Any]:
         engine = self._engine(target, options)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -11,8 +12,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.base.progress import progress
+from woqtool.base.text import parse_json
 from woqtool.quant.scheme import BITS
 from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.contents import Contents
+from woqtool.storage.inventory import CHECKPOINT
 from woqtool.storage.plan import UNKNOWN_FINGERPRINT, Matrix, Plan, Values
 from woqtool.storage.safetensors import TensorSpec, TensorWriter, as_bytes, encode_header, matrix_runs
 
@@ -24,7 +28,7 @@ LONGEST_FACTS = {"calibration_tokens": 2**25, "calibration_digest": "0" * 16, "s
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointPlan(Plan):
-    format = "woq"
+    format = CHECKPOINT
     layers: Mapping[str, fmt.PackedLayer]
     blobs: Mapping[str, bytes]  # the embedded files, by the names of their tensors
     solved: Mapping[str, Any] = field(default_factory=dict)  # a record of each layer that a method has solved
@@ -41,6 +45,11 @@ class CheckpointPlan(Plan):
     def most_bytes(self) -> int:
         solved = {} if self.settings["method"] == "rtn" else dict.fromkeys(self.layers, LONGEST_SOLVED)
         return replace(self, solved=solved, settings={**self.settings, **LONGEST_FACTS}).file_bytes
+
+    @property
+    def contents(self) -> Contents:
+        resolved = cache(lambda name: parse_json(self.blobs.get(fmt.RESOLVED + name, b"{}"), name))
+        return Contents(list(self.layers.values()), self.used_floats, resolved)
 
     def choices(self, name: str) -> list[fmt.PackedLayer]:
         layer, symmetric = self.layers[name], self.settings["scheme"] == "sym"

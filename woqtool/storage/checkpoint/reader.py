@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from woqtool.quant.packing import unpack
 from woqtool.quant.scheme import BITS, GROUP_UNIT, SCHEMES, Scheme
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.storage.checkpoint import format as fmt
+from woqtool.storage.checkpoint.contents import Contents
+from woqtool.storage.inventory import CHECKPOINT
 from woqtool.storage.model_file import ModelFile, checksum_of
 from woqtool.storage.safetensors import Extent, as_bytes, is_count, read_header
 from woqtool.tokenization.embedded import PUBLISHED, EmbeddedTokenizer
@@ -32,7 +34,7 @@ CHECKSUM = re.compile(r"[0-9a-f]{16}")
 
 
 class Checkpoint(ModelFile):
-    format = "woq"
+    format = CHECKPOINT
     layers: Mapping[str, fmt.PackedLayer]
 
     def __init__(self, path: str | Path) -> None:
@@ -105,6 +107,10 @@ class Checkpoint(ModelFile):
     @property
     def unrecorded_layers(self) -> int:
         return sum(layer.method != "rtn" and layer.name not in self.solved for layer in self.judged_layers)
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(list(self.layers.values()), self.used_floats, cache(self.resolved))
 
     def paths(self) -> dict[str, Path]:
         return {self.path.name: self.path}

@@ -16,7 +16,6 @@ from woqtool.storage.gguf.sampling import sampling_keys, sampling_limits
 from woqtool.storage.gguf.settings import GgufModel, describe
 from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.token_limits import other_limits, splitting_limits
-from woqtool.storage.gguf.vocabulary import Vocabulary
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 
@@ -38,7 +37,7 @@ class Description:
 
     @classmethod
     def of_files(cls, name: str, embedded: Mapping[str, bytes]) -> "Description":
-        """Describes a model from its published and resolved files, which have the names that a checkpoint gives them."""
+        """Describes a model from its published and resolved files, under the names that a checkpoint gives them."""
         files, resolved = (
             {key.removeprefix(prefix): data for key, data in embedded.items() if key.startswith(prefix)}
             for prefix in (fmt.FILES, fmt.RESOLVED)
@@ -77,7 +76,7 @@ class Description:
         return writer
 
     def _keys_with_notices(self, source: SourceVocabulary) -> dict[str, Any]:
-        written = Vocabulary(source)
+        written = source.written
         splitting = [limit.notice for limit in splitting_limits(source, written)]
         for message in (*other_limits(source, written), *splitting, *sampling_limits(self.generation)):
             notice(message)

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.base.errors import Unsupported
+from woqtool.quant.layer import Layer
 from woqtool.storage.checkpoint.format import EXPERTS
 from woqtool.storage.gguf.settings import GgufModel
 from woqtool.storage.safetensors import TensorSpec, row_runs
-from woqtool.storage.summary import Layer
 from woqtool.tokenization.interface import MOST_PADDING
 
 Order = NDArray[np.intp]

@@ -20,6 +20,7 @@ from woqtool.storage.checkpoint.format import EXPERTS
 from woqtool.storage.gguf.header_writer import HeaderWriter, aligned
 from woqtool.storage.gguf.mixes import type_in_mix
 from woqtool.storage.gguf.names import Place
+from woqtool.storage.inventory import GGUF
 from woqtool.storage.plan import Matrix, Plan, Values
 from woqtool.storage.safetensors import as_bytes
 
@@ -39,7 +40,7 @@ class GgufLayer(Layer):
 class GgufPlan(Plan):
     """Its layers and floats have the model's own names, and each float tensor has the type that the file stores."""
 
-    format = "gguf"
+    format = GGUF
     layers: Mapping[str, GgufLayer]
     places: Sequence[Place]
     header: HeaderWriter

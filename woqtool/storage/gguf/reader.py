@@ -22,6 +22,7 @@ from woqtool.quant.layer import Layer
 from woqtool.storage.checkpoint.format import IMPORTED, METADATA_KEY
 from woqtool.storage.gguf import sampling
 from woqtool.storage.gguf.header import MAX_HEADER_BYTES, TensorInfo, damaged, read_header, typed_key
+from woqtool.storage.inventory import GGUF
 from woqtool.storage.model_file import ModelFile, checksum_of
 from woqtool.storage.safetensors import TensorSpec, matrix_runs
 
@@ -40,7 +41,7 @@ MOST_SPARE_BLOCKS, MOST_SHARING_BLOCKS = 16, 1024
 class GgufFile(ModelFile):
     """Its layers and floats have the file's own names. A stack of experts is one layer."""
 
-    format = "gguf"
+    format = GGUF
     ignored = ()
 
     def __init__(self, location: ModelFiles, name: str, label: str) -> None:

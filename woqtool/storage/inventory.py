@@ -1,17 +1,25 @@
 """What a model file holds or will hold, and the summary of it that `inspect` and `quantize` report."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from woqtool.quant.layer import Layer as Layer
-from woqtool.quant.layer import bits_per_weight as bits_per_weight
+from woqtool.quant.layer import Layer, bits_per_weight
+from woqtool.storage.checkpoint.contents import Contents
 from woqtool.storage.safetensors import DTYPE_NAMES, TensorSpec
+
+
+class FileFormat(NamedTuple):
+    name: str  # in JSON output
+    suffix: str
+
+
+CHECKPOINT, GGUF = FileFormat("woq", ".safetensors"), FileFormat("gguf", ".gguf")
 
 
 class Inventory:
     """The part that a plan and a finished file have in common. It needs no weight to be read."""
 
-    format: ClassVar[str]  # the format's name in JSON output
+    format: ClassVar[FileFormat]
     layers: Mapping[str, Layer]  # in the model's order
     floats: Mapping[str, TensorSpec]  # the tensors that are not quantized
     ignored: Sequence[str]  # the names among `floats` that are no part of the model
@@ -25,6 +33,11 @@ class Inventory:
     @property
     def used_floats(self) -> dict[str, TensorSpec]:
         return {name: spec for name, spec in self.floats.items() if name not in self.ignored}
+
+    @property
+    def contents(self) -> Contents | None:
+        """What an export would be made from, or None if woq doesn't export files of this format."""
+        return None
 
     def summary(self, file_bytes: int | None = None) -> dict[str, Any]:
         """`file_bytes` is the size to report, if the same tensors are stored in some other way."""
