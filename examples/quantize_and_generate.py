@@ -1,4 +1,4 @@
-"""Quantizes a small model, checks it against its source, and writes with it."""
+"""Quantizes a small model, compares it with the float model, and generates text with it."""
 
 import woqtool
 
@@ -11,6 +11,6 @@ print(f"KL from the float model: {scores['kl']:.3f}")
 generator = woqtool.Generator(result.path)
 generator.generate("The best way to learn a language is", max_new_tokens=30, on_text=lambda text: print(text, end=""))
 
-model = woqtool.load(result.path)  # a transformers model, for everything else
+model = woqtool.load(result.path)  # returns a transformers model, for any other use
 logits = model(**model.tokenizer("The capital of France is", return_tensors="pt")).logits
 print(f"\nThe capital of France is{model.tokenizer.decode(logits[0, -1].argmax())}")

@@ -1,7 +1,7 @@
-"""Prefill and decode beside llama.cpp and ik_llama.cpp, in alternating runs with the same threads.
+"""Compares prefill and decode speed with llama.cpp and ik_llama.cpp, in alternating runs with the same thread count.
 
-Build both for this CPU: a generic build lacks their fast kernels. Each runs at each of its settings in every round, and
-the best counts for each phase.
+Build both peers for this CPU: a generic build lacks their fast kernels. Every round runs each program at each of its
+settings, and the fastest setting counts for each phase.
 """
 
 import argparse
@@ -23,7 +23,7 @@ PAIRS = {
     "Q2_K": "--bits 2 --scheme asym --group-size 32 --head-bits 2",
 }
 SETTINGS = {"llama.cpp": ["--repack 1", "--repack 0"], "ik_llama.cpp": ["-rtr 1 -mqkv 1", "-rtr 0 -mqkv 1"]}
-HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")  # woq asks for them itself
+HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")  # for the peers; woq requests huge pages itself
 NEW_TOKENS = 64
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -59,7 +59,7 @@ def ours(packed: Path, phase: str, setting: str) -> float:
 
 
 def compare(phase: str, runners: dict[str, Callable[[str], float]], settings: dict[str, list[str]]) -> dict[str, float]:
-    """Each one's median rate, at its best setting."""
+    """Prints and returns each program's median rate at its fastest setting."""
     trials: dict[str, dict[str, list[float]]] = {name: {setting: [] for setting in settings[name]} for name in runners}
     for _ in range(arguments.rounds):
         for name, run in runners.items():

@@ -1,6 +1,7 @@
 """Scores checkpoints in fp32: WikiText-2 over 32 windows of 512 tokens, and LAMBADA's first 1,000 passages.
 
-WOQ_DATA_DIR must hold both. LAMBADA's interval is the paired 95% one for the rise over the float model's perplexity.
+WOQ_DATA_DIR must hold both data sets. The range printed for LAMBADA is the paired 95% confidence interval of the rise
+in perplexity over the float model.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Time and peak memory of `--method gptq` on a random Llama, and on one twice as deep. Other options go to woq."""
+"""Measures the time and peak memory of `--method gptq` on a random Llama, and on a Llama twice as deep.
+
+Options that this script doesn't know are passed to `woq quantize`.
+"""
 
 import argparse
 import json

@@ -1,7 +1,7 @@
-"""What each calibration text gives on prose, chat and code: the KL of `gptq` at int4, with a float head.
+"""Compares calibration texts by the KL on prose, chat and code, for `gptq` at int4 with a float head.
 
-WOQ_DATA_DIR must hold WikiText-2 and LAMBADA. Prose and code are each scored twice: on another part of the source that
-is calibrated on (WikiText, and this Python's standard library), and on another source (novels, and huggingface_hub).
+WOQ_DATA_DIR must hold WikiText-2 and LAMBADA. Prose and code are each scored twice: on a held-out part of the
+calibration corpus (WikiText, and this Python's standard library), and on another corpus (novels, and huggingface_hub).
 """
 
 import argparse
@@ -19,7 +19,7 @@ from measure import novels
 
 import woqtool
 
-EXCERPT = slice(2000, 4000)  # of a module, past most licences and imports
+EXCERPT = slice(2000, 4000)  # the characters to take from a module, which skip most licences and imports
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="a chat model")

@@ -1,4 +1,4 @@
-"""What default compute costs against fp32 on a checkpoint, and whether fp32 writes what transformers does."""
+"""Compares a checkpoint's accuracy at default compute with fp32, and its fp32 greedy tokens with transformers'."""
 
 import argparse
 from pathlib import Path

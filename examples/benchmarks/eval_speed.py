@@ -1,4 +1,4 @@
-"""`woq eval` on int4 GPT-2 beside stock lm-eval on the float model: whole commands, on LAMBADA."""
+"""Times `woq eval` on int4 GPT-2 and stock lm-eval on the float model, as entire commands, on LAMBADA."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Real models' exports in their real consumers: stock transformers, and llama.cpp's programs on PATH."""
+"""Compares exports of real models with their checkpoints, in stock transformers and in llama.cpp's programs on PATH."""
 
 import argparse
 import itertools
@@ -36,10 +36,11 @@ def in_llama_cpp(model: str, head_bits: int | str, folder: Path) -> None:
     subprocess.run(["llama-perplexity", *common, *sizes, "--save-all-logits", logits], capture_output=True, check=True)
 
     engine, scored = load_checkpoint_engine(Checkpoint(path), RuntimeOptions(compute="fp32")), WINDOW // 2 - 1
-    windows = np.reshape(tokens[: WINDOW * WINDOWS], (WINDOWS, WINDOW))  # it scores the second half of each
+    windows = np.reshape(tokens[: WINDOW * WINDOWS], (WINDOWS, WINDOW))  # only their second halves are scored
     targets, rows = windows[:, -scored:].reshape(-1), np.arange(WINDOWS * scored)
     ours = engine.score(engine.hidden(windows[:, :-1].tolist(), [scored] * WINDOWS), rows, targets)[0]
-    # Its file has 16-bit steps from each position's least value, which it keeps within 16 of the greatest.
+    # llama-perplexity saves a position's log-probabilities as 16-bit steps above a floor, which is at most 16 below
+    # their maximum. A token at the floor may have been clipped, so it is left out.
     saved = np.fromfile(logits, np.uint16, offset=20 + 4 * windows.size).reshape(len(rows), -1)
     grid = saved[:, :4].copy().view(np.float32)
     theirs = saved[rows, 4 + targets] * grid[:, 0] + grid[:, 1]
@@ -57,7 +58,7 @@ def in_transformers(bits: int, scheme: str, folder: Path) -> None:
     checkpoint = Checkpoint(woqtool.quantize(SMOL, folder / "packed", bits=bits, scheme=scheme, force=True).path)
     woqtool.export(checkpoint.path, folder / "out", format="compressed-tensors", force=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "out", dtype=torch.float32)
-    model(torch.tensor([[1]]))  # which expands the weights
+    model(torch.tensor([[1]]))  # The first forward pass dequantizes the weights.
     loaded = {name: model.get_submodule(name).weight.detach() for name in checkpoint.layers}
     equal = all(np.array_equal(loaded[name], checkpoint.weight(name).dequantize()) for name in loaded)
     print(f"int{bits} {scheme} as compressed-tensors: equal: {equal}", flush=True)

@@ -1,4 +1,4 @@
-"""Peak memory and time of each export of an int4 checkpoint."""
+"""Measures the peak memory and time of exporting an int4 checkpoint to each format."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""Seconds from starting `woq generate` to its first byte of text, with the file in the page cache."""
+"""Measures the time from starting `woq generate` to its first byte of text, with the checkpoint in the page cache."""
 
 import statistics
 import subprocess

@@ -1,7 +1,8 @@
-"""KL against size: woq's GGUFs beside those of `llama-quantize --imatrix`, judged by `llama-perplexity`.
+"""Compares the KL of woq's GGUFs with that of `llama-quantize --imatrix`'s files of the same size.
 
-Both calibrate on the first 64 windows of 512 tokens of wiki.valid.raw. The judge reads novels: LAMBADA's last 1,000
-passages. WOQ_DATA_DIR must hold both, and llama.cpp's programs must be on PATH. What FOLDER has is not made again.
+Both calibrate on the first 64 windows of 512 tokens of wiki.valid.raw. `llama-perplexity` measures the KL on novels:
+LAMBADA's last 1,000 passages. WOQ_DATA_DIR must hold both data sets, and llama.cpp's programs must be on PATH. Files
+that are already in FOLDER are reused.
 """
 
 import argparse
@@ -38,7 +39,7 @@ def made(path: Path, *command: object) -> Path:
 
 
 def float_model(name: str, folder: Path) -> Path:
-    """The converter rejects GPT-2's own file, so transformers saves it again."""
+    """Returns the model's F32 GGUF. The converter rejects GPT-2's published file, so transformers resaves it first."""
     if not (folder / "float").exists():
         import transformers
 
@@ -49,7 +50,7 @@ def float_model(name: str, folder: Path) -> Path:
 
 
 def judged(path: Path, logits: Path) -> tuple[int, float]:
-    """Its size and its KL."""
+    """Returns a GGUF's size in bytes, and its KL from the float model's saved logits."""
     if not (log := path.with_suffix(".log")).exists():
         command = map(str, (*judge, "-m", path, "--kl-divergence-base", logits, "--kl-divergence"))
         log.write_bytes(subprocess.check_output(list(command), stderr=subprocess.STDOUT))
@@ -65,7 +66,7 @@ for name in arguments.model or MODELS:
     exact, logits, matrix = float_model(name, folder), folder / "logits", folder / "imatrix.gguf"
     made(logits, *judge, "-m", exact, "--kl-divergence-base", logits)
     made(matrix, "llama-imatrix", "-m", exact, "-f", calibration, "-c", 512, "--chunks", 64, "-o", matrix, *THREADS)
-    # llama.cpp rounds a packed head's inputs, which adds about 0.05 to any KL of GPT-2's. So both keep a float head.
+    # llama.cpp rounds a quantized head's inputs, which adds about 0.05 to GPT-2's KL. So both files keep a float head.
     their_head = ("--output-tensor-type", "f16", "--token-embedding-type", "f16") if name == "GPT-2" else ()
     our_head = ("--head-bits", "none") if name == "GPT-2" else ()
     panel = panels[name] = {"llama-quantize --imatrix": [], f"woq, {arguments.method}": []}

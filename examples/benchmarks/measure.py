@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing whole commands, on Linux, and their inputs."""
+"""Measures a command's time and peak memory on Linux, and makes the inputs that several benchmarks share."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def measure(*command: object) -> Run:
 
 
 def novels(data: Path) -> str:
-    """LAMBADA's last 1,000 passages."""
+    """Returns LAMBADA's last 1,000 passages."""
     lines = (data / "lambada_test.jsonl").read_text("utf-8").splitlines()[-1000:]
     return "\n\n".join(json.loads(line)["text"] for line in lines)
 

@@ -1,6 +1,6 @@
-"""Times llm-compressor's GPTQ or AutoRound in asym groups of 64, on 128 windows.
+"""Times llm-compressor's GPTQ or AutoRound with asymmetric groups of 64, on 128 windows of calibration text.
 
-Run it from an environment of its own, with `llmcompressor` and `auto-round`: they pin other versions than woq does.
+Install `llmcompressor` and `auto-round` in a separate environment, since their pinned dependencies conflict with woq's.
 """
 
 import argparse

@@ -1,20 +1,20 @@
-"""The README's charts, as SVG."""
+"""Draws the README's charts as SVG."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from woqtool.gate.reports.html import Axis
 
-WIDTH, HEIGHT = 400, 300  # of a panel
+WIDTH, HEIGHT = 400, 300  # one panel's size, in pixels
 LEFT, RIGHT, TOP, BOTTOM = 56, 16, 30, 44
 COLOURS = ("#e69f00", "#0072b2")
 BAR_COLOURS = ("#0072b2", "#e69f00", "#009e73")
 
-Panel = Mapping[str, Sequence[tuple[int, float]]]  # bytes and KL, by series
-Rates = Mapping[str, Mapping[str, float]]  # by type of file, and then by program
+Panel = Mapping[str, Sequence[tuple[int, float]]]  # each series' points, as (file size in bytes, KL)
+Rates = Mapping[str, Mapping[str, float]]  # tokens a second, by type of file and then by program
 
 
 def size_plot(panels: Mapping[str, Panel], labels: Sequence[str]) -> str:
-    """`labels` are for the first series' points."""
+    """Returns a chart of KL against file size. `labels` name the points of the first series."""
     return _side_by_side([_curves(title, panel, labels) for title, panel in panels.items()])
 
 

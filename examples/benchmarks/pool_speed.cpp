@@ -1,4 +1,4 @@
-// The thread pool beside a static OpenMP split, on two threads:
+// Compares the speed of woq's thread pool with a static OpenMP schedule, on two threads:
 //
 //   cmake -S . -B build/pool -DWOQ_PYTHON=OFF -DWOQ_BENCHMARKS=ON && cmake --build build/pool
 //   build/pool/pool_speed
@@ -51,7 +51,7 @@ double seconds(const ThreadTeam& team, const std::vector<PackedMatrix>& weights,
   const Matmul matmul{best.gemm(Compute::kInt8), team};
   std::vector<float> x(m * kK, 0.5F);
   std::vector<float> out(m * kN);
-  std::this_thread::sleep_for(std::chrono::milliseconds(30));  // until the other side's threads stop spinning
+  std::this_thread::sleep_for(std::chrono::milliseconds(30));  // lets the previous run's threads stop spinning
   matmul(x.data(), m, weights[0], nullptr, out.data());
   const auto started = Clock::now();
   for (size_t i = 0; i < (m == 1 ? 3 * weights.size() : 3); ++i) {

@@ -1,4 +1,4 @@
-"""Time and memory of `woq quantize` beside llama-quantize, and the memory of fidelity on the result."""
+"""Times `woq quantize` against llama-quantize, and measures the peak memory of quantizing and of the fidelity task."""
 
 import argparse
 import statistics

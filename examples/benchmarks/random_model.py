@@ -1,4 +1,4 @@
-"""Writes a model of random bf16 weights to a folder. The default is the benchmarks' Llama, of 1.17 billion."""
+"""Writes a model of random bf16 weights to a folder. The default is the benchmarks' Llama, with 1.17B weights."""
 
 import argparse
 from pathlib import Path
@@ -11,7 +11,7 @@ KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_
 UNTIED, TIED = {"tie_word_embeddings": False}, {"tie_word_embeddings": True}
 SHAPES = {
     "llama": ((2048, 5632, 22, 32, 4), UNTIED | {"vocab_size": 49152}),
-    "llama-7b": ((4096, 11008, 32, 32, 32), UNTIED | {"vocab_size": 49152}),  # Llama 2, with our tokenizer's vocabulary
+    "llama-7b": ((4096, 11008, 32, 32, 32), UNTIED | {"vocab_size": 49152}),  # Llama 2, with SmolLM2's vocabulary
     # Gemma 3 1B, and Qwen3.5 0.8B.
     "gemma3_text": ((1152, 6912, 26, 4, 1), TIED | {"vocab_size": 262144, "sliding_window": 512}),
     "qwen3_5_text": ((1024, 3584, 24, 8, 2), TIED | {"vocab_size": 248320, "linear_num_value_heads": 16}),

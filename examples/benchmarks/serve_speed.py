@@ -1,4 +1,4 @@
-"""`woq serve` beside llama-server under one load generator, in alternating runs. Run against_peers.py first."""
+"""Times `woq serve` and llama-server under the same load, in alternating runs. Run against_peers.py first."""
 
 import argparse
 import itertools
@@ -34,7 +34,7 @@ client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", m
 
 
 def complete(prompt: list[int], count: int = NEW_TOKENS) -> tuple[float, int]:
-    """Seconds to the first token, and how many were written."""
+    """Returns the seconds to the first token, and the number of tokens generated."""
     options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True, "cache_salt": "benchmark"}}
     started = time.perf_counter()
     stream = client.completions.create(
@@ -71,7 +71,7 @@ for _, (name, command) in itertools.product(range(arguments.rounds), COMMANDS.it
         waits, counts = zip(*pool.map(complete, prompts), strict=True)
         rate = sum(counts) / (time.perf_counter() - started)
         first, _ = complete(prompt(0, 1000), 16)
-        second, _ = complete(prompt(0, 1040), 16)  # it starts with the first's tokens
+        second, _ = complete(prompt(0, 1040), 16)  # This prompt extends the previous one, so its prefix is cached.
     results[name].append((rate, statistics.median(waits), first, second))
 for name, rounds in results.items():
     rate, wait, first, second = map(statistics.median, zip(*rounds, strict=True))

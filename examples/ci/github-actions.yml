@@ -1,6 +1,6 @@
 # Copy to .github/workflows/, and set the repository variable WOQ_REQUIREMENT to where you keep woq,
 # such as git+https://your.host/woq.git@COMMIT. The scores appear in the job's summary.
-# The report files and woq's cache hold passages of your evaluation data, so a public repository keeps neither.
+# The report files and woq's cache contain passages of your evaluation data, so only a private repository saves them.
 name: Accuracy gate
 
 on:

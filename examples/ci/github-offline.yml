@@ -1,4 +1,5 @@
-# For a runner with no internet. Fill /srv/woq on a connected machine of the same kind, and copy it over:
+# This workflow is for a runner with no internet. Fill /srv/woq on a connected machine of the same platform, and copy
+# that folder to the runner:
 #
 #   pip wheel --wheel-dir /srv/woq/wheels PATH_TO_WOQ
 #   HF_HOME=/srv/woq/huggingface woq quantize MODEL -o /tmp/discard.safetensors

@@ -1,5 +1,5 @@
-# For KubeRay: a cluster that runs one recipe and is then removed. Make the recipe's ConfigMap first, and a
-# PersistentVolumeClaim named woq-reports:
+# A KubeRay job whose cluster runs one recipe and is then removed. First create a PersistentVolumeClaim named
+# woq-reports, and the recipe's ConfigMap:
 #   kubectl create configmap woq-recipe --from-file=recipe.yaml
 apiVersion: ray.io/v1
 kind: RayJob
@@ -10,7 +10,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     headGroupSpec:
-      rayStartParams: {num-cpus: "0", disable-usage-stats: "true"} # it only hands out work
+      rayStartParams: {num-cpus: "0", disable-usage-stats: "true"} # The head node only hands out work.
       template:
         spec:
           securityContext: {fsGroup: 1000}

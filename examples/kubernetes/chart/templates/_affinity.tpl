@@ -1,4 +1,4 @@
-{{/* Alternative sets of labels, as YAML: a node must have all of any one. Nothing if any node will do. */}}
+{{/* Renders nodeSelectorTerms: a node must have every label of at least one term. Empty if any node will do. */}}
 {{- define "woq.nodeTerms" -}}
 {{- $avx2 := list "AVX2" "FMA3" -}}
 {{- $avx512 := concat $avx2 (list "AVX512F" "AVX512BW" "AVX512DQ" "AVX512VL") -}}

@@ -1,4 +1,4 @@
-{{/* What the Job's pod and the server's have in common. */}}
+{{/* The fields that the Job's pod and the server's pod share. */}}
 {{- define "woq.pod" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false # a Service named woq would set variables that start with WOQ_
@@ -30,7 +30,7 @@ envFrom:
 resources: {{ toJson $resources }}
 {{- end -}}
 
-{{/* Empty if the chart only serves. */}}
+{{/* Renders "true" if the chart runs the recipe as a Job, and nothing if it only serves. */}}
 {{- define "woq.hasJob" -}}
 {{- if and .Values.serve.gate (not .Values.serve.checkpoint) -}}
   {{- fail "with serve.gate, serve.checkpoint must be set" -}}

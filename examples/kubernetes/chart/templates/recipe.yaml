@@ -8,7 +8,7 @@
     {{- $_ := set $eval $option . }}
   {{- end }}
 {{- end }}
-{{- /* The rest is merged in as it was written: sorting a matrix's keys would rename its variants. */}}
+{{- /* All but `eval` is merged in as it was written, since sorting a matrix's keys would rename its variants. */}}
 {{- $text := .Values.recipe | trimPrefix "\ufeff" | replace "\r\n" "\n" }}
 {{- $rest := regexReplaceAll "(?m)^(---|\\.\\.\\.)\\s*$" $text "" | indent 2 }}
 apiVersion: v1

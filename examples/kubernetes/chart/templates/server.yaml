@@ -5,7 +5,7 @@
 {{- end }}
 {{- $runtime := pick .Values "compute" "isa" "device" }}
 {{- if $serve.gate }}
-  {{- /* The file is served as it was scored. */}}
+  {{- /* The file is served with the runtime options that the recipe scored it with. */}}
   {{- $recipe := .Values.recipe | trimPrefix "\ufeff" | fromYaml }}
   {{- $gated := dict }}
   {{- range $recipe.variants }}
@@ -53,7 +53,7 @@ spec:
           readinessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
           lifecycle:
-            preStop: {exec: {command: [sleep, "5"]}} # until the Service has stopped sending requests
+            preStop: {exec: {command: [sleep, "5"]}} # waits for the Service to stop sending requests
           volumeMounts: [{name: data, mountPath: /data, readOnly: true}]
       volumes:
         - name: data
