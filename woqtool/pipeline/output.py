@@ -22,12 +22,12 @@ def checkpoint_path(
     """`folders` are where the model's own files are, if it is on this machine."""
     path = Path(output).expanduser()
     if path.is_dir() or str(output).endswith(("/", os.sep)):
-        raise _not_a_file(path)
+        raise InputError(f"{path} is a folder, and a checkpoint is one file. Use {ready_option(path / DEFAULT_PATH)}")
     require_not_input(path, folders)
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Use {ready_option(Path(DEFAULT_PATH))}")
     require_writable(path, may_replace)
-    if path.suffix.lower() == GGUF.suffix != kind.suffix:
+    if path.suffix.lower() == GGUF.suffix and kind != GGUF:
         notice(
             f"{path} will be a woq checkpoint and no GGUF, so llama.cpp won't load it. For a GGUF, quantize with "
             f"--gguf-type Q4_K_M, or run: woq export --format gguf {ready_option(path)}"
@@ -61,10 +61,6 @@ def _is_input(path: Path, model: Path) -> bool:
     if path.parent.resolve() == model.resolve() and model_files.matching([path.name], patterns):
         return True
     return path.exists() and any(path.samefile(model / name) for name in model_files.matching(folder.names, patterns))
-
-
-def _not_a_file(folder: Path) -> InputError:
-    return InputError(f"{folder} is a folder, and a checkpoint is one file. Use {ready_option(folder / DEFAULT_PATH)}")
 
 
 def ready_option(path: Path) -> str:

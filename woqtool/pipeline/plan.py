@@ -2,7 +2,6 @@
 
 import fnmatch
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from woqtool.base.errors import InputError, nearest
 from woqtool.base.progress import notice_once
@@ -12,12 +11,10 @@ from woqtool.pipeline.sizing import require_reachable, widest_within
 from woqtool.pipeline.write import source_record
 from woqtool.sources.site import Site
 from woqtool.sources.source import SourceModel
+from woqtool.sources.structure import Structure
 from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.checkpoint.plan import CheckpointPlan
 from woqtool.storage.plan import Plan
-
-if TYPE_CHECKING:
-    from woqtool.sources.structure import Structure
 
 # Convolutions and state matrices of hybrid models stay far below this.
 MAX_UNQUANTIZABLE_SHARE = 0.2
@@ -82,7 +79,7 @@ def _sites_to_quantize(source: SourceModel, settings: QuantizeSettings) -> list[
     return sites
 
 
-def _skipped_weights(structure: "Structure", patterns: Collection[str]) -> set[str]:
+def _skipped_weights(structure: Structure, patterns: Collection[str]) -> set[str]:
     """Skipping either half of a tied pair skips both, and skipping an expert skips its whole stack."""
     owners = {name: site.weight for site in structure.sites.values() for name in (site.name, *site.tied)}
     owners |= {site.weight: site.weight for site in structure.sites.values() if site.expert is not None}
@@ -98,7 +95,7 @@ def _skipped_weights(structure: "Structure", patterns: Collection[str]) -> set[s
     return skipped
 
 
-def _refuse_large_floats(structure: "Structure", label: str) -> None:
+def _refuse_large_floats(structure: Structure, label: str) -> None:
     others = structure.unquantizable()
     total = sum(others.values()) + sum(site.n * site.k for site in structure.sites.values() if site.role == "linear")
     experts = [name for name in others if "expert" in name]

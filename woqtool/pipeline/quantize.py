@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from woqtool.base.errors import InputError
 from woqtool.base.option import flag_of
@@ -14,13 +14,14 @@ from woqtool.locations.locate import locate
 from woqtool.locations.model_files import CONFIG
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.output import checkpoint_path, ready_option, require_not_input
+from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.pipeline.sizing import fitted, reachable
+from woqtool.pipeline.write import write_file
 from woqtool.runtime.options import Runtime, RuntimeOptions
+from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 from woqtool.storage.plan import Plan
-
-if TYPE_CHECKING:
-    from woqtool.sources.source import SourceModel
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,6 @@ def quantize_model(
     if location.has_adapter:  # The adapter may have named its base model only now.
         require_not_input(path, [location.path(CONFIG).parent])
 
-    from woqtool.pipeline.plan import make_plan
-    from woqtool.pipeline.sizing import fitted, reachable
-    from woqtool.sources.source import SourceModel
-
     source = SourceModel(location)
     started = time.perf_counter()
     plan = make_plan(source, settings)
@@ -83,7 +80,7 @@ def quantize_model(
 
 
 def make_file(
-    source: "SourceModel",
+    source: SourceModel,
     plan: Plan,
     settings: QuantizeSettings,
     output: Path,
@@ -92,10 +89,8 @@ def make_file(
     effort: Effort | None = None,
 ) -> Plan:
     """Returns the plan as it was carried out. Without an `effort`, the free memory decides it."""
-    from woqtool.pipeline.write import write_file
-
     if settings.needs_text:
-        from woqtool.pipeline.calibrate import write_calibrated
+        from woqtool.pipeline.calibrate import write_calibrated  # torch is slow to import.
 
         return write_calibrated(source, plan, settings, output, runtime, force, effort)
     write_file(source, plan, output, runtime, force)
