@@ -3,12 +3,18 @@
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import woqtool
+from tests import oracles
+from woqtool.quant.gguf import codecs
+from woqtool.quant.gguf.blocks import BlockType
 from woqtool.quant.gguf.table import TYPES
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.targets.opening import open_target
 
 PACKED = [name for name in TYPES if name != "F16"]
 
@@ -40,3 +46,19 @@ def test_every_isa_finds_the_same_close_codes(name):
     if name[-2:] in ("_0", "_1"):  # which the package can round too
         kind = gguf.GGMLQuantizationType[name]
         assert error <= 1.001 * np.linalg.norm(gguf.dequantize(gguf.quantize(weights, kind), kind) - weights)
+
+
+def test_one_row_and_its_codec_make_a_type(wide, monkeypatch):
+    """The example of docs/contributing.md, from the plan to the audit."""
+
+    def tq2_0(b):
+        return [codecs._weave(b.codes, 2, 32), codecs._fp16(b.steps)]
+
+    row = BlockType("TQ2_0", 256, 66, 32, levels=range(-1, 2), codec=tq2_0, fallback="Q4_0")
+    monkeypatch.setitem(TYPES, "Q2_K", row)  # The option's choices were read from the table at import.
+    path = woqtool.quantize(wide, gguf_type="Q2_K").path
+    tensor = next(x for x in gguf.GGUFReader(path).tensors if x.name == "blk.0.ffn_up.weight")
+    source = safetensors.numpy.load_file(wide / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    assert tensor.tensor_type == gguf.GGMLQuantizationType.TQ2_0
+    assert 0.3 < oracles.relative_error(gguf.dequantize(tensor.data, tensor.tensor_type), source) < 0.65
+    assert open_target(path).audit(open_target(wide).model, RuntimeOptions(engine="torch")).findings == []
