@@ -4,7 +4,6 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from woqtool.base.progress import notice, progress
 from woqtool.bench import limits, peers
 from woqtool.bench.peers import Contender
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.quant.grid import Floats
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import hardware
 from woqtool.runtime.options import Runtime, RuntimeOptions
@@ -23,48 +23,45 @@ SETTLE_SECONDS = 0.01  # the pause that lets the last contender's threads stop s
 SLOW_SECONDS = 1.5  # A contender whose run takes longer than this is not run again.
 
 
-@dataclass(frozen=True)
-class Cases:
-    shapes: Sequence[tuple[int, int]]  # k, n
-    rows: Sequence[int]
-    settings: Sequence[QuantizeSettings]
-    options: Sequence[RuntimeOptions]
-    repeats: int
-    with_peers: bool
-
-
-def run(cases: Cases) -> dict[str, Any]:
-    runtimes = [options.resolve() for options in cases.options]
+def run(
+    shapes: Sequence[tuple[int, int]],  # k, n
+    rows: Sequence[int],
+    settings: Sequence[QuantizeSettings],
+    options: Sequence[RuntimeOptions],
+    repeats: int,
+    with_peers: bool,
+) -> dict[str, Any]:
+    runtimes = [one.resolve() for one in options]
     first = runtimes[0]
     torch.set_num_threads(first.threads)
-    if cases.with_peers and not peers.has_onnx_runtime():
+    if with_peers and not peers.HAS_ONNX_RUNTIME:
         notice("ONNX Runtime is left out. To time it too: pip install onnx onnxruntime")
+    # Without peers there is memory for all the settings to alternate with each other.
+    groups = [[one] for one in settings] if with_peers else [list(settings)]
+    # The rows that stream from memory share many copies of each weight, and the others need only one.
+    row_groups = filter(None, [[m for m in rows if m <= STREAMED_ROWS], [m for m in rows if m > STREAMED_ROWS]])
     results = []
-    with progress("Timing", len(cases.shapes) * len(cases.rows) * len(cases.settings)) as advance:
-        machine = limits.arithmetic(first) | {"bytes": limits.bandwidth(first)}
-        for (k, n), streamed in itertools.product(cases.shapes, (True, False)):
-            if rows := [m for m in cases.rows if (m <= STREAMED_ROWS) == streamed]:
-                total_bytes = limits.uncached_bytes() if streamed else 0
-                # Without peers there is memory for all the settings to alternate with each other.
-                for together in [[one] for one in cases.settings] if cases.with_peers else [cases.settings]:
-                    weights = [_random_weight(k, n, settings, first) for settings in together]
-                    for result in _time_weights(weights, rows, runtimes, total_bytes, cases):
-                        results.append(result)
-                        advance(1 / len(runtimes))
+    with progress("Timing", len(shapes) * len(rows) * len(settings) * len(runtimes)) as advance:
+        before = limits.measure(first)
+        for (k, n), some_rows, group in itertools.product(shapes, row_groups, groups):
+            weights = [_random_weight(k, n, one, first) for one in group]
+            for result in _time_weights(weights, some_rows, runtimes, repeats, with_peers):
+                results.append(result)
+                advance(1)
         # Clock speed and other load drift, so the limits are measured twice and the better value is kept.
-        again = limits.arithmetic(first) | {"bytes": limits.bandwidth(first)}
-    best = {name: rate and max(rate, again[name] or 0) for name, rate in machine.items()}
+        best = {name: max(rate, before[name]) for name, rate in limits.measure(first).items()}
+    bandwidth = best.pop("bytes")
     for result in results:
         on_cpu = result["device"] == "cpu"  # The limits were measured on the CPU.
-        limit = best[result["compute"]] if on_cpu else None
+        limit = best[result["compute"]] if on_cpu else 0
         streamed = on_cpu and result["m"] <= STREAMED_ROWS
-        result["share_of_arithmetic"] = limit and result["ops_per_s"] / limit
-        result["share_of_bandwidth"] = result["bytes_per_s"] / best["bytes"] if streamed else None
+        result["share_of_arithmetic"] = result["ops_per_s"] / limit if limit else None
+        result["share_of_bandwidth"] = result["bytes_per_s"] / bandwidth if streamed else None
     return {
         "cpu": hardware.cpu_name(),
         "runtime": {"isa": first.isa, "threads": first.threads},
-        "limits": {"bytes_per_s": best.pop("bytes"), "ops_per_s": best},
-        "results": sorted(results, key=lambda result: (cases.shapes.index((result["k"], result["n"])), result["m"])),
+        "limits": {"bytes_per_s": bandwidth, "ops_per_s": {name: rate or None for name, rate in best.items()}},
+        "results": sorted(results, key=lambda result: (shapes.index((result["k"], result["n"])), result["m"])),
     }
 
 
@@ -74,16 +71,15 @@ def _random_weight(k: int, n: int, settings: QuantizeSettings, runtime: Runtime)
 
 
 def _time_weights(
-    weights: list[QuantizedWeight], rows: list[int], runtimes: list[Runtime], total_bytes: int, cases: Cases
+    weights: list[QuantizedWeight], rows: list[int], runtimes: list[Runtime], repeats: int, with_peers: bool
 ) -> Iterator[dict[str, Any]]:
+    total_bytes = limits.uncached_bytes() if rows[0] <= STREAMED_ROWS else 0
     pairs = {f"woq {index}": case for index, case in enumerate(itertools.product(weights, runtimes))}
-    ours = {
-        name: _ours(w, runtime, max(1, total_bytes // w.grid.nbytes(w.n, w.k))) for name, (w, runtime) in pairs.items()
-    }
-    others = _peers(weights[0], total_bytes, runtimes[0].threads) if cases.with_peers else {}
+    ours = {name: _ours(weight, runtime, total_bytes) for name, (weight, runtime) in pairs.items()}
+    others = peers.contenders(weights[0], total_bytes, runtimes[0].threads) if with_peers else {}
     for m in rows:
         x = np.random.default_rng(m).standard_normal((m, weights[0].k), np.float32)
-        seconds = _alternate(ours | others, x, cases.repeats, same_weight=len(weights) == 1)
+        seconds = _alternate(ours | others, x, repeats, same_weight=len(weights) == 1)
         for name, (weight, runtime) in pairs.items():
             typical = statistics.median(seconds[name])
             yield {
@@ -104,27 +100,16 @@ def _time_weights(
             }
 
 
-def _ours(weight: QuantizedWeight, runtime: Runtime, copies: int) -> Contender:
+def _ours(weight: QuantizedWeight, runtime: Runtime, total_bytes: int) -> Contender:
     """Returns woq's product. Its time includes rounding the activations, and a device's copies and its wait."""
+    copies = max(1, total_bytes // weight.grid.nbytes(weight.n, weight.k))
     matrices = [runtime.matrix(weight, runtime.compute) for _ in range(copies)]
-    return Contender(copies, lambda x: x, lambda x: [matrix.multiply(x) for matrix in matrices][-1])
+    return Contender(copies, lambda x: [matrix.multiply(x) for matrix in matrices][-1])
 
 
-def _peers(weight: QuantizedWeight, total_bytes: int, threads: int) -> dict[str, Contender]:
-    found = {
-        "onnxruntime": peers.onnx_runtime(weight, total_bytes, threads),
-        "torch_int4": peers.torch_int4(weight, total_bytes),
-        "torch_bf16": peers.torch_dense(weight, torch.bfloat16, total_bytes),
-        "torch_fp32": peers.torch_dense(weight, torch.float32, total_bytes),
-    }
-    return {name: contender for name, contender in found.items() if contender}
-
-
-def _alternate(
-    contenders: dict[str, Contender], x: peers.Floats, repeats: int, same_weight: bool
-) -> dict[str, list[float]]:
+def _alternate(contenders: dict[str, Contender], x: Floats, repeats: int, same_weight: bool) -> dict[str, list[float]]:
     """Returns each contender's seconds per product in each round. A first round warms up and compares the results."""
-    inputs = {name: contender.prepare(x) for name, contender in contenders.items()}
+    inputs = {name: torch.from_numpy(x).to(one.dtype) if one.dtype else x for name, one in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     expected, active = None, dict(contenders)
     for round_number in range(repeats + 1):

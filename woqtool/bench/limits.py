@@ -22,6 +22,8 @@ def bandwidth(runtime: Runtime) -> float:
     return _native.bandwidth_limit(uncached_bytes(), runtime.team())
 
 
-def arithmetic(runtime: Runtime) -> dict[str, float | None]:
-    """Returns operations a second, by compute type. Without bf16 instructions, bf16's limit is fp32's."""
-    return {name: _native.arithmetic_limit(runtime.isa, name, runtime.team()) or None for name in COMPUTE_TYPES}
+def measure(runtime: Runtime) -> dict[str, float]:
+    """Returns each compute type's operations a second, or 0 if unknown, and the bandwidth under "bytes". Without bf16
+    instructions, bf16's limit is fp32's."""
+    arithmetic = {name: _native.arithmetic_limit(runtime.isa, name, runtime.team()) for name in COMPUTE_TYPES}
+    return arithmetic | {"bytes": bandwidth(runtime)}

@@ -69,9 +69,9 @@ def gemm(
     settings = [QuantizeSettings(*chosen) for chosen in itertools.product(*map(_values, (bits, scheme, group_size)))]
     runtimes = [RuntimeOptions(name, device=where, **given) for name in _values(compute) for where in _values(device)]
 
-    from woqtool.bench.gemm import Cases, run
+    from woqtool.bench.gemm import run
 
-    report = run(Cases(shapes, _values(rows), settings, runtimes, repeats, peers))
+    report = run(shapes, _values(rows), settings, runtimes, repeats, peers)
     if json:
         print_json(report)
     else:
