@@ -1,11 +1,12 @@
 """Options, each declared once as a dataclass field. The command line, the Python API and recipes derive from it."""
 
 import dataclasses
-import inspect
+import itertools
 import math
 import typing
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from inspect import Parameter, signature
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -111,10 +112,6 @@ class Option:
     def flag(self) -> str:
         return flag_of(self.key)
 
-    @property
-    def if_not_given(self) -> Any:
-        return None if self.has_presets else self.default
-
 
 def option(default: Any, values: Values, help: str, **details: Any) -> Any:
     """Returns a dataclass field that declares an option. `details` are further fields of Option."""
@@ -123,15 +120,12 @@ def option(default: Any, values: Values, help: str, **details: Any) -> Any:
 
 def options_of(*owners: Any) -> dict[str, Option]:
     """Returns the options that these dataclasses declare, by key."""
-    found = [
-        dataclasses.replace(
-            declared, field=field.name, default=field.default, annotation=declared.annotation or field.type
-        )
-        for owner in owners
-        for field in dataclasses.fields(owner)
-        if (declared := field.metadata.get("option"))
-    ]
-    return {one.key: one for one in found}
+    found = {}
+    for field in itertools.chain(*map(dataclasses.fields, owners)):
+        if one := field.metadata.get("option"):
+            one = replace(one, field=field.name, default=field.default, annotation=one.annotation or field.type)
+            found[one.key] = one
+    return found
 
 
 def check_options(settings: Any) -> None:
@@ -166,23 +160,26 @@ def select(owner: Any, *keys: str) -> list[Option]:
     return [found[key] for key in keys or found]
 
 
-def with_keywords(*groups: Sequence[Option]) -> Callable[[Function], Function]:
-    """Decorates a public function that takes `**options`, so that its signature lists their types and defaults."""
-
-    def keyword(one: Option) -> inspect.Parameter:
-        annotation = one.annotation | None if one.has_presets else one.annotation
-        return inspect.Parameter(
-            one.field, inspect.Parameter.KEYWORD_ONLY, default=one.if_not_given, annotation=annotation
-        )
-
-    return lambda function: extend_signature(function, [keyword(one) for group in groups for one in group])
+def _as_keyword(one: Option) -> tuple[Any, Any]:
+    return (one.annotation | None, None) if one.has_presets else (one.annotation, one.default)
 
 
-def extend_signature(function: Function, added: Iterable[inspect.Parameter]) -> Function:
-    """Replaces `**options` in a function's signature by `added`. Parameters that it already names are kept."""
-    signature, hints = inspect.signature(function), typing.get_type_hints(function, include_extras=True)
-    own = [parameter for parameter in signature.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD]
-    new = [parameter for parameter in added if parameter.name not in signature.parameters]
-    function.__signature__ = signature.replace(parameters=[*own, *new])  # type: ignore[attr-defined]
-    function.__annotations__ = hints | {parameter.name: parameter.annotation for parameter in new}
-    return function
+def with_keywords(
+    *groups: Sequence[Option], declare: Callable[[Option], tuple[Any, Any]] = _as_keyword
+) -> Callable[[Function], Function]:
+    """Decorates a function, so that its signature lists these options in place of `**options`. Parameters that it
+    already names are kept. `declare` returns an option's annotation and default."""
+
+    def decorate(function: Function) -> Function:
+        named, hints = signature(function), typing.get_type_hints(function, include_extras=True)
+        parameters = [own for own in named.parameters.values() if own.kind is not own.VAR_KEYWORD]
+        for one in itertools.chain(*groups):
+            if one.field not in named.parameters:
+                hint, default = declare(one)
+                hints[one.field] = hint
+                parameters.append(Parameter(one.field, Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+        function.__signature__ = named.replace(parameters=parameters)  # type: ignore[attr-defined]
+        function.__annotations__ = hints
+        return function
+
+    return decorate

@@ -40,10 +40,9 @@ def size_facts(summary: dict[str, Any]) -> dict[str, str]:
         if bits
         else "no block linear is quantized",
     }
-    if summary["float_matrices"]:
-        facts["Left as floats"] = some_of(list(dict.fromkeys(map(_pattern, summary["float_matrices"]))), 8)
-    if summary["ignored"]:
-        facts["Kept, but unused"] = some_of(list(dict.fromkeys(map(_pattern, summary["ignored"]))), 8)
+    for key, heading in (("float_matrices", "Left as floats"), ("ignored", "Kept, but unused")):
+        if summary[key]:
+            facts[heading] = some_of(list(dict.fromkeys(map(_pattern, summary[key]))), 8)
     return facts
 
 

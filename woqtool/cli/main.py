@@ -16,24 +16,23 @@ import typer
 from woqtool.base.errors import InputError, WoqError, explain
 from woqtool.base.progress import logger, stderr
 from woqtool.base.text import for_terminal
-from woqtool.cli import (
-    bench,
-    chat,
-    diagnose,
-    doctor,
-    export,
-    generate,
-    import_,
-    init,
-    inspect,
-    options,
-    quantize,
-    serve,
-)
-from woqtool.cli import eval as eval_command
-from woqtool.cli import run as run_command
+from woqtool.cli import bench, options
+from woqtool.cli.chat import chat
+from woqtool.cli.diagnose import diagnose
+from woqtool.cli.doctor import doctor
+from woqtool.cli.eval import evaluate
+from woqtool.cli.export import export
+from woqtool.cli.generate import generate
+from woqtool.cli.import_ import import_
+from woqtool.cli.init import init
+from woqtool.cli.inspect import inspect
 from woqtool.cli.output import print_json, say
+from woqtool.cli.quantize import quantize
+from woqtool.cli.run import run as run_recipe
+from woqtool.cli.serve import serve
 
+COMMANDS = (quantize, evaluate, inspect, generate, chat, serve, init, run_recipe, diagnose, export, import_, doctor)
+RENAMED = {"evaluate": "eval", "import_": "import"}  # Every other command has its function's name.
 INTERRUPTED = 130
 
 app = typer.Typer(
@@ -42,18 +41,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("quantize")(quantize.quantize)
-app.command("eval")(eval_command.evaluate)
-app.command("inspect")(inspect.inspect)
-app.command("generate")(generate.generate)
-app.command("chat")(chat.chat)
-app.command("serve")(serve.serve)
-app.command("init")(init.init)
-app.command("run")(run_command.run)
-app.command("diagnose")(diagnose.diagnose)
-app.command("export")(export.export)
-app.command("import")(import_.import_)
-app.command("doctor")(doctor.doctor)
+for command in COMMANDS:
+    app.command(RENAMED.get(command.__name__))(command)
 app.add_typer(bench.app, name="bench")
 
 
@@ -104,16 +93,12 @@ def _explain(error: Exception) -> WoqError:
     return explain(error)
 
 
-def _quieten_libraries() -> None:
-    for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY", "HF_HUB_VERBOSITY"):
-        os.environ.setdefault(name, "error")
-    logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
-
-
 def main() -> NoReturn:
-    if "--debug" not in sys.argv:
-        _quieten_libraries()
+    if "--debug" not in sys.argv:  # The libraries are kept quiet.
+        for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY", "HF_HUB_VERBOSITY"):
+            os.environ.setdefault(name, "error")
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
+        warnings.simplefilter("ignore")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial files are removed

@@ -1,12 +1,11 @@
 """Options that several commands share. Values are validated where they are used, which covers Python callers too."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
-from woqtool.base.option import Function, Option, Values, extend_signature, select
+from woqtool.base.option import Option, Values, select, with_keywords
 from woqtool.runtime.options import RuntimeOptions
 
 RUNTIME = select(RuntimeOptions)
@@ -35,14 +34,11 @@ def flag(values: Values, description: str, *names: str, panel: str | None = None
     return typer.Option(*names, metavar=values.metavar or None, help=description, callback=read, rich_help_panel=panel)
 
 
-def with_flags(*groups: Sequence[Option]) -> Callable[[Function], Function]:
-    """Decorates a command that takes `**options`, so that it has a flag for each of these options."""
+def _as_flag(one: Option) -> tuple[Any, Any]:
+    repeats = one.values.typed_as == list[str]
+    description = one.help + (f" By default, {one.default}." if one.has_presets else "")
+    info = flag(one.values, description + (" Repeatable." if repeats else ""), one.flag, panel=one.panel)
+    return Annotated[one.values.typed_as | None, info], None if repeats or one.has_presets else one.default
 
-    def parameter(one: Option) -> inspect.Parameter:
-        repeats = one.values.typed_as == list[str]
-        description = one.help + (f" By default, {one.default}." if one.has_presets else "")
-        info = flag(one.values, description + (" Repeatable." if repeats else ""), one.flag, panel=one.panel)
-        default, annotation = None if repeats else one.if_not_given, Annotated[one.values.typed_as | None, info]
-        return inspect.Parameter(one.field, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
-    return lambda command: extend_signature(command, [parameter(one) for group in groups for one in group])
+with_flags = partial(with_keywords, declare=_as_flag)  # gives a command that takes `**options` a flag for each option

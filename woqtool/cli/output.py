@@ -60,13 +60,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_
     """Prints a table. The columns after the first `text_columns` hold numbers, and are right-aligned."""
     out, cells = console(), [list(map(_cell, row)) for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    # A name or a number stays on one line where the widths allow, so that it can be searched for and copied.
-    columns = list(zip(map(_cell, headings), *cells, strict=True))
-    longest_words = [
-        max((len(word) for cell in column for word in cell.plain.split()), default=0) for column in columns
-    ]
-    words_fit = sum(longest_words) + 2 * len(columns) <= out.width
-    widths = _widths([max(map(len, column)) for column in columns], longest_words, out.width) if words_fit else None
+    widths = _widths(list(zip(map(_cell, headings), *cells, strict=True)), out.width)
     for index, heading in enumerate(headings):
         justify: JustifyMethod = "left" if index < text_columns else "right"
         table.add_column(_cell(heading), justify=justify, overflow="fold", width=widths[index] if widths else None)
@@ -75,13 +69,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_
     out.print(table)
 
 
-def _widths(wanted: list[int], least: list[int], total: int) -> list[int]:
-    """Returns column widths that fit `total` with their gaps, by narrowing whichever column has the most to spare.
-    rich's own fitting would break a long name, or with `min_width` crop the table."""
-    widths = [min(width, total) for width in wanted]
-    while sum(widths) + 2 * len(widths) > total:
+def _widths(columns: Sequence[Sequence[Text]], total: int) -> list[int] | None:
+    """Returns widths that fit `total` with their gaps and break no word, so that a name can be searched for and copied,
+    or None if there are none. rich's own fitting would break a long name, or with `min_width` crop the table."""
+    room = total - 2 * len(columns)
+    least = [max((len(word) for cell in column for word in cell.plain.split()), default=0) for column in columns]
+    widths = [min(max(map(len, column)), total) for column in columns]
+    while sum(least) <= room < sum(widths):  # The column with the most to spare is narrowed.
         widths[max(range(len(widths)), key=lambda index: widths[index] - least[index])] -= 1
-    return widths
+    return widths if sum(least) <= room else None
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
