@@ -4,14 +4,15 @@ import functools
 import inspect
 import logging
 import typing
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from woqtool.base.errors import InputError, WoqError, nearest
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+LM_EVAL_LOGGER = logging.getLogger("lm_eval")
 
 
 class ArgumentError(InputError, TypeError):
@@ -30,9 +31,11 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
             arguments = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise ArgumentError(f"{function.__qualname__}: {error}. Its options are given by keyword.") from None
+        # lm-eval's warnings are hidden, unless the calling program has set a level for them.
+        if is_unset := LM_EVAL_LOGGER.level == logging.NOTSET:
+            LM_EVAL_LOGGER.setLevel(logging.ERROR)
         try:
-            with _lm_eval_quiet():
-                return function(*args, **kwargs)
+            return function(*args, **kwargs)
         except WoqError:
             raise
         except (TypeError, AttributeError) as error:
@@ -40,6 +43,9 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
             if wrong := _wrong_type(function, arguments):
                 raise ArgumentError(wrong) from error
             raise
+        finally:
+            if is_unset:
+                LM_EVAL_LOGGER.setLevel(logging.NOTSET)
 
     return call
 
@@ -63,17 +69,3 @@ def _wrong_type(function: Callable[..., Any], arguments: Mapping[str, Any]) -> s
             wanted = inspect.formatannotation(hints[name]).replace("collections.abc.", "").replace("pathlib.", "")
             return f"{name} of {function.__qualname__} must be {wanted}, and is a {type(arguments[name]).__name__}."
     return None
-
-
-@contextmanager
-def _lm_eval_quiet() -> Iterator[None]:
-    """Hides lm-eval's warnings, unless the calling program has set a level for its logger."""
-    logger = logging.getLogger("lm_eval")
-    if logger.level != logging.NOTSET:
-        yield
-        return
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(logging.NOTSET)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress, TextColumn
 
 from woqtool.base.text import for_terminal, human_seconds
 
@@ -36,12 +36,7 @@ def progress(description: str, total: float, logged: bool = True) -> Iterator[Ca
     """Yields a function to call with each amount of work done. A terminal shows a bar. Any other stream gets a line now
     and then, or nothing if `logged` is false."""
     description = for_terminal(description)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn(),
-    )
+    columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
     bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal)
     task = bar.add_task(description, total=total)
     started = latest = time.monotonic()

@@ -39,8 +39,13 @@ def find_data(task: str, given: Mapping[str, Path]) -> Path | None:
 
 def read_records(path: Path, task: str) -> list[Record]:
     """Returns a file's records. Plain text has one a line, or for wikitext one an article. Table cells stay text."""
-    if path.suffix.lower() in RECORD_SUFFIXES:
-        records = _structured_records(path)
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        records = _parquet_records(path)
+    elif suffix in (".csv", ".tsv"):
+        records = _table_records(path, "," if suffix == ".csv" else "\t")
+    elif suffix in RECORD_SUFFIXES:
+        records = _json_records(path)
     elif task == "wikitext":
         records = [{"page": page} for page in WIKI_TITLE.split(read_plain(path)) if page.strip()]
     else:
@@ -92,24 +97,9 @@ def _decode(path: Path) -> str:
     return text
 
 
-def _structured_records(path: Path) -> list[Record]:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return _parquet_records(path)
+def _json_records(path: Path) -> list[Record]:
+    """Parses one array of JSON objects, or consecutive objects, each of which may span several lines."""
     text = _decode(path)
-    if suffix in (".csv", ".tsv"):
-        return _table_records(text, "," if suffix == ".csv" else "\t", path)
-    values = _json_values(text, path)
-    if len(values) == 1 and isinstance(values[0], list):
-        values = values[0]
-    for number, value in enumerate(values, 1):
-        if not isinstance(value, dict):
-            raise InputError(f'Record {number} of {path} is not a JSON object. Write each as {{"text": "..."}}.')
-    return values
-
-
-def _json_values(text: str, path: Path) -> list[Any]:
-    """Parses consecutive JSON values, each of which may span several lines."""
     values: list[Any] = []
     decoder = json.JSONDecoder(parse_float=Number)
     end = 0
@@ -127,12 +117,17 @@ def _json_values(text: str, path: Path) -> list[Any]:
                 "Write one object a line, or one array of objects."
             ) from error
         values.append(value)
+    if len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
+    for number, value in enumerate(values, 1):
+        if not isinstance(value, dict):
+            raise InputError(f'Record {number} of {path} is not a JSON object. Write each as {{"text": "..."}}.')
     return values
 
 
-def _table_records(text: str, usual_delimiter: str, path: Path) -> list[Record]:
+def _table_records(path: Path, usual_delimiter: str) -> list[Record]:
     """Parses CSV or TSV. The delimiter is inferred from the header, since European spreadsheets write semicolons."""
-    text = re.sub(r"\Asep=.\n", "", text)  # Excel's optional first line
+    text = re.sub(r"\Asep=.\n", "", _decode(path))  # Excel's optional first line
     header = text.lstrip("\n ").partition("\n")[0]
     delimiter = max(usual_delimiter + DELIMITERS, key=header.count)
     csv.field_size_limit(MAX_DATA_BYTES)

@@ -37,6 +37,8 @@ def request_key(arguments: Sequence[Any]) -> tuple[str, ...]:
 class Prompter(LM):
     """The part of an lm-eval model that renders prompts with a chat template, which needs no engine."""
 
+    tokenizer_name = "woq"  # lm-eval requires one, for a cache that woq doesn't use.
+
     def __init__(self, tokenizer: Any, task: str) -> None:
         super().__init__()
         self.tokenizer, self._task = tokenizer, task
@@ -86,10 +88,6 @@ class HarnessModel(Prompter, TemplateLM):
             raise InputError(f"{self._task} needs a token to start from, and the tokenizer has neither BOS nor EOS.")
         return self._prefix
 
-    @property
-    def tokenizer_name(self) -> str:
-        return self.engine.label
-
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None and self._is_chat:
             return encode_prompt(self.tokenizer, string)
@@ -118,10 +116,7 @@ class HarnessModel(Prompter, TemplateLM):
             self._count_scored(request.args, own, self._rolling_context)
             owners += [index] * len(own)
             windows += own
-        totals = [0.0] * len(requests)
-        for owner, (total, _) in zip(owners, self._score(windows, self._rolling_context), strict=True):
-            totals[owner] += total
-        return totals
+        return np.bincount(owners, [total for total, _ in self._score(windows, self._rolling_context)]).tolist()
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
         alike = defaultdict(list)

@@ -6,6 +6,7 @@ WOQ_TARGET_API_KEY holds either one bare key, or pairs of the form URL=KEY with 
 import hashlib
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from woqtool.base.errors import InputError
 from woqtool.engines.remote.client import KEY_VARIABLE, base_url, is_url
@@ -15,11 +16,7 @@ UNNAMED = ""  # This stands for the URL of a bare key.
 
 
 def key_for(url: str, beside: Iterable[object] = ()) -> str:
-    """Returns the key for this server, or an empty string.
-
-    `beside` lists the run's other models that a bare key could be meant for. If another server is among them, the bare
-    key is not sent.
-    """
+    """Returns the server's key, or "". A bare key is withheld if another server is among the models `beside` it."""
     keys = _read_keys()
     is_alone = all(base_url(str(other)) == url for other in beside if is_url(other))
     return keys.get(url) or (keys.get(UNNAMED, "") if is_alone else "")
@@ -63,10 +60,8 @@ def _read_keys() -> dict[str, str]:
 
 def _read_pair(pair: str) -> tuple[str, str]:
     url, _, key = pair.partition("=")
-    try:
+    with suppress(InputError):
         # A URL in the key means two pairs with a wrong separator, and the first server would be sent both keys.
         if is_url(url) and key and "://" not in key:
             return base_url(url), key
-    except InputError:
-        pass
     raise InputError(f"{KEY_VARIABLE} must be one key, or pairs of the form URL=KEY with spaces between them.")

@@ -59,10 +59,7 @@ def base_url(url: str) -> str:
 
 
 def _proxies(url: str, key: str) -> dict[str, str]:
-    """Returns the environment's proxies that a request to this server may go through.
-
-    A proxy only tunnels HTTPS, but it reads plain HTTP, and so it would see the key.
-    """
+    """Returns the environment's proxies for this server. A proxy only tunnels HTTPS, but would read a key in HTTP."""
     parts = urlsplit(url)
     proxies = urllib.request.getproxies()
     if _is_loopback(str(parts.hostname)) or urllib.request.proxy_bypass(parts.netloc):

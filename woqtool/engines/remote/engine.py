@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +18,6 @@ from woqtool.base.text import some_of
 from woqtool.engines.interface import Decoding
 from woqtool.engines.outside import RUNTIME_KEYS, OutsideEngine, spans
 from woqtool.engines.remote.client import Client, Refused
-from woqtool.engines.remote.sampling import request_fields
 from woqtool.engines.sampling import Sampling, sampling_defaults
 from woqtool.tokenization.chat import render_chat
 from woqtool.tokenization.interface import Tokenizer, Tokens
@@ -34,6 +33,8 @@ SAMPLE = "The quick brown fox doesn't jump over 12 lazy dogs."
 CONVERSATION = [{"role": "user", "content": SAMPLE}]
 LONGEST_WINDOW = 2**17  # tokens that a repetition penalty looks back over, if the model states no context length
 SPARE_TOKENS = 2  # The context must also hold the token after the last scored position, and one generated token.
+# These are llama-server's names for transformers' steps, in transformers' order. Any sampler that isn't listed is off.
+LLAMA_SERVER_STEPS = ("penalties", "temperature", "top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class RemoteEngine(OutsideEngine):
     def _accepted_fields(self, sampling: Sampling) -> dict[str, Any]:
         """Returns the fullest set of request fields for these sampling settings that the server accepts."""
         probe = {"model": self._name, "prompt": self._sample, "max_tokens": 1}
-        for fields in request_fields(sampling, self.max_context or LONGEST_WINDOW):
+        for fields in _request_fields(sampling, self.max_context or LONGEST_WINDOW):
             try:
                 self._client.ask("/completions", probe | fields, dict)
             except Refused as error:
@@ -218,6 +219,20 @@ class RemoteEngine(OutsideEngine):
 
     def _quoted(self, text: str) -> str:
         return self._client.without_key(text)[:200]
+
+
+def _request_fields(sampling: Sampling, window: int) -> Iterator[dict[str, Any]]:
+    """Yields ways to make a server sample as transformers does, with none of its own defaults. The fullest comes first,
+    since some servers refuse unknown fields. A repetition penalty must reach back over `window` tokens."""
+    openai = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    openai |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+    vllm = {"top_k": sampling.top_k or 0, "min_p": sampling.min_p, "repetition_penalty": sampling.repetition_penalty}
+    llama_server = {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": window}
+    yield openai | vllm | llama_server | {"samplers": LLAMA_SERVER_STEPS, "dynatemp_range": 0.0, "mirostat": 0}
+    yield openai | vllm
+    is_truncated = sampling.temperature and (sampling.top_k or sampling.min_p)
+    if sampling.repetition_penalty == 1 and not is_truncated:
+        yield openai
 
 
 def _text(value: object) -> str:
