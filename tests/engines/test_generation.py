@@ -272,6 +272,20 @@ def test_a_padded_batch_and_beam_search_write_transformers_tokens(llama, packed,
     assert engine.generate(prompts, Decoding(5, lambda *_: False, options)) == expected
 
 
+def test_each_beam_ends_by_the_stop_of_its_own_prompt(llama, packed):
+    engine = load_checkpoint_engine(Checkpoint(packed), RuntimeOptions(compute="fp32", engine="torch"))
+    oracle, prompts = oracles.dequantized_model(llama, packed), [[5, 6, 7, 8, 9], [11, 12]]
+    options = {"do_sample": False, "num_beams": 3, "length_penalty": 0.0}
+
+    def search(prompt, stop):
+        found = oracle.generate(torch.tensor([prompt]), max_new_tokens=6, eos_token_id=stop, pad_token_id=0, **options)
+        return found[0, len(prompt) :].tolist()
+
+    stops = [search(prompt, 0)[place + 1] for place, prompt in enumerate(prompts)]
+    found = engine.generate(prompts, Decoding(6, lambda place, new: new[-1] == stops[place], options))
+    assert found == list(map(search, prompts, stops)) and max(map(len, found)) < 6
+
+
 def test_sequences_take_turns_on_a_model_that_keeps_its_own_state(tmp_path):
     sizes = {"num_hidden_layers": 3, "lru_width": 96, "head_dim": 24, "pad_token_id": 0}
     path = woqtool.quantize(tiny.save("recurrent_gemma", tmp_path / "model", **sizes)).path

@@ -1,9 +1,9 @@
-import numpy as np
 import pytest
 import torch
 
 from tests import oracles
 from tests.engines.native.test_cpu import TOKENS, native
+from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.native import cpu
 from woqtool.engines.sampling import Sampling
 from woqtool.engines.scheduler import Limits, Scheduler, Sequence
@@ -39,7 +39,7 @@ def test_sequences_join_and_leave_while_their_caches_grow(engine, oracle, monkey
         assert scheduler.running == [first, dropped]
     small = first.cache.capacity
     scheduler.cancel(dropped)
-    late, scored = scheduler.add(writing(TOKENS[30:50], 2)), scheduler.add(Sequence(TOKENS[:9], scored=3))
+    late = scheduler.add(writing(TOKENS[30:50], 2))
     for running in ([first, late], [first]):
         scheduler.step()
         assert scheduler.running == running
@@ -50,18 +50,18 @@ def test_sequences_join_and_leave_while_their_caches_grow(engine, oracle, monkey
     assert first.new_tokens == greedy(oracle, TOKENS[:4], 70)
     assert late.new_tokens == greedy(oracle, TOKENS[30:50], 2)
     assert (len(dropped.new_tokens), dropped.cache) == (3, None)
-    assert oracles.relative_error(engine.logits(scored.hidden), oracle(torch.tensor([TOKENS[:9]])).logits[0, 6:]) < 1e-4
 
 
-@pytest.mark.parametrize("shared", [0, 1, 17, 40])
-def test_a_shared_start_is_kept_and_the_rest_truncated(engine, shared):
-    scheduler, tokens = Scheduler(engine), TOKENS[:shared] + TOKENS[100:105]
-    earlier = scheduler.add(Sequence(TOKENS[:40]))
+@pytest.mark.parametrize(("shared", "reused"), [(0, 0), (1, 0), (17, 17), (40, 40)])
+def test_a_shared_start_is_kept_and_the_rest_truncated(engine, oracle, shared, reused):
+    scheduler, tokens = Scheduler(engine, prefixes=PrefixCache(2)), TOKENS[:shared] + TOKENS[100:105]
+    earlier = scheduler.add(writing(TOKENS[:40], 9))
     scheduler.step()
-    later, alone = scheduler.add(Sequence(tokens, 2, like=earlier)), scheduler.add(Sequence(tokens, 2))
-    scheduler.step()
-    assert (later.reused, earlier.cached) == (shared, 40)
-    np.testing.assert_array_equal(later.hidden, alone.hidden)
+    later = scheduler.add(writing(tokens, 4))
+    while len(scheduler):
+        scheduler.step()
+    assert later.reused == reused
+    assert (earlier.new_tokens, later.new_tokens) == (greedy(oracle, TOKENS[:40], 9), greedy(oracle, tokens, 4))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.sampling import Sampling
+from woqtool.quant.grid import Floats
 from woqtool.tokenization.interface import Tokenizer, Tokens
+
+Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,9 @@ class Engine(Protocol):
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[Any]:
         """Returns the head's input, or a stand-in for it, at the last scored[i] positions of each sequence in turn."""
 
-    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]: ...
+    def logits(self, hidden: Floats) -> Floats: ...
 
-    def score(
-        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+    def score(self, hidden: Floats, rows: Indices, tokens: Indices) -> tuple[Floats, Indices]:
         """Returns, for each i, the log-probability of tokens[i] after hidden[rows[i]] and the likeliest token there."""
 
     def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
@@ -60,7 +61,7 @@ def greedy_tokens(engine: Engine, prompts: Sequence[Tokens], most_tokens: int) -
     return engine.generate(prompts, Decoding(most_tokens, lambda _, tokens: tokens[-1] in engine.stop_tokens))
 
 
-def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+def to_log_probabilities(logits: Floats) -> Floats:
     """Applies log-softmax in place, a row at a time so that each row stays in the CPU's cache."""
     with np.errstate(invalid="ignore"):
         for row in logits:
@@ -72,9 +73,7 @@ def to_log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
 class HostScoring:
     """Implements `Engine.score` for an engine whose logits are in the host's memory."""
 
-    def score(
-        self: Any, hidden: NDArray[Any], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+    def score(self: Any, hidden: NDArray[Any], rows: Indices, tokens: Indices) -> tuple[Floats, Indices]:
         logits = self.logits(hidden)
         best = logits.argmax(axis=1)
         return to_log_probabilities(logits)[rows, tokens], best[rows]

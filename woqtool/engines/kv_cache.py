@@ -1,43 +1,15 @@
-"""A sequence's KV cache, and the prefix cache, which spares a later sequence from computing a prefix again."""
+"""The prefix cache, which spares a later sequence from computing a prefix again."""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 
+from woqtool._native import KvCache
 from woqtool.tokenization.interface import Tokens
 
 LEAST_SHARED = 16  # A shorter prefix is neither kept nor reused.
 MOST_COPIED = 100  # Computing one position costs about as much as copying this many.
-
-
-class KvCache(Protocol):
-    is_long: bool  # whether the keys were rotated with LongRoPE's long factors
-
-    @property
-    def length(self) -> int: ...
-    @property
-    def capacity(self) -> int: ...
-    def can_truncate(self, length: int) -> bool: ...
-    def truncate(self, length: int) -> None: ...
-
-
-@dataclass
-class ExternalCache:
-    """Stands for a KV cache that another library holds, and that can be neither copied nor truncated."""
-
-    capacity: int
-    length: int = 0
-    is_long: bool = False
-    batch: Any = None  # the back end's batch that holds the real cache, if there is one
-    row: int = 0  # the sequence's row in that batch
-
-    def can_truncate(self, length: int) -> bool:
-        return False
-
-    def truncate(self, length: int) -> None:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

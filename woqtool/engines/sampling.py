@@ -60,10 +60,6 @@ class Sampling:
         asked = {"do_sample": generation_config.get("do_sample")}
         return cls.from_transformers(asked, sampling_defaults(generation_config))
 
-    @property
-    def is_greedy(self) -> bool:
-        return not self.temperature and self.repetition_penalty == 1
-
     def to_transformers(self) -> dict[str, Any]:
         """Returns keywords for transformers' `generate`. All are stated, so that no generation config changes them."""
         limits = {"top_k": self.top_k or 0, "top_p": self.top_p, "min_p": self.min_p}

@@ -9,36 +9,33 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from woqtool.engines.interface import Decoding
-from woqtool.engines.kv_cache import ExternalCache, KvCache, Prefix, PrefixCache, Sharing
+from woqtool.engines.kv_cache import Prefix, PrefixCache, Sharing
 from woqtool.engines.sampling import Sampling, sampling_defaults
+from woqtool.quant.grid import Floats
 from woqtool.tokenization.interface import Tokens
 
 # A chat template may write the opening of an answer differently once the answer is history. No opening is longer.
 OPENING_TOKENS = 16
 
-Segment = tuple[KvCache, Tokens, int]  # a cache, the tokens to add to it, and how many of the last tokens give outputs
+Segment = tuple[Any, Tokens, int]  # a KV cache, the tokens to add to it, and how many of the last tokens give outputs
 
 
 @dataclass(eq=False)
 class Sequence:
-    """With `sampling`, a sequence gains a token in each step. Without, it is scored: one step fills in `hidden`."""
+    """A prompt, which gains a token in each step once it has been read."""
 
     tokens: list[int]
-    scored: int = 1  # the number of last positions that give outputs
-    like: "Sequence | None" = None  # a scored sequence whose KV cache spares computing the prefix that both have
-    sampling: Sampling | None = None
+    sampling: Sampling
     random: Any = None
     max_new_tokens: int = 0
     done: Callable[[Tokens], bool] = lambda _: False  # Given the new tokens, it says whether to stop early.
     scores_prompt: bool = False  # whether to call `on_prompt`
     sharing: Sharing = field(default_factory=Sharing)
     new_tokens: list[int] = field(default_factory=list)
-    cache: KvCache | None = None  # It holds a prefix of `tokens`.
+    cache: Any = None  # the back end's KV cache for a prefix of `tokens`, once it has one
     reused: int = 0  # the number of positions that were copied from another sequence's KV cache
-    hidden: NDArray[np.float32] = field(init=False, repr=False)
 
     @property
     def cached(self) -> int:
@@ -56,16 +53,15 @@ class Sequence:
     @property
     def takes_likeliest(self) -> bool:
         """Whether a back end may take the argmax of the logits instead of calling `choose`."""
-        return self.sampling is not None and self.sampling.is_greedy
+        return not self.sampling.temperature and self.sampling.repetition_penalty == 1
 
     def on_admitted(self) -> None:
         """Is called when the sequence starts to run."""
 
-    def on_prompt(self, hidden: NDArray[np.float32]) -> None:
+    def on_prompt(self, hidden: Floats) -> None:
         """Is given the head's input at each position of the prompt but the last, in order."""
 
-    def choose(self, logits: NDArray[np.float32]) -> int:
-        assert self.sampling is not None
+    def choose(self, logits: Floats) -> int:
         return self.sampling.choose(logits, self.tokens, self.random)
 
     def append(self, token: int) -> bool:
@@ -73,6 +69,17 @@ class Sequence:
         self.tokens.append(token)
         self.new_tokens.append(token)
         return self.done(self.new_tokens) or len(self.new_tokens) >= self.max_new_tokens
+
+
+@dataclass
+class ExternalCache:
+    """Stands for a KV cache that another library holds, and that can be neither copied nor truncated."""
+
+    capacity: int
+    length: int = 0
+    is_long: bool = False  # whether the keys were rotated with LongRoPE's long factors
+    batch: Any = None  # the back end's batch that holds the real cache, if there is one
+    row: int = 0  # the sequence's row in that batch
 
 
 class Backend:
@@ -89,13 +96,18 @@ class Backend:
     def cache_bytes(self, capacity: int) -> int:
         return 0
 
-    def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
+    def new_cache(self, needed: int, longest: int, start: Any) -> Any:
         """Returns a copy of `start`, or an empty KV cache, with room for between `needed` and `longest` positions."""
         return ExternalCache(longest)
 
-    def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
+    def forward(self, segments: list[Segment]) -> Floats:
         """Feeds the segments, and returns the head's input at each position that gives outputs."""
         raise NotImplementedError
+
+    def forward_apart(self, segments: list[Segment]) -> list[Floats]:
+        """Returns the rows of `forward` for each segment."""
+        bounds = np.cumsum([wanted for _, _, wanted in segments])
+        return np.split(self.forward(segments), bounds[:-1]) if segments else []
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
         """Feeds the segments, and returns the next token of each of `sequences`, whose segments give one output."""
@@ -156,10 +168,8 @@ class Scheduler:
         """Admits what fits, then feeds each running sequence tokens that its KV cache lacks."""
         self._admit()
         self._restart_outgrown()
-        scoring = [sequence for sequence in self.running if sequence.sampling is None]
-        self.running = [sequence for sequence in self.running if sequence.sampling is not None]
         ends = self._plan()
-        self._score(scoring, ends)
+        self._score_prompts(ends)
         self._decode(ends)
         self._evict_prefixes()
 
@@ -186,22 +196,20 @@ class Scheduler:
 
     def _reuse_prefix(self, sequence: Sequence, room: int) -> None:
         """Starts the sequence from a copy of the KV cache that spares the most work, if that fits in `room` bytes."""
-        most, is_long = len(sequence.tokens) - sequence.scored, self._backend.is_long(len(sequence.tokens))
+        if not self._prefixes or sequence.scores_prompt:
+            return
+        is_long = self._backend.is_long(len(sequence.tokens))
 
         def reusable(prefix: Prefix) -> int:
-            return prefix.reusable(sequence.tokens, most, is_long, sequence.sharing)
+            return prefix.reusable(sequence.tokens, len(sequence.tokens) - 1, is_long, sequence.sharing)
 
-        prefix = None
-        if sequence.like and sequence.like.cache:
-            prefix = Prefix(sequence.like.tokens, sequence.like.cache)
-        elif self._prefixes and not sequence.scores_prompt:
-            busy = (Prefix(other.tokens, other.cache, other.sharing) for other in self.running if other.cache)
-            prefix = self._prefixes.nearest(reusable, busy)
-        if prefix and (shared := reusable(prefix)) and self._backend.cache_bytes(prefix.cache.length) <= room:
+        busy = (Prefix(other.tokens, other.cache, other.sharing) for other in self.running if other.cache)
+        prefix = self._prefixes.nearest(reusable, busy)
+        if prefix and self._backend.cache_bytes(prefix.cache.length) <= room:
             needed = max(len(sequence.tokens), prefix.cache.length)
             sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), prefix.cache)
-            sequence.cache.truncate(shared)
-            sequence.reused = shared
+            sequence.reused = reusable(prefix)
+            sequence.cache.truncate(sequence.reused)
 
     def _restart_outgrown(self) -> None:
         """Has a sequence read again with LongRoPE's long factors once it passes the short context."""
@@ -231,20 +239,13 @@ class Scheduler:
             return -1
         return len(sequence.tokens) - OPENING_TOKENS
 
-    def _score(self, scoring: list[Sequence], ends: dict[Sequence, int]) -> None:
-        """Computes the head's input for the scored sequences, and for the prompts that are to be scored."""
-        segments = {sequence: self._segment(sequence, len(sequence.tokens), sequence.scored) for sequence in scoring}
+    def _score_prompts(self, ends: dict[Sequence, int]) -> None:
+        segments = {}
         for sequence, planned in ends.items():
             if sequence.scores_prompt and (end := min(planned, len(sequence.tokens) - 1)) > sequence.cached:
                 segments[sequence] = self._segment(sequence, end, end - sequence.cached)
-        if segments:
-            hidden = self._backend.forward(list(segments.values()))
-            bounds = np.cumsum([wanted for _, _, wanted in segments.values()])
-            for sequence, rows in zip(segments, np.split(hidden, bounds[:-1]), strict=True):
-                if sequence.scores_prompt:
-                    sequence.on_prompt(rows)
-                else:
-                    sequence.hidden = rows
+        for sequence, rows in zip(segments, self._backend.forward_apart(list(segments.values())), strict=True):
+            sequence.on_prompt(rows)
 
     def _decode(self, ends: dict[Sequence, int]) -> None:
         """Feeds each sequence up to its planned end. A sequence that has then been read whole gains a token."""
@@ -273,7 +274,7 @@ class Scheduler:
         self._keep(sequence, sequence.cache)
         sequence.cache = None
 
-    def _keep(self, sequence: Sequence, cache: KvCache | None) -> None:
+    def _keep(self, sequence: Sequence, cache: Any) -> None:
         if self._prefixes and cache:
             self._prefixes.keep(Prefix(list(sequence.tokens), cache, sequence.sharing))
 
@@ -293,13 +294,8 @@ def generate(
     sampling = Sampling.from_transformers(decoding.sampling, sampling_defaults(generation_config))
     scheduler, outputs = Scheduler(backend, limits, decoding.prefixes), []
     for place, prompt in enumerate(prompts):
-        sequence = Sequence(
-            list(prompt),
-            sampling=sampling,
-            random=decoding.random(place),
-            max_new_tokens=decoding.max_new_tokens,
-            done=partial(decoding.done, place),
-        )
+        done = partial(decoding.done, place)
+        sequence = Sequence(list(prompt), sampling, decoding.random(place), decoding.max_new_tokens, done)
         outputs.append(scheduler.add(sequence).new_tokens)
     while len(scheduler):
         scheduler.step()

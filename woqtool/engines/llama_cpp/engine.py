@@ -45,7 +45,7 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
         self._file, self.label = file, file.label
         self._vocabulary = Vocabulary(file)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
-        self._process = subprocess.Popen(
+        self._process: Any = subprocess.Popen(
             [sys.executable, "-P", CHILD], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
         )
         self.close = weakref.finalize(self, _stop, self._process, self._log)
@@ -77,7 +77,6 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of `Model` in the child process, and returns its result."""
-        assert self._process.stdout is not None
         self._send((method, arguments))
         try:
             result = pickle.load(self._process.stdout)
@@ -87,7 +86,6 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
         return result
 
     def _send(self, message: object) -> None:
-        assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # `call` reports the failure when no answer comes.
             pickle.dump(message, self._process.stdin)
             self._process.stdin.flush()

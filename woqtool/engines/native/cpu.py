@@ -1,23 +1,22 @@
 """The engine that runs the whole forward pass in C++."""
 
 import math
-from collections import Counter, abc
+from collections import abc, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from woqtool import _native
 from woqtool.base.errors import DamagedFileError, first_line
 from woqtool.base.progress import progress
 from woqtool.engines.interface import Decoding, HostScoring
-from woqtool.engines.kv_cache import KvCache
 from woqtool.engines.native.loader import Loader
-from woqtool.engines.scheduler import UNLIMITED, Backend, Limits, Scheduler, Segment, Sequence, generate
+from woqtool.engines.scheduler import UNLIMITED, Backend, Limits, Segment, Sequence, generate
 from woqtool.families.config_keys import language_model
 from woqtool.families.specs import AttentionSpec, DecoderConfig
+from woqtool.quant.grid import Floats
 from woqtool.runtime.hardware import require_memory
 from woqtool.runtime.options import Runtime
 from woqtool.runtime.versions import versions
@@ -38,7 +37,6 @@ class NativeEngine(Backend, HostScoring):
         self.runtime: dict[str, Any] = {"engine": "native", "engine_version": versions("woqtool")} | runtime.facts()
         self.runtime["kv_dtype"] = runtime.kv_cache
         self._checkpoint = checkpoint
-        self._is_recurrent = any(not isinstance(layer.mixer, AttentionSpec) for layer in config.layers)
         self.can_rewind = all(isinstance(x.mixer, AttentionSpec) and not x.mixer.window for x in config.layers)
         self.short_context = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
         self.tokenizer = checkpoint.tokenizer()
@@ -58,49 +56,40 @@ class NativeEngine(Backend, HostScoring):
     def _load(self, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]) -> Any:
         way_out = "Close other programs, or quantize to fewer bits."
         require_memory(self._checkpoint.file_bytes, f"Loading {self.label}", way_out)
-        model = Loader(self._checkpoint, config, runtime, advance).model()
+        model = Loader(_native, self._checkpoint, config, runtime, advance).model()
         return _native.Decoder(model, runtime.isa, runtime.team(), runtime.kv_cache)
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         return stop_tokens(self._stops, self.tokenizer)
 
-    def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> NDArray[np.float32]:
-        """Sequences that are equal up to their first scored position compute that prefix once.
-
-        A leader computes each prefix in a first step. The other sequences go on from its KV cache in a second.
-        """
+    def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> Floats:
+        """Sequences that are equal up to their first scored position compute that prefix once, in a first pass, and go
+        on from copies of its KV cache in a second. Any other sequence is read whole in the first."""
         require_known(max(map(max, sequences)), self.vocabulary, self.label)
-        self._make_room([len(tokens) for tokens in sequences])
-        scheduler = Scheduler(self)
-        starts = [
-            (tuple(tokens[: len(tokens) - count + 1]), self.is_long(len(tokens)))
-            for tokens, count in zip(sequences, scored, strict=True)
-        ]
-        sharers = Counter(starts)
-        leaders: dict[object, Sequence] = {}  # by start
-        runs: dict[int, Sequence] = {}  # by index in `sequences`
-        for index, start in enumerate(starts):
-            if start in leaders:
-                continue
-            if self._is_recurrent and sharers[start] > 1:  # A state can't be rewound, so it stops at the prefix.
-                leaders[start] = scheduler.add(Sequence(list(start[0])))
-            else:
-                leaders[start] = runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index]))
-        scheduler.step()
-        for index, start in enumerate(starts):
-            if index not in runs and scored[index] > 1:
-                runs[index] = scheduler.add(Sequence(list(sequences[index]), scored[index] - 1, like=leaders[start]))
-        scheduler.step()
-        pieces = []
-        for index, start in enumerate(starts):
-            if runs.get(index) is not leaders[start]:
-                pieces.append(leaders[start].hidden[:1])
-            if index in runs:
-                pieces.append(runs[index].hidden)
-        return np.concatenate(pieces)
+        lengths = [len(tokens) for tokens in sequences]
+        self._make_room(lengths)
+        groups = defaultdict(list)
+        for index, (tokens, count) in enumerate(zip(sequences, scored, strict=True)):
+            groups[tuple(tokens[: len(tokens) - count + 1]), self.is_long(len(tokens))].append(index)
+        first: list[Segment] = []
+        for (prefix, is_long), (leader, *others) in groups.items():
+            cache = self.new_cache(lengths[leader], lengths[leader], None)
+            cache.is_long = is_long
+            first.append((cache, prefix, 1) if others else (cache, list(sequences[leader]), scored[leader]))
+        pieces: list[list[Floats]] = [[] for _ in sequences]
+        second: dict[int, Segment] = {}
+        for group, (cache, fed, _), rows in zip(groups.values(), first, self.forward_apart(first), strict=True):
+            for index in group:
+                pieces[index].append(rows)
+                if rest := list(sequences[index][len(fed) :]):
+                    own = cache if index == group[0] else self.new_cache(lengths[index], lengths[index], cache)
+                    second[index] = own, rest, len(rest)
+        for index, rows in zip(second, self.forward_apart(list(second.values())), strict=True):
+            pieces[index].append(rows)
+        return np.concatenate([rows for own in pieces for rows in own])
 
-    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+    def logits(self, hidden: Floats) -> Floats:
         out = np.empty((len(hidden), self.vocabulary), np.float32)
         self.decoder.logits(hidden, out)
         return out
@@ -110,13 +99,13 @@ class NativeEngine(Backend, HostScoring):
         limits = self._make_room([len(prompt) + decoding.max_new_tokens - 1 for prompt in prompts])
         return generate(self, prompts, decoding, self._generation_config, limits)
 
-    def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
+    def new_cache(self, needed: int, longest: int, start: Any) -> Any:
         return self.decoder.new_cache(min(longest, needed + max(SPARE_POSITIONS, needed // 2)), start)
 
     def cache_bytes(self, capacity: int) -> int:
         return self.decoder.cache_bytes(capacity)
 
-    def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
+    def forward(self, segments: list[Segment]) -> Floats:
         """Runs all the segments as one batch, without padding."""
         hidden = np.empty((sum(wanted for _, _, wanted in segments), self._hidden_width), np.float32)
         self.decoder.forward(segments, hidden)
@@ -124,9 +113,8 @@ class NativeEngine(Backend, HostScoring):
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
         hidden = self.forward(segments)
-        if not sequences:
-            return []
-        return [sequence.choose(logits) for sequence, logits in zip(sequences, self.logits(hidden), strict=True)]
+        logits = self.logits(hidden) if sequences else ()
+        return [sequence.choose(row) for sequence, row in zip(sequences, logits, strict=True)]
 
     def _make_room(self, capacities: abc.Sequence[int]) -> Limits:
         """Returns the limits under which KV caches of these capacities fit. Raises MachineError if they can't."""

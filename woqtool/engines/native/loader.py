@@ -3,25 +3,17 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
-from woqtool.families.specs import (
-    AttentionSpec,
-    ConvolutionSpec,
-    DecoderConfig,
-    DeltaNetSpec,
-    ExpertsSpec,
-    FloatSpec,
-    LayerSpec,
-    LinearSpec,
-    MlpSpec,
-    NormSpec,
-)
+from woqtool.families import specs
+from woqtool.families.specs import FloatSpec, LinearSpec, NormSpec
 from woqtool.quant.floats import FLOAT_NAMES, contiguous, to_float32
+from woqtool.quant.grid import Floats, Rows
 from woqtool.quant.weight import QuantizedWeight, stack
 from woqtool.runtime.matrix import Matrix
 from woqtool.runtime.options import Runtime
@@ -32,156 +24,113 @@ from woqtool.storage.checkpoint.reader import Checkpoint
 MOST_LOADERS = 4
 UNIT_EPSILON = 1e-6  # the epsilon of the L2 norm that a delta net applies to its queries and keys
 
-Part = tuple[QuantizedWeight | NDArray[Any], NDArray[np.float32] | None]  # a weight, packed or as floats, and its bias
+Part = tuple[QuantizedWeight | NDArray[Any], Floats | None]  # a weight, packed or as floats, and its bias
 
 
+@dataclass
 class Loader:
-    """Builds the model for the CPU. Another back end overrides `_backend`, `_make_linear` and `_make_norm`."""
+    """Builds the model for the CPU. Another back end overrides `_linear` and `_make_norm`."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]
-    ) -> None:
-        self._checkpoint = checkpoint
-        self._config = config
-        self._runtime = runtime
-        self._team = _native.ThreadTeam(-(-runtime.threads // MOST_LOADERS))
-        self._advance = advance
-        self._ropes = config.ropes
+    _library: Any  # the compiled module whose structs are filled in
+    _checkpoint: Checkpoint
+    _config: specs.DecoderConfig
+    _runtime: Runtime
+    _advance: Callable[[float], None]
+
+    def __post_init__(self) -> None:
+        self._team = _native.ThreadTeam(-(-self._runtime.threads // MOST_LOADERS))
+        self._ropes = self._config.ropes
 
     def model(self) -> Any:
         config = self._config
         with ThreadPoolExecutor(min(self._runtime.threads, MOST_LOADERS)) as loaders:
-            table = loaders.submit(self._linear, [config.embedding], outer=True)
-            own_head = config.head and loaders.submit(self._linear, [config.head], outer=True)
+            table = loaders.submit(self._outer, config.embedding)
+            head = loaders.submit(self._outer, config.head) if config.head else table
             layers = list(loaders.map(self._layer, config.layers))
-        embedding = table.result()
-        project_in, project_out = [self._linear([spec]) for spec in config.projections] or (None, None)
-        return self._record(
+        project_in, project_out = map(self._load, config.projections or (None, None))
+        return self._struct(
             "Model",
-            width=config.width,
-            norm_first=config.norm_first,
-            activation=self._backend().Activation[config.activation.name],
-            ropes=[
-                self._record("Rope", frequencies=x.frequencies, long_frequencies=x.long_frequencies, gain=x.gain)
-                for x in self._ropes
-            ],
-            embedding=embedding,
+            config,
+            activation=self._library.Activation[config.activation.name],
+            ropes=[self._struct("Rope", rope) for rope in self._ropes],
+            embedding=table.result(),
             project_in=project_in,
             project_out=project_out,
-            positions=config.positions and self._linear([config.positions], outer=True),
-            position_offset=config.position_offset,
-            layer_embeddings=self._layer_embeddings(),
+            positions=self._outer(config.positions),
             layers=layers,
-            final_norm=self._norm(config.final_norm),
-            head=own_head.result() if own_head else embedding,
-            embedding_gain=config.embedding_gain,
-            branch_gain=config.branch_gain,
-            logit_gain=config.logit_gain,
-            logit_cap=config.logit_cap,
+            head=head.result(),
         )
 
-    def _record(self, kind: str, **fields: Any) -> Any:
-        return record(self._backend(), kind, **fields)
+    def _struct(self, kind: str, spec: object, **given: Any) -> Any:
+        """Returns the struct named `kind`. Each field that isn't `given` is loaded from the spec's of the same name."""
+        names = [name for name in vars(getattr(self._library, kind)) if not name.startswith("_") and name not in given]
+        return record(self._library, kind, **given, **{name: self._load(getattr(spec, name)) for name in names})
 
-    def _layer_embeddings(self) -> Any:
-        spec = self._config.layer_embeddings
-        return spec and self._record(
-            "LayerEmbeddings",
-            table=self._linear([spec.table], outer=True),
-            projection=self._linear([spec.projection]),
-            norm=self._norm(spec.norm),
-            table_gain=spec.norm.width**0.5,
-            projection_gain=self._config.width**-0.5,
-        )
+    def _load(self, spec: Any) -> Any:
+        """Returns the decoder's form of a spec. A number, or None, stands for itself."""
+        match spec:
+            case LinearSpec():
+                return self._linear([spec], self._runtime.compute)
+            case (LinearSpec(), *_):
+                return self._linear(spec, self._runtime.compute)
+            case NormSpec():
+                return self._norm(spec)
+            case FloatSpec():
+                return self._floats(spec).tolist()
+            case specs.AttentionSpec():
+                return self._attention(spec)
+            case specs.DeltaNetSpec():
+                return self._delta_net(spec)
+            case specs.ConvolutionSpec():
+                return self._struct("GatedConvolution", spec, convolution=self._convolution(spec.kernel, spec.bias))
+            case specs.MlpSpec():
+                return self._struct("Mlp", spec)
+            case specs.ExpertsSpec():
+                router, gate = self._outer(spec.router), self._outer(spec.shared_gate)
+                return self._struct(
+                    "Experts", spec, router=router, shared_gate=gate, mlps=[*map(self._load, spec.mlps)]
+                )
+            case specs.OwnEmbeddingSpec():
+                return self._struct("OwnEmbedding", spec)
+            case specs.LayerEmbeddingsSpec():
+                gains = {"table_gain": spec.norm.width**0.5, "projection_gain": self._config.width**-0.5}
+                return self._struct("LayerEmbeddings", spec, table=self._outer(spec.table), **gains)
+        return spec
 
-    def _layer(self, layer: LayerSpec) -> Any:
-        own = layer.own_embedding
-        return self._record(
-            "Layer",
-            mixer_norm=self._norm(layer.mixer_norm),
-            mixer_in=self._linear(layer.mixer.inputs),
-            mixer=self._mixer(layer.mixer),
-            mixer_out=self._linear([layer.mixer.out]),
-            after_mixer_norm=self._norm(layer.after_mixer_norm),
-            mlp_norm=self._norm(layer.mlp_norm),
-            mlp=layer.mlp and self._mlp(layer.mlp),
-            experts=layer.experts and self._experts(layer.experts),
-            after_mlp_norm=self._norm(layer.after_mlp_norm),
-            own_embedding=own
-            and self._record(
-                "OwnEmbedding", gate=self._linear([own.gate]), out=self._linear([own.out]), norm=self._norm(own.norm)
-            ),
-            output_gain=layer.output_gain and self._floats(layer.output_gain).item(),
-        )
+    def _layer(self, spec: specs.LayerSpec) -> Any:
+        mixer_in, mixer_out = self._load(spec.mixer.inputs), self._load(spec.mixer.out)
+        gain = spec.output_gain and self._floats(spec.output_gain).item()
+        return self._struct("Layer", spec, mixer_in=mixer_in, mixer_out=mixer_out, output_gain=gain)
 
-    def _mixer(self, spec: AttentionSpec | DeltaNetSpec | ConvolutionSpec) -> Any:
-        if isinstance(spec, ConvolutionSpec):
-            return self._record("GatedConvolution", convolution=self._convolution(spec.kernel, spec.bias))
-        return self._attention(spec) if isinstance(spec, AttentionSpec) else self._delta_net(spec)
-
-    def _attention(self, spec: AttentionSpec) -> Any:
+    def _attention(self, spec: specs.AttentionSpec) -> Any:
         temperature = spec.rope and spec.rope.temperature
-        return self._record(
+        return self._struct(
             "Attention",
-            heads=self._record("Heads", queries=spec.heads, keys=spec.kv_heads, size=spec.head_size),
-            query_norm=self._norm(spec.query_norm),
-            key_norm=self._norm(spec.key_norm),
-            value_norm=self._norm(spec.value_norm),
+            spec,
+            heads=self._struct("Heads", spec, queries=spec.heads, keys=spec.kv_heads, size=spec.head_size),
             rope=spec.rope and self._ropes.index(spec.rope),
-            score_scale=spec.score_scale,
-            window=spec.window,
-            shared_layer=spec.shared_layer,
-            gated=spec.gated,
-            sinks=spec.sinks and self._floats(spec.sinks).tolist(),
             temperature=temperature,
             temperature_period=spec.rope.original if spec.rope and temperature else None,
         )
 
-    def _delta_net(self, spec: DeltaNetSpec) -> Any:
+    def _delta_net(self, spec: specs.DeltaNetSpec) -> Any:
         size = spec.key_size
-        return self._record(
+        return self._struct(
             "DeltaNet",
-            key_heads=spec.key_heads,
-            key_size=size,
-            value_heads=spec.value_heads,
-            value_size=spec.value_size,
+            spec,
             convolution=self._convolution(spec.kernel, None),
             query_norm=self._norm(NormSpec(None, size, UNIT_EPSILON / size, offset=1 / size)),
             key_norm=self._norm(NormSpec(None, size, UNIT_EPSILON / size, offset=size**-0.5)),
             output_norm=self._norm(spec.norm),
             decay_rates=np.exp(self._floats(spec.log_rates), dtype=np.float64).tolist(),
-            step_biases=self._floats(spec.step_biases).tolist(),
         )
 
     def _convolution(self, kernel: FloatSpec, bias: FloatSpec | None) -> Any:
         channels, _, taps = kernel.shape
-        offsets = self._floats(bias) if bias else np.zeros(channels)
-        return self._record(
-            "Convolution", taps=taps, weights=self._floats(kernel).T.ravel().tolist(), bias=offsets.tolist()
-        )
+        weights = self._floats(kernel).T.ravel().tolist()
+        return record(self._library, "Convolution", taps=taps, weights=weights, bias=self._load(bias) or [0] * channels)
 
-    def _mlp(self, spec: MlpSpec) -> Any:
-        return self._record("Mlp", up=self._linear(spec.up), down=self._linear([spec.down]))
-
-    def _experts(self, spec: ExpertsSpec) -> Any:
-        return self._record(
-            "Experts",
-            router=self._linear([spec.router], outer=True),
-            mlps=list(map(self._mlp, spec.mlps)),
-            chosen=spec.chosen,
-            renormalized=spec.renormalized,
-            shared_gate=spec.shared_gate and self._linear([spec.shared_gate], outer=True),
-            gains=spec.gains and self._floats(spec.gains).tolist(),
-            router_norm=self._norm(spec.router_norm),
-            input_norm=self._norm(spec.input_norm),
-            output_norm=self._norm(spec.output_norm),
-            mlp_output_norm=self._norm(spec.mlp_output_norm),
-        )
-
-    def _backend(self) -> Any:
-        return _native
-
-    def _make_linear(self, parts: Iterator[Part], compute: str) -> Any:
+    def _linear(self, linears: Sequence[LinearSpec], compute: str) -> Any:
         isa, team = self._runtime.isa, self._team
 
         def convert(weight: QuantizedWeight | NDArray[Any]) -> tuple[Any, Any]:
@@ -189,25 +138,25 @@ class Loader:
                 return Matrix(weight, isa, compute, team).packed, None
             return None, _native.DenseMatrix(contiguous(weight).view(np.uint8), FLOAT_NAMES[weight.dtype], team)
 
-        return _native.Linear([(*convert(weight), bias) for weight, bias in parts], isa, compute)
+        return _native.Linear([(*convert(weight), bias) for weight, bias in self._parts(linears)], isa, compute)
 
-    def _make_norm(self, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, centred: bool) -> Any:
+    def _make_norm(self, weight: Floats, bias: Floats, epsilon: float, centred: bool) -> Any:
         return _native.Norm(weight, bias, epsilon, centred)
 
-    def _fusible(self, name: str) -> bool:
-        return True
+    def _outer(self, spec: LinearSpec | None) -> Any:
+        """Loads the head, a table or a router, which use `head_compute`."""
+        return spec and self._linear([spec], self._runtime.head_compute)
 
-    def _linear(self, specs: Sequence[LinearSpec], outer: bool = False) -> Any:
-        """Loads the specs as one linear. `outer` marks the head, tables and routers, which use `head_compute`."""
-        compute = self._runtime.head_compute if outer else self._runtime.compute
-        return self._make_linear(self._parts(specs), compute)
-
-    def _parts(self, specs: Sequence[LinearSpec]) -> Iterator[Part]:
-        """Yields the weights and biases. Neighbours on the same grid are fused, so that their input is rounded once."""
+    def _parts(self, linears: Sequence[LinearSpec], panel: int = 1) -> Iterator[Part]:
+        """Yields the weights and biases. Neighbours on the same grid are fused, so that their input is rounded once,
+        unless their rows would be padded to a multiple of `panel`."""
         layers = self._checkpoint.layers
-        kinds = [layers[x.name].grid if x.name in layers and self._fusible(x.name) else i for i, x in enumerate(specs)]
-        for _, neighbours in itertools.groupby(range(len(specs)), kinds.__getitem__):
-            fused = [specs[place] for place in neighbours]
+
+        def kind(spec: LinearSpec) -> object:
+            return layers[spec.name].grid if spec.name in layers and layers[spec.name].n % panel == 0 else object()
+
+        for _, neighbours in itertools.groupby(linears, kind):
+            fused = list(neighbours)
             bias = np.concatenate([self._bias(spec) for spec in fused]) if fused[0].has_bias else None
             if fused[0].name in layers:
                 yield stack([self._checkpoint.weight(spec.name).rows(_rows(spec)) for spec in fused]), bias
@@ -218,27 +167,25 @@ class Loader:
                 yield (values.T if fused[0].transposed else values)[_rows(fused[0])], bias
                 self._advance(values.nbytes)
 
-    def _bias(self, spec: LinearSpec) -> NDArray[np.float32]:
+    def _bias(self, spec: LinearSpec) -> Floats:
         values = self._read(spec.bias)
         return (values if spec.expert is None else values[spec.expert])[_rows(spec)]
 
-    def _norm(self, spec: NormSpec | None) -> Any:
-        if spec is None:
-            return None
+    def _norm(self, spec: NormSpec) -> Any:
         weight = self._read(f"{spec.name}.{spec.leaf}") * spec.gain if spec.name else np.zeros(spec.width, np.float32)
         bias = self._read(f"{spec.name}.bias") if spec.name and spec.centred else np.zeros_like(weight)
         return self._make_norm(weight + spec.offset if spec.offset else weight, bias, spec.epsilon, spec.centred)
 
-    def _floats(self, spec: FloatSpec) -> NDArray[np.float32]:
+    def _floats(self, spec: FloatSpec) -> Floats:
         if (values := self._read(spec.name)).shape != spec.shape:
             raise ValueError(f"{spec.name} has the wrong shape")
         return values
 
-    def _read(self, name: str) -> NDArray[np.float32]:
+    def _read(self, name: str) -> Floats:
         return to_float32(self._checkpoint.read(name))
 
 
-def _rows(spec: LinearSpec) -> slice | NDArray[np.intp]:
+def _rows(spec: LinearSpec) -> Rows:
     if spec.alternate is None:
         return slice(None)
     run, half = spec.alternate

@@ -1,21 +1,21 @@
 """The native engine with every layer on a SYCL device."""
 
 from collections import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError, MachineError
 from woqtool.base.text import human_bytes
-from woqtool.engines.kv_cache import KvCache
+from woqtool.engines.interface import Indices
 from woqtool.engines.native.cpu import NativeEngine
-from woqtool.engines.native.loader import Loader, Part
+from woqtool.engines.native.loader import Loader
 from woqtool.engines.native.sycl_memory import HEAD_ROWS, plan_memory
 from woqtool.engines.sampling import not_finite
 from woqtool.engines.scheduler import Limits, Segment, Sequence
-from woqtool.families.specs import DecoderConfig
+from woqtool.families.specs import DecoderConfig, LinearSpec
+from woqtool.quant.grid import Floats
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import device_matrix, sycl
 from woqtool.runtime.options import Runtime
@@ -26,23 +26,17 @@ DEFAULT_CONTEXT = 2048
 
 
 class DeviceLoader(Loader):
-    def _backend(self) -> Any:
-        return sycl.library()
-
-    def _fusible(self, name: str) -> bool:
-        """Whether the layer needs no padding. Fusing one that does would allocate other sizes than were planned."""
-        return self._checkpoint.layers[name].n % device_matrix.LANES == 0
-
-    def _make_linear(self, parts: Iterator[Part], compute: str) -> Any:
+    def _linear(self, linears: abc.Sequence[LinearSpec], compute: str) -> Any:
         device, uploaded = sycl.open_device(self._runtime.device), []
-        for weight, bias in parts:
+        # Fusing layers that need padding would allocate other sizes than were planned.
+        for weight, bias in self._parts(linears, device_matrix.LANES):
             if isinstance(weight, QuantizedWeight):
                 uploaded += device_matrix.upload_packed(device, weight, bias)
             else:
                 uploaded += device_matrix.upload_dense(device, weight, bias)
         return sycl.library().Linear(device.handle, uploaded, compute)
 
-    def _make_norm(self, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, centred: bool) -> Any:
+    def _make_norm(self, weight: Floats, bias: Floats, epsilon: float, centred: bool) -> Any:
         handle = sycl.open_device(self._runtime.device).handle
         return sycl.library().Norm(handle, np.stack([weight, bias]), epsilon, centred)
 
@@ -67,7 +61,7 @@ class DeviceEngine(NativeEngine):
             spare = (self.device.free_bytes - self.plan.total(0)) // (2 * self.plan.position_bytes)
             self.planned_context = max(1, min(config.context, DEFAULT_CONTEXT, spare))
         self._require_room(self.planned_context, 0)
-        model = DeviceLoader(checkpoint, config, runtime, advance).model()
+        model = DeviceLoader(sycl.library(), checkpoint, config, runtime, advance).model()
         decoder = sycl.library().Decoder(model, self.device.handle, runtime.kv_cache)
         decoder.plan_context(self.planned_context)
         return decoder
@@ -75,29 +69,26 @@ class DeviceEngine(NativeEngine):
     def cache_bytes(self, capacity: int) -> int:
         return capacity * self.plan.position_bytes
 
-    def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> NDArray[np.float32]:
-        # A sequence that shares a prefix starts as a copy of another's KV cache, which may be the longer of the two.
+    def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> Floats:
         longest = max(map(len, sequences))
         self._make_room([longest])
         size = min(HEAD_ROWS, self.planned_context // longest)
         batches = [slice(start, start + size) for start in range(0, len(sequences), size)]
         return np.concatenate([NativeEngine.hidden(self, sequences[batch], scored[batch]) for batch in batches])
 
-    def forward(self, segments: list[Segment]) -> NDArray[np.float32]:
+    def forward(self, segments: list[Segment]) -> Floats:
         hidden = super().forward(segments)
         if self._narrow_cache and np.isnan(hidden).any():
             raise self._not_a_number()
         return hidden
 
-    def score(
-        self, hidden: NDArray[np.float32], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+    def score(self, hidden: Floats, rows: Indices, tokens: Indices) -> tuple[Floats, Indices]:
         require_known(int(tokens.max()), self.vocabulary, self.label)
         log_probabilities, best = np.empty(len(rows), np.float32), np.empty(len(rows), np.int32)
         self.decoder.score(hidden[rows], tokens.astype(np.int32), log_probabilities, best)
         return log_probabilities, best.astype(np.intp)
 
-    def new_cache(self, needed: int, longest: int, start: KvCache | None) -> KvCache:
+    def new_cache(self, needed: int, longest: int, start: Any) -> Any:
         """Returns a KV cache of the full size, since growing it would leave gaps in the planned context."""
         return self.decoder.new_cache(longest, start)
 

@@ -1,14 +1,13 @@
 """The torch engine as a back end of the scheduler."""
 
 from collections import abc
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from woqtool.engines.kv_cache import ExternalCache
 from woqtool.engines.scheduler import Backend, Segment, Sequence
 from woqtool.families.rope import ORIGINAL
 from woqtool.sources.tensors import to_numpy
@@ -94,13 +93,13 @@ class TorchBackend(Backend):
         batches = [segments] if self._as_one_batch else [[segment] for segment in segments]
         logits = (row for batch in batches for row in self._run(batch))
         tokens = [sequence.choose(row) for sequence, row in zip(sequences, logits, strict=True)]
-        for cache, token in zip(_caches(segments), tokens, strict=True):
+        for (cache, _, _), token in zip(segments, tokens, strict=True):
             cache.batch.unread[cache.row] = token  # As in transformers, even a sequence's last token is fed back.
         return tokens
 
     def _run(self, segments: list[Segment], at_every_position: bool = False) -> list[NDArray[np.float32]]:
         """Feeds segments that belong to one batch, or that start one, and returns the last logits of each."""
-        caches, fed = _caches(segments), [tokens for _, tokens, _ in segments]
+        caches, fed, _ = zip(*segments, strict=True)
         batch = caches[0].batch or PaddedBatch(self._engine, fed, shares_model=not self._as_one_batch)
         for row, (cache, tokens) in enumerate(zip(caches, fed, strict=True)):
             if cache.batch is None:
@@ -110,7 +109,3 @@ class TorchBackend(Backend):
             cache.length += len(tokens)
         logits = batch.run(at_every_position)
         return [logits[cache.row] for cache in caches]
-
-
-def _caches(segments: list[Segment]) -> list[ExternalCache]:
-    return [cast(ExternalCache, cache) for cache, _, _ in segments]

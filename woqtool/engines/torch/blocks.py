@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,19 +21,12 @@ class _Reached(Exception):
     """Ends a forward pass at a module, and carries that module's arguments."""
 
 
-class Blocks(Protocol):
-    """A model in steps: logits(run(last, ... run(0, embed(ids)))) gives its output. The batch size is always 1."""
+def find_blocks(model: Any, linears: Collection[str], probes: Tensor) -> "Chain | Whole":
+    """Returns a Chain or a Relay if one reproduces the model's logits on the token ids `probes`, or else a Whole.
 
-    prefixes: list[str]  # for each block, the prefix of its modules' names
-
-    def embed(self, ids: Tensor) -> Tensor: ...
-    def run(self, index: int, hidden: Tensor) -> Tensor: ...
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Returns [tokens, vocabulary] from the last block's state, [1, tokens, ...], for any number of tokens."""
-
-
-def find_blocks(model: Any, linears: Collection[str], probes: Tensor) -> Blocks:
-    """Returns a Chain or a Relay if one reproduces the model's logits on the token ids `probes`, or else a Whole."""
+    Each is the model in steps, at a batch size of 1: logits(run(last, ... run(0, embed(ids)))) gives its output, as
+    [tokens, vocabulary], for any number of the last state's tokens. `prefixes` start the names of each block's modules.
+    """
     lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     if lists:
         stack = max(lists, key=lambda name: sum(linear.startswith(f"{name}.") for linear in linears))
@@ -98,7 +91,7 @@ class Chain:
     def logits(self, hidden: Tensor) -> Tensor:
         with self._skipping(len(self._blocks), hidden):
             ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
-            return _forward(self._model, ids).flatten(0, 1)
+            return forward(self._model, ids).flatten(0, 1)
 
     def _skipping(self, count: int, hidden: Tensor) -> ExitStack:
         patches = ExitStack()
@@ -132,7 +125,7 @@ class Chain:
             for index, block in enumerate(self._blocks):
                 hooks.enter_context(block.register_forward_pre_hook(partial(before, index), with_kwargs=True))
                 hooks.enter_context(block.register_forward_hook(after))
-            logits = _forward(self._model, ids)
+            logits = forward(self._model, ids)
         if len(calls) != len(self._blocks):
             raise _NotAChain
         return calls, latest, logits[0, -4:].clone()
@@ -184,23 +177,34 @@ class Whole:
 
     def __init__(self, model: Any, probes: Tensor) -> None:
         self._model = model
-        self._head = model.get_output_embeddings()
         self.prefixes = [""]
-        if self.run(0, probes[:1]).shape[:-1] != probes[:1].shape:
-            raise _no_head(model)
+        head_input(model, probes[:1])  # A model that can't be run this way fails now.
 
     def embed(self, ids: Tensor) -> Tensor:
         return ids
 
     def run(self, index: int, hidden: Tensor) -> Tensor:
-        return _call_of(self._head, self._model, hidden)[0]
+        return head_input(self._model, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        with self._head.register_forward_pre_hook(lambda *_: hidden):
-            return _forward(self._model, torch.zeros(1, 1, dtype=torch.long, device=hidden.device))[0]
+        return logits_from(self._model, hidden)
 
 
-def _forward(model: Any, ids: Tensor) -> Tensor:
+def head_input(model: Any, ids: Tensor) -> Tensor:
+    """Runs the model up to its head, and returns the head's input as [sequences, tokens, width]."""
+    hidden, _ = _call_of(model.get_output_embeddings(), model, ids)
+    if hidden.shape[:-1] != ids.shape:
+        raise _no_head(model)
+    return hidden
+
+
+def logits_from(model: Any, hidden: Tensor) -> Tensor:
+    """Runs the model's own forward with `hidden` fed to its head, so that any capping or scaling applies."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda *_: hidden):
+        return forward(model, torch.zeros(1, 1, dtype=torch.long, device=hidden.device))[0]
+
+
+def forward(model: Any, ids: Tensor) -> Tensor:
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.float()
 
 
@@ -218,7 +222,7 @@ def _call_of(module: nn.Module, model: Any, ids: Tensor) -> tuple[Tensor, _Call]
 
     with module.register_forward_pre_hook(stop, with_kwargs=True):
         try:
-            _forward(model, ids)
+            forward(model, ids)
         except _Reached as reached:
             return reached.args
     raise _no_head(model)
@@ -226,7 +230,7 @@ def _call_of(module: nn.Module, model: Any, ids: Tensor) -> tuple[Tensor, _Call]
 
 def _no_head(model: Any) -> InputError:
     name = type(model).__name__
-    return InputError(f"{name} doesn't call its head on every position, so it can't be calibrated. Use --method rtn.")
+    return InputError(f"{name} doesn't call its head on every position, so woq can't score it, and needs --method rtn.")
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -1,16 +1,13 @@
 """The engine for any causal language model: transformers runs it, with woq's kernels in its linear layers."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers import GenerationConfig
 
-from woqtool.base.errors import InputError
 from woqtool.base.overrides import overridden
 from woqtool.base.progress import notice
 from woqtool.base.text import human_bytes
@@ -18,8 +15,10 @@ from woqtool.engines.interface import Decoding, HostScoring
 from woqtool.engines.sampling import is_plain, not_finite, sampling_defaults
 from woqtool.engines.scheduler import generate
 from woqtool.engines.torch.backend import TorchBackend
+from woqtool.engines.torch.blocks import forward, head_input, logits_from
 from woqtool.engines.torch.loading import fp32_bytes, load_checkpoint, load_float
 from woqtool.engines.torch.threads import use_threads
+from woqtool.quant.grid import Floats
 from woqtool.runtime.hardware import available_memory
 from woqtool.runtime.options import Runtime
 from woqtool.runtime.versions import versions
@@ -33,20 +32,15 @@ from woqtool.tokenization.interface import Tokenizer, Tokens, require_known, sto
 RESIDENT_REFERENCE_BYTES = 1_000_000_000
 
 
-class _ReachedHead(Exception):
-    pass
-
-
 class TorchEngine(HostScoring):
     def __init__(self, model: Any, assets: Assets, runtime: dict[str, Any]) -> None:
+        """`runtime` has the facts that differ from those of torch's own fp32 products on the CPU."""
         self.model = model
         self.label = assets.label
         self.max_context = assets.max_context
-        self.runtime = {
-            "engine": "torch",
-            "engine_version": versions("woqtool", "transformers", "torch"),
-            "device": "cpu",
-        } | runtime
+        engine = {"engine": "torch", "engine_version": versions("woqtool", "transformers", "torch"), "device": "cpu"}
+        isa = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}"
+        self.runtime = engine | {"isa": isa, "compute": "fp32", "head_compute": "fp32"} | runtime
         self.assets, self.files = assets, assets.files
         self._generation_config = model.generation_config
         model.generation_config = GenerationConfig()  # Otherwise transformers would apply its settings and stop tokens.
@@ -70,8 +64,7 @@ class TorchEngine(HostScoring):
                 f"{source.label} takes {human_bytes(size)} in fp32, which doesn't fit: it is read from disk as it runs."
             )
         model = load_float(source, streamed or not fits or (batches_only and size > RESIDENT_REFERENCE_BYTES))
-        isa = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}"
-        return cls(model, source.assets, {"isa": isa, "compute": "fp32", "head_compute": "fp32", "threads": threads})
+        return cls(model, source.assets, {"threads": threads})
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -82,40 +75,24 @@ class TorchEngine(HostScoring):
         return stop_tokens(self._generation_config.eos_token_id, self.tokenizer)
 
     @torch.no_grad()
-    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[np.float32]:
+    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> Floats:
         ids = torch.zeros(len(sequences), max(map(len, sequences)), dtype=torch.long)
         for row, sequence in zip(ids, sequences, strict=True):
             row[: len(sequence)] = torch.tensor(sequence)  # Causal attention never sees the padding on the right.
         self._require_known(ids)
-        reached: list[torch.Tensor] = []
-
-        def stop(_: Any, inputs: tuple[torch.Tensor]) -> None:
-            reached.append(inputs[0])
-            raise _ReachedHead
-
-        with self._head.register_forward_pre_hook(stop), suppress(_ReachedHead):
-            self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        if not reached or reached[0].shape[:-1] != ids.shape:
-            raise InputError(
-                f"{type(self.model).__name__} doesn't call its head once on every position, so woq can't score it."
-            )
-        rows = zip(reached[0], sequences, scored, strict=True)
+        rows = zip(head_input(self.model, ids), sequences, scored, strict=True)
         return to_numpy(torch.cat([row[len(sequence) - count : len(sequence)] for row, sequence, count in rows]))
 
     @torch.no_grad()
-    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Runs the model's own forward with `hidden` fed to its head, so that any capping or scaling applies."""
-        with (
-            self._decoder_skipped(),
-            self._head.register_forward_pre_hook(lambda *_: torch.tensor(hidden)[None]),
-        ):
-            return to_numpy(self._one_token().logits[0].float())
+    def logits(self, hidden: Floats) -> Floats:
+        with self._decoder_skipped():
+            return to_numpy(logits_from(self.model, torch.tensor(hidden)[None]))
 
     def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
         config = self._generation_config.to_diff_dict()
         if is_plain(decoding.sampling):
             return generate(TorchBackend(self, as_one_batch=True), prompts, decoding, config)
-        return self._generate_in_transformers(prompts, decoding, sampling_defaults(config) | dict(decoding.sampling))
+        return self._search(prompts, decoding, sampling_defaults(config) | dict(decoding.sampling))
 
     def generation_inputs(self, prompts: Sequence[Tokens]) -> dict[str, Any]:
         """Returns the prompts, padded on the left, as keywords for transformers' `generate`."""
@@ -126,18 +103,17 @@ class TorchEngine(HostScoring):
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         return {"input_ids": ids, "attention_mask": mask, "pad_token_id": pad}
 
-    def _generate_in_transformers(
-        self, prompts: Sequence[Tokens], decoding: Decoding, settings: dict[str, Any]
-    ) -> list[list[int]]:
-        """Serves the lm-eval tasks that ask for more than `Sampling` has, such as beam search."""
+    def _search(self, prompts: Sequence[Tokens], decoding: Decoding, settings: dict[str, Any]) -> list[list[int]]:
+        """Runs transformers' own loop, for lm-eval tasks that ask for more than `Sampling` has, such as beam search."""
         width = max(map(len, prompts))
-        lengths: dict[int, int] = {}
 
         def finished(so_far: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-            for row, new in enumerate(so_far[:, width:].tolist()):
-                if row not in lengths and decoding.done(row, new):
-                    lengths[row] = len(new)
-            return torch.tensor([row in lengths for row in range(len(so_far))])
+            beams = len(so_far) // len(prompts)  # A prompt's beams are neighbours, and change places at every step.
+            rows = enumerate(so_far[:, width:].tolist())
+            return torch.tensor([decoding.done(row // beams, new) for row, new in rows])
+
+        def unpadded(place: int, new: list[int]) -> list[int]:
+            return next((new[:count] for count in range(1, len(new)) if decoding.done(place, new[:count])), new)
 
         def require_finite(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             if logits.isnan().any():
@@ -153,14 +129,10 @@ class TorchEngine(HostScoring):
                 stopping_criteria=[finished],
                 **settings,
             )
-        return [new[: lengths.get(row)] for row, new in enumerate(out[:, width:].tolist())]
+        return [unpadded(place, new) for place, new in enumerate(out[:, width:].tolist())]
 
     def _require_known(self, ids: torch.Tensor) -> None:
         require_known(int(ids.max()), self.model.get_input_embeddings().weight.shape[0], self.label)
-
-    def _one_token(self) -> Any:
-        ids = torch.zeros(1, 1, dtype=torch.long)
-        return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
     @cached_property
     def _decoder_output(self) -> list[Any]:
@@ -169,11 +141,11 @@ class TorchEngine(HostScoring):
         decoder = self.model.get_decoder()
         if all(module is not self._head for module in decoder.modules()):
             with decoder.register_forward_hook(lambda _, __, output: outputs.append(output)):
-                self._one_token()
+                forward(self.model, torch.zeros(1, 1, dtype=torch.long))
         return outputs
 
     def _decoder_skipped(self) -> AbstractContextManager[None]:
-        """Replaces the decoder by its output for `_one_token`, which never changes."""
+        """Replaces the decoder by its output for the one token that `logits_from` runs, which never changes."""
         if len(self._decoder_output) != 1:
             return nullcontext()
         return overridden(self.model.get_decoder(), "forward", lambda *_, **__: self._decoder_output[0])

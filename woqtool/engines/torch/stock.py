@@ -42,9 +42,7 @@ class StockEngine(TorchEngine):
             raise InputError(
                 f"transformers would leave {some_of(missing, 2)} of {files.label} random. Try --engine torch."
             )
-        isa = f"torch-{torch.backends.cpu.get_cpu_capability().lower()}"
-        runtime = {"engine": "transformers", "engine_version": version, "isa": isa, "threads": threads}
-        return cls(model.eval(), assets, runtime | {"compute": "fp32", "head_compute": "fp32"})
+        return cls(model.eval(), assets, {"engine": "transformers", "engine_version": version, "threads": threads})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
