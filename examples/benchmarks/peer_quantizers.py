@@ -1,4 +1,4 @@
-"""Times llm-compressor's GPTQ or AutoRound with asymmetric groups of 64, on 128 windows of calibration text.
+"""Times llm-compressor's GPTQ or AutoRound with asymmetric groups, on 128 windows of calibration text.
 
 Install `llmcompressor` and `auto-round` in a separate environment, since their pinned dependencies conflict with woq's.
 """
@@ -16,6 +16,7 @@ parser.add_argument("model")
 parser.add_argument("text", type=Path)
 parser.add_argument("--blocks", type=int, help="keep only the first blocks: both peers take the same time for each")
 parser.add_argument("--bits", type=int, default=3)
+parser.add_argument("--group-size", type=int, default=64)
 parser.add_argument("--seq-len", type=int, default=512, help="AutoRound's default is 2048")
 parser.add_argument("--batch", type=int, default=2, help="AutoRound's, whose default is 8")
 parser.add_argument("--save", type=Path, help="a folder for AutoRound's result, as floats")
@@ -31,7 +32,7 @@ if arguments.peer == "llm-compressor":
     import datasets
     import llmcompressor.modifiers.gptq
 
-    weights = {"num_bits": arguments.bits, "symmetric": False, "strategy": "group", "group_size": 64}
+    weights = {"num_bits": arguments.bits, "symmetric": False, "strategy": "group", "group_size": arguments.group_size}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights | {"observer": "mse", "actorder": "weight"}}}
     recipe = llmcompressor.modifiers.gptq.GPTQModifier(config_groups=groups, ignore=["lm_head"])
     data = datasets.Dataset.from_dict({"input_ids": windows.tolist()})
@@ -45,7 +46,7 @@ else:
         model,
         tokenizer,
         bits=arguments.bits,
-        group_size=64,
+        group_size=arguments.group_size,
         sym=False,
         dataset=list(windows.split(1)),
         nsamples=128,
