@@ -7,7 +7,12 @@ from woqtool.families.decoder import interpret
 from woqtool.families.table import FAMILIES
 from woqtool.sources.assets import Assets
 
-REAL = {"llama": "SmolLM2-135M", "gpt2": "GPT-2", "granite": "Granite 3.3 2B", "smollm3": "SmolLM3-3B"}
+REAL = {
+    "llama": "SmolLM2-135M, 1.7B",
+    "gpt2": "GPT-2, DistilGPT2",
+    "granite": "Granite 3.3 2B",
+    "smollm3": "SmolLM3-3B",
+}
 
 
 def table():
@@ -22,7 +27,8 @@ def table():
             Assets({"config.json": config.to_json_string().encode()}, kind).resolved_config
         ).beyond_plain_attention()
         gguf = f"`{family.gguf.name}`" if family.gguf else "no"
-        lines.append(f"| `{kind}` | yes | {f'no: {lack}' if lack else 'yes'} | {gguf} | {REAL.get(kind, 'none')} |")
+        sycl = f"no (has {lack})" if lack else "yes"
+        lines.append(f"| `{kind}` | yes | {sycl} | {gguf} | {REAL.get(kind, 'none')} |")
     return "\n".join(lines)
 
 
