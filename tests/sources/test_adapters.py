@@ -204,7 +204,8 @@ def test_calibration_takes_the_merged_model(llama, tmp_path):
 def test_only_one_modules_weights_are_held_at_a_time(llama, monkeypatch):
     fine_tune(llama, lora(target_modules="all-linear", use_dora=True))
     source = SourceModel(locate("adapter"))
-    model, read, most = source.tensors["model.layers.0.mlp.up_proj.weight"].merger._model, StoredTensor.read, []
+    merger = source.tensors["model.layers.0.mlp.up_proj.weight"].read.func.__self__
+    model, read, most = merger._model, StoredTensor.read, []
 
     def counting(self, rows=None):
         most.append(sum(any(p.stride()) for p in model.names.values() if p.ndim == 2))

@@ -10,8 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,13 +29,12 @@ from woqtool.base.progress import notice, progress
 from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.hardware import require_memory
 from woqtool.sources.assets import Assets
-from woqtool.sources.stored import LazyTensor, WeightFiles
+from woqtool.sources.stored import Fp32Tensor, LazyTensor, WeightFiles
 from woqtool.sources.structure import Structure, build_skeleton
 from woqtool.sources.tensors import to_numpy, to_torch
 from woqtool.storage.safetensors import Extent, TensorSpec, as_bytes
 
 NOTHING = torch.tensor(torch.nan)  # the one value that every placeholder is a view of
-FP32 = np.dtype(np.float32)
 TEXT_MODULE = r"^model\.(?=layers\.|embed_tokens\.|norm\.)"
 # Keys of an adapter's config that say where it came from, and not what it does.
 PROVENANCE = ("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode")
@@ -113,10 +111,7 @@ class Adapter:
             model.fill(list(model.names.values()))
             self._wrap(model)
         self._location.require_unchanged(self._file_name)
-        merger = _Merger(self, model)
-        merged: dict[str, LazyTensor] = {
-            name: MergedTensor(merger, name, shape) for name, shape in merger.shapes.items()
-        }
+        merged = _Merger(self, model).tensors
         if not merged:
             raise self._unmergeable("it changes no weight")
         next(iter(merged.values())).read()  # A kind that PEFT can't merge fails now, before any long work.
@@ -246,23 +241,10 @@ class _HollowModel:
         return resized
 
     def _keep_on_disk(self, parameter: nn.Parameter) -> None:
-        extent = Extent(TensorSpec(FP32, tuple(parameter.shape)), self._spill.seek(0, 2))
-        self._spill.write(as_bytes(to_numpy(parameter.float())))
-        self._origins[parameter] = _SpilledTensor(self._spill, extent)
-
-
-@dataclass(frozen=True)
-class _SpilledTensor:
-    file: Any
-    extent: Extent
-    streams = True
-
-    @property
-    def spec(self) -> TensorSpec:
-        return self.extent.spec
-
-    def read(self, rows: slice | None = None) -> NDArray[Any]:
-        return self.extent.read(self.file, rows)
+        values = to_numpy(parameter.float())
+        extent = Extent(TensorSpec(values.dtype, values.shape), self._spill.seek(0, 2))
+        self._spill.write(as_bytes(values))
+        self._origins[parameter] = Fp32Tensor(values.shape, partial(extent.read, self._spill))
 
 
 class _Merger:
@@ -276,19 +258,17 @@ class _Merger:
             for name, module in model.root.named_modules(remove_duplicate=False)
             if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
         }
-        self._wrapper_of: dict[str, str] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.tensors: dict[str, LazyTensor] = {}  # those that the adapter changes
         for name, parameter in model.names.items():
             parts = name.split(".")
             owners = (".".join(parts[:count]) for count in range(1, len(parts)))
-            if wrapper := next((owner for owner in owners if owner in wrappers), None):
-                self._wrapper_of[name] = wrapper
+            wrapper = next((owner for owner in owners if owner in wrappers), None)
             if wrapper or parameter in model.replaced:
-                self.shapes[name] = tuple(parameter.shape)
+                self.tensors[name] = Fp32Tensor(tuple(parameter.shape), partial(self._read, name, wrapper))
 
-    def values(self, name: str) -> torch.Tensor:
-        wrapper = self._wrapper_of.get(name)
-        return self._model.names[name] if wrapper is None else self._merge(wrapper)[name]
+    def _read(self, name: str, wrapper: str | None, rows: slice | None = None) -> NDArray[np.float32]:
+        values = self._merge(wrapper)[name] if wrapper else self._model.names[name]
+        return to_numpy(values)[rows or ...].copy()
 
     def _merge_module(self, name: str) -> dict[str, torch.Tensor]:
         self._merge.cache_clear()
@@ -301,26 +281,11 @@ class _Merger:
                 model.empty(filled)
             merged = {f"{name}.{leaf}": value.float() for leaf, value in _unwrapped(module).named_parameters()}
             for key, value in merged.items():
-                if key not in self.shapes and value.any():
+                if key not in self.tensors and value.any():
                     raise ValueError(f"it adds {key}, for which the model has no place")
                 if not value.isfinite().all():
                     raise ValueError(f"{key} comes out as NaN or infinity")
         return merged
-
-
-@dataclass(frozen=True, eq=False)
-class MergedTensor:
-    merger: _Merger
-    name: str
-    shape: tuple[int, ...]
-    streams = True  # The merger caches the whole tensor.
-
-    @property
-    def spec(self) -> TensorSpec:
-        return TensorSpec(FP32, self.shape)
-
-    def read(self, rows: slice | None = None) -> NDArray[np.float32]:
-        return to_numpy(self.merger.values(self.name))[rows or ...].copy()
 
 
 def _forgive_copies(root: nn.Module, keys: Any) -> None:

@@ -43,15 +43,6 @@ LAYER_COUNT_KEYS = (
 )
 
 
-def with_config(files: Mapping[str, bytes], **changes: Any) -> dict[str, bytes]:
-    """Returns the files with these keys set in the config, and in its `text_config` if it has one."""
-    config = parse_json(files[CONFIG], CONFIG)
-    for owner in (config, config.get("text_config")):
-        if isinstance(owner, dict):
-            owner.update(changes)
-    return {**files, CONFIG: to_json(config).encode()}
-
-
 class Assets:
     """Raises InputError for a config that isn't of a causal language model that transformers implements itself."""
 
@@ -260,13 +251,8 @@ class Assets:
         encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
             getattr(config, "is_decoder", False) or getattr(config, "causal", False)
         )
-        if (
-            name is None
-            or other_head
-            or encoder
-            or model_type in SEES_AHEAD
-            or getattr(config, "is_encoder_decoder", False)
-        ):
+        sees_ahead = encoder or model_type in SEES_AHEAD or getattr(config, "is_encoder_decoder", False)
+        if name is None or other_head or sees_ahead:
             raise InputError(
                 f"{self.label} is a {saved_as}, not a causal language model. "
                 "Give a decoder-only model, such as GPT-2 or Llama."

@@ -5,7 +5,7 @@ A block may be the tensor, a row, a run of a row, or a square. That covers the l
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from woqtool.base.advice import quantized_refusal
 from woqtool.base.errors import InputError
 from woqtool.quant.floats import to_float32
-from woqtool.sources.stored import LazyTensor
-from woqtool.storage.safetensors import DTYPES, TensorSpec
+from woqtool.sources.stored import Fp32Tensor, LazyTensor
+from woqtool.storage.safetensors import DTYPES
 
 TORCH_TYPES = {
     DTYPES["F8_E4M3"]: "float8_e4m3fn",
@@ -39,36 +39,7 @@ RUNTIME_SCALES = (
     "v_scale",
 )
 USUAL_BLOCK = 128
-
-
-@dataclass(frozen=True, eq=False)
-class Fp8Tensor:
-    codes: LazyTensor
-    scales: LazyTensor | None
-    grid: tuple[int, ...]  # the number of blocks along each axis
-    block: tuple[int, ...]  # a block's shape; the last block along an axis may be shorter
-
-    @property
-    def spec(self) -> TensorSpec:
-        return TensorSpec(np.dtype(np.float32), self.codes.spec.shape)
-
-    @property
-    def streams(self) -> bool:
-        return self.codes.streams
-
-    def read(self, rows: slice | None = None) -> NDArray[np.float32]:
-        import torch
-
-        codes = self.codes.read(rows)
-        values = torch.from_numpy(codes.view(np.uint8)).view(getattr(torch, TORCH_TYPES[codes.dtype])).float().numpy()
-        if self.scales is None:
-            return values
-        scales = _as_factors(self.scales.read()).reshape(self.grid)
-        for axis, (length, size) in enumerate(zip(self.spec.shape, self.block, strict=True)):
-            places = np.arange(length)[rows or ...] if axis == 0 else np.arange(length)
-            if self.grid[axis] > 1:
-                scales = scales.take(places // size, axis)
-        return np.multiply(values, scales, out=values)
+Shape = tuple[int, ...]
 
 
 def has_fp8(stored: Mapping[str, LazyTensor]) -> bool:
@@ -93,7 +64,7 @@ def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], la
         grid, block = _blocks(codes.spec.shape, scales.spec.shape if scales else (), declared)
         if len(block) != len(codes.spec.shape):
             raise InputError(f"The scales of {key} in {label} fit no blocks of it. Give the float model.")
-        tensors[key] = Fp8Tensor(codes, scales, grid, block)
+        tensors[key] = Fp32Tensor(codes.spec.shape, partial(_read, codes, scales, grid, block), codes.streams)
         modules.add(key.removesuffix(".weight"))
     for key in list(tensors):  # Any other tensor of an FP8 module would change the module's values.
         module, _, leaf = key.rpartition(".")
@@ -104,6 +75,24 @@ def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], la
     return tensors
 
 
+def _read(
+    codes: LazyTensor, scales: LazyTensor | None, grid: Shape, block: Shape, rows: slice | None = None
+) -> NDArray[np.float32]:
+    """Decodes rows of a weight whose `grid` of blocks has the shape `block`. An axis's last block may be shorter."""
+    import torch
+
+    raw = codes.read(rows)
+    values = torch.from_numpy(raw.view(np.uint8)).view(getattr(torch, TORCH_TYPES[raw.dtype])).float().numpy()
+    if scales is None:
+        return values
+    factors = _as_factors(scales.read()).reshape(grid)
+    for axis, (length, size) in enumerate(zip(codes.spec.shape, block, strict=True)):
+        places = np.arange(length)[rows or ...] if axis == 0 else np.arange(length)
+        if grid[axis] > 1:
+            factors = factors.take(places // size, axis)
+    return np.multiply(values, factors, out=values)
+
+
 def _as_factors(scales: NDArray[Any]) -> NDArray[np.float32]:
     """Returns the scales as fp32 multipliers. A scale of one byte is an exponent, biased by 127."""
     if scales.dtype in (np.uint8, DTYPES["F8_E8M0"]):
@@ -111,9 +100,7 @@ def _as_factors(scales: NDArray[Any]) -> NDArray[np.float32]:
     return to_float32(scales)
 
 
-def _blocks(
-    shape: tuple[int, ...], scales: tuple[int, ...], declared: Mapping[str, Any]
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _blocks(shape: Shape, scales: Shape, declared: Mapping[str, Any]) -> tuple[Shape, Shape]:
     """Returns the count and the size of blocks along each axis. The sizes omit an axis that no block fits."""
     if len(scales) == 2 * len(shape) and set(scales[1::2]) == {1}:  # ModelOpt adds an axis of 1 after each.
         scales = scales[::2]

@@ -45,13 +45,9 @@ def decode_mxfp4(stored: Mapping[str, LazyTensor], label: str) -> dict[str, Lazy
     tensors = dict(stored)
     for name in [key.removesuffix(BLOCKS) for key in stored if key.endswith(BLOCKS)]:
         blocks, scales = tensors.pop(name + BLOCKS), tensors.pop(name + SCALES, None)
-        is_bytes = scales is not None and blocks.spec.dtype == scales.spec.dtype == np.uint8
-        if (
-            scales is None
-            or not is_bytes
-            or len(scales.spec.shape) != 3
-            or blocks.spec.shape != (*scales.spec.shape, 16)
-        ):
+        shape = blocks.spec.shape
+        are_blocks = blocks.spec.dtype == np.uint8 and shape[3:] == (16,)
+        if scales is None or not are_blocks or scales.spec != TensorSpec(blocks.spec.dtype, shape[:3]):
             raise InputError(f"{name}{BLOCKS} of {label} lacks scales that fit it. Fetch the model again.")
         tensors[name] = Mxfp4Stack(blocks, scales)
     return tensors

@@ -4,8 +4,7 @@ import copy
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,34 +23,14 @@ from woqtool.sources.tensors import to_numpy, to_torch
 from woqtool.storage.safetensors import TensorSpec
 
 
-@dataclass
-class Conversion:
-    """Tensors that transformers splits, joins or transposes as it loads them."""
+@dataclass(frozen=True, eq=False)
+class ConvertedTensor:
+    """A tensor that transformers makes as it loads the model, by splitting, joining or transposing stored ones."""
 
     model: Any
     converter: Any
-    first_target: str
-    inputs: dict[str, tuple[str, LazyTensor]] = field(default_factory=dict)  # name on disk: (pattern, tensor)
-
-    @property
-    def targets(self) -> list[str]:
-        patterns = self.converter.target_patterns
-        return [self.first_target.replace(patterns[0], pattern) for pattern in patterns]
-
-    def run(self) -> dict[str, torch.Tensor]:
-        def read(tensor: LazyTensor) -> torch.Tensor:
-            return to_torch(tensor.read())
-
-        converter = copy.deepcopy(self.converter)
-        for key, (pattern, tensor) in self.inputs.items():
-            converter.add_tensor(self.first_target, key, pattern, partial(read, tensor))
-        converted = converter.convert(self.first_target, model=self.model, config=self.model.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
-
-
-@dataclass(frozen=True, eq=False)
-class ConvertedTensor:
-    conversion: Conversion
+    first_target: str  # the name of the first tensor that the converter makes
+    inputs: dict[str, tuple[str, LazyTensor]]  # name on disk: (the converter's pattern for it, the tensor)
     name: str
     shape: tuple[int, ...]
     streams = False
@@ -59,23 +38,25 @@ class ConvertedTensor:
     @property
     def parts(self) -> list[LazyTensor]:
         """The stored tensors that this one is made of, in the order in which they are joined."""
-        patterns = self.conversion.converter.source_patterns
-        inputs = sorted(self.conversion.inputs.values(), key=lambda pair: patterns.index(pair[0]))
+        inputs = sorted(self.inputs.values(), key=lambda pair: self.converter.source_patterns.index(pair[0]))
         return [tensor for _, tensor in inputs]
 
     @property
     def spec(self) -> TensorSpec:
-        _, first = next(iter(self.conversion.inputs.values()))
+        _, first = next(iter(self.inputs.values()))
         return TensorSpec(first.spec.dtype, self.shape)
 
     def read(self, rows: slice | None = None) -> NDArray[Any]:
-        return to_numpy(self.conversion.run()[self.name])[rows or ...]
+        converter = copy.deepcopy(self.converter)
+        for key, (pattern, tensor) in self.inputs.items():
+            converter.add_tensor(self.first_target, key, pattern, lambda tensor=tensor: to_torch(tensor.read()))
+        values = converter.convert(self.first_target, model=self.model, config=self.model.config)[self.name]
+        return to_numpy(values[0] if isinstance(values, list) else values)[rows or ...]
 
     def of_expert(self, expert: int) -> "ConvertedTensor | None":
         """Returns a stack of one expert alone, or None unless the experts are stored as separate tensors."""
-        inputs = {key: pair for key, pair in self.conversion.inputs.items() if f".experts.{expert}." in key}
-        alone = replace(self.conversion, inputs=inputs)
-        return ConvertedTensor(alone, self.name, (1, *self.shape[1:])) if inputs else None
+        inputs = {key: pair for key, pair in self.inputs.items() if f".experts.{expert}." in key}
+        return replace(self, inputs=inputs, shape=(1, *self.shape[1:])) if inputs else None
 
 
 def rename_as_loaded(
@@ -90,7 +71,7 @@ def rename_as_loaded(
 
     loaded: dict[str, LazyTensor] = {}
     unused: dict[str, LazyTensor] = {}
-    conversions: dict[str, Conversion] = {}
+    conversions: dict[str, tuple[Any, dict[str, tuple[str, LazyTensor]]]] = {}  # first target: (converter, inputs)
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
@@ -100,11 +81,12 @@ def rename_as_loaded(
         elif pattern is None:
             loaded[name] = stored[key]
         else:
-            conversion = conversions.setdefault(name, Conversion(model, by_pattern[pattern], name))
-            conversion.inputs[key] = (pattern, stored[key])
-    for conversion in conversions.values():
-        names = [name for name in conversion.targets if name in state]
-        loaded |= {name: ConvertedTensor(conversion, name, tuple(state[name].shape)) for name in names}
+            _, inputs = conversions.setdefault(name, (by_pattern[pattern], {}))
+            inputs[key] = (pattern, stored[key])
+    for first, (converter, inputs) in conversions.items():
+        for target in converter.target_patterns:
+            if (name := first.replace(converter.target_patterns[0], target)) in state:
+                loaded[name] = ConvertedTensor(model, converter, first, inputs, name, tuple(state[name].shape))
     return loaded, unused
 
 
@@ -114,17 +96,14 @@ class DiskNames:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._state = model.state_dict()
-        self._renamed: dict[str, str] = {}
 
     def renamed(self, name: str) -> str:
         """Returns a tensor's name on disk. One that would be split or joined keeps its loaded name, which transformers
         also accepts."""
-        if name not in self._renamed:
-            self._renamed[name] = name
-            with suppress(Exception):  # This fails for a tensor that is split or joined.
-                ((key, saved),) = revert_weight_conversion(self._model, {name: self._state[name]}).items()
-                self._renamed[name] = key if saved is self._state[name] else name
-        return self._renamed[name]
+        with suppress(Exception):  # This fails for a tensor that is split or joined.
+            ((key, saved),) = revert_weight_conversion(self._model, {name: self._state[name]}).items()
+            return key if saved is self._state[name] else name
+        return name
 
     def experts(self, name: str) -> list[tuple[str, int, slice]]:
         """Returns the name, expert and rows of each tensor that a stack is saved as, or [] if it is saved whole."""

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from woqtool.base.advice import quantized_refusal
 from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.progress import notice, notice_once, progress
-from woqtool.base.text import parse_json
+from woqtool.base.text import parse_json, to_json
 from woqtool.locations.model_files import CONFIG, VOCABULARY_FILES, ModelFiles, matching
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
-from woqtool.sources.assets import Assets, with_config
+from woqtool.sources.assets import Assets
 from woqtool.sources.bitsandbytes import decode_bitsandbytes
 from woqtool.sources.fp8 import decode_fp8, has_fp8
 from woqtool.sources.mxfp4 import decode_mxfp4
@@ -153,9 +153,16 @@ class SourceModel:
             notice_once(f"The config of {self.label} says that it is quantized, yet its weights are plain floats.")
         return stored
 
-    def _set_files(self, files: Mapping[str, bytes], **changes: Any) -> None:
-        """Sets `assets` and `structure` from the model's small files, with `changes` made to the config."""
-        files = with_config(files, **changes) if changes else files
+    def _change_config(self, **changes: Any) -> None:
+        """Sets these keys in the config, and in its `text_config` if it has one."""
+        config = parse_json(self.assets.files[CONFIG], CONFIG)
+        for owner in (config, config.get("text_config")):
+            if isinstance(owner, dict):
+                owner.update(changes)
+        self._set_files({**self.assets.files, CONFIG: to_json(config).encode()})
+
+    def _set_files(self, files: Mapping[str, bytes]) -> None:
+        """Sets `assets` and `structure` from the model's small files."""
         config = parse_json(files[CONFIG], CONFIG)
         # An adapter and most quantized models need torch anyway. `auto_map` gives a notice, which a child can't print.
         is_special = self.location.has_adapter or self._declared or "auto_map" in config
@@ -176,7 +183,7 @@ class SourceModel:
             every = {
                 name: loaded.get(name) or self.tensors.get(kept) for name, kept in self.structure.stored_name.items()
             }
-            self._set_files(self.assets.files, tie_word_embeddings=False)
+            self._change_config(tie_word_embeddings=False)
             copies = self._choose({name: tensor for name, tensor in every.items() if tensor})
             differing = self._differing(copies)
         if differing:
@@ -223,7 +230,7 @@ class SourceModel:
         self._base = self.tensors, adapter.digest()
         base = {name: self.tensors[kept] for name, kept in self.structure.stored_name.items() if kept in self.tensors}
         if (vocabulary := adapter.vocabulary(self.structure)) is not None:
-            self._set_files(self.assets.files, vocab_size=vocabulary)
+            self._change_config(vocab_size=vocabulary)
         self._arrange(base | adapter.merged_tensors(self.assets, base), announce=False)
 
     def _chunks(self, name: str, tensor: LazyTensor) -> Iterator[NDArray[Any]]:
@@ -252,21 +259,16 @@ class SourceModel:
                 raise quantized_refusal(self.label, {"quant_method": "gptq"})  # Old GPTQ models declare it elsewhere.
             if spec and spec.dtype not in (*FLOAT_NAMES, np.float64):
                 raise quantized_refusal(self.label, self._declared)
+        if misfit := next(self._misfits(), None):
+            raise InputError(f"{misfit}. Check that config.json belongs to these weights.")
+
+    def _misfits(self) -> Iterator[str]:
         if missing := [name for name in self.structure.parameters if name not in self.specs]:
-            raise InputError(
-                f"{self.label} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}. "
-                "Check that config.json belongs to these weights."
-            )
+            yield f"{self.label} lacks {len(missing)} of the tensors that its config calls for, such as {missing[0]}"
         patterns = {re.sub(r"\d+", "0", name) for name in self.structure.shapes}
         for key in self.ignored:
             if re.sub(r"\d+", "0", key) in patterns and not self.structure.expects_unused(key):
-                raise InputError(
-                    f"{self.label} has {key}, which is beyond the layers that its config calls for. "
-                    "Check that config.json belongs to these weights."
-                )
+                yield f"{self.label} has {key}, which is beyond the layers that its config calls for"
         for name, shape in self.structure.shapes.items():
-            if name in self.specs and self.specs[name].shape != shape:
-                raise InputError(
-                    f"{name} of {self.label} is {list(self.specs[name].shape)}, and its config calls for "
-                    f"{list(shape)}. Check that config.json belongs to these weights."
-                )
+            if (spec := self.specs.get(name)) and spec.shape != shape:
+                yield f"{name} of {self.label} is {list(spec.shape)}, and its config calls for {list(shape)}"

@@ -1,5 +1,6 @@
 """The tensors in a model's weight files, known from their headers and read when they are asked for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from woqtool.locations.model_files import ModelFiles
 from woqtool.sources.torch_file import read_torch_file
-from woqtool.storage.safetensors import Extent, TensorSpec, read_header
+from woqtool.storage.safetensors import DTYPES, Extent, TensorSpec, read_header
 
 
 class LazyTensor(Protocol):
@@ -19,6 +20,19 @@ class LazyTensor(Protocol):
         """Whether reading some of its rows costs less than reading all."""
 
     def read(self, rows: slice | None = None) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Fp32Tensor:
+    """A LazyTensor whose values a function computes, as by decoding or merging."""
+
+    shape: tuple[int, ...]
+    read: Callable[..., NDArray[Any]]
+    streams: bool = True
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(DTYPES["F32"], self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +51,12 @@ class StoredTensor:
 
     def read(self, rows: slice | None = None) -> NDArray[Any]:
         """Reads from the Hub if the file has not been fetched. Raises if a local file has changed."""
-        if not self.location.is_local(self.file_name):
-            with self.location.open(self.file_name) as file:
-                return self.extent.read(file, rows)
         try:
             with self.location.open(self.file_name) as file:
                 return self.extent.read(file, rows)
         finally:
-            self.location.require_unchanged(self.file_name)
+            if self.location.is_local(self.file_name):
+                self.location.require_unchanged(self.file_name)
 
 
 class WeightFiles:
