@@ -1,7 +1,7 @@
 """Access to models and data sets on the Hugging Face Hub."""
 
 import io
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -11,9 +11,8 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_utils
 
 from woqtool.base.errors import InputError, MachineError, first_line
-from woqtool.base.files import require_disk
 from woqtool.base.progress import notice
-from woqtool.locations.model_files import ADAPTER_CONFIG, CONFIG, Folder, ModelFiles, hub_cache
+from woqtool.locations.model_files import ADAPTER_CONFIG, CONFIG, Folder, ModelFiles
 
 T = TypeVar("T")
 
@@ -80,11 +79,6 @@ class Repository(ModelFiles):
         if self.is_local(name):
             return super().open(name)
         return io.BufferedReader(_RemoteFile(self.label, name, self.commit), buffer_size=1 << 16)
-
-    def fetch(self, sizes: Mapping[str, int]) -> None:
-        needed = sum(size for name, size in sizes.items() if not self.is_local(name))
-        require_disk(hub_cache(), needed, f"Downloading {self.label}", "move HF_HOME")
-        super().fetch(sizes)
 
     def _keep(self, name: str, path: str) -> None:
         self._paths[name] = Path(path)

@@ -13,7 +13,7 @@ from huggingface_hub import constants as hub_constants
 
 from woqtool.base.advice import gguf_refusal, take_declaration
 from woqtool.base.errors import InputError, WoqError
-from woqtool.base.files import Watch
+from woqtool.base.files import Watch, require_disk
 from woqtool.base.text import parse_json, some_of, to_json
 from woqtool.locations.limits import FILE_NAME, MAX_FILE_BYTES
 
@@ -64,6 +64,9 @@ class ModelFiles(ABC):
         return self.path(name).open("rb")
 
     def fetch(self, sizes: Mapping[str, int]) -> None:
+        """Downloads whichever of these files aren't local, if the disk has room for them all."""
+        if needed := sum(size for name, size in sizes.items() if not self.is_local(name)):
+            require_disk(hub_cache(), needed, f"Downloading {self.label}", "move HF_HOME")
         for name in sizes:
             self.path(name)
 
@@ -102,19 +105,16 @@ class ModelFiles(ABC):
         """Returns the licence in the model card's front matter, for an export's card. Empty if the card has none."""
         with suppress(OSError, WoqError):
             if CARD in self.names:
-                with self.open_card() as file:
+                with self.path(CARD).open("rb") as file:
                     front = file.read(100_000).decode("utf-8-sig", "replace").partition("\n---")[0]
                 found = re.search(r"^license:\s*[\"']?([\w.+-]+)", front, re.MULTILINE)
                 return {"license": found[1]} if found and front.startswith("---") else {}
         return {}
 
-    def open_card(self) -> IO[bytes]:
-        return self.path(CARD).open("rb")
-
     def adapter_config(self) -> dict[str, Any]:
         if ADAPTER_CONFIG not in self.names:
             raise self._no_adapter(ADAPTER_CONFIG)
-        return parse_json(self.read(ADAPTER_CONFIG), f"{ADAPTER_CONFIG} of {self.label}")
+        return self.read_json(ADAPTER_CONFIG)
 
     def adapter_weight_file(self) -> str:
         for name in ADAPTER_WEIGHT_FILES:
@@ -135,7 +135,7 @@ class ModelFiles(ABC):
             if name in self.names:
                 return [name]
             if (index := f"{name}.index.json") in self.names:
-                shards = parse_json(self.read(index), f"{index} of {self.label}").get("weight_map")
+                shards = self.read_json(index).get("weight_map")
                 if not isinstance(shards, dict):
                     raise InputError(f"{index} of {self.label} has no weight_map. Fetch it again.")
                 files = sorted(set(map(str, shards.values())))
@@ -152,6 +152,9 @@ class ModelFiles(ABC):
         data = path.read_bytes()
         self.require_unchanged(name)
         return data
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return parse_json(self.read(name), f"{name} of {self.label}")
 
     def _no_weights(self) -> Exception:
         if matching(self.names, ["*.gguf"]):
@@ -187,11 +190,9 @@ class Folder(ModelFiles):
             self.path(name)
 
     def path(self, name: str) -> Path:
-        self._watch.add(self.folder / name)
+        if name != CARD:  # The card isn't watched, since it is not part of the model.
+            self._watch.add(self.folder / name)
         return self.folder / name
-
-    def open_card(self) -> IO[bytes]:
-        return (self.folder / CARD).open("rb")  # The card isn't watched, since it is not part of the model.
 
     @property
     def state(self) -> object:
@@ -212,7 +213,7 @@ class Adapted(ModelFiles):
         self._base, self._adapter = base, adapter
         own = matching(adapter.names, (*ADAPTER_FILES, *TOKENIZER_FILES, GENERATION_CONFIG))
         replaced = matching(base.names, TOKENIZER_FILES) if matching(own, VOCABULARY_FILES) else []
-        if "tokenizer_config.json" in own and _holds_template(adapter):
+        if "tokenizer_config.json" in own and adapter.read_json("tokenizer_config.json").get("chat_template"):
             replaced += matching(base.names, TEMPLATE_FILES)  # These would override the adapter's template.
         self._owners = {name: base for name in base.names if name not in replaced} | dict.fromkeys(own, adapter)
         self.names = self._owners.keys()
@@ -220,18 +221,11 @@ class Adapted(ModelFiles):
     def path(self, name: str) -> Path:
         return self._owners[name].path(name)
 
-    def open_card(self) -> IO[bytes]:
-        return self._base.open_card()
-
     def is_local(self, name: str) -> bool:
         return self._owners[name].is_local(name)
 
     def open(self, name: str) -> IO[bytes]:
         return self._owners[name].open(name)
-
-    def fetch(self, sizes: Mapping[str, int]) -> None:
-        for part in (self._adapter, self._base):
-            part.fetch({name: size for name, size in sizes.items() if self._owners[name] is part})
 
     def require_unchanged(self, *names: str) -> None:
         for name in names:
@@ -243,8 +237,3 @@ class Adapted(ModelFiles):
     @property
     def state(self) -> object:
         return [self._base.state, self._adapter.state]
-
-
-def _holds_template(files: ModelFiles) -> bool:
-    name = "tokenizer_config.json"
-    return bool(parse_json(files.read(name), f"{name} of {files.label}").get("chat_template"))
