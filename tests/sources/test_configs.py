@@ -11,9 +11,13 @@ import transformers
 
 import woqtool
 from tests import oracles, tiny
+from woqtool.base.errors import Unsupported
 from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.families.decoder import interpret
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.assets import Assets
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.gguf.settings import describe
 
 TOKENS = list(range(5, 105))
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 10000.0}
@@ -100,3 +104,11 @@ def test_keys_and_values_beyond_fp16_give_the_same_logits(packed, tmp_path, gain
     np.testing.assert_allclose(found := logits(path, tokens)[0], expected, atol=0.15)
     shared = engine.logits(engine.hidden([tokens, [*tokens[:-1], 1]], [2, 2]))  # through a copy of the cache
     np.testing.assert_array_equal(shared[:2], found[-2:])
+
+
+@pytest.mark.parametrize("rope", [7, "yarn", [1], {"rope_type": []}, {"full_attention": 7}])
+def test_a_malformed_config_has_no_gguf_and_no_native_decoder(rope):
+    config = Assets({"config.json": b'{"model_type": "llama"}'}, "model").resolved_config | {"rope_parameters": rope}
+    for read in (describe, interpret):
+        with pytest.raises(Unsupported):
+            read(config)

@@ -1,11 +1,12 @@
 """Validates a config: code that runs a model without transformers must know each key, or know that it is idle."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from operator import getitem
 from typing import Any
 
-from woqtool.base.errors import Unsupported
+from woqtool.base.errors import Unsupported, first_line
 
 Config = Mapping[str, Any]
 KeyPath = tuple[str, ...]  # the path to a key of a config, or to one within its rope_parameters
@@ -93,15 +94,22 @@ def language_model(config: Config) -> Config:
     return inner | {"tie_word_embeddings": config.get("tie_word_embeddings", inner.get("tie_word_embeddings"))}
 
 
-def require_known_keys(config: Config, known: Collection[object]) -> None:
+@contextmanager
+def malformed_as_unsupported() -> Iterator[None]:
+    """Turns whatever a config with missing keys or mistyped values raises into Unsupported."""
+    try:
+        yield
+    except (AttributeError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise Unsupported(f"this config ({type(error).__name__}: {first_line(error)})") from error
+
+
+def require_known(config: Config, known: Collection[object], fixed: AllowedValues) -> None:
+    """Raises Unsupported for a key that is neither idle nor `known`, or a value that `fixed` doesn't allow."""
     if unknown := unknown_keys(config, known):
         *owners, key = unknown[0]
         if key == "rope_type":
             raise Unsupported(f"RoPE scaling of the type {reduce(getitem, unknown[0], config)}")
         raise Unsupported(f"the RoPE parameter {key}" if owners else f"the config's {key}")
-
-
-def require_values(config: Config, fixed: AllowedValues) -> None:
     for key, values in fixed.items():
         if config.get(key) not in values:
             raise Unsupported(f"a {config.get('model_type')} whose {key} is {config.get(key)}")

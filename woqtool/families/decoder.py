@@ -1,12 +1,11 @@
 """Turns a model's config into a spec for each layer of the native decoder, without loading any weight."""
 
-from dataclasses import replace
 from typing import Any
 
 from woqtool import _native
-from woqtool.base.errors import Unsupported, first_line
+from woqtool.base.errors import Unsupported
 from woqtool.families import rope
-from woqtool.families.config_keys import Config, language_model, require_known_keys, require_values, rope_of_layer
+from woqtool.families.config_keys import Config, language_model, malformed_as_unsupported, require_known, rope_of_layer
 from woqtool.families.row import Family, Mixture
 from woqtool.families.specs import (
     AttentionSpec,
@@ -37,18 +36,15 @@ MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
 
 
+@malformed_as_unsupported()
 def interpret(outer: Config) -> DecoderConfig:
     """Returns the decoder that a resolved config calls for. Raises Unsupported if the native engine can't run it."""
     config = language_model(outer)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         raise Unsupported(f"the model type {config.get('model_type')}")
-    try:
-        require_known_keys(config, family.known_keys)
-        require_values(config, family.fixed)
-        return _SpecBuilder(family, config, family.root if config is outer else "model.language_model").decoder()
-    except (AttributeError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise Unsupported(f"this config ({type(error).__name__}: {first_line(error)})") from error
+    require_known(config, family.known_keys, family.fixed)
+    return _SpecBuilder(family, config, family.root if config is outer else "model.language_model").decoder()
 
 
 class _SpecBuilder:
@@ -153,7 +149,7 @@ class _SpecBuilder:
         if rest and is_global and self._values.get("keys_are_values"):
             rest[1] = rest[0]
         if family.gated_attention:
-            return replace(queries, alternate=(size, 0)), *rest, replace(queries, alternate=(size, 1))
+            return queries._replace(alternate=(size, 0)), *rest, queries._replace(alternate=(size, 1))
         return queries, *rest
 
     def _own_sizes(self, index: int) -> dict[str, int]:
@@ -217,7 +213,7 @@ class _SpecBuilder:
 
         def mlp(expert: int) -> MlpSpec:
             first = LinearSpec(f"{up}.{expert}", 2 * inner, width, mixture.has_biases, expert=expert)
-            halves = tuple(replace(first, alternate=(1, half)) for half in (0, 1))
+            halves = tuple(first._replace(alternate=(1, half)) for half in (0, 1))
             last = LinearSpec(f"{down}.{expert}", width, inner, mixture.has_biases, expert=expert)
             return MlpSpec(halves if mixture.is_interleaved else (first,), last)
 
@@ -234,10 +230,9 @@ class _SpecBuilder:
             return experts
         before, after, after_mlp = (self._norm(name, norm) for norm in mixture.own_norms)
         routing = experts.router.name.rpartition(".")[0]
-        return replace(
-            experts,
+        return experts._replace(
             gains=FloatSpec(f"{routing}.per_expert_scale", (count,)),
-            router_norm=replace(self._named_norm(routing, width), gain=width**-0.5, leaf="scale"),
+            router_norm=self._named_norm(routing, width)._replace(gain=width**-0.5, leaf="scale"),
             input_norm=before,
             output_norm=after,
             mlp_output_norm=after_mlp,

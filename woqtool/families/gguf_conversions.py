@@ -41,23 +41,20 @@ def _local_rope_config(settings: Settings, config: Config) -> dict[str, Any]:
     return {ROPE: {FULL: config[ROPE], SLIDING: local}}
 
 
-def _gemma3_query_scalar(depth: int, width: int, heads: int, head_size: int) -> int:
+def _gemma3_query_scalar(config: Config) -> int:
     """Returns the value that llama.cpp assumes, as no GGUF key holds it. The model with 62 layers is the exception."""
-    return width // heads if depth == 62 else head_size
+    is_exception = config["num_hidden_layers"] == 62
+    return config["hidden_size"] // config["num_attention_heads"] if is_exception else config["head_dim"]
 
 
 def gemma3_settings(config: Config) -> Settings:
     _require_pattern(config, 6, SLIDING)
-    sizes = (config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim"))
-    _require(config["query_pre_attn_scalar"] == _gemma3_query_scalar(*sizes), "this query_pre_attn_scalar")
+    _require(config["query_pre_attn_scalar"] == _gemma3_query_scalar(config), "this query_pre_attn_scalar")
     return _local_rope_settings(config)
 
 
 def gemma3_config(settings: Settings, config: Config) -> Config:
-    sizes = (
-        settings[key] for key in ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
-    )
-    return _local_rope_config(settings, config) | {"query_pre_attn_scalar": _gemma3_query_scalar(*sizes)}
+    return _local_rope_config(settings, config) | {"query_pre_attn_scalar": _gemma3_query_scalar(config)}
 
 
 def gemma4_settings(config: Config) -> Settings:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +11,7 @@ from woqtool.base.errors import Unsupported
 ORIGINAL = "original_max_position_embeddings"
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     frequencies: tuple[float, ...]  # in radians per position
     gain: float  # multiplies queries and keys
     # LongRoPE uses these frequencies for a sequence that is longer than `original`.

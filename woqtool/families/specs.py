@@ -1,8 +1,7 @@
 """The parts of the native decoder, each naming a checkpoint's tensors. kernels/decoder/model.h explains the fields."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from woqtool import _native
 from woqtool.families.rope import Table
@@ -10,8 +9,7 @@ from woqtool.families.rope import Table
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class LinearSpec:
+class LinearSpec(NamedTuple):
     """A linear layer, or an embedding table."""
 
     name: str  # the module's name
@@ -32,16 +30,14 @@ class LinearSpec:
         return f"{self.name}.bias" if self.expert is None else f"{self.name.rpartition('.')[0]}_bias"
 
 
-@dataclass(frozen=True)
-class FloatSpec:
+class FloatSpec(NamedTuple):
     """A tensor that is never quantized."""
 
     name: str
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class NormSpec:
+class NormSpec(NamedTuple):
     name: str | None  # None for a norm without a weight
     width: int
     epsilon: float
@@ -51,8 +47,7 @@ class NormSpec:
     leaf: str = "weight"  # the name of the weight within the module
 
 
-@dataclass(frozen=True)
-class AttentionSpec:
+class AttentionSpec(NamedTuple):
     inputs: tuple[LinearSpec, ...]
     out: LinearSpec
     heads: int
@@ -69,8 +64,7 @@ class AttentionSpec:
     sinks: FloatSpec | None
 
 
-@dataclass(frozen=True)
-class DeltaNetSpec:
+class DeltaNetSpec(NamedTuple):
     inputs: tuple[LinearSpec, ...]
     out: LinearSpec
     key_heads: int
@@ -83,22 +77,19 @@ class DeltaNetSpec:
     step_biases: FloatSpec
 
 
-@dataclass(frozen=True)
-class ConvolutionSpec:
+class ConvolutionSpec(NamedTuple):
     inputs: tuple[LinearSpec, ...]
     out: LinearSpec
     kernel: FloatSpec
     bias: FloatSpec | None
 
 
-@dataclass(frozen=True)
-class MlpSpec:
+class MlpSpec(NamedTuple):
     up: tuple[LinearSpec, ...]
     down: LinearSpec
 
 
-@dataclass(frozen=True)
-class ExpertsSpec:
+class ExpertsSpec(NamedTuple):
     router: LinearSpec
     mlps: tuple[MlpSpec, ...]
     biases: tuple[FloatSpec, ...]
@@ -113,15 +104,13 @@ class ExpertsSpec:
     mlp_output_norm: NormSpec | None = None
 
 
-@dataclass(frozen=True)
-class OwnEmbeddingSpec:
+class OwnEmbeddingSpec(NamedTuple):
     gate: LinearSpec
     out: LinearSpec
     norm: NormSpec
 
 
-@dataclass(frozen=True)
-class LayerSpec:
+class LayerSpec(NamedTuple):
     name: str
     mixer_norm: NormSpec | None
     mixer: AttentionSpec | DeltaNetSpec | ConvolutionSpec
@@ -134,15 +123,13 @@ class LayerSpec:
     output_gain: FloatSpec | None
 
 
-@dataclass(frozen=True)
-class LayerEmbeddingsSpec:
+class LayerEmbeddingsSpec(NamedTuple):
     table: LinearSpec
     projection: LinearSpec
     norm: NormSpec
 
 
-@dataclass(frozen=True)
-class DecoderConfig:
+class DecoderConfig(NamedTuple):
     root: str  # the module that holds the whole language model but its head
     width: int  # the width of the residual stream
     context: int
@@ -198,6 +185,6 @@ class DecoderConfig:
 def _within(part: Any, kind: type[T]) -> Iterator[T]:
     if isinstance(part, kind):
         yield part
-    elif isinstance(part, tuple) or (is_dataclass(part) and not isinstance(part, LinearSpec | Table)):
-        for inner in part if isinstance(part, tuple) else (getattr(part, field.name) for field in fields(part)):
+    elif isinstance(part, tuple) and not isinstance(part, LinearSpec | Table):
+        for inner in part:
             yield from _within(inner, kind)

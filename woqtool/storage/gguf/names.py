@@ -15,7 +15,7 @@ from woqtool.base.errors import Unsupported
 from woqtool.quant.layer import Layer
 from woqtool.storage.checkpoint.format import EXPERTS
 from woqtool.storage.gguf.settings import GgufModel
-from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.storage.safetensors import matrix_runs
 from woqtool.tokenization.interface import MOST_PADDING
 
 Order = NDArray[np.intp]
@@ -71,7 +71,7 @@ class Place:
         elif self.flipped or self.experts:
             runs = [slice(0, self.shape[-2])]
         else:
-            runs = row_runs(TensorSpec(np.dtype(np.float32), self.shape))
+            runs = matrix_runs(*self.shape)
         return itertools.product(range(self.experts or 1), runs)
 
     def with_columns(self, rows: NDArray[Any], undo: bool = False) -> NDArray[Any]:
@@ -112,10 +112,10 @@ def places(model: GgufModel, floats: Mapping[str, tuple[int, ...]], layers: Iter
     for layer in layers:
         stack, _, number = layer.name.rpartition(".")
         counts[stack] += 1
-        is_expert = EXPERTS in layer.name and number.isdecimal()
-        shapes |= (
-            {stack: (counts[stack], layer.n, layer.k)} if is_expert else {f"{layer.name}.weight": (layer.n, layer.k)}
-        )
+        if EXPERTS in layer.name and number.isdecimal():
+            shapes[stack] = (counts[stack], layer.n, layer.k)
+        else:
+            shapes[f"{layer.name}.weight"] = (layer.n, layer.k)
     if any(name.startswith(LANGUAGE_MODEL) for name in shapes):
         shapes = {name: shape for name, shape in shapes.items() if name.startswith((LANGUAGE_MODEL, "lm_head."))}
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == model.architecture.name)

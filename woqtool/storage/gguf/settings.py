@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.base.errors import Unsupported, first_line
+from woqtool.base.errors import Unsupported
 from woqtool.families import rope
 from woqtool.families.config_keys import (
     FULL,
@@ -16,8 +16,8 @@ from woqtool.families.config_keys import (
     AllowedValues,
     Config,
     language_model,
-    require_known_keys,
-    require_values,
+    malformed_as_unsupported,
+    require_known,
 )
 from woqtool.families.row import Architecture, Family, Settings
 from woqtool.families.table import FAMILIES
@@ -121,6 +121,7 @@ def ignores_window(family: Family, architecture: Architecture) -> bool:
     return "sliding_window" in family.known_keys and not architecture.applies_window
 
 
+@malformed_as_unsupported()
 def describe(outer: Config) -> GgufModel:
     """Returns the GGUF keys of a resolved config. Raises Unsupported if llama.cpp would compute another model."""
     config = language_model(outer)
@@ -128,15 +129,8 @@ def describe(outer: Config) -> GgufModel:
     if family is None or family.gguf is None:
         raise Unsupported(f"the model type {config.get('model_type')}")
     architecture = family.wrapped_gguf.get(outer["model_type"], family.gguf)
-    require_known_keys(config, family.known_keys.difference(architecture.lacks))
-    require_values(config, fixed_values(family, architecture))
-    try:
-        return _describe(config, family, architecture)
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise Unsupported(f"this config ({type(error).__name__}: {first_line(error)})") from error
+    require_known(config, family.known_keys.difference(architecture.lacks), fixed_values(family, architecture))
 
-
-def _describe(config: Config, family: Family, architecture: Architecture) -> GgufModel:
     copied = copied_keys(family, architecture)
     settings = {key: config[config_key] for key, config_key in copied.items() if config.get(config_key) is not None}
     settings |= {key: float(value) for key, value in settings.items() if key.endswith(FLOAT_ENDINGS)}
