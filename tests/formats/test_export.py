@@ -13,7 +13,6 @@ from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQCon
 
 import woqtool
 from tests import oracles, tiny
-from woqtool.formats import shards
 from woqtool.storage.checkpoint.reader import Checkpoint
 
 IDS = torch.arange(1, 40)[None]
@@ -85,7 +84,7 @@ def test_mixed_widths_where_names_on_disk_differ(tmp_path, monkeypatch):
 def test_mixed_widths_in_shards(llama, tmp_path, monkeypatch):
     path = woqtool.quantize(llama, target_bits=4.2, samples=2, seq_len=32).path
     assert len({layer.grid.bits for layer in Checkpoint(path).layers.values()}) > 2
-    monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr("woqtool.formats.folder.SHARD_BYTES", 100_000)
     result = woqtool.export(path, "out", format="compressed-tensors")
     assert len(list(result.path.glob("model-*"))) > 2 and "dequantize=True" in " ".join(result.notes)
     assert_stock_transformers_loads("out", llama, path)
@@ -188,7 +187,8 @@ def test_outputs_appear_whole_and_replace_only_exports(woq, packed, llama, tmp_p
     before = (tmp_path / "é/a b/model.safetensors").read_bytes()
     woq(*command, "é/a b").fails(2, "--force")
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "as_bytes", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device")))
+        full = OSError(28, "No space left on device")
+        patch.setattr("woqtool.formats.folder.as_bytes", lambda _: (_ for _ in ()).throw(full))
         woq(*command, "é/a b", "--force", "--dtype", "bf16").fails(3, "No space")
     assert [path.name for path in (tmp_path / "é").iterdir()] == ["a b"]
     assert (tmp_path / "é/a b/model.safetensors").read_bytes() == before

@@ -15,7 +15,7 @@ from woqtool.base.errors import InputError
 from woqtool.families.config_keys import CONV1D_TYPES
 from woqtool.formats import vllm
 from woqtool.formats.fit import Fit
-from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, plain_fit, regrouped, with_group
+from woqtool.formats.packing import Arrays, Incoming, common_group, note_regrouping, plain_fit, regrouped
 from woqtool.quant.floats import contiguous, to_float32
 from woqtool.quant.packing import pack, packed_words, unpack
 from woqtool.quant.weight import QuantizedWeight
@@ -25,7 +25,6 @@ from woqtool.storage.safetensors import TensorSpec
 
 FORMAT = "pack-quantized"
 UNLOADABLE = ("falcon", "gpt_bigcode", "mamba", "rwkv")  # Their initializers read each linear's `weight`.
-SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
 
 
 def assess(contents: Contents) -> Fit:
@@ -59,8 +58,9 @@ class Writer:
         self._widens = any(map(is_expert, self.packed))
 
     def specs(self, layer: fmt.PackedLayer) -> dict[str, TensorSpec]:
-        layer = replace(layer, grid=replace(layer.grid, scale_dtype="fp32")) if self._widens else layer
-        return {name.rpartition(".")[2]: spec for name, spec in with_group(layer, self._group).tensors().items()}
+        layer = layer.with_scheme(scale_dtype="fp32") if self._widens else layer
+        specs = layer.with_scheme(group_size=self._group or layer.k).tensors()
+        return {name.rpartition(".")[2]: spec for name, spec in specs.items()}
 
     def encode(self, weight: QuantizedWeight) -> Arrays:
         weight = replace(weight, scales=to_float32(weight.scales)) if self._widens else weight
@@ -98,7 +98,7 @@ class Writer:
 
 
 class Reader:
-    suffixes = SUFFIXES
+    suffixes = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
         groups = list(config["config_groups"].values())
@@ -135,10 +135,7 @@ class Reader:
 
         packed, zeros = module.words("weight_packed", (n, shape[1])), None
         if spec := module.specs.get("weight_zero_point"):
-            if spec.dtype == np.int8 and spec.size in (
-                1,
-                scales.size,
-            ):  # as old versions and per-tensor schemes store it
+            if spec.dtype == np.int8 and spec.size in (1, scales.size):  # old versions, and per-tensor schemes
                 signed = module.read("weight_zero_point").reshape(scales.shape if spec.size > 1 else (1, 1))
                 zeros = np.broadcast_to((signed.astype(np.int16) + 2 ** (bits - 1)) % 2**bits, scales.shape)
             else:

@@ -3,30 +3,42 @@
 import codecs
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
 from woqtool.base.errors import InputError
+from woqtool.base.progress import progress
 from woqtool.base.text import parse_json, to_json
 from woqtool.engines.torch.loading import require_fit
 from woqtool.formats.packing import Packing
-from woqtool.formats.shards import Bundle, write_shards
 from woqtool.locations.model_files import CONFIG
 from woqtool.quant.floats import FLOAT_TYPES, from_float32
-from woqtool.quant.weight import QuantizedWeight
 from woqtool.sources.assets import Assets
 from woqtool.sources.renaming import DiskNames
 from woqtool.sources.site import Site
 from woqtool.sources.structure import Structure
 from woqtool.storage.checkpoint.format import ROUTERS, PackedLayer
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.storage.safetensors import TensorSpec, TensorWriter, as_bytes, encode_header, matrix_runs
+
+SHARD_BYTES = 5_000_000_000
+
+
+class Bundle(NamedTuple):
+    """Tensors that stay in one shard. `pieces` yields (name, rows), with each tensor's rows in order."""
+
+    specs: dict[str, TensorSpec]
+    pieces: Callable[[], Iterable[tuple[str, NDArray[Any]]]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
 
 
 class ModelFolder:
@@ -45,7 +57,7 @@ class ModelFolder:
             self.bundles += self._quantized(name, structure.sites_of(name))
 
     def write(self, folder: Path) -> None:
-        write_shards(self.bundles, folder)
+        _write_shards(self.bundles, folder)
         files = {name: data.removeprefix(codecs.BOM_UTF8) for name, data in self._files.items()}
         files |= self._structure.assets.tokenizer_files()
         config = parse_json(files[CONFIG], CONFIG)
@@ -118,18 +130,43 @@ class ModelFolder:
         return Bundle({f"{module}.{leaf}": spec for leaf, spec in packing.specs(layer).items()}, pieces)
 
     def _floats(self, key: str, shape: tuple[int, ...], parts: Sequence[tuple[Site, slice]]) -> Bundle:
-        def values(weight: QuantizedWeight, transposed: bool) -> Iterator[NDArray[np.float32]]:
-            if transposed:
-                yield weight.dequantize().T
-            else:
-                runs = row_runs(TensorSpec(np.dtype(np.float32), (weight.n, weight.k)))
-                yield from (weight.rows(run).dequantize() for run in runs)
-
         def pieces() -> Iterator[tuple[str, NDArray[Any]]]:
             for site, rows in parts:
-                for run in values(self._weight(site.name).rows(rows), site.transposed):
-                    if self._dtype == "fp16" and np.abs(run).max() > np.finfo(np.float16).max:
+                weight = self._weight(site.name).rows(rows)
+                for run in [slice(0, weight.n)] if site.transposed else matrix_runs(weight.n, weight.k):
+                    values = weight.rows(run).dequantize()
+                    if self._dtype == "fp16" and np.abs(values).max() > np.finfo(np.float16).max:
                         raise InputError(f"{site.name} has values too large for fp16. Use --dtype bf16.")
-                    yield key, from_float32(run, self._dtype)
+                    yield key, from_float32(values.T if site.transposed else values, self._dtype)
 
         return Bundle({key: TensorSpec(FLOAT_TYPES[self._dtype], shape)}, pieces)
+
+
+def _write_shards(bundles: Sequence[Bundle], folder: Path) -> None:
+    """Writes the tensors as transformers' safetensors shards, without ever holding one whole."""
+    shards: list[list[Bundle]] = []
+    room = 0
+    for bundle in bundles:
+        if bundle.nbytes > room or not shards:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(bundle)
+        room -= bundle.nbytes
+    total = sum(bundle.nbytes for bundle in bundles)
+    places: dict[str, str] = {}
+    with progress("Exporting", total) as advance:
+        for number, shard in enumerate(shards, 1):
+            name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+            specs = {key: spec for bundle in shard for key, spec in bundle.specs.items()}
+            places |= dict.fromkeys(specs, name)
+            header = encode_header(specs, {"format": "pt"})
+            with (folder / name).open("wb") as file:
+                writer = TensorWriter(file, specs, len(header))
+                for bundle in shard:
+                    for key, rows in bundle.pieces():
+                        writer.append(key, as_bytes(rows))
+                    advance(bundle.nbytes)
+                writer.finish(header)
+    if len(shards) > 1:
+        index = to_json({"metadata": {"total_size": total}, "weight_map": places})
+        (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")

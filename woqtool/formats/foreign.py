@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError, first_line
-from woqtool.base.text import parse_json
 from woqtool.formats import awq, compressed_tensors, gptq
 from woqtool.formats.packing import Incoming
 from woqtool.locations import model_files
@@ -140,16 +139,15 @@ def _incoming(module: PackedModule, n: int, k: int) -> Incoming:
 def _old_declaration(location: model_files.ModelFiles) -> dict[str, Any]:
     for name, method in OLD_CONFIGS.items():
         if name in location.names:
-            return {"quant_method": method} | parse_json(location.read(name), f"{name} of {location.label}")
+            return {"quant_method": method} | location.read_json(name)
     return {}
 
 
 def _choose_reader(declared: Mapping[str, Any], label: str, convention: str | None) -> tuple[str, Reader]:
     method = str(declared.get("quant_method")).lower()
-    if rotation := next(
-        (key for key in ("rotation_config", "spinquant_config", "hadamard_config") if declared.get(key)), None
-    ):
-        raise InputError(f"{label} has {rotation}, and woq doesn't rotate activations. Give a checkpoint without it.")
+    for key in ("rotation_config", "spinquant_config", "hadamard_config"):
+        if declared.get(key):
+            raise InputError(f"{label} has {key}, and woq doesn't rotate activations. Give a checkpoint without it.")
     if method == "auto-round":  # AutoRound's own format is gptq_v2.
         packing = str(declared.get("packing_format") or declared.get("backend"))
         kind = "awq" if "awq" in packing else "gptq" if "auto_gptq" in packing or packing == "gptq" else "gptq_v2"

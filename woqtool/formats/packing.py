@@ -51,10 +51,6 @@ def common_group(layers: Sequence[PackedLayer]) -> int | None:
     return math.gcd(*(math.gcd(layer.grid.group_size, layer.k) for layer in layers))
 
 
-def with_group(layer: PackedLayer, size: int | None) -> PackedLayer:
-    return replace(layer, grid=replace(layer.grid, group_size=size or layer.k))
-
-
 def note_regrouping(fit: Fit, layers: Sequence[PackedLayer], size: int | None) -> None:
     if size and any(layer.grid.group_size != size for layer in layers):
         fit.notes.append(f"Scales are repeated, for groups of {size} throughout.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from woqtool.formats import awq, compressed_tensors, dense, gptq
+from woqtool.formats import awq, compressed_tensors, gptq
 from woqtool.formats.fit import Fit
 from woqtool.formats.gguf import fit as gguf_fit
 from woqtool.formats.packing import Packing
@@ -14,14 +14,14 @@ FOLDERS: dict[str, Callable[[Contents], Packing | None]] = {
     "compressed-tensors": compressed_tensors.Writer,
     "gptq": gptq.Writer,
     "awq": awq.Writer,
-    "dense": lambda _: None,
+    "dense": lambda _: None,  # an ordinary float model, with the dequantized values
 }
 FORMATS: dict[str, Callable[[Contents], Fit]] = {
     "compressed-tensors": compressed_tensors.assess,
     "gguf": gguf_fit.assess,
     "gptq": gptq.assess,
     "awq": awq.assess,
-    "dense": dense.assess,
+    "dense": lambda contents: Fit(contents.float_bytes(()), runtimes=["transformers", "vLLM"]),
 }
 
 

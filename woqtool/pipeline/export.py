@@ -110,16 +110,11 @@ def _check_output(target: Path, checkpoint: Path, is_folder: bool, force: bool) 
         raise InputError(f"{target} is the checkpoint, or holds it. Use {other}")
     if target.resolve().is_relative_to(model_files.hub_cache().resolve()):
         raise InputError(f"{target} is in the Hub's cache. Use {other}")
-    if (
-        not is_folder
-        and target.is_file()
-        and target.stat().st_size
-        and np.fromfile(target, "S4", 1).tolist() != [b"GGUF"]
-    ):
-        raise InputError(f"{target} is not a GGUF file, and is never replaced. Use {other}")
     if target.exists() and not (target.is_dir() if is_folder else target.is_file()):
         raise InputError(f"{target} exists, and this format is a {'folder' if is_folder else 'file'}. Use {other}")
     if not is_folder:
+        if target.exists() and target.stat().st_size and np.fromfile(target, "S4", 1).tolist() != [b"GGUF"]:
+            raise InputError(f"{target} is not a GGUF file, and is never replaced. Use {other}")
         require_writable(target, force)
         return
     present = [file.relative_to(target).as_posix() for file in (*target.glob("*"), *target.glob("additional_*/*"))]
@@ -161,9 +156,8 @@ def _gate_results(checkpoint: Checkpoint, report: str | Path | None, has_card: b
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a report of `woq run`. Give its report.json with --report.") from error
     if scored:
-        return (
-            min(scored, key=lambda variant: (variant["verdict"] == "passed", variant["verdict"] != "failed")) | extras
-        )
+        worst = min(scored, key=lambda variant: (variant["verdict"] == "passed", variant["verdict"] != "failed"))
+        return worst | extras
     if report is not None:
         raise InputError(f"No variant in {path} is {checkpoint.path}. Run a recipe with it as a `checkpoint`.")
     if has_card:

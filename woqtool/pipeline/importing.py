@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 from woqtool.base.errors import InputError
 from woqtool.base.files import require_disk
@@ -31,9 +30,6 @@ def import_model(
     require_disk(path, plan.file_bytes, f"Writing {path}", "choose another disk with -o")
     write_import(foreign, plan, path, force)
     seconds, size = time.perf_counter() - started, sum(foreign.weight_files.sizes.values())
-    details: dict[str, Any] = plan.summary() | {
-        "path": str(path),
-        "format_version": plan.format_version,
-        "seconds": seconds,
-    }
+    details = plan.summary()
+    details |= {"path": str(path), "format_version": plan.format_version, "seconds": seconds}
     return QuantizeResult(path, plan.file_bytes, size, details["bits_per_weight"], seconds, details)
