@@ -1,10 +1,11 @@
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import woqtool
 from woqtool.base.errors import InputError
 from woqtool.base.option import options_of, take
 from woqtool.base.progress import notice, status
@@ -14,13 +15,12 @@ from woqtool.engines.sampling import GenerationOptions
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 from woqtool.tokenization.prompts import TooLong
 
-if TYPE_CHECKING:
-    from woqtool.engines.generation import Generator
-
 ANSWER_TOKENS = 2048
 HELP = "Ctrl-C stops an answer. End a line with \\ to go on writing. /clear starts again, and /exit or Ctrl-D leaves."
 # The flags have no defaults, so that the model's generation config decides whatever isn't given.
 FLAGS = [replace(one, default=None) for key, one in options_of(GenerationOptions).items() if key != "chat"]
+
+Messages = list[dict[str, str]]
 
 
 @options.with_flags(FLAGS, options.RUNTIME)
@@ -31,11 +31,9 @@ def chat(
     **given: Any,
 ) -> None:
     """Talk to a checkpoint in the terminal. It samples as the model's own config says."""
-    from woqtool.engines.generation import Generator
-
     chosen = {name: value for name, value in take(given, GenerationOptions).items() if value is not None}
     GenerationOptions(**chosen)  # This validates the options before the model is loaded.
-    model = Generator(path, **given)
+    model = woqtool.Generator(path, **given)
     if not model.has_chat_template:
         raise InputError(f"{path} has no chat template. Use `woq generate`, or quantize the model's instruct version.")
     settings = model.sampling_defaults | {"system": system} | chosen
@@ -48,7 +46,7 @@ def chat(
     else:
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
 
-    history: list[dict[str, str]] = []
+    history: Messages = []
     while (said := _read_message()) not in (None, "/exit", "/quit"):
         if said == "/clear":
             history = []
@@ -75,7 +73,7 @@ def _read_message() -> str | None:
     return "\n".join(line.removesuffix("\\") for line in lines).strip()
 
 
-def _with_answer(model: "Generator", messages: list[dict[str, str]], settings: dict[str, Any]) -> list[dict[str, str]]:
+def _with_answer(model: "woqtool.Generator", messages: Messages, settings: dict[str, Any]) -> Messages:
     """Prints the model's answer, and returns the history with it. After a Ctrl-C, the answer is the text so far."""
     pieces: list[str] = []
 
@@ -97,9 +95,7 @@ def _with_answer(model: "Generator", messages: list[dict[str, str]], settings: d
     return [*messages, {"role": "assistant", "content": "".join(pieces)}] if pieces else messages[:-1]
 
 
-def _fitted(
-    model: "Generator", messages: list[dict[str, str]], answer: int, settings: dict[str, Any]
-) -> list[dict[str, str]]:
+def _fitted(model: "woqtool.Generator", messages: Messages, answer: int, settings: dict[str, Any]) -> Messages:
     """Drops the oldest turns once the context is nearly full. It frees half, since each cut costs a new prefill."""
     if (context := model.context) is None:
         return messages

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+import woqtool
 from woqtool.base.errors import InputError
 from woqtool.base.option import select, take
 from woqtool.base.progress import notice, status
@@ -24,8 +25,6 @@ def generate(
     **given: Any,
 ) -> None:
     """Write text with a checkpoint."""
-    from woqtool.engines.generation import Generator
-
     request = GenerationOptions(**take(given, GenerationOptions))
     request.require_chat_where_needed(request.chat)
     if prompt == "-":
@@ -36,7 +35,7 @@ def generate(
             raise InputError("Standard input is not UTF-8 text. Save the prompt as UTF-8.") from error
     if not request.temperature and (request.top_k or request.top_p < 1 or request.min_p):
         notice("--top-k, --top-p and --min-p have no effect at temperature 0. Add --temperature to sample.")
-    model = Generator(path, **given)
+    model = woqtool.Generator(path, **given)
     if model.has_chat_template and not request.chat:
         notice("This model has a chat template, which goes unused. To talk to it, add --chat.")
     result = model.generate(prompt, on_text=None if json else show_written, **asdict(request))

@@ -43,10 +43,21 @@ class Generation:
     runtime: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class _Encoded:
-    tokens: list[int]
-    chat_text: str | None = None  # The rendered chat, if a new answer follows it.
+@dataclass
+class _Answer:
+    """One prompt, and the text of its new tokens so far."""
+
+    prompt: list[int]
+    stream: TextStream
+    writer: ThinkWriter | None
+    on_text: Callable[[str], object] | None
+    text: str = ""
+
+    def add(self, text: str, is_last: bool) -> None:
+        text = self.writer.read(text, is_last) if self.writer else text
+        self.text += text
+        if text and self.on_text:
+            self.on_text(text)
 
 
 class Generator:
@@ -60,7 +71,7 @@ class Generator:
         self._engine = load_checkpoint_engine(checkpoint, chosen)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
         self._prefixes = PrefixCache(KEPT_PREFIXES)
-        self._context = chosen.context or self._engine.max_context
+        self.context = chosen.context or self._engine.max_context
 
     @property
     def has_chat_template(self) -> bool:
@@ -71,113 +82,88 @@ class Generator:
         """The sampling settings of the model's generation config, as keywords for `generate`."""
         return asdict(Sampling.of_model(self._generation_config))
 
-    @property
-    def context(self) -> int | None:
-        return self._context
-
     @public
     def count_tokens(self, prompt: Prompt, **options: Any) -> int:
         """Returns the number of tokens in the prompt, as `generate` would encode it."""
-        return len(self._encode(prompt, _checked(options)).tokens)
+        return len(self._encode(prompt, _checked(options))[0])
 
     @public
     def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
         """Continues one prompt, and calls `on_text` with each new piece. Takes the keywords of `generate_batch`."""
         request = _checked(options)
-        encoded = self._encode(prompt, request)
-        return self._generate([encoded], self._room(len(encoded.tokens), request.max_new_tokens), on_text, request)[0]
+        answer = self._begin(prompt, request, on_text)
+        return self._generate([answer], self._room(answer, request.max_new_tokens), request)[0]
 
     @public
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Generation]:
         """Continues each prompt, which is a text or a list of chat messages. Takes chat, system, max_new_tokens, stop,
         temperature, top_k, top_p, min_p, repetition_penalty, thinking and seed."""
         request = _checked(options)
-        encoded = [self._encode(prompt, request) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        rooms = [self._room(len(prompt.tokens), request.max_new_tokens) for prompt in encoded]
+        answers = [
+            self._begin(prompt, request, None) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
+        rooms = [self._room(answer, request.max_new_tokens) for answer in answers]
         results = {}
         for room in set(rooms):  # This makes one batch, unless some prompts nearly fill the context.
-            batch = [prompt for prompt, own in zip(encoded, rooms, strict=True) if own == room]
-            results[room] = iter(self._generate(batch, room, None, request))
+            batch = [answer for answer, own in zip(answers, rooms, strict=True) if own == room]
+            results[room] = iter(self._generate(batch, room, request))
         return [next(results[room]) for room in rooms]
 
-    def _generate(
-        self, encoded: list[_Encoded], most: int, on_text: Callable[[str], object] | None, request: GenerationOptions
-    ) -> list[Generation]:
-        engine, stops = self._engine, as_tuple(request.stop or ())
+    def _generate(self, answers: list[_Answer], most: int, request: GenerationOptions) -> list[Generation]:
+        engine = self._engine
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
-        prompts = [prompt.tokens for prompt in encoded]
-        writers = [self._think_writer(prompt) for prompt in encoded]
-        streams = [
-            TextStream(engine.tokenizer, prompt, stops, special=writer is not None)
-            for prompt, writer in zip(prompts, writers, strict=True)
-        ]
-        texts = [""] * len(encoded)
         times: list[float] = []  # when each token of the batch came
-
-        def emit(index: int, text: str, is_last: bool) -> None:
-            text = writer.read(text, is_last) if (writer := writers[index]) else text
-            texts[index] += text
-            if text and on_text:
-                on_text(text)
 
         def done(index: int, tokens: Tokens) -> bool:
             times.append(time.perf_counter())
-            if tokens[-1] in engine.stop_tokens:
-                return True
-            if not writers[index] or self._chat.is_shown(tokens[-1]):
-                emit(index, streams[index].push(tokens[-1]), is_last=False)
-            return streams[index].stopped
+            answer, is_stop = answers[index], tokens[-1] in engine.stop_tokens
+            if not is_stop and (not answer.writer or self._chat.is_shown(tokens[-1])):
+                answer.add(answer.stream.push(tokens[-1]), is_last=False)
+            return is_stop or answer.stream.stopped
+
+        def finish(answer: _Answer, tokens: list[int]) -> Generation:
+            answer.add(answer.stream.finish(), is_last=True)
+            limit = "max_new_tokens" if most == request.max_new_tokens else "context"
+            ending = "stop_token" if tokens[-1] in engine.stop_tokens else limit
+            reason = "stop_string" if answer.stream.stopped else ending
+            used_seed = seed if request.temperature else None
+            return Generation(answer.text, tokens, len(answer.prompt), reason, used_seed, wait, rate, engine.runtime)
 
         started = time.perf_counter()
-        prefixes = self._prefixes if len(encoded) == 1 else None
-        outputs = engine.generate(prompts, Decoding(most, done, request.sampling.to_transformers(), seed, prefixes))
-        for index, stream in enumerate(streams):
-            emit(index, stream.finish(), is_last=True)
-        prefilled = times[len(encoded) - 1]
-        later_tokens = len(times) - len(encoded)
-
-        def reason(stream: TextStream, tokens: Tokens) -> str:
-            if stream.stopped:
-                return "stop_string"
-            if tokens[-1] in engine.stop_tokens:
-                return "stop_token"
-            return "max_new_tokens" if most == request.max_new_tokens else "context"
-
-        return [
-            Generation(
-                text,
-                tokens,
-                len(prompt),
-                reason(stream, tokens),
-                seed if request.temperature else None,
-                prefilled - started,
-                later_tokens / (times[-1] - prefilled) if later_tokens else None,
-                engine.runtime,
-            )
-            for prompt, tokens, stream, text in zip(prompts, outputs, streams, texts, strict=True)
-        ]
+        prefixes = self._prefixes if len(answers) == 1 else None
+        decoding = Decoding(most, done, request.sampling.to_transformers(), seed, prefixes)
+        outputs = engine.generate([answer.prompt for answer in answers], decoding)
+        prefilled, *later = times[len(answers) - 1 :]
+        wait, rate = prefilled - started, len(later) / (later[-1] - prefilled) if later else None
+        return list(map(finish, answers, outputs))
 
     @cached_property
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._engine.tokenizer, self._engine.files, self._engine.stop_tokens)
 
-    def _think_writer(self, prompt: _Encoded) -> ThinkWriter | None:
+    def _begin(self, prompt: Prompt, request: GenerationOptions, on_text: Callable[[str], object] | None) -> _Answer:
+        tokens, chat_text = self._encode(prompt, request)
+        writer = None if chat_text is None else self._think_writer(chat_text)
+        stream = TextStream(self._engine.tokenizer, tokens, as_tuple(request.stop or ()), special=writer is not None)
+        return _Answer(tokens, stream, writer, on_text)
+
+    def _think_writer(self, chat_text: str) -> ThinkWriter | None:
         """Returns a ThinkWriter if the model's own reasoning markers would be unreadable, or be left out."""
-        if prompt.chat_text is None or not (thought := self._chat.replies.thought):
-            return None
-        if thought == THINK and THINK[1] not in self._chat.special.values():
+        thought = self._chat.replies.thought
+        if not thought or (thought == THINK and THINK[1] not in self._chat.special.values()):
             return None
         template = self._chat.replies.for_request(has_tools=False)
-        return ThinkWriter(TemplateReader(template, prompt.chat_text, [])) if template else None
+        return ThinkWriter(TemplateReader(template, chat_text, [])) if template else None
 
-    def _encode(self, prompt: Prompt, request: GenerationOptions) -> _Encoded:
+    def _encode(self, prompt: Prompt, request: GenerationOptions) -> tuple[list[int], str | None]:
+        """Returns the prompt's tokens, and its text if it is a chat that a new answer follows."""
         is_chat = request.chat or not isinstance(prompt, str)
         request.require_chat_where_needed(is_chat)
         if not is_chat:
-            return _Encoded(prompt_tokens(self._engine.tokenizer, str(prompt), True, self._context))
+            return prompt_tokens(self._engine.tokenizer, str(prompt), True, self.context), None
         conversation = self._conversation(prompt, request)
-        written = self._chat.prompt(conversation, self._context)
-        return _Encoded(written.tokens, None if conversation.goes_on else written.text)
+        written = self._chat.prompt(conversation, self.context)
+        return written.tokens, None if conversation.goes_on else written.text
 
     def _conversation(self, prompt: Prompt, request: GenerationOptions) -> Conversation:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -196,13 +182,13 @@ class Generator:
             raise InputError(f"The chat template of {self._engine.label} has no switch for thinking. Leave it out.")
         return Conversation(messages, variables, goes_on=messages[-1]["role"] == "assistant")
 
-    def _room(self, used: int, wanted: int) -> int:
-        """Returns how many of the `wanted` new tokens fit in the context after `used` tokens of prompt."""
-        if self._context is None:
+    def _room(self, answer: _Answer, wanted: int) -> int:
+        """Returns how many of the `wanted` new tokens fit in the context after the answer's prompt."""
+        if self.context is None:
             return wanted
-        room = self._context - used + 1  # The last new token is never fed back.
+        room = self.context - len(answer.prompt) + 1  # The last new token is never fed back.
         if room < wanted:
-            notice(f"The context of {self._context} leaves room for {room} new tokens, not {wanted}.")
+            notice(f"The context of {self.context} leaves room for {room} new tokens, not {wanted}.")
         return min(room, wanted)
 
 

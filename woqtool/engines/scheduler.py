@@ -126,7 +126,7 @@ UNLIMITED = Limits()
 
 
 class Scheduler:
-    """Only one thread may use a scheduler, except that any thread may call `add`."""
+    """Only one thread may use a scheduler, except that any thread may add to `waiting`."""
 
     def __init__(self, backend: Backend, limits: Limits = UNLIMITED, prefixes: PrefixCache | None = None) -> None:
         """Sequences start from `prefixes` and leave their KV caches there, if the back end keeps prefixes."""

@@ -8,6 +8,7 @@ from woqtool.base.errors import MachineError
 from woqtool.runtime import hardware, selftest, sycl, topology
 from woqtool.runtime.options import RuntimeOptions
 
+BEST_ISA = "the best that this CPU runs and that passes the self-test"
 LABEL = "feature.node.kubernetes.io/cpu-cpuid."
 UNLABELLED = ("F16C",)  # Kubernetes' node-feature-discovery makes no label for these by default.
 
@@ -18,7 +19,10 @@ def examine() -> dict[str, Any]:
     machine = topology.this_machine()
     runtime = RuntimeOptions().resolve()
     features = dict.fromkeys(feature for isa in usable for feature in hardware.features_of(isa))
-    devices, obstacle = _sycl_devices()
+    try:
+        devices, sycl_state = sycl.list_devices(), "available"
+    except MachineError as error:
+        devices, sycl_state = [], str(error)
     failures |= {device["device"]: selftest.device_disagreement(device["device"]) for device in devices}
     best = next(isa for isa in reversed(usable) if not failures.get(isa))
     return {
@@ -33,25 +37,16 @@ def examine() -> dict[str, Any]:
         "available_memory": hardware.available_memory(),
         "auto": runtime.facts(),
         "reasons": {
-            "isa": "the best that this CPU runs and that passes the self-test"
-            if runtime.isa == best
-            else "set by WOQ_ISA",
+            "isa": BEST_ISA if runtime.isa == best else "set by WOQ_ISA",
             "compute": "the fastest on every CPU; the head takes two int8 terms, since outliers would spoil one",
             "threads": _why_threads(runtime.threads, machine),
         },
         "devices": [{"device": "cpu", "name": hardware.cpu_name()}, *devices],
-        "sycl": obstacle or "available",
+        "sycl": sycl_state,
         "self_test": {isa: failure or "passed" for isa, failure in failures.items()},
         "passed": not any(failures.values()),
         "node_labels": {LABEL + feature: "true" for feature in features if feature not in UNLABELLED},
     }
-
-
-def _sycl_devices() -> tuple[list[dict[str, Any]], str | None]:
-    try:
-        return sycl.list_devices(), None
-    except MachineError as error:
-        return [], str(error)
 
 
 def _why_threads(threads: int, machine: topology.Topology) -> str:

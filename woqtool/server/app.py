@@ -45,12 +45,12 @@ def make_app(model: ServedModel, batcher: Batcher, api_key: str | None) -> ASGIA
 
     @app.exception_handler(ApiError)
     async def refuse(_: fastapi.Request, error: ApiError) -> Response:
-        return _error_response(error)
+        return _json(error.body, error.status)
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(_: fastapi.Request, error: HTTPException) -> Response:
+    async def refuse_route(request: fastapi.Request, error: HTTPException) -> Response:
         routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
-        return _error_response(ApiError(f"{error.detail}. This server has {routes}.", status=error.status_code))
+        return await refuse(request, ApiError(f"{error.detail}. This server has {routes}.", status=error.status_code))
 
     @app.get("/health")
     async def health() -> Response:
@@ -107,7 +107,7 @@ class Completions:
         except Exception as error:
             refusal = _explained(error)
             status = refusal.status
-            await _error_response(refusal)(scope, receive, send)
+            await _json(refusal.body, status)(scope, receive, send)
         finally:
             self._open -= 1
         self._model.metrics.requests.labels(status).inc()
@@ -143,7 +143,7 @@ class Completions:
         request = parse_body(kind, body)
         tasks = [task for task in make_tasks(self._model, request, self._batcher.capacity) for _ in range(request.n)]
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
-        choices = [Choice(self._model, request, task, index, seed, tell) for index, task in enumerate(tasks)]
+        choices = [Choice(self._model, task, index, seed, tell) for index, task in enumerate(tasks)]
         return reply(self._model, request, choices)
 
 
@@ -226,7 +226,3 @@ def _explained(error: Exception) -> ApiError:
 
 def _json(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value), status, ERROR_HEADERS.get(status), "application/json")
-
-
-def _error_response(error: ApiError) -> Response:
-    return _json(error.body, error.status)

@@ -21,45 +21,39 @@ class Batcher(threading.Thread):
         prefixes = PrefixCache(PREFIXES_PER_SEQUENCE * model.limits.sequences)
         self._scheduler = Scheduler(model.backend, model.limits, prefixes)
         self._abandoned: list[Choice] = []
-        self._changed = threading.Condition()
+        self._woken = threading.Event()
         self._is_closed = False
         self._metrics.running.set_function(lambda: len(self._scheduler.running))
         self._metrics.waiting.set_function(lambda: len(self._scheduler.waiting))
 
     def submit(self, choices: list[Choice]) -> None:
-        """Queues all of the choices, or raises ApiError and queues none."""
-        with self._changed:
-            if len(self._scheduler) + len(choices) > self.capacity:
-                raise busy("The queue is full.")
-            for choice in choices:
-                self._scheduler.add(choice)
-            self._changed.notify()
+        """Queues all of the choices, or raises ApiError and queues none. Only the event loop's thread may call it."""
+        if len(self._scheduler) + len(choices) > self.capacity:
+            raise busy("The queue is full.")
+        self._scheduler.waiting.extend(choices)
+        self._woken.set()
 
     def abandon(self, choices: list[Choice]) -> None:
         """Has the choices cancelled before the next step, unless they have ended."""
-        with self._changed:
-            self._abandoned += choices
-            self._changed.notify()
+        self._abandoned += choices
+        self._woken.set()
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
+        self._is_closed = True
+        self._woken.set()
         self.join()
 
     def run(self) -> None:
         while not self._is_closed:
+            if not len(self._scheduler):
+                self._woken.wait()
+            self._woken.clear()
             try:
-                self._step()
+                while self._abandoned:
+                    self._scheduler.cancel(self._abandoned.pop())
+                self._scheduler.step()
             except Exception as error:
                 notice(f"{internal(error)} The requests that were running have failed.")
                 for choice in self._scheduler.abort():
                     cast(Choice, choice).send(internal(error))
             self._metrics.kv_bytes.set(self._scheduler.kv_bytes)
-
-    def _step(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._scheduler) or self._abandoned or self._is_closed)
-            while self._abandoned:
-                self._scheduler.cancel(self._abandoned.pop())
-        self._scheduler.step()

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from woqtool.engines.readers import PARSE_ERRORS, Parts, PlainReader, TemplateReader, calls_of
@@ -34,24 +35,23 @@ class JsonCallReader(PlainReader):
         return Parts(text)
 
 
+@dataclass
 class StrictCallReader(PlainReader):
     """Lets the model write freely until it opens a call, and then sets the `constraint` until that call is complete.
 
     The call must be JSON even if the model has a syntax of its own, since a schema can be enforced only on JSON.
     """
 
-    def __init__(
-        self,
-        new_reader: Callable[[str], TemplateReader],
-        prompt: str,
-        field: Mapping[str, Any],
-        constraints: Mapping[str | None, Constraint],
-    ) -> None:
-        """`field` is the response template's rule for a call. If its opening names the function, `constraints` has the
-        arguments' constraint under that name. Otherwise it has the whole call's constraint under None."""
-        self._new_reader, self._reader, self._constraints = new_reader, new_reader(prompt), constraints
-        self._opening = re.compile(field.get("open_pattern") or _any_of(field["open"]), re.DOTALL)
-        self._closing = _any_of(field["close"]) if "close" in field else ""
+    new_reader: Callable[[str], TemplateReader]
+    prompt: str
+    field: Mapping[str, Any]  # the response template's rule for a call
+    # If a call's opening names the function, its arguments' constraint is under that name. Else a call's is under None.
+    constraints: Mapping[str | None, Constraint]
+
+    def __post_init__(self) -> None:
+        self._reader = self.new_reader(self.prompt)
+        self._opening = re.compile(self.field.get("open_pattern") or _any_of(self.field["open"]), re.DOTALL)
+        self._closing = _any_of(self.field.get("close", []))
         self.constraint: Constraint | None = None
         self._free = ""  # What the model has written outside its reasoning, since the last call opened.
         self._opened: Any = None  # The match of the opening of the call that is being constrained.
@@ -84,7 +84,7 @@ class StrictCallReader(PlainReader):
         if not opened or (name and opened.end("name") == len(self._free) and not is_last):  # The name may still grow.
             return None
         begun, self._free = self._free[opened.end() :], ""
-        if not (constraint := self._constraints.get(name)):
+        if not (constraint := self.constraints.get(name)):
             return None
         resumed = constraint.after(begun)  # The token that ended the opening may have begun the JSON.
         self._opened, self._held = opened, begun if resumed else ""
@@ -98,7 +98,7 @@ class StrictCallReader(PlainReader):
                 value, end = json.JSONDecoder().raw_decode(self._held)
                 name = self._opened.groupdict().get("name")
                 calls = _calls({"name": name, "arguments": value} if name else value)
-                self._opened, self._reader, self._unclosed = None, self._new_reader(""), "" if self._closing else None
+                self._opened, self._reader, self._unclosed = None, self.new_reader(""), "" if self._closing else None
                 rest = self.read(self._held[end:], is_last)
                 return Parts(rest.content, rest.reasoning, calls + rest.calls)
         return Parts(self._opened[0] + self._held) if is_last else Parts()

@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError
 from woqtool.engines.interface import to_log_probabilities
@@ -15,6 +15,7 @@ from woqtool.engines.readers import Parts, PlainReader
 from woqtool.engines.sampling import not_finite
 from woqtool.engines.scheduler import Sequence
 from woqtool.evaluation.batching import logit_chunks
+from woqtool.quant.grid import Floats
 from woqtool.server.call_readers import StrictCallReader
 from woqtool.server.constraints import Constraint
 from woqtool.server.errors import ApiError, internal
@@ -49,6 +50,7 @@ class Delta:
 class Task:
     """What a request asks of each of its choices for one prompt."""
 
+    request: Request
     prompt: list[int]
     sharing: Sharing
     max_tokens: int
@@ -60,15 +62,9 @@ class Task:
 
 
 class Choice(Sequence):
-    def __init__(
-        self,
-        model: ServedModel,
-        request: Request,
-        task: Task,
-        index: int,
-        seed: int,
-        send: Callable[[Delta | ApiError], object],
-    ) -> None:
+    def __init__(self, model: ServedModel, task: Task, index: int, seed: int, send: Callable[[Any], object]) -> None:
+        """`send` is given each Delta, or the ApiError that ends the choice."""
+        request = task.request
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         sampling = replace(model.sampling, **request.model_dump(include=set(names), exclude_none=True))
         super().__init__(
@@ -79,7 +75,7 @@ class Choice(Sequence):
             scores_prompt=task.echo is not None and task.top_count is not None,
             sharing=task.sharing,
         )
-        self._model, self._request, self.task, self._index, self.send = model, request, task, index, send
+        self._model, self.task, self._index, self.send = model, task, index, send
         self._constraint = task.constraint.copy() if task.constraint else None
         self._reader = task.new_reader()
         self._strict = self._reader if isinstance(self._reader, StrictCallReader) else None
@@ -95,9 +91,9 @@ class Choice(Sequence):
     def takes_likeliest(self) -> bool:
         return False
 
-    def choose(self, logits: NDArray[np.float32]) -> int:
+    def choose(self, logits: Floats) -> int:
         own = None if self.task.top_count is None else to_log_probabilities(logits[None].copy())[0]
-        request = self._request
+        request = self.task.request
         for token, bias in request.logit_bias.items():
             logits[int(token)] += bias
         if self._counts and (request.presence_penalty or request.frequency_penalty):
@@ -119,13 +115,13 @@ class Choice(Sequence):
         self._model.metrics.prompt_tokens.inc(len(self.tokens))
         self._model.metrics.cached_tokens.inc(self.reused)
 
-    def on_prompt(self, hidden: NDArray[np.float32]) -> None:
+    def on_prompt(self, hidden: Floats) -> None:
         engine = self._model.engine
         for rows in logit_chunks(len(hidden), engine.vocabulary):
             for logprobs in to_log_probabilities(engine.logits(hidden[rows])):
                 self._score(logprobs, self.tokens[len(self._scored)])
 
-    def _score(self, logprobs: NDArray[np.float32], token: int) -> None:
+    def _score(self, logprobs: Floats, token: int) -> None:
         if np.isnan(logprobs[token]):
             self._error = internal(not_finite())
         count = min(self.task.top_count or 0, len(logprobs))
@@ -143,8 +139,8 @@ class Choice(Sequence):
         if self._error:
             self.send(self._error)
             return True
-        is_eos = token in self._model.engine.stop_tokens and not self._request.ignore_eos
-        has_ended = is_eos or self._model.chat.special.get(token) in self._request.stop
+        is_eos = token in self._model.engine.stop_tokens and not task.request.ignore_eos
+        has_ended = is_eos or self._model.chat.special.get(token) in task.request.stop
         is_text = task.max_tokens and not has_ended and self._model.chat.is_shown(token)
         text = self._stream.push(token) if is_text else ""
         has_ended |= self._stream.stopped or bool(self._constraint and self._constraint.accept(token))

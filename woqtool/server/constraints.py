@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import llguidance
@@ -21,39 +22,40 @@ INDENTED = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}  # for an answer that the 
 GAP = r"/[ \n]{1,2}/?"  # the white space between the marker that opens a call and its JSON
 
 
+@dataclass
 class Constraint:
-    def __init__(self, matcher: llguidance.LLMatcher, guidance: llguidance.LLTokenizer, optional: int | None) -> None:
-        """`optional` is a first token that is to win only where it would have won without the mask."""
-        self._matcher, self._guidance, self._optional = matcher, guidance, optional
+    matcher: llguidance.LLMatcher
+    guidance: llguidance.LLTokenizer
+    optional: int | None  # a first token that is to win only where it would have won without the mask
 
     @property
     def is_complete(self) -> bool:
-        return self._matcher.is_stopped() and not self._matcher.is_error()
+        return self.matcher.is_stopped() and not self.matcher.is_error()
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._guidance, self._optional)
+        return replace(self, matcher=self.matcher.deep_copy())
 
     def after(self, text: str) -> "Constraint | None":
         """Returns a copy that has read `text`, or None if nothing valid starts with it."""
-        matcher = self._matcher.deep_copy()
-        fits = not text or matcher.consume_tokens(self._guidance.greedy_tokenize(text))
-        return Constraint(matcher, self._guidance, None) if fits else None
+        matcher = self.matcher.deep_copy()
+        fits = not text or matcher.consume_tokens(self.guidance.greedy_tokenize(text))
+        return Constraint(matcher, self.guidance, None) if fits else None
 
     def apply(self, logits: NDArray[np.float32]) -> None:
-        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        if self._matcher.is_error():
+        allowed = np.unpackbits(np.frombuffer(self.matcher.compute_bitmask(), np.uint8), bitorder="little")
+        if self.matcher.is_error():
             raise ApiError("The schema is too complex to enforce. Simplify it.", "response_format")
         is_allowed = allowed[: len(logits)] == 1
-        if self._optional is not None:
+        if self.optional is not None:
             # A model that would have answered in prose must begin the JSON instead, and not call a tool again.
-            is_other = np.arange(len(logits)) != self._optional
+            is_other = np.arange(len(logits)) != self.optional
             logits[is_other] += logits[is_other].max() - logits[is_other & is_allowed].max()
         logits[~is_allowed] = -np.inf
 
     def accept(self, token: int) -> bool:
         """Consumes the token, and returns whether the value is complete."""
-        self._matcher.consume_token(token)
-        self._optional = None
+        self.matcher.consume_token(token)
+        self.optional = None
         return self.is_complete
 
 

@@ -4,8 +4,8 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from woqtool.engines.readers import Parts
 from woqtool.server.choice import Choice, Delta, Scored
@@ -15,19 +15,24 @@ from woqtool.server.schema import Request
 Json = dict[str, Any]
 
 
+@dataclass
 class Reply(ABC):
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    model: ServedModel
+    request: Request
+    choices: list[Choice]
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
 
-    def __init__(self, model: ServedModel, request: Request, choices: list[Choice]) -> None:
-        self._model, self.request, self.choices = model, request, choices
+    def __post_init__(self) -> None:
         self._written: dict[int, int] = {}
+        self._offsets: Counter[int] = Counter()  # each choice's characters so far, in a completion
+        self._calls: Counter[int] = Counter()  # each choice's tool calls so far, in a chat
         self._heading = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": model.names[0],
-            "system_fingerprint": f"{model.engine.runtime['engine_version']} {model.digest}",
+            "model": self.model.names[0],
+            "system_fingerprint": f"{self.model.engine.runtime['engine_version']} {self.model.digest}",
         }
 
     def chunk(self, delta: Delta) -> Json | None:
@@ -57,7 +62,7 @@ class Reply(ABC):
     def _choice(self, delta: Delta, is_first: bool) -> Json: ...
 
     def _name(self, token: int) -> str:
-        return f"token_id:{token}" if self.request.return_tokens_as_token_ids else self._model.vocabulary.name(token)
+        return f"token_id:{token}" if self.request.return_tokens_as_token_ids else self.model.vocabulary.name(token)
 
     def _usage(self) -> Json:
         firsts = self.choices[:: self.request.n]  # A prompt counts once, however many choices it has.
@@ -73,10 +78,6 @@ class Reply(ABC):
 class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: ServedModel, request: Request, choices: list[Choice]) -> None:
-        super().__init__(model, request, choices)
-        self._offsets: Counter[int] = Counter()
-
     def _choice(self, delta: Delta, is_first: bool) -> Json:
         logprobs = None if self.choices[delta.index].task.top_count is None else self._logprobs(delta)
         text = delta.parts.content
@@ -86,9 +87,9 @@ class CompletionReply(Reply):
         offsets, echo = [], self.choices[delta.index].task.echo or ""
         for scored in delta.scored:
             offsets.append(self._offsets[delta.index])
-            if not echo.startswith(self._model.chat.special.get(scored.token, ""), min(offsets[-1], len(echo))):
+            if not echo.startswith(self.model.chat.special.get(scored.token, ""), min(offsets[-1], len(echo))):
                 continue  # A special token is in the text only where the prompt spells it out.
-            written = self._model.vocabulary.bytes_of(scored.token)
+            written = self.model.vocabulary.bytes_of(scored.token)
             # Offsets count characters, so UTF-8's continuation bytes are left out.
             self._offsets[delta.index] += sum(not 0x80 <= byte < 0xC0 for byte in written)
         return {
@@ -111,10 +112,6 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, request: Request, choices: list[Choice]) -> None:
-        super().__init__(model, request, choices)
-        self._calls: Counter[int] = Counter()
-
     def _choice(self, delta: Delta, is_first: bool) -> Json:
         parts, streams = delta.parts, self.request.stream
         message: Json = {"role": "assistant", "content": None if parts.calls else ""} if is_first else {}
@@ -136,7 +133,7 @@ class ChatReply(Reply):
 
     def _scored(self, scored: Scored) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            return {"token": self._name(token), "logprob": logprob, "bytes": [*self._model.vocabulary.bytes_of(token)]}
+            return {"token": self._name(token), "logprob": logprob, "bytes": [*self.model.vocabulary.bytes_of(token)]}
 
         return entry(scored.token, scored.logprob) | {"top_logprobs": [entry(*other) for other in scored.top]}
 

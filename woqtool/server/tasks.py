@@ -22,13 +22,14 @@ def make_tasks(model: ServedModel, request: Request, most_choices: int) -> list[
     if (request.response_format.type == "json_schema") != (request.response_format.json_schema is not None):
         raise ApiError("The type json_schema and the key json_schema go together.", "response_format")
     _require_known(model, list(map(int, request.logit_bias)), "logit_bias")
+    choices = request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)
+    if choices > most_choices:
+        raise ApiError(f"This asks for {choices} choices, and the server's batch and queue hold {most_choices}.", "n")
     if isinstance(request, CompletionRequest):
-        _require_few(len(request.prompt) * request.n, most_choices)
         constraint = format_constraint(model, request)
         tasks = [_completion_task(model, request, prompt, constraint) for prompt in request.prompt]
     else:
         assert isinstance(request, ChatRequest)
-        _require_few(request.n, most_choices)
         tasks = [_chat_task(model, request)]
     if tasks[0].constraint and request.ignore_eos:
         raise ApiError("ignore_eos doesn't go with a schema, which decides where the answer ends.", "ignore_eos")
@@ -37,11 +38,6 @@ def make_tasks(model: ServedModel, request: Request, most_choices: int) -> list[
         if request.n * scored * (top_count + 1) > MAX_LOGPROBS:
             raise ApiError(f"A reply holds at most {MAX_LOGPROBS:,} log-probabilities. Ask for fewer.", "logprobs")
     return tasks
-
-
-def _require_few(choices: int, most: int) -> None:
-    if choices > most:
-        raise ApiError(f"This asks for {choices} choices, and the server's batch and queue hold {most}.", "n")
 
 
 def _require_known(model: ServedModel, tokens: list[int], param: str) -> None:
@@ -80,7 +76,7 @@ def _completion_task(
     usual = min(COMPLETION_TOKENS, max(model.context - len(tokens), 1))
     max_tokens = _room(model, tokens, usual if request.max_tokens is None else request.max_tokens)
     echo = None if not request.echo else prompt if isinstance(prompt, str) else decode(tokenizer, tokens)
-    return Task(tokens, _sharing(request, [len(tokens)]), max_tokens, request.logprobs, echo, constraint)
+    return Task(request, tokens, _sharing(request, [len(tokens)]), max_tokens, request.logprobs, echo, constraint)
 
 
 def _chat_task(model: ServedModel, request: ChatRequest) -> Task:
@@ -101,4 +97,4 @@ def _chat_task(model: ServedModel, request: ChatRequest) -> Task:
     top_count = request.top_logprobs if request.logprobs else None
     constraint, new_reader = answer_rules(model, request, conversation, prompt)
     one_call = not request.parallel_tool_calls
-    return Task(prompt.tokens, sharing, max_tokens, top_count, None, constraint, new_reader, one_call)
+    return Task(request, prompt.tokens, sharing, max_tokens, top_count, None, constraint, new_reader, one_call)

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -35,11 +35,8 @@ def worked_out(vocabulary: Vocabulary) -> Behaviour:
 @contextmanager
 def asked(file: GgufFile) -> Iterator[Behaviour]:
     """Asks llama.cpp about the file's vocabulary. Raises InputError if llama.cpp won't load it."""
-    engine = LlamaCppEngine(file, 1, vocabulary_only=True)
-    try:
+    with closing(LlamaCppEngine(file, 1, vocabulary_only=True)) as engine:
         yield Behaviour(engine.call("printed"), engine.stop_tokens, partial(engine.call, "split_each"))
-    finally:
-        engine.close()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Torch modules whose weight lives elsewhere: packed on our kernels, or still on disk."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -56,14 +57,13 @@ class KernelMatrix:
         return rows if self._order is None else rows[:, self._order.argsort()]
 
 
+@dataclass(eq=False)
 class DiskMatrix:
     """A weight that is read at every use, a few megabytes at a time, which costs little beside a large batch."""
 
+    site: Site
+    source: SourceModel
     device = torch.device("cpu")
-
-    def __init__(self, site: Site, source: SourceModel) -> None:
-        self.site = site
-        self._source = source
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         out = _DiskProduct.apply(x, self)
@@ -79,7 +79,7 @@ class DiskMatrix:
         return torch.cat([self._read(slice(row, row + 1)) for row in unique.tolist()])[positions]
 
     def _read(self, rows: slice) -> torch.Tensor:
-        return to_torch(self._source.matrix(self.site, rows)).float()
+        return to_torch(self.source.matrix(self.site, rows)).float()
 
 
 class _DiskProduct(torch.autograd.Function):
