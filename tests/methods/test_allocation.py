@@ -34,10 +34,10 @@ def test_the_choice_is_the_best_that_fits(seed, target):
     def loss(chosen):
         return sum(costs[layer.name][BITS.index(layer.grid.bits)] for layer in chosen)
 
-    forms = {layer.name: [layer.with_scheme(bits=bits) for bits in BITS] for layer in layers}
-    every = list(itertools.product(*forms.values()))
+    choices = {layer.name: [layer.with_scheme(bits=bits) for bits in BITS] for layer in layers}
+    every = list(itertools.product(*choices.values()))
     budget = int(target * sum(layer.n * layer.k for layer in layers) / 8)
-    chosen = allocate(forms, {name: own.tolist() for name, own in costs.items()}, budget, str)
+    chosen = allocate(choices, {name: own.tolist() for name, own in costs.items()}, budget, str)
     assert bits_per_weight(chosen) <= target + 1e-9
     assert loss(chosen) == pytest.approx(min(loss(each) for each in every if bits_per_weight(each) <= target + 1e-9))
 

@@ -9,7 +9,7 @@ from tests import tiny
 from woqtool import _native
 from woqtool.calibration import network
 from woqtool.calibration.products import Gram, Products
-from woqtool.calibration.workspace import Workspace
+from woqtool.calibration.workspace import Store, Workspace
 from woqtool.pipeline import calibrate as pipeline
 from woqtool.storage.checkpoint.reader import Checkpoint
 
@@ -93,7 +93,7 @@ def test_a_gpus_code_does_as_well_on_the_cpu(family, rows, tmp_path, calibrate, 
 
 def test_activations_stay_on_the_device_while_it_has_room(tmp_path):
     workspace = Workspace(tmp_path, memory=400, device_memory=800)
-    store, values = workspace.store(), torch.arange(400.0).view(4, 100)
+    store, values = Store(workspace), torch.arange(400.0).view(4, 100)
     with Pretence():
         store.set_batch([0, 1, 2, 3], values.to(ELSEWHERE))
         store[1] = values[1:2].to(ELSEWHERE)

@@ -134,7 +134,7 @@ def test_a_learner_has_autograds_gradients_and_repairs_wrong_codes(packed, monke
 
     monkeypatch.setattr("woqtool.methods.tuned.learner.MOST_MOVING_CODES", 16)
     weight = Checkpoint(packed).weight("model.layers.0.mlp.down_proj")
-    exact, learner = torch.tensor(weight.dequantize()), learner_of(weight, "full", products())
+    exact, learner = torch.tensor(weight.dequantize()), learner_of(weight, products())
     broken = torch.tensor(weight.codes()[:, 0] < 14)
     learner.steps[:, 0, 0] += 2 * broken
     random = torch.Generator().manual_seed(0)

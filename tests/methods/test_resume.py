@@ -9,6 +9,7 @@ import pytest
 import woqtool
 from tests import tiny
 from woqtool.base.cache import Cache
+from woqtool.calibration import job
 from woqtool.calibration.workspace import Workspace
 from woqtool.methods.gptq import solve as gptq
 from woqtool.methods.gptq.block_solver import BlockSolver
@@ -68,6 +69,17 @@ def test_a_stopped_run_goes_on_and_writes_the_same_bytes(
     assert not list((tmp_path / ".cache").rglob("*.unfinished"))
 
 
+@pytest.mark.parametrize("options", [{"target_bits": 3.7}, {"head_bits": "auto", "gguf_type": "Q4_K_M"}])
+def test_a_run_that_chooses_grids_sweeps_once_even_if_it_is_stopped(llama, calibrate, monkeypatch, options):
+    options = SMALL | {"bits": 4} | options
+    sweeps = interrupt(monkeypatch, job, "sweep", 0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, gptq, "_solve_ends", 1)
+        calibrate(llama, **options)
+    calibrate(llama, **options)
+    assert len(sweeps) == 1
+
+
 @pytest.mark.parametrize("memories", [(10**10, 1000), (1000, 10**10)])
 def test_a_run_keeps_its_text_when_the_free_memory_changes(deep, calibrate, monkeypatch, memories):
     options, memory = SMALL | {"method": "tuned", "self_samples": None}, "woqtool.pipeline.self_text.available_memory"
@@ -112,7 +124,7 @@ def test_a_gate_makes_its_file_again_for_a_source_with_another_name(woq, llama, 
 
 @pytest.mark.parametrize(
     ("entry", "blocks_left"),
-    [("streams 3 0", 1), ("solved model.layers.1.mlp.up_proj", 3), ("sensitivity model.layers.3.mlp.down_proj", 1)],
+    [("streams 3 0", 1), ("solved model.layers.1.mlp.up_proj", 3), ("hessian model.layers.3.mlp.down_proj", 1)],
 )
 def test_damaged_work_is_done_again_from_the_last_good_block(
     deep, calibrate, monkeypatch, tmp_path, entry, blocks_left

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests import oracles
 from woqtool.calibration.products import Gram, Products
-from woqtool.methods.gptq.solver import Moment, Solver
+from woqtool.methods.gptq.solver import DampedHessian, Solver
 from woqtool.quant.floats import to_float32
 from woqtool.quant.scheme import TRIALS_AND_SWEEPS, Scheme
 from woqtool.runtime.hardware import usable_isas
@@ -51,7 +51,7 @@ def test_the_largest_dot_products_do_not_overflow():
     gram = Gram(32, products())
     gram.add(x.T)
     gram.add(x.T)
-    assert oracles.relative_error(gram.total(), 2 * x @ x.T) < 1e-3
+    assert oracles.relative_error(gram.hessian(), 2 * x @ x.T) < 1e-3
 
 
 @pytest.mark.parametrize("grid", ["asym", "full", "restricted"])
@@ -88,13 +88,13 @@ def test_the_search_in_torch_is_as_good_as_the_native_one(bits, grid, monkeypatc
 @given(st.integers(1, 200), st.sampled_from([32, 64, 256]), st.sampled_from([2, 4]), st.booleans(), st.integers(0, 99))
 def test_a_sweep_never_raises_the_loss_for_any_width_and_group(k, group_size, bits, as_on_a_gpu, seed):
     weights, x = torch.randn(5, k, generator=torch.Generator().manual_seed(seed)), correlated(600, k, seed)
-    moment = Moment.of_inputs(x.T @ x, len(x)).matrix.double()
+    hessian = DampedHessian.of_inputs(x.T @ x, len(x)).matrix.double()
     solver = Solver(x.T @ x, len(x), products(as_on_a_gpu=as_on_a_gpu))
     scheme, losses = Scheme(bits, group_size, False, "fp32"), []
     for sweeps in (0, 1, 3):
         with mock.patch.dict(TRIALS_AND_SWEEPS, full=(2, sweeps)):
             errors = torch.tensor(solver.solve(weights, scheme).dequantize()).double() - weights
-        losses.append((errors @ moment * errors).sum(1))
+        losses.append((errors @ hessian * errors).sum(1))
     assert (torch.stack(losses).diff(dim=0) <= 1e-4 * losses[0] + 1e-9).all()
 
 
@@ -129,7 +129,7 @@ def test_degenerate_groups_and_inputs(symmetric, scale_dtype, as_on_a_gpu):
     assert (errors <= [0, 0.01, 0.25, 0.25, 1e-7, 1.5e4]).all()
 
 
-def test_dividing_by_a_moment_inverts_it():
+def test_dividing_by_a_hessian_inverts_it():
     x = correlated(500, 40, 0)
-    moment, values = Moment.of_inputs(x.T @ x, len(x)), torch.randn(7, 40)
-    assert oracles.relative_error(moment.divide(values) @ moment.matrix * moment.unit, values) < 1e-3
+    hessian, values = DampedHessian.of_inputs(x.T @ x, len(x)), torch.randn(7, 40)
+    assert oracles.relative_error(hessian.divide(values) @ hessian.matrix * hessian.unit, values) < 1e-3

@@ -1,37 +1,49 @@
-"""What a method is given, and what it gives back."""
+"""The job that a method is given, and the solution that it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from woqtool.calibration.network import Network
+from woqtool.calibration.sensitivity import Observer, sweep
 from woqtool.calibration.workspace import Workspace
 from woqtool.quant.grid import Weight
 from woqtool.quant.layer import Layer
 
-# A reader for each layer that was solved. The others get plain rounding.
+# For each solved layer, a function that loads its weight. The other layers get plain rounding.
 Solution = Mapping[str, Callable[[], Weight]]
 
-HOLD_OUT_EVERY = 16  # one window in so many
+HOLD_OUT_EVERY = 16  # One window in this many is held out.
 MOST_HELD_OUT = 32
-BATCH_TOKENS = 4096  # on a GPU. A CPU does best with one window, which stays in its caches
+BATCH_TOKENS = 4096  # This is for a GPU. A CPU does best with one window, which stays in its caches.
+SWEPT_TOKENS = 6144
 
 
 @dataclass(frozen=True)
 class Job:
     network: Network
-    layers: Mapping[str, Layer]  # all that the file will quantize
+    layers: Mapping[str, Layer]  # every layer that the file will quantize
     windows: Tensor  # [count, length] token ids
     workspace: Workspace
     seed: int
-    by_block: bool  # for a method that learns
-    solves_ends: bool = False  # the head and the embedding, which are otherwise rounded plainly
-    is_quick: bool = False  # the outputs' effects are not measured, the search is short, and no text is held out
+    by_block: bool  # whether a method that learns tunes one block at a time
+    solves_ends: bool = False  # whether the head and the embedding are solved, rather than rounded plainly
+    is_quick: bool = False  # whether to use no output Hessians, a short search and no held-out text
+
+    @property
+    def blocks(self) -> list[list[str]]:
+        """The names of the layers to solve in each block."""
+        return [[name for name in names if name in self.layers] for names in self.network.linears]
+
+    @property
+    def ends(self) -> list[str]:
+        """The names of the heads and embeddings to solve."""
+        return [name for name, layer in self.layers.items() if self.solves_ends and layer.role != "linear"]
 
     @property
     def held_out(self) -> list[int]:
-        """The windows that nothing is fitted to, spread evenly. A lone window is not spared."""
+        """The windows that nothing is fitted to, spread evenly. A lone window is never held out."""
         total = len(self.windows)
         count = min(max(total // HOLD_OUT_EVERY, 1), MOST_HELD_OUT, 0 if self.is_quick else total - 1)
         return [(index + 1) * total // count - 1 for index in range(count)]
@@ -46,3 +58,13 @@ class Job:
 
     def ids(self, window: int) -> Tensor:
         return self.windows[window : window + 1].to(self.network.device)
+
+    def sweep(self, observers: Sequence[Observer], description: str, rounded: bool = False) -> None:
+        """Sweeps about SWEPT_TOKENS tokens, spread evenly over the training windows."""
+        training = self.training
+        count = min(len(training), -(-SWEPT_TOKENS // self.windows.shape[1]))
+        chosen = [training[index * len(training) // count] for index in range(count)]
+        windows = {window: self.ids(window) for window in chosen}
+        sweep(
+            self.network, windows, observers, description, self.seed, self.workspace, self.layers if rounded else None
+        )

@@ -1,4 +1,4 @@
-"""The model as a method sees it: blocks that run on the source's weights, or on any others, and can be watched."""
+"""The source model as blocks that run on its own weights or on replacements, and whose linears can be watched."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,19 +10,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from woqtool.base.progress import notice
-from woqtool.calibration.products import Dense, Products, Rows
+from woqtool.calibration.products import Dense, Products
 from woqtool.engines.torch.blocks import Whole, find_blocks
 from woqtool.engines.torch.loading import load_with
-from woqtool.quant.grid import Weight
+from woqtool.quant.grid import Rows, Weight
 from woqtool.quant.layer import Layer
 from woqtool.sources.site import Site
 from woqtool.sources.source import SourceModel
 from woqtool.sources.tensors import to_torch
 
-LOGIT_ELEMENTS = 1 << 22  # at a time: they stay in the cache, and off the system's allocator
+LOGIT_ELEMENTS = 1 << 22  # This many logits at a time stay in the cache, and off the system's allocator.
+RUN_ELEMENTS = 1 << 26  # A larger weight, such as a head, is expanded to floats a part at a time.
+STREAMED_RUN_ELEMENTS = 1 << 20
 
-# Called in place of a linear, with its name, its [tokens, k] input and its bias. `Network.apply` does the work.
+# A function that runs in place of a linear, given its name, its [tokens, k] input and its bias. See `Network.apply`.
 Watcher = Callable[[str, Tensor, Tensor | None], Tensor]
 
 
@@ -32,7 +33,8 @@ class Multiplier(Protocol):
 
 
 class Network:
-    def __init__(self, source: SourceModel, products: Products, length: int) -> None:
+    def __init__(self, source: SourceModel, products: Products, length: int, streamed: bool = False) -> None:
+        """`length` is that of every window. If `streamed`, weights are read at each use and never kept."""
         self.source = source
         self.products = products
         self.device = products.device
@@ -40,6 +42,7 @@ class Network:
         self._floats: dict[str, Dense] = {}
         self._weights: Mapping[str, Multiplier] = {}
         self._watcher: Watcher | None = None
+        self._streamed = streamed
         self._keep = False
         self.model = load_with(source, partial(_Slot, self)).to(self.device)
         linears = [name for name, site in self.sites.items() if site.role == "linear"]
@@ -48,13 +51,11 @@ class Network:
         self.blocks = find_blocks(self.model, linears, probes.to(self.device))
         self.linears = [[name for name in linears if name.startswith(prefix)] for prefix in self.blocks.prefixes]
         self._floats.clear()
-        self._keep = not isinstance(self.blocks, Whole)
-        if not self._keep:
-            notice(f"The blocks of {source.label} can't be run apart, so each layer needs a pass of its own: slow.")
+        self._keep = not streamed and not isinstance(self.blocks, Whole)
 
     @contextmanager
     def using(self, weights: Mapping[str, Multiplier], watcher: Watcher | None = None) -> Iterator[None]:
-        """Layers that are not among `weights` have the source's."""
+        """Runs the model on `weights` within the context. The other layers keep the source's weights."""
         previous = self._weights, self._watcher
         self._weights, self._watcher = weights, watcher
         try:
@@ -63,7 +64,7 @@ class Network:
             self._weights, self._watcher = previous
 
     def weight(self, name: str) -> Multiplier:
-        return self._weights[name] if name in self._weights else self.floats(name)
+        return self._weights.get(name) or self.floats(name)
 
     def floats(self, name: str) -> Multiplier:
         if name not in self._floats:
@@ -91,13 +92,15 @@ class Network:
         return layer.grid.round(layer.name, self._source_rows(layer.name, rows), self.products.isa, self.products.team)
 
     def token_runs(self, hidden: Tensor) -> list[slice]:
-        """As many tokens as should have their logits at once."""
+        """Splits a window into the runs of tokens whose logits are computed at once."""
         step = max(64, LOGIT_ELEMENTS // self.model.get_output_embeddings().weight.shape[0] // 64 * 64)
         return [slice(start, start + step) for start in range(0, hidden.shape[1], step)]
 
     def _dense(self, name: str, read: Callable[[Rows], Tensor]) -> Dense:
         site = self.sites[name]
-        return Dense(site.n, site.k, read, self.products, self._keep)
+        step = max(1, (STREAMED_RUN_ELEMENTS if self._streamed and not site.read_whole else RUN_ELEMENTS) // site.k)
+        runs = [slice(start, min(start + step, site.n)) for start in range(0, site.n, step)]
+        return Dense(runs, read, self.products, self._keep)
 
     def _source_rows(self, name: str, rows: Rows) -> NDArray[Any]:
         site = self.sites[name]
@@ -109,7 +112,7 @@ class Network:
 
 
 class _Slot:
-    """Where a module's weight was."""
+    """Stands in for a module's weight, and passes each use to the network's current weight or watcher."""
 
     def __init__(self, network: Network, site: Site) -> None:
         self.site = site

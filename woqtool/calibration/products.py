@@ -1,22 +1,18 @@
-"""The solver's device, and its large products there."""
+"""The solver's device, and the large matrix products that run on it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from woqtool import _native
 from woqtool.base.errors import Lacking
+from woqtool.quant.grid import Rows
 from woqtool.runtime.options import Runtime
 
 Prepared = Tensor | _native.Operand
-Rows = slice | NDArray[np.intp]
-
-RUN_ELEMENTS = 1 << 26  # a larger weight, such as a head, is expanded to floats a part at a time
 
 
 def solver_device(name: str) -> torch.device:
@@ -39,7 +35,7 @@ def _tensor_cores() -> Iterator[None]:
 
 
 class Products:
-    """On x86 these are ours, in 16 bits. Elsewhere they are torch's: in TF32 on CUDA, and otherwise in fp32."""
+    """Matrix products: woq's own on x86, in 16 bits, and otherwise torch's, in TF32 on CUDA and fp32 elsewhere."""
 
     def __init__(self, runtime: Runtime, device: torch.device) -> None:
         self.device = device
@@ -49,13 +45,13 @@ class Products:
         self._native = not self.on_device and _native.has_product(runtime.isa)
 
     def prepare(self, values: Prepared) -> Prepared:
-        """For a matrix that is used more than once."""
+        """Returns the matrix in the form that `multiply` reads, which saves work if it is used more than once."""
         if not self._native or not isinstance(values, Tensor):
             return values
         return _native.Operand(values.detach().numpy(), self.isa, self.team)
 
     def multiply(self, a: Prepared, b: Prepared, into: Tensor | None = None, lower: bool = False) -> Tensor:
-        """a @ b.T, added to `into` if that is given. With `lower`, only the lower triangle is sure to be right."""
+        """Returns a @ b.T, added to `into` if that is given. With `lower`, only the lower triangle is valid."""
         left: Any = self.prepare(a)
         right: Any = left if b is a else self.prepare(b)
         if not self._native:
@@ -67,33 +63,34 @@ class Products:
 
 
 class Gram:
-    """The sum of x^T x over batches of rows."""
+    """Accumulates a Hessian: the sum of x^T x over batches x of [tokens, width]."""
 
     def __init__(self, width: int, products: Products) -> None:
         self._products = products
         self._lower = torch.zeros(width, width, device=products.device)
-        self.rows = 0
+        self.tokens = 0
 
     def add(self, x: Tensor) -> Prepared:
-        """Returns x.T, prepared."""
+        """Adds a batch, and returns x.T prepared for another product."""
         columns = self._products.prepare(x.detach().T)
         self._products.multiply(columns, columns, self._lower, lower=True)
-        self.rows += len(x)
+        self.tokens += len(x)
         return columns
 
-    def total(self) -> Tensor:
+    def hessian(self) -> Tensor:
         return self._lower.tril() + self._lower.tril(-1).T
 
 
 class Dense:
-    """A fixed [n, k] weight that gradients pass through. `read` gives its rows on the CPU."""
+    """A fixed [n, k] weight that gradients pass through. `read` returns its rows on the CPU.
 
-    def __init__(self, n: int, k: int, read: Callable[[Rows], Tensor], products: Products, keep: bool) -> None:
+    It is expanded to floats in `runs` of rows, and with `keep` each run stays prepared for the next product."""
+
+    def __init__(self, runs: list[slice], read: Callable[[Rows], Tensor], products: Products, keep: bool) -> None:
         self._read = read
         self._products = products
         self._keep = keep
-        step = max(1, RUN_ELEMENTS // k)
-        self._runs = [slice(start, min(start + step, n)) for start in range(0, n, step)]
+        self._runs = runs
         self._prepared: dict[tuple[int, bool], Prepared] = {}
 
     def rows(self, which: Rows) -> Tensor:

@@ -1,10 +1,11 @@
-"""How much the model's output depends on each layer's, from one backward sweep through the float blocks.
+"""The sweep: one pass of gradients through the model, which shows how much its output depends on each layer's.
 
-The gradient is that of the log-probability of tokens drawn from the model itself. Its second moment is the Fisher
+The gradient is that of the log-probability of tokens drawn from the model itself. Its covariance is the Fisher
 information, so a change d in a layer's output costs a KL of about (gradient . d)^2 / 2.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,88 +13,90 @@ import torch
 from torch import Tensor
 
 from woqtool.base.progress import progress
-from woqtool.calibration.effect import Effect, Watched
-from woqtool.calibration.job import Job
-from woqtool.calibration.network import Multiplier
-
-SWEPT_TOKENS = 6144
-
-Observer = Callable[[str, Tensor, Tensor], None]  # a linear's name, its inputs, and the gradient at its outputs
+from woqtool.calibration.network import Multiplier, Network
+from woqtool.calibration.workspace import Store, Workspace
+from woqtool.quant.grid import Rows
+from woqtool.quant.layer import Layer
 
 
-def end_effects(job: Job, names: Iterable[str]) -> dict[str, Effect]:
-    """For a sweep to fill: one for each head or embedding among those layers."""
-    sites = (job.network.sites[name] for name in names)
-    return {site.name: Effect(site, job.network.products) for site in sites if site.role != "linear"}
+@dataclass(frozen=True)
+class Observer:
+    """A reader of a sweep's gradients. What it receives doesn't depend on the sweep's other observers."""
+
+    # Receives a layer's name, its [m, k] inputs and the [m, n] gradient at its outputs. For an embedding's lookup it
+    # receives the m distinct row numbers and the [m, k] gradient at those rows.
+    add: Callable[[str, Tensor, Tensor], None]
+    finish_block: Callable[[int], None] = lambda _: None  # called after each block. Block 0 completes the ends too
+    ends: Collection[str] = ()  # the layers to observe outside the blocks, such as the head and the embedding
 
 
+@torch.no_grad()
 def sweep(
-    job: Job, observe: Observer, description: str, ends: Mapping[str, Effect], rounded: bool = False
-) -> Iterator[int]:
-    """Yields each block's number, from the last, once `observe` has seen all its calls. The effects of the
-    `ends` are complete at the last.
+    network: Network,
+    windows: Mapping[int, Tensor],
+    observers: Sequence[Observer],
+    description: str,
+    seed: int = 0,
+    workspace: Workspace | None = None,
+    rounded: Mapping[str, Layer] | None = None,
+) -> None:
+    """Runs the [1, length] `windows` forward and then backward, a block at a time. A window's key seeds its draws.
 
-    If `rounded`, the blocks are plainly rounded instead, and the gradient is that of their KL from the float model.
+    With `rounded`, those layers of the blocks are plainly rounded, and the gradient is that of the KL from the float
+    model. A `workspace` puts the blocks' inputs on disk, so that the host's memory stays flat in depth.
     """
-    network, device = job.network, job.network.device
-    blocks, depth = network.blocks, len(network.linears)
-    training = job.training
-    count = min(len(training), -(-SWEPT_TOKENS // job.windows.shape[1]))
-    windows = [training[index * len(training) // count] for index in range(count)]
-    states = job.workspace.store(on_disk=not network.products.on_device)  # the host's memory stays flat in depth
-    exact, gradients = job.workspace.store(), job.workspace.store()
+    blocks, depth, device = network.blocks, len(network.linears), network.device
+    linears = [name for name, site in network.sites.items() if site.role == "linear"]
+    states = Store(workspace, on_disk=not network.products.on_device)
+    exact, gradients = Store(workspace), Store(workspace)
 
-    watched = {name: Watched(partial(network.floats, name), effect) for name, effect in ends.items()}
+    def rounded_block(index: int) -> dict[str, Multiplier]:
+        return {name: network.rounded(rounded[name]) for name in network.linears[index] if rounded and name in rounded}
 
-    def weights(index: int) -> dict[str, Multiplier]:
-        names = [name for name in network.linears[index] if rounded and name in job.layers]
-        return {name: network.rounded(job.layers[name]) for name in names}
-
-    def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
-        out, inputs = network.apply(name, x, bias), x.detach()
-        if not torch.is_grad_enabled():  # a recurrent model may turn gradients off for some of its cycles
-            return out
-        out = out if out.requires_grad else out.requires_grad_().clone()
-        out.register_hook(lambda gradient: observe(name, inputs, gradient))
-        return out
+    def watched(by: Sequence[Observer], names: list[str], weights: dict[str, Multiplier]) -> dict[str, Multiplier]:
+        for observer in by:
+            for name in {*names, *observer.ends}:
+                weights[name] = _Watched(network, name, weights.get(name), observer)
+        return weights
 
     with progress(description, 4 * depth) as advance:
-        for window in windows:
-            states[0, window] = exact[window] = blocks.embed(job.ids(window))
+        for window, ids in windows.items():
+            states[0, window] = exact[window] = blocks.embed(ids)
         for index in range(depth):
-            block = weights(index)
+            block = rounded_block(index)
             for window in windows:
                 with network.using(block):
                     states[index + 1, window] = blocks.run(index, states.get((index, window), device))
-                if rounded:
+                if rounded is not None:
                     exact[window] = blocks.run(index, exact.get(window, device))
             network.release()
             advance(1)
-        for window in windows:
-            aim = exact.get(window, device) if rounded else np.random.default_rng([job.seed, window])
-            with network.using(watched):
-                gradients[window] = _at_the_head(job, states.get((depth, window), device), aim)
-        for index in reversed(range(depth)):
-            network.release()
-            block = weights(index)
+        with network.using(watched(observers, [], {})):
             for window in windows:
+                target = np.random.default_rng([seed, window]) if rounded is None else exact.get(window, device)
+                gradients[window] = _gradient_before_head(network, states.get((depth, window), device), target)
+        network.release()
+        before_blocks = watched([observer for observer in observers if observer.ends], linears, {})
+        for index in reversed(range(depth)):
+            block = watched(observers, linears, rounded_block(index))
+            for window, ids in windows.items():
                 hidden = states.get((index, window), device)
-                with torch.enable_grad(), network.using(block | watched, watch):
+                with torch.enable_grad(), network.using(block):
                     out = blocks.run(index, hidden.requires_grad_(hidden.is_floating_point()))
                     out.backward(gradients.get(window, device))
-                    if index == 0 and watched and hidden.grad is not None:
-                        embedded = blocks.embed(job.ids(window))
-                        if embedded.requires_grad:
-                            embedded.backward(hidden.grad)
                 if hidden.grad is not None:
                     gradients[window] = hidden.grad
-            yield index
+                with torch.enable_grad(), network.using(before_blocks):
+                    if index == 0 and (embedded := blocks.embed(ids)).requires_grad:
+                        embedded.backward(hidden.grad)
+            network.release()
+            for observer in observers:
+                observer.finish_block(index)
             advance(3)
-        network.release()
 
 
 def drawn_gradient(logits: Tensor, random: np.random.Generator) -> Tensor:
-    """Of the negative log-probability of one token drawn from each row."""
+    """Returns the gradient, at the logits, of the negative log-probability of one token drawn from each row."""
     probabilities = logits.softmax(dim=1)
     running = probabilities.cumsum(dim=1)
     draws = torch.from_numpy(random.random((len(logits), 1), np.float32)).to(logits.device) * running[:, -1:]
@@ -101,15 +104,39 @@ def drawn_gradient(logits: Tensor, random: np.random.Generator) -> Tensor:
     return probabilities.scatter_(1, drawn, probabilities.gather(1, drawn) - 1)
 
 
-def _at_the_head(job: Job, hidden: Tensor, aim: Tensor | np.random.Generator) -> Tensor:
-    """`aim` is the float model's hidden state, or what to draw tokens with."""
+def _gradient_before_head(network: Network, hidden: Tensor, target: Tensor | np.random.Generator) -> Tensor:
+    """Returns the gradient at the last hidden state. `target` is the float model's state, or draws the tokens."""
     hidden.requires_grad_()
-    for tokens in job.network.token_runs(hidden):
+    for tokens in network.token_runs(hidden):
         with torch.enable_grad():
-            logits = job.network.blocks.logits(hidden[:, tokens])
-        if isinstance(aim, Tensor):
-            logits.backward(logits.detach().softmax(dim=1) - job.network.blocks.logits(aim[:, tokens]).softmax(dim=1))
+            logits = network.blocks.logits(hidden[:, tokens])
+        if isinstance(target, Tensor):
+            logits.backward(logits.detach().softmax(dim=1) - network.blocks.logits(target[:, tokens]).softmax(dim=1))
         else:
-            logits.backward(drawn_gradient(logits.detach(), aim))
+            logits.backward(drawn_gradient(logits.detach(), target))
     assert hidden.grad is not None
     return hidden.grad
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """A weight that reports each use to an observer once that use's gradient is known."""
+
+    network: Network
+    name: str
+    weight: Multiplier | None  # None for the source's, which the network may release between uses
+    observer: Observer
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = (self.weight or self.network.floats(self.name))(x)
+        if torch.is_grad_enabled():  # A recurrent model may turn gradients off for some of its cycles.
+            out = out if out.requires_grad else out.requires_grad_().clone()
+            out.register_hook(partial(self.observer.add, self.name, x.detach()))
+        return out
+
+    def rows(self, which: Rows) -> Tensor:
+        rows = (self.weight or self.network.floats(self.name)).rows(which)
+        if torch.is_grad_enabled() and self.network.sites[self.name].role != "linear":
+            numbers = torch.as_tensor(which).to(rows.device)
+            rows.requires_grad_().register_hook(partial(self.observer.add, self.name, numbers))
+        return rows

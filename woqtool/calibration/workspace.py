@@ -1,4 +1,4 @@
-"""A long run's folder: finished work, which a later run goes on from, and activations that memory can't hold."""
+"""A long run's folder: the finished work that a later run resumes from, and activations that memory can't hold."""
 
 import json
 import tempfile
@@ -7,7 +7,6 @@ from collections import Counter
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import numpy as np
 import torch
 import xxhash
 from numpy.typing import NDArray
@@ -25,11 +24,11 @@ T = TypeVar("T")
 
 class Workspace:
     def __init__(self, folder: Path, memory: int, device_memory: int = 0) -> None:
-        """So many bytes of activations may stay in the host's memory, and in a GPU's. No result depends on them."""
+        """The budgets are the bytes of activations that may stay on the host and on a GPU. They change no result."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self._room = {"host": memory, "device": device_memory}
-        self._stores: weakref.WeakSet[Store] = weakref.WeakSet()
+        self.stores: weakref.WeakSet[Store] = weakref.WeakSet()
 
     def save(self, name: str, **arrays: NDArray[Any]) -> None:
         checksummed.write_arrays(self._path(name), arrays)
@@ -41,11 +40,11 @@ class Workspace:
         self.save(name, **weight.arrays())
 
     def has(self, name: str) -> bool:
-        """Whether it is there, and sound."""
-        sound = checksummed.read(self._path(name)) is not None
-        if not sound and self._path(name).exists():
+        """Whether the entry exists and is undamaged."""
+        intact = checksummed.read(self._path(name)) is not None
+        if not intact and self._path(name).exists():
             notice_once("Some of the saved work is damaged, so that part is done again.")
-        return sound
+        return intact
 
     def load(self, name: str) -> dict[str, NDArray[Any]]:
         return self._found(checksummed.read_arrays(self._path(name)))
@@ -59,14 +58,10 @@ class Workspace:
     def remove(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
 
-    def store(self, on_disk: bool = False) -> "Store":
-        self._stores.add(store := Store(self, on_disk))
-        return store
-
     def has_room(self, value: Tensor) -> bool:
-        """Where it is now."""
+        """Whether the budget of the tensor's present device has room for it. If not, tells the user."""
         place = _place(value)
-        if sum(store.resident_bytes[place] for store in self._stores) + value.nbytes <= self._room[place]:
+        if sum(store.resident_bytes[place] for store in self.stores) + value.nbytes <= self._room[place]:
             return True
         if value.is_cpu:
             notice_once(f"The activations don't fit in memory, so some go to disk, in {self.folder}.")
@@ -88,42 +83,48 @@ def _place(value: Tensor) -> str:
 
 
 class Store:
-    """Tensors by key: on their device while there is room, then on the host, and then in a temporary file."""
+    """Tensors by key: on their device while there is room, then on the host, and then in a temporary file.
 
-    def __init__(self, workspace: Workspace, on_disk: bool) -> None:
+    Without a workspace, every tensor stays in memory."""
+
+    def __init__(self, workspace: Workspace | None, on_disk: bool = False) -> None:
+        if workspace:
+            workspace.stores.add(self)
         self._workspace = workspace
         self._on_disk = on_disk
         self._resident: dict[object, Tensor] = {}
-        self._spilled: dict[object, tuple[int, np.dtype[Any], tuple[int, ...]]] = {}
+        self._spilled: dict[object, tuple[int, torch.dtype, torch.Size]] = {}  # offset, type and shape
         self._file: IO[bytes] | None = None
         self.resident_bytes: Counter[str] = Counter()
 
     def __setitem__(self, key: object, value: Tensor) -> None:
-        value, may_stay = value.detach().contiguous(), key not in self._spilled and not self._on_disk
+        value, workspace = value.detach().contiguous(), self._workspace
+        may_stay = key not in self._spilled and not self._on_disk
         if (old := self._resident.pop(key, None)) is not None:
             self.resident_bytes[_place(old)] -= old.nbytes
-        if not value.is_cpu and not (may_stay and self._workspace.has_room(value)):
+        if workspace and not value.is_cpu and not (may_stay and workspace.has_room(value)):
             value = value.cpu()
-        if may_stay and self._workspace.has_room(value):
+        if not workspace or (may_stay and workspace.has_room(value)):
             self._resident[key] = value
             self.resident_bytes[_place(value)] += value.nbytes
             return
         if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=self._workspace.folder)  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(dir=workspace.folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
-        array, place = value.numpy(), self._spilled.get(key)
-        reusable = place is not None and place[1:] == (array.dtype, array.shape)
-        offset = self._file.seek(place[0]) if place and reusable else self._file.seek(0, 2)
-        self._file.write(as_bytes(array))
-        self._spilled[key] = (offset, array.dtype, array.shape)
+        place = self._spilled.get(key)
+        offset = (
+            self._file.seek(place[0]) if place and place[1:] == (value.dtype, value.shape) else self._file.seek(0, 2)
+        )
+        self._file.write(as_bytes(value.numpy()))
+        self._spilled[key] = (offset, value.dtype, value.shape)
 
     def get(self, key: object, device: torch.device) -> Tensor:
-        """Not to be changed in place."""
+        """Returns a tensor that the caller must not change in place."""
         if key in self._resident:
             return self._resident[key].to(device)
         offset, dtype, shape = self._spilled[key]
         file: Any = self._file
-        value = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype)  # aligned, as resident ones are
+        value = torch.empty(shape, dtype=dtype)  # torch aligns it as it does the resident tensors.
         file.seek(offset)
         file.readinto(as_bytes(value.numpy()))
         return value.to(device)

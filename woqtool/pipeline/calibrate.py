@@ -19,12 +19,12 @@ from woqtool.base.files import Watch, remove, require_disk, size_of
 from woqtool.base.progress import notice, notice_once, status
 from woqtool.base.text import human_bytes
 from woqtool.calibration import text
-from woqtool.calibration.job import Job, Solution
+from woqtool.calibration.job import SWEPT_TOKENS, Job, Solution
 from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
-from woqtool.calibration.sensitivity import SWEPT_TOKENS
 from woqtool.calibration.text import calibration_file
 from woqtool.calibration.workspace import Workspace
+from woqtool.engines.torch.blocks import Whole
 from woqtool.engines.torch.threads import use_threads
 from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
@@ -122,6 +122,10 @@ class _Run:
     def open_job(self, folder: Path, effort: Effort) -> Job:
         settings, (count, length) = self._settings, self.windows.shape
         network = Network(self._source, Products(self._runtime, self._device), length)
+        if isinstance(network.blocks, Whole):
+            notice(
+                f"The blocks of {self._source.label} can't be run apart, so each layer needs a pass of its own: slow."
+            )
         if len(network.blocks.prefixes) == 1:  # The blocks can't be run one at a time.
             self._budget(MemoryEstimate(self._source, self._file_bytes, count, length, apart=False), by_block=True)
             self.require_disk(already=size_of(folder))
@@ -141,7 +145,9 @@ class _Run:
     def solve(self, job: Job) -> tuple[Plan, Solution]:
         plan, settings, module = self._plan, self._settings, self._method.module
         if self._chooses_grids:
-            if module is None and settings.is_sized:  # Plain rounding's costs are measured on a trial of that size.
+            if module:  # Any layer may get a grid that needs solving, so the sweep saves every layer's Hessian.
+                job = replace(job, layers=plan.layers)
+            elif settings.is_sized:  # Plain rounding's costs are measured on a trial of that size.
                 job = replace(job, layers=_rounded_layers(fitted(plan, settings, {})))
             if not job.workspace.has("costs"):
                 job.workspace.save_value("costs", measure_costs(job, choices_of(plan, settings), module is not None))

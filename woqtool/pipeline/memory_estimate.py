@@ -3,10 +3,9 @@
 import re
 from collections import defaultdict
 
-from woqtool.calibration.job import BATCH_TOKENS
-from woqtool.calibration.sensitivity import SWEPT_TOKENS
+from woqtool.calibration.job import BATCH_TOKENS, SWEPT_TOKENS
 from woqtool.methods.gptq.device_search import RUN_ELEMENTS
-from woqtool.methods.gptq.solve import has_output_moment
+from woqtool.methods.gptq.hessians import has_output_hessian
 from woqtool.sources.source import SourceModel
 
 
@@ -28,7 +27,7 @@ class MemoryEstimate:
         self._widest_stream = 4 * windows * length * widest
         if not apart:  # the float model's input to every layer, and every layer's moments, are kept at once
             self._widest_stream = 2 * windows * length * sum(site.k for site in linears)
-        self._saved = 2 * file_bytes + 4 * sum(site.n**2 for site in linears if has_output_moment(site))
+        self._saved = 2 * file_bytes + 4 * sum(site.n**2 for site in linears if has_output_hessian(site))
         self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
         largest = max((site.n * site.k for site in linears), default=0)
         # What stays on the host when the rest is on a GPU: one weight, and its moments for the search on GGUF's grids.
@@ -37,7 +36,7 @@ class MemoryEstimate:
         self.on_device: int = 4 * max(BATCH_TOKENS * max(widths), 48 * min(largest, RUN_ELEMENTS))
         self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
         if not apart:
-            self.block += 4 * (length * sum(widths) + sum(site.n**2 for site in linears if has_output_moment(site)))
+            self.block += 4 * (length * sum(widths) + sum(site.n**2 for site in linears if has_output_hessian(site)))
         self.whole_model: int = self.block + 10 * sum(weights) + 4 * length * sum(widths)
 
     def disk(self, memory: int) -> int:

@@ -19,7 +19,8 @@ from woqtool.calibration.products import Gram
 from woqtool.calibration.stages import Stage, dissect, takes_batches
 from woqtool.calibration.workspace import Store
 from woqtool.engines.torch.blocks import answering
-from woqtool.methods.gptq.solver import Moment, Solver, usable
+from woqtool.methods.gptq.hessians import load_hessian
+from woqtool.methods.gptq.solver import DampedHessian, Solver, is_usable
 from woqtool.quant.grid import Weight
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
@@ -42,10 +43,6 @@ class Streams:
 
 class _StageReached(Exception):
     pass
-
-
-def sensitivity_entry(name: str) -> str:
-    return f"sensitivity {name}"
 
 
 class BlockSolver:
@@ -115,7 +112,7 @@ class BlockSolver:
     def _run_exact(self) -> dict[str, Store]:
         """For each stage, the float model's input to it; or the residual stream after it, if it adds to that."""
         stages = {stage.names[0]: stage for stage in self._stages}
-        targets = {name: self._job.workspace.store() for name in stages}
+        targets = {name: Store(self._job.workspace) for name in stages}
 
         residual: Tensor
 
@@ -161,7 +158,7 @@ class BlockSolver:
     def _solve_stage(self, stage: Stage, targets: Store, unsolved: bool) -> None:
         network, products = self._network, self._network.products
         names = self._wanted(stage.names) if unsolved else []
-        inputs = self._job.workspace.store()
+        inputs = Store(self._job.workspace)
         gram, cross = Gram(network.sites[stage.names[0]].k, products), None
         for batch in self._batches:
             fitted = bool(names) and batch in self._training
@@ -184,7 +181,7 @@ class BlockSolver:
         if names:
             self._solve(names, gram, cross, outputs_given=bool(stage.gain))
         if stage.gain:
-            outputs = self._job.workspace.store()
+            outputs = Store(self._job.workspace)
             with network.using(self._weights):
                 for batch in self._batches:
                     out = network.apply(stage.names[0], inputs.get(batch[0], self._device), stage.bias)
@@ -209,24 +206,23 @@ class BlockSolver:
 
     def _solve(self, names: list[str], gram: Gram, cross: Tensor | None, outputs_given: bool) -> None:
         """`cross` is T^T X, where T is the wanted outputs if `outputs_given`, and otherwise what X lacks."""
-        job, network, total = self._job, self._network, gram.total()
-        if not total.isfinite().all() or (cross is not None and not cross.isfinite().all()):
+        job, network, hessian = self._job, self._network, gram.hessian()
+        if not hessian.isfinite().all() or (cross is not None and not cross.isfinite().all()):
             raise InputError(f"The inputs of {names[0]} overflow on the calibration text. Check the source model.")
-        if not usable(total):
+        if not is_usable(hessian):
             self.unreached += names
             for name in names:
                 self._accept(name, network.round(job.layers[name]))
             return
-        ridge = None if cross is None else Moment.of_inputs(total, gram.rows, CORRECTION_DAMPING)
-        solver = Solver(total, gram.rows, network.products, job.is_quick)
+        ridge = None if cross is None else DampedHessian.of_inputs(hessian, gram.tokens, CORRECTION_DAMPING)
+        solver = Solver(hessian, gram.tokens, network.products, job.is_quick)
         for name in names:
             weights = network.original(name)
             if cross is not None and ridge is not None:
-                pull = cross - weights @ total if outputs_given else weights @ cross
+                pull = cross - weights @ hessian if outputs_given else weights @ cross
                 weights = weights + _limited(CORRECTION * ridge.divide(pull), MOST_CORRECTION * float(weights.norm()))
-            moment = None if job.is_quick else job.workspace.load(sensitivity_entry(name)).get("total")
-            outputs = None if moment is None else torch.tensor(moment, device=self._device)
-            self._accept(name, solver.solve(weights, job.layers[name].grid, outputs))
+            output_hessian = None if job.is_quick else load_hessian(job, name)[0]
+            self._accept(name, solver.solve(weights, job.layers[name].grid, output_hessian))
         self.damped += names if solver.extra_damping else []
 
 

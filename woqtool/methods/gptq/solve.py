@@ -6,31 +6,21 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from woqtool.base.progress import notice, progress, status
 from woqtool.base.text import human_seconds, some_of
-from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job, Solution
 from woqtool.calibration.network import Multiplier
-from woqtool.calibration.products import Gram
-from woqtool.calibration.sensitivity import end_effects, sweep
-from woqtool.methods.gptq.block_solver import BlockSolver, Streams, sensitivity_entry
-from woqtool.methods.gptq.solver import Solver, usable
+from woqtool.calibration.workspace import Store
+from woqtool.methods.gptq.block_solver import BlockSolver, Streams
+from woqtool.methods.gptq.hessians import hessian_entry, hessian_observer, load_hessian
+from woqtool.methods.gptq.solver import Solver, is_usable
 from woqtool.quant.grid import Weight
 from woqtool.quant.layer import Layer
-from woqtool.sources.site import Site
-from woqtool.sources.tensors import to_numpy
-from woqtool.storage.checkpoint.format import EXPERTS
 from woqtool.storage.safetensors import matrix_runs
 
-# A layer's outputs make up for each other up to this many, and this many times its inputs. Wider layers feed an
-# activation function, which leaves their outputs' effects almost uncorrelated.
-MOST_OUTPUTS = 8192
-MOST_WIDENING = 3
-
 BlockWeights = Mapping[str, Weight]
-# Improves a block's weights. By then the exact stream is at the block's output, and the other still at its input.
+# A function that improves a solved block. The exact stream is at the block's output, and the quantized at its input.
 Refinement = Callable[[int, BlockWeights, Streams], BlockWeights]
 
 
@@ -39,13 +29,9 @@ def solve(job: Job) -> Solution:
     return solution
 
 
-def has_output_moment(site: Site) -> bool:
-    return site.n <= min(MOST_OUTPUTS, MOST_WIDENING * site.k) and EXPERTS not in site.name
-
-
 def stored_ends(job: Job) -> dict[str, Multiplier]:
-    """The embedding, the head, and any linear outside the blocks, as the file will have them."""
-    network, solved = job.network, _solved_ends(job)
+    """Returns the embedding, the head, and any linear outside the blocks, as the file will have them."""
+    network, solved = job.network, _readers(job, job.workspace.load_value("ends"))
     inside = {name for names in network.linears for name in names}
     return {
         name: network.stored(name, solved[name]()) if name in solved else network.rounded(layer)
@@ -54,28 +40,20 @@ def stored_ends(job: Job) -> dict[str, Multiplier]:
     }
 
 
-def _solved_ends(job: Job) -> Solution:
-    names = job.workspace.load_value("ends") if job.solves_ends else []
-    return {name: partial(job.workspace.load_weight, _weight_entry(name), job.layers[name]) for name in names}
-
-
-def _has_ends(job: Job) -> bool:
-    has = job.workspace.has
-    return not job.solves_ends or (has("ends") and all(has(_weight_entry(name)) for name in _solved_ends(job)))
-
-
 def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, Streams]:
-    """The streams are those after the last block."""
-    workspace = job.workspace
-    blocks = [[name for name in names if name in job.layers] for names in job.network.linears]
+    """Returns the solution, and the streams after the last block. It resumes from the blocks that are saved."""
+    workspace, blocks = job.workspace, job.blocks
     depth = len(blocks)
     entries = [[f"block {index}", *map(_weight_entry, names)] for index, names in enumerate(blocks)]
     finished = next((index for index in range(depth) if not all(map(workspace.has, entries[index]))), depth)
     if finished:
         status(f"Going on from an earlier run, which finished {finished} of {depth} blocks.")
-    measured = all(workspace.has(sensitivity_entry(name)) for names in blocks[finished:] for name in names)
-    if not (measured or job.is_quick) or not _has_ends(job):
-        _measure_outputs(job, blocks)
+    has_ends = workspace.has("ends") and all(workspace.has(_weight_entry(x)) for x in workspace.load_value("ends"))
+    unsolved = [] if job.is_quick else [name for names in blocks[finished:] for name in names]
+    if not all(workspace.has(hessian_entry(name)) for name in unsolved + ([] if has_ends else job.ends)):
+        job.sweep([hessian_observer(job)], "Measuring each layer's effect")
+    if not has_ends:
+        _solve_ends(job)
     ends = stored_ends(job)
     first, streams = _open_streams(job, finished, ends)
 
@@ -84,7 +62,7 @@ def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, 
         for index in range(first, depth):
             solver = BlockSolver(job, index, streams, ends)
             if index < finished:
-                known = {name: workspace.load_weight(_weight_entry(name), job.layers[name]) for name in blocks[index]}
+                known = {name: read() for name, read in _readers(job, blocks[index]).items()}
                 solver.solve(known)
                 error = solver.advance(known if refine else None)
             else:
@@ -105,49 +83,34 @@ def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, 
     if plain := unreached + [name for name in ends if job.layers[name].role == "linear"]:
         notice(f"No calibration token reaches these within a block, so they are rounded plainly: {', '.join(plain)}.")
     names = [name for names in blocks for name in names if name not in unreached]
-    readers = {name: partial(workspace.load_weight, _weight_entry(name), job.layers[name]) for name in names}
-    return {**readers, **_solved_ends(job)}, streams
+    return _readers(job, names + workspace.load_value("ends")), streams
+
+
+def _readers(job: Job, names: list[str]) -> Solution:
+    return {name: partial(job.workspace.load_weight, _weight_entry(name), job.layers[name]) for name in names}
 
 
 def _weight_entry(name: str) -> str:
     return f"solved {name}"
 
 
-def _measure_outputs(job: Job, blocks: list[list[str]]) -> None:
-    grams: dict[str, Gram] = {}
-
-    def observe(name: str, _: Tensor, gradient: Tensor) -> None:
-        site = job.network.sites[name]
-        if name in job.layers and has_output_moment(site) and not job.is_quick:
-            if name not in grams:
-                grams[name] = Gram(site.n, job.network.products)
-            grams[name].add(functional.normalize(gradient, eps=1e-30))  # or a few tokens would drown out the rest
-
-    ends = {} if _has_ends(job) else end_effects(job, job.layers)
-    for index in sweep(job, observe, "Measuring each layer's effect", ends):
-        for name in blocks[index]:
-            enough = name in grams and 2 * grams[name].rows >= job.network.sites[name].n
-            moment = {"total": to_numpy(grams.pop(name).total().cpu())} if enough else {}
-            job.workspace.save(sensitivity_entry(name), **moment)
-        grams.clear()
-    if not _has_ends(job):
-        _solve_ends(job, ends)
-
-
-def _solve_ends(job: Job, effects: Mapping[str, Effect]) -> None:
-    """They come before the blocks, since a tied head is the first block's input too."""
-    solved = [name for name, effect in effects.items() if usable(effect.inputs.total())]
-    with progress("Solving the head and the embedding", sum(job.layers[name].n for name in solved)) as advance:
+def _solve_ends(job: Job) -> None:
+    """Solves the head and the embedding. They come before the blocks, since the embedding makes the blocks' input."""
+    solved = []
+    with progress("Solving the head and the embedding", sum(job.layers[name].n for name in job.ends)) as advance:
 
         def runs(layer: Layer) -> Iterator[Tensor]:
             for rows in matrix_runs(layer.n, layer.k):
                 yield job.network.original(layer.name, rows)
                 advance(rows.stop - rows.start)
 
-        for name in solved:
-            layer, inputs = job.layers[name], effects[name].inputs
-            weight = Solver(inputs.total(), inputs.rows, job.network.products).solve_in_runs(runs(layer), layer)
-            job.workspace.save_weight(_weight_entry(name), weight)
+        for name in job.ends:
+            layer = job.layers[name]
+            hessian, tokens = load_hessian(job, name)
+            if hessian is not None and is_usable(hessian):
+                weight = Solver(hessian, tokens, job.network.products).solve_in_runs(runs(layer), layer)
+                job.workspace.save_weight(_weight_entry(name), weight)
+                solved.append(name)
     job.workspace.save_value("ends", solved)
 
 
@@ -156,7 +119,7 @@ def _save_block(job: Job, index: int, solver: BlockSolver) -> None:
         job.workspace.save_weight(_weight_entry(name), weight)
     job.workspace.save_value(f"block {index}", {"unreached": solver.unreached, "damped": solver.damped})
     for name in solver.solved:
-        job.workspace.remove(sensitivity_entry(name))
+        job.workspace.remove(hessian_entry(name))
 
 
 def _stream_entries(job: Job, index: int) -> list[str]:
@@ -173,8 +136,8 @@ def _save_streams(job: Job, index: int, streams: Streams) -> None:
 
 
 def _open_streams(job: Job, finished: int, ends: Mapping[str, Multiplier]) -> tuple[int, Streams]:
-    """At the latest block that they were saved for and that follows only finished ones, or else at the first."""
-    streams = Streams(job.workspace.store(), job.workspace.store())
+    """Returns the block to start at and its input: the latest saved input up to block `finished`, or else block 0's."""
+    streams = Streams(Store(job.workspace), Store(job.workspace))
     for index in range(finished, 0, -1):
         if all(map(job.workspace.has, entries := _stream_entries(job, index))):
             for window, saved in enumerate(map(job.workspace.load, entries)):

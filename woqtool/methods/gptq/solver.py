@@ -20,24 +20,24 @@ from woqtool.sources.tensors import to_numpy
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 INPUT_DAMPING = 0.07
-OUTPUT_DAMPING = 0.4  # and more for a layer that widens, whose outputs are seldom active together
+OUTPUT_DAMPING = 0.4  # and more for a layer that widens, whose output_hessian are seldom active group_size
 FLOOR = 0.003
 DEAD_SHARE = 0.005  # A channel below this share of the 90th percentile counts as nearly dead.
 ROW_STAGES = 18  # the rows of one stage are solved side by side, and can't make up for each other
 
 
-class Moment:
+class DampedHessian:
     """A second moment, damped, and factored with its largest diagonal entries first."""
 
-    def __init__(self, total: Tensor, damping: float, floor: float, together: int = 1) -> None:
-        """A share of each diagonal entry is added to it, and a share of a typical one. Each run of `together`
+    def __init__(self, hessian: Tensor, damping: float, floor: float, group_size: int = 1) -> None:
+        """A share of each diagonal entry is added to it, and a share of a typical one. Each run of `group_size`
         columns stays whole in the order."""
-        self.unit = _typical(total.diagonal().cpu())
+        self.unit = _typical(hessian.diagonal().cpu())
         self.extra_damping = False
         while True:
-            self.matrix = total / self.unit
+            self.matrix = hessian / self.unit
             self.matrix.diagonal().mul_(1 + damping).add_(floor)
-            self.order = _largest_first(self.matrix.diagonal(), together)
+            self.order = _largest_first(self.matrix.diagonal(), group_size)
             backwards = self.order.flip(0)
             lower, failed = torch.linalg.cholesky_ex(self.matrix[backwards][:, backwards])
             if not failed:
@@ -46,16 +46,18 @@ class Moment:
         self.upper = lower.flip(0, 1)  # in that order, the matrix is upper @ upper.T
 
     @classmethod
-    def of_inputs(cls, total: Tensor, tokens: int, damping: float = INPUT_DAMPING, together: int = 1) -> "Moment":
+    def of_inputs(
+        cls, hessian: Tensor, tokens: int, damping: float = INPUT_DAMPING, group_size: int = 1
+    ) -> "DampedHessian":
         """The fewer the tokens, the more of the correlations are chance."""
-        chance = len(total) / tokens
+        chance = len(hessian) / tokens
         starved = chance > 1  # then the diagonal is no more to be trusted
-        moment = cls(total, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance), together)
-        moment.extra_damping |= starved
-        return moment
+        damped = cls(hessian, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance), group_size)
+        damped.extra_damping |= starved
+        return damped
 
     def divide(self, values: Tensor) -> Tensor:
-        """values @ inverse(the damped total)."""
+        """values @ inverse(the damped hessian)."""
         half = torch.linalg.solve_triangular(self.upper.T, values[:, self.order] / self.unit, upper=False, left=False)
         return torch.linalg.solve_triangular(self.upper, half, upper=True, left=False)[:, self.order.argsort()]
 
@@ -72,61 +74,62 @@ def _typical(diagonal: Tensor) -> float:
     return max(float(live.median()), 1e-12 * float(diagonal.max()))
 
 
-def _levelled(total: Tensor) -> Tensor:
+def _levelled(hessian: Tensor) -> Tensor:
     """Adds the mean of the diagonal to each of its entries, so that no channel counts as dead."""
-    levelled = total.clone()
-    levelled.diagonal().add_(total.diagonal().mean())
+    levelled = hessian.clone()
+    levelled.diagonal().add_(hessian.diagonal().mean())
     return levelled
 
 
-def _largest_first(sizes: Tensor, together: int) -> Tensor:
-    runs, within = grouped(sizes[None], together)[0].sort(descending=True, stable=True)
+def _largest_first(sizes: Tensor, group_size: int) -> Tensor:
+    runs, within = grouped(sizes[None], group_size)[0].sort(descending=True, stable=True)
     order = runs.sum(1).argsort(descending=True, stable=True)
-    columns = (order[:, None] * together + within[order]).flatten()
+    columns = (order[:, None] * group_size + within[order]).flatten()
     return columns[columns < len(sizes)]
 
 
-def usable(total: Tensor | None) -> bool:
-    return total is not None and float(total.diagonal().mean()) > 1e-30 and bool(total.isfinite().all())
+def is_usable(hessian: Tensor) -> bool:
+    """Whether a Hessian is finite and not zero."""
+    return float(hessian.diagonal().mean()) > 1e-30 and bool(hessian.isfinite().all())
 
 
 class Solver:
     """For the weights that share one input."""
 
-    def __init__(self, total: Tensor, tokens: int, products: Products, quick: bool = False) -> None:
-        """`total` is the inputs' second moment, summed over so many tokens."""
-        self._total, self._tokens = total, tokens
+    def __init__(self, hessian: Tensor, tokens: int, products: Products, quick: bool = False) -> None:
+        """`hessian` is the inputs' second moment, summed over so many tokens."""
+        self._hessian, self._tokens = hessian, tokens
         self._products, self._quick = products, quick
         self._latest: tuple[int, Feedback] | None = None
         self.extra_damping = False
 
-    def solve(self, weights: Tensor, grid: Grid, outputs: Tensor | None = None) -> Weight:
+    def solve(self, weights: Tensor, grid: Grid, output_hessian: Tensor | None = None) -> Weight:
         """If nearly every channel is dead, the few live ones look like outliers, and the dead ones are hardly damped.
         Their weights then grow beyond the layer's own size, so it is solved again with every channel damped."""
-        found = self._search(weights, grid, outputs, self._feedback(grid.group_size))
+        found = self._search(weights, grid, output_hessian, self._feedback(grid.group_size))
         if (torch.from_numpy(found.dequantize()).to(weights.device) - weights).norm() > weights.norm():
-            feedback = self._new_feedback(_levelled(self._total), grid.group_size)
-            found = self._search(weights, grid, None if outputs is None else _levelled(outputs), feedback)
+            feedback = self._new_feedback(_levelled(self._hessian), grid.group_size)
+            found = self._search(weights, grid, None if output_hessian is None else _levelled(output_hessian), feedback)
         return found
 
-    def _search(self, weights: Tensor, grid: Grid, outputs: Tensor | None, feedback: Feedback) -> Weight:
-        if outputs is None or not usable(outputs):
+    def _search(self, weights: Tensor, grid: Grid, output_hessian: Tensor | None, feedback: Feedback) -> Weight:
+        if output_hessian is None or not is_usable(output_hessian):
             return self._search_rows(weights, grid, feedback)
         n = len(weights)
-        moment = Moment(outputs, OUTPUT_DAMPING * max(1, n / weights.shape[1]), FLOOR)
-        ordered, errors, stages = weights[moment.order], torch.empty_like(weights), []
+        damped = DampedHessian(output_hessian, OUTPUT_DAMPING * max(1, n / weights.shape[1]), FLOOR)
+        ordered, errors, stages = weights[damped.order], torch.empty_like(weights), []
         step = -(-n // (32 * ROW_STAGES)) * 32
         for start in range(0, n, step):
             rows = slice(start, start + step)
             targets = ordered[rows]
             if start:
                 shares = torch.linalg.solve_triangular(
-                    moment.upper[rows, rows].T, moment.upper[:start, rows].T, upper=False
+                    damped.upper[rows, rows].T, damped.upper[:start, rows].T, upper=False
                 )
                 targets = targets + shares @ errors[:start]
             stages.append(found := self._search_rows(targets, grid, feedback))
             errors[rows] = ordered[rows] - torch.from_numpy(found.dequantize()).to(weights.device)
-        return join_rows(stages, weights.shape[1]).rows(moment.order.argsort().cpu().numpy())
+        return join_rows(stages, weights.shape[1]).rows(damped.order.argsort().cpu().numpy())
 
     def _search_rows(self, weights: Tensor, grid: Grid, feedback: Feedback) -> Weight:
         products = self._products
@@ -139,14 +142,14 @@ class Solver:
         feedback = self._feedback(layer.grid.group_size)
         return join_rows([self._search_rows(rows, layer.grid, feedback) for rows in runs], layer.k)
 
-    def _feedback(self, together: int) -> Feedback:
-        if self._latest is None or self._latest[0] != together:
+    def _feedback(self, group_size: int) -> Feedback:
+        if self._latest is None or self._latest[0] != group_size:
             self._latest = None  # so that two are never in memory
-            self._latest = together, self._new_feedback(self._total, together)
+            self._latest = group_size, self._new_feedback(self._hessian, group_size)
         return self._latest[1]
 
-    def _new_feedback(self, total: Tensor, together: int) -> Feedback:
-        inputs = Moment.of_inputs(total, self._tokens, together=together)
+    def _new_feedback(self, hessian: Tensor, group_size: int) -> Feedback:
+        inputs = DampedHessian.of_inputs(hessian, self._tokens, group_size=group_size)
         self.extra_damping |= inputs.extra_damping
         diagonal = inputs.upper.diagonal()
         shares = (inputs.upper / diagonal).T.contiguous()

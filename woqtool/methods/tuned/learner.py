@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from woqtool.calibration.products import Products, Rows
+from woqtool.calibration.products import Products
 from woqtool.methods.tensor_grids import grouped, storable
 from woqtool.quant.floats import to_float32
 from woqtool.quant.gguf.blocks import BlockWeight
-from woqtool.quant.grid import LARGEST_FP16, Weight
+from woqtool.quant.grid import LARGEST_FP16, Rows, Weight
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
 # In standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
