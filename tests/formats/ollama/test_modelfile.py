@@ -14,7 +14,7 @@ from woqtool.formats.ollama.modelfile import modelfile
 @pytest.fixture(autouse=True)
 def fewer_probes(monkeypatch):
     monkeypatch.setattr("woqtool.formats.ollama.template.LONG_CHATS", 65)
-    monkeypatch.setattr("woqtool.formats.ollama.tool_rules.LEARNED_LISTS", 40)
+    monkeypatch.setattr("woqtool.formats.ollama.tools.LEARNED_LISTS", 40)
 
 
 def written(template=None, architecture="llama", names=("a.gguf",), added=(), **generation):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from woqtool.engines.sampling import Sampling
-from woqtool.formats.ollama.template import derive_template
+from woqtool.formats.ollama.template import template_commands
 from woqtool.storage.gguf.sampling import settings_in_effect
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.interface import stop_tokens
-from woqtool.tokenization.samples import try_render
+from woqtool.tokenization.samples import QUESTION, try_render
 
 VERSION = "0.24"  # the release of Ollama that these facts are from
 # Ollama runs these architectures on its own engine, and the rest on llama.cpp. The two engines sample differently.
@@ -21,8 +21,8 @@ OWN_ENGINE = (
 # For these architectures, Ollama ignores any template, and writes the prompt with a renderer of its own.
 BUILT_IN = ("gemma4", "laguna", "nemotron_h", "nemotron_h_moe")
 GEMMA_4_PROMPTS = {  # by Ollama's renderer, the prompt for QUESTION with thinking off
-    "gemma4-small": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n",
-    "gemma4-large": "<bos><|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
+    "gemma4-small": "<bos><|turn>user\nGo.<turn|>\n<|turn>model\n",
+    "gemma4-large": "<bos><|turn>user\nGo.<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
 }
 GEMMA_4_SYSTEM = re.compile(r"<\|turn>system\n(.+?)<turn\|>\n", re.DOTALL)
 WHOLE_CONTEXT = 1 << 17  # transformers penalizes every earlier token, and Ollama by default only the last 64.
@@ -32,13 +32,10 @@ NOT_IN_OLLAMA = (
     *("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
     *("sequence_bias", "top_h"),
 )
-QUESTION = [{"role": "user", "content": "Hi"}]
 
 
 @dataclass(frozen=True)
 class Modelfile:
-    """A Modelfile, or one section of it."""
-
     text: str
     differences: list[str]  # sentences for the model card, on where Ollama differs from the source
 
@@ -51,25 +48,22 @@ def modelfile(
     added_tokens: Sequence[int],
 ) -> Modelfile:
     """Returns the Modelfile for a source's `tokenizer` and `generation`. The GGUF starts texts with `added_tokens`."""
+    notes = []  # Each section adds the ways in which Ollama will differ.
+    if len(file_names) > 1:
+        notes.append(
+            "A split GGUF doesn't load. Join its parts, and name the result in the Modelfile's one FROM line. "
+            f"This joins them: llama-gguf-split --merge {file_names[0]} whole.gguf"
+        )
     sections = [
-        _files(file_names),
-        _sampling(generation, architecture),
-        _stops(tokenizer, generation),
-        _prompt(tokenizer, architecture, tokenizer.decode(added_tokens)),
+        "\n".join(f"FROM ./{name}" for name in file_names),
+        _sampling(generation, architecture, notes),
+        _stops(tokenizer, generation, notes),
+        _prompt(tokenizer, architecture, tokenizer.decode(added_tokens), notes),
     ]
-    text = "\n\n".join(section.text for section in sections if section.text) + "\n"
-    return Modelfile(text, [f"In Ollama {VERSION}: {note}" for section in sections for note in section.differences])
+    return Modelfile("\n\n".join(filter(None, sections)) + "\n", [f"In Ollama {VERSION}: {note}" for note in notes])
 
 
-def _files(names: Sequence[str]) -> Modelfile:
-    note = (
-        "A split GGUF doesn't load. Join its parts, and name the result in the Modelfile's one FROM line. "
-        f"This joins them: llama-gguf-split --merge {names[0]} whole.gguf"
-    )
-    return Modelfile("\n".join(f"FROM ./{name}" for name in names), [note] if names[1:] else [])
-
-
-def _sampling(generation: Mapping[str, Any], architecture: str) -> Modelfile:
+def _sampling(generation: Mapping[str, Any], architecture: str, notes: list[str]) -> str:
     """Sets every sampling parameter, since Ollama's defaults differ from transformers'. A source that decodes greedily
     still gets its top_k, top_p and min_p, for a request that raises the temperature."""
     sampling = Sampling.from_transformers({"do_sample": True}, generation)
@@ -82,27 +76,26 @@ def _sampling(generation: Mapping[str, Any], architecture: str) -> Modelfile:
         "repeat_penalty": sampling.repetition_penalty,
     }
     settings |= {"repeat_last_n": WHOLE_CONTEXT} if sampling.repetition_penalty != 1 else {}
-    notes = []
     if architecture in OWN_ENGINE and sampling.repetition_penalty != 1:
         notes.append("The source's repetition penalty is not applied to this architecture.")
     if architecture not in OWN_ENGINE and temperature not in (0, 1) and (sampling.top_p < 1 or sampling.min_p):
         notes.append("top_p and min_p are applied before the temperature, where transformers applies them after it.")
     if others := settings_in_effect(generation, NOT_IN_OLLAMA):
         notes.append(f"The source's generation config also sets {', '.join(others)}, which is not applied.")
-    return Modelfile("\n".join(f"PARAMETER {name} {value}" for name, value in settings.items()), notes)
+    return "\n".join(f"PARAMETER {name} {value}" for name, value in settings.items())
 
 
-def _stops(tokenizer: EmbeddedTokenizer, generation: Mapping[str, Any]) -> Modelfile:
+def _stops(tokenizer: EmbeddedTokenizer, generation: Mapping[str, Any], notes: list[str]) -> str:
     tokens = sorted(stop_tokens(generation.get("eos_token_id"), tokenizer))
     strings = generation.get("stop_strings") or []
     stops = [*(tokenizer.decode([token]) for token in tokens), *([strings] if isinstance(strings, str) else strings)]
-    lines, notes = [], []
+    lines = []
     for stop in filter(None, dict.fromkeys(stops)):
         if value := _quoted_value(stop):
             lines.append(f"PARAMETER stop {value}")
         else:
             notes.append(f"The stop text {stop!r} can't be written in a Modelfile.")
-    return Modelfile("\n".join(lines), notes)
+    return "\n".join(lines)
 
 
 def _quoted_value(text: str) -> str | None:
@@ -112,24 +105,22 @@ def _quoted_value(text: str) -> str | None:
     return f'"""{text}"""' if '"' in text else f'"{text}"'
 
 
-def _prompt(tokenizer: EmbeddedTokenizer, architecture: str, added: str) -> Modelfile:
+def _prompt(tokenizer: EmbeddedTokenizer, architecture: str, added: str, notes: list[str]) -> str:
     if not tokenizer.chat_template:
-        return Modelfile("TEMPLATE {{ .Prompt }}", [])
-    question = try_render(tokenizer, QUESTION) or ""  # `derive_template` reports a template that refuses it.
+        return "TEMPLATE {{ .Prompt }}"
+    question = try_render(tokenizer, [QUESTION]) or ""  # `template_commands` reports a template that refuses it.
     if architecture in BUILT_IN:
-        return _built_in(architecture, question)
-    template = derive_template(tokenizer, added)
-    lines = [f"PARSER {template.parser}"] if template.parser else []
-    lines += [f'TEMPLATE """{template.text}"""'] if template.text else []
-    notes = ["Messages of one role that follow each other are joined into one, except for the results of tools."]
+        return _built_in(architecture, question, notes)
+    commands = template_commands(tokenizer, added, notes)
+    notes.append("Messages of one role that follow each other are joined into one, except for the results of tools.")
     notes += [] if question.startswith(added) else [f"Every prompt starts with {added}, which the source's doesn't."]
-    return Modelfile("\n".join(lines), [*template.differences, *notes])
+    return commands
 
 
-def _built_in(architecture: str, question: str) -> Modelfile:
+def _built_in(architecture: str, question: str, notes: list[str]) -> str:
     """Names the renderer that gives `question`, the source's prompt for QUESTION. Ollama would otherwise choose between
     Gemma 4's two renderers by the model's name and size."""
-    note = (
+    notes.append(
         "The prompt for this architecture comes from a renderer of Ollama's own, whatever the chat template says. "
         "It has the model think unless a request switches that off."
     )
@@ -139,5 +130,6 @@ def _built_in(architecture: str, question: str) -> Modelfile:
         lines.append(f"SYSTEM {value}")
         question = question.replace(default[0], "", 1)
     if renderer := next((name for name, prompt in GEMMA_4_PROMPTS.items() if prompt == question), None):
-        return Modelfile("\n".join([f"RENDERER {renderer}", "PARSER gemma4", *lines]), [note])
-    return Modelfile("", [note, *(["This model's prompt is not that one."] if architecture == "gemma4" else [])])
+        return "\n".join([f"RENDERER {renderer}", "PARSER gemma4", *lines])
+    notes += ["This model's prompt is not that one."] if architecture == "gemma4" else []
+    return ""

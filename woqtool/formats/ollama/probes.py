@@ -2,14 +2,18 @@
 
 import itertools
 import random
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from woqtool.formats.ollama.rules import marker, numeric_marker
-from woqtool.formats.ollama.tools import TYPES, Tool
-from woqtool.formats.ollama.turns import Chat, Habits
 from woqtool.tokenization.samples import tool, tool_call
 
+Tool = Mapping[str, Any]
+
+TYPES = ("string", "integer", "number", "boolean", "object", "array")
+# A word or a number that no template holds. The word has nine letters and digits, as Mistral's ids of tool calls must.
+MARKER = re.compile(r"Zq\d{5}qZ|73\d{5}19")
 # A shape has a letter for each turn: u for the user, a for the assistant, t for the assistant with thinking, c for one
 # tool call with its result, p for parallel calls with their results, and s for a system message.
 SHORT_SHAPES = ("u", "uau", "uc", "ua")
@@ -18,15 +22,34 @@ LONG_SHAPES = ("uauau", "utu", "ucau", "uauc", "ucc", "up", "upau", "uasu", "uau
 PADDED = "\n\n\n\n\t{}\t\n\n\n\n"
 
 
+@dataclass(frozen=True)
+class Chat:
+    """One request, with its messages in the form that transformers takes."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Tool] = ()
+    mode: str | None = None  # a key of `turns.MODES`
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a chat template does that changes the steps themselves, and not only their patterns."""
+
+    switches: Sequence[str] = ()  # words in a system prompt that set a mode, as SmolLM3's /no_think does
+    inline_tags: tuple[str, str] | None = None  # the tags by which the template finds thinking in an earlier answer
+    first_call_only: bool = False  # whether the template prints only a message's first call, as gpt-oss's does
+    pairs_by_id: bool = True  # whether the template finds a result's call by its id
+
+
 class Probes:
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._numbers = itertools.count()
+        self._numbers = itertools.cycle(range(100_000))
         self._habits, self._padded = Habits(), True
 
     def word(self) -> str:
         """Returns a new marker. Later markers sort after earlier ones, because Ollama sorts the keys of a mapping."""
-        return marker(next(self._numbers) % 100_000)
+        return f"Zq{next(self._numbers):05}qZ"
 
     def tools(self, count: int) -> list[Tool]:
         return [self._tool() for _ in range(count)]
@@ -83,7 +106,7 @@ class Probes:
 
     def _arguments(self) -> dict[str, Any]:
         def value() -> Any:
-            number = numeric_marker(next(self._numbers) % 100_000)
+            number = int(f"73{next(self._numbers):05}19")
             return self._random.choice([self._text(), self._text(), number, True, False, [self.word(), {"a": None}]])
 
         return {self.word(): value() for _ in range(self._random.choice((0, 1, 1, 2, 3)))}

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from woqtool.formats.ollama.probes import Chat, Tool
 from woqtool.formats.ollama.source import SourceTemplate
-from woqtool.formats.ollama.tools import Tool
-from woqtool.formats.ollama.turns import NO_THINKING, Chat
+from woqtool.formats.ollama.turns import NO_THINKING
 from woqtool.tokenization.samples import tool_call, tool_exchange
 
 THINKING_TAG = re.compile(r"<(\w*:?think\w*)>|\[(THINK)\]")
@@ -18,19 +17,14 @@ THINKS_IF_ASKED = (
 NO_PARSER = "There is no parser for this model's tool calls, so they come back as text."
 
 
-@dataclass(frozen=True)
-class ReplyParsing:
-    hints: str  # Go that never runs. Ollama learns the tags by reading the template's source.
-    parser: str | None  # a built-in parser of Ollama's, for tool calls that aren't a name and a JSON object
-    differences: Sequence[str]
-
-
-def reply_parsing(source: SourceTemplate, tools: Sequence[Tool]) -> ReplyParsing:
-    hints, differences = [], []
+def reply_parsing(source: SourceTemplate, tools: Sequence[Tool], notes: list[str]) -> tuple[str, str | None]:
+    """Returns Go that never runs, in whose source Ollama finds the tags, and the name of a built-in parser for tool
+    calls that aren't a name and a JSON object. What Ollama will do differently is added to `notes`."""
+    hints = []
     parser = tags = None
     prompt = source.ask() or ""
     if source.render(source.question, enable_thinking=True, thinking=True) != prompt:
-        differences.append(THINKS_IF_ASKED)
+        notes.append(THINKS_IF_ASKED)
     elif tags := _thinking_tags(source, prompt):
         hints.append("{{ if .Thinking }}" + "{{ .Thinking }}".join(tags) + "{{ end }}")
     if tools:
@@ -40,9 +34,9 @@ def reply_parsing(source: SourceTemplate, tools: Sequence[Tool]) -> ReplyParsing
             hints.append("{{ if .ToolCalls }}" + tag[0] + "{{ end }}")
         if call and not re.search(r'\{\s*"KEY":', call):
             parser = _parser(call, bool(tags), prompt.rstrip().endswith("<think>"))
-            differences += [] if parser else [NO_PARSER]
+            notes += [] if parser else [NO_PARSER]
     dead_branch = "{{- if false }}{{ range .Messages }}" + "".join(hints) + "{{ end }}{{ end }}\n"
-    return ReplyParsing(dead_branch if hints else "", parser, differences)
+    return dead_branch if hints else "", parser
 
 
 def _thinking_tags(source: SourceTemplate, prompt: str) -> tuple[str, str] | None:

@@ -13,22 +13,13 @@ from dataclasses import dataclass
 from itertools import chain, groupby
 
 from woqtool.formats.ollama.go import Slot, Spellings, quoted
+from woqtool.formats.ollama.probes import MARKER
 
-MARKER = re.compile(r"Zq\d{5}qZ|73\d{5}19")
 # Patterns are compared a word at a time, so that a special token is never cut in two.
 WORD = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 
 Pattern = tuple[str | Slot, ...]  # the words of fixed text, and the slots that print values
 Facts = Mapping[str, bool]  # whether each Go condition holds. The likeliest causes come first, and so win ties.
-
-
-def marker(number: int) -> str:
-    """Returns a word that no template holds. It has nine letters and digits, as Mistral's ids of tool calls must."""
-    return f"Zq{number:05}qZ"
-
-
-def numeric_marker(number: int) -> int:
-    return int(f"73{number:05}19")
 
 
 @dataclass(frozen=True)

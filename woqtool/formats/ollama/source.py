@@ -6,14 +6,15 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from woqtool.formats.ollama.probes import Probes
-from woqtool.formats.ollama.turns import MODES, Chat, Habits
+from woqtool.formats.ollama.probes import Chat, Habits, Probes
+from woqtool.formats.ollama.turns import MODES
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 from woqtool.tokenization.samples import try_render
 
 PROBE_DAY = date(2041, 11, 23)  # a date that no template holds by chance
 MAX_SWITCHES = 3
 QUOTED = r"""["']([^\s"'\\{}]{3,30})["']"""
+# A string literal that a template searches for, with `in`, `split` or `replace`.
 SEARCHED_TEXT = re.compile(rf"{QUOTED}\s+(?:not\s+)?in\s|(?:split|replace)\({QUOTED}")
 
 
@@ -22,6 +23,7 @@ class SourceTemplate:
         """`added` is the text of the token that Ollama puts before every prompt, which a template must not repeat."""
         self._tokenizer, self._added = tokenizer, added
         self.text = "\n".join(tokenizer.chat_templates.values())
+        self._searched_texts = dict.fromkeys(found[1] or found[2] for found in SEARCHED_TEXT.finditer(self.text))
         self.probes = Probes(seed=0)
         self.question = Chat(self.probes.messages("u"))
         self.date_forms: dict[str, None] = {}  # the formats of `strftime` that the template has asked for so far
@@ -57,9 +59,8 @@ class SourceTemplate:
 
     @cached_property
     def habits(self) -> Habits:
-        texts = self._searched_texts
-        switches = [text for text in texts if self._reacts_to(text, "su", 0)][:MAX_SWITCHES]
-        closing = (text for text in texts if text.startswith("</") and self._reacts_to(text, "uau", 1))
+        switches = [text for text in self._searched_texts if self._reacts_to(text, "su", 0)][:MAX_SWITCHES]
+        closing = (text for text in self._searched_texts if text.startswith("</") and self._reacts_to(text, "uau", 1))
         tags = next((("<" + text.removeprefix("</"), text) for text in closing), None)
         messages = self.probes.messages("up")
         prompt = self.render(Chat(messages)) or ""
@@ -70,11 +71,6 @@ class SourceTemplate:
         """Returns the texts that the template reacts to in a question or an answer, apart from the tags of thinking."""
         texts = [text for text in self._searched_texts if text not in (self.habits.inline_tags or ())]
         return [text for text in texts if self._reacts_to(text, "uau", 1) or self._reacts_to(text, "u", 0)]
-
-    @cached_property
-    def _searched_texts(self) -> list[str]:
-        """The string literals that the template searches for, with `in`, `split` or `replace`."""
-        return list(dict.fromkeys(found[1] or found[2] for found in SEARCHED_TEXT.finditer(self.text)))
 
     def _reacts_to(self, text: str, shape: str, place: int) -> bool:
         """Whether this text, in the message at index `place`, changes the prompt beyond simply appearing in it."""

@@ -5,16 +5,15 @@ Ollama can't run Jinja. Nothing here depends on how the Jinja is written, or on 
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date
 
-from woqtool.formats.ollama import turns
-from woqtool.formats.ollama.go import date_spellings, quoted
+from woqtool.formats.ollama.go import date_spellings
+from woqtool.formats.ollama.probes import Chat
 from woqtool.formats.ollama.replies import reply_parsing
 from woqtool.formats.ollama.rules import CutProbe, Rules, Step, cut
 from woqtool.formats.ollama.source import PROBE_DAY, SourceTemplate
-from woqtool.formats.ollama.tool_rules import learn_tools
-from woqtool.formats.ollama.turns import NO_THINKING, Chat, Walk
+from woqtool.formats.ollama.tools import learn_tools
+from woqtool.formats.ollama.turns import NO_THINKING, Walk, go_template
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 ANOTHER_DAY = date(2052, 2, 14)  # Rendering on a second day reveals a date that was learned as fixed text.
@@ -23,29 +22,28 @@ SHORTEST_DATE = 4  # in characters. A shorter date may appear in a prompt by cha
 CALLS = "tool calls"
 
 
-@dataclass(frozen=True)
-class GoTemplate:
-    text: str | None  # None if not even a lone question could be matched
-    parser: str | None
-    differences: list[str]  # sentences for the model card
-
-
-def derive_template(tokenizer: EmbeddedTokenizer, added: str) -> GoTemplate:
-    """Translates the tokenizer's chat template. `added` is the text of the token that Ollama puts before a prompt."""
+def template_commands(tokenizer: EmbeddedTokenizer, added: str, notes: list[str]) -> str:
+    """Returns a Modelfile's TEMPLATE and PARSER, and adds to `notes` where Ollama will differ from the source. `added`
+    is the text of the token that Ollama puts before a prompt."""
     source = SourceTemplate(tokenizer, added)
     if source.ask() is None:
-        return GoTemplate(None, None, ["The chat template refuses a plain question, so Ollama picks its own."])
+        notes.append("The chat template refuses a plain question, so Ollama picks its own.")
+        return ""
     learner = _Learner(source)
-    rules, differences = learner.learn()
+    rules, mismatches = learner.learn()
     if not learner.matches(rules, source.question):
-        return GoTemplate(None, None, ["The chat template could not be translated, so Ollama picks its own."])
+        notes.append("The chat template could not be translated, so Ollama picks its own.")
+        return ""
+    notes += mismatches
     if not learner.matches(rules, source.question, ANOTHER_DAY):
-        differences.append("The prompt has a fixed date or time, where the source's has the present one.")
+        notes.append("The prompt has a fixed date or time, where the source's has the present one.")
     if edits := source.other_edits():
-        differences.append(f"A message that holds {' or '.join(edits)} is passed on as it is. The source edits it.")
-    replies = reply_parsing(source, learner.tool_list.tools)
-    differences += [*learner.tool_list.differences, *replies.differences]
-    return GoTemplate((replies.hints + _go_template(source, rules)).strip(), replies.parser, differences)
+        notes.append(f"A message that holds {' or '.join(edits)} is passed on as it is. The source edits it.")
+    notes += learner.tool_list.differences
+    hints, parser = reply_parsing(source, learner.tool_list.tools, notes)
+    takes_system = source.render(Chat(source.probes.messages("su"))) is not None
+    template = (hints + go_template(rules, source.habits, takes_system)).strip()
+    return (f"PARSER {parser}\n" if parser else "") + f'TEMPLATE """{template}"""'
 
 
 class _Learner:
@@ -87,22 +85,6 @@ class _Learner:
         shared = [{slot: text} for slot, text in dates if len(text) >= SHORTEST_DATE]
         shared += [self.tool_list.spellings] if chat.tools else []
         return list(Walk(chat, self._source.habits, shared).steps())
-
-
-def _go_template(source: SourceTemplate, rules: Rules) -> str:
-    """Returns the whole Go template, which refuses the same kinds of message as the source's template."""
-    parts = [turns.opening(source.habits)]
-    if source.render(Chat(source.probes.messages("su"))) is None:
-        parts.append("{{- if $hasSystem }}" + _refusal("system message") + "{{ end }}\n")
-    refusals = {kind: _refusal(f"{kind} message here") for kind in ("system", "tool", "assistant")}
-    parts.append(rules.fill(turns.SKELETON, turns.optional_parts(source.habits) | refusals))
-    parts += [f"{{{{- define {quoted(name)} }}}}\n{body}\n{{{{- end }}}}\n" for name, body in rules.helpers().items()]
-    return "".join(parts)
-
-
-def _refusal(what: str) -> str:
-    """Returns Go that fails. The only way is to call a template that doesn't exist, whose name Ollama reports."""
-    return f"{{{{- template {quoted(f'This model takes no {what}')} . }}}}"
 
 
 def _describe_mismatches(chats: Sequence[Chat], wrong: Sequence[Chat]) -> list[str]:

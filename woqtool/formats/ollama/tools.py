@@ -1,14 +1,21 @@
-"""The list of tools in a prompt, as steps. A template prints each tool as JSON, or else field by field."""
+"""Learns how a chat template writes its list of tools: each tool as JSON, or else field by field."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from woqtool.formats.ollama.go import Slot, Spellings, json_spellings
-from woqtool.formats.ollama.rules import Step
+from woqtool.formats.ollama.probes import TYPES, Tool
+from woqtool.formats.ollama.rules import Rules, Step, cut, shared_end, shared_start
+from woqtool.formats.ollama.source import SourceTemplate
 
-Tool = Mapping[str, Any]
-
-TYPES = ("string", "integer", "number", "boolean", "object", "array")
+LEARNED_LISTS, CHECKED_LISTS = 400, 30  # enough for each type of parameter to occur before each kind of step
+UNTRANSLATED = "The chat template's list of tools could not be translated, so a request with tools is refused."
+LOST_IN_OLLAMA = (
+    "The parameters of a tool and the arguments of a call are sorted by name. Keywords of a schema that Ollama doesn't "
+    "know, such as default and minimum, are dropped, and the rest come in a fixed order."
+)
 # The Go that walks the tools. `Rules.fill` replaces each line `@kind` with the rules for that kind of step.
 # Ollama puts `required` before `properties`, so $schema is rebuilt in the order that clients and transformers use.
 SKELETON = r"""{{- $last := "" }}{{ $type := "" }}{{ $items := "" }}{{ $needed := false }}{{ $required := "" }}
@@ -49,7 +56,45 @@ SKELETON = r"""{{- $last := "" }}{{ $type := "" }}{{ $items := "" }}{{ $needed :
 """
 
 
-def tool_steps(tools: Sequence[Tool]) -> Iterator[Step]:
+@dataclass(frozen=True)
+class ToolList:
+    """How a chat template writes a list of tools. `tools` is empty if it writes none, or if it can't be translated."""
+
+    tools: Sequence[Tool]  # the tools to offer in the probes of conversations
+    spellings: Spellings  # the slot that prints those tools, with its text
+    differences: Sequence[str]
+
+
+def learn_tools(source: SourceTemplate) -> ToolList:
+    offered = source.probes.tools(2)
+    if source.ask(tools=offered) in (None, source.ask()):
+        return ToolList((), {}, ())
+    lists = [offered, *(source.probes.tools(1 + number % 3) for number in range(LEARNED_LISTS))]
+    walks = [(list(_steps(tools)), text) for tools in lists if (text := source.ask(tools=tools))]
+    cuts = [cut(text, steps) for steps, text in walks]
+    # What all the prompts have before their first tool and after their last one belongs to the conversation.
+    start = list(takewhile(lambda piece: isinstance(piece, str), shared_start([patterns[0] for patterns in cuts])))
+    end = shared_end([patterns[-1] for patterns in cuts])
+    inner = [[patterns[0][len(start) :], *patterns[1:-1], patterns[-1][: -len(end) or None]] for patterns in cuts]
+    rules = Rules.learned((steps, patterns) for (steps, _), patterns in zip(walks, inner, strict=True))
+
+    def matches(tools: Sequence[Tool]) -> bool:
+        return source.ask(tools=tools) in (None, "".join(map(str, [*start, rules.render(_steps(tools)), *end])))
+
+    if not matches(offered):
+        return ToolList((), {}, [UNTRANSLATED])
+    differences = [LOST_IN_OLLAMA]
+    accented = {**offered[0], "function": {**offered[0]["function"], "description": "é"}}
+    if not all(matches([accented, *source.probes.tools(2)]) for _ in range(CHECKED_LISTS)):
+        differences.append("The prompt describes some tools otherwise than the source's does.")
+    elif Slot("$name") in rules.slots():
+        differences.append("A tool's parameter is described without the objects and unions that are nested in it.")
+    helpers = (*rules.helpers().items(), ("tools", rules.fill(SKELETON, {}).strip()))
+    slot = Slot('template "tools" $.Tools', helpers)
+    return ToolList(offered, {slot: rules.render(_steps(offered)) or ""}, differences)
+
+
+def _steps(tools: Sequence[Tool]) -> Iterator[Step]:
     """Yields the steps of a list of tools, with the facts that the variables of `SKELETON` hold at each."""
     last, earlier = "", _previous_parameter_facts({}, False)
     required: Spellings = {}

@@ -1,12 +1,11 @@
 """A conversation as steps, walked in the same way in Python and in the Go template."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from woqtool.formats.ollama.go import Slot, Spellings, filled, json_spellings, quoted, text_spellings
-from woqtool.formats.ollama.rules import Step
-from woqtool.formats.ollama.tools import Tool
+from woqtool.formats.ollama.probes import Chat, Habits
+from woqtool.formats.ollama.rules import Rules, Step
 
 ROLES = ("user", "assistant", "tool", "system")
 VALUE_KINDS = ("text", "number", "true", "false", "structure")
@@ -101,37 +100,24 @@ SKELETON = """{{- $lastUser := -1 }}{{ $lastAssistant := -1 }}{{ $lastAnswer := 
 """
 
 
-@dataclass(frozen=True)
-class Chat:
-    """One request, with its messages in the form that transformers takes."""
-
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Tool] = ()
-    mode: str | None = None  # a key of MODES
-
-
-@dataclass(frozen=True)
-class Habits:
-    """What a chat template does that changes the steps themselves, and not only their patterns."""
-
-    switches: Sequence[str] = ()  # words in a system prompt that set a mode, as SmolLM3's /no_think does
-    inline_tags: tuple[str, str] | None = None  # the tags by which the template finds thinking in an earlier answer
-    first_call_only: bool = False  # whether the template prints only a message's first call, as gpt-oss's does
-    pairs_by_id: bool = True  # whether the template finds a result's call by its id
-
-
-def opening(habits: Habits) -> str:
-    """Returns the Go that sets the system prompt apart from the turns."""
-    switches = enumerate(habits.switches)
-    return START + "".join(filled(SWITCH, n=str(number), text=quoted(text)) for number, text in switches)
-
-
-def optional_parts(habits: Habits) -> dict[str, str]:
-    """Returns the Go for the lines of `SKELETON` that only some templates need."""
-    parts = {"further": "{{- if $n }}{{ break }}{{ end }}"} if habits.first_call_only else {}
+def go_template(rules: Rules, habits: Habits, takes_system: bool) -> str:
+    """Returns the whole Go template, which refuses the same kinds of message as the source's template."""
+    parts = [START, *(filled(SWITCH, n=str(number), text=quoted(text)) for number, text in enumerate(habits.switches))]
+    if not takes_system:
+        parts.append("{{- if $hasSystem }}" + _refusal("system message") + "{{ end }}\n")
+    without_rules = {kind: _refusal(f"{kind} message here") for kind in ("system", "tool", "assistant")}
+    if habits.first_call_only:
+        without_rules["further"] = "{{- if $n }}{{ break }}{{ end }}"
     if tags := habits.inline_tags:
-        parts["inline"] = filled(INLINE, opening=quoted(tags[0]), closing=quoted(tags[1]))
-    return parts
+        without_rules["inline"] = filled(INLINE, opening=quoted(tags[0]), closing=quoted(tags[1]))
+    parts.append(rules.fill(SKELETON, without_rules))
+    parts += [f"{{{{- define {quoted(name)} }}}}\n{body}\n{{{{- end }}}}\n" for name, body in rules.helpers().items()]
+    return "".join(parts)
+
+
+def _refusal(what: str) -> str:
+    """Returns Go that fails. The only way is to call a template that doesn't exist, whose name Ollama reports."""
+    return f"{{{{- template {quoted(f'This model takes no {what}')} . }}}}"
 
 
 class Walk:
@@ -217,16 +203,14 @@ class Walk:
 
 
 def _position_facts(index: int, turns: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
-    def last(role: str, with_calls: bool = True) -> int:
-        fits = (n for n, turn in enumerate(turns) if turn["role"] == role and (with_calls or "tool_calls" not in turn))
-        return max(fits, default=-1)
-
+    last = {turn["role"]: number for number, turn in enumerate(turns)}
+    last_without_calls = {turn["role"]: number for number, turn in enumerate(turns) if "tool_calls" not in turn}
     return {
         "$isLast": index == len(turns) - 1,
-        "eq $i $lastUser": index == last("user"),
-        "gt $i $lastUser": index > last("user"),
-        "eq $i $lastAssistant": index == last("assistant"),
-        "gt $i $lastAnswer": index > last("assistant", with_calls=False),
+        "eq $i $lastUser": index == last.get("user", -1),
+        "gt $i $lastUser": index > last.get("user", -1),
+        "eq $i $lastAssistant": index == last.get("assistant", -1),
+        "gt $i $lastAnswer": index > last_without_calls.get("assistant", -1),
     }
 
 
