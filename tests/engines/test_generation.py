@@ -20,6 +20,7 @@ from woqtool.engines.scheduler import Scheduler, Sequence
 from woqtool.engines.torch.backend import TorchBackend
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.tokenization.chat import render_chat
 from woqtool.tokenization.text_stream import TextStream
 
 PROMPT = "The ferry left at"
@@ -126,7 +127,7 @@ def test_the_chat_template_renders_as_in_transformers(llama, tmp_path):
     for prompt, start in [(True, "It is"), (False, "It is"), (False, "<"), (False, "end"), (False, "A ")]:
         messages = [{"role": "user", "content": "<b>?"}, {"role": "assistant", "content": start}]
         options = {"tokenize": False, "add_generation_prompt": prompt, "continue_final_message": not prompt}
-        assert ours.apply_chat_template(messages, **options) == theirs.apply_chat_template(messages, **options)
+        assert render_chat(ours, messages, **options) == theirs.apply_chat_template(messages, **options)
 
 
 def test_a_template_cannot_reach_python(woq, llama, tmp_path):

@@ -12,8 +12,7 @@ from tests.templates import byte_level, chat_format, published, sentencepiece, w
 from woqtool.base.errors import InputError
 from woqtool.engines.readers import TemplateReader, ThinkWriter
 from woqtool.tokenization.chat import FIXED_DATE, render_chat
-from woqtool.tokenization.chat_format import ChatFormat, Conversation
-from woqtool.tokenization.prompts import TemplateRefusal, chat_prompt
+from woqtool.tokenization.chat_format import ChatFormat, Conversation, TemplateRefusal
 from woqtool.tokenization.text_stream import TextStream
 
 # This template writes none of the marks that the tests quote, so a tokenizer without those marks is an oracle.
@@ -54,7 +53,7 @@ def test_a_quoted_mark_has_the_ids_that_it_would_have_if_it_were_no_token(kind, 
     @given(st.lists(st.lists(pieces, max_size=5), min_size=1, max_size=2))
     def check(turns):
         messages = [user([{"type": "text", "text": piece} for piece in parts]) for parts in turns]
-        assert tokens_of(chat, messages) == oracle.encode(chat_prompt(oracle, messages, False), False)
+        assert tokens_of(chat, messages) == oracle.encode(render_chat(oracle, messages), False)
 
     check()
 
@@ -75,7 +74,7 @@ def test_a_quoted_mark_has_the_ids_that_it_would_have_if_it_were_no_token(kind, 
 def test_no_mark_forms_where_the_template_joins_or_changes_its_inputs(template, messages, variables):
     chat, tokenizer = chat_format(f"<|turn|>{template}", with_marks(byte_level()))
     tokens = tokens_of(chat, messages, **variables)
-    assert "<|done|>" in tokenizer.decode(tokens) == chat_prompt(tokenizer, messages, False, **variables)
+    assert "<|done|>" in tokenizer.decode(tokens) == render_chat(tokenizer, messages, **variables)
     assert [tokenizer.backend.id_to_token(token) for token in tokens if token > 258] == ["<|turn|>"]
 
 

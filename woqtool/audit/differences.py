@@ -11,14 +11,10 @@ import xxhash
 from woqtool.audit.finding import Finding
 from woqtool.base.text import some_of
 from woqtool.sources.assets import Assets
-from woqtool.tokenization.chat import FIXED_DATE, chat_templates, render_chat
+from woqtool.tokenization.chat import FIXED_DATE, chat_templates
 from woqtool.tokenization.interface import Tokenizer
+from woqtool.tokenization.samples import CONVERSATION, try_render
 
-CONVERSATION = [
-    {"role": "user", "content": "Hi."},
-    {"role": "assistant", "content": "Hello."},
-    {"role": "user", "content": "Why?"},
-]
 SHOWN_CHARACTERS = 60
 
 Values = Mapping[str, Any]
@@ -27,9 +23,9 @@ Values = Mapping[str, Any]
 def template_findings(
     name: str, found: Mapping[str, str], tokenizers: Sequence[Tokenizer], source: Assets
 ) -> list[Finding]:
-    """`found` has a file's templates, which each of `tokenizers` applies."""
-    expected, wanted = chat_templates(source.files), rendered(source.tokenizer)
-    texts = [rendered(tokenizer) for tokenizer in tokenizers]
+    """Compares a file's templates, `found`, and what each of its `tokenizers` writes with them, with the source's."""
+    expected, wanted = chat_templates(source.files), _rendered(source.tokenizer)
+    texts = [_rendered(tokenizer) for tokenizer in tokenizers]
     written = next((text for text in texts if text != wanted), wanted)
     if found == expected and written == wanted:
         return []
@@ -42,13 +38,9 @@ def template_findings(
     return [Finding(name, "template", message, id=finding_id("template", [found, texts]))]
 
 
-def rendered(tokenizer: Tokenizer) -> str:
-    if not tokenizer.chat_template:
-        return ""
-    try:
-        return render_chat(tokenizer, CONVERSATION, add_generation_prompt=True, **FIXED_DATE)
-    except Exception:  # a template is code, and may fail in any way
-        return "(an error)"
+def _rendered(tokenizer: Tokenizer) -> str:
+    text = try_render(tokenizer, CONVERSATION, **FIXED_DATE) if tokenizer.chat_template else ""
+    return "(an error)" if text is None else text
 
 
 def differences(expected: Values, found: Values, harmless: Collection[str] = ()) -> dict[str, tuple[Any, Any]]:
@@ -59,9 +51,8 @@ def differences(expected: Values, found: Values, harmless: Collection[str] = ())
         if key in harmless or key.startswith("_") or pair[0] == pair[1]:
             continue
         if key.endswith("_config") and all(isinstance(value, dict) for value in pair):
-            changes |= {
-                f"{key}.{inner}": both for inner, both in differences(expected[key], found[key], harmless).items()
-            }
+            nested = differences(expected[key], found[key], harmless)
+            changes |= {f"{key}.{inner}": both for inner, both in nested.items()}
         else:
             changes[key] = pair
     return changes

@@ -27,6 +27,11 @@ MAX_TEMPLATE_STEPS = 5_000_000  # Rendering one message takes a few hundred step
 JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
 
+def json_in(files: Mapping[str, bytes], name: str, label: str = "") -> dict[str, Any]:
+    """Returns one of a model's JSON files, which is empty if it is absent. `label` names the model in an error."""
+    return parse_json(files.get(name, b"{}"), f"{name} of {label}" if label else name)
+
+
 def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     """Returns a model's chat templates by name. The template for an ordinary conversation is named `default`."""
     names = {name: PurePosixPath(name).stem for name in sorted(files) if name.startswith("additional_chat_templates/")}
@@ -34,9 +39,8 @@ def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
         names["chat_template.jinja"] = "default"
     if names:
         return {name: files[file].decode("utf-8-sig").replace("\r\n", "\n") for file, name in names.items()}
-    for file in (file for file in JSON_HOMES if file in files):
-        found = parse_json(files[file], file).get("chat_template")
-        if not found:
+    for file in JSON_HOMES:
+        if not (found := json_in(files, file).get("chat_template")):
             continue
         try:
             entries = [(entry["name"], entry["template"]) for entry in found] if isinstance(found, list) else found
@@ -80,23 +84,17 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], **options: An
 
 
 def _render(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-    """Renders with woq's own Jinja even for a transformers tokenizer, so that every engine gets the same prompt.
-    transformers would also replace a variable that is a function, such as `FIXED_DATE`'s, with text."""
-    if not hasattr(tokenizer, "special_tokens_map") or not (found := tokenizer.chat_template):
-        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    """Renders as transformers' `apply_chat_template` does, but with woq's own Jinja, so that every engine gets the same
+    prompt. transformers would also replace a variable that is a function, such as `FIXED_DATE`'s, with text."""
+    found = getattr(tokenizer, "chat_templates", tokenizer.chat_template) or {}
     templates = {"default": found} if isinstance(found, str) else found
-    return apply_templates(templates, messages, {**tokenizer.special_tokens_map, **options})
-
-
-def apply_templates(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """Renders a conversation as transformers' `apply_chat_template` does, whose options are among the `variables`."""
-    name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
-    variables = {"add_generation_prompt": False, **variables}
+    template = templates["tool_use" if options.get("tools") and "tool_use" in templates else "default"]
+    variables = {"add_generation_prompt": False, **tokenizer.special_tokens_map, **options}
     if not variables.get("continue_final_message"):
-        return _run_template(templates[name], messages, variables)
+        return _run_template(template, messages, variables)
     last = messages[-1]["content"]
     marked = last + GOES_ON if isinstance(last, str) else [*last[:-1], {**last[-1], "text": last[-1]["text"] + GOES_ON}]
-    text = _run_template(templates[name], [*messages[:-1], {**messages[-1], "content": marked}], variables)
+    text = _run_template(template, [*messages[:-1], {**messages[-1], "content": marked}], variables)
     start = text[: text.rindex(GOES_ON.strip())]
     return start if GOES_ON in text else start.rstrip()  # A lost space shows that the template trims messages.
 

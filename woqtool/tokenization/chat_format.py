@@ -9,18 +9,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from woqtool.base.errors import InputError
-from woqtool.base.text import parse_json
-from woqtool.tokenization.chat import Message, chat_templates, text_of
+from woqtool.base.errors import InputError, first_line
+from woqtool.tokenization.chat import Message, chat_templates, json_in, render_chat, text_of
 from woqtool.tokenization.history import REASONING_KEYS, history_style
 from woqtool.tokenization.interface import Tokenizer, added_tokens
 from woqtool.tokenization.marks import Marks, new_tag, without_tags
-from woqtool.tokenization.prompts import TemplateRefusal, chat_prompt, prompt_tokens, require_room
+from woqtool.tokenization.prompts import prompt_tokens, require_room
 from woqtool.tokenization.reply_formats import THINK, ReplyFormat, reply_format, written_sample
-from woqtool.tokenization.samples import QUESTION
+from woqtool.tokenization.samples import CONVERSATION
 
 THINKING_CONDITION = re.compile(r"\{%-?\s*(el)?if [^%\"']*(?<![.\w])thinking\b")
-SAMPLE_CHAT = [QUESTION, {"role": "assistant", "content": "Yes."}, QUESTION]
+
+
+class TemplateRefusal(InputError):
+    """A conversation on which the chat template fails."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, files: Mapping[str, bytes], stop_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self.source = "\n".join(chat_templates(files).values())
-        settings = parse_json(files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
+        settings = json_in(files, "tokenizer_config.json")
         self.replies = reply_format(tokenizer, self.source, settings.get("response_template"))
         self._history = history_style(tokenizer, self.source, self.replies)
         self.special = {token: entry.content for token, entry in added_tokens(tokenizer).items() if entry.special}
@@ -130,10 +132,13 @@ class ChatFormat:
         return self.marks.tagged_message({**message, "content": content}, tag)
 
     def _render(self, conversation: Conversation) -> str:
-        messages, null_content = self._history.adapted(conversation.messages), self._history.null_content
-        return chat_prompt(
-            self._tokenizer, messages, conversation.goes_on, null_content=null_content, **conversation.variables
-        )
+        messages = self._history.adapted(conversation.messages)
+        options = {"add_generation_prompt": not conversation.goes_on, "continue_final_message": conversation.goes_on}
+        options |= conversation.variables
+        try:
+            return render_chat(self._tokenizer, messages, null_content=self._history.null_content, **options)
+        except Exception as error:
+            raise TemplateRefusal(f"The chat template refuses this conversation: {first_line(error)}.") from error
 
 
 class RecordedChats:
@@ -157,5 +162,5 @@ class RecordedChats:
 
 def _template_text(tokenizer: Tokenizer, source: str, replies: ReplyFormat) -> str:
     """Returns the template's source and samples of its output, which together show the marks that it writes."""
-    chats = (SAMPLE_CHAT, [{"role": "system", "content": "Help."}, *SAMPLE_CHAT])
+    chats = (CONVERSATION, [{"role": "system", "content": "Help."}, *CONVERSATION])
     return "\n".join([source, replies.sample, *(written_sample(tokenizer, chat) for chat in chats)])

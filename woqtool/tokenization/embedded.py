@@ -2,15 +2,14 @@
 
 import codecs
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
 from woqtool.base.errors import InputError, first_line
-from woqtool.base.text import parse_json
-from woqtool.tokenization.chat import apply_templates, chat_templates
+from woqtool.tokenization.chat import chat_templates, json_in
 from woqtool.tokenization.interface import Tokens
 
 PUBLISHED = "tokenizer.json"
@@ -37,31 +36,30 @@ def follow_published(backend: tokenizers.Tokenizer, files: Mapping[str, bytes]) 
     tekken.json, its regular expression is used, since Mistral's copy of it in tokenizer.json may be wrong."""
     published = tokenizers.Tokenizer.from_buffer(files[PUBLISHED].removeprefix(codecs.BOM_UTF8))
     if TEKKEN in files and isinstance(published.pre_tokenizer, pre_tokenizers.Sequence):
-        pattern = tokenizers.Regex(parse_json(files[TEKKEN], TEKKEN)["config"]["pattern"])
+        pattern = tokenizers.Regex(json_in(files, TEKKEN)["config"]["pattern"])
         published.pre_tokenizer[0] = pre_tokenizers.Split(pattern, "isolated")
     return adopt_pipeline(backend, published)
 
 
+@dataclass(eq=False, repr=False)
 class EmbeddedTokenizer:
     """The tokenizer whose files a checkpoint embeds. The files are parsed on first use."""
 
-    def __init__(
-        self, label: str, files: Mapping[str, bytes], resolved: Mapping[str, bytes], is_rebuilt: bool = False
-    ) -> None:
-        """`files` are as the model published them, and `resolved` as transformers loaded them. `is_rebuilt` is for
-        older checkpoints, which hold a tokenizer that transformers rebuilt and that may split text differently."""
-        self._label, self.files, self._resolved, self._is_rebuilt = label, files, resolved, is_rebuilt
+    label: str
+    files: Mapping[str, bytes]  # as the model published them
+    resolved: Mapping[str, bytes]  # as transformers loaded them
+    is_rebuilt: bool = False  # Older checkpoints hold a tokenizer that transformers rebuilt, which may split otherwise.
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
-        if PUBLISHED not in self._resolved:
-            raise InputError(f"{self._label} has no tokenizer files. Save the tokenizer beside the float model.")
+        if PUBLISHED not in self.resolved:
+            raise InputError(f"{self.label} has no tokenizer files. Save the tokenizer beside the float model.")
         try:
-            backend = tokenizers.Tokenizer.from_buffer(self._resolved[PUBLISHED])
-            if self._is_rebuilt:
+            backend = tokenizers.Tokenizer.from_buffer(self.resolved[PUBLISHED])
+            if self.is_rebuilt:
                 follow_published(backend, self.files)
         except Exception as error:
-            raise InputError(f"The tokenizer of {self._label} can't be read: {first_line(error)}.") from error
+            raise InputError(f"The tokenizer of {self.label} can't be read: {first_line(error)}.") from error
         backend.no_truncation()
         backend.no_padding()
         return backend
@@ -75,11 +73,12 @@ class EmbeddedTokenizer:
         return self.chat_templates.get("default")
 
     @cached_property
-    def special_tokens(self) -> dict[str, str]:
+    def special_tokens_map(self) -> dict[str, str]:
         """The special tokens' texts, by names such as `bos_token`. Where the tokenizer's files name no BOS or EOS, they
         rely on the default of their transformers class, whose id is in config.json."""
-        settings = self._json(self.files, "special_tokens_map.json") | self._json(self.files, "tokenizer_config.json")
-        config, tokens = self._json(self._resolved, "config.json"), {}
+        settings = json_in(self.files, "special_tokens_map.json", self.label)
+        settings |= json_in(self.files, "tokenizer_config.json", self.label)
+        config, tokens = json_in(self.resolved, "config.json", self.label), {}
         for name in SPECIAL_TOKENS:
             value, number = settings.get(name), config.get(f"{name}_id")
             if name not in settings and name in ("bos_token", "eos_token") and isinstance(number, int) and number >= 0:
@@ -96,16 +95,10 @@ class EmbeddedTokenizer:
         return self.special_id("eos_token")
 
     def special_id(self, name: str) -> int | None:
-        return self.backend.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
+        return self.backend.token_to_id(text) if (text := self.special_tokens_map.get(name)) else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str:
         return self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
-
-    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **variables: Any) -> str:
-        return apply_templates(self.chat_templates, conversation, self.special_tokens | variables)
-
-    def _json(self, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-        return parse_json(files.get(name, b"{}"), f"{name} of {self._label}")

@@ -1,6 +1,6 @@
 """What woq needs of a tokenizer, whichever library implements it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from woqtool.base.errors import InputError
@@ -18,10 +18,11 @@ class Tokenizer(Protocol):
     def eos_token_id(self) -> int | None: ...
     @property
     def chat_template(self) -> Any: ...
+    @property
+    def special_tokens_map(self) -> Mapping[str, Any]: ...
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str: ...
-    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **options: Any) -> str: ...
 
 
 def backend_of(tokenizer: Tokenizer) -> Any:

@@ -9,7 +9,7 @@ import re
 import secrets
 import string
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -116,13 +116,15 @@ class Marks:
 
     def encode(self, text: str, tags: list[int]) -> Encoded:
         """Encodes a text, with each tagged mark as ordinary text. `tags` are the positions from `without_tags`."""
-        found = list(self._added_tokens_in(text))
+        finder, real_ids = self._finder
+        found = finder.encode(text)  # An added token's span includes any white space that the token strips.
+        spans = [(real_ids[token], *span) for token, span in zip(found.ids, found.offsets, strict=True) if token]
         genuine = [
             (token, start, end)
-            for token, start, end in found
+            for token, start, end in spans
             if token not in self.texts or bisect_left(tags, start + 1) == bisect_left(tags, end + 1)
         ]
-        has_quoted_marks = len(genuine) < len(found)
+        has_quoted_marks = len(genuine) < len(spans)
         if not self._backend:
             return Encoded(self._encode_pieces(text, genuine), [], has_quoted_marks)
         return Encoded(*self._encode_whole(text, genuine), has_quoted_marks)
@@ -151,13 +153,6 @@ class Marks:
     def _normalized(self, text: str) -> str:
         is_valid = not re.search("[\ud800-\udfff]", text)
         return self._normalizer.normalize_str(text) if self._normalizer and is_valid else text
-
-    def _added_tokens_in(self, text: str) -> Iterator[tuple[int, int, int]]:
-        """Yields each added token's id, start and end. The span includes any white space that the token strips."""
-        finder, real_ids = self._finder
-        found = finder.encode(text)
-        spans = zip(found.ids, found.offsets, strict=True)
-        return ((real_ids[token], start, end) for token, (start, end) in spans if token)
 
     def _encode_whole(self, text: str, genuine: list[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
         """Returns the tokens and their positions. `genuine` are the spans that are to become added tokens.
@@ -213,8 +208,7 @@ class Marks:
     def _finder(self) -> tuple[Any, dict[int, int]]:
         """A tokenizer that finds only added tokens. All other text gets the id 0."""
         unknown = new_tag()
-        model = tokenizers.models.WordLevel({unknown: 0}, unk_token=unknown)
-        return self._with_added_tokens(model, None, {})
+        return self._with_added_tokens(tokenizers.models.WordLevel({unknown: 0}, unk_token=unknown), None, {})
 
     @cached_property
     def _aliased_tokenizer(self) -> tuple[Any, dict[int, int]]:

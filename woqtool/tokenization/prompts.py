@@ -1,11 +1,8 @@
-"""Turns a user's text or conversation into a prompt, and validates it."""
+"""Encodes a prompt, and validates it."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
-from woqtool.base.errors import InputError, first_line
-from woqtool.tokenization.chat import Message, render_chat
+from woqtool.base.errors import InputError
 from woqtool.tokenization.interface import Tokenizer, Tokens, leading_tokens
 
 MAX_PROMPT_CHARACTERS = 10_000_000
@@ -14,20 +11,6 @@ LONG_PROMPT_CHARACTERS = 100_000  # A longer prompt is first tokenized only as f
 
 class TooLong(InputError):
     """A prompt that doesn't fit in the context, or that is over a limit on its size."""
-
-
-class TemplateRefusal(InputError):
-    """A conversation on which the chat template fails."""
-
-
-def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], goes_on: bool, **variables: Any) -> str:
-    """Renders a conversation, or raises TemplateRefusal. With `goes_on`, the model is to continue the last message. To
-    tokenize a user's chat, use `ChatFormat`, which keeps its text from becoming special tokens."""
-    options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
-    try:
-        return render_chat(tokenizer, messages, **options | variables)
-    except Exception as error:
-        raise TemplateRefusal(f"The chat template refuses this conversation: {first_line(error)}.") from error
 
 
 def prompt_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, context: int | None) -> list[int]:

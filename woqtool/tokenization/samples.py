@@ -7,6 +7,11 @@ from woqtool.tokenization.chat import Message, render_chat
 from woqtool.tokenization.interface import Tokenizer
 
 QUESTION = {"role": "user", "content": "Go."}
+CONVERSATION = [
+    {"role": "user", "content": "Hi."},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "Why?"},
+]
 
 
 def tool(name: str, description: str, parameters: Mapping[str, Any]) -> dict[str, Any]:

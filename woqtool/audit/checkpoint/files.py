@@ -6,14 +6,13 @@ Another quantizer saves its files afresh, so of an imported checkpoint only thei
 
 import codecs
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
 from woqtool.audit.differences import Values, differences, finding_id, report, template_findings
 from woqtool.audit.finding import Finding
 from woqtool.base.errors import InputError, first_line
-from woqtool.base.text import parse_json
 from woqtool.families.config_keys import INERT, JUDGED_IDLE
 from woqtool.families.table import FAMILIES
 from woqtool.locations.model_files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, matching
@@ -22,9 +21,9 @@ from woqtool.sources.tokenizer import VARIED_TEXT
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.format import RESOLVED_TOKENIZER
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.tokenization.chat import JSON_HOMES, chat_templates
-from woqtool.tokenization.embedded import PIPELINE, PUBLISHED, EmbeddedTokenizer
-from woqtool.tokenization.interface import stop_tokens
+from woqtool.tokenization.chat import JSON_HOMES, chat_templates, json_in
+from woqtool.tokenization.embedded import PIPELINE, PUBLISHED
+from woqtool.tokenization.interface import backend_of, stop_tokens
 
 TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
 
@@ -35,6 +34,7 @@ class FileAudit:
         self._files = checkpoint.files()
         self._is_imported = "imported" in checkpoint.source
         self._resolved = checkpoint.files(fmt.RESOLVED)
+        self._template_home = next(iter(matching(self._files, (*TEMPLATE_FILES, *JSON_HOMES))), "chat_template.jinja")
         self.configs_agree = False  # If the two embedded configs agree, one engine can be the other's oracle.
 
     def findings(self) -> list[Finding]:
@@ -72,11 +72,7 @@ class FileAudit:
     @property
     def _has_same_transformers(self) -> bool:
         key = "transformers_version"
-        return self._json(self._resolved, CONFIG).get(key) == self._source.resolved_config.get(key)
-
-    @property
-    def _template_home(self) -> str:
-        return next(iter(matching(self._files, (*TEMPLATE_FILES, *JSON_HOMES))), "chat_template.jinja")
+        return json_in(self._resolved, CONFIG).get(key) == self._source.resolved_config.get(key)
 
     def _configs(self) -> Iterator[Finding]:
         harmless = (INERT | JUDGED_IDLE) - {"model_type", "vocab_size"}
@@ -89,9 +85,9 @@ class FileAudit:
             declared = {key for key in changes if any(hasattr(owner, key.rpartition(".")[2]) for owner in classes)}
             changes = {key: pair for key, pair in changes.items() if key in declared or None not in pair}
         yield from report(CONFIG, "config", changes)
-        resolved = self._json(self._resolved, CONFIG) or published
+        resolved = json_in(self._resolved, CONFIG) or published
         same_version = self._has_same_transformers
-        stated = self._json(self._files, CONFIG)
+        stated = json_in(self._files, CONFIG)
         # A key that only the resolved config has is idle, or else sends the model to the torch engine.
         keys = [key for key in published if key in resolved or key in stated or same_version]
         whole = self._assets.config_with_defaults  # older files keep idle keys, also within RoPE's parameters
@@ -102,16 +98,16 @@ class FileAudit:
 
     def _generation(self) -> Iterator[Finding]:
         harmless = INERT | {"do_sample", "max_length"} if self._is_imported else INERT - {"eos_token_id"}
-        expected, found = (self._json(files, GENERATION_CONFIG) for files in (self._source.files, self._files))
+        expected, found = (json_in(files, GENERATION_CONFIG) for files in (self._source.files, self._files))
         yield from report(GENERATION_CONFIG, "config", differences(expected, found, harmless))
 
     def _stop_tokens(self) -> Iterator[Finding]:
         def of(assets: Assets, config: Values) -> list[int]:
-            settings = self._json(assets.files, GENERATION_CONFIG) or config
+            settings = json_in(assets.files, GENERATION_CONFIG) or config
             return sorted(stop_tokens(settings.get("eos_token_id"), assets.tokenizer), key=str)
 
         expected = of(self._source, self._source.resolved_config)
-        configs = filter(None, [self._assets.resolved_config, self._json(self._resolved, CONFIG)])
+        configs = filter(None, [self._assets.resolved_config, json_in(self._resolved, CONFIG)])
         found = next((tokens for config in configs if (tokens := of(self._assets, config)) != expected), expected)
         if found != expected:
             message = f"The model stops at the tokens {found}, and the source at {expected}."
@@ -126,7 +122,7 @@ class FileAudit:
             if found.strip() == expected.strip():
                 continue
             if name.endswith(".json"):
-                published, embedded = (self._json(files, name) for files in both)
+                published, embedded = (json_in(files, name) for files in both)
                 changes = differences(published, embedded, {"chat_template"})
                 yield from report(name, "tokenizer", changes)
             else:
@@ -145,7 +141,7 @@ class FileAudit:
         transformers wrote the file, each such part must be the published one or the one that transformers rebuilds."""
         if not self._checkpoint.has_rebuilt_tokenizer or self._is_imported or not self._has_same_transformers:
             return
-        found = self._json(self._resolved, PUBLISHED)
+        found = json_in(self._resolved, PUBLISHED)
         published = _parts(self._source.tokenizer)
         parts = [part for part in PIPELINE if found.get(part) != published[part]]
         rebuilt = _parts(self._source.stock_tokenizer()) if parts else {}
@@ -156,14 +152,8 @@ class FileAudit:
         found = chat_templates(self._files)
         yield from template_findings(self._template_home, found, self._shipped_tokenizers, self._source)
 
-    def _json(self, files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-        return parse_json(files.get(name, b"{}"), name)
-
 
 def _describe(tokenizer: Any, with_pipeline: bool) -> dict[str, Any]:
-    backend = (
-        tokenizer.backend if isinstance(tokenizer, EmbeddedTokenizer) else getattr(tokenizer, "backend_tokenizer", None)
-    )
     try:
         tokens = tokenizer.encode(VARIED_TEXT)
         facts = {
@@ -174,7 +164,7 @@ def _describe(tokenizer: Any, with_pipeline: bool) -> dict[str, Any]:
         }
     except Exception as error:
         raise InputError(f"The tokenizer fails on a sample text: {first_line(error)}") from error
-    if backend is None:
+    if (backend := backend_of(tokenizer)) is None:
         return facts | {"vocabulary": tokenizer.get_vocab()}
     parts = json.loads(backend.to_str())
     facts |= {"vocabulary": backend.get_vocab(), "merges": parts["model"].get("merges")}

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from woqtool.audit.differences import CONVERSATION
 from woqtool.evaluation.fidelity import default_text
 from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.tokenizer import SENTENCEPIECE
 from woqtool.storage.gguf.vocabulary import ADDED, BYTE_TOKENS, Vocabulary, bytes_of_piece
 from woqtool.tokenization.chat import FIXED_DATE
 from woqtool.tokenization.interface import Tokenizer
-from woqtool.tokenization.samples import tool, tool_call, tool_exchange, try_render
+from woqtool.tokenization.samples import CONVERSATION, tool, tool_call, tool_exchange, try_render
 
 # The texts are short and separate, since only the first difference in a text is reported.
 AWKWARD_TEXTS = (

@@ -8,7 +8,6 @@ from typing import Any
 import gguf
 
 from woqtool.base.progress import notice
-from woqtool.base.text import parse_json
 from woqtool.families.config_keys import language_model
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
@@ -16,6 +15,7 @@ from woqtool.storage.gguf.sampling import sampling_keys, sampling_limits
 from woqtool.storage.gguf.settings import GgufModel, describe
 from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.token_limits import other_limits, splitting_limits
+from woqtool.tokenization.chat import json_in
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 
@@ -42,8 +42,8 @@ class Description:
             {key.removeprefix(prefix): data for key, data in embedded.items() if key.startswith(prefix)}
             for prefix in (fmt.FILES, fmt.RESOLVED)
         )
-        generation = parse_json(files.get("generation_config.json", b"{}"), f"generation_config.json of {name}")
-        config, described = (parse_json(resolved.get(key, b"{}"), key) for key in ("config.json", "tokenizer.json"))
+        generation = json_in(files, "generation_config.json", name)
+        config, described = json_in(resolved, "config.json"), json_in(resolved, "tokenizer.json")
         return cls(name, config, generation, described, EmbeddedTokenizer(name, files, resolved))
 
     @cached_property
@@ -68,19 +68,16 @@ class Description:
         writer.add_file_type(gguf.LlamaFileType[file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         add_keys(writer, {f"{architecture}.{key}": value for key, value in self.described.settings.items()})
-        for key, value in sampling_keys(self.generation).items():  # whose integers are signed
+        for key, value in sampling_keys(self.generation).items():  # These keys' integers are signed.
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         if vocabulary not in self._token_keys:
-            self._token_keys[vocabulary] = self._keys_with_notices(self.vocabulary(architecture, vocabulary))
+            source = self.vocabulary(architecture, vocabulary)
+            self._token_keys[vocabulary] = source.keys
+            splitting = [limit.notice for limit in splitting_limits(source)]
+            for message in (*other_limits(source), *splitting, *sampling_limits(self.generation)):
+                notice(message)
         add_keys(writer, self._token_keys[vocabulary])
         return writer
-
-    def _keys_with_notices(self, source: SourceVocabulary) -> dict[str, Any]:
-        written = source.written
-        splitting = [limit.notice for limit in splitting_limits(source, written)]
-        for message in (*other_limits(source, written), *splitting, *sampling_limits(self.generation)):
-            notice(message)
-        return source.keys
 
 
 def add_keys(writer: Any, keys: Mapping[str, Any]) -> None:

@@ -52,6 +52,10 @@ class SourceVocabulary:
         """Every token by its id, as the tokenizer spells it. Some may lie beyond the embedding."""
         return {number: text for text, number in self.tokenizer.backend.get_vocab().items()}
 
+    @property
+    def without_rows(self) -> dict[int, str]:
+        return {number: text for number, text in sorted(self.texts.items()) if number >= self.size}
+
     @cached_property
     def merges(self) -> list[str]:
         return [x if isinstance(x, str) else " ".join(x) for x in self.described["model"].get("merges", ())]
@@ -94,18 +98,9 @@ class SourceVocabulary:
 
     def require_rows(self) -> None:
         """Raises InputError if a prompt or the end of an answer needs a token that the embedding has no row for."""
-        needed = {*self.stops, *added_prefix(self.tokenizer)}
-        needed |= {
-            number
-            for name, text in self.tokenizer.special_tokens.items()
-            if self.is_in_template(name) and (number := self.tokenizer.backend.token_to_id(text)) is not None
-        }
-        lost = [
-            text
-            for number, text in sorted(self.texts.items())
-            if number >= self.size and (number in needed or self.is_in_template(text))
-        ]
-        if lost:
+        named = filter(self.is_in_template, self.tokenizer.special_tokens_map)
+        needed = {*self.stops, *added_prefix(self.tokenizer), *map(self.tokenizer.special_id, named)}
+        if lost := [text for token, text in self.without_rows.items() if token in needed or self.is_in_template(text)]:
             raise InputError(
                 f"The embedding of {self.label} has {self.size:,} rows, and none for the tokens {some_of(lost, 8)}, "
                 "which its prompts or stop tokens need. Save the model after resize_token_embeddings, or with the "
@@ -116,7 +111,8 @@ class SourceVocabulary:
     def keys(self) -> dict[str, Any]:
         """The key `general.name`, and all the keys under `tokenizer.`."""
         self.require_rows()
-        tokens, types = self._tokens_and_types()
+        entries = [self._text_and_type(number) for number in range(self.size)]
+        tokens, types = [text for text, _ in entries], [int(kind) for _, kind in entries]
         own = self._splitting_keys() | {"tokens": tokens, "token_type": types} | self._id_keys()
         strips = [token["content"] for token in self.embedded_added.values() if token["rstrip"]]
         keeps = [token["content"] for token in self.embedded_added.values() if not token["rstrip"]]
@@ -139,23 +135,15 @@ class SourceVocabulary:
         is_alike = self.kind == SENTENCEPIECE and not self.adds_space and self._bos_id is not None
         return self.architecture == GEMMA4 and is_alike
 
-    def _tokens_and_types(self) -> tuple[list[str], list[int]]:
-        tokens, types = [f"[PAD{number}]" for number in range(self.size)], [TokenType.UNUSED] * self.size
-        for number, text in self.texts.items():
-            if number >= self.size:
-                continue
-            if number in self.added:
-                tokens[number], types[number] = self.spelling(number), self._added_type(number)
-            else:
-                is_byte = self.kind == SENTENCEPIECE and text in BYTE_TOKENS
-                tokens[number], types[number] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
-        return tokens, list(map(int, types))
-
-    def _added_type(self, number: int) -> TokenType:
-        """Returns USER_DEFINED for a token that llama.cpp is to print in an answer, and CONTROL for one to hide."""
-        text = self.texts[number]
+    def _text_and_type(self, number: int) -> tuple[str, TokenType]:
+        """An added token is USER_DEFINED if llama.cpp is to print it in an answer, and CONTROL if it is to hide it."""
+        if (text := self.texts.get(number)) is None:
+            return f"[PAD{number}]", TokenType.UNUSED
+        if number not in self.added:
+            return text, TokenType.BYTE if self.kind == SENTENCEPIECE and text in BYTE_TOKENS else TokenType.NORMAL
         is_hidden = self.is_special(number) or number in self.stops or rules.PLACEHOLDER.fullmatch(text)
-        return TokenType.CONTROL if is_hidden and text not in rules.REPLY_MARKS else TokenType.USER_DEFINED
+        kind = TokenType.CONTROL if is_hidden and text not in rules.REPLY_MARKS else TokenType.USER_DEFINED
+        return self.spelling(number), kind
 
     def _splitting_keys(self) -> dict[str, Any]:
         merges = self.merges

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from woqtool.base.text import some_of
 from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.tokenizer import SENTENCEPIECE, parts_of
-from woqtool.storage.gguf.vocabulary import Vocabulary
 from woqtool.tokenization.interface import added_prefix
 
 # The flags of an added token that a GGUF has no key for. Each has what a GGUF can't say, an example of a text that gets
@@ -36,24 +35,20 @@ class Limit:
         return f"llama.cpp gives some texts, such as {example}, other tokens than the source does: {self.cause}."
 
 
-def splitting_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[Limit]:
-    """Yields each reason why llama.cpp will give some texts other ids. `written` is `source.written`."""
-    if any(step["type"] == "NFC" for step in parts_of(source.described.get("normalizer"))):
+def splitting_limits(source: SourceVocabulary) -> Iterator[Limit]:
+    """Yields each reason why llama.cpp will give some texts other ids."""
+    normalizers = [step["type"] for step in parts_of(source.described.get("normalizer"))]
+    if "NFC" in normalizers:
         cause = "the source joins a letter and its combining accent first (NFC), and a GGUF can't"
         yield Limit(cause, "cafe\u0301", lambda text: not unicodedata.is_normalized("NFC", text))
-    yield from _added_token_limits(source, written)
-    if source.kind == SENTENCEPIECE:
-        yield from _sentencepiece_limits(source)
-
-
-def _added_token_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[Limit]:
-    prepends_space = any(step["type"] == "Prepend" for step in parts_of(source.described.get("normalizer")))
     for flag, (what, example, pattern) in ADDED_TOKEN_FLAGS.items():
-        flagged_in_gguf = written.strips_after if flag == "rstrip" else frozenset()
+        flagged_in_gguf = source.written.strips_after if flag == "rstrip" else frozenset()
         texts = [x["content"] for number, x in source.embedded_added.items() if x[flag] != (number in flagged_in_gguf)]
-        if texts and (flag != "normalized" or prepends_space):
+        if texts and (flag != "normalized" or "Prepend" in normalizers):
             affected = re.compile(pattern.format(f"(?:{'|'.join(map(re.escape, texts))})"))
             yield Limit(f"a GGUF can't say {what.format(some_of(texts))}", example.format(texts[0]), affected.search)
+    if source.kind == SENTENCEPIECE:
+        yield from _sentencepiece_limits(source)
 
 
 def _sentencepiece_limits(source: SourceVocabulary) -> Iterator[Limit]:
@@ -72,16 +67,15 @@ def _sentencepiece_limits(source: SourceVocabulary) -> Iterator[Limit]:
         yield Limit(cause, " Hello", lambda text: text.startswith(" ") or any(f"{mark} " in text for mark in marks))
 
 
-def other_limits(source: SourceVocabulary, written: Vocabulary) -> Iterator[str]:
+def other_limits(source: SourceVocabulary) -> Iterator[str]:
     """Yields a notice for each loss apart from splitting: tokens without a row, BOS and EOS, and stop tokens."""
-    if beyond := [text for number, text in sorted(source.texts.items()) if number >= source.size]:
+    written, tokenizer = source.written, source.tokenizer
+    if beyond := list(source.without_rows.values()):
         yield f"The embedding has no row for the tokens {some_of(beyond)}, so llama.cpp will read them as plain text."
-    if written.adds_bos and not added_prefix(source.tokenizer):
+    if written.adds_bos and not added_prefix(tokenizer):
         yield 'llama.cpp puts the token BOS before any plain text, such as "Hello", and the source does not.'
-    elif (whole := source.tokenizer.encode("Hello")) != written.with_bos_and_eos(
-        source.tokenizer.encode("Hello", False)
-    ):
-        example = json.dumps(source.tokenizer.decode(whole))
+    elif (whole := tokenizer.encode("Hello")) != written.with_bos_and_eos(tokenizer.encode("Hello", False)):
+        example = json.dumps(tokenizer.decode(whole))
         yield f'The source reads the text "Hello" as {example}, and a GGUF can add no tokens but one BOS and one EOS.'
     if lost := [source.texts[x] for x in source.stops if x in source.texts and x not in written.stop_tokens]:
         yield f"A GGUF can't make llama.cpp stop at the tokens {some_of(lost)}. Give them to it as stop strings."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,6 @@ from woqtool.base.errors import Unsupported
 from woqtool.storage.gguf import token_rules as rules
 from woqtool.storage.gguf.header import damaged, typed_key, typed_list
 from woqtool.storage.gguf.tokenizer import ALIASES, GEMMA4, SENTENCEPIECE, SPLITTERS
-from woqtool.tokenization.chat import apply_templates
 from woqtool.tokenization.interface import Tokens
 
 if TYPE_CHECKING:
@@ -206,33 +204,21 @@ def _splitter(model: str | None, named: str | None) -> str:
     return "llama.cpp's fallback" if usual is None or usual == SENTENCEPIECE else usual
 
 
-@dataclass(frozen=True)
 class GgufTokenizer:
-    """A GGUF's tokenizer. llama.cpp or `tokenizers` supplies `split` and `join`, and Jinja runs the templates."""
+    """A GGUF's tokenizer. llama.cpp or `tokenizers` supplies `split` and `join`."""
 
-    vocabulary: Vocabulary
-    split: Callable[[str, bool], list[int]]
-    join: Callable[[list[int], bool], str]
-
-    @property
-    def bos_token_id(self) -> int | None:
-        return self.vocabulary.ids.get("bos")
-
-    @property
-    def eos_token_id(self) -> int | None:
-        return self.vocabulary.ids.get("eos")
-
-    @property
-    def chat_template(self) -> str | None:
-        return self.vocabulary.templates.get("default")
+    def __init__(
+        self, vocabulary: Vocabulary, split: Callable[[str, bool], list[int]], join: Callable[[list[int], bool], str]
+    ) -> None:
+        self._split, self._join = split, join
+        ids = {name: vocabulary.ids[name] for name in ("bos", "eos") if name in vocabulary.ids}
+        self.bos_token_id, self.eos_token_id = ids.get("bos"), ids.get("eos")
+        self.special_tokens_map = {f"{name}_token": vocabulary.tokens[number] for name, number in ids.items()}
+        self.chat_templates = vocabulary.templates
+        self.chat_template = vocabulary.templates.get("default")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.split(text, add_special_tokens)
+        return self._split(text, add_special_tokens)
 
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str:
-        return self.join(list(token_ids), skip_special_tokens)
-
-    def apply_chat_template(self, conversation: Any, *, tokenize: bool, **variables: Any) -> str:
-        ids, tokens = self.vocabulary.ids, self.vocabulary.tokens
-        named = {f"{name}_token": tokens[ids[name]] for name in ("bos", "eos") if name in ids}
-        return apply_templates(self.vocabulary.templates, conversation, named | variables)
+        return self._join(list(token_ids), skip_special_tokens)
