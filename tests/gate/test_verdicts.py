@@ -10,7 +10,7 @@ import pytest
 from tests import tiny
 from woqtool.evaluation.scores import Metric, Samples
 from woqtool.gate import sampling
-from woqtool.gate.checks import Sample, decide
+from woqtool.gate.checks import decide
 from woqtool.gate.recipe import Rule
 
 MARGIN = 0.05
@@ -22,8 +22,8 @@ def metric(values, higher_is_better=False, exponential=False):
 
 
 def check(kind, amount, ours, theirs, confidence=0.95):
-    sample = Sample(len(ours.samples.totals), confidence)
-    return decide(Rule("a", "task.metric", kind, amount, None, ()), ours, theirs, "b", sample)
+    passages = len(ours.samples.totals)
+    return decide(Rule("a", "task.metric", kind, amount, None, ()), ours, theirs, "b", passages, confidence)
 
 
 @pytest.mark.parametrize(

@@ -77,19 +77,11 @@ def _print_scores(result: "Evaluation", context: int | None) -> None:
     rows = []
     for task, metrics in result.results.items():
         for name in (name for name in metrics if not name.endswith("_stderr")):
-            row = [
-                task,
-                name,
-                f"{result.passages[task]:,}",
-                *(_with_error(side.results[task], name) for side in sides),
-            ]
+            values = [_with_error(side.results[task], name) for side in sides]
             if difference is not None:
-                interval = (result.intervals or {})[task].get(name)
-                row += [
-                    figure(difference[task].get(name), "+"),
-                    "{:+.3g} to {:+.3g}".format(*interval) if interval else "",
-                ]
-            rows.append(row)
+                interval = (result.intervals or {})[task].get(name, ())
+                values += [figure(difference[task].get(name), "+"), " to ".join(f"{end:+.3g}" for end in interval)]
+            rows.append([task, name, f"{result.passages[task]:,}", *values])
     scores = ("Value",) if difference is None else ("Model", "Baseline", "Difference", "95% interval")
     print_table(("Task", "Metric", "Passages", *scores), rows, text_columns=2)
     say()

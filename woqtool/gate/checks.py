@@ -32,23 +32,13 @@ class Check:
             object.__setattr__(self, "verdict", PASSED if self.passed else FAILED)
 
 
-@dataclass(frozen=True)
-class Sample:
-    passages: int
-    confidence: float = CONFIDENCE  # higher at an interim analysis, after which more passages may be scored
-
-    @property
-    def is_interim(self) -> bool:
-        return self.confidence > CONFIDENCE
-
-
 def unmeasurable(rule: Rule, reason: str, value: float | None = None) -> Check:
     return Check(rule.metric, rule.kind, value, None, False, rule.kind, note=reason)
 
 
-def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sample: Sample) -> Check:
+def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, passages: int, confidence: float) -> Check:
     """Applies a rule to a metric. A paired rule is decided by the confidence interval of the loss against `other`,
-    which is the peer's metric or the baseline's. `against` is that model's name."""
+    the metric of the peer or baseline named `against`. `confidence` is higher than usual at an interim analysis."""
     if not rule.is_paired:
         return _decide_bound(rule, metric, other, against)
     if other is None:
@@ -58,7 +48,7 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sampl
     margin = worse * (threshold - other.value)  # the loss that the rule allows
     loss = worse * (metric.value - other.value)
     large = margin + (LARGE_LOSS - 1) * abs(margin) or LARGE_LOSS * DEFAULT_MARGIN * abs(other.value)
-    comparison = compare(metric, other, sample.confidence)
+    comparison = compare(metric, other, confidence)
     limit, note, past_limit = threshold, None, loss > margin
     if not math.isfinite(loss):
         verdict, note = FAILED, f"The score is {metric.value}, and that of {against} {other.value}."
@@ -68,26 +58,25 @@ def decide(rule: Rule, metric: Metric, other: Metric | None, against: str, sampl
             limit += worse * (loss - least)
         past_limit = worse * (metric.value - limit) > 0
         # An interim analysis skips the rest of the data, so it passes only if the whole interval is within the margin.
-        enough = margin if sample.is_interim else large
+        enough = margin if confidence > CONFIDENCE else large
         if least > margin:
             verdict = FAILED
         elif most <= enough and not past_limit:
             verdict = PASSED
         else:
-            verdict, note = UNDECIDED, _small_sample_note(least, most, margin, large, sample.passages)
+            verdict, note = UNDECIDED, _small_sample_note(least, most, margin, large, passages)
     elif metric.samples or metric.tail:
         verdict, note = UNDECIDED, "The sample is too small: one passage gives no interval."
     else:
         verdict = PASSED if loss <= margin else FAILED
-        if sample.passages:
+        if passages:
             note = "No paired interval can be had for this metric, so the measured values decide."
     reason += ", at 95% confidence" if rule.kind == "no_worse_than" and comparison.interval else ""
     requirement = f"{'at most' if worse > 0 else 'at least'} {figure(limit)} ({reason})"
-    check = Check(
-        rule.metric, rule.kind, metric.value, limit, verdict == PASSED, requirement, against, comparison, note
-    )
     is_small = loss <= margin or loss < RUINOUS_SHARE * abs(other.value)
-    return replace(check, verdict=verdict, tolerable=verdict == UNDECIDED and not past_limit and is_small)
+    tolerable = verdict == UNDECIDED and not past_limit and is_small
+    check = Check(rule.metric, rule.kind, metric.value, limit, verdict == PASSED, requirement, against, comparison)
+    return replace(check, note=note, verdict=verdict, tolerable=tolerable)
 
 
 def _decide_bound(rule: Rule, metric: Metric, other: Metric | None, against: str) -> Check:

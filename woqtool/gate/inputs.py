@@ -1,7 +1,5 @@
-"""A run's tasks and calibration text, each identified by a digest of its content.
-
-When nothing has changed, the cache identifies them without importing torch or lm-eval.
-"""
+"""A run's tasks and calibration text, each identified by a digest of its content. When nothing has changed, the cache
+identifies them without importing torch or lm-eval."""
 
 import functools
 import threading

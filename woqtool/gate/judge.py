@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from woqtool.base.errors import InputError, MachineError
 from woqtool.base.text import some_of
 from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.divergence import reference_scores
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores, by_name
-from woqtool.gate.checks import FAILED, PASSED, UNDECIDED, Check, Sample, decide, unmeasurable
+from woqtool.gate.checks import FAILED, PASSED, UNDECIDED, Check, decide, unmeasurable
 from woqtool.gate.lock import Lock
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Rule
 from woqtool.gate.report import VariantReport
@@ -18,20 +19,23 @@ from woqtool.gate.ruin import Allowance, Ruin, find_ruin
 from woqtool.gate.sampling import SampleSizes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Judge:
     recipe: Recipe
     lock: Lock | None
     sample_sizes: SampleSizes
-    reports: Mapping[str, VariantReport]
-    scores: Mapping[str, Scores]  # by variant, for the variants that ran
-    baseline: Scores
     owners: Mapping[str, str]  # maps a scored task, which may be a member of a group, to the recipe's task
-    spot_checks: Mapping[str, Scores]  # a few passages of `fidelity`, for variants whose own tasks could miss ruin
     writes_lock: bool
+    baseline: Scores
+    reports: dict[str, VariantReport] = field(default_factory=dict)
+    scores: dict[str, Scores] = field(default_factory=dict)  # by variant, for the variants that ran
+    spot_checks: dict[str, Scores] = field(default_factory=dict)  # `fidelity`, where the recipe's tasks could miss ruin
 
     def judge(self) -> None:
         """Gives each report its checks, its status and its exit code."""
+        some = next(iter(self.scores.values()), {})
+        for task in (task for task in self.recipe.eval.builtin_tasks if task in some):
+            self.baseline.setdefault(task, reference_scores(some[task]))
         for name, scores in self.scores.items():
             self._check_ruin(self.reports[name])
             self._check_scores(self.reports[name], scores)
@@ -85,7 +89,7 @@ class Judge:
         if found and self._allowance.allows(report.name):
             report.allowed_ruin = {ruin.metric: ruin.value for ruin in found}
         else:
-            report.checks += map(_ruin_check, found)
+            report.checks += map(Ruin.check, found)
 
     def _check_scores(self, report: VariantReport, scores: Scores) -> None:
         metrics, others = by_name(scores), by_name(self.baseline)
@@ -115,17 +119,15 @@ class Judge:
         if rule.metric not in metrics:
             return unmeasurable(rule, f"The task reported no such metric. It has {some_of(list(metrics), 8)}.")
         others = by_name(self.baseline) if rule.peer is None else self._metrics(rule.peer)
-        sample = Sample(0)
-        if rule.metric != FILE_BYTES:
-            owner = self.owners.get(rule.task, rule.task)
-            confidence = self.sample_sizes.confidence(owner, self.passages(owner))
-            sample = Sample(self.scores[rule.variant][rule.task].passages, confidence)
+        passages = 0 if rule.metric == FILE_BYTES else self.scores[rule.variant][rule.task].passages
+        owner = self.owners.get(rule.task, rule.task)
+        confidence = self.sample_sizes.confidence(owner, self.passages(owner))
         against = rule.peer or self.recipe.baseline_name
         is_bound = self._is_lower_bound(rule.variant, rule)
         other_is_exact = not self._is_lower_bound(rule.peer, rule) if rule.peer else self.recipe.baseline is not None
         if is_bound and rule.is_paired and other_is_exact:
             return unmeasurable(rule, f"A server's KL is a lower bound, which can't be held to that of {against}.")
-        check = decide(rule, metrics[rule.metric], others.get(rule.metric), against, sample)
+        check = decide(rule, metrics[rule.metric], others.get(rule.metric), against, passages, confidence)
         return replace(check, requirement=f"{check.requirement} (of a lower bound)") if is_bound else check
 
     def _is_lower_bound(self, variant: str, rule: Rule) -> bool:
@@ -137,10 +139,3 @@ class Judge:
         size = self.reports[variant].file_bytes  # a server has none
         sized = {} if size is None else {FILE_BYTES: Metric(size, None, higher_is_better=False)}
         return by_name(self.scores[variant]) | sized
-
-
-def _ruin_check(ruin: Ruin) -> Check:
-    note = "No gate allows so large a loss. A lock doesn't, nor does a comparison with another ruined file."
-    if ruin.task is None:
-        note += " woq measured it on a few passages of its own text, since no gate sets a fixed limit on the loss."
-    return Check(ruin.metric, "ruin", ruin.value, ruin.limit, False, ruin.requirement, note=note)

@@ -1,6 +1,5 @@
 """`--update-lock`. Only a run that passed is locked, since a fault would be taken for noise and widen its own range."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,20 +7,15 @@ from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
 from woqtool.base.text import some_of
 from woqtool.evaluation.scores import Scores, by_name
+from woqtool.gate.judge import Judge
 from woqtool.gate.lock import Digests, Lock, LockedScore, lock_entries, read_lock
 from woqtool.gate.recipe import Recipe, Variant
 from woqtool.gate.report import RunReport
 from woqtool.gate.results import Results
 
 
-def write_lock(
-    recipe: Recipe,
-    results: Results,
-    report: RunReport,
-    scores: Mapping[str, Scores],
-    source: str | None,
-    data: dict[str, str],
-) -> None:
+def write_lock(judge: Judge, results: Results, report: RunReport, source: str | None, data: dict[str, str]) -> None:
+    recipe, scores = judge.recipe, judge.scores
     entries: dict[str, tuple[dict[str, LockedScore], Digests]] = {}
     for variant, result in zip(recipe.variants, report.variants, strict=True):
         if variant.name in scores and not any(other.exit_code for other in report.variants):
@@ -68,14 +62,12 @@ def _fp32_scores(results: Results, variant: Variant, scores: Scores) -> Scores:
 def _surviving_lock(recipe: Recipe, source: str | None, data: dict[str, str]) -> Lock:
     """Returns the old lock's entries that still apply, so a variant skipped here keeps what was locked elsewhere."""
     lock = Lock(version=2, source=source, data=data, variants={})
-    try:
+    with suppress(InputError):
         old = read_lock(recipe.lock_path)
         old.require_match(recipe.lock_path, source, data, [])
-    except InputError:
-        return lock
-    names = [variant.name for variant in recipe.variants]
-    lock.variants = {name: old.variants[name] for name in names if name in old.variants}
-    lock.exact = {name: old.exact[name] for name in names if name in old.exact}
+        names = [variant.name for variant in recipe.variants]
+        lock.variants = {name: old.variants[name] for name in names if name in old.variants}
+        lock.exact = {name: old.exact[name] for name in names if name in old.exact}
     return lock
 
 

@@ -6,11 +6,11 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from woqtool.base.errors import InputError, nearest
 from woqtool.base.option import flag_of, take
@@ -61,9 +61,9 @@ class Variant:
     ship: Path | None = None  # the folder for its GGUF, once it has passed
 
     @property
-    def weights(self) -> Hashable:
-        """Returns a key that is equal for variants that share a checkpoint."""
-        return self.quantize or self.given
+    def weights(self) -> QuantizeSettings | Quantized:
+        """Returns the given target, or the settings that make the file. Variants that share a file have equal ones."""
+        return self.quantize or cast(Quantized, self.given)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Rule:
 class Recipe:
     def __init__(self, path: Path, allow_code: bool = False) -> None:
         self.path = path
-        self._allow_code = allow_code
+        self.rerun = shlex.join(["woq", "run", str(path), *(["--allow-code"] if allow_code else [])])
         self.lock_path = path.with_suffix(".lock")
         self.document = YamlFile(path)
         parsed: Any = schema.validate(self.document, schema.RecipeSyntax)
@@ -139,10 +139,6 @@ class Recipe:
         if self.model is None:
             raise self.document.error(("model",), "this key is required for a server, which is sent its tokens.")
         return locate(self.model, self.revision, self.adapter)
-
-    @property
-    def rerun(self) -> str:
-        return shlex.join(["woq", "run", str(self.path), *(["--allow-code"] if self._allow_code else [])])
 
     def command(self, settings: Mapping[str, Any], source: str | None = None) -> str:
         """Returns the `woq quantize` command for a variant's settings, to be run in the recipe's folder. It quantizes
@@ -220,11 +216,8 @@ class Recipe:
                 ("matrix" if axes else "variants",),
                 f"this makes {count:,} variants; the limit is {MAX_VARIANTS}. Split the recipe.",
             )
-        entries: list[tuple[Key, dict[str, Any]]] = []
-        if axes or not listed:
-            entries += [
-                (("matrix",), dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())
-            ]
+        cells = itertools.product(*axes.values()) if axes or not listed else ()
+        entries: list[tuple[Key, dict[str, Any]]] = [(("matrix",), dict(zip(axes, x, strict=True))) for x in cells]
         entries += [(("variants", index), variant.given()) for index, variant in enumerate(listed)]
         variants: dict[str, Variant] = {}
         for key, own in entries:
@@ -240,7 +233,6 @@ class Recipe:
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
         """Builds a variant from its `own` options, which override the `shared` options of the whole recipe."""
-        own = dict(own)
         ship = self._path(own.pop("ship")) if "ship" in own else None
         name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in own.items())
         name = name or "default"

@@ -3,11 +3,11 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
@@ -36,7 +36,15 @@ from woqtool.targets.quantized import Quantized
 
 SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, which is the most that a lost worker wastes
 
-Subject = Variant | FloatTarget  # a model that can be scored
+Given = TypeVar("Given", bound=Target)
+
+
+class Baseline(NamedTuple):
+    weights: Quantized | FloatTarget
+    options: RuntimeOptions
+
+
+Subject = Variant | Baseline  # a model that can be scored
 
 
 def _retry_if_group_lost(method: Function) -> Function:
@@ -53,22 +61,22 @@ def _retry_if_group_lost(method: Function) -> Function:
     return retrying  # type: ignore[return-value]
 
 
+@dataclass
 class Results:
-    def __init__(
-        self, recipe: Recipe, tasks: TaskSet, model: FloatTarget | None, cache: Cache, executor: Executor
-    ) -> None:
-        self.sample_sizes = SampleSizes(())
+    recipe: Recipe
+    tasks: TaskSet
+    sample_sizes: SampleSizes
+    model: FloatTarget | None
+    _cache: Cache
+    _executor: Executor
+
+    def __post_init__(self) -> None:
         self._answered: dict[str, Any] = {}  # answers to lm-eval's requests, which each larger sample repeats
-        self._recipe = recipe
-        self._tasks = tasks
-        self.model = model
-        self._cache = cache
-        self._executor = executor
-        self._facts: dict[object, dict[str, Any]] = {}
+        self.facts = functools.cache(self._read_facts)
         self._made: dict[Path, Quantized] = {}
         self._verify = functools.cache(lambda target: target.verify())
         self._quantizer_group = functools.cache(
-            lambda settings: executor.group(recipe.quantize_options, settings, settings.solver_device)
+            lambda settings: self._executor.group(self.recipe.quantize_options, settings, settings.solver_device)
         )
         self._text_digest = functools.cache(calibration_digest)
         self._effort = functools.cache(self._choose_effort)
@@ -76,92 +84,75 @@ class Results:
     def for_tasks(self, tasks: TaskSet) -> "Results":
         """Returns Results that share these checkpoints, and score them on other tasks."""
         other = copy.copy(self)
-        other._tasks, other.sample_sizes = tasks, SampleSizes(())
+        other.tasks, other.sample_sizes = tasks, SampleSizes(())
         return other
 
     @_retry_if_group_lost
-    def facts(self, variant: Variant) -> dict[str, Any]:
-        """Returns the checkpoint's digest, size and bits per weight."""
-
-        def read() -> dict[str, Any]:
-            with self.open(variant) as target:
-                return asdict(target.facts(self._cache)) | {"identity": target.identity(self._cache)}
-
-        if variant.weights not in self._facts:
-            facts = self._cache.value(self._key(variant.quantize), read) if variant.quantize else read()
-            self._facts[variant.weights] = facts
-        return self._facts[variant.weights]
-
-    @_retry_if_group_lost
-    def score(self, variant: Variant) -> tuple[Scores, dict[str, Any], list[str]]:
+    def score(self, subject: Subject) -> tuple[Scores, dict[str, Any], list[str]]:
         """Returns the scores by task, the runtime that computed them, and the cluster's nodes that did so."""
-        group = self._group(variant)
-        return self._score(self._tasks.settings.tasks, variant, group, self._run_key(variant, group))
+        group, settings = self._group(subject), self.tasks.settings
+        run_key = self._run_key(subject, group)
+        source = self.model and self.model.identity(self._cache)  # The source also decides how a GGUF samples.
+        scores: Scores = {}
+        runtime: dict[str, Any] = {}
+        nodes: set[str] = set()
+        # The built-in tasks measure the distance from the source, so the source itself skips them.
+        for task in settings.harness_tasks if self._is_source(subject.weights) else settings.tasks:
+            size = self.sample_sizes.limits.get(task)
+            key = ["scores", run_key, self.tasks.key(task), size, self.recipe.context, source]
+            entry = self._cache.value(key, functools.partial(self._score_task, task, subject, group))
+            scores |= {name: TaskScores.from_dict(data) for name, data in entry["scores"].items()}
+            runtime = entry["runtime"]
+            nodes.update(entry["nodes"])
+        return scores, runtime, sorted(nodes)
 
-    @_retry_if_group_lost
-    def score_float(self, model: FloatTarget) -> Scores:
-        """Scores a float model. The source model skips the built-in tasks, which measure the distance from it."""
-        is_source = self.model and model.fingerprint(self._cache) == self.model.fingerprint(self._cache)
-        tasks = self._tasks.settings.harness_tasks if is_source else self._tasks.settings.tasks
-        group = self._group(model)
-        return self._score(tasks, model, group, [model.identity(self._cache), group.signature["build"]])[0]
-
-    @_retry_if_group_lost
     def answers(self, subject: Subject, task: str, records: list[Record]) -> list[str]:
         is_chat = task == chat_fidelity.TASK
-        asked = [self._tasks.data(task)[record["passage"]] if is_chat else record["prompt"] for record in records]
-        settings, options, group = self._portable_settings(task), self._options(subject), self._group(subject)
-        run_key = self._run_key(subject, group) if isinstance(subject, Variant) else [subject.identity(self._cache)]
-        key = ["answers", run_key, asked, settings.thinking, options.context]
-        return self._cached_call(key, subject, group, Worker.write_answers, options, asked, settings)
+        asked = [self.tasks.data(task)[record["passage"]] if is_chat else record["prompt"] for record in records]
+        settings = self._portable_settings(task)
+        key = [asked, settings.thinking, subject.options.context]
+        return self._cached_call(key, subject, Worker.write_answers, asked, settings)
 
-    @_retry_if_group_lost
     def digests(self, variant: Variant) -> Digests:
-        group = self._group(variant)
-        key = ["logits", self._run_key(variant, group)]
-        logits = self._cached_call(key, variant, group, Worker.logits_digest, variant.options)
-        return Digests(checkpoint=self.facts(variant)["digest"], logits=logits)
+        logits = self._cached_call(None, variant, Worker.logits_digest)
+        return Digests(checkpoint=self.facts(variant.weights)["digest"], logits=logits)
 
-    def audit(self, variant: Variant) -> dict[str, Any]:
-        return self._examine(variant, Worker.audit, variant.options)
-
-    def error_profile(self, variant: Variant) -> dict[str, float]:
-        return self._examine(variant, Worker.profile)
-
-    def diagnose(self, variant: Variant) -> dict[str, Any]:
-        return self._examine(variant, Worker.diagnose, variant.options)
+    def examine(self, variant: Variant, method: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+        """Calls a method of Worker that compares a checkpoint with its float model."""
+        return self._cached_call(self._float_model.identity(self._cache), variant, method, self._float_model)
 
     @_retry_if_group_lost
-    def _examine(self, variant: Variant, method: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls a method of Worker that compares a checkpoint with its float model."""
-        model, group = self._float_model, self._group(variant)
-        key = [method.__name__, self._run_key(variant, group), model.identity(self._cache)]
-        return self._cached_call(key, variant, group, method, model, *arguments)
+    def _cached_call(self, key: object, subject: Subject, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of Worker with the subject's target and options, and then `arguments`, which `key` covers."""
+        group = self._group(subject)
 
-    def _cached_call(
-        self, key: object, subject: Subject, group: WorkerGroup, method: Callable[..., Any], *arguments: Any
-    ) -> Any:
         def run() -> Any:
-            with self._open_subject(subject) as target:
-                return group.call(method, target, *arguments)
+            with self.open(subject.weights) as target:
+                return group.call(method, target, subject.options, *arguments)
 
-        return self._cache.value(key, run)
+        return self._cache.value([method.__name__, self._run_key(subject, group), key], run)
 
-    def _options(self, subject: Subject) -> RuntimeOptions:
-        if isinstance(subject, Variant):
-            return subject.options
-        return RuntimeOptions(threads=self._recipe.options.threads, context=self._recipe.context)
+    @_retry_if_group_lost
+    def _read_facts(self, weights: QuantizeSettings | Quantized) -> dict[str, Any]:
+        """Returns a checkpoint's Facts and its identity."""
+
+        def read() -> dict[str, Any]:
+            with self.open(weights) as target:
+                return asdict(target.facts()) | {"identity": target.identity(self._cache)}
+
+        return self._cache.value(self._key(weights), read) if isinstance(weights, QuantizeSettings) else read()
+
+    def _is_source(self, weights: object) -> bool:
+        if self.model is None or not isinstance(weights, FloatTarget):
+            return False
+        return weights.fingerprint(self._cache) == self.model.fingerprint(self._cache)
 
     def _group(self, subject: Subject) -> WorkerGroup:
-        job = subject.weights if isinstance(subject, Variant) else subject
-        return self._executor.group(self._options(subject), job)
-
-    def _open_subject(self, subject: Subject) -> AbstractContextManager[Target]:
-        return self.open(subject) if isinstance(subject, Variant) else nullcontext(subject)
+        return self._executor.group(subject.options, subject.weights)
 
     def _portable_settings(self, task: str) -> EvalSettings:
         """Returns the settings for a worker: without this machine's paths, and limited to the task's current sample."""
-        settings, size = self._tasks.settings, self.sample_sizes.limits.get(task)
+        settings, size = self.tasks.settings, self.sample_sizes.limits.get(task)
         return replace(settings, data={}, include_path=None, limit=size or settings.limit_of(task), spread=bool(size))
 
     @property
@@ -188,33 +179,35 @@ class Results:
         effort = effort or self._effort(settings)
         return ["checkpoint", model, text, settings.metadata(), effort, self._quantizer_group(settings).signature]
 
-    def _run_key(self, variant: Variant, group: WorkerGroup) -> list[object]:
-        return [self.facts(variant)["identity"], group.signature, variant.options.engine, variant.options.kv_dtype]
+    def _run_key(self, subject: Subject, group: WorkerGroup) -> list[object]:
+        weights, options = subject.weights, subject.options
+        if isinstance(weights, FloatTarget):
+            return [weights.identity(self._cache), group.signature["build"]]
+        return [self.facts(weights)["identity"], group.signature, options.engine, options.kv_dtype]
 
     @contextmanager
-    def open(self, variant: Variant) -> Iterator[Quantized]:
-        """Yields the variant's given checkpoint, or makes one in the cache and pins it there while the block runs."""
-        if variant.quantize is None:
-            assert variant.given is not None
-            self._verify(variant.given)
-            yield variant.given
+    def open(self, weights: QuantizeSettings | Given) -> Iterator[Quantized | Given]:
+        """Yields a given target, or makes a checkpoint in the cache and pins it there while the block runs."""
+        if not isinstance(weights, QuantizeSettings):
+            self._verify(weights)
+            yield weights
             return
-        key, suffix = self._key(variant.quantize), variant.quantize.format.suffix
+        key, suffix = self._key(weights), weights.format.suffix
         with self._cache.pinned(key, suffix) as path:
             with self._cache.entry(key, suffix):
                 if path not in self._made or not path.exists():
                     try:
                         self._made[path] = open_cached(path)
                     except InputError:  # not made yet, or damaged since
-                        self._make(variant.quantize, path)
+                        self._make(weights, path)
                         self._made[path] = open_cached(path)
             yield self._made[path]
 
     def _make(self, settings: QuantizeSettings, path: Path) -> None:
         text = Path(settings.calibration) if settings.has_text_file else None
-        arguments = (self._float_model, settings, text, self._recipe.quantize_options, self._effort(settings))
+        arguments = (self._float_model, settings, text, self.recipe.quantize_options, self._effort(settings))
         try:
-            self._quantizer_group(settings).produce(Worker.make, path, *arguments)
+            self._quantizer_group(settings).call(Worker.make, *arguments, output=path)
             self._cache.require_unchanged()
         except GroupLost:
             self._quantizer_group.cache_clear()
@@ -223,28 +216,11 @@ class Results:
             path.unlink(missing_ok=True)
             raise
 
-    def _score(
-        self, tasks: Sequence[str], subject: Subject, group: WorkerGroup, run_key: object
-    ) -> tuple[Scores, dict[str, Any], list[str]]:
-        scores: Scores = {}
-        runtime: dict[str, Any] = {}
-        nodes: set[str] = set()
-        for task in tasks:
-            source = self.model and self.model.identity(self._cache)  # The source also decides how a GGUF samples.
-            size = self.sample_sizes.limits.get(task)
-            key = ["scores", run_key, self._tasks.key(task), size, self._recipe.context, source]
-            entry = self._cache.value(key, functools.partial(self._score_task, task, subject, group))
-            scores |= {name: TaskScores.from_dict(data) for name, data in entry["scores"].items()}
-            runtime = entry["runtime"]
-            nodes.update(entry["nodes"])
-        return scores, runtime, sorted(nodes)
-
     def _score_task(self, task: str, subject: Subject, group: WorkerGroup) -> dict[str, Any]:
-        options = self._options(subject)
         score = self._score_builtin if task in BUILTIN_TASKS else self._score_harness
-        with self._open_subject(subject) as target:
-            runtime = group.call(Worker.describe, target, options)
-            scores = score(task, group, target, options)
+        with self.open(subject.weights) as target:
+            runtime = group.call(Worker.describe, target, subject.options)
+            scores = score(task, group, target, subject.options)
         return {"runtime": runtime, "nodes": sorted(group.used), "scores": {n: s.to_dict() for n, s in scores.items()}}
 
     def _score_harness(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
@@ -270,19 +246,17 @@ class Results:
         tokenizer = target.tokenizer(options) if settings.chat else None  # This process writes the chat prompts.
         if tokenizer and not tokenizer.chat_template:
             raise InputError("The model has no chat template. Leave out `chat`.")
-        harness = self._tasks.harness(task)
+        harness = self.tasks.harness(task)
         # A task that samples repeats each request to get different answers, so those answers can't be reused.
         asker = ask_new if self.sample_sizes.is_sequential(task) and not harness.repeats else ask
         return score_task(harness, settings, asker, tokenizer, alone=self._executor.width == 1)
 
     def _score_builtin(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
-        model, data = self._float_model, self._tasks.data(task)
+        model, data = self._float_model, self.tasks.data(task)
         settings = self._portable_settings(task)
         characters = len(str(data))
-        most = (
-            4 * (options.context or WINDOW_TOKENS) * (settings.limit_of(task) or characters)
-        )  # about 4 characters a token
-        count = _shards(group, min(characters, most))
+        window = 4 * (options.context or WINDOW_TOKENS)  # in characters, at about 4 a token
+        count = _shards(group, min(characters, window * (settings.limit_of(task) or characters)))
         arguments = (target, options, model, model.identity(self._cache), task, data, settings)
         compare = functools.partial(group.call, Worker.compare, *arguments)
         return {task: summarize(parallel_map(compare, [(i, count) for i in range(count)], min(count, group.size)))}

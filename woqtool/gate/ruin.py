@@ -9,7 +9,7 @@ from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import RUINOUS_KL
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores
-from woqtool.gate.checks import RUINOUS_SHARE
+from woqtool.gate.checks import RUINOUS_SHARE, Check
 from woqtool.gate.recipe import Rule
 
 RUINOUS_PERPLEXITY = 10  # times the baseline's perplexity. At 1.5 tokens a word, that is about RUINOUS_KL a token
@@ -24,9 +24,12 @@ class Ruin:
     value: float
     limit: float
 
-    @property
-    def requirement(self) -> str:
-        return f"{'at most' if self.value > self.limit else 'at least'} {figure(self.limit)} (past that it is ruinous)"
+    def check(self) -> Check:
+        bound = f"{'at most' if self.value > self.limit else 'at least'} {figure(self.limit)} (past that it is ruinous)"
+        note = "No gate allows so large a loss. A lock doesn't, nor does a comparison with another ruined file."
+        if self.task is None:
+            note += " woq measured it on a few passages of its own text, since no gate sets a fixed limit on the loss."
+        return Check(self.metric, "ruin", self.value, self.limit, False, bound, note=note)
 
 
 def find_ruin(scores: Scores, baseline: Scores) -> list[Ruin]:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,13 @@ from woqtool.base.errors import InputError, Lacking, MachineError, WoqError, exp
 from woqtool.base.files import Watch
 from woqtool.base.progress import notice, status
 from woqtool.base.text import counted, some_of
-from woqtool.evaluation.divergence import reference_scores
 from woqtool.evaluation.scores import Scores, by_name
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.tested import what_was_tested
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
 from woqtool.gate.examples import changed_answers, moved_passages
 from woqtool.gate.executors.interface import Executor, parallel_map
-from woqtool.gate.executors.local import LocalExecutor
+from woqtool.gate.executors.worker import LocalExecutor, Worker
 from woqtool.gate.inputs import TaskSet
 from woqtool.gate.judge import Judge
 from woqtool.gate.lock import read_lock, require_replaceable
@@ -31,13 +30,13 @@ from woqtool.gate.lock_update import write_lock
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant, task_of
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import describe_change
-from woqtool.gate.results import Results, Subject
+from woqtool.gate.results import Baseline, Results
 from woqtool.gate.sampling import SampleSizes
 from woqtool.gate.ship import require_free_name, require_shippable, ship
 from woqtool.gate.summary import summarize
 from woqtool.locations.locate import locate_source
-from woqtool.locations.model_files import ModelFiles
 from woqtool.pipeline.evaluate import requests_of
+from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
 from woqtool.targets.opening import open_target
@@ -74,11 +73,12 @@ class Run:
     @contextmanager
     def on_cluster(self, address: str | None) -> Iterator[None]:
         """Sends the work to the Ray cluster at `address` while the block runs. With None, the work stays local."""
-        if address is not None:
-            from woqtool.gate.executors.ray import RayExecutor
+        if address is None:
+            yield
+            return
+        from woqtool.gate.executors.ray import RayExecutor
 
-            self._executor = RayExecutor(address)
-        with closing(self._executor), redirect_stdout(sys.stderr) if address else nullcontext():  # Ray logs to stdout
+        with closing(RayExecutor(address)) as self._executor, redirect_stdout(sys.stderr):  # Ray logs to stdout.
             yield
 
     def missing(self) -> list[str]:
@@ -87,7 +87,7 @@ class Run:
         probes += [partial(self._baseline_target, None)] if self.recipe.baseline else []
         probes += [partial(self._tasks.digest, task) for task in self.recipe.eval.tasks]
         probes += [partial(self._require_runnable, variant) for variant in self.recipe.variants]
-        probes += [partial(self._require_reachable, variant) for variant in self.recipe.variants]
+        probes += [partial(self._require_reachable, given) for given in self._given]
         problems = []
         for probe in probes:
             try:
@@ -101,20 +101,21 @@ class Run:
     def execute(self) -> RunReport:
         recipe = self.recipe
         data = self._data_digests()
-        model = self._float_model()
+        if model := self._float_model():
+            self._targets.append(model)
         for variant in (variant for variant in recipe.variants if variant.ship):
             require_free_name(recipe, variant, model)
         fingerprint = self._source_fingerprint(model)
         self._require_lock_match(fingerprint, data)
         self._check_variants_early()
-        results = Results(recipe, self._tasks, model, self._cache, self._executor)
-        results.sample_sizes = SampleSizes(self._sequential_tasks())
+        sample_sizes = SampleSizes(self._sequential_tasks())
+        results = Results(recipe, self._tasks, sample_sizes, model, self._cache, self._executor)
         try:
             judge = self._measure_until_decided(results)
             report = self._report(judge, model)
             self._require_unchanged()
             if self._update_lock:
-                write_lock(recipe, results, report, judge.scores, fingerprint, data)
+                write_lock(judge, results, report, fingerprint, data)
             self._ship(results, report)
             report.summary = summarize(recipe, report)
             if report.outcome == UNDECIDED and not report.exit_code:
@@ -137,7 +138,7 @@ class Run:
                 notice(f"{variant.name} can't run: {obstacle}")
             elif variant.given and not variant.given.has_weights:
                 with suppress(MachineError):
-                    self._require_reachable(variant)
+                    self._require_reachable(variant.given)
 
     def _measure_until_decided(self, results: Results) -> Judge:
         reference = self._baseline_target(results.model)
@@ -166,8 +167,7 @@ class Run:
     def _ship(self, results: Results, report: RunReport) -> None:
         for variant, result in zip(self.recipe.variants, report.variants, strict=True):
             if variant.ship and report.passed and result.verdict == PASSED:
-                with results.open(variant) as target:
-                    ship(self.recipe, variant, target, results.model, report, result)
+                ship(results, variant, report, result)
             elif variant.ship:
                 notice(f"{variant.ship} was not written, since the run did not pass.")
 
@@ -180,29 +180,18 @@ class Run:
         bounded = {owners.get(rule.task) for rule in recipe.rules if not rule.is_paired}
         return [task for task in recipe.eval.tasks if task in paired - bounded and recipe.eval.limit_of(task) is None]
 
-    def _measure_all(self, results: Results, reference: Subject | None) -> Judge:
+    def _measure_all(self, results: Results, reference: Baseline | None) -> Judge:
         recipe = self.recipe
-        scores: dict[str, Scores] = {}
-        spot_checks: dict[str, Scores] = {}
+        baseline = results.score(reference)[0] if reference else {}
+        judge = Judge(recipe, self._lock, results.sample_sizes, self._tasks.owners(), self._update_lock, baseline)
 
-        def measure(numbered: tuple[int, Variant]) -> VariantReport:
-            number, variant = numbered
-            status(f"Variant {number} of {len(recipe.variants)}: {variant.name}")
-            report = self._measure(results, variant, scores, spot_checks)
+        def measure(variant: Variant) -> VariantReport:
+            status(f"Variant {recipe.variants.index(variant) + 1} of {len(recipe.variants)}: {variant.name}")
+            report = self._measure(results, variant, judge)
             self._cache.trim()
             return report
 
-        if isinstance(reference, Variant):
-            baseline = results.score(reference)[0]
-        else:
-            baseline = results.score_float(reference) if reference else {}
-        reports = parallel_map(measure, enumerate(recipe.variants, 1), self._executor.width)
-        some = next(iter(scores.values()), {})
-        for task in (task for task in recipe.eval.builtin_tasks if task in some):
-            baseline.setdefault(task, reference_scores(some[task]))
-        by_variant = {report.name: report for report in reports}
-        owners, sizes = self._tasks.owners(), results.sample_sizes
-        judge = Judge(recipe, self._lock, sizes, by_variant, scores, baseline, owners, spot_checks, self._update_lock)
+        judge.reports = {report.name: report for report in parallel_map(measure, recipe.variants, self._executor.width)}
         judge.judge()
         return judge
 
@@ -221,10 +210,6 @@ class Run:
         for target in self._targets:
             target.require_unchanged()
 
-    def _watched(self, files: ModelFiles) -> FloatTarget:
-        self._targets.append(model := FloatTarget(files))
-        return model
-
     def _data_digests(self) -> dict[str, str]:
         """Returns the digest that a lock records for each task: of its data, its limit and the context length."""
         digests = {task: f"{self._tasks.digest(task)} {self.recipe.context}" for task in self.recipe.eval.tasks}
@@ -240,18 +225,17 @@ class Run:
         elif variant.given and variant.options.engine == "transformers":
             variant.given.require_engine(variant.options)
 
-    def _require_reachable(self, variant: Variant) -> None:
-        """Raises unless the Hub has the variant's file, or the variant's server can do the tasks."""
-        if variant.given:
+    def _require_reachable(self, given: Quantized | None) -> None:
+        """Raises unless the Hub has a given file, or a given server can do the tasks."""
+        if given:
             tasks = map(self._tasks.harness, self.recipe.eval.harness_tasks)
-            variant.given.require_reachable(requests_of(self.recipe.eval.builtin_tasks, tasks))
+            given.require_reachable(requests_of(self.recipe.eval.builtin_tasks, tasks))
 
     def _obstacle(self, variant: Variant) -> Lacking | None:
-        with suppress(WoqError):  # Any other error is raised again, and recorded, when the variant runs.
-            try:
-                self._require_runnable(variant)
-            except Lacking as error:
-                return error
+        try:
+            self._require_runnable(variant)
+        except WoqError as error:  # Any other error is raised again, and recorded, when the variant runs.
+            return error if isinstance(error, Lacking) else None
         return None
 
     def _first_given(self) -> Quantized:
@@ -263,11 +247,11 @@ class Run:
         each other or a lock."""
         recipe = self.recipe
         if recipe.model is not None:
-            return self._watched(recipe.locate_model())
+            return FloatTarget(recipe.locate_model())
         relative = recipe.baseline is None and any(rule.kind in ("max_drop", "max_ratio") for rule in recipe.rules)
         try:
             first = self._first_given()
-            return self._watched(locate_source(Path(first.label), first.origin, None, recipe.adapter))
+            return FloatTarget(locate_source(Path(first.label), first.origin, None, recipe.adapter))
         except WoqError as error:
             if relative or recipe.eval.builtin_tasks:
                 raise
@@ -286,23 +270,21 @@ class Run:
                 given.require_source(model.files.label, partial(model.fingerprint, self._cache))
         return model.fingerprint(self._cache)
 
-    def _baseline_target(self, model: FloatTarget | None) -> Subject | None:
-        name = self.recipe.baseline
-        if name is None:
-            return model
-        target = open_target(name, None, self.recipe.locate_model, beside=self.recipe.checkpoint_names)
+    def _baseline_target(self, model: FloatTarget | None) -> Baseline | None:
+        recipe = self.recipe
+        for_float = RuntimeOptions(threads=recipe.options.threads, context=recipe.context)
+        if recipe.baseline is None:
+            return Baseline(model, for_float) if model else None
+        target = open_target(recipe.baseline, None, recipe.locate_model, beside=recipe.checkpoint_names)
         self._targets.append(target)
         if isinstance(target, FloatTarget):
-            return target
-        assert isinstance(target, Quantized)
-        options = target.engines.choose(target.engines.nearest(self.recipe.options), target.label)
-        self._require_reachable(baseline := Variant(name, None, target, options, {}))
-        return baseline
+            return Baseline(target, for_float)
+        options = target.engines.choose(target.engines.nearest(recipe.options), target.label)
+        self._require_reachable(target)
+        return Baseline(target, options)
 
-    def _measure(
-        self, results: Results, variant: Variant, scores: dict[str, Scores], spot_checks: dict[str, Scores]
-    ) -> VariantReport:
-        """Audits and scores a variant, and adds it to `scores` and `spot_checks`. An error goes into its report."""
+    def _measure(self, results: Results, variant: Variant, judge: Judge) -> VariantReport:
+        """Audits and scores a variant, and gives its scores to the judge. An error goes into its report."""
         command = self.recipe.command(variant.settings) if variant.quantize else None
         report = VariantReport(variant.name, variant.settings, command)
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
@@ -310,30 +292,30 @@ class Run:
             return report
         try:
             self._require_runnable(variant)
-            self._require_reachable(variant)
+            self._require_reachable(variant.given)
             self._examine_file(results, variant, report)
             found, report.runtime, report.nodes = results.score(variant)
             report.results = {task: task_scores.flat() for task, task_scores in found.items()}
             report.tested = what_was_tested(found, self.recipe.eval.data)
             if results.model is not None and report.has_weights and self._could_miss_ruin(variant, found):
                 spot_check = results.for_tasks(TaskSet(SPOT_CHECK, self._cache, self._watch))
-                spot_checks[variant.name] = spot_check.score(variant)[0]
-            scores[variant.name] = found
+                judge.spot_checks[variant.name] = spot_check.score(variant)[0]
+            judge.scores[variant.name] = found
         except Exception as error:  # the other variants go on
             report.record_error(error)
         return report
 
     def _examine_file(self, results: Results, variant: Variant, report: VariantReport) -> None:
         report.has_weights = variant.given is None or variant.given.has_weights
-        facts = results.facts(variant)
+        facts = results.facts(variant.weights)
         report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
         report.checkpoint, report.unrecorded_layers = facts["digest"], facts["unrecorded"]
         if results.model is not None:
-            audit = results.audit(variant)
+            audit = results.examine(variant, Worker.audit)
             self._record_findings(report, audit["findings"])
             report.audited, report.audit_gap = report.has_weights and not audit["gap"], audit["gap"]
             report.notices = audit["notices"]
-            report.layer_errors = results.error_profile(variant)
+            report.layer_errors = results.examine(variant, Worker.profile)
         if self._lock and self._lock.exact:
             report.changed = self._lock.changes(variant.name, results.digests(variant))
             if change := describe_change(report):
@@ -357,7 +339,7 @@ class Run:
         faults = " and ".join(f"{counted(count, 'fault')} at the {stage} stage" for stage, count in stages.items())
         report.diagnosis = f"The audit found {faults}." if faults else None
 
-    def _add_details(self, results: Results, variant: Variant, judge: Judge, reference: Subject | None) -> None:
+    def _add_details(self, results: Results, variant: Variant, judge: Judge, reference: Baseline | None) -> None:
         """Adds examples, and a diagnosis if a score failed. That audits on real activations, so it may find more."""
         report, scores = judge.reports[variant.name], judge.scores.get(variant.name)
         if scores is None or reference is None:
@@ -366,7 +348,7 @@ class Run:
             report.moved = moved_passages(scores, judge.baseline)
             score_failed = any(check.verdict == FAILED and check.metric != FILE_BYTES for check in report.checks)
             if report.audited and score_failed:
-                diagnosis = results.diagnose(variant)
+                diagnosis = results.examine(variant, Worker.diagnose)
                 self._record_findings(report, _merge_findings(diagnosis["findings"], report.findings))
                 report.ranking = diagnosis["ranking"]
                 report.diagnosis = report.diagnosis or _no_fault_message(report)
@@ -384,8 +366,6 @@ def _merge_findings(newer: list[dict[str, Any]], older: list[dict[str, Any]]) ->
 def _no_fault_message(report: VariantReport) -> str:
     """Returns the diagnosis of a file with no fault. It blames the settings, unless a lock or a note gives a cause."""
     failed = [check for check in report.checks if check.verdict == FAILED]
-    if any(check.rule == "ruin" or (check.rule != "lock" and not check.note) for check in failed):
-        return (
-            "The diagnosis found no fault in the weights, the kernels or the files: the loss comes from these settings."
-        )
-    return "The diagnosis found no fault in the weights, the kernels or the files."
+    blames_settings = any(check.rule == "ruin" or (check.rule != "lock" and not check.note) for check in failed)
+    cause = ": the loss comes from these settings" if blames_settings else ""
+    return f"The diagnosis found no fault in the weights, the kernels or the files{cause}."

@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import xxhash
 
@@ -15,10 +16,13 @@ from woqtool.base.owned import OwnedFiles, Owner
 from woqtool.formats.card import gguf_card
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import RunReport, VariantReport
+from woqtool.gate.results import Results
 from woqtool.locations.model_files import CARD, hub_cache
 from woqtool.storage.checkpoint.format import source_name
 from woqtool.targets.float_model import FloatTarget
-from woqtool.targets.quantized import Quantized
+
+if TYPE_CHECKING:  # The gguf package is slow to import.
+    from woqtool.targets.gguf import GgufTarget
 
 MODELFILE = "Modelfile"
 
@@ -39,33 +43,29 @@ def require_free_name(recipe: Recipe, variant: Variant, model: FloatTarget | Non
         raise InputError(f"{variant.name} has `ship`, which needs its float model. Name that with `model`.")
     parts = 1
     with suppress(MachineError):  # A failed download is reported later, as that variant's error.
-        parts = variant.given.part_count if variant.given else 1
+        parts = len(cast("GgufTarget", variant.given).file.sizes) if variant.given else 1
     _owned_files(recipe, variant).require_free(_file_names(model, parts))
 
 
-def ship(
-    recipe: Recipe,
-    variant: Variant,
-    target: Quantized,
-    model: FloatTarget | None,
-    run: RunReport,
-    report: VariantReport,
-) -> None:
+def ship(results: Results, variant: Variant, run: RunReport, report: VariantReport) -> None:
+    model = results.model
     assert variant.ship is not None and model is not None
     source = model.files.identity | model.files.licence()
-    parts = list(target.shipment()[0].values())
-    names = _file_names(model, len(parts))
-    gate = asdict(report) | {"verdict": report.verdict, "recipe": recipe.path.name}
+    gate = asdict(report) | {"verdict": report.verdict, "recipe": run.recipe}
     gate |= {"baseline": run.baseline["results"], "passages": run.passages}
-    require_disk(variant.ship, report.file_bytes or 0, f"Writing {variant.ship}", "change `ship`")
-    for_ollama = target.modelfile(names, model, variant.options)
-    card = gguf_card(source, target.settings, names[0], gate, for_ollama.differences)
-    with _owned_files(recipe, variant).writing() as folder:
-        for part, name in zip(parts, names, strict=True):
-            shutil.copyfile(part, folder / name)
-        target.require_unchanged()
-        (folder / CARD).write_bytes(card.encode())
-        (folder / MODELFILE).write_bytes(for_ollama.text.encode())
+    with results.open(variant.weights) as opened:
+        target = cast("GgufTarget", opened)  # A recipe allows `ship` only on llama.cpp.
+        parts = target.file.paths().values()
+        names = _file_names(model, len(parts))
+        require_disk(variant.ship, report.file_bytes or 0, f"Writing {variant.ship}", "change `ship`")
+        for_ollama = target.modelfile(names, model, variant.options)
+        card = gguf_card(source, target.settings, names[0], gate, for_ollama.differences)
+        with _owned_files(results.recipe, variant).writing() as folder:
+            for part, name in zip(parts, names, strict=True):
+                shutil.copyfile(part, folder / name)
+            target.require_unchanged()
+            (folder / CARD).write_bytes(card.encode())
+            (folder / MODELFILE).write_bytes(for_ollama.text.encode())
     report.shipped = str(variant.ship / names[0])
 
 

@@ -12,8 +12,7 @@ from woqtool.gate.checks import FAILED, UNDECIDED
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import CANNOT_TELL, DO_NOT_SHIP, SHIP, RunReport, Summary, VariantReport
 from woqtool.storage.checkpoint.format import IMPORTED, source_name
-from woqtool.storage.inventory import CHECKPOINT
-from woqtool.targets.interface import ENGINES
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 MOST_REASONS = 3
 STAGES = {
@@ -118,7 +117,7 @@ def _why_failed(recipe: Recipe, variant: Variant, report: VariantReport) -> tupl
     failed = [check for check in report.checks if check.verdict == FAILED]
     check = min(failed, key=lambda check: (check.rule == "lock", check.rule == "ruin"))
     reason = f"{check.metric} is {figure(check.value)}, and must be {check.requirement}."
-    changes = _more_accurate(variant.settings) if _can_remake(variant) else {}
+    changes = _more_accurate(variant.settings) if variant.weights.format else {}
     if check.rule == "ruin":
         bound = "max" if (check.value or 0) > (check.limit or 0) else "min"
         reason += f" Use more bits or calibration, or if the loss is meant, add a gate with a `{bound}` on that score."
@@ -140,17 +139,13 @@ def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]
         reason += f" If that is meant, add `accept: [{ids}]` to the recipe."
     if stage == "kernel":
         return reason, "woq doctor"
-    if stage == "runtime" or not _can_remake(variant):
+    if stage == "runtime" or not (kind := variant.weights.format):
         return reason, recipe.rerun
     command = _quantize_command(recipe, variant)
-    if variant.settings["gguf_type"]:
-        return reason, command + (" -o again.gguf" if variant.given else " && woq diagnose packed.gguf")
-    return reason, command + (" -o again.safetensors" if variant.given else " && woq diagnose")
-
-
-def _can_remake(variant: Variant) -> bool:
-    """Whether `woq quantize` can make a file of this variant's format."""
-    return variant.given is None or variant.given.engines is ENGINES[CHECKPOINT] or bool(variant.settings["gguf_type"])
+    if variant.given:
+        return reason, f"{command} -o again{kind.suffix}"
+    path = Path(DEFAULT_PATH).with_suffix(kind.suffix).name
+    return reason, f"{command} && woq diagnose {path}".removesuffix(f" {DEFAULT_PATH}")
 
 
 def _quantize_command(recipe: Recipe, variant: Variant, **changes: Any) -> str:

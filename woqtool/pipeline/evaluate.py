@@ -1,6 +1,6 @@
 """`woq eval`, from its arguments to its result."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,7 +14,6 @@ from woqtool.evaluation.scores import TaskScores
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.tested import Tested, what_was_tested
 from woqtool.locations.locate import locate
-from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
@@ -67,15 +66,14 @@ def evaluate_model(
     if log:
         require_log_path(log)
     options.resolve()
-    find_source: Callable[[], ModelFiles] | None = (
-        None if source is None else cache(partial(locate, source, adapter=adapter))
-    )
+    given_source = None if source is None else cache(partial(locate, source, adapter=adapter))
     for_baseline = is_url(baseline) and not is_url(model)
-    target = open_target(model, adapter, find_source, None if for_baseline else served_name)
-    find_source = find_source or (lambda: target.source().files)
+    target = open_target(model, adapter, given_source, None if for_baseline else served_name)
+    find_source = given_source or (lambda: target.source().files)
     baseline_name = served_name if for_baseline else None
     other = None if baseline is None else open_target(baseline, None, find_source, baseline_name, beside=[model])
-    sides = {target: options} | ({other: other.engines.nearest(options)} if other else {})
+    sides: dict[Target, RuntimeOptions] = {target: options}
+    sides |= {other: other.engines.nearest(options)} if other else {}
     for side, chosen in sides.items():
         side.require_engine(chosen)
     builtin = {name: read_data(name, settings) for name in settings.builtin_tasks}
@@ -88,7 +86,6 @@ def evaluate_model(
         side.require_reachable(requests_of(builtin, tasks))
     float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
     reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
-
     float_side = float_model or next((side for side in sides if isinstance(side, FloatTarget)), None)
 
     def score(which: Target, label: str | Path) -> tuple[Evaluation, dict[str, TaskScores]]:

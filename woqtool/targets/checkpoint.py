@@ -8,6 +8,8 @@ from woqtool.engines.choice import load_checkpoint_engine
 from woqtool.engines.fit import verify_fit
 from woqtool.engines.interface import Engine
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.assets import Assets
+from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.format import RESOLVED_TOKENIZER
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.storage.inventory import CHECKPOINT
@@ -18,22 +20,15 @@ from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
     from woqtool.audit.auditor import Auditor
-    from woqtool.sources.source import SourceModel
 
 
-class CheckpointTarget(FileTarget):
+class CheckpointTarget(FileTarget[Checkpoint]):
     engines = ENGINES[CHECKPOINT]
-
-    def __init__(self, path: Path) -> None:
-        self._file, self.label = Checkpoint(path), str(path)
+    format = CHECKPOINT
 
     @classmethod
     def at(cls, path: Path, is_watched: bool = True) -> Self:
-        return cls(path)
-
-    @property
-    def file(self) -> Checkpoint:
-        return self._file
+        return cls(str(path), Checkpoint(path))
 
     def load(self, options: RuntimeOptions) -> Engine:
         return load_checkpoint_engine(self.file, options)
@@ -41,8 +36,6 @@ class CheckpointTarget(FileTarget):
     def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
         if RESOLVED_TOKENIZER in self.file.extents:
             return self.file.tokenizer()
-        from woqtool.sources.assets import Assets
-
         return Assets(self.file.files(), self.label).tokenizer
 
     def source(self, model: str | Path | None = None, adapter: str | Path | None = None) -> FloatTarget:
@@ -63,7 +56,7 @@ class CheckpointTarget(FileTarget):
                 raise VerificationError(str(error)) from None
         return damaged
 
-    def _auditor(self, source: "SourceModel", options: RuntimeOptions) -> "Auditor":
+    def _auditor(self, source: SourceModel, options: RuntimeOptions) -> "Auditor":
         from woqtool.audit.checkpoint.audit import CheckpointAuditor
 
         return CheckpointAuditor(self.file, source, options)

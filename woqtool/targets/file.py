@@ -1,10 +1,10 @@
 """A model file as something to score and audit. A format adds only its engines and its auditor."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from woqtool.audit.finding import Audit, Diagnosis
 from woqtool.base.cache import Cache
@@ -13,40 +13,43 @@ from woqtool.base.progress import notice
 from woqtool.formats.table import assess_all
 from woqtool.quant.layer import bits_per_weight
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.source import SourceModel
 from woqtool.storage.model_file import ModelFile
 from woqtool.targets.interface import Shipment
 from woqtool.targets.quantized import Facts, Quantized
 
 if TYPE_CHECKING:  # torch is slow to import.
     from woqtool.audit.auditor import Auditor
-    from woqtool.sources.source import SourceModel
+
+File = TypeVar("File", bound=ModelFile)
 
 
-class FileTarget(Quantized):
+class FileTarget(Quantized, Generic[File]):
+    def __init__(self, label: str, file: File | Callable[[], File]) -> None:
+        """A file on the Hub is given as a function, and is opened only when it is needed."""
+        self.label, self._file = label, file
+        self.settings = file.settings if isinstance(file, ModelFile) else {}
+
+    @cached_property
+    def file(self) -> File:
+        return self._file() if callable(self._file) else self._file
+
     @classmethod
     @abstractmethod
     def at(cls, path: Path, is_watched: bool = True) -> Self:
         """A file in a cache is not watched for changes, since it is known by its content and other runs touch it."""
 
-    @property
     @abstractmethod
-    def file(self) -> ModelFile: ...
-
-    @abstractmethod
-    def _auditor(self, source: "SourceModel", options: RuntimeOptions) -> "Auditor": ...
+    def _auditor(self, source: SourceModel, options: RuntimeOptions) -> "Auditor": ...
 
     @property
     def origin(self) -> Mapping[str, Any]:
         return self.file.source
 
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.file.settings
-
     def identity(self, cache: Cache) -> str:
         return self.file.identity
 
-    def facts(self, cache: Cache) -> Facts:
+    def facts(self) -> Facts:
         file = self.file
         return Facts(file.digest, file.file_bytes, bits_per_weight(file.layers.values()), file.unrecorded_layers)
 
@@ -66,13 +69,13 @@ class FileTarget(Quantized):
     def verify(self) -> None:
         self.file.verify()
 
-    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
+    def audit(self, source: SourceModel, options: RuntimeOptions) -> Audit:
         return self._auditor(source, options).audit()
 
-    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
+    def diagnose(self, source: SourceModel, options: RuntimeOptions) -> Diagnosis:
         return self._auditor(source, options).diagnose(partial(self.load, options))
 
-    def error_profile(self, source: "SourceModel") -> dict[str, float]:
+    def error_profile(self, source: SourceModel) -> dict[str, float]:
         return self._auditor(source, RuntimeOptions()).error_profile()
 
     def shipment(self) -> Shipment:
@@ -80,8 +83,9 @@ class FileTarget(Quantized):
         return paths, partial(_reopen, type(self), next(iter(paths)))
 
     def require_unchanged(self) -> None:
-        self.file.require_unchanged()
+        if not callable(self._file) or "file" in vars(self):  # A file that was never opened can't have changed.
+            self.file.require_unchanged()
 
 
-def _reopen(kind: type[FileTarget], name: str, folder: Path) -> FileTarget:
+def _reopen(kind: type[FileTarget[File]], name: str, folder: Path) -> FileTarget[File]:
     return kind.at(folder / name, is_watched=False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from woqtool.base.cache import Cache, small_file_digests
 from woqtool.base.errors import InputError
@@ -13,15 +13,13 @@ from woqtool.engines.interface import Engine
 from woqtool.locations.locate import locate
 from woqtool.locations.model_files import Folder, ModelFiles
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.source import SourceModel
 from woqtool.targets.interface import Engines, Shipment, Target
 from woqtool.tokenization.interface import Tokenizer
 
-if TYPE_CHECKING:
-    from woqtool.sources.source import SourceModel
-
 
 class FloatTarget(Target):
-    engines = Engines("a float model", "auto", (), ("native", "torch", "transformers"))
+    engines = Engines("a float model", "auto", ("auto", "native", "torch", "transformers"))
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
@@ -29,9 +27,7 @@ class FloatTarget(Target):
         self._fingerprint: str | None = None
 
     @cached_property
-    def model(self) -> "SourceModel":
-        from woqtool.sources.source import SourceModel
-
+    def model(self) -> SourceModel:
         model = SourceModel(self.files)
         model.assets.note_fp32()
         return model

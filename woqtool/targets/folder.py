@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
+from woqtool.audit.checkpoint.files import folder_findings
 from woqtool.audit.finding import Audit, Diagnosis
 from woqtool.base.advice import is_importable
 from woqtool.base.cache import Cache
@@ -17,6 +18,8 @@ from woqtool.engines.interface import Engine
 from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.runtime.versions import require_loaders
+from woqtool.sources.assets import Assets
+from woqtool.sources.source import SourceModel
 from woqtool.targets.checkpoint import CheckpointTarget
 from woqtool.targets.float_model import shipment_of
 from woqtool.targets.interface import Engines, Shipment
@@ -25,8 +28,6 @@ from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
     from woqtool.engines.torch.stock import StockEngine
-    from woqtool.sources.assets import Assets
-    from woqtool.sources.source import SourceModel
 
 Result = TypeVar("Result", Audit, Diagnosis)
 
@@ -34,7 +35,9 @@ UNREADABLE = "woq can't look into weights that come with quantized activations."
 
 
 class FolderTarget(Quantized):
-    engines = Engines("another program's model", "transformers", ("native", "torch"), ("transformers",))
+    engines = Engines(
+        "another program's model", "transformers", ("auto", "native", "torch", "transformers"), ("native", "torch")
+    )
 
     def __init__(self, files: ModelFiles) -> None:
         self.files, self.label = files, files.label
@@ -42,9 +45,7 @@ class FolderTarget(Quantized):
         self._imported: CheckpointTarget | None = None
 
     @cached_property
-    def _assets(self) -> "Assets":
-        from woqtool.sources.assets import Assets
-
+    def _assets(self) -> Assets:
         return Assets(self._small_files, self.label)
 
     @cached_property
@@ -64,12 +65,12 @@ class FolderTarget(Quantized):
         if self._imported is None or not self._imported.file.path.exists():
             with Cache().entry(["imported", self._digest], ".safetensors") as path:
                 try:
-                    CheckpointTarget(path).verify()
+                    CheckpointTarget.at(path).verify()
                 except InputError:  # not made yet, or damaged since
                     plan = plan_import(foreign := ForeignModel(self.files, None))
                     require_disk(path, plan.file_bytes, f"Reading {self.label}", "move the cache with WOQ_CACHE_DIR")
                     write_import(foreign, plan, path, force=True)
-                self._imported = CheckpointTarget(path)
+                self._imported = CheckpointTarget.at(path)
         return self._imported
 
     def identity(self, cache: Cache) -> object:
@@ -77,10 +78,10 @@ class FolderTarget(Quantized):
             return [self._digest, require_loaders(str(self._declared["quant_method"]))]
         return [self._digest]
 
-    def facts(self, cache: Cache) -> Facts:
+    def facts(self) -> Facts:
         if not is_importable(self._declared):
             return Facts(self._digest, self.file_bytes, None, 0)
-        return replace(self.imported().facts(cache), digest=self._digest, file_bytes=self.file_bytes)
+        return replace(self.imported().facts(), digest=self._digest, file_bytes=self.file_bytes)
 
     def inspect(self, verify: bool) -> dict[str, Any]:
         """This reads every packed weight, since only a weight's values show whether it is symmetric."""
@@ -102,19 +103,17 @@ class FolderTarget(Quantized):
     def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
         return self._assets.tokenizer if options.engine in self.engines.on_kernels else self._assets.stock_tokenizer()
 
-    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
+    def audit(self, source: SourceModel, options: RuntimeOptions) -> Audit:
         if not is_importable(self._declared):
-            from woqtool.audit.checkpoint.files import folder_findings
-
             return Audit(folder_findings(self._assets, source.assets), UNREADABLE)
         return self._with_runtime(self.imported().audit(source, self._on_kernels(options)), source, options)
 
-    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
+    def diagnose(self, source: SourceModel, options: RuntimeOptions) -> Diagnosis:
         if not is_importable(self._declared):
-            return Diagnosis(self.audit(source, options).findings, UNREADABLE, [], {"engine": options.engine})
+            return super().diagnose(source, options)
         return self._with_runtime(self.imported().diagnose(source, self._on_kernels(options)), source, options)
 
-    def error_profile(self, source: "SourceModel") -> dict[str, float]:
+    def error_profile(self, source: SourceModel) -> dict[str, float]:
         return self.imported().error_profile(source) if is_importable(self._declared) else {}
 
     def shipment(self) -> Shipment:
@@ -131,11 +130,11 @@ class FolderTarget(Quantized):
 
     def _on_kernels(self, options: RuntimeOptions) -> RuntimeOptions:
         """woq's kernels stand for the decoded weights where transformers runs the model."""
-        return (
-            options if options.engine in self.engines.on_kernels else replace(options, engine="torch", compute="fp32")
-        )
+        if options.engine in self.engines.on_kernels:
+            return options
+        return replace(options, engine="torch", compute="fp32")
 
-    def _with_runtime(self, result: Result, source: "SourceModel", options: RuntimeOptions) -> Result:
+    def _with_runtime(self, result: Result, source: SourceModel, options: RuntimeOptions) -> Result:
         from woqtool.audit.runtime import transformers_findings
 
         if options.engine in self.engines.on_kernels or not all(finding.id for finding in result.findings):

@@ -1,7 +1,6 @@
 """A GGUF, which runs on llama.cpp, or on torch with its decoded weights."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,11 +11,12 @@ from woqtool.engines.llama_cpp.engine import LlamaCppEngine
 from woqtool.formats.ollama.modelfile import Modelfile, modelfile
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.runtime.versions import require_llama_cpp
+from woqtool.sources.source import SourceModel
 from woqtool.storage.gguf.locate import open_file
 from woqtool.storage.gguf.metadata import Description
 from woqtool.storage.gguf.reader import GgufFile
 from woqtool.storage.gguf.vocabulary import Vocabulary
-from woqtool.storage.inventory import GGUF
+from woqtool.storage.inventory import GGUF, FileFormat
 from woqtool.targets.file import FileTarget
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import ENGINES
@@ -24,28 +24,19 @@ from woqtool.tokenization.interface import Tokenizer, added_prefix
 
 if TYPE_CHECKING:
     from woqtool.audit.auditor import Auditor
-    from woqtool.sources.source import SourceModel
 
 
-class GgufTarget(FileTarget):
+class GgufTarget(FileTarget[GgufFile]):
     engines = ENGINES[GGUF]
     setting_noun = "key"
-
-    def __init__(self, label: str, file: GgufFile | Callable[[], GgufFile]) -> None:
-        """A file on the Hub is given as a function, and is opened only when it is needed."""
-        self.label, self._file = label, file
 
     @classmethod
     def at(cls, path: Path, is_watched: bool = True) -> Self:
         return cls(str(path), open_file(path, is_watched))
 
-    @cached_property
-    def file(self) -> GgufFile:
-        return self._file() if callable(self._file) else self._file
-
     @property
-    def settings(self) -> Mapping[str, Any]:
-        return {} if callable(self._file) else self.file.settings
+    def format(self) -> FileFormat | None:
+        return GGUF if self.settings.get("gguf_type") else None
 
     def require_engine(self, options: RuntimeOptions) -> None:
         if self.engines.choose(options, self.label).engine == "llama.cpp":
@@ -69,11 +60,8 @@ class GgufTarget(FileTarget):
         except Unsupported as feature:
             raise self._undecodable(feature) from None
 
-    @property
-    def part_count(self) -> int:
-        return len(self.file.sizes)
-
     def modelfile(self, names: list[str], model: FloatTarget, options: RuntimeOptions) -> Modelfile:
+        """Returns Ollama's Modelfile for this GGUF, when it is shipped in files of these names."""
         assets, added = model.model.assets, added_prefix(self.tokenizer(options))
         tokenizer = Description.of_files(model.label, assets.embedded()).tokenizer
         return modelfile(names, self.file.architecture, tokenizer, assets.sampling_config(), added)
@@ -82,11 +70,7 @@ class GgufTarget(FileTarget):
         """The file's own keys count only when there is no float model, since other programs often leave some out."""
         return float_model.model.assets.sampling_config() if float_model else self.file.sampling()
 
-    def require_unchanged(self) -> None:
-        if "file" in vars(self):
-            self.file.require_unchanged()
-
-    def _auditor(self, source: "SourceModel", options: RuntimeOptions) -> "Auditor":
+    def _auditor(self, source: SourceModel, options: RuntimeOptions) -> "Auditor":
         from woqtool.audit.gguf.audit import GgufAuditor
 
         return GgufAuditor(self.file, source, options)

@@ -27,22 +27,19 @@ class Engines:
 
     kind: str
     default: str
-    on_kernels: tuple[str, ...]  # the engines that woq's runtime options apply to
-    others: tuple[str, ...]
-
-    def __contains__(self, name: str) -> bool:
-        return name in ("auto", *self.on_kernels, *self.others)
+    names: tuple[str, ...]
+    on_kernels: tuple[str, ...] = ()  # the engines that woq's runtime options apply to
 
     def nearest(self, options: RuntimeOptions) -> RuntimeOptions:
         """Returns the options for a baseline, which are those of the model's that can apply to it."""
-        engine = options.engine if options.engine in self else "auto"
+        engine = options.engine if options.engine in self.names else "auto"
         if (self.default if engine == "auto" else engine) in self.on_kernels:
             return replace(options, engine=engine)
         return RuntimeOptions(engine=engine, threads=options.threads, context=options.context)
 
     def choose(self, options: RuntimeOptions, label: str) -> RuntimeOptions:
-        if options.engine not in self:
-            choices = ", ".join(dict.fromkeys(("auto", *self.on_kernels, *self.others)))
+        if options.engine not in self.names:
+            choices = ", ".join(self.names)
             raise InputError(f"{label} is {self.kind}, which {options.engine} can't run. Its --engine is: {choices}.")
         engine = self.default if options.engine == "auto" else options.engine
         if engine not in self.on_kernels or engine == "torch":
@@ -56,8 +53,8 @@ class Engines:
 
 
 ENGINES = {
-    CHECKPOINT: Engines("a woq checkpoint", "auto", ("auto", "native", "torch"), ()),
-    GGUF: Engines("a GGUF", "llama.cpp", (), ("llama.cpp", "torch")),
+    CHECKPOINT: Engines("a woq checkpoint", "auto", ("auto", "native", "torch"), ("auto", "native", "torch")),
+    GGUF: Engines("a GGUF", "llama.cpp", ("auto", "llama.cpp", "torch")),
 }
 
 
@@ -84,8 +81,11 @@ class Target(ABC):
     def shipment(self) -> Shipment:
         """Returns the target's files by name, and a function that opens a folder of them on another machine."""
 
-    @abstractmethod
-    def require_unchanged(self) -> None: ...
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raises an error if the target's files have changed. A server gives no sign that its model has."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Checks the tensors against their recorded checksums, if the target's identity rests on those."""
 
     def generation_config(self, float_model: "FloatTarget | None") -> dict[str, Any] | None:
         """Returns the sampling settings for a task that generates, unless the engine has a generation config itself."""

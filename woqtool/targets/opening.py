@@ -11,10 +11,8 @@ from woqtool.engines.remote.client import is_url
 from woqtool.locations.locate import GGUF_ON_HUB, find_files, with_adapter
 from woqtool.locations.model_files import CONFIG, ModelFiles, matching
 from woqtool.targets.checkpoint import CheckpointTarget
-from woqtool.targets.file import FileTarget
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.folder import FolderTarget
-from woqtool.targets.interface import Target
 from woqtool.targets.quantized import Quantized
 from woqtool.targets.server import ServerTarget
 
@@ -25,12 +23,9 @@ def open_target(
     source: Callable[[], ModelFiles] | None = None,
     served_name: str | None = None,
     beside: Iterable[object] = (),
-) -> Target:
-    """`adapter` belongs to a float model: a quantized one has its own merged already. `source` finds a server's
-    float model.
-
-    `beside` has the run's other models that a bare API key could be meant for.
-    """
+) -> Quantized | FloatTarget:
+    """Opens a target of any kind. `adapter` is for a float model, since a quantized one has its own merged already.
+    `source` finds a server's float model. `beside` has the run's other models that a bare API key may be for."""
     if is_url(model):
         return ServerTarget.at(str(model), served_name, source or _no_source, beside)
     if served_name is not None:
@@ -60,7 +55,7 @@ def open_quantized(
     target = open_target(model, None, source, served_name, beside) if is_named or served_name else _file_target(path)
     if isinstance(target, FloatTarget) and not path.is_dir():
         raise InputError(f"{model} is a float model. Make a checkpoint of it with `woq quantize {model}`.")
-    return target if isinstance(target, Quantized) else CheckpointTarget(path)
+    return target if isinstance(target, Quantized) else CheckpointTarget.at(path)
 
 
 def open_stored(model: str) -> Quantized:
@@ -79,9 +74,9 @@ def open_cached(path: Path) -> Quantized:
     return target
 
 
-def _file_target(path: Path, is_watched: bool = True) -> FileTarget:
+def _file_target(path: Path, is_watched: bool = True) -> Quantized:
     if not _is_gguf(path):
-        return CheckpointTarget(path)
+        return CheckpointTarget.at(path)
     from woqtool.targets.gguf import GgufTarget  # The gguf package is slow to import.
 
     return GgufTarget.at(path, is_watched)
@@ -96,7 +91,7 @@ def _is_gguf(path: Path) -> bool:
     return start.startswith(b"GGUF") or (path.suffix.lower() == ".gguf" and not start.endswith(b"{"))
 
 
-def _open_gguf(place: re.Match[str] | ModelFiles) -> Target:
+def _open_gguf(place: re.Match[str] | ModelFiles) -> Quantized:
     from woqtool.storage.gguf.locate import open_on_hub, open_within
     from woqtool.targets.gguf import GgufTarget  # the gguf package is slow to import
 

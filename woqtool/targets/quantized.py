@@ -4,19 +4,16 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from woqtool.audit.finding import Audit, Diagnosis
-from woqtool.base.cache import Cache
 from woqtool.base.errors import InputError
 from woqtool.locations.locate import locate_source
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.source import SourceModel
+from woqtool.storage.inventory import FileFormat
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
-
-if TYPE_CHECKING:
-    from woqtool.formats.ollama.modelfile import Modelfile
-    from woqtool.sources.source import SourceModel
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,7 @@ class Facts:
 class Quantized(Target):
     has_weights = True  # whether woq can look at its weights
     setting_noun = "file"  # the word for whatever holds a part of its config, tokenizer or template
+    settings: Mapping[str, Any] = {}  # the settings that woq made the target with
 
     @property
     def origin(self) -> Mapping[str, Any]:
@@ -37,38 +35,27 @@ class Quantized(Target):
         return {"imported": self.label}
 
     @property
-    def settings(self) -> Mapping[str, Any]:
-        """The settings that woq made the target with."""
-        return {}
+    def format(self) -> FileFormat | None:
+        """The target's format, or None unless `woq quantize` writes that format with the target's settings."""
+        return None
 
     @abstractmethod
-    def facts(self, cache: Cache) -> Facts: ...
+    def facts(self) -> Facts: ...
 
     @abstractmethod
-    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit: ...
+    def audit(self, source: SourceModel, options: RuntimeOptions) -> Audit: ...
 
-    @abstractmethod
-    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
-        """Returns the audit, with a ranking of the healthy layers."""
+    def diagnose(self, source: SourceModel, options: RuntimeOptions) -> Diagnosis:
+        """Returns the audit, with a ranking of the healthy layers where woq can read them."""
+        return Diagnosis(**vars(self.audit(source, options)), runtime={"engine": options.engine})
 
-    @abstractmethod
-    def error_profile(self, source: "SourceModel") -> dict[str, float]:
+    def error_profile(self, source: SourceModel) -> dict[str, float]:
         """Returns each layer's relative error in a sample of rows, which is cheap enough for every report."""
+        return {}
 
     def inspect(self, verify: bool) -> dict[str, Any]:
         """Returns what `woq inspect` reports. With `verify`, that includes the names of the "damaged" tensors."""
         raise NotImplementedError(f"{self.label} has no weights that woq can look at")
-
-    @property
-    def part_count(self) -> int:
-        return 1
-
-    def modelfile(self, names: list[str], model: FloatTarget, options: RuntimeOptions) -> "Modelfile":
-        """Returns Ollama's Modelfile for this target, when it is shipped in files of these names."""
-        raise NotImplementedError(f"Ollama can't run {self.label}")
-
-    def verify(self) -> None:
-        """Checks the tensors against their recorded checksums, if the target's identity rests on those."""
 
     def source(self, model: str | Path | None = None, adapter: str | Path | None = None) -> FloatTarget:
         source = FloatTarget(locate_source(Path(self.label), self.origin, model, adapter))

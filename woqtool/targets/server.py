@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import xxhash
 
-from woqtool.audit.finding import Audit, Diagnosis, Finding
+from woqtool.audit.differences import finding_id
+from woqtool.audit.finding import Audit, Finding
 from woqtool.base.cache import Cache
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice_once
@@ -18,17 +18,16 @@ from woqtool.engines.remote.engine import RemoteEngine
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.sources.assets import Assets
+from woqtool.sources.source import SourceModel
 from woqtool.targets.float_model import shipment_of
 from woqtool.targets.interface import Engines, Shipment, Target
 from woqtool.targets.quantized import Facts, Quantized
 from woqtool.tokenization.interface import Tokenizer, stop_tokens
 
-if TYPE_CHECKING:
-    from woqtool.sources.source import SourceModel
-
 
 class ServerTarget(Quantized):
-    engines = Engines("a server", "auto", (), ())
+    engines = Engines("a server", "auto", ("auto",))
     has_weights = False
 
     def __init__(self, url: str, served_name: str | None, source: Callable[[], ModelFiles], key: str, run: str) -> None:
@@ -49,8 +48,6 @@ class ServerTarget(Quantized):
 
     @cached_property
     def _engine(self) -> RemoteEngine:
-        from woqtool.sources.assets import Assets
-
         assets = Assets(self._files.undeclared()[0], self._files.label)
         stops = stop_tokens((assets.generation_config() or assets.text_config).eos_token_id, assets.tokenizer)
         sizes = assets.text_config.vocab_size, assets.max_context
@@ -68,7 +65,7 @@ class ServerTarget(Quantized):
     def identity(self, cache: Cache) -> object:
         return [self.label, self._served_name, self._run]
 
-    def facts(self, cache: Cache) -> Facts:
+    def facts(self) -> Facts:
         return Facts(xxhash.xxh3_128_hexdigest(self._engine.runtime["served_name"].encode()), None, None, 0)
 
     def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:
@@ -88,26 +85,15 @@ class ServerTarget(Quantized):
     def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
         return self._engine.tokenizer
 
-    def audit(self, source: "SourceModel", options: RuntimeOptions) -> Audit:
-        from woqtool.audit.differences import finding_id
-
+    def audit(self, source: SourceModel, options: RuntimeOptions) -> Audit:
         if difference := self._template_difference:
             message = f"The server {difference}."
             return Audit([Finding("chat template", "template", message, id=finding_id("template", difference))])
         return Audit([])
 
-    def diagnose(self, source: "SourceModel", options: RuntimeOptions) -> Diagnosis:
-        return Diagnosis(self.audit(source, options).findings, None, [], self._engine.runtime)
-
-    def error_profile(self, source: "SourceModel") -> dict[str, float]:
-        return {}
-
     def shipment(self) -> Shipment:
         reopen = partial(_reopen, self.label, self._served_name, key_digest(self._key, self._run), self._run)
         return shipment_of(self._files, self._files.small_files, reopen)
-
-    def require_unchanged(self) -> None:
-        """A server gives no sign that its model has changed."""
 
 
 def _reopen(url: str, served_name: str | None, digest: str, run: str, files: ModelFiles) -> Target:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from woqtool.runtime.options import RuntimeOptions
@@ -15,18 +15,18 @@ class GroupLost(Exception):
     """Every worker of a group is lost. The executor may still have another group."""
 
 
-class WorkerGroup(Protocol):
-    """Workers that give identical results. The files of a Target or Path argument are sent to the worker."""
+@dataclass(frozen=True)
+class WorkerGroup:
+    """Workers that give identical results.
 
+    `call(method, *arguments)` calls a method of Worker on a free worker, to which it sends the files of each Target and
+    Path. With the keyword `output`, it brings the file that the method writes back to that path.
+    """
+
+    call: Callable[..., Any]
     signature: dict[str, Any]  # everything about their machines that decides a result
-    size: int
-    used: set[str]  # the names of the nodes that have done work for this group
-
-    def call(self, method: Callable[..., R], *arguments: Any) -> R:
-        """Calls a method of Worker on a free worker, and returns its result."""
-
-    def produce(self, method: Callable[..., None], output: Path, *arguments: Any) -> None:
-        """Calls a method of Worker that writes the file named by its first argument, and puts that file at `output`."""
+    size: int = 1
+    used: set[str] = field(default_factory=set)  # the names of the nodes that have done work for this group
 
 
 class Executor(Protocol):
@@ -34,8 +34,6 @@ class Executor(Protocol):
 
     def group(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> WorkerGroup:
         """Returns workers for `options`, of the same kind for the same `job`. Raises Lacking if none is suitable."""
-
-    def close(self) -> None: ...
 
 
 def parallel_map(work: Callable[[T], R], items: Iterable[T], width: int) -> list[R]:

@@ -7,7 +7,7 @@ import pickle
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ import xxhash
 from woqtool.base.errors import InputError, Lacking, MachineError, first_line
 from woqtool.base.files import atomic_write, file_digest
 from woqtool.base.progress import notice, notice_once
-from woqtool.gate.executors.interface import GroupLost, R, WorkerGroup, parallel_map
-from woqtool.gate.executors.ray_node import PIECE_BYTES, Node, Parcel, source_digest
+from woqtool.gate.executors.interface import GroupLost, WorkerGroup, parallel_map
+from woqtool.gate.executors.ray_node import PIECE_BYTES, Node, Parcel
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.interface import Target
 
@@ -60,8 +60,8 @@ class _NodeHandle:
     def verify(self) -> None:
         """Stops using this node, with a notice, unless its actor has started and runs the same version of woq."""
         try:
-            same = ray.get(self.actor.run.remote("version"), timeout=START_SECONDS)[0] == source_digest()
-            reason = None if same else "it has another version of woq"
+            digest = ray.get(self.actor.run.remote("source_digest"), timeout=START_SECONDS)[0]
+            reason = None if digest == Node.source_digest() else "it has another version of woq"
         except ray.exceptions.GetTimeoutError:
             reason = f"its CPUs were not free within {START_SECONDS} s"
         except ray.exceptions.RayError as error:
@@ -85,6 +85,29 @@ class _NodeHandle:
             raise error
         return result
 
+    def signature(self, options: RuntimeOptions, solver_device: str) -> Any:
+        """Returns the node's signature for these options, or the error that says why it can't run them."""
+        for _ in range(1 + ATTEMPTS):
+            try:
+                return self.run("signature", options, solver_device)
+            except MachineError as error:
+                return error
+            except ray.exceptions.RayError:
+                self.restart()
+            if not self.alive:
+                break
+        return MachineError(f"The worker on {self.name} was lost.")
+
+    def work(self, method: str, arguments: list[Any], output: Path | None) -> Any:
+        """Calls a method of Worker. With `output`, fetches the file that the method writes to that path."""
+        if output is None:
+            return self.run("work", method, *arguments)
+        self.run("produce", method, *arguments)
+        with atomic_write(output) as file:
+            while piece := self.run("send", file.tell()):
+                file.write(piece)
+        return None
+
 
 class RayExecutor:
     def __init__(self, address: str) -> None:
@@ -95,7 +118,7 @@ class RayExecutor:
         self._signatures: dict[tuple[RuntimeOptions, str], dict[_NodeHandle, Any]] = {}
         self._chosen: dict[Hashable, str] = {}
         self._load: Counter[str] = Counter()
-        self._parcel: Callable[[Any], tuple[Parcel, list[Path]]] = functools.cache(_make_parcel)
+        self._parcel = functools.cache(_make_parcel)
         self._members = [_NodeHandle(node) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         parallel_map(_NodeHandle.verify, self._members, max(len(self._members), 1))
         self.width = sum(member.alive for member in self._members)
@@ -107,7 +130,7 @@ class RayExecutor:
         """Asks the nodes once for each set of options. That is quick, since the runner asks before any is busy."""
         key = (options, solver_device)
         if key not in self._signatures:
-            self._signatures[key] = {node: _signature_or_error(node, *key) for node in self._members if node.alive}
+            self._signatures[key] = {node: node.signature(*key) for node in self._members if node.alive}
         with self._changed:
             replies = {member: reply for member, reply in self._signatures[key].items() if member.alive}
             able = {member: reply for member, reply in replies.items() if isinstance(reply, dict)}
@@ -123,7 +146,9 @@ class RayExecutor:
                 self._chosen[key, job] = min(sorted(sizes), key=lambda kind: (self._load[kind] + 1) / sizes[kind])
                 self._load[self._chosen[key, job]] += 1
             members = [member for member, kind in kinds.items() if kind == self._chosen[key, job]]
-            return _NodeGroup(self, members, able[members[0]] | {"threads": options.threads})
+        used: set[str] = set()
+        signature = able[members[0]] | {"threads": options.threads}
+        return WorkerGroup(functools.partial(self._call, members, used), signature, len(members), used)
 
     def close(self) -> None:
         with self._changed:
@@ -133,16 +158,19 @@ class RayExecutor:
         if self._connected:
             ray.shutdown()
 
-    def attempt(self, members: list[_NodeHandle], arguments: tuple[Any, ...], work: Callable[..., R]) -> tuple[R, str]:
-        """Sends the arguments' files to a free node, and calls `work` with that node and the arguments as sent. Retries
-        if the worker is lost. Returns the result and the node's name."""
+    def _call(
+        self, members: list[_NodeHandle], used: set[str], method: Any, *arguments: Any, output: Path | None = None
+    ) -> Any:
+        """Does a WorkerGroup's call on a free node, whose name it adds to `used`. Retries if the worker is lost."""
         for _ in range(ATTEMPTS):
             member = self._lease(members, arguments[0])
             try:
                 try:
-                    return work(member, *(self._deliver(member, argument) for argument in arguments)), member.name
+                    result = member.work(method.__name__, [self._deliver(member, one) for one in arguments], output)
                 finally:
                     member.run("finish")
+                used.add(member.name)
+                return result
             except ray.exceptions.RayError:
                 member.restart()
             finally:
@@ -164,37 +192,14 @@ class RayExecutor:
     def _deliver(self, member: _NodeHandle, argument: Any) -> Any:
         if not isinstance(argument, Path | Target):
             return argument
-        parcel, paths = self._parcel(argument)
+        parcel, files = self._parcel(argument)
         if not member.run("has", parcel):
-            for name, path in zip(parcel.names, paths, strict=True):
+            for name, path in files.items():
                 with path.open("rb") as file:
                     for offset in range(0, max(path.stat().st_size, 1), PIECE_BYTES):
                         member.run("receive", name, offset, file.read(PIECE_BYTES))
             member.run("keep", parcel)
         return parcel
-
-
-class _NodeGroup:
-    def __init__(self, cluster: RayExecutor, members: list[_NodeHandle], signature: dict[str, Any]) -> None:
-        self._cluster, self._members = cluster, members
-        self.signature, self.size = signature, len(members)
-        self.used: set[str] = set()
-
-    def call(self, method: Callable[..., R], *arguments: Any) -> R:
-        result, name = self._cluster.attempt(
-            self._members, arguments, lambda member, *sent: member.run("work", method.__name__, *sent)
-        )
-        self.used.add(name)
-        return result
-
-    def produce(self, method: Callable[..., None], output: Path, *arguments: Any) -> None:
-        def work(member: _NodeHandle, *sent: Any) -> None:
-            member.run("produce", method.__name__, *sent)
-            with atomic_write(output) as file:
-                while piece := member.run("send", file.tell()):
-                    file.write(piece)
-
-        self._cluster.attempt(self._members, arguments, work)
 
 
 def _connect(address: str) -> None:
@@ -217,26 +222,11 @@ def _connect(address: str) -> None:
         ) from error
 
 
-def _signature_or_error(
-    member: _NodeHandle, options: RuntimeOptions, solver_device: str, attempts: int = ATTEMPTS
-) -> Any:
-    """Returns a node's signature for these options, or the error that says why it can't run them."""
-    try:
-        return member.run("signature", options, solver_device)
-    except MachineError as error:
-        return error
-    except ray.exceptions.RayError:
-        member.restart()
-        if member.alive and attempts:
-            return _signature_or_error(member, options, solver_device, attempts - 1)
-        return MachineError(f"The worker on {member.name} was lost.")
-
-
-def _make_parcel(argument: Path | Target) -> tuple[Parcel, list[Path]]:
+def _make_parcel(argument: Path | Target) -> tuple[Parcel, Mapping[str, Path]]:
     if isinstance(argument, Target):
         files, reopen = argument.shipment()
     else:
         files, reopen = {argument.name: argument}, operator.methodcaller("joinpath", argument.name)
     digests = [(name, file_digest(path)) for name, path in files.items()]
     key = xxhash.xxh3_128_hexdigest(pickle.dumps([reopen, digests]))
-    return Parcel(key, tuple(files), reopen), list(files.values())
+    return Parcel(key, reopen), files

@@ -28,15 +28,7 @@ class Parcel:
     """A reference to a target or a file that has been sent to a node."""
 
     key: str
-    names: tuple[str, ...]
     reopen: Callable[[Path], Any]  # opens it from the folder that has its files
-
-
-def source_digest() -> str:
-    """Returns a digest of woq's Python source, which must be the same on every node. The compiled module may differ."""
-    folder = Path(woqtool.__file__).parent
-    texts = (path.read_text(encoding="utf-8") for path in sorted(folder.rglob("*.py")))
-    return xxhash.xxh3_64_hexdigest("".join(texts).encode())
 
 
 class Node:
@@ -60,8 +52,12 @@ class Node:
         except Exception as error:
             return None, explain(error), self._notices
 
-    def version(self) -> str:
-        return source_digest()
+    @staticmethod
+    def source_digest() -> str:
+        """Returns a digest of woq's Python, which must be the same on every node. The compiled module may differ."""
+        folder = Path(woqtool.__file__).parent
+        texts = (path.read_text(encoding="utf-8") for path in sorted(folder.rglob("*.py")))
+        return xxhash.xxh3_64_hexdigest("".join(texts).encode())
 
     def signature(self, options: RuntimeOptions, solver_device: str) -> dict[str, Any]:
         """Returns the Worker's signature. Raises Lacking for an ISA above WOQ_ISA, or for bf16 that needs emulation."""
@@ -96,7 +92,7 @@ class Node:
 
     def produce(self, method: str, *arguments: Any) -> None:
         self._made = self._scratch("made")
-        self.work(method, self._made / "checkpoint", *arguments)
+        self.work(method, *arguments, self._made / "checkpoint")
 
     def send(self, offset: int) -> bytes:
         """Returns a piece of the file that `produce` wrote. Removes the file once all of it has been read."""

@@ -1,5 +1,6 @@
 """The work of a run, on this machine or on a cluster's node. It takes files and plain values, and returns values."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +17,9 @@ from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import compare
 from woqtool.evaluation.divergence import Divergences, Reference
 from woqtool.evaluation.settings import EvalSettings
+from woqtool.gate.executors.interface import WorkerGroup
 from woqtool.pipeline.effort import Effort
+from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.quantize import make_file
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime import sycl
@@ -67,16 +70,14 @@ class Worker:
 
     def make(
         self,
-        output: Path,
         model: FloatTarget,
         settings: QuantizeSettings,
         text: Path | None,
         options: RuntimeOptions,
         effort: Effort,
+        output: Path,
     ) -> None:
         """Quantizes `model` into `output`. `text` is this machine's copy of the calibration file, if there is one."""
-        from woqtool.pipeline.plan import make_plan
-
         self._loaded = None
         settings = replace(settings, calibration=str(text or settings.calibration))
         plan = make_plan(model.model, settings)
@@ -101,10 +102,8 @@ class Worker:
 
         model = HarnessModel(self._engine(target, options), task, options.context, settings, generation_config)
         answers = getattr(model, kind)([SimpleNamespace(args=arguments) for arguments in asked])
-        return [
-            (answer, model.token_counts[request_key(arguments)])
-            for arguments, answer in zip(asked, answers, strict=True)
-        ]
+        counts = [model.token_counts[request_key(arguments)] for arguments in asked]
+        return list(zip(answers, counts, strict=True))
 
     def compare(
         self,
@@ -148,14 +147,14 @@ class Worker:
         tokens = [place * 7919 % engine.vocabulary for place in range(count)]
         return xxhash.xxh3_64_hexdigest(engine.logits(engine.hidden([tokens], [min(count, 4)])).tobytes())
 
-    def audit(self, target: Quantized, model: FloatTarget, options: RuntimeOptions) -> dict[str, Any]:
+    def audit(self, target: Quantized, options: RuntimeOptions, model: FloatTarget) -> dict[str, Any]:
         self._loaded = None
         return asdict(target.audit(model.model, options))
 
-    def profile(self, target: Quantized, model: FloatTarget) -> dict[str, float]:
+    def profile(self, target: Quantized, options: RuntimeOptions, model: FloatTarget) -> dict[str, float]:
         return target.error_profile(model.model)
 
-    def diagnose(self, target: Quantized, model: FloatTarget, options: RuntimeOptions) -> dict[str, Any]:
+    def diagnose(self, target: Quantized, options: RuntimeOptions, model: FloatTarget) -> dict[str, Any]:
         self._loaded = None
         return asdict(target.diagnose(model.model, options))
 
@@ -164,3 +163,18 @@ class Worker:
             self._loaded = None  # Free the old engine first, so that two are never in memory.
             self._loaded = target, options, target.load(options)
         return self._loaded[2]
+
+
+class LocalExecutor:
+    """The executor that does a run's work in this process."""
+
+    width = 1
+
+    def __init__(self, store: Cache) -> None:
+        self._worker = Worker(store)
+
+    def group(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> WorkerGroup:
+        return WorkerGroup(self._call, self._worker.signature(options, solver_device))
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return method(self._worker, *arguments, **keywords)

@@ -1,29 +1,34 @@
 """The whole report as Markdown, for a pull request."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from woqtool.base.text import markdown_table, markdown_text
-from woqtool.gate.report import RunReport
+from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports import tables
 
 ICONS = {"passed": "✅", "failed": "❌", "error": "❌", "undecided": "❓", "skipped": "⏭️"}
 
-
-def blocks(parts: Iterable[tables.Table | str]) -> list[str]:
-    """Returns each text as a Markdown paragraph, and each Table as a Markdown table."""
-    return [
-        markdown_text(part) if isinstance(part, str) else markdown_table(part.headings, part.rows, part.text_columns)
-        for part in parts
-    ]
+Details = Callable[[VariantReport], list[tables.Table | str]]
 
 
 def render(report: RunReport) -> str:
     assert report.summary is not None
     summary = report.summary
-    lines = [f"## {ICONS[report.tone]} {summary.decision}: {markdown_text(report.recipe)}"]
-    lines += blocks([*summary.why, *([f"Next: {summary.next}"] if summary.next else []), report.verdict])
-    lines += blocks([tables.overview(report), *tables.tested(report)])
+    opening = [*summary.why, *([f"Next: {summary.next}"] if summary.next else []), report.verdict]
+    return lay_out(report, opening, lambda variant: tables.details(variant, report.baseline["name"]))
+
+
+def lay_out(report: RunReport, opening: list[str], details: Details, redact: Callable[[str], str] = str) -> str:
+    """Returns the decision, the `opening` paragraphs, the overview and each variant's `details`, all redacted."""
+
+    def block(part: tables.Table | str) -> str:
+        if isinstance(part, str):
+            return markdown_text(redact(part))
+        return markdown_table(part.headings, [list(map(redact, row)) for row in part.rows], part.text_columns)
+
+    assert report.summary is not None
+    blocks = [f"## {ICONS[report.tone]} {report.summary.decision}: {markdown_text(report.recipe)}"]
+    blocks += [*map(block, opening), block(tables.overview(report)), *map(block, tables.tested(report))]
     for variant in report.variants:
-        lines.append(f"### {ICONS[variant.verdict]} {markdown_text(variant.name)}")
-        lines += blocks(tables.details(variant, report.baseline["name"]))
-    return "\n\n".join(lines) + "\n"
+        blocks += [f"### {ICONS[variant.verdict]} {block(variant.name)}", *map(block, details(variant))]
+    return "\n\n".join(blocks) + "\n"

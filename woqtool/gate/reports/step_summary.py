@@ -1,11 +1,10 @@
 """What a CI service shows of a run: the summary of a GitHub Actions step, and the job's log. Both may be public."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from woqtool.base.progress import notice
-from woqtool.base.text import markdown_text, without_locations
+from woqtool.base.text import without_locations
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports import markdown, tables
 from woqtool.gate.summary import caveats
@@ -33,15 +32,9 @@ def append(report: RunReport) -> None:
 
 def scores_only(report: RunReport) -> str:
     """Returns a summary built only from parts that are known to be safe to publish, so that a new part of the report
-    stays out of it. Error messages are left out, since they may quote the data."""
-    assert report.summary is not None
-    lines = [f"## {markdown.ICONS[report.tone]} {report.summary.decision}: {markdown_text(report.recipe)}"]
-    lines += _blocks([report.verdict, *caveats(report), tables.overview(report), *tables.tested(report)])
-    for variant in report.variants:
-        lines.append(f"### {markdown.ICONS[variant.verdict]} {markdown_text(without_locations(variant.name))}")
-        lines += _blocks(_details(variant))
-    lines += _blocks(["This summary has scores only. report.md has the rest, which WOQ_PUBLISH_TEXT=1 shows here."])
-    return "\n\n".join(lines) + "\n"
+    stays out of it. Error messages may quote the data, and a variant's name may contain a path or a URL."""
+    text = markdown.lay_out(report, [report.verdict, *caveats(report)], _details, redact=without_locations)
+    return f"{text}\nThis summary has scores only. report.md has the rest, which WOQ_PUBLISH_TEXT=1 shows here.\n"
 
 
 def _details(variant: VariantReport) -> list[tables.Table | str]:
@@ -52,13 +45,3 @@ def _details(variant: VariantReport) -> list[tables.Table | str]:
     rows = [(finding["layer"], finding["stage"]) for finding in variant.findings[: tables.MOST_FINDINGS]]
     faults = tables.Table(("Fault in", "Stage"), rows, 2)
     return tables.without_empty([*state, tables.checks(variant), *tables.score_notes(variant), faults])
-
-
-def _blocks(parts: list[tables.Table | str]) -> list[str]:
-    """Returns Markdown blocks without paths or URLs. A variant that is named after its settings may contain either."""
-    return markdown.blocks(
-        without_locations(part)
-        if isinstance(part, str)
-        else replace(part, rows=[tuple(map(without_locations, row)) for row in part.rows])
-        for part in parts
-    )

@@ -147,12 +147,8 @@ def details(variant: VariantReport, baseline: str, examples: bool = True) -> lis
         notes.append(f"Scored on {describe_runtime(variant.runtime)}.")
     if variant.nodes:
         notes.append(f"Ran on {', '.join(variant.nodes)}.")
-    parts: list[Table | str] = [
-        checks(variant),
-        *_distinct(notes),
-        findings(variant.findings),
-        ranking(variant.ranking),
-    ]
+    parts: list[Table | str] = [checks(variant), *_distinct(notes)]
+    parts += [findings(variant.findings), ranking(variant.ranking)]
     parts += [answers(variant, baseline), moved(variant, baseline)] if examples else []
     return without_empty(parts)
 
