@@ -101,9 +101,8 @@ def test_the_output_is_never_the_text(woq, llama, tmp_path):
 
 def sample(folder, samples=8, length=48, seed=0):
     source, settings = SourceModel(locate(folder)), QuantizeSettings(method="gptq", seed=seed)
-    return self_text.sample_text(
-        source, source.fingerprint(), settings, (samples, length), RuntimeOptions().resolve(), Cache()
-    )
+    bits = self_text.widest_copy(source, settings)
+    return self_text.sample_text(source, settings, (samples, length), RuntimeOptions().resolve(), Cache(), bits)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])

@@ -1,1 +1,1 @@
-"""What methods share: the text, the walk through the blocks, products, sensitivity and saved work."""
+"""What the methods share: the text, the model as blocks, matrix products, the sweep of gradients and saved work."""

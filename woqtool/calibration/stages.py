@@ -19,16 +19,18 @@ class Stage:
     """Linears that read one input, such as Q, K and V."""
 
     names: list[str]
-    bias: Tensor | None  # the first one's
-    gain: float = 0  # if not 0, the block adds this times the output to the residual stream
-    # A module, such as the attention, whose output is this stage's. It need not run again once that is known.
+    bias: Tensor | None  # of the first linear
+    gain: float = 0  # If it isn't 0, the block adds this multiple of the stage's output to the residual stream.
+    # A module, such as the attention, whose output is this stage's. It is skipped once that output is known.
     owner: nn.Module | None = None
-    owner_extras: int | None = None
+    owner_extras: int | None = (
+        None  # how many values the owner returns after its output, or None if it returns no tuple
+    )
 
 
 @dataclass
 class Anatomy:
-    stages: list[Stage] = field(default_factory=list)  # in order
+    stages: list[Stage] = field(default_factory=list)  # in the order that they run
     irregular: list[str] = field(default_factory=list)  # linears that don't see each token exactly once
 
     @property
@@ -39,7 +41,7 @@ class Anatomy:
 
 def dissect(network: Network, index: int, hidden: Tensor) -> Anatomy:
     names, prefix = network.linears[index], network.blocks.prefixes[index]
-    calls: list[tuple[str, Tensor | None, bool, int]] = []  # a name, a bias, whether the input is new, and its rows
+    calls: list[tuple[str, Tensor | None, bool, int]] = []  # name, bias, whether the input is new, and tokens
     outputs: dict[str, Tensor] = {}
     parents: dict[str, Any] = {}
     latest = hidden
@@ -62,8 +64,8 @@ def dissect(network: Network, index: int, hidden: Tensor) -> Anatomy:
         result = network.blocks.run(index, hidden)
 
     counts = Counter(name for name, *_ in calls)
-    regular = {name for name, _, _, rows in calls if counts[name] == 1 and rows == hidden.shape[1]}
-    regular = {name for name in names if name in regular and EXPERTS not in name}
+    called_once = {name for name, _, _, rows in calls if counts[name] == 1 and rows == hidden.shape[1]}
+    regular = {name for name in names if name in called_once and EXPERTS not in name}
     anatomy = Anatomy(irregular=[name for name in names if name not in regular])
     continues = False
     for name, bias, new_input, _ in calls:
@@ -85,7 +87,7 @@ def dissect(network: Network, index: int, hidden: Tensor) -> Anatomy:
 
 
 def takes_batches(network: Network, index: int, anatomy: Anatomy, hidden: Tensor) -> bool:
-    """Whether a batch's last window gets what it gets alone. A mask or a bias may have been made for one window."""
+    """Whether a batch gives its last window the same values as alone. A mask or a bias may fit only one window."""
     firsts = {stage.names[0] for stage in anatomy.stages}
 
     def run(windows: Tensor) -> list[Tensor]:
@@ -104,11 +106,11 @@ def takes_batches(network: Network, index: int, anatomy: Anatomy, hidden: Tensor
         pairs = list(zip(run(hidden), run(hidden[-1:]), strict=True))
     except (RuntimeError, ValueError):
         return False
-    return all((together - alone).norm() <= 1e-3 * alone.norm() for together, alone in pairs)
+    return all((batched - alone).norm() <= 1e-3 * alone.norm() for batched, alone in pairs)
 
 
 def _find_gains(stages: list[Stage], outputs: dict[str, Tensor], before: Tensor, after: Tensor) -> None:
-    """By least squares. A block that normalizes a sum or an output gets none."""
+    """Sets the stages' gains by least squares. A block that normalizes a sum or an output gets none."""
     candidates = [stage for stage in stages if len(stage.names) == 1 and stage.names[0] in outputs]
     if not candidates or before.shape != after.shape:
         return

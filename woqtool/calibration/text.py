@@ -20,18 +20,18 @@ from woqtool.tokenization.chat_format import RecordedChats
 from woqtool.tokenization.interface import Tokenizer, added_prefix, leading_tokens
 
 FILE_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".md", ".gz")
-MOST_EMPTY_RECORDS = 100_000  # in a row: a Hub data set may never end
+MOST_EMPTY_RECORDS = 100_000  # Reading stops after this many in a row, since a Hub data set may never end.
 BUNDLED = "the text of --method quick"
-MOST_BUNDLED_TOKENS = 5120  # a tokenizer that makes more of it, as one of bytes does, gets its start
+MOST_BUNDLED_TOKENS = 5120  # The bundled text is cut here if a tokenizer, such as one of bytes, makes more.
 
 Document = str | Conversation
 
 
 def is_file_name(calibration: str) -> bool:
-    """Anything else is a data set on the Hub: OWNER/NAME, or OWNER/NAME:SUBSET."""
+    """Whether `--calibration` names a file, rather than a Hub data set as OWNER/NAME, or OWNER/NAME:SUBSET."""
     path = Path(calibration)
-    named_so = path.suffix.lower() in FILE_SUFFIXES or calibration.startswith((".", "~")) or len(path.parts) != 2
-    return named_so or path.is_absolute() or path.exists()
+    looks_like_file = path.suffix.lower() in FILE_SUFFIXES or calibration.startswith((".", "~")) or len(path.parts) != 2
+    return looks_like_file or path.is_absolute() or path.exists()
 
 
 def calibration_file(calibration: str) -> Path:
@@ -74,7 +74,7 @@ def _documents(records: Iterable[Mapping[str, Any]], label: str) -> Iterator[Doc
 def cut_windows(
     documents: Iterable[Document], tokenizer: Tokenizer, samples: int, length: int, label: str
 ) -> NDArray[np.int64]:
-    """The first windows of the documents, with EOS between texts. Each starts with BOS if the tokenizer adds one."""
+    """Returns the documents' first windows, with EOS between texts. Each starts with BOS if the tokenizer adds one."""
     prefix = added_prefix(tokenizer)
     step = max(length - len(prefix), 1)
     wanted = samples * step
@@ -105,7 +105,7 @@ def cut_windows(
         raise InputError(f"{label} holds no text to calibrate on. Give a file with some, or use --calibration self.")
     if len(tokens) < wanted:
         samples = -(-len(tokens) // step)
-        step = len(tokens) // samples  # shorter windows, so that next to nothing is left out
+        step = len(tokens) // samples  # The windows shrink, so that almost no token is left out.
         notice(
             f"{label} has {len(tokens):,} tokens, where --samples and --seq-len ask for {wanted:,}. They make "
             f"{counted(samples, 'window')} of {step}; more text would give a better checkpoint."
@@ -114,7 +114,7 @@ def cut_windows(
 
 
 def bundled_documents() -> list[Document]:
-    """The text that ships with woq, which is model-written: prose, conversations and code."""
+    """Returns the text that ships with woq, which is model-written: prose, conversations and code."""
     with resources.as_file(resources.files(__package__).joinpath("quick_text.jsonl")) as path:
         return list(_documents(read_records(path, ""), BUNDLED))
 
@@ -127,7 +127,7 @@ def bundled_windows(tokenizer: Tokenizer, length: int) -> NDArray[np.int64]:
 
 
 def _for_tokenizer(tokenizer: Tokenizer, document: Document) -> Document:
-    """A conversation that the model has no form for serves as plain text."""
+    """Returns the document, as plain text if it is a conversation that the chat template can't render."""
     if isinstance(document, str):
         return document
     if tokenizer.chat_template:
@@ -151,7 +151,7 @@ def _note_one_document(label: str, share_of_text: float, share_of_document: floa
 
 
 def _as_text(tokenizer: Tokenizer, document: Document, label: str) -> tuple[str, bool]:
-    """And whether the chat template wrote it."""
+    """Returns the document's text, and whether the chat template rendered it."""
     if isinstance(document, str):
         return document, False
     if not tokenizer.chat_template:

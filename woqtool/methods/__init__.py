@@ -1,1 +1,1 @@
-"""The ways of choosing codes."""
+"""The quantization methods, which choose each weight's codes and scales from calibration text."""

@@ -1,4 +1,4 @@
-"""Every method. A new one is a row here, and a module with a `solve(job)` like gptq's."""
+"""The table of methods. A new method is a row here, and a module with a `solve(job)` like gptq's."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Method:
     summary: str
-    module: str | None = None  # imported when it is used. Plain rounding has none, since it needs no text
-    learns: bool = False  # by gradient, over the whole model or by block
-    is_quick: bool = False  # gptq cut short, on the text that ships with woq
+    module: str | None = None  # It is imported on use. Plain rounding has none, since it needs no text.
+    learns: bool = False  # whether it uses gradient descent, over the whole model or by block
+    is_quick: bool = False  # whether it is a shortened gptq, on the text that ships with woq
 
 
 METHODS = {

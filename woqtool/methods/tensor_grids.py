@@ -1,4 +1,4 @@
-"""Groups and stored scales, for the methods that hold them as torch's tensors."""
+"""Groups and stored scales, for the methods that hold weights as torch tensors."""
 
 import torch
 from torch import Tensor
@@ -8,13 +8,13 @@ SCALE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.floa
 
 
 def grouped(values: Tensor, size: int) -> Tensor:
-    """[n, k] as [n, groups, size], with zeros past the end of a short last group."""
+    """Returns [n, k] as [n, groups, size], with zeros past the end of a short last group."""
     padding = -values.shape[1] % size
     return (functional.pad(values, (0, padding)) if padding else values).reshape(len(values), -1, size)
 
 
 def storable(scales: Tensor, scale_dtype: str) -> Tensor:
-    """As they will be stored, which is never as zero."""
+    """Returns the scales rounded as the file will store them. None becomes zero."""
     dtype = SCALE_TYPES[scale_dtype]
     smallest = 2.0**-24 if dtype == torch.float16 else 2.0**-126
     return scales.abs().clamp(smallest, torch.finfo(dtype).max).to(dtype).float().copysign(scales)

@@ -46,7 +46,7 @@ from woqtool.storage.plan import Plan
 from woqtool.storage.safetensors import matrix_runs
 from woqtool.tokenization.interface import require_known
 
-ACTIVATION_MEMORY_SHARE = 0.5  # of what the work itself leaves
+ACTIVATION_MEMORY_SHARE = 0.5  # Activations may take this share of the memory that the work itself leaves.
 QUICK_WINDOW = 256
 
 
@@ -86,7 +86,7 @@ class _Run:
         self._device, self._method = solver_device(settings.solver_device), METHODS[settings.method]
         use_threads(runtime.threads)
         length = _window_length(source, settings)
-        if settings.is_sized and self._method.module is None:  # Only the gradient pass reads the text.
+        if settings.is_sized and self._method.module is None:  # Only the sweep reads the text.
             settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
         self._source, self._plan, self._settings, self._runtime = source, plan, settings, runtime
         self._chooses_grids = settings.is_sized or settings.target_bits is not None
@@ -114,9 +114,10 @@ class _Run:
 
     def add_own_text(self, effort: Effort) -> None:
         source, (given, length) = self._source, self.windows.shape
-        if count := self._own_windows if effort.copy_bits else 0:
-            arguments = (self._settings, (count, length), self._runtime, self.cache, effort.copy_bits)
-            self.windows = np.concatenate([self.windows, sample_text(source, source.fingerprint(), *arguments)])
+        count = self._own_windows if effort.copy_bits else 0
+        if count and effort.copy_bits:
+            own = sample_text(source, self._settings, (count, length), self._runtime, self.cache, effort.copy_bits)
+            self.windows = np.concatenate([self.windows, own])
         self.facts = _text_facts(self.windows) | ({"self_samples": count} if count and given else {})
 
     def open_job(self, folder: Path, effort: Effort) -> Job:
@@ -163,7 +164,7 @@ class _Run:
 
 
 def affordable_effort(source: SourceModel, settings: QuantizeSettings) -> Effort:
-    """Returns the most that the free memory allows. Raises MachineError if that is less than the user asked for."""
+    """Returns the most effort that the free memory allows. Raises MachineError if the user asked for more."""
     fullest = Effort.fullest(settings)
     by_block = fullest.by_block or not _fits_whole_steps(source, settings)
     return Effort(by_block, _copy_bits(source, settings, fullest.copy_bits) if fullest.copy_bits else None)
@@ -223,7 +224,7 @@ def _for_activations(left: int) -> int:
 
 
 def _first_attempts_effort(workspace: Workspace, affordable: Effort) -> Effort:
-    """A later attempt may find more memory or less, and must write the same bytes as the first one would have."""
+    """Returns the first attempt's effort, so that a later one writes the same bytes whatever memory is free then."""
     if not workspace.has("effort"):
         workspace.save_value("effort", asdict(affordable))
     earlier = Effort(**workspace.load_value("effort"))
@@ -268,7 +269,7 @@ def _windows_to_write(source: SourceModel, settings: QuantizeSettings, given: in
 
 
 def _copy_bits(source: SourceModel, settings: QuantizeSettings, widest: int) -> int | None:
-    """Text that the user didn't ask for is left out if no copy of the model fits in memory."""
+    """Returns the width of the copy that writes text, or None if none fits and the user didn't ask for that text."""
     try:
         bits = widest_copy(source, settings)
     except MachineError:

@@ -1,4 +1,4 @@
-"""Rough sizes of a calibrated run, in bytes, from the plan alone. The factors are counts of fp32 copies."""
+"""Rough sizes of a calibrated run, in bytes, from the model's shapes alone. The factors are counts of fp32 copies."""
 
 import re
 from collections import defaultdict
@@ -19,27 +19,26 @@ class MemoryEstimate:
             blocks[tuple(re.findall(r"\.\d+\.", site.name)[:1])].append(site)
         head, hidden = source.structure.head.weight.shape
         widest = max((site.k for site in linears), default=hidden)
-        weights, widths = (
-            [sum(map(size, block)) for block in blocks.values()] or [0]
-            for size in (lambda site: site.n * site.k, lambda site: site.k + 2 * site.n)
-        )
+        weights = [sum(site.n * site.k for site in block) for block in blocks.values()] or [0]
+        widths = [sum(site.k + 2 * site.n for site in block) for block in blocks.values()] or [0]
+        output_hessians = sum(site.n**2 for site in linears if has_output_hessian(site))
         self._stream = 4 * windows * length * hidden
         self._widest_stream = 4 * windows * length * widest
-        if not apart:  # the float model's input to every layer, and every layer's moments, are kept at once
+        if not apart:  # The float model's input to every layer, and every layer's Hessians, are kept at once.
             self._widest_stream = 2 * windows * length * sum(site.k for site in linears)
-        self._saved = 2 * file_bytes + 4 * sum(site.n**2 for site in linears if has_output_hessian(site))
+        self._saved = 2 * file_bytes + 4 * output_hessians
         self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
         largest = max((site.n * site.k for site in linears), default=0)
-        # What stays on the host when the rest is on a GPU: one weight, and its moments for the search on GGUF's grids.
+        # What stays on the host when the rest is on a GPU: one weight, and its Hessians for the search on GGUF's grids.
         self.search: int = 4 * (3 * largest + 2 * widest**2)
         # What a GPU needs beyond a CPU: for a batch of windows, or for its own search.
         self.on_device: int = 4 * max(BATCH_TOKENS * max(widths), 48 * min(largest, RUN_ELEMENTS))
         self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
         if not apart:
-            self.block += 4 * (length * sum(widths) + sum(site.n**2 for site in linears if has_output_hessian(site)))
+            self.block += 4 * (length * sum(widths) + output_hessians)
         self.whole_model: int = self.block + 10 * sum(weights) + 4 * length * sum(widths)
 
     def disk(self, memory: int) -> int:
-        """With that much memory for activations."""
+        """Returns the disk space that the run needs if `memory` bytes of activations may stay in memory."""
         spilled = max(0, 8 * self._stream + self._widest_stream - memory)
         return self._saved + max(self._swept, 4 * self._stream + spilled)

@@ -31,35 +31,27 @@ from woqtool.tokenization.interface import Tokenizer, added_prefix
 
 COPY_MEMORY_SHARE = 0.7
 MOST_BATCH = 64
-KV_CACHE_BYTES = 1_500_000_000  # in 16 bits
+KV_CACHE_BYTES = 1_500_000_000  # the most for one batch, at 16 bits a value
 MARKER = "WOQMARKER"
 TOPIC_TOKENS = 16
-TOPICS_IN_A_ROW = 3  # then one document has none, and may be in any of the model's languages
+TOPICS_IN_A_ROW = 3  # The next document has no topic, and so may be in any of the model's languages
 
 Shape = tuple[int, int]  # the number of windows, and the tokens in each
 
 
 def sample_text(
-    source: SourceModel,
-    fingerprint: str,
-    settings: QuantizeSettings,
-    shape: Shape,
-    runtime: Runtime,
-    cache: Cache,
-    bits: int | None = None,
+    source: SourceModel, settings: QuantizeSettings, shape: Shape, runtime: Runtime, cache: Cache, bits: int
 ) -> NDArray[np.int64]:
-    """Returns text that a copy of the model at `bits` writes, by default the widest that fits. Batches are cached."""
-    bits = bits or widest_copy(source, settings)
+    """Returns text that a copy of the model writes, which is plainly rounded to `bits`. Each batch is cached."""
+    fingerprint = source.fingerprint()
     files = small_file_digests(source.assets.files)
     key = ["self", fingerprint, files, shape, settings.seed, settings.skip, bits, runtime.isa, runtime.threads]
 
     def make() -> list[list[int]]:
-        plan = _plan_copy(source, settings, bits)
-        require_memory(plan.file_bytes, "The copy that writes the text", "Close other programs.")
-        require_disk(
-            cache.folder, plan.file_bytes, "The copy that writes the text", "move the cache with WOQ_CACHE_DIR"
-        )
-        with cache.scratch(["copy", fingerprint]) as folder:  # the system's temporary folder is often memory
+        plan, purpose = _plan_copy(source, settings, bits), "The copy that writes the text"
+        require_memory(plan.file_bytes, purpose, "Close other programs.")
+        require_disk(cache.folder, plan.file_bytes, purpose, "move the cache with WOQ_CACHE_DIR")
+        with cache.scratch(["copy", fingerprint]) as folder:  # The system's temporary folder is often in memory.
             write_file(source, plan, folder / "copy", runtime)
             options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
             engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
@@ -122,7 +114,7 @@ def _user_turn(tokenizer: Tokenizer, length: int) -> list[int] | None:
 
 
 def _batch_size(assets: Assets, length: int) -> int:
-    """The batch size follows from the model alone, since it changes the text, which free memory must not."""
+    """Returns a batch size that depends on the model alone. It changes the text, which free memory must not do."""
     return max(1, min(MOST_BATCH, KV_CACHE_BYTES // (2 * length * assets.kv_values)))
 
 

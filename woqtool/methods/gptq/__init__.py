@@ -1,1 +1,1 @@
-"""`--method gptq`."""
+"""`--method gptq` and `quick`, which solve each layer against its Hessians."""

@@ -1,7 +1,7 @@
 """Solves one block, stage by stage, so that its output stays close to the float model's.
 
-Two streams of activations pass through: the float model's, and that of the model as quantized so far. Each stage first
-moves its weights towards those that would turn the second into the first, and is then rounded.
+Two streams of activations pass through: the exact one of the float model, and that of the model as quantized so far.
+Each stage first moves its weights towards those that would make up for the difference, and is then rounded.
 """
 
 from collections.abc import Mapping
@@ -24,30 +24,31 @@ from woqtool.methods.gptq.solver import DampedHessian, Solver, is_usable
 from woqtool.quant.grid import Weight
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
-CORRECTION = 0.85  # of the way to the weights that best make up for earlier error
+CORRECTION = 0.85  # the fraction of the way to the weights that best make up for earlier error
 CORRECTION_DAMPING = 0.25
-# Every later token attends to a window's first. In the residual stream its great length already gives it weight; in a
-# normalized input it needs this.
+# Every later token attends to a window's first. In the residual stream that token's large norm already gives it weight,
+# but in a normalized input it needs this factor.
 FIRST_TOKEN_GAIN = 5.0
-# Of the layer's own size. A weak layer would otherwise become mostly correction, which no audit can tell from damage.
+# This is a fraction of the layer's norm. A weak layer would otherwise become mostly correction, which no audit can
+# distinguish from damage.
 MOST_CORRECTION = 0.75
 
 
 @dataclass
 class Streams:
-    """A block's input for each window."""
+    """A block's input for each window, in the float model and in the model as quantized so far."""
 
     exact: Store
     quantized: Store
 
 
 class _StageReached(Exception):
-    pass
+    """Ends a block's forward pass once a stage's input is known."""
 
 
 class BlockSolver:
     def __init__(self, job: Job, index: int, streams: Streams, fixed: Mapping[str, Multiplier]) -> None:
-        """`fixed` has the quantized weights from outside the blocks."""
+        """`fixed` holds the quantized weights from outside the blocks."""
         self._job, self._network, self._index, self._streams = job, job.network, index, streams
         self._device = job.network.device
         self._length = job.windows.shape[1]
@@ -59,11 +60,11 @@ class BlockSolver:
         self._weights: dict[str, Multiplier] = dict(fixed)
         self._written: list[tuple[Stage, Store]] = []  # the outputs of the stages that add to the residual stream
         self.solved: dict[str, Weight] = {}
-        self.unreached: list[str] = []  # rounded plainly
-        self.damped: list[str] = []
+        self.unreached: list[str] = []  # the layers that got no signal, and were rounded plainly
+        self.damped: list[str] = []  # the layers whose Hessian needed extra damping
 
     def solve(self, known: Mapping[str, Weight] | None = None) -> None:
-        """Moves the exact stream on to the block's output. With `known` weights, nothing is solved again."""
+        """Solves the block, or takes its `known` weights, and moves the exact stream on to the block's output."""
         targets = self._run_exact()
         self._network.release()
         for name, weight in (known or {}).items():
@@ -74,7 +75,7 @@ class BlockSolver:
             self._solve_irregular(names)
 
     def advance(self, replaced: Mapping[str, Weight] | None = None) -> float:
-        """Moves the quantized stream on, with these weights if any. Returns its relative error on held-out text."""
+        """Moves the quantized stream on, with any `replaced` weights. Returns its relative error on held-out text."""
         for name, weight in (replaced or {}).items():
             self._accept(name, weight)
         stream = self._streams.quantized
@@ -86,7 +87,7 @@ class BlockSolver:
                     stream.set_batch(batch, self._run_quantized(batch))
         self._network.release()
         errors = [
-            relative_squares(stream.get(window, self._device), self._streams.exact.get(window, self._device))
+            relative_squared_error(stream.get(window, self._device), self._streams.exact.get(window, self._device))
             for window in self._job.held_out or self._job.training
         ]
         return float(torch.stack(errors).mean().sqrt())
@@ -110,10 +111,9 @@ class BlockSolver:
         self._weights[name] = self._network.stored(name, weight)
 
     def _run_exact(self) -> dict[str, Store]:
-        """For each stage, the float model's input to it; or the residual stream after it, if it adds to that."""
+        """Returns each stage's targets in the float model: its input, or the residual stream that it has added to."""
         stages = {stage.names[0]: stage for stage in self._stages}
         targets = {name: Store(self._job.workspace) for name in stages}
-
         residual: Tensor
 
         def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -132,7 +132,7 @@ class BlockSolver:
         return targets
 
     def _residual(self, batch: list[int]) -> Tensor:
-        """The quantized residual stream, after the stages that are done."""
+        """Returns the quantized residual stream after the stages that are done."""
         residual = self._streams.quantized.get_batch(batch, self._device)
         for stage, outputs in self._written:
             residual = residual.add(outputs.get(batch[0], self._device), alpha=stage.gain)
@@ -189,7 +189,7 @@ class BlockSolver:
             self._written.append((stage, outputs))
 
     def _solve_irregular(self, names: list[str]) -> None:
-        """Experts, and the like. The two streams send them different tokens, so there is nothing to correct to."""
+        """Solves linears such as experts. The two streams send them different tokens, so they get no correction."""
         network = self._network
         grams = {name: Gram(network.sites[name].k, network.products) for name in names}
 
@@ -205,8 +205,9 @@ class BlockSolver:
             self._solve([name], grams.pop(name), None, outputs_given=False)
 
     def _solve(self, names: list[str], gram: Gram, cross: Tensor | None, outputs_given: bool) -> None:
-        """`cross` is T^T X, where T is the wanted outputs if `outputs_given`, and otherwise what X lacks."""
-        job, network, hessian = self._job, self._network, gram.hessian()
+        """`cross` is T^T X for inputs X. T is the wanted outputs if `outputs_given`, or else the exact inputs - X."""
+        job, network = self._job, self._network
+        hessian = gram.hessian()
         if not hessian.isfinite().all() or (cross is not None and not cross.isfinite().all()):
             raise InputError(f"The inputs of {names[0]} overflow on the calibration text. Check the source model.")
         if not is_usable(hessian):
@@ -232,10 +233,10 @@ def _limited(change: Tensor, most: float) -> Tensor:
 
 
 def _batches(windows: list[int], size: int) -> list[list[int]]:
-    """A store of whole batches has each under its first window."""
+    """Splits the windows into batches. A store of whole batches keys each by its first window."""
     return [windows[start : start + size] for start in range(0, len(windows), size)]
 
 
-def relative_squares(hidden: Tensor, exact: Tensor) -> Tensor:
-    """Each token's squared error over its squared length, averaged."""
+def relative_squared_error(hidden: Tensor, exact: Tensor) -> Tensor:
+    """Returns the mean over tokens of the squared error divided by the squared norm."""
     return ((hidden - exact).square().sum(-1) / (exact.square().sum(-1) + 1e-30)).mean()

@@ -10,7 +10,7 @@ Function = Callable[..., tuple[Tensor, ...]]
 
 
 def replay(function: Function, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """`function(*tensors)`, for one that changes no argument and never reads a value on the host."""
+    """Returns `function(*tensors)`. The function must change no argument, and never read a value on the host."""
     if not tensors[0].is_cuda:
         return function(*tensors)
     graph, inputs, outputs = _record(function, tensors[0].device, tuple(tensor.shape for tensor in tensors))
@@ -25,7 +25,7 @@ def _record(
     function: Function, device: torch.device, shapes: tuple[torch.Size, ...]
 ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], tuple[Tensor, ...]]:
     graph, inputs = torch.cuda.CUDAGraph(), [torch.ones(shape, device=device) for shape in shapes]
-    function(*inputs)  # a library can't start up while a graph is recorded
+    function(*inputs)  # This is a warm-up, since a library can't initialize while a graph is recorded.
     with torch.cuda.graph(graph):
         outputs = function(*inputs)
     return graph, inputs, outputs

@@ -1,6 +1,6 @@
 """The search for codes on woq's own grids in torch, for a GPU. kernels/solve/search_panel.h is the CPU's.
 
-All rows and all trials go side by side. Codes are held as code - zero.
+All rows and all trials are searched in parallel. Codes are held as code - zero.
 """
 
 from functools import cache
@@ -16,8 +16,8 @@ from woqtool.quant.scheme import TRIALS_AND_SWEEPS, Scheme
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
 SHRINKS = 10
-RUN_ELEMENTS = 1 << 24  # of a weight, or of a group's candidates, at a time
-COLUMNS_PER_MOVE = 32  # a sweep moves at most one code in so many, and one more
+RUN_ELEMENTS = 1 << 24  # the most elements of a weight, or of a group's candidates, that are held at once
+COLUMNS_PER_MOVE = 32  # A sweep moves at most one code for this many columns, plus one.
 
 
 def device_search(weights: Tensor, scheme: Scheme, feedback: Feedback, quick: bool) -> QuantizedWeight:
@@ -56,14 +56,14 @@ def _search_rows(
 
 
 class GroupSearch:
-    """For one group of each row: values and codes are [rows, size], and scales and zero points [rows, 1]."""
+    """Searches one group of each row: values and codes are [rows, size], and scales and zero points [rows, 1]."""
 
     def __init__(self, bits: int, scale_dtype: str, kind: str, trials: int) -> None:
         self._scale_dtype, self._kind, self._trials = scale_dtype, kind, trials
         self._top, self._bottom = 2**bits - 1, int(kind == "restricted")
 
     def round(self, values: Tensor, shares: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """GPTQ on each trial's grid, whose scale is then refitted. Returns the best codes, scales and zero points."""
+        """Runs GPTQ on each trial's grid and refits its scale. Returns the best codes, scales and zero points."""
         scales, zeros = self._choose_grids(values, pivots)
         codes = self._round_in_order((values / scales).flatten(0, 1), zeros.flatten(), shares).view(-1, *values.shape)
         aims, found = values @ shares.T, codes @ shares.T
@@ -97,7 +97,7 @@ class GroupSearch:
         return storable(scales * ratios, self._scale_dtype)
 
     def _plain_grids(self, values: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Plain rounding's scales and zero points: with each of the two nearest zero points, or with both signs."""
+        """Returns plain rounding's scales and zero points: for the two nearest zero points, or for both signs."""
         above, below = ((sign * values).amax(1, keepdim=True).clamp(min=0) for sign in (1, -1))
         top, half = self._top, (self._top + 1) // 2
         if self._kind == "asym":
@@ -110,7 +110,7 @@ class GroupSearch:
         return [extreme / half, -extreme / (half - 1)], [zeros] * 2
 
     def _choose_grids(self, values: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor]:
-        """Scales and zero points, [trials, rows, 1]. Each trial shrinks the plain grids by other factors."""
+        """Returns scales and zero points, [trials, rows, 1]. Each trial shrinks the plain grids by other factors."""
         plain, zeros = (torch.stack(sides)[:, None] for sides in self._plain_grids(values))
         reach = min(0.6, 3 / (self._top + 1)) * (1.4 if values.shape[1] > 256 else 1)
         phases = torch.arange(self._trials, device=values.device).view(-1, 1, 1) / self._trials
@@ -123,7 +123,7 @@ class GroupSearch:
         return scales, zeros
 
     def _round_in_order(self, steps: Tensor, zeros: Tensor, shares: Tensor) -> Tensor:
-        """A GPU's time goes by the count of calls for each column."""
+        """Rounds the columns in turn with error feedback. On a GPU the number of calls for a column sets the time."""
         codes, errors = (steps.T.clone(memory_format=torch.contiguous_format) for _ in range(2))
         lowest, highest = self._bottom - zeros, self._top - zeros
         for column, code in enumerate(codes):
@@ -132,4 +132,4 @@ class GroupSearch:
         return codes.T
 
 
-_group_search = cache(GroupSearch)  # a graph is recorded for one object's method
+_group_search = cache(GroupSearch)  # A CUDA graph is recorded for one object's method, so objects are reused.

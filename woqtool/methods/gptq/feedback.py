@@ -1,4 +1,4 @@
-"""How one column's error is made up for by the columns that are rounded after it."""
+"""GPTQ's error feedback: how the columns that are rounded later make up for one column's error."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,18 +13,18 @@ from woqtool.sources.tensors import to_numpy
 @dataclass(frozen=True)
 class Feedback:
     hessian: Tensor  # [k, k]
-    order: Tensor  # of rounding
-    shares: Tensor  # [k, k] in that order: of each earlier error, for each column
-    pivots: Tensor  # what is left of each column's error then
+    order: Tensor  # the columns in the order that they are rounded
+    shares: Tensor  # [k, k], in that order: the share of each earlier column's error that a column takes on
+    pivots: Tensor  # the cost of each column's squared error, once the later columns have made up for it
 
     @cached_property
     def arrays(self) -> grid.Feedback:
-        """Those four, for native code."""
+        """The same four fields as NumPy arrays, for native code."""
         parts = (self.hessian, self.order.int(), self.shares, self.pivots)
         return grid.Feedback(*(to_numpy(part.cpu()) for part in parts))
 
     def runs(self, size: int) -> Iterator[tuple[int, slice]]:
-        """Each group of that size, and its steps in an order that keeps such groups together."""
+        """Yields each group's number and its slice of the order, which must keep groups of `size` columns whole."""
         order, start = self.order.cpu(), 0
         while start < len(order):
             group = int(order[start]) // size

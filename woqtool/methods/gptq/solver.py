@@ -1,7 +1,8 @@
 """Quantizes one weight, given how much its errors matter.
 
-An error E costs tr(G E H E^T). H is the second moment of the layer's inputs, as in GPTQ. G is that of the gradient at
-its outputs, and lets later rows make up for earlier ones, as in YAQA (Tseng et al., 2025).
+An error E costs tr(G E H E^T). H is the input Hessian, the sum of x^T x over the layer's inputs, as in GPTQ. G is the
+output Hessian, the same sum over the gradients at its outputs. It lets later rows make up for earlier ones, as in YAQA
+(Tseng et al., 2025).
 """
 
 from collections.abc import Iterable
@@ -20,18 +21,18 @@ from woqtool.sources.tensors import to_numpy
 
 # These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 INPUT_DAMPING = 0.07
-OUTPUT_DAMPING = 0.4  # and more for a layer that widens, whose output_hessian are seldom active group_size
+OUTPUT_DAMPING = 0.4  # A layer that widens gets more, since its outputs are seldom active together.
 FLOOR = 0.003
 DEAD_SHARE = 0.005  # A channel below this share of the 90th percentile counts as nearly dead.
-ROW_STAGES = 18  # the rows of one stage are solved side by side, and can't make up for each other
+ROW_STAGES = 18  # The rows of one stage are solved in parallel, and can't make up for each other.
 
 
 class DampedHessian:
-    """A second moment, damped, and factored with its largest diagonal entries first."""
+    """A Hessian that is damped and Cholesky-factored, with its largest diagonal entries first."""
 
     def __init__(self, hessian: Tensor, damping: float, floor: float, group_size: int = 1) -> None:
-        """A share of each diagonal entry is added to it, and a share of a typical one. Each run of `group_size`
-        columns stays whole in the order."""
+        """Each diagonal entry grows by `damping` times itself, plus `floor` times a typical entry. Each group of
+        `group_size` columns stays whole in the order."""
         self.unit = _typical(hessian.diagonal().cpu())
         self.extra_damping = False
         while True:
@@ -43,27 +44,27 @@ class DampedHessian:
             if not failed:
                 break
             damping, floor, self.extra_damping = 10 * damping, 10 * floor, True
-        self.upper = lower.flip(0, 1)  # in that order, the matrix is upper @ upper.T
+        self.upper = lower.flip(0, 1)  # With its rows and columns in that order, the matrix is upper @ upper.T.
 
     @classmethod
     def of_inputs(
         cls, hessian: Tensor, tokens: int, damping: float = INPUT_DAMPING, group_size: int = 1
     ) -> "DampedHessian":
-        """The fewer the tokens, the more of the correlations are chance."""
+        """Damps an input Hessian more if it has few tokens, since more of its correlations are then chance."""
         chance = len(hessian) / tokens
-        starved = chance > 1  # then the diagonal is no more to be trusted
+        starved = chance > 1  # With fewer tokens than channels, even the diagonal is unreliable.
         damped = cls(hessian, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance), group_size)
         damped.extra_damping |= starved
         return damped
 
     def divide(self, values: Tensor) -> Tensor:
-        """values @ inverse(the damped hessian)."""
+        """Returns values @ inverse(the damped Hessian)."""
         half = torch.linalg.solve_triangular(self.upper.T, values[:, self.order] / self.unit, upper=False, left=False)
         return torch.linalg.solve_triangular(self.upper, half, upper=True, left=False)[:, self.order.argsort()]
 
 
 def _typical(diagonal: Tensor) -> float:
-    """Returns the median of the live channels. It is no mean, since a few channels can be a million times the rest.
+    """Returns the median of the live channels. A mean won't do: a few channels can be a million times the rest.
 
     If most channels are nearly dead, their median would damp nothing, and their weights would grow without bound to
     make up for the others' errors.
@@ -94,18 +95,18 @@ def is_usable(hessian: Tensor) -> bool:
 
 
 class Solver:
-    """For the weights that share one input."""
+    """Solves the weights that share one input, and so one input Hessian."""
 
     def __init__(self, hessian: Tensor, tokens: int, products: Products, quick: bool = False) -> None:
-        """`hessian` is the inputs' second moment, summed over so many tokens."""
+        """`tokens` is the number of inputs that `hessian` was summed over."""
         self._hessian, self._tokens = hessian, tokens
         self._products, self._quick = products, quick
         self._latest: tuple[int, Feedback] | None = None
         self.extra_damping = False
 
     def solve(self, weights: Tensor, grid: Grid, output_hessian: Tensor | None = None) -> Weight:
-        """If nearly every channel is dead, the few live ones look like outliers, and the dead ones are hardly damped.
-        Their weights then grow beyond the layer's own size, so it is solved again with every channel damped."""
+        """Returns the weights on `grid`. If nearly every channel is dead, the live ones look like outliers, and the
+        dead ones are hardly damped. Their weights then outgrow the layer, so it is solved again with all damped."""
         found = self._search(weights, grid, output_hessian, self._feedback(grid.group_size))
         if (torch.from_numpy(found.dequantize()).to(weights.device) - weights).norm() > weights.norm():
             feedback = self._new_feedback(_levelled(self._hessian), grid.group_size)
@@ -138,7 +139,7 @@ class Solver:
         return grid.search(to_numpy(weights.cpu()), feedback.arrays, self._quick, products.isa, products.team)
 
     def solve_in_runs(self, runs: Iterable[Tensor], layer: Layer) -> Weight:
-        """For a weight too large to hold as floats."""
+        """Solves a weight that is too large to hold as floats, from runs of its rows."""
         feedback = self._feedback(layer.grid.group_size)
         return join_rows([self._search_rows(rows, layer.grid, feedback) for rows in runs], layer.k)
 

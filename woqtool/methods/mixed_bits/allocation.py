@@ -1,4 +1,4 @@
-"""A form for each layer, such as a width or a type, so that the sum of their costs is least within a budget."""
+"""Chooses a grid for each layer, such as a width or a GGUF type, so that the total cost is least within a budget."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -6,42 +6,42 @@ import numpy as np
 
 from woqtool.quant.layer import Layer
 
-BUDGET_STEPS = 1 << 16  # of the knapsack's table
+BUDGET_STEPS = 1 << 16  # the most columns of the knapsack's table
 
 Choices = Mapping[str, Sequence[Layer]]  # each layer on every grid that it may take, from the smallest
 Costs = Mapping[str, Sequence[float]]  # the loss that each of those choices would add
 
 
-def allocate(forms: Choices, costs: Costs, budget: int, sharing_key: Callable[[str], Hashable]) -> list[Layer]:
-    """`budget` is in bytes, and holds at least the smallest forms. `costs` lacks layers that were not measured."""
+def allocate(choices: Choices, costs: Costs, budget: int, sharing_key: Callable[[str], Hashable]) -> list[Layer]:
+    """Returns the best choices within `budget` bytes, which must hold the smallest. `costs` may lack some layers."""
     groups: dict[Hashable, list[str]] = {}
-    for name in forms:
+    for name in choices:
         groups.setdefault(sharing_key(name), []).append(name)
 
     # A layer that was never measured is taken for a typical one, and not for one that doesn't matter.
-    ratios = [np.divide(costs[name], _guess(forms[name])).mean() for name in costs]
+    ratios = [np.divide(costs[name], _guess(choices[name])).mean() for name in costs]
     typical = float(np.median(ratios)) if ratios else 1
 
     def table(values: Mapping[str, Sequence[float]]) -> np.ndarray:
-        width = max(map(len, forms.values()))
+        width = max(map(len, choices.values()))
         rows = [np.sum([values[name] for name in names], axis=0) for names in groups.values()]
         return np.array([np.pad(row, (0, width - len(row)), "edge") for row in rows])
 
-    losses = table({name: costs.get(name) or [typical * x for x in _guess(own)] for name, own in forms.items()})
-    sizes = table({name: [form.nbytes for form in own] for name, own in forms.items()})
-    choice = _knapsack(sizes - sizes[:, :1], losses, min(budget, sizes[:, -1].sum()) - sizes[:, 0].sum())
-    chosen = {name: index for names, index in zip(groups.values(), choice, strict=True) for name in names}
-    return [own[chosen[name]] for name, own in forms.items()]
+    losses = table({name: costs.get(name) or [typical * x for x in _guess(own)] for name, own in choices.items()})
+    sizes = table({name: [layer.nbytes for layer in own] for name, own in choices.items()})
+    picks = _knapsack(sizes - sizes[:, :1], losses, min(budget, sizes[:, -1].sum()) - sizes[:, 0].sum())
+    chosen = {name: index for names, index in zip(groups.values(), picks, strict=True) for name in names}
+    return [own[chosen[name]] for name, own in choices.items()]
 
 
-def _guess(forms: Sequence[Layer]) -> list[float]:
-    """Each bit quarters the squared error."""
-    return [form.n * form.k * 4.0 ** (-8 * form.nbytes / (form.n * form.k)) for form in forms]
+def _guess(choices: Sequence[Layer]) -> list[float]:
+    """Returns costs from size alone: each bit quarters the squared error."""
+    return [layer.n * layer.k * 4.0 ** (-8 * layer.nbytes / (layer.n * layer.k)) for layer in choices]
 
 
 def _knapsack(sizes: np.ndarray, losses: np.ndarray, budget: int) -> list[int]:
-    """One option from each row, in rising order of size from 0. Sizes are rounded up where the table needs it, and
-    what that leaves over is then spent greedily."""
+    """Returns the best option of each row. A row's sizes must rise from 0. They are rounded up where the table needs
+    it, and the bytes that this leaves over are then spent greedily."""
     unit = max(int(np.gcd.reduce(sizes, axis=None)), -(-budget // BUDGET_STEPS), 1)
     steps, capacity = -(-sizes // unit), budget // unit
     least, picks = np.zeros(capacity + 1), []

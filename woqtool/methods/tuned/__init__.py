@@ -1,1 +1,1 @@
-"""`--method tuned`."""
+"""`--method tuned`, which improves gptq's result by gradient descent."""

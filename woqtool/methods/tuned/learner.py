@@ -1,4 +1,4 @@
-"""A quantized weight that learns: its scales by Adam, and its codes by the evidence that gradients gather."""
+"""A quantized weight that learns: its scales by Adam, and its codes where the mean gradient is significant."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,9 +16,9 @@ from woqtool.quant.gguf.blocks import BlockWeight
 from woqtool.quant.grid import LARGEST_FP16, Rows, Weight
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
-# In standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
+# This is in standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
 SIGNIFICANCE = 4.0
-MOST_MOVING_CODES = 4  # on a finer grid, gptq leaves next to no code that a round's gradients can prove wrong
+MOST_MOVING_CODES = 4  # On a finer grid, gptq leaves almost no code that a round's gradients can prove wrong.
 
 
 class Learner(ABC):
@@ -28,7 +28,7 @@ class Learner(ABC):
         self.products = products
         self._start, self._k, self._scale_dtype = scales, k, scale_dtype
         device = products.device
-        # Logarithms. A row's gain gathers all its groups' gradients, and so learns from less text than they can.
+        # Gains are logarithms. A row's gain sums all its groups' gradients, and so learns from less text than they can.
         self.group_gains = torch.zeros_like(self._start, requires_grad=True)
         self.row_gains = torch.zeros(len(steps), 1, device=device, requires_grad=True)
         self.moves_codes = self.code_count <= MOST_MOVING_CODES
@@ -47,14 +47,14 @@ class Learner(ABC):
 
     @abstractmethod
     def _distances(self, directions: Tensor) -> Tensor:
-        """How far each of the steps is from its neighbour that way: 0 if it has none."""
+        """Returns each weight's distance in steps to the next level in its direction, or 0 if there is none."""
 
     @abstractmethod
     def _move(self, places: Tensor, directions: Tensor) -> None:
-        """One place in each row."""
+        """Moves the code at one place in each row to the next level in that row's direction."""
 
     def scales(self) -> Tensor:
-        """As they will be stored. The gradient passes straight through that rounding."""
+        """Returns the scales rounded as they will be stored. The gradient passes straight through that rounding."""
         exact = self._start * (self.group_gains + self.row_gains).exp()
         return storable(exact.detach(), self._scale_dtype) + (exact - exact.detach())
 
@@ -67,8 +67,8 @@ class Learner(ABC):
     def rows(self, which: Rows) -> Tensor:
         return self.dense(self.scales().detach())[which]
 
-    def gather(self, gradient: Tensor) -> None:
-        """A step's gradient at the weights. While probing, its second moment is the loss's curvature."""
+    def accumulate(self, gradient: Tensor) -> None:
+        """Accumulates a step's gradient at the weights. While probing, its mean square is the Hessian's diagonal."""
         if self.probing:
             squares = gradient.square()
             self._row_curvature += squares.sum((1, 2), keepdim=True)
@@ -80,7 +80,7 @@ class Learner(ABC):
 
     def move_codes(self, steps: int, probes: int) -> int:
         """Moves a code to its neighbour where the mean gradient is sure to pay for the curvature. Only each row's best
-        moves, since moves in one row interact. Returns how many did."""
+        moves, since moves in one row interact. Returns how many codes moved."""
         scales = self.scales().detach()[..., None]
         slope = self._sums.float() * scales / steps
         doubt = SIGNIFICANCE * self._squares.float().sqrt() * scales.abs() / steps
@@ -94,7 +94,7 @@ class Learner(ABC):
 
 
 class UniformLearner(Learner):
-    """Its steps are code - zero, and 0 past the end of a short last group."""
+    """A learner on one of woq's own grids. Its steps are code - zero, and 0 past the end of a short last group."""
 
     def __init__(self, weight: QuantizedWeight, products: Products) -> None:
         self._scheme = scheme = weight.grid
@@ -124,7 +124,7 @@ class UniformLearner(Learner):
 
 
 class BlockLearner(Learner):
-    """On one of GGUF's grids. A block's two steps learn one gain, and the integer multiples stay."""
+    """A learner on one of GGUF's grids. A block's two fp16 steps share one gain, and its integer multiples stay."""
 
     def __init__(self, weight: BlockWeight, products: Products) -> None:
         self._first, device = weight, products.device
@@ -172,7 +172,7 @@ def learner_of(weight: Weight, products: Products) -> Learner:
 
 
 class _LearnedProduct(torch.autograd.Function):
-    """The floats of a weight exist only while it is multiplied, in either direction."""
+    """A learner's product. The weight exists as floats only during the forward or the backward call."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, scales: Tensor, learner: Learner) -> Tensor:
@@ -186,5 +186,5 @@ class _LearnedProduct(torch.autograd.Function):
         multiply = learner.products.multiply
         at_inputs = multiply(gradients[0], learner.dense(scales).T) if context.needs_input_grad[0] else None
         at_weights = grouped(multiply(gradients[0].T, x.T), learner.steps.shape[2])
-        learner.gather(at_weights)
+        learner.accumulate(at_weights)
         return at_inputs, at_weights.mul_(learner.steps).sum(2), None

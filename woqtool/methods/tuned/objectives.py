@@ -1,4 +1,4 @@
-"""What `tuned` brings down: the whole model's KL from the float model, or one block's distance from it."""
+"""The losses that `tuned` minimizes: the whole model's KL from the float model, or one block's distance from it."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -10,29 +10,26 @@ from torch import Tensor
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Multiplier
 from woqtool.calibration.sensitivity import drawn_gradient
-from woqtool.methods.gptq.block_solver import Streams, relative_squares
+from woqtool.methods.gptq.block_solver import Streams, relative_squared_error
 
 
 class Objective(Protocol):
     def loss(self, weights: Mapping[str, Multiplier], window: int) -> float:
-        """Where gradients are enabled it passes them back, and need not work out the value."""
+        """Returns the loss on a window. If gradients are enabled it backpropagates, and need not compute the value."""
 
     def probe(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator) -> None:
-        """Passes back a random gradient whose second moment is the loss's curvature."""
+        """Backpropagates a random gradient whose covariance is the loss's Hessian."""
 
 
 class ModelDivergence:
     def __init__(self, job: Job, streams: Streams, fixed: Mapping[str, Multiplier]) -> None:
-        """`streams` are past the last block."""
+        """`streams` must be past the last block."""
         self._job, self._network, self._exact, self._fixed = job, job.network, streams.exact, fixed
 
-    def loss(self, weights: Mapping[str, Multiplier], window: int) -> float:
-        return self._run(weights, window, None)
-
     def probe(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator) -> None:
-        self._run(weights, window, random)
+        self.loss(weights, window, random)
 
-    def _run(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator | None) -> float:
+    def loss(self, weights: Mapping[str, Multiplier], window: int, random: np.random.Generator | None = None) -> float:
         network, blocks, weights = self._network, self._network.blocks, {**self._fixed, **weights}
         with network.using(weights):
             hidden = blocks.embed(self._job.ids(window))
@@ -50,7 +47,7 @@ class ModelDivergence:
                 ours, theirs = (values.log_softmax(dim=1) for values in (logits, blocks.logits(exact[:, run])))
                 if hidden.requires_grad:
                     logits.backward(ours.exp_().sub_(theirs.exp_()).div_(tokens))
-                else:  # a token that both rule out adds nothing
+                else:  # A token that both models rule out adds nothing.
                     total += float((theirs.exp() * (theirs - ours)).where(theirs != -torch.inf, 0).sum())
         if hidden.requires_grad:
             hidden.backward(last.grad)
@@ -63,7 +60,7 @@ class BlockDistance:
         self._network, self._index, self._streams, self._fixed = job.network, index, streams, fixed
 
     def loss(self, weights: Mapping[str, Multiplier], window: int) -> float:
-        loss = relative_squares(*self._run(weights, window))
+        loss = relative_squared_error(*self._run(weights, window))
         if loss.requires_grad:
             loss.backward()
         return float(loss.detach())

@@ -1,6 +1,6 @@
 """`--method tuned`: gptq, and then one pass of learning from the float model, in rounds.
 
-A round learns scales, and at 2 bits then moves the codes that its gradients speak against. Each of the two results is
+A round learns scales, and at 2 bits then moves the codes that its gradients show to be wrong. Each of the two results is
 kept only if it is the best so far on held-out text.
 """
 
@@ -20,7 +20,7 @@ from woqtool.methods.tuned.objectives import BlockDistance, ModelDivergence, Obj
 
 ROUND_WINDOWS = 64
 PROBES = 2
-# Adam's rate for the logarithm of a scale, times the number of codes. Chosen on held-out calibration text, at int3.
+# Adam's learning rates for a scale's logarithm, times the number of codes. They were chosen on held-out text, at int3.
 GROUP_RATE = 0.0032
 ROW_RATE = 0.0024
 WARM_UP_STEPS = 3
@@ -65,14 +65,14 @@ def _tune_model(job: Job, start: Solution, streams: Streams) -> Solution:
     with progress("Tuning", sum(map(len, _rounds(job)[finished:]))) as advance:
         tuning = Tuning(job, ModelDivergence(job, streams, fixed), {n: read() for n, read in readers(finished).items()})
         for number in range(finished, total):
-            before = tuning.least
+            before = tuning.best_loss
             moved = tuning.learn(number, advance)
             for name, weight in tuning.best.items():
                 workspace.save_weight(entry(number + 1, name), weight)
             for name in start:
                 workspace.remove(entry(number, name))
             codes = f", with {moved:,} codes moved" if moved else ""
-            status(f"Round {number + 1} of {total}: held-out KL from {before:.4g} to {tuning.least:.4g}{codes}")
+            status(f"Round {number + 1} of {total}: held-out KL from {before:.4g} to {tuning.best_loss:.4g}{codes}")
     return readers(total)
 
 
@@ -82,16 +82,16 @@ def _rounds(job: Job) -> list[list[int]]:
 
 
 class Tuning:
-    """A round starts from nothing but the best weights, so a run can go on from those alone."""
+    """The rounds of tuning. Each starts from nothing but the best weights so far, so a run can resume from those."""
 
     def __init__(self, job: Job, objective: Objective, start: BlockWeights) -> None:
         self._job, self._objective = job, objective
         self.rounds = _rounds(job)
         self.best = start
-        self.least = self._held_out_loss(self._learners())
+        self.best_loss = self._held_out_loss(self._learners())
 
     def learn(self, number: int, advance: Callable[[float], None]) -> int:
-        """Returns how many codes the round has moved for good."""
+        """Runs one round. Returns how many codes it moved, or 0 if the moves were not kept."""
         windows, learners = self.rounds[number], self._learners()
         rates = [
             {"params": [gains], "rate": rate / learner.code_count}
@@ -108,7 +108,7 @@ class Tuning:
             optimizer.step()
             optimizer.zero_grad()
             advance(1)
-        self._consider(learners)
+        self._keep_if_better(learners)
         return self._move_codes(learners, windows)
 
     def _move_codes(self, learners: Mapping[str, Learner], windows: list[int]) -> int:
@@ -121,17 +121,16 @@ class Tuning:
             with torch.enable_grad():
                 self._objective.probe(learners, window, np.random.default_rng([self._job.seed, window]))
         moved = sum(learner.move_codes(len(windows), len(windows[:PROBES])) for learner in moving)
-        return moved if moved and self._consider(learners) else 0
+        return moved if moved and self._keep_if_better(learners) else 0
 
     def _learners(self) -> dict[str, Learner]:
-        job = self._job
-        return {name: learner_of(weight, job.network.products) for name, weight in self.best.items()}
+        return {name: learner_of(weight, self._job.network.products) for name, weight in self.best.items()}
 
     def _held_out_loss(self, weights: Mapping[str, Multiplier]) -> float:
         return float(np.mean([self._objective.loss(weights, window) for window in self._job.held_out]))
 
-    def _consider(self, learners: Mapping[str, Learner]) -> bool:
+    def _keep_if_better(self, learners: Mapping[str, Learner]) -> bool:
         loss = self._held_out_loss(learners)
-        if better := loss < self.least:
-            self.least, self.best = loss, {name: learner.weight() for name, learner in learners.items()}
+        if better := loss < self.best_loss:
+            self.best_loss, self.best = loss, {name: learner.weight() for name, learner in learners.items()}
         return better
