@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from woqtool.base.progress import notice
 from woqtool.calibration.products import Dense, Products
 from woqtool.engines.torch.blocks import Whole, find_blocks
 from woqtool.engines.torch.loading import load_with
@@ -21,7 +22,7 @@ from woqtool.sources.tensors import to_torch
 
 LOGIT_ELEMENTS = 1 << 22  # This many logits at a time stay in the cache, and off the system's allocator.
 RUN_ELEMENTS = 1 << 26  # A larger weight, such as a head, is expanded to floats a part at a time.
-STREAMED_RUN_ELEMENTS = 1 << 20
+STREAMED_RUN_ROWS = 256  # Longer runs that are read and freed at each use fragment the heap.
 
 # A function that runs in place of a linear, given its name, its [tokens, k] input and its bias. See `Network.apply`.
 Watcher = Callable[[str, Tensor, Tensor | None], Tensor]
@@ -52,6 +53,8 @@ class Network:
         self.linears = [[name for name in linears if name.startswith(prefix)] for prefix in self.blocks.prefixes]
         self._floats.clear()
         self._keep = not streamed and not isinstance(self.blocks, Whole)
+        if not streamed and not self._keep:
+            notice(f"The blocks of {source.label} can't be run apart, so each layer needs a pass of its own: slow.")
 
     @contextmanager
     def using(self, weights: Mapping[str, Multiplier], watcher: Watcher | None = None) -> Iterator[None]:
@@ -98,7 +101,7 @@ class Network:
 
     def _dense(self, name: str, read: Callable[[Rows], Tensor]) -> Dense:
         site = self.sites[name]
-        step = max(1, (STREAMED_RUN_ELEMENTS if self._streamed and not site.read_whole else RUN_ELEMENTS) // site.k)
+        step = STREAMED_RUN_ROWS if self._streamed and not site.read_whole else max(1, RUN_ELEMENTS // site.k)
         runs = [slice(start, min(start + step, site.n)) for start in range(0, site.n, step)]
         return Dense(runs, read, self.products, self._keep)
 
@@ -125,5 +128,8 @@ class _Slot:
         return (watcher or network.apply)(self.site.name, x, bias)
 
     def rows(self, indices: Tensor) -> Tensor:
+        weight = self._network.weight(self.site.name)
+        if self._network._streamed:  # A row is read for each position, and so has that position's own gradient.
+            return weight.rows(indices.numpy())
         unique, positions = np.unique(indices.cpu().numpy(), return_inverse=True)
-        return self._network.weight(self.site.name).rows(unique)[torch.from_numpy(positions).to(self.device)]
+        return weight.rows(unique)[torch.from_numpy(positions).to(self.device)]

@@ -88,32 +88,21 @@ class Dense:
 
     def __init__(self, runs: list[slice], read: Callable[[Rows], Tensor], products: Products, keep: bool) -> None:
         self._read = read
-        self._products = products
+        self.products = products
         self._keep = keep
-        self._runs = runs
+        self.runs = runs
         self._prepared: dict[tuple[int, bool], Prepared] = {}
 
     def rows(self, which: Rows) -> Tensor:
-        return self._read(which).to(self._products.device)
+        return self._read(which).to(self.products.device)
 
     def __call__(self, x: Tensor) -> Tensor:
         return _DenseProduct.apply(x, self)
 
-    def forward(self, x: Tensor) -> Tensor:
-        inputs = self._products.prepare(x)
-        parts = [self._products.multiply(inputs, self._operand(run, False)) for run in self._runs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-    def backward(self, gradient: Tensor) -> Tensor | None:
-        total = None
-        for run in self._runs:
-            total = self._products.multiply(gradient[:, run], self._operand(run, True), total)
-        return total
-
-    def _operand(self, run: slice, transposed: bool) -> Prepared:
+    def operand(self, run: slice, transposed: bool) -> Prepared:
         if (operand := self._prepared.get((run.start, transposed))) is None:
             values = self.rows(run)
-            operand = self._products.prepare(values.T if transposed else values)
+            operand = self.products.prepare(values.T if transposed else values)
             if self._keep:
                 self._prepared[run.start, transposed] = operand
         return operand
@@ -123,8 +112,13 @@ class _DenseProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Dense) -> Tensor:
         context.weight = weight
-        return weight.forward(x)
+        inputs = weight.products.prepare(x)
+        parts = [weight.products.multiply(inputs, weight.operand(run, transposed=False)) for run in weight.runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
-        return context.weight.backward(gradients[0]), None
+        weight, at_inputs = context.weight, None
+        for run in weight.runs:
+            at_inputs = weight.products.multiply(gradients[0][:, run], weight.operand(run, transposed=True), at_inputs)
+        return at_inputs, None

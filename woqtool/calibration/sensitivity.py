@@ -24,7 +24,7 @@ class Observer:
     """A reader of a sweep's gradients. What it receives doesn't depend on the sweep's other observers."""
 
     # Receives a layer's name, its [m, k] inputs and the [m, n] gradient at its outputs. For an embedding's lookup it
-    # receives the m distinct row numbers and the [m, k] gradient at those rows.
+    # receives m row numbers, which are distinct unless the network is streamed, and the [m, k] gradient at those rows.
     add: Callable[[str, Tensor, Tensor], None]
     finish_block: Callable[[int], None] = lambda _: None  # called after each block. Block 0 completes the ends too
     ends: Collection[str] = ()  # the layers to observe outside the blocks, such as the head and the embedding

@@ -4,6 +4,7 @@ import json
 import tempfile
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -52,8 +53,8 @@ class Workspace:
     def load_value(self, name: str) -> Any:
         return json.loads(self._found(checksummed.read(self._path(name))))
 
-    def load_weight(self, name: str, layer: Layer) -> Weight:
-        return layer.grid.weight(self.load(name), layer.k)
+    def weight_reader(self, name: str, layer: Layer) -> Callable[[], Weight]:
+        return lambda: layer.grid.weight(self.load(name), layer.k)
 
     def remove(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)

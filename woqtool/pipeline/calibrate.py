@@ -22,9 +22,7 @@ from woqtool.calibration import text
 from woqtool.calibration.job import SWEPT_TOKENS, Job, Solution
 from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
-from woqtool.calibration.text import calibration_file
 from woqtool.calibration.workspace import Workspace
-from woqtool.engines.torch.blocks import Whole
 from woqtool.engines.torch.threads import use_threads
 from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
@@ -60,7 +58,7 @@ def write_calibrated(
     required: Effort | None = None,
 ) -> Plan:
     """Returns the plan as it was carried out. Without a `required` effort, the free memory decides it."""
-    text_file = Watch([calibration_file(settings.calibration)] if settings.has_text_file else [])
+    text_file = Watch([text.calibration_file(settings.calibration)] if settings.has_text_file else [])
     run = _Run(source, plan, settings, runtime)
     effort = run.check(output, required)
     key = ["calibration", source.fingerprint(), plan.settings, _text_facts(run.windows), required]
@@ -114,19 +112,16 @@ class _Run:
 
     def add_own_text(self, effort: Effort) -> None:
         source, (given, length) = self._source, self.windows.shape
-        count = self._own_windows if effort.copy_bits else 0
-        if count and effort.copy_bits:
-            own = sample_text(source, self._settings, (count, length), self._runtime, self.cache, effort.copy_bits)
+        if self._own_windows and effort.copy_bits:
+            shape = (self._own_windows, length)
+            own = sample_text(source, self._settings, shape, self._runtime, self.cache, effort.copy_bits)
             self.windows = np.concatenate([self.windows, own])
-        self.facts = _text_facts(self.windows) | ({"self_samples": count} if count and given else {})
+        added = len(self.windows) - given
+        self.facts = _text_facts(self.windows) | ({"self_samples": added} if added and given else {})
 
     def open_job(self, folder: Path, effort: Effort) -> Job:
         settings, (count, length) = self._settings, self.windows.shape
         network = Network(self._source, Products(self._runtime, self._device), length)
-        if isinstance(network.blocks, Whole):
-            notice(
-                f"The blocks of {self._source.label} can't be run apart, so each layer needs a pass of its own: slow."
-            )
         if len(network.blocks.prefixes) == 1:  # The blocks can't be run one at a time.
             self._budget(MemoryEstimate(self._source, self._file_bytes, count, length, apart=False), by_block=True)
             self.require_disk(already=size_of(folder))

@@ -36,7 +36,10 @@ def _search_rows(
     ordered = weights[:, order]
     codes, errors = torch.empty_like(weights), torch.empty_like(weights)
     scales, zeros = weights.new_empty(2, len(weights), -(-weights.shape[1] // size), 1)
-    for group, steps in feedback.runs(size):
+    start = 0
+    for group in (order.cpu() // size).unique_consecutive().tolist():  # The order keeps each group whole.
+        steps = slice(start, start + min(size, len(order) - group * size))
+        start = steps.stop
         shifts = errors[:, : steps.start] @ shares[steps, : steps.start].T
         own = shares[steps, steps]
         values = ordered[:, steps] + torch.linalg.solve_triangular(own.T, shifts, upper=True, left=False)

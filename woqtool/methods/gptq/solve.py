@@ -1,11 +1,9 @@
 """`--method gptq` and `quick`: one pass through the blocks, each solved on the output of those before it."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
 
 from woqtool.base.progress import notice, progress, status
 from woqtool.base.text import human_seconds, some_of
@@ -15,8 +13,7 @@ from woqtool.calibration.workspace import Store
 from woqtool.methods.gptq.block_solver import BlockSolver, Streams
 from woqtool.methods.gptq.hessians import hessian_entry, hessian_observer, load_hessian
 from woqtool.methods.gptq.solver import Solver, is_usable
-from woqtool.quant.grid import Weight
-from woqtool.quant.layer import Layer
+from woqtool.quant.grid import Weight, join_rows
 from woqtool.storage.safetensors import matrix_runs
 
 BlockWeights = Mapping[str, Weight]
@@ -87,7 +84,7 @@ def solve_blocks(job: Job, refine: Refinement | None = None) -> tuple[Solution, 
 
 
 def _readers(job: Job, names: list[str]) -> Solution:
-    return {name: partial(job.workspace.load_weight, _weight_entry(name), job.layers[name]) for name in names}
+    return {name: job.workspace.weight_reader(_weight_entry(name), job.layers[name]) for name in names}
 
 
 def _weight_entry(name: str) -> str:
@@ -98,19 +95,16 @@ def _solve_ends(job: Job) -> None:
     """Solves the head and the embedding. They come before the blocks, since the embedding makes the blocks' input."""
     solved = []
     with progress("Solving the head and the embedding", sum(job.layers[name].n for name in job.ends)) as advance:
-
-        def runs(layer: Layer) -> Iterator[Tensor]:
-            for rows in matrix_runs(layer.n, layer.k):
-                yield job.network.original(layer.name, rows)
-                advance(rows.stop - rows.start)
-
         for name in job.ends:
-            layer = job.layers[name]
             hessian, tokens = load_hessian(job, name)
-            if hessian is not None and is_usable(hessian):
-                weight = Solver(hessian, tokens, job.network.products).solve_in_runs(runs(layer), layer)
-                job.workspace.save_weight(_weight_entry(name), weight)
-                solved.append(name)
+            if hessian is None or not is_usable(hessian):
+                continue
+            layer, solver, parts = job.layers[name], Solver(hessian, tokens, job.network.products), []
+            for rows in matrix_runs(layer.n, layer.k):
+                parts.append(solver.solve_rows(job.network.original(name, rows), layer.grid))
+                advance(rows.stop - rows.start)
+            job.workspace.save_weight(_weight_entry(name), join_rows(parts, layer.k))
+            solved.append(name)
     job.workspace.save_value("ends", solved)
 
 

@@ -5,8 +5,6 @@ output Hessian, the same sum over the gradients at its outputs. It lets later ro
 (Tseng et al., 2025).
 """
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,6 @@ from woqtool.methods.gptq.device_search import device_search
 from woqtool.methods.gptq.feedback import Feedback
 from woqtool.methods.tensor_grids import grouped
 from woqtool.quant.grid import Grid, Weight, join_rows
-from woqtool.quant.layer import Layer
 from woqtool.quant.scheme import Scheme
 from woqtool.sources.tensors import to_numpy
 
@@ -138,10 +135,9 @@ class Solver:
             return device_search(weights, grid, feedback, self._quick)
         return grid.search(to_numpy(weights.cpu()), feedback.arrays, self._quick, products.isa, products.team)
 
-    def solve_in_runs(self, runs: Iterable[Tensor], layer: Layer) -> Weight:
-        """Solves a weight that is too large to hold as floats, from runs of its rows."""
-        feedback = self._feedback(layer.grid.group_size)
-        return join_rows([self._search_rows(rows, layer.grid, feedback) for rows in runs], layer.k)
+    def solve_rows(self, weights: Tensor, grid: Grid) -> Weight:
+        """Solves some rows of a weight that is too large to hold as floats, without an output Hessian."""
+        return self._search_rows(weights, grid, self._feedback(grid.group_size))
 
     def _feedback(self, group_size: int) -> Feedback:
         if self._latest is None or self._latest[0] != group_size:

@@ -1,7 +1,7 @@
 """`--method tuned`: gptq, and then one pass of learning from the float model, in rounds.
 
-A round learns scales, and at 2 bits then moves the codes that its gradients show to be wrong. Each of the two results is
-kept only if it is the best so far on held-out text.
+A round learns scales, and at 2 bits then moves the codes that its gradients show to be wrong. Each of the two results
+is kept only if it is the best so far on held-out text.
 """
 
 from collections.abc import Callable, Mapping
@@ -53,7 +53,7 @@ def _tune_model(job: Job, start: Solution, streams: Streams) -> Solution:
     def readers(done: int) -> Solution:
         if not done:
             return start
-        return {name: partial(workspace.load_weight, entry(done, name), job.layers[name]) for name in start}
+        return {name: workspace.weight_reader(entry(done, name), job.layers[name]) for name in start}
 
     finished = next((n for n in range(total, 0, -1) if all(workspace.has(entry(n, name)) for name in start)), 0)
     if not start or finished == total:
