@@ -94,7 +94,7 @@ class Auditor(ABC):
             error = check.add(piece)
             observe(piece)
             if self.ranking and check.modules:
-                self.ranking.add(piece.module, piece.rows, piece.source, error)
+                self.ranking.add(piece.module, piece.rows, error)
 
     def _note_healthy(self, check: TensorCheck) -> None:
         if self.ranking and check.modules:

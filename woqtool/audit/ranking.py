@@ -50,7 +50,7 @@ class Ranking:
         real = [use.inputs for use in self._uses[site] if use.inputs.is_floating_point()]
         return torch.cat(real).numpy() if real else None
 
-    def add(self, site: str, rows: Rows, source: Floats, error: Floats) -> None:
+    def add(self, site: str, rows: Rows, error: Floats) -> None:
         """Adds the effect of the error in some of a layer's rows."""
         change = torch.from_numpy(np.ascontiguousarray(error))
         for inputs, gradient, effects in self._uses[site]:

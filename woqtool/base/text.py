@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from woqtool.base.errors import InputError, first_line
+from woqtool.base.text import parse_json
 
 # Control characters other than the newline, characters that XML forbids, and bidirectional overrides.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -122,3 +123,8 @@ def describe_tested(task: str, tested: Mapping[str, Any], context: int | None = 
     )
     unfilled = context is not None and tested["longest"] < context
     return f"{text} No passage filled the context of {context:,} that was asked for." if unfilled else text
+
+
+def json_in(files: Mapping[str, bytes], name: str, label: str = "") -> dict[str, Any]:
+    """Returns one of a model's JSON files, which is empty if it is absent. `label` names the model in an error."""
+    return parse_json(files.get(name, b"{}"), f"{name} of {label}" if label else name)

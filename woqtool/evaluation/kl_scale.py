@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 RUINOUS_KL = 1.5  # past this, the gate fails a variant unless the recipe allows it
-# Each step's upper bound on the KL, for plain text. Larger models lose less at the same bit width.
+# Each step's upper bound on the KL, for plain text. Larger models often lose less at the same bit width.
 SCALE = (
     (0.02, "negligible, as at 8 bits"),
     (0.1, "small, as in a small model calibrated at 4 bits"),

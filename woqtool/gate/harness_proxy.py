@@ -21,8 +21,6 @@ class _Unanswered(Exception):
 
 
 class _Proxy(Prompter):
-    tokenizer_name = "woq"
-
     def __init__(self, task: str, ask: Ask, tokenizer: Any, waits: bool) -> None:
         super().__init__(tokenizer, task)
         self._ask, self._waits = ask, waits

@@ -7,7 +7,6 @@ from woqtool.base.progress import progress
 from woqtool.quant.distance import Distance, energy
 from woqtool.quant.grid import LARGEST_FP16, Floats, Grid
 from woqtool.runtime.options import Runtime
-from woqtool.sources.rows import module_rows
 from woqtool.sources.source import SourceModel
 from woqtool.storage.plan import Matrix, Plan
 
@@ -32,7 +31,7 @@ def require_no_underflow(source: SourceModel, plan: Plan, runtime: Runtime) -> N
     A matrix's first rows show whether that may happen. Only then is all of it rounded, to see how much it loses.
     """
     for matrix in (matrix for matrix in plan.matrices() if matrix.grid.fp16_steps):
-        first_rows = module_rows(source, matrix.pieces[0][0], slice(0, SCREENED_ROWS))
+        first_rows = source.module_rows(matrix.pieces[0][0], slice(0, SCREENED_ROWS))
         if (energy(first_rows) / first_rows.size) ** 0.5 < matrix.grid.fp16_steps * FINE_SCALE:
             matrix.grid.require_no_underflow(matrix.name, partial(_rounded_distance, source, matrix, runtime))
 
@@ -45,4 +44,4 @@ def _rounded_distance(source: SourceModel, matrix: Matrix, runtime: Runtime, gri
 
 
 def _runs(source: SourceModel, matrix: Matrix) -> Iterator[Floats]:
-    return (module_rows(source, name, rows) for name, rows in matrix.pieces)
+    return (source.module_rows(name, rows) for name, rows in matrix.pieces)

@@ -17,7 +17,7 @@ from woqtool.base.advice import quantized_refusal, take_declaration
 from woqtool.base.errors import InputError, WoqError, first_line
 from woqtool.base.overrides import overridden
 from woqtool.base.progress import notice
-from woqtool.base.text import parse_json, to_json
+from woqtool.base.text import json_in, parse_json, to_json
 from woqtool.families import rope
 from woqtool.families.config_keys import unknown_keys
 from woqtool.families.table import FAMILIES
@@ -101,7 +101,7 @@ class Assets:
         tokenizer, corrected = self._tokenizer
         if not corrected:
             return {}
-        settings = parse_json(self.files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
+        settings = json_in(self.files, "tokenizer_config.json")
         settings |= tokenizer.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
         files = {"tokenizer.json": tokenizer.backend_tokenizer.to_str(), "tokenizer_config.json": to_json(settings)}
         for name, template in chat_templates(self.files).items():

@@ -1,4 +1,4 @@
-"""Builds the transformers config of the model that a GGUF's keys describe to llama.cpp."""
+"""Relates a GGUF to a transformers model: the config that its keys describe, and the places of the model's tensors."""
 
 import json
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from woqtool.families.row import Architecture, Family, Settings
 from woqtool.families.table import FAMILIES
 from woqtool.locations.model_files import CONFIG
 from woqtool.sources.assets import Assets
+from woqtool.sources.source import SourceModel
+from woqtool.storage.gguf.names import Place, places
 from woqtool.storage.gguf.reader import GgufFile
 from woqtool.storage.gguf.settings import (
     LONG_FACTORS,
@@ -27,6 +29,11 @@ from woqtool.storage.gguf.settings import (
 
 # No GGUF key says whether linears have biases. These tensors show it, in the order of a family's `biases`.
 BIASES = ("blk.0.attn_q.bias", "blk.0.attn_output.bias", "blk.0.ffn_up.bias")
+
+
+def source_places(source: SourceModel) -> list[Place]:
+    shapes = {name: source.structure.shapes[name] for name in source.structure.stored_name.values()}
+    return places(describe(source.assets.resolved_config), shapes)
 
 
 def assets_of(file: GgufFile) -> Assets:

@@ -8,7 +8,7 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.progress import notice, notice_once, progress
 from woqtool.base.text import parse_json, to_json
 from woqtool.locations.model_files import CONFIG, VOCABULARY_FILES, ModelFiles, matching
-from woqtool.quant.floats import FLOAT_NAMES, to_float32
+from woqtool.quant.floats import FLOAT_NAMES, contiguous, to_float32
+from woqtool.quant.grid import Floats, Rows
 from woqtool.sources.assets import Assets
 from woqtool.sources.bitsandbytes import decode_bitsandbytes
 from woqtool.sources.fp8 import decode_fp8, has_fp8
@@ -92,6 +93,12 @@ class SourceModel:
             values = self._latest_expert[1][0]
             return (values.T if site.transposed else values)[rows or ...]
         return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
+
+    def module_rows(self, module: str, rows: Rows) -> Floats:
+        """Returns rows of a module's weight as [n, k] in fp32, also for a module that woq never quantizes."""
+        site = self.structure.sites.get(module)
+        read = partial(self.matrix, site) if site else partial(self.read, f"{module}.weight")
+        return to_float32(contiguous(read(rows) if isinstance(rows, slice) else read()[rows]))
 
     def fingerprint(self, checksums: Mapping[str, str] | None = None) -> str:
         """Returns a digest of the weights, the config and the tokenizer that doesn't depend on how they are saved.

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from woqtool.base.errors import InputError
-from woqtool.base.text import parse_json
+from woqtool.base.text import json_in
 from woqtool.tokenization.interface import Tokenizer
 
 Message = Mapping[str, Any]
@@ -25,11 +25,6 @@ GOES_ON = "WOQ_GOES_ON "  # a sentinel at the end of a message that the model is
 MAX_TEMPLATE_STEPS = 5_000_000  # Rendering one message takes a few hundred steps.
 # The JSON files that may hold a chat template. The tokenizer's file takes precedence over the processor's two.
 JSON_HOMES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
-
-
-def json_in(files: Mapping[str, bytes], name: str, label: str = "") -> dict[str, Any]:
-    """Returns one of a model's JSON files, which is empty if it is absent. `label` names the model in an error."""
-    return parse_json(files.get(name, b"{}"), f"{name} of {label}" if label else name)
 
 
 def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from woqtool.base.errors import InputError, first_line
-from woqtool.tokenization.chat import Message, chat_templates, json_in, render_chat, text_of
+from woqtool.base.text import json_in
+from woqtool.tokenization.chat import Message, chat_templates, render_chat, text_of
 from woqtool.tokenization.history import REASONING_KEYS, history_style
 from woqtool.tokenization.interface import Tokenizer, added_tokens
 from woqtool.tokenization.marks import Marks, new_tag, without_tags

@@ -9,7 +9,8 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from woqtool.base.errors import InputError, first_line
-from woqtool.tokenization.chat import chat_templates, json_in
+from woqtool.base.text import json_in
+from woqtool.tokenization.chat import chat_templates
 from woqtool.tokenization.interface import Tokens
 
 PUBLISHED = "tokenizer.json"

@@ -18,7 +18,6 @@ from woqtool.engines.choice import native_config
 from woqtool.engines.interface import Engine
 from woqtool.engines.torch.loading import require_fit
 from woqtool.runtime.options import Runtime, RuntimeOptions
-from woqtool.sources.rows import module_rows
 from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.reader import Checkpoint
 
@@ -32,7 +31,7 @@ class CheckpointAuditor(Auditor):
     def _tensors(self) -> list[LayerCheck]:
         weight, solved = lru_cache(1)(self._checkpoint.weight), self._checkpoint.solved
         return [
-            LayerCheck(x, partial(weight, x.name), partial(module_rows, self.source, x.name), solved.get(x.name))
+            LayerCheck(x, partial(weight, x.name), partial(self.source.module_rows, x.name), solved.get(x.name))
             for x in self._checkpoint.judged_layers
         ]
 

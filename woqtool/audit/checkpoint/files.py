@@ -13,6 +13,7 @@ from typing import Any
 from woqtool.audit.differences import Values, differences, finding_id, report, template_findings
 from woqtool.audit.finding import Finding
 from woqtool.base.errors import InputError, first_line
+from woqtool.base.text import json_in
 from woqtool.families.config_keys import INERT, JUDGED_IDLE
 from woqtool.families.table import FAMILIES
 from woqtool.locations.model_files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, matching
@@ -21,7 +22,7 @@ from woqtool.sources.tokenizer import VARIED_TEXT
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.format import RESOLVED_TOKENIZER
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.tokenization.chat import JSON_HOMES, chat_templates, json_in
+from woqtool.tokenization.chat import JSON_HOMES, chat_templates
 from woqtool.tokenization.embedded import PIPELINE, PUBLISHED
 from woqtool.tokenization.interface import backend_of, stop_tokens
 

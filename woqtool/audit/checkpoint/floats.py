@@ -10,7 +10,6 @@ from woqtool.audit.checkpoint.weights import SAMPLE_ROWS
 from woqtool.audit.finding import Finding
 from woqtool.quant.distance import energy
 from woqtool.quant.floats import to_float32
-from woqtool.sources.rows import module_rows
 from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.storage.safetensors import as_bytes
@@ -67,5 +66,5 @@ def _is_undone(checkpoint: Checkpoint, source: SourceModel, norm: str) -> bool:
 def _column_gains(checkpoint: Checkpoint, source: SourceModel, name: str) -> NDArray[Any]:
     rows = slice(0, SAMPLE_ROWS)
     stored = checkpoint.weight(name).rows(rows).dequantize()
-    original = module_rows(source, name, rows)
+    original = source.module_rows(name, rows)
     return (stored * original).sum(0) / np.square(original).sum(0)

@@ -17,7 +17,7 @@ from woqtool.audit.finding import Audit, Finding
 from woqtool.audit.gguf import probes
 from woqtool.base.errors import InputError, MachineError, Unsupported
 from woqtool.base.progress import progress
-from woqtool.base.text import counted, some_of
+from woqtool.base.text import counted, json_in, some_of
 from woqtool.engines.llama_cpp.behaviour import Behaviour, asked, asked_of_keys, worked_out
 from woqtool.sources.assets import Assets
 from woqtool.storage.gguf import token_rules as rules
@@ -26,7 +26,6 @@ from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.token_limits import Limit, other_limits, splitting_limits
 from woqtool.storage.gguf.tokenizer import GEMMA4, SENTENCEPIECE, SPLITTERS, tokenizer_kind
 from woqtool.storage.gguf.vocabulary import ADDED, BYTE_TOKENS, HIDDEN, NAME, PREFIX, Vocabulary, bytes_of_piece
-from woqtool.tokenization.chat import json_in
 from woqtool.tokenization.interface import added_prefix
 
 STAGE = "tokenizer"

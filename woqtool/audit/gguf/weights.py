@@ -14,8 +14,7 @@ from woqtool.quant.distance import Distance, energy
 from woqtool.quant.floats import to_float32
 from woqtool.quant.gguf.types import TENSOR_BOUND
 from woqtool.quant.grid import Floats
-from woqtool.sources.gguf_places import source_places
-from woqtool.sources.rows import module_rows
+from woqtool.sources.gguf_config import source_places
 from woqtool.sources.source import SourceModel
 from woqtool.storage.gguf.names import Place, paired_rows
 from woqtool.storage.gguf.reader import GgufFile
@@ -69,7 +68,7 @@ class PlaceCheck(TensorCheck):
             yield Piece(modules[0], slice(None), source, self._file.decode(self.name).reshape(source.shape))
             return
         for expert, rows in place.pieces():
-            source = place.with_columns(module_rows(self._source, modules[expert], rows))
+            source = place.with_columns(self._source.module_rows(modules[expert], rows))
             stored = self._file.decode(self.name, slice(first, first + len(source)))
             first += len(source)
             if len(stored):  # A vocabulary may end early.

@@ -71,8 +71,6 @@ class Loader:
         match spec:
             case LinearSpec():
                 return self._linear([spec], self._runtime.compute)
-            case (LinearSpec(), *_):
-                return self._linear(spec, self._runtime.compute)
             case NormSpec():
                 return self._norm(spec)
             case FloatSpec():
@@ -95,6 +93,8 @@ class Loader:
             case specs.LayerEmbeddingsSpec():
                 gains = {"table_gain": spec.norm.width**0.5, "projection_gain": self._config.width**-0.5}
                 return self._struct("LayerEmbeddings", spec, table=self._outer(spec.table), **gains)
+            case (LinearSpec(), *_):  # This comes last, since some of the specs above are such tuples too.
+                return self._linear(spec, self._runtime.compute)
         return spec
 
     def _layer(self, spec: specs.LayerSpec) -> Any:

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from woqtool.base.errors import Unsupported
 from woqtool.engines.torch.engine import TorchEngine
-from woqtool.sources.gguf_config import assets_of
-from woqtool.sources.gguf_places import source_places
+from woqtool.sources.gguf_config import assets_of, source_places
 from woqtool.sources.source import SourceModel
 from woqtool.sources.structure import Structure
 from woqtool.storage.gguf.names import Place

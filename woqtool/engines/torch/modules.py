@@ -1,10 +1,9 @@
 """Torch modules whose weight lives elsewhere: packed on our kernels, or still on disk."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,7 +16,7 @@ from woqtool.runtime.options import Runtime
 from woqtool.sources.site import Site
 from woqtool.sources.source import SourceModel
 from woqtool.sources.tensors import to_numpy, to_torch
-from woqtool.storage.safetensors import TensorSpec, row_runs
+from woqtool.storage.safetensors import matrix_runs
 
 
 def refuse_to_save(*_: Any, **__: Any) -> NoReturn:
@@ -66,13 +65,9 @@ class DiskMatrix:
     device = torch.device("cpu")
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        out = _DiskProduct.apply(x, self)
+        runs = [slice(None)] if self.site.read_whole else matrix_runs(self.site.n, self.site.k)
+        out = torch.cat([functional.linear(x, self._read(rows)) for rows in runs], dim=1)
         return out if bias is None else out + bias
-
-    def runs(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        site = self.site
-        spec = TensorSpec(np.dtype(np.float32), (site.n, site.k))
-        return ((rows, self._read(rows)) for rows in ([slice(None)] if site.read_whole else row_runs(spec)))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         unique, positions = indices.unique(return_inverse=True)
@@ -80,19 +75,6 @@ class DiskMatrix:
 
     def _read(self, rows: slice) -> torch.Tensor:
         return to_torch(self.source.matrix(self.site, rows)).float()
-
-
-class _DiskProduct(torch.autograd.Function):
-    """A product whose backward pass reads the weight again, where autograd would keep every weight in memory."""
-
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, matrix: DiskMatrix) -> torch.Tensor:
-        context.matrix = matrix
-        return torch.cat([functional.linear(x, weights) for _, weights in matrix.runs()], dim=1)
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        return sum(gradients[0][:, rows] @ weights for rows, weights in context.matrix.runs()), None
 
 
 class WeightView(torch.Tensor):

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.base.progress import progress
-from woqtool.base.text import parse_json
+from woqtool.base.text import json_in
 from woqtool.quant.scheme import BITS
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.contents import Contents
@@ -48,7 +48,7 @@ class CheckpointPlan(Plan):
 
     @property
     def contents(self) -> Contents:
-        resolved = cache(lambda name: parse_json(self.blobs.get(fmt.RESOLVED + name, b"{}"), name))
+        resolved = cache(lambda name: json_in(self.blobs, fmt.RESOLVED + name))
         return Contents(list(self.layers.values()), self.used_floats, resolved)
 
     def choices(self, name: str) -> list[fmt.PackedLayer]:

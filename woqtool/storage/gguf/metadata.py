@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 
 from woqtool.base.progress import notice
+from woqtool.base.text import json_in
 from woqtool.families.config_keys import language_model
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
@@ -15,7 +16,6 @@ from woqtool.storage.gguf.sampling import sampling_keys, sampling_limits
 from woqtool.storage.gguf.settings import GgufModel, describe
 from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.token_limits import other_limits, splitting_limits
-from woqtool.tokenization.chat import json_in
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 
