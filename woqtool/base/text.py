@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from woqtool.base.errors import InputError, first_line
-from woqtool.base.text import parse_json
 
 # Control characters other than the newline, characters that XML forbids, and bidirectional overrides.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
