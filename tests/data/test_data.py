@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from woqtool.base.errors import InputError
 from woqtool.calibration.text import open_documents
-from woqtool.data.cells import Cell, parse_structure
-from woqtool.data.files import read_records
+from woqtool.data.files import Cell, parse_structure, read_records
 from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.task_data import task_fields
 from woqtool.evaluation.task_index import Tasks

@@ -31,13 +31,11 @@ def _groups(declared: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def has_integers(declared: Mapping[str, Any]) -> bool:
-    """Whether the config declares integer weights. Such a model is scored as a quantized one, whereas narrow floats
-    such as FP8 are decoded and treated as a float model."""
+    """Whether the config declares integer weights. A model in narrow floats such as FP8 counts as a float model."""
     weights = [group.get("weights") for group in _groups(declared)]
     is_compressed = declared.get("quant_method") == "compressed-tensors" and bool(weights)
-    return is_importable(declared) or (
-        is_compressed and all(type(x) is dict and x.get("type") == "int" for x in weights)
-    )
+    are_integers = all(type(x) is dict and x.get("type") == "int" for x in weights)
+    return is_importable(declared) or (is_compressed and are_integers)
 
 
 def is_importable(declared: Mapping[str, Any]) -> bool:

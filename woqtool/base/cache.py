@@ -24,7 +24,6 @@ from woqtool.base.errors import InputError
 from woqtool.base.files import file_digest, remove, size_of
 from woqtool.base.progress import notice
 
-DEFAULT_MAX_GB = 20.0
 LIBRARIES = (
     "torch",
     "transformers",
@@ -50,8 +49,7 @@ def folder_digest(folder: Path) -> str:
 
 
 def small_file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
-    """Returns each file's digest. A model's fingerprint omits its chat template and generation settings, so results
-    that depend on those files are keyed by these digests too."""
+    """Returns digests for a cache key, since a model's fingerprint omits its chat template and generation settings."""
     return {name: xxhash.xxh3_64_hexdigest(data) for name, data in files.items()}
 
 
@@ -68,10 +66,9 @@ class Cache:
     def __init__(self, require_unchanged: Callable[[], None] = lambda: None) -> None:
         """`require_unchanged` is called before a value is stored, and raises if the value's inputs have changed."""
         self.require_unchanged = require_unchanged
-        self.folder = (
-            Path(os.environ.get("WOQ_CACHE_DIR") or platformdirs.user_cache_dir("woq")).expanduser() / "entries"
-        )
-        setting = os.environ.get("WOQ_CACHE_MAX_GB") or str(DEFAULT_MAX_GB)
+        root = os.environ.get("WOQ_CACHE_DIR") or platformdirs.user_cache_dir("woq")
+        self.folder = Path(root).expanduser() / "entries"
+        setting = os.environ.get("WOQ_CACHE_MAX_GB") or "20"
         if not re.fullmatch(r"\d+(\.\d*)?", setting.strip()):
             raise InputError(f"WOQ_CACHE_MAX_GB must be a number, such as 50, not {setting!r}.")
         self._max_bytes = float(setting) * 1e9
@@ -88,16 +85,14 @@ class Cache:
         path = self._path(key, suffix)
         lock = _lock_of(path)
         try:
-            lock.acquire(timeout=2)
+            held = lock.acquire(timeout=2)
         except filelock.Timeout:
             notice("Waiting for another run that shares this cache.")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             with suppress(OSError):
                 os.utime(path)
             yield path
-        finally:
-            lock.release()
 
     def value(self, key: object, make: Callable[[], Any]) -> Any:
         """Returns the cached JSON value, and calls `make` for it first if the entry is absent or damaged."""
@@ -142,20 +137,17 @@ class Cache:
         return sum(map(size_of, self.folder.glob(f"*{UNFINISHED}")))
 
     def trim(self) -> None:
-        """Removes entries until the rest fit the cap, the least recently used first. JSON entries go last, since scores
-        cost the most to compute for each byte."""
+        """Removes the least recently used entries until the rest fit. Scores (JSON) cost most per byte, and go last."""
         entries = []
         for path in self.folder.iterdir():
             if (partial := PARTIAL_NAME.fullmatch(path.name)) and _is_entry(entry := path.with_name(partial[1])):
                 with suppress(filelock.Timeout), _lock_of(entry).acquire(timeout=0):  # kill -9 left it behind
                     remove(path)
-            elif not _is_entry(path):
-                continue
-            elif path.suffix == UNFINISHED:
+            elif path.suffix == UNFINISHED and _is_entry(path):
                 with suppress(filelock.Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):
                     if time.time() - path.stat().st_mtime > UNFINISHED_SECONDS:
                         remove(path)
-            else:
+            elif _is_entry(path):
                 with suppress(FileNotFoundError):
                     entries.append((path.suffix == ".json", path.stat().st_mtime, size_of(path), path))
         excess = sum(size for _, _, size, _ in entries) - self._max_bytes

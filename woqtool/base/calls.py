@@ -58,7 +58,7 @@ def require_keywords(function: str, given: Mapping[str, Any], known: Mapping[str
 
 
 def _wrong_type(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
-    """Returns a message about an argument that doesn't match its annotation, or None if all match."""
+    """Returns a message about an argument that doesn't match its annotation, if any."""
     import pydantic
 
     hints = typing.get_type_hints(function)

@@ -102,10 +102,8 @@ def sync(file: Path) -> None:
 
 @contextmanager
 def atomic_path(path: Path, may_replace: Callable[[], bool]) -> Iterator[Path]:
-    """Yields a temporary path, whose file replaces `path` on success. An older file survives until then.
-
-    `may_replace` is called at the end, since another program may have written to `path` meanwhile.
-    """
+    """Yields a temporary path, whose file replaces `path` only on success. `may_replace` is called at the end, since
+    another program may have written to `path` meanwhile."""
     with partial_path(path) as partial:
         yield partial
         sync(partial)

@@ -77,10 +77,9 @@ def texts(metavar: str) -> Values:
 
 
 def _read_size(value: Any) -> Any:
-    size = value
     if isinstance(value, str):
-        size = parse_bytes(f"{value.strip()} B" if value.strip().isdecimal() else value) or value
-    return int(size) if isinstance(size, float) and 1 <= size < math.inf else size
+        value = parse_bytes(f"{value.strip()} B" if value.strip().isdecimal() else value) or value
+    return int(value) if isinstance(value, float) and 1 <= value < math.inf else value
 
 
 SIZE = Values(

@@ -1,8 +1,5 @@
-"""Distinguishes the files that woq wrote from the user's, so that it replaces or deletes only its own.
-
-A hidden record beside the files holds a digest of each. It travels with the folder, so it needs no cache, and it works
-on another machine.
-"""
+"""Distinguishes woq's files from the user's, so that woq replaces or deletes only its own. A hidden record beside the
+files holds their digests, and so travels with the folder to another machine."""
 
 import functools
 import json
@@ -19,7 +16,6 @@ from woqtool.base.files import existing_ancestor, file_digest, file_state, free_
 
 MAX_RECORD_BYTES = 1_000_000
 BINARY_SUFFIXES = (".gguf", ".safetensors")
-KEPT_RESULT = "woq-result"
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,7 @@ class OwnedFiles:
             earlier = self.unchanged()
             reason = f"{self.folder} was written while woq worked" if earlier and not may_replace else None
             if reason := reason or self.conflict(made):
-                instead = staged.rename(free_name(self.folder / KEPT_RESULT))
+                instead = staged.rename(free_name(self.folder / "woq-result"))
                 raise ChangedError(f"{reason}, and is kept. woq's result is in {instead}.")
             self._move_in(staged, made, earlier)
 

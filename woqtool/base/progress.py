@@ -33,8 +33,7 @@ def status(message: str) -> None:
 
 @contextmanager
 def progress(description: str, total: float, logged: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with each amount of work done. A terminal shows a bar. Any other stream gets a line now
-    and then, or nothing if `logged` is false."""
+    """Yields a function to call with work done. Without a terminal it prints a line now and then, if `logged`."""
     description = for_terminal(description)
     columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
     bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal)

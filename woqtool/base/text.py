@@ -105,17 +105,14 @@ def describe_runtime(runtime: Mapping[str, Any]) -> str:
         return runtime.get("engine_version") or runtime["engine"]
     compute = runtime["compute"]
     head = f" ({runtime['head_compute']} in the head)" if runtime["head_compute"] != compute else ""
+    engine = f"{runtime['engine']} engine on {runtime['device']}"
     if "device_name" in runtime:
-        return f"{runtime['engine']} engine on {runtime['device']} ({runtime['device_name']}), {compute} compute{head}"
-    threads = counted(runtime["threads"], "thread")
-    return (
-        f"{runtime['engine']} engine on {runtime['device']}, ISA {runtime['isa']}, {compute} compute{head}, {threads}"
-    )
+        return f"{engine} ({runtime['device_name']}), {compute} compute{head}"
+    return f"{engine}, ISA {runtime['isa']}, {compute} compute{head}, {counted(runtime['threads'], 'thread')}"
 
 
 def describe_tested(task: str, tested: Mapping[str, Any], context: int | None = None) -> str:
-    """Returns a sentence on what a task was tested on. `tested` is the task's entry under the JSON key of that name,
-    and `context` is the length that the user asked for."""
+    """Describes a task's entry under the JSON key `tested`. `context` is the length that the user asked for."""
     text = (
         f"{task} was tested on {counted(tested['passages'], 'passage')} of {tested['data']}: "
         f"{counted(tested['tokens'], 'token')} scored, with a longest context of {counted(tested['longest'], 'token')}."

@@ -1,16 +1,18 @@
-"""Finds and reads the user's data files."""
+"""Finds and reads the user's data files, as values that remember how they were typed."""
 
+import ast
 import csv
 import io
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from woqtool.base.errors import InputError, first_line
-from woqtool.data.cells import Cell, Number
 
 MAX_DATA_BYTES = 512_000_000
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
@@ -21,6 +23,41 @@ DELIMITERS = ",;\t|"
 NOT_A_SPACE = re.compile(r"\S")
 
 Record = dict[str, Any]
+
+
+class Cell(str):
+    """The text of a table's cell. Only the code that uses the column knows whether it means a number or a list."""
+
+
+class Number(float):
+    """A JSON number with a fraction or an exponent, which keeps its spelling: `1.50` is not the answer `1.5`."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = str(spelling)
+        return number
+
+
+def as_typed(value: Any) -> str:
+    """Returns a number, a boolean or a date as its file spells it."""
+    if isinstance(value, Number):
+        return value.spelling
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def parse_structure(text: str) -> list[Any] | dict[str, Any] | None:
+    """Reads a list or a mapping, written as JSON or as pandas writes it. Returns None for any other text."""
+    if not text.lstrip().startswith(("[", "{")):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_float=Number)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python warns of a backslash that escapes nothing
+        found = ast.literal_eval(text.strip())
+        return found if isinstance(found, list | dict) else None
+    return None
 
 
 def find_data(task: str, given: Mapping[str, Path]) -> Path | None:
@@ -64,7 +101,6 @@ def read_plain(path: Path) -> str:
 
 
 def read_passages(path: Path, task: str) -> list[str]:
-    """Returns the field `text` of each record."""
     passages = []
     for number, record in enumerate(read_records(path, task), 1):
         text = next((value for key, value in record.items() if key.strip().lower() == "text"), None)

@@ -6,7 +6,7 @@ from datetime import date
 from itertools import cycle
 from typing import Any
 
-from woqtool.data.cells import Cell, as_typed, parse_structure
+from woqtool.data.files import Cell, as_typed, parse_structure
 from woqtool.tokenization.chat import Message
 
 TEXT_FIELDS = ("text", "content")
@@ -49,8 +49,7 @@ class Conversation:
 
 
 def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
-    """Returns a record's text or conversation, or None if its layout is unknown. An empty field counts as absent, since
-    a table gives every record all its columns."""
+    """Returns None for an unknown layout. An empty field counts as absent, since a table's rows have every column."""
     named = {key.strip().lower(): _unpacked(key.strip().lower(), value) for key, value in record.items()}
     fields = {key: value for key, value in named.items() if value not in (None, "", [])}
     system: list[Message] = [{"role": "system", "content": _text(text)} for text in _values(fields, SYSTEM_FIELDS)[:1]]

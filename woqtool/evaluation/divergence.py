@@ -38,8 +38,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Reference:
-    """The float model. With a cache, its decoder runs once for all variants. The cache holds the final hidden states,
-    which are far smaller than the logits."""
+    """The float model. `cache` shares its final hidden states, which are far smaller than logits, between variants."""
 
     engine: Engine
     cache: Cache | None = None
@@ -47,10 +46,8 @@ class Reference:
     _answers: dict[str, list[list[int]]] = field(default_factory=dict)
 
     def hidden(self, sequences: Sequence[list[int]], scored: Sequence[int]) -> NDArray[np.float32]:
-        if self.cache is None:
-            return self.engine.hidden(sequences, scored)
-        key = ["hidden", self.identity, sequences, scored]
-        return self.cache.array(key, lambda: self.engine.hidden(sequences, scored))
+        run = partial(self.engine.hidden, sequences, scored)
+        return self.cache.array(["hidden", self.identity, sequences, scored], run) if self.cache else run()
 
     def answers(self, prompts: Sequence[list[int]], most_tokens: int) -> list[list[int]]:
         write = partial(greedy_tokens, self.engine, prompts, most_tokens)
@@ -73,10 +70,8 @@ def divergences(logits: NDArray[np.float32], reference_logits: NDArray[np.float3
 
 
 def pooled(top: NDArray[np.float32], reference_logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Fills in the log-probabilities that a server omits, in the reference's proportions. Overwrites both arrays.
-
-    The KL is then taken over the server's top tokens and one pool of all others, which is a lower bound on the true KL.
-    """
+    """Fills in the log-probabilities that a server omits, in the reference's proportions, and overwrites both arrays.
+    The KL over the top tokens and one pool of all others is a lower bound on the true KL."""
     for row, reference in zip(top, to_log_probabilities(reference_logits), strict=True):
         missing = np.isneginf(row)
         left = max(1 - np.exp(row[~missing], dtype=np.float64).sum(), LEAST_POOL)

@@ -35,8 +35,7 @@ def _too_long() -> InputError:
 
 
 def _estimated_tokens(text: str, tokenizer: Tokenizer) -> float:
-    """Estimates a text's token count from a hundred samples, since tokenizing all of it would take a kilobyte and a few
-    microseconds for each token."""
+    """Estimates from a hundred samples, since tokenizing takes a kilobyte and a few microseconds for each token."""
     pieces = [text[start : start + 500] for start in range(0, len(text), max(len(text) // 100, 500))]
     tokens = sum(len(tokenizer.encode(piece, add_special_tokens=False)) for piece in pieces)
     return tokens * len(text) / max(sum(map(len, pieces)), 1)

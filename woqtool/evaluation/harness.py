@@ -54,7 +54,7 @@ class HarnessTask:
             tasks.override(leaf, _data_override(leaf, path, tasks.whole_config(leaf)))
         self._from_files = bool(files)
         remote = [leaf for leaf in leaves if leaf not in files]
-        unreachable = _why_unreachable(tasks.hub_dataset(remote[0])) if remote else None
+        unreachable = _why_unreachable(dataset) if remote and (dataset := tasks.hub_dataset(remote[0])) else None
         try:
             with _offline() if unreachable else contextlib.nullcontext(), _quiet():
                 self._loaded = tasks.load(name)
@@ -175,10 +175,8 @@ def _data_override(task: str, path: Path, config: dict[str, Any]) -> dict[str, A
     }
 
 
-def _why_unreachable(path: str | None) -> str | None:
-    """Returns why the Hub doesn't answer for this data set, or None if it answers or there is no data set."""
-    if path is None:
-        return None
+def _why_unreachable(path: str) -> str | None:
+    """Returns why the Hub doesn't answer for this data set, or None if it answers."""
     try:
         dataset_info(path)
     except Exception as error:
@@ -284,8 +282,7 @@ def _leaves(name: str, output: dict[str, Any]) -> list[str]:
 
 
 def _as_samples(per_passage: list[Any], reported: float) -> Samples | None:
-    """Returns the per-passage values as Samples in the form that reproduces the reported value. A task may aggregate in
-    any way, so this returns None if no form does."""
+    """Returns the form of the values that reproduces the reported one, if any. A task may aggregate in any way."""
     try:
         values = np.array(per_passage, np.float64)
     except (ValueError, TypeError):

@@ -20,12 +20,12 @@ from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.tokenization.chat import render_chat
 from woqtool.tokenization.interface import Tokens, encode_prompt
+from woqtool.tokenization.reply_formats import THINK
 
 ROLLING_CONTEXT = 2048
 DEFAULT_NEW_TOKENS = 256
 GENERATION_BATCH_TOKENS = 8192
 THINKING_TOKENS = 4096  # added to the task's limit on new tokens under --thinking on
-THOUGHT = ("<think>", "</think>")
 UNLIMITED = 2**31
 
 
@@ -137,7 +137,7 @@ class HarnessModel(Prompter, TemplateLM):
                 most = min(most + self._thinking_tokens, self._context - max(map(len, prompts)))
                 lengths = [len(prompt) + most for prompt in prompts]
                 for batch in by_length(lengths, self._batch_size, GENERATION_BATCH_TOKENS):
-                    opened = [THOUGHT[0] if asked[i].rstrip().endswith(THOUGHT[0]) else "" for i in batch]
+                    opened = [THINK[0] if asked[i].rstrip().endswith(THINK[0]) else "" for i in batch]
                     decoding = Decoding(most, partial(self._done, stops, opened), sampling, random.getrandbits(63))
                     outputs = self.engine.generate([prompts[i] for i in batch], decoding)
                     for i, start, tokens in zip(batch, opened, outputs, strict=True):
@@ -160,25 +160,24 @@ class HarnessModel(Prompter, TemplateLM):
 
     def _done(self, stops: list[str], opened: list[str], place: int, tokens: Tokens) -> bool:
         """Whether the answer at `place` in the batch has reached a stop token, or a stop string after any thinking."""
-        # A token is at least a byte, so a stop string that has just ended lies within this many.
-        tail = self.tokenizer.decode(tokens[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
         if tokens[-1] in self.engine.stop_tokens:
             return True
+        # A token is at least a byte, so a stop string that has just ended lies within this many.
+        tail = self.tokenizer.decode(tokens[-2 - max((len(stop.encode()) for stop in stops), default=0) :])
         if not any(stop in tail for stop in stops):
             return False
-        if THOUGHT[0] not in opened[place] + self.tokenizer.decode(tokens):
+        if THINK[0] not in opened[place] + self.tokenizer.decode(tokens):
             return True
         return any(stop in (self._answer(opened[place], tokens) or "") for stop in stops)
 
     def _answer(self, opened: str, tokens: Tokens) -> str | None:
-        """Returns the text after any thinking block, or None while the model is still thinking. `opened` is the block's
-        opening tag if the template wrote it, and else empty."""
+        """Returns the text after any thinking, or None during it. `opened` is any opening tag in the prompt."""
         whole = opened + self.tokenizer.decode(tokens)
-        if not whole.lstrip().startswith(THOUGHT[0]):
+        if not whole.lstrip().startswith(THINK[0]):
             return self.tokenizer.decode(tokens, skip_special_tokens=True)
-        if THOUGHT[1] not in whole:
+        if THINK[1] not in whole:
             return None
-        answer = self.tokenizer.encode(whole.partition(THOUGHT[1])[2], add_special_tokens=False)
+        answer = self.tokenizer.encode(whole.partition(THINK[1])[2], add_special_tokens=False)
         return self.tokenizer.decode(answer, skip_special_tokens=True).lstrip()
 
     def _count_scored(self, texts: Sequence[str], pairs: Sequence[tuple[list[int], list[int]]], context: int) -> None:

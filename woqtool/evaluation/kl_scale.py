@@ -19,13 +19,8 @@ def describe_kl(task: str, scores: Mapping[str, float | None], runtime: Mapping[
     kl, top1 = scores["kl"], scores["top1"]
     if kl is None or top1 is None or not math.isfinite(kl):
         return f"On {task} the model's output is not a number."
-    words = next(words for most, words in SCALE if kl <= most)
     if top := runtime.get("top_logprobs"):
-        return (
-            f"On {task} the KL is at least {kl:.2g}. That is a lower bound, since the server gives only its top {top} "
-            f"tokens. It picks another next token than the float model {1 - top1:.0%} of the time."
-        )
-    return (
-        f"On {task} a KL of {kl:.2g} is {words}. It picks another next token than the float model "
-        f"{1 - top1:.0%} of the time."
-    )
+        size = f"the KL is at least {kl:.2g}. That is a lower bound, since the server gives only its top {top} tokens"
+    else:
+        size = f"a KL of {kl:.2g} is {next(words for most, words in SCALE if kl <= most)}"
+    return f"On {task} {size}. It picks another next token than the float model {1 - top1:.0%} of the time."

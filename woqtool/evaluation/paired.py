@@ -1,8 +1,4 @@
-"""Compares two models on the same passages.
-
-Passages differ from each other far more than two versions of one model do, so the confidence interval is that of the
-per-passage differences.
-"""
+"""Compares two models by their differences on each passage, since passages differ far more than the models do."""
 
 import math
 from dataclasses import dataclass

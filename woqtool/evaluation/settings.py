@@ -89,8 +89,7 @@ class EvalSettings:
         return sorted(places[: self.limit_of(task)])
 
     def template_variables(self, generates: bool = False) -> dict[str, Any]:
-        """Returns the chat template's variables. Thinking is off by default for a task that generates, since it would
-        use up the few tokens that such a task allows."""
+        """Thinking is off by default for a task that generates, since it would use up the task's few tokens."""
         thinking = self.thinking or ("off" if generates else None)
         return FIXED_DATE | ({"enable_thinking": thinking == "on"} if thinking else {})
 
@@ -100,7 +99,6 @@ class EvalSettings:
 
     @property
     def harness_tasks(self) -> list[str]:
-        """Returns the names of the tasks that lm-eval runs."""
         return [name for name in self.tasks if name not in BUILTIN_TASKS]
 
 

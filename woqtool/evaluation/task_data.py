@@ -16,8 +16,7 @@ import datasets
 import jinja2
 from jinja2 import nodes
 
-from woqtool.data.cells import Cell, Number, as_typed, parse_structure
-from woqtool.data.files import Record
+from woqtool.data.files import Cell, Number, Record, as_typed, parse_structure
 
 TEMPLATES = ("doc_to_text", "doc_to_target", "doc_to_choice", "description", "gen_prefix")
 LABEL_NAME = re.compile(r"label|gold|answer|target|correct|index|idx", re.IGNORECASE)
@@ -179,11 +178,8 @@ def _plain_number(cell: str) -> int | float | None:
 
 
 def _settled(values: list[Any], as_text: bool, depth: int) -> list[Any]:
-    """Returns a column's values in a form that Arrow won't alter.
-
-    Arrow gives a single type to all the values at one place in a field. Where that would change how a value prints, as
-    2 becomes 2.0 beside 2.5, all those values become text.
-    """
+    """Returns a column's values in a form that Arrow won't alter. Arrow gives one type to all values at one place in a
+    field, so they all become text where one would print otherwise, as 2 becomes 2.0 beside 2.5."""
     present = [value for value in values if value is not None]
     if not present or not depth:
         return values

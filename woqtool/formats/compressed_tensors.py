@@ -1,7 +1,5 @@
-"""compressed-tensors' `pack-quantized`, for transformers and vLLM. It packs bits as woq's checkpoints do.
-
-Its codes and zero points are signed, and are packed with 2^(bits - 1) added, which gives woq's unsigned codes.
-"""
+"""compressed-tensors' `pack-quantized`, for transformers and vLLM. It adds 2^(bits - 1) to its signed codes and zero
+points, which gives woq's unsigned ones, and packs them as woq's checkpoints do."""
 
 import re
 from collections import defaultdict

@@ -115,15 +115,11 @@ class ForeignModel(SourceModel):
         tensor = self.tensors[site.weight]
         if isinstance(tensor, PackedModule) and site.expert is None:
             return [tensor]
-        alone = None
-        if isinstance(tensor, ConvertedTensor) and site.expert is not None:
-            alone = tensor.of_expert(site.expert)
-        modules = [part for part in alone.parts if isinstance(part, PackedModule)] if alone else []
-        if alone is None or len(modules) < len(alone.parts):
-            raise InputError(
-                f"{self.label} packs {site.weight} in a way that woq can't take apart. Use the float model."
-            )
-        return modules
+        if isinstance(tensor, ConvertedTensor) and site.expert is not None and (alone := tensor.of_expert(site.expert)):
+            modules = [part for part in alone.parts if isinstance(part, PackedModule)]
+            if len(modules) == len(alone.parts):
+                return modules
+        raise InputError(f"{self.label} packs {site.weight} in a way that woq can't take apart. Use the float model.")
 
 
 def _is_packed(tensor: LazyTensor) -> bool:

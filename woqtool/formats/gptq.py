@@ -1,7 +1,5 @@
-"""GPTQ: the transposes of our tensors, fp16 scales, and each input's group in `g_idx`.
-
-Version 1 stores each zero point minus one, so it has no safe form for 0. `gptq_v2` stores the zero point itself.
-"""
+"""GPTQ: the transposes of our tensors, fp16 scales, and each input's group in `g_idx`. Version 1 stores each zero point
+minus one, so it has no safe form for 0, and `gptq_v2` stores the zero point itself."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,4 @@
-"""Turns a conversation into a prompt in which only the chat template writes marks.
-
-Marks are the tokens that give a chat its structure, such as `<|im_end|>`. marks.py explains how tags protect them.
-"""
+"""Builds a prompt in which only the chat template writes marks, such as `<|im_end|>`. marks.py explains how."""
 
 import re
 from bisect import bisect_left
@@ -67,8 +64,7 @@ class ChatFormat:
         return {"thinking": is_on} if THINKING_CONDITION.search(self.source) else {}
 
     def prompt(self, conversation: Conversation, context: int | None) -> ChatPrompt:
-        """Returns the prompt, in which any mark that a message spells is encoded as ordinary text. A conversation that
-        spells no mark gets the same tokens as transformers would give it."""
+        """Returns the prompt. Its tokens are transformers' own, except that a mark that a message spells stays text."""
         tag = new_tag()
         try:
             text = self._render(self._tagged(conversation, ""))
@@ -87,10 +83,8 @@ class ChatFormat:
         return ChatPrompt(text, safe.tokens)
 
     def message_ends(self, conversation: Conversation, prompt: ChatPrompt) -> list[int]:
-        """Returns, in order, the lengths of the prompt's prefixes that a later request may share.
-
-        Each message but the assistant's gives two lengths: up to the last mark before its end, and up to its end.
-        """
+        """Returns, in order, the lengths of the prompt's prefixes that a later request may share. Each message but the
+        assistant's gives two: up to the last mark before its end, and up to its end."""
         tag, end = new_tag(), new_tag()
         tagged = self._tagged(conversation, tag)
         messages = [

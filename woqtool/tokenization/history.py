@@ -1,7 +1,5 @@
-"""Puts an assistant's earlier reasoning and tool calls where a chat template looks for them.
-
-Templates disagree on the place, and most silently drop what they don't expect, so woq tries each on a few sample turns.
-"""
+"""Puts an assistant's earlier reasoning and tool calls where a chat template looks for them. Most templates silently
+drop what they don't expect, so woq tries each place on a few sample turns."""
 
 import json
 import re

@@ -39,8 +39,7 @@ AROUND_NAMES = string.punctuation + string.whitespace + "\uff5c"  # what may sur
 
 
 def new_tag() -> str:
-    """Returns a random tag. It is made of digits, which pass unchanged through a template's filters. Only its first
-    digit is a 9, so that neighbouring digits can't shift a match."""
+    """Returns random digits, which pass a template's filters. Only the first is a 9, so that no match can shift."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
 
@@ -155,11 +154,8 @@ class Marks:
         return self._normalizer.normalize_str(text) if self._normalizer and is_valid else text
 
     def _encode_whole(self, text: str, genuine: list[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
-        """Returns the tokens and their positions. `genuine` are the spans that are to become added tokens.
-
-        The genuine marks are replaced with secret aliases, and a tokenizer that knows marks only by those aliases
-        encodes the text. That takes a single call, so prefix spaces and stripping work as usual.
-        """
+        """Returns the tokens and their positions. The `genuine` spans' marks are replaced with secret aliases, and a
+        tokenizer that knows only those encodes the text in one call, so prefix spaces and stripping work as usual."""
         renamed, real_ids = self._aliased_tokenizer
         pieces = []
         growths = []  # how many characters each alias adds to the text
@@ -187,8 +183,7 @@ class Marks:
         return tokens, starts
 
     def _as_text(self, token: int, source: str) -> list[int]:
-        """Returns a token, or its characters if it is a mark. A vocabulary that has a mark among its ordinary pieces
-        can produce that mark from plain text."""
+        """Returns a token, or its characters if it is a mark, which some vocabularies can produce from plain text."""
         if token not in self.texts or self.texts[token] not in self._normalized(source):
             return [token]
         model = self._backend.model

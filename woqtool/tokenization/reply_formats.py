@@ -1,8 +1,5 @@
-"""How a model writes its reasoning and its tool calls, as a response template for transformers' parser.
-
-If a model ships a response template, woq uses it. Otherwise woq has the chat template render a sample call, and looks
-the result up in a table of known formats.
-"""
+"""How a model writes its reasoning and tool calls, as a response template for transformers' parser. If the model ships
+none, woq renders a sample call with the chat template, and looks that up in a table of known formats."""
 
 import json
 import re

@@ -7,10 +7,8 @@ from woqtool.tokenization.interface import Tokenizer, Tokens, backend_of
 
 
 def decode(tokenizer: Tokenizer, tokens: Tokens, skip_special_tokens: bool = False) -> str:
-    """Decodes as the tokenizer does, but returns an added token's text unchanged.
-
-    A byte-level decoder garbles an added token's accented letters, which stand for single bytes in ordinary tokens.
-    """
+    """Decodes as the tokenizer does, but leaves an added token's text unchanged. A byte-level decoder would garble its
+    accented letters, which stand for single bytes in ordinary tokens."""
     backend = backend_of(tokenizer)
     if backend is None or backend.decoder is None or backend.decoder.decode(["\xc3\xa9"]) != "\xe9":
         return tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)

@@ -23,12 +23,6 @@ from woqtool.storage.safetensors import TensorSpec, matrix_runs
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
-    plan = _plan(checkpoint)
-    with path.open("xb") as file:
-        plan.write(file, _CheckpointValues(checkpoint), "Exporting")
-
-
-def _plan(checkpoint: Checkpoint) -> GgufPlan:
     model = Description.of_checkpoint(checkpoint)
     try:
         shapes = {name: spec.shape for name, spec in checkpoint.used_floats.items()}
@@ -48,9 +42,11 @@ def _plan(checkpoint: Checkpoint) -> GgufPlan:
         layers |= {x.name: GgufLayer(x.name, x.n, x.k, kind, x.method, x.role, place.unit) for x in stack}
     settings = {**checkpoint.settings, "exported": True}
     header = HeaderWriter(model, placed, checkpoint.source, settings)
-    return GgufPlan(
+    plan = GgufPlan(
         layers=layers, floats=floats, source=checkpoint.source, settings=settings, places=placed, header=header
     )
+    with path.open("xb") as file:
+        plan.write(file, _CheckpointValues(checkpoint), "Exporting")
 
 
 class _CheckpointValues:

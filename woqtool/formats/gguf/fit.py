@@ -61,9 +61,8 @@ def assess(contents: Contents) -> Fit:
         return fit
     loose = [layer for layer in contents.linears if layer not in packed]
     fit.refuse([layer for layer in loose if layer.permuted], "It has no act-order groups", "Use --format gptq.")
-    fit.refuse(
-        [x for x in loose if x.k % BLOCK], "It needs inputs in multiples of 32", "Quantize with --skip for them."
-    )
+    ragged = [layer for layer in loose if layer.k % BLOCK]
+    fit.refuse(ragged, "It needs inputs in multiples of 32", "Quantize with --skip for them.")
     fit.refuse([x for x in loose if x.grid.bits == 8], "It has no asymmetric int8", "Quantize with --scheme sym.")
     fit.need_fp16_scales(list(packed))
     if wide := next((kind for x, kind in packed.items() if x.grid.bits == 4 and kind.bits > 4.5), None):

@@ -1,7 +1,5 @@
-"""The pieces of a Go template that print a value, each paired with the text that Python expects it to print.
-
-Ollama gives a template no string functions, so trimming and JSON are written out as loops over bytes.
-"""
+"""The pieces of a Go template that print a value, each with the text that Python expects of it. Ollama gives a template
+no string functions, so trimming and JSON are loops over bytes."""
 
 import json
 import re

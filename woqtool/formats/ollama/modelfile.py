@@ -64,8 +64,7 @@ def modelfile(
 
 
 def _sampling(generation: Mapping[str, Any], architecture: str, notes: list[str]) -> str:
-    """Sets every sampling parameter, since Ollama's defaults differ from transformers'. A source that decodes greedily
-    still gets its top_k, top_p and min_p, for a request that raises the temperature."""
+    """Sets every parameter, since Ollama's defaults differ and a request may raise a greedy model's temperature."""
     sampling = Sampling.from_transformers({"do_sample": True}, generation)
     temperature = sampling.temperature if generation.get("do_sample") else 0
     settings = {

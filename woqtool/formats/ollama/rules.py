@@ -52,7 +52,6 @@ class Rule:
             yield from branch.slots()
 
     def lines(self) -> list[str]:
-        """Returns the rule as lines of Go."""
         middle = []
         if self.branches:
             yes, no = ([f"  {line}" for line in branch.lines()] for branch in self.branches)
@@ -71,7 +70,7 @@ class Rules:
     @classmethod
     def learned(cls, probes: Iterable[CutProbe]) -> "Rules":
         """Learns from the probes in which every marker was recognized as some step's value."""
-        explained = (zip(steps, cuts, strict=True) for steps, cuts in probes if all(map(_is_explained, cuts)))
+        explained = (zip(steps, cuts, strict=True) for steps, cuts in probes if not any(map(_has_marker, cuts)))
         seen: defaultdict[str, dict[object, tuple[Facts, Pattern, Pattern]]] = defaultdict(dict)
         for step, pattern in chain.from_iterable(explained):
             own = {slot for spellings in step.own for slot in spellings}
@@ -124,9 +123,8 @@ def cut(text: str, steps: Sequence[Step]) -> list[Pattern]:
     return patterns
 
 
-def _is_explained(pattern: Pattern) -> bool:
-    """Whether every marker in the pattern was recognized as a value, and replaced with its slot."""
-    return not any(isinstance(piece, str) and MARKER.search(piece) for piece in pattern)
+def _has_marker(pattern: Pattern) -> bool:
+    return any(isinstance(piece, str) and MARKER.search(piece) for piece in pattern)
 
 
 def shared_start(patterns: Sequence[Pattern]) -> Pattern:

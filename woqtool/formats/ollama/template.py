@@ -1,7 +1,5 @@
-"""Derives Ollama's Go template from how a model's chat template renders probes, and validates it on other probes.
-
-Ollama can't run Jinja. Nothing here depends on how the Jinja is written, or on the model's family.
-"""
+"""Ollama can't run Jinja, so this module derives a Go template from how any chat template renders probes, and validates
+it on other probes."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -215,8 +215,7 @@ def _position_facts(index: int, turns: Sequence[Mapping[str, Any]]) -> dict[str,
 
 
 def _argument(value: Any) -> tuple[str, Spellings]:
-    """Returns the kind and the spellings of an argument's value. A boolean can't be a unique marker, so its spelling is
-    learned as part of the next step's pattern."""
+    """Returns a value's kind and spellings. A boolean can't be a marker, so it joins the next step's pattern."""
     if isinstance(value, bool):
         return str(value).lower(), {}
     if isinstance(value, str):
