@@ -38,7 +38,7 @@ class Ranking:
     def __init__(self, source: SourceModel) -> None:
         self._source, self._windows = source, _spread_windows(source)
         self._uses: dict[str, list[_Use]] = defaultdict(list)
-        self._healthy: list[tuple[str, float, float]] = []
+        self._healthy: list[tuple[str, float, float]] = []  # each has a name, a relative error and a KL
         # The scalar ISA leaves the products to torch, so a faulty kernel can't spoil the activations that test it.
         products = Products(RuntimeOptions(isa="scalar", threads=1).resolve(), torch.device("cpu"))
         network = Network(source, products, len(self._windows[0]), streamed=True)
@@ -74,10 +74,8 @@ class Ranking:
             reference = Reference(load_float_engine(self._source, options, batches_only=True))
             passages = [Passage(window, window, len(window)) for window in self._windows]
             whole = float(measure("Measuring", passages, engine, reference, None).kl.mean())
-        ranked = [
-            HealthyLayer(name, error, whole * kl / estimated, kl / estimated) for name, error, kl in self._healthy
-        ]
-        return sorted(ranked, key=lambda layer: -layer.share)
+        ranked = sorted(self._healthy, key=lambda layer: -layer[2])
+        return [HealthyLayer(name, error, whole * kl / estimated, kl / estimated) for name, error, kl in ranked]
 
     def _record(self, site: str, inputs: Tensor, gradient: Tensor) -> None:
         for use in self._uses[site]:

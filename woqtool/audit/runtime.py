@@ -26,7 +26,7 @@ from woqtool.storage.gguf.reader import GgufFile
 # llama.cpp rounds a product's inputs to 8 or 16 bits. Torch measures what that does to this very model, and llama.cpp
 # may be off by this many times as much, and by a little more for its 16-bit attention.
 NOISE_FACTOR, FLOOR = 2.0, 0.01
-HALF_TOLERANCE = 0.02, 0.1  # These are for a product and for the logits, since loaders compute in 16 bits.
+PRODUCT_TOLERANCE, LOGITS_TOLERANCE = 0.02, 0.1  # The loaders of transformers compute in 16 bits.
 SOUND_FILE = "The file itself is sound: upgrade the runtime, or report this to its makers."
 
 
@@ -125,15 +125,13 @@ def transformers_findings(
             module, x = engine.model.get_submodule(name), noise(layer.k)
             inputs = torch.tensor(x, dtype=engine.model.dtype)
             actual = (module(inputs) - module(torch.zeros_like(inputs))).float().numpy()
-            if (
-                not (error := token_error(actual, product(x, checkpoint.weight(name).dequantize())))
-                <= HALF_TOLERANCE[0]
-            ):
+            error = token_error(actual, product(x, checkpoint.weight(name).dequantize()))
+            if not error <= PRODUCT_TOLERANCE:
                 message = f"In transformers it is {error:.1%} from a float product of the stored values."
                 findings.append(Finding(name, "runtime", f"{message} {SOUND_FILE}"))
     decoded = TorchEngine.of_checkpoint(checkpoint, runtime)
     error = token_error(logits, _centred(decoded.logits(decoded.hidden([tokens], [len(tokens)]))))
-    if not findings and not error <= HALF_TOLERANCE[1]:
+    if not findings and not error <= LOGITS_TOLERANCE:
         message = f"In transformers they are {error:.1%} from those of the decoded weights."
         findings.append(Finding("logits", "runtime", f"{message} {SOUND_FILE}"))
     return findings

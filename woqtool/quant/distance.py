@@ -22,7 +22,7 @@ def energy(values: NDArray[Any]) -> float:
 
 @dataclass
 class Distance:
-    """Gathers its sums a run of rows at a time. The first four are sums of squares."""
+    """Sums over a weight and its source, added a run of rows at a time. The first four are sums of squares."""
 
     grid: Grid
     source: float = 0

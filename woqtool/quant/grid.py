@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,26 +57,22 @@ class Grid(ABC):
     """The values that a weight may take: one of woq's own schemes, or one of GGUF's types."""
 
     group_size: int  # the number of consecutive inputs that share a scale
+    least_weight: ClassVar[float] = 0  # the size below which the scales can't follow a weight
 
     @property
-    @abstractmethod
     def level_count(self) -> int:
         """The number of codes. It is 0 for a grid that keeps the source's values, and that no method solves."""
+        return 0
 
     @property
-    @abstractmethod
     def fp16_steps(self) -> int:
         """How many times its fp16 scale a group's largest weight is, or 0 if the scales have a wider range."""
+        return 0
 
     @property
     def input_block(self) -> int | None:
         """The number of inputs that share a scale, if the file's runtime rounds the inputs to 8 bits too."""
         return None
-
-    @property
-    def least_weight(self) -> float:
-        """The size below which the scales can't follow a weight."""
-        return 0
 
     @abstractmethod
     def nbytes(self, n: int, k: int) -> int:

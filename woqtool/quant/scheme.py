@@ -11,7 +11,7 @@ from woqtool import _native
 from woqtool.base.errors import InputError
 from woqtool.quant.distance import Distance, energy
 from woqtool.quant.floats import FLOAT_NAMES, FLOAT_TYPES, contiguous, to_float32
-from woqtool.quant.grid import Arrays, Feedback, Floats, Grid, Tolerance, not_finite
+from woqtool.quant.grid import Arrays, Feedback, Floats, Grid, Tolerance, Weight, not_finite
 from woqtool.quant.packing import packed_words
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
@@ -80,9 +80,7 @@ class Scheme(Grid):
             raise InputError(f"{name} needs a scale too large for {self.scale_dtype}. {way_out} --skip the layer.")
         return QuantizedWeight(self, k, packed, scales, zeros)
 
-    def search(
-        self, values: Floats, feedback: Feedback, quick: bool, isa: str, team: _native.ThreadTeam
-    ) -> QuantizedWeight:
+    def search(self, values: Floats, feedback: Feedback, quick: bool, isa: str, team: _native.ThreadTeam) -> Weight:
         n, k = values.shape
         codes = np.empty((n, k), np.uint8)
         scales = np.empty((n, self.groups(k)), np.float32)

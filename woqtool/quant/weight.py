@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight(Weight):
-    """Its values are (code - zero) * scale."""
-
     grid: "Scheme"
     k: int
     packed: NDArray[np.int32]  # [n, words]

@@ -15,9 +15,9 @@ HASH_CHUNK_BYTES = 1 << 24
 
 
 class ModelFile(Inventory, ABC):
-    """Opening one validates its header. Its `source` has the key "imported" unless woq quantized it."""
+    """A file whose header has been validated. Its `source` has the key "imported" unless woq quantized the file."""
 
-    label: str  # what messages call it
+    label: str  # the name that messages give the file
 
     @property
     @abstractmethod

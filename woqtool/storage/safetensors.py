@@ -182,11 +182,8 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
     header: dict[str, object] = {"__metadata__": metadata}
     for name, offset in lay_out(specs).items():
         spec = specs[name]
-        header[name] = {
-            "dtype": DTYPE_NAMES[spec.dtype],
-            "shape": spec.shape,
-            "data_offsets": [offset, offset + spec.nbytes],
-        }
+        span = [offset, offset + spec.nbytes]
+        header[name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -8,9 +8,8 @@ from typing import Any
 from woqtool.audit.auditor import Auditor, Piece
 from woqtool.audit.checkpoint import decoder
 from woqtool.audit.checkpoint.files import FileAudit
-from woqtool.audit.checkpoint.floats import float_findings
 from woqtool.audit.checkpoint.kernels import KernelCheck, noise
-from woqtool.audit.checkpoint.weights import LayerCheck
+from woqtool.audit.checkpoint.weights import LayerCheck, float_findings
 from woqtool.audit.finding import Audit, Finding
 from woqtool.audit.patterns import ZEROS_OFF_BY_ONE
 from woqtool.audit.tokens import sample_tokens
@@ -46,9 +45,7 @@ class CheckpointAuditor(Auditor):
         # A faulty layer feeds the rest values that no tolerance was made for.
         is_sound = not findings and files.configs_agree and all(finding.id for finding in in_files)
         if is_sound and (config := native_config(checkpoint, self.options)):
-            findings += decoder.decoder_findings(
-                checkpoint, config, runtime, sample_tokens(self.source, config.context)
-            )
+            findings += decoder.findings(checkpoint, config, runtime, sample_tokens(self.source, config.context))
         return Audit(in_files + self._with_cause(findings))
 
     def _runtime_facts(self, engine: Engine | None) -> dict[str, Any]:

@@ -29,9 +29,7 @@ CACHE_TOLERANCE = {"fp32": 0, "fp16": 3e-2, "int8": 0.1}  # only attention reads
 ATTENTION = "attention, with its norms and RoPE,"
 
 
-def decoder_findings(
-    checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, tokens: list[int]
-) -> list[Finding]:
+def findings(checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, tokens: list[int]) -> list[Finding]:
     decoded = decoded_count(tokens)
     steps, hidden, logits = _trace(open_native(checkpoint, config, runtime, len(tokens)), tokens, decoded)
     model = load_checkpoint(checkpoint, Assets(checkpoint.files(), str(checkpoint.path)), runtime)
@@ -57,12 +55,10 @@ def decoder_findings(
             block, projection = layer.name, layer.mixer.out.name
             attention = partial(force, projection.rpartition(".")[0], ATTENTION, attended)
             hooks.enter_context(model.get_submodule(projection).register_forward_pre_hook(attention))
-            hooks.enter_context(
-                model.get_submodule(block).register_forward_hook(partial(after_layer, block, after, before))
-            )
-        last = partial(
-            force, (config.final_norm and config.final_norm.name) or config.embedding.name, "final norm", hidden
-        )
+            whole_layer = partial(after_layer, block, after, before)
+            hooks.enter_context(model.get_submodule(block).register_forward_hook(whole_layer))
+        norm = (config.final_norm and config.final_norm.name) or config.embedding.name
+        last = partial(force, norm, "final norm", hidden)
         hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(last))
         expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -len(logits) :]
         compare((config.head or config.embedding).name, "logits", logits, expected)

@@ -61,10 +61,6 @@ class KernelCheck:
             found = self._matrix.rows(np.arange(rows.start, rows.stop, dtype=np.int64))
             self._lookup_wrong |= not np.allclose(found, stored, rtol=1e-6, atol=0)
 
-    @property
-    def relative_error(self) -> float:
-        return math.sqrt(self._error / (self._size or 1))
-
     def verdict(self) -> Verdict | None:
         """Returns None for a healthy kernel."""
         rows = self._first_wrong
@@ -84,13 +80,10 @@ class KernelCheck:
         others += [(other, compute) for other in on_cpu if other != runtime]
         matrices = [where.matrix(sample, how, beside_torch=True) for where, how in others]
         right = [m.path for m in matrices if not self._judge(self._run(m), stored, rows, m.compute)[1].any()]
-        message = (
-            f"The {self._matrix.path} kernel's output is {100 * self.relative_error:.3g}% from a float product of the "
-            f"stored values{f': {pattern.description}' if pattern else ''}. "
-        )
-        return message + (
-            f"It is right with {', '.join(right)}." if right else "No other kernel here is right."
-        ), pattern
+        percent = 100 * math.sqrt(self._error / (self._size or 1))
+        fault = f"The {self._matrix.path} kernel's output is {percent:.3g}% from a float product of the stored values"
+        advice = f"It is right with {', '.join(right)}." if right else "No other kernel here is right."
+        return f"{fault}{f': {pattern.description}' if pattern else ''}. {advice}", pattern
 
     def _run(self, matrix: kernels.Matrix | DeviceMatrix) -> Floats:
         return np.concatenate([matrix.multiply(x) for x in np.split(self._x, np.cumsum(BATCHES)[:-1])])

@@ -1,21 +1,27 @@
-"""The `weights` stage of a checkpoint: are a layer's values as close to the source as its scheme and method explain?"""
+"""The `weights` stage of a checkpoint: is each tensor as close to the source as its scheme and method explain?"""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from woqtool.audit import patterns
 from woqtool.audit.auditor import Piece, TensorCheck
+from woqtool.audit.finding import Finding
 from woqtool.audit.patterns import REPAIRED, Pattern
 from woqtool.quant.distance import Distance, energy
+from woqtool.quant.floats import to_float32
 from woqtool.quant.grid import Floats, Rows
 from woqtool.quant.weight import QuantizedWeight
+from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.format import IMPORTED, PackedLayer
-from woqtool.storage.checkpoint.solved import ValueDigest
-from woqtool.storage.safetensors import matrix_runs
+from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.checkpoint.solved import digested_bytes
+from woqtool.storage.safetensors import as_bytes, matrix_runs
 
 Verdict = tuple[str, Pattern | None]  # a message, and the fault's pattern if it has a known one
 
@@ -27,6 +33,12 @@ SCREENED_ROWS = 32  # trying every pattern on more would take most of an audit's
 CALIBRATION_ALLOWANCE = 0.3
 CALIBRATION_FACTOR = 4
 IMPORTED_GAIN = 1.4  # An imported layer's norm may change by this factor. Rounding to 2 bits changes it by up to 1.25.
+# woq's methods copy the tensors that stay floats, and AWQ folds scales into them. Tolerances are relative errors.
+CAST_TOLERANCE = 0.02  # another quantizer may have narrowed it to bf16
+MERGE_TOLERANCE = 1e-5  # the last bits of an adapter's merge may depend on the CPU
+BLOCK = re.compile(r".*?\.\d+\.")
+UNDONE_WITHIN = 0.25  # A channel's gain may be off by this much, since it is measured on rounded weights.
+UNDONE_SHARE = 0.8  # This share of the channels must agree. A method may drop those that no input reaches.
 
 
 def channel_gains(source: Floats, stored: Floats) -> Floats:
@@ -47,7 +59,7 @@ def channel_gains(source: Floats, stored: Floats) -> Floats:
 
 
 class LayerCheck(TensorCheck):
-    """It goes by the stored columns, also where those are in another order than the layer's inputs."""
+    """The check of a layer. It goes by the stored columns, also where their order is not that of the inputs."""
 
     def __init__(
         self,
@@ -61,7 +73,7 @@ class LayerCheck(TensorCheck):
         self.name, self.size, self.modules = layer.name, layer.n * layer.k, [layer.name]
         self.distance = Distance(layer.grid)
         self._solved = solved if solved and isinstance(solved, dict) and layer.method != "rtn" else None
-        self._digest = ValueDigest()
+        self._digest = xxhash.xxh3_64()
         self._unlike_rounding = 0
 
     @property
@@ -81,7 +93,7 @@ class LayerCheck(TensorCheck):
     def add(self, piece: Piece) -> Floats:
         self.distance.add(piece.source, piece.stored, error := self._residual(piece.source, piece.stored))
         if self._solved:
-            self._digest.add(piece.stored)
+            self._digest.update(digested_bytes(piece.stored))
         order = self._load().order
         return error if order is None else error[:, order.argsort()]
 
@@ -105,7 +117,7 @@ class LayerCheck(TensorCheck):
 
     def _calibrated_verdict(self, rescaled: bool) -> Verdict | None:
         layer, distance, is_imported = self.layer, self.distance, self.layer.method == IMPORTED
-        if self._solved and self._solved.get("values") != str(self._digest):
+        if self._solved and self._solved.get("values") != self._digest.hexdigest():
             errors = f"{distance.relative:.4f} of the source's size, and was {self._solved.get('error')}"
             message = f"Its values are not those that {layer.method} solved. Their error is {errors}"
             return _with_pattern(message, self._find_pattern(SAMPLE_ROWS))
@@ -171,3 +183,46 @@ class LayerCheck(TensorCheck):
 
 def _with_pattern(message: str, pattern: Pattern | None) -> Verdict:
     return (f"{message}: {pattern.description}." if pattern else f"{message}."), pattern
+
+
+def float_findings(checkpoint: Checkpoint, source: SourceModel) -> tuple[list[Finding], bool]:
+    """Returns the findings, and whether a method rescaled channels, which excuses changed biases and float linears."""
+    changed = [name for name in checkpoint.floats if name in source.specs and _differs(checkpoint, source, name)]
+    norms = [name for name in changed if name.endswith(".weight") and len(source.specs[name].shape) == 1]
+    undone = [name for name in norms if checkpoint.is_foreign and _is_undone(checkpoint, source, name)]
+    if undone:
+        changed = [name for name in changed if (name in norms and name not in undone) or not BLOCK.match(name)]
+    findings = [
+        Finding(name.removesuffix(".weight"), "weights", f"{name} is stored as floats, yet differs from the source's.")
+        for name in changed
+    ]
+    return findings, bool(undone)
+
+
+def _differs(checkpoint: Checkpoint, source: SourceModel, name: str) -> bool:
+    stored, original = checkpoint.read(name), source.read(name)
+    if stored.dtype == original.dtype and np.array_equal(as_bytes(stored), as_bytes(original)):
+        return False
+    if not (checkpoint.is_foreign or source.location.has_adapter) or stored.shape != original.shape:
+        return True
+    tolerance = CAST_TOLERANCE if checkpoint.is_foreign else MERGE_TOLERANCE
+    return not energy(to_float32(stored) - to_float32(original)) <= tolerance**2 * energy(to_float32(original))
+
+
+def _is_undone(checkpoint: Checkpoint, source: SourceModel, norm: str) -> bool:
+    """Whether the columns of a linear in the same block are scaled so as to undo the change to a norm."""
+    stored, original = to_float32(checkpoint.read(norm)), to_float32(source.read(norm))
+    block = BLOCK.match(norm)
+    rows = slice(0, SAMPLE_ROWS)
+    for name, layer in checkpoint.layers.items():
+        if not block or not name.startswith(block[0]) or layer.k != len(stored):
+            continue
+        sample, unscaled = checkpoint.weight(name).rows(rows).dequantize(), source.module_rows(name, rows)
+        gains = (sample * unscaled).sum(0) / np.square(unscaled).sum(0)  # one for each column
+        for offset in (0, 1):  # Gemma's norms multiply by 1 + weight
+            ratios = (stored + offset) / (original + offset)
+            left = np.abs(ratios * gains - 1)
+            # Scales that are all near 1 must do better than leaving the norm alone.
+            if (left < UNDONE_WITHIN).mean() >= UNDONE_SHARE and np.median(left) < np.median(np.abs(gains - 1)):
+                return True
+    return False

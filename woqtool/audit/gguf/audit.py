@@ -14,7 +14,6 @@ from woqtool.audit.auditor import Auditor
 from woqtool.audit.finding import Audit, Finding
 from woqtool.audit.gguf import keys
 from woqtool.audit.gguf.tokenizer import audit_vocabulary
-from woqtool.audit.gguf.unknown_keys import unknown_keys
 from woqtool.audit.gguf.weights import PlaceCheck, expected_places, is_calibrated, layout_findings
 from woqtool.audit.runtime import SOUND_FILE, llama_cpp_findings
 from woqtool.base.errors import InputError, Unsupported
@@ -68,7 +67,7 @@ class GgufAuditor(Auditor):
 
     def _stages(self) -> Audit:
         file, assets, vocabulary = self._file, self.source.assets, Vocabulary(self._file)
-        on_llama_cpp, strange = self.options.engine != "torch", unknown_keys(file)
+        on_llama_cpp, strange = self.options.engine != "torch", keys.unknown_keys(file)
         description = Description.of_files("the source", assets.embedded())
         notices = sampling_limits(description.generation)
 

@@ -1,5 +1,6 @@
 """The `config` and `template` stages of a GGUF: do its keys mean to llama.cpp what the source means?"""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from woqtool.audit.differences import differences, finding_id, report, template_findings
 from woqtool.audit.finding import Finding
 from woqtool.sources.assets import Assets
+from woqtool.storage.checkpoint.format import METADATA_KEY
 from woqtool.storage.gguf import sampling
 from woqtool.storage.gguf.header import typed_list
 from woqtool.storage.gguf.reader import GgufFile
@@ -17,6 +19,25 @@ from woqtool.storage.gguf.vocabulary import PREFIX, TEMPLATE, GgufTokenizer, Voc
 from woqtool.tokenization.chat import chat_templates
 
 OLLAMA_STOPS = PREFIX + "eos_token_ids"  # Ollama reads this key, and llama.cpp doesn't.
+# The `tokenizer` and `config` stages judge these keys, and every NAME_token_id.
+JUDGED = """model pre tokens token_type scores merges add_bos_token add_eos_token add_space_prefix
+    metaspace.prepend_scheme suppress_tokens eos_token_ids"""
+# These keys never affect an answer, or apply only to kinds of tokenizer that the audit doesn't cover anyway.
+IDLE = """token_type_count add_sep_token add_padding_token add_unknown_token add_mask_token clean_spaces
+    remove_extra_whitespaces precompiled_charsmap normalizer.nfc normalizer.lowercase normalizer.strip_accents"""
+TOKEN_ID = r"(bos|eos|eot|eom|unknown|seperator|padding|cls|mask|prefix|suffix|middle|fim_(pre|suf|mid|pad|rep|sep))"
+UNDERSTOOD = (
+    re.escape(METADATA_KEY),
+    r"(split|quantize)\..*",
+    r"general\.(?!sampling\.|tensor_extra\.).*",  # These keys only describe the model.
+    *(re.escape(sampling.PREFIX + name) for name in sampling.SETTINGS),
+    *(re.escape(PREFIX + name) for name in (JUDGED + " " + IDLE).split()),
+    rf"{re.escape(PREFIX)}{TOKEN_ID}_token_id",
+    rf"{re.escape(TEMPLATE)}(s|\..*)?|tokenizer\.huggingface\.json",
+)
+READ_BY_LLAMA_CPP = ("general.", "tokenizer.", "prism.", "adapter.", "xielu.", "lilicorr.")
+# Publishers add text keys of their own that say who made a file, and when.
+PROVENANCE = re.compile(r"quantiz|convert|author|publish|licen[cs]e|version|commit|date|url|note|comment|descri|_by$")
 
 
 def config_findings(file: GgufFile, source: Assets) -> list[Finding]:
@@ -77,3 +98,14 @@ def gguf_template_findings(vocabulary: Vocabulary, source: Assets) -> list[Findi
     found = {names.get(name, name): text.replace("\r\n", "\n") for name, text in vocabulary.templates.items()}
     tokenizer = GgufTokenizer(vocabulary, source.tokenizer.encode, source.tokenizer.decode)
     return template_findings(TEMPLATE, found, [tokenizer], source)
+
+
+def unknown_keys(file: GgufFile) -> list[str]:
+    """Returns the keys that may change the output, and that no stage understands. The architecture's own keys are left
+    to `config_findings`."""
+
+    def is_provenance(key: str) -> bool:
+        return type(file.keys[key]) is str and not key.startswith(READ_BY_LLAMA_CPP) and bool(PROVENANCE.search(key))
+
+    others = (key for key in file.keys if not key.startswith(f"{file.architecture}."))
+    return [key for key in others if not re.fullmatch("|".join(UNDERSTOOD), key) and not is_provenance(key)]

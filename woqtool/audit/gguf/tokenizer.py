@@ -56,7 +56,7 @@ def audit_vocabulary(
             real = processes.enter_context(asked(file)) if on_llama_cpp else None
         audit = _Checks(vocabulary, real, source, assets, processes)
         rest = [audit.check_printing] if gap else [audit.check_splitter, audit.check_printing, audit.check_ids]
-        for check in (audit.check_spelling, audit.check_start_and_end, audit.check_stops, *rest):
+        for check in (audit.check_spelling, audit.check_bos_and_eos, audit.check_stops, *rest):
             try:
                 check()
             except Unsupported as feature:  # woq doesn't know the way in which the source splits text.
@@ -98,8 +98,7 @@ class _Checks:
         if changes:
             self.findings[TOKENS] = report(TOKENS, STAGE, changes)[0]
 
-    def check_start_and_end(self) -> None:
-        """Compares whether BOS and EOS are added to a text."""
+    def check_bos_and_eos(self) -> None:
         file, tokenizer = self._file, self._source.tokenizer
         expected, found = added_prefix(tokenizer)[:1], [file.ids.get("bos")] if file.adds_bos else []
         # DeepSeek's distilled models ask for BOS in tokenizer_config.json alone, which transformers overrules.
@@ -265,14 +264,12 @@ class _Checks:
     def _key_at_fault(self, found: list[int], right: list[int]) -> str:
         """Returns the key that explains why a text got other ids."""
         file, written = self._file, self._source.written
-        for key, attribute in (
-            (NAME, "has_phi3_name"),
-            (NAME, "strips_before"),
-            (PREFIX + "add_space_prefix", "adds_space"),
-            (PREFIX + "metaspace.prepend_scheme", "starts_with_space"),
-        ):
-            if getattr(file, attribute) != getattr(written, attribute):
-                return key
+        if file.has_phi3_name != written.has_phi3_name or file.strips_before != written.strips_before:
+            return NAME
+        if file.adds_space != written.adds_space:
+            return PREFIX + "add_space_prefix"
+        if file.starts_with_space != written.starts_with_space:
+            return PREFIX + "metaspace.prepend_scheme"
         involved = [x for x in {*found, *right} if x < len(file.tokens) and x < len(written.tokens)]
         if len(involved) < len({*found, *right}) or any(file.tokens[x] != written.tokens[x] for x in involved):
             return TOKENS

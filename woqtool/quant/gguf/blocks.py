@@ -40,9 +40,7 @@ class BlockType(GgufType):
     def round(self, name: str, values: NDArray[Any], isa: str, team: _native.ThreadTeam) -> "BlockWeight":
         return self._search(in_range(name, values), None, BREADTHS["plain"], isa, team)
 
-    def search(
-        self, values: Floats, feedback: Feedback, quick: bool, isa: str, team: _native.ThreadTeam
-    ) -> "BlockWeight":
+    def search(self, values: Floats, feedback: Feedback, quick: bool, isa: str, team: _native.ThreadTeam) -> Weight:
         return self._search(values, feedback[1:], BREADTHS["quick" if quick else "full"], isa, team)
 
     def weight(self, arrays: Arrays, k: int) -> "BlockWeight":

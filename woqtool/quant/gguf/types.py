@@ -21,9 +21,6 @@ TENSOR_BOUND, STRETCH_BOUND = 3.0, 2.75  # in multiples of the expected error
 LEAST_BITS = 2.1  # Below this, rounding leaves too little of a weight for those bounds.
 STRETCH = 32  # This many consecutive weights are judged together.
 FLOAT_STEP, LEAST_FP16 = 2**-8 + 2**-10, 2**-24  # A float may have been rounded both to bf16 and to fp16.
-# fp16 scales can't follow weights below this. A part of a tensor may be so small, such as a dead expert or the rows of
-# unused tokens. That part then counts towards the whole tensor's error only.
-LEAST_WEIGHT = 2**-20
 MOST_F16_ERROR = 0.02  # The audit lets Q8_0 be about this far from its source.
 OUT_OF_RANGE_ADVICE = "Leave out --gguf-type. For a GGUF, also --skip that layer, and then use `woq export`."
 
@@ -36,26 +33,17 @@ class GgufType(Grid):
     group_size: int = 32
     file_type: str | None = None  # llama.cpp's name for a file that is mostly of this type, if it isn't `name`
     fallback: str | None = None  # the type that llama-quantize takes for a row that is no multiple of the block
+    # fp16 scales can't follow weights below this. A part of a tensor may be so small, such as a dead expert or the rows
+    # of unused tokens. That part then counts towards the whole tensor's error only.
+    least_weight = 2**-20
 
     @property
     def bits(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
     @property
-    def level_count(self) -> int:
-        return 0
-
-    @property
-    def fp16_steps(self) -> int:
-        return 0
-
-    @property
     def input_block(self) -> int:
         return self.block_size
-
-    @property
-    def least_weight(self) -> float:
-        return LEAST_WEIGHT
 
     @property
     def expected_error(self) -> float:
@@ -78,7 +66,7 @@ class GgufType(Grid):
         """
         sizes = np.abs(source).reshape(-1, self.block_size).max(1, keepdims=True)
         # fp16 rounds the scale of a block whose largest weight is below this by a quarter or more.
-        coarse = max(LEAST_WEIGHT, 2 * LEAST_FP16 * self.fp16_steps)
+        coarse = max(self.least_weight, 2 * LEAST_FP16 * self.fp16_steps)
         stretches = np.abs(error).reshape(len(sizes), -1, STRETCH) if self.block_size % STRETCH == 0 else None
         medians = np.zeros_like(sizes) if stretches is None else np.sort(stretches)[..., STRETCH // 2]
         bound = STRETCH_BOUND * self.expected_error if self.bits >= 4 else 2

@@ -65,9 +65,8 @@ class Checkpoint(ModelFile):
         blobs = {name for name in self.extents if name.startswith((fmt.FILES, fmt.RESOLVED))}
         for name in sorted(blobs):
             self._check_blob(name)
-        self.floats = {
-            name: extent.spec for name, extent in self.extents.items() if name not in quantized and name not in blobs
-        }
+        others = quantized | blobs
+        self.floats = {name: extent.spec for name, extent in self.extents.items() if name not in others}
         self._check_header(metadata)  # last, since the other checks can say what is wrong
 
     @property
@@ -80,7 +79,7 @@ class Checkpoint(ModelFile):
 
     @property
     def digest(self) -> str:
-        """It rests on the checksums in the header, so it needs no tensor to be read."""
+        """The digest rests on the checksums in the header, so it needs no tensor to be read."""
         described = [(name, str(extent.spec), self.checksums[name]) for name, extent in sorted(self.extents.items())]
         parts: list[object] = [described, sorted(map(_as_digested, self.layers.values()))]
         if self.ignored:
@@ -177,11 +176,9 @@ class Checkpoint(ModelFile):
     def require_recorded_scale_type(self) -> None:
         """In a file whose header has no checksum, only the settings show that bf16 and fp16 have been confused."""
         recorded = self.settings.get("scale_dtype")
-        for layer in self.layers.values():
+        for name, layer in self.layers.items():
             if recorded not in (None, layer.grid.scale_dtype):
-                raise self._damaged(
-                    f"{layer.name + fmt.SCALE} is {layer.grid.scale_dtype}, and was written as {recorded}"
-                )
+                raise self._damaged(f"{name + fmt.SCALE} is {layer.grid.scale_dtype}, and was written as {recorded}")
 
     def _parse_metadata(self, header_metadata: dict[str, Any]) -> dict[str, Any]:
         if fmt.METADATA_KEY not in header_metadata:
@@ -200,16 +197,10 @@ class Checkpoint(ModelFile):
                     "Upgrade woq."
                 )
             case {"format_version": 1 | 2, "layers": {}, "source": {}, "settings": {}, "checksums": {}}:
-                ignored, maps = (
-                    metadata.get("ignored", []),
-                    [metadata.get(key, {}) for key in ("shapes", "roles", "solved")],
-                )
-                names = isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)
-                if (
-                    names
-                    and isinstance(metadata["source"].get("adapter", {}), dict)
-                    and all(isinstance(value, dict) for value in maps)
-                ):
+                ignored, adapter = metadata.get("ignored", []), metadata["source"].get("adapter", {})
+                maps = [adapter, *(metadata.get(key, {}) for key in ("shapes", "roles", "solved"))]
+                are_names = isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)
+                if are_names and all(isinstance(value, dict) for value in maps):
                     return metadata
         raise self._damaged("its metadata lacks a key, or has one of the wrong type")
 

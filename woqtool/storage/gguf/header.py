@@ -139,12 +139,16 @@ def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Any], list[Tenso
     starts = [first + entry[0] for entry in entries]
     tensors = []
     for (_, name, number, shape), offset, end in zip(entries, starts, [*starts[1:], cursor.file_bytes], strict=False):
-        nbytes = _byte_count(name, number, shape, label) or max(end - offset, 1)
+        kind = TYPE_NAMES.get(number, f"type {number}")
+        grid = KNOWN_TYPES.get(kind)
+        if grid and shape[-1] % grid.block_size:
+            raise damaged(label, f"{name} has rows of {shape[-1]}, which {kind} can't hold")
+        nbytes = grid.nbytes(1, math.prod(shape)) if grid else max(end - offset, 1)
         if offset + nbytes > cursor.file_bytes:
             raise damaged(label, f"it is truncated, and ends at byte {cursor.file_bytes:,}, before the end of {name}")
         if offset % alignment or offset + nbytes > end:
             raise damaged(label, f"{name} is out of its place")
-        tensors.append(TensorInfo(name, TYPE_NAMES.get(number, f"type {number}"), shape, offset, nbytes))
+        tensors.append(TensorInfo(name, kind, shape, offset, nbytes))
     return keys, tensors, cursor.file_bytes
 
 
@@ -156,13 +160,3 @@ def _tensor_entry(cursor: _Cursor, label: str) -> tuple[int, str, int, tuple[int
         raise damaged(label, f"{name} has the shape {list(shape)}")
     kind, offset = cursor.number("I"), cursor.number("Q")
     return offset, name, kind, shape
-
-
-def _byte_count(name: str, kind: int, shape: tuple[int, ...], label: str) -> int | None:
-    """Returns a tensor's size, or None if its type is unknown."""
-    if kind not in TYPE_NAMES:
-        return None
-    grid = KNOWN_TYPES[TYPE_NAMES[kind]]
-    if shape[-1] % grid.block_size:
-        raise damaged(label, f"{name} has rows of {shape[-1]}, which {TYPE_NAMES[kind]} can't hold")
-    return grid.nbytes(1, math.prod(shape))

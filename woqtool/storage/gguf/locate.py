@@ -33,6 +33,7 @@ class _Beside(ModelFiles):
 
 
 def open_file(path: Path, is_watched: bool = True) -> GgufFile:
+    """A file in a cache is not watched for changes, since it is known by its content and other runs touch it."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path, or make it with `woq quantize MODEL --gguf-type`.")
     return GgufFile(_Beside(path, is_watched), path.name, str(path))

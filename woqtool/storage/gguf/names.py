@@ -107,7 +107,10 @@ def paired_rows(rows: int, heads: int) -> Order:
 
 def places(model: GgufModel, floats: Mapping[str, tuple[int, ...]], layers: Iterable[Layer] = ()) -> list[Place]:
     """Returns the places of a model's tensors, in the file's order. A multimodal model's towers are left out."""
-    shapes = {name: _upright(shape, _is_flipped(name, shape, model)) for name, shape in floats.items()}
+    shapes = {
+        name: (*shape[:-2], shape[-1], shape[-2]) if _is_flipped(name, shape, model) else shape
+        for name, shape in floats.items()
+    }
     counts = Counter[str]()
     for layer in layers:
         stack, _, number = layer.name.rpartition(".")
@@ -143,10 +146,6 @@ def _is_flipped(name: str, shape: tuple[int, ...], model: GgufModel) -> bool:
 
 def _interleaves_experts(model: GgufModel) -> bool:
     return model.family.mixture is not None and model.family.mixture.is_interleaved
-
-
-def _upright(shape: tuple[int, ...], flipped: bool) -> tuple[int, ...]:
-    return (*shape[:-2], shape[-1], shape[-2]) if flipped else shape
 
 
 def _stacks(place: Place, model: GgufModel) -> list[Place]:

@@ -38,7 +38,7 @@ class GgufLayer(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class GgufPlan(Plan):
-    """Its layers and floats have the model's own names, and each float tensor has the type that the file stores."""
+    """A plan whose layers and floats have the model's own names. Each float has the type that the file stores."""
 
     format = GGUF
     layers: Mapping[str, GgufLayer]

@@ -39,7 +39,7 @@ MOST_SPARE_BLOCKS, MOST_SHARING_BLOCKS = 16, 1024
 
 
 class GgufFile(ModelFile):
-    """Its layers and floats have the file's own names. A stack of experts is one layer."""
+    """A GGUF, whose layers and floats have the file's own names. A stack of experts is one layer."""
 
     format = GGUF
     ignored = ()
@@ -107,11 +107,11 @@ class GgufFile(ModelFile):
 
     def sampling(self) -> dict[str, Any]:
         """Returns the file's sampling settings under the names that a generation config has for them."""
-        shared = {name: x for name, x in sampling.SETTINGS.items() if x.transformers_default is not None}
-        found = {
-            x.source_key: self.key(sampling.PREFIX + name, type(x.transformers_default)) for name, x in shared.items()
-        }
-        return {name: value for name, value in found.items() if value is not None}
+        found = {}
+        for name, (source_key, _, default) in sampling.SETTINGS.items():
+            if default is not None and (value := self.key(sampling.PREFIX + name, type(default))) is not None:
+                found[source_key] = value
+        return found
 
     def used_tensors(self) -> set[str]:
         """Returns the names of the tensors that llama.cpp computes the next token with.
@@ -142,10 +142,14 @@ class GgufFile(ModelFile):
         count, width = tensor.size // tensor.shape[-1], tensor.shape[-1]
         start, stop, _ = rows.indices(count)
         row_bytes = tensor.nbytes // count
-        data = np.frombuffer(self._read(name, start * row_bytes, (stop - start) * row_bytes), np.uint8)
+        with self._location.open(self._homes[name]) as file:
+            file.seek(tensor.offset + start * row_bytes)
+            data = np.frombuffer(file.read((stop - start) * row_bytes), np.uint8)
+        self.require_unchanged()
         try:
+            kind = gguf.GGMLQuantizationType[tensor.kind]  # A tensor of an unknown type may not divide into rows.
             with np.errstate(all="ignore"):
-                values = gguf.dequantize(data.reshape(-1, row_bytes), gguf.GGMLQuantizationType[tensor.kind])
+                values = gguf.dequantize(data.reshape(-1, row_bytes), kind)
         except (KeyError, NotImplementedError):
             raise Unsupported(f"{tensor.kind}, the type of {name}") from None
         return np.array(values, np.float32).reshape((-1, width) if len(tensor.shape) > 1 else width)
@@ -193,13 +197,6 @@ class GgufFile(ModelFile):
                     notice_once(f"woq can't decode {tensor.kind}, so the tensors of that type are not checked.")
                 advance(tensor.nbytes)
         return damaged
-
-    def _read(self, name: str, start: int, count: int) -> bytes:
-        with self._location.open(self._homes[name]) as file:
-            file.seek(self.tensors[name].offset + start)
-            data = file.read(count)
-        self.require_unchanged()
-        return data
 
     def _add_part(self, name: str, label: str) -> dict[str, Any]:
         with self._location.open(name) as file:

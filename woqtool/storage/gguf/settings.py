@@ -157,9 +157,8 @@ def _rope_settings(rotary: Config, size: int, context: int, architecture: Archit
     if kind == "yarn":
         usual |= {"attention_factor": 1 + 0.1 * math.log(max(rotary["factor"], 1))}
         stated = {"truncate": True} | {key: value for key, value in rotary.items() if value is not None}
-        if unusual := [
-            key for key in usual if key in stated and not math.isclose(stated[key], usual[key], rel_tol=1e-6)
-        ]:
+        unusual = [key for key in usual if key in stated and not math.isclose(stated[key], usual[key], rel_tol=1e-6)]
+        if unusual:
             raise Unsupported(f"this model's RoPE scaling ({', '.join(unusual)})")
     if kind == "llama3" and not architecture.has_llama3_rope:
         raise Unsupported(f"this model's RoPE scaling ({kind})")
@@ -183,10 +182,8 @@ def _rope_settings(rotary: Config, size: int, context: int, architecture: Archit
 def _rope_tensors(rotary: Config, size: int) -> dict[str, NDArray[np.float32]]:
     """Returns the tensors by which llama.cpp divides RoPE's frequencies, for the types of scaling that need any."""
     if rotary["rope_type"] == "longrope":
-        return {
-            SHORT_FACTORS: np.array(rotary["short_factor"], "f"),
-            LONG_FACTORS: np.array(rotary["long_factor"], "f"),
-        }
+        factors = {SHORT_FACTORS: rotary["short_factor"], LONG_FACTORS: rotary["long_factor"]}
+        return {name: np.array(values, np.float32) for name, values in factors.items()}
     if rotary["rope_type"] not in ("llama3", "proportional"):
         return {}
     plain = rope.frequencies({**rotary, "rope_type": "default"}, size)[0]
