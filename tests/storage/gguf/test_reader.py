@@ -91,6 +91,13 @@ def test_inspect_and_verify(woq, ours):
     woq("inspect", "cut.gguf", "--verify").fails(1, "truncated")
 
 
+def test_a_tensor_of_an_unknown_type_may_have_fewer_bytes_than_rows(woq):
+    architecture = string(b"general.architecture") + struct.pack("<I", 8) + string(b"llama")
+    start = header(tensors=1, keys=1) + architecture + tensor(b"token_embd.weight", [32, 1000], kind=999)
+    Path("new.gguf").write_bytes(start.ljust(256, b"\0"))
+    assert woq("inspect", "new.gguf", "--verify", "--json").json["damaged"] == []
+
+
 def test_a_split_file_is_read_whole_from_its_first_part(woq, ours):
     Path("parts").mkdir()
     ggufs.rewrite(ours, "parts/m.gguf", split_max_tensors=12)
