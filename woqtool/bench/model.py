@@ -26,15 +26,13 @@ from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.tokenization.interface import Tokens
 
-MOST_SEQUENCES = 256
-
 
 def run(
     path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_tokens: int, repeats: int, sequences: int = 1
 ) -> dict[str, Any]:
     for option, value in (("--prompt-tokens", prompt_tokens), ("--new-tokens", new_tokens), ("--repeats", repeats)):
         require(option, value, whole(most=2**22))
-    require("--sequences", sequences, whole(most=MOST_SEQUENCES))
+    require("--sequences", sequences, whole(most=256))
     started = time.perf_counter()
     checkpoint = Checkpoint(path)
     engine = load_checkpoint_engine(checkpoint, options)

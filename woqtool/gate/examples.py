@@ -21,10 +21,9 @@ def moved_passages(scores: Scores, baseline: Scores) -> list[dict[str, Any]]:
         name, places = _largest_losses(scores[task], baseline[task], binary=False)
         if places and (ours := scores[task].metrics[name].samples) and (theirs := baseline[task].metrics[name].samples):
             own, other = ours.of_each(), theirs.of_each()
-            moved += [
-                _example(task, place, scores[task]) | {"metric": name, "baseline": other[place], "value": own[place]}
-                for place in places
-            ]
+            for place in places:
+                values = {"metric": name, "baseline": other[place], "value": own[place]}
+                moved.append(_example(task, place, scores[task]) | values)
     return moved
 
 
@@ -38,17 +37,15 @@ def changed_answers(scores: Scores, baseline: Scores, ours: Answerer, theirs: An
             answers = [[side[task].records[place]["answer"] for place in places] for side in (baseline, scores)]
         else:
             answers = [ask(task, records) if places else [] for ask in (theirs, ours)]
-        changed += [
-            _example(task, place, scores[task]) | {"baseline": _shortened(before), "answer": _shortened(after)}
-            for place, before, after in zip(places, *answers, strict=True)
-            if before != after
-        ]
+        for place, before, after in zip(places, *answers, strict=True):
+            if before != after:
+                shown = {"baseline": _shortened(before), "answer": _shortened(after)}
+                changed.append(_example(task, place, scores[task]) | shown)
     return changed
 
 
 def _largest_losses(scores: TaskScores, baseline: TaskScores, binary: bool) -> tuple[str, list[int]]:
-    """Returns the task's first metric that is binary (or graded, if not `binary`), and the indices of the passages that
-    lost most on that metric."""
+    """Returns the first binary metric (or graded, if not `binary`), and the indices of passages that lost most."""
     for name, metric in scores.metrics.items():
         own, other = metric.samples, baseline.metrics[name].samples if name in baseline.metrics else None
         if not own or not other or not len(own.totals) == len(other.totals) == len(scores.records):

@@ -56,18 +56,13 @@ class TaskSet:
     def _facts(self) -> dict[str, Any]:
         """Returns the metrics of each lm-eval task, and its leaf tasks with their data sets on the Hub."""
 
-        def look_up() -> dict[str, Any]:
-            return {
-                name: {
-                    "metrics": self._index.metric_names(name),
-                    "leaves": {leaf: self._index.hub_dataset(leaf) for leaf in self._index.leaves(name)},
-                }
-                for name in self.settings.harness_tasks
-            }
+        def look_up(name: str) -> dict[str, Any]:
+            metrics, leaves = self._index.metric_names(name), self._index.leaves(name)
+            return {"metrics": metrics, "leaves": {leaf: self._index.hub_dataset(leaf) for leaf in leaves}}
 
-        if not self.settings.harness_tasks:
-            return {}
-        return self._cache.value(["tasks", self.settings.tasks, sorted(self.settings.data), self._included], look_up)
+        key = ["tasks", self.settings.tasks, sorted(self.settings.data), self._included]
+        names = self.settings.harness_tasks
+        return self._cache.value(key, lambda: {name: look_up(name) for name in names}) if names else {}
 
     def metric_names(self) -> dict[str, list[str] | None]:
         names = {task: metrics for facts in self._facts.values() for task, metrics in facts["metrics"].items()}

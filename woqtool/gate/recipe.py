@@ -123,11 +123,10 @@ class Recipe:
             lambda name, served: open_quantized(name, self.locate_model, served, beside=self.checkpoint_names)
         )
         self.variants = self._expand(parsed, shared)
-        if len(parsed.gates or ()) > MAX_GATES:
+        gates = parsed.gates or []
+        if len(gates) > MAX_GATES:
             raise self.document.error(("gates",), f"the limit is {MAX_GATES} gates.")
-        self.rules = [
-            rule for index, gate in enumerate(parsed.gates or ()) for rule in self._rules(gate, ("gates", index))
-        ]
+        self.rules = [rule for index, gate in enumerate(gates) for rule in self._rules(gate, ("gates", index))]
 
     @property
     def baseline_name(self) -> str:
@@ -141,8 +140,7 @@ class Recipe:
         return locate(self.model, self.revision, self.adapter)
 
     def command(self, settings: Mapping[str, Any], source: str | None = None) -> str:
-        """Returns the `woq quantize` command for a variant's settings, to be run in the recipe's folder. It quantizes
-        `source` if the recipe names no model."""
+        """Returns a variant's `woq quantize` command, for the recipe's folder. `source` replaces a missing `model`."""
         preset = {"for": settings["for"]} if settings["for"] in PRESETS else {}
         defaults = QuantizeSettings.of(preset).options() | {"for": None}
         chosen = {option: settings[option] for option in defaults if settings[option] not in (None, IMPORTED)}
@@ -183,9 +181,7 @@ class Recipe:
         return str(self._path(text).absolute()) if is_path or text.lower().endswith((".safetensors", ".gguf")) else text
 
     def _calibration(self, text: str) -> str:
-        if text == SELF:
-            return SELF
-        is_file = is_file_name(text) or self._path(text).exists()
+        is_file = text != SELF and (is_file_name(text) or self._path(text).exists())
         return str(calibration_file(str(self._path(text).absolute()))) if is_file else text
 
     def _eval_settings(self, section: Any, allow_code: bool) -> EvalSettings:
@@ -232,7 +228,6 @@ class Recipe:
         return list(variants.values())
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
-        """Builds a variant from its `own` options, which override the `shared` options of the whole recipe."""
         ship = self._path(own.pop("ship")) if "ship" in own else None
         name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in own.items())
         name = name or "default"
@@ -327,10 +322,8 @@ class Recipe:
                 )
             margin = given.get("margin", DEFAULT_MARGIN)
             for variant in subjects:
-                rules += [
-                    Rule(variant.name, gate.metric, "no_worse_than", margin, peer.name, key)
-                    for peer in _most_alike(variant, peers, list(gate.no_worse_than.given()))
-                ]
+                for peer in _most_alike(variant, peers, list(gate.no_worse_than.given())):
+                    rules.append(Rule(variant.name, gate.metric, "no_worse_than", margin, peer.name, key))
         return rules
 
 

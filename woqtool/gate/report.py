@@ -87,8 +87,7 @@ class RunReport:
 
     @property
     def tested(self) -> dict[str, dict[str, Any]]:
-        """Returns how much data each task scored. Variants may tokenize or answer differently, so each count is the
-        minimum over them."""
+        """Returns the least data that any variant scored in each task. Variants may tokenize or answer differently."""
         least: dict[str, dict[str, Any]] = {}
         for variant in self.variants:
             for task, own in variant.tested.items():

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -53,10 +53,8 @@ def _retry_if_group_lost(method: Function) -> Function:
     @functools.wraps(method)
     def retrying(*arguments: Any) -> Any:
         while True:
-            try:
+            with suppress(GroupLost):
                 return method(*arguments)
-            except GroupLost:
-                continue
 
     return retrying  # type: ignore[return-value]
 
@@ -134,8 +132,6 @@ class Results:
 
     @_retry_if_group_lost
     def _read_facts(self, weights: QuantizeSettings | Quantized) -> dict[str, Any]:
-        """Returns a checkpoint's Facts and its identity."""
-
         def read() -> dict[str, Any]:
             with self.open(weights) as target:
                 return asdict(target.facts()) | {"identity": target.identity(self._cache)}
@@ -171,8 +167,7 @@ class Results:
         return fullest if is_made else self._quantizer_group(settings).call(Worker.effort, self._float_model, settings)
 
     def _key(self, settings: QuantizeSettings, effort: Effort | None = None) -> list[object]:
-        """Returns a checkpoint's cache key. It includes the ISA: every ISA should write the same bytes, but a gate must
-        be able to check that, so the cache can't assume it."""
+        """Returns a checkpoint's cache key. It includes the ISA, so a gate can check that ISAs write equal bytes."""
         files = self._float_model.files  # The file records its source's name and licence.
         model = [self._float_model.identity(self._cache), files.identity, files.licence()]
         text = self._text_digest(settings.calibration) if settings.reads_calibration else None

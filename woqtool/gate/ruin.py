@@ -17,8 +17,6 @@ RUINOUS_PERPLEXITY = 10  # times the baseline's perplexity. At 1.5 tokens a word
 
 @dataclass(frozen=True)
 class Ruin:
-    """A ruinous score."""
-
     task: str | None  # None if it comes from the spot check, which stands in for all of the recipe's tasks
     metric: str
     value: float

@@ -184,14 +184,8 @@ class Run:
         recipe = self.recipe
         baseline = results.score(reference)[0] if reference else {}
         judge = Judge(recipe, self._lock, results.sample_sizes, self._tasks.owners(), self._update_lock, baseline)
-
-        def measure(variant: Variant) -> VariantReport:
-            status(f"Variant {recipe.variants.index(variant) + 1} of {len(recipe.variants)}: {variant.name}")
-            report = self._measure(results, variant, judge)
-            self._cache.trim()
-            return report
-
-        judge.reports = {report.name: report for report in parallel_map(measure, recipe.variants, self._executor.width)}
+        reports = parallel_map(partial(self._measure, results, judge), recipe.variants, self._executor.width)
+        judge.reports = {report.name: report for report in reports}
         judge.judge()
         return judge
 
@@ -243,8 +237,7 @@ class Run:
         return min(self._given, key=lambda given: "imported" in given.origin)
 
     def _float_model(self) -> FloatTarget | None:
-        """Returns the float model. It may be missing if the given checkpoints are compared only with fixed thresholds,
-        each other or a lock."""
+        """The float model may be missing if given files are compared only with thresholds, each other or a lock."""
         recipe = self.recipe
         if recipe.model is not None:
             return FloatTarget(recipe.locate_model())
@@ -283,8 +276,9 @@ class Run:
         self._require_reachable(target)
         return Baseline(target, options)
 
-    def _measure(self, results: Results, variant: Variant, judge: Judge) -> VariantReport:
+    def _measure(self, results: Results, judge: Judge, variant: Variant) -> VariantReport:
         """Audits and scores a variant, and gives its scores to the judge. An error goes into its report."""
+        status(f"Variant {self.recipe.variants.index(variant) + 1} of {len(self.recipe.variants)}: {variant.name}")
         command = self.recipe.command(variant.settings) if variant.quantize else None
         report = VariantReport(variant.name, variant.settings, command)
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
@@ -303,6 +297,7 @@ class Run:
             judge.scores[variant.name] = found
         except Exception as error:  # the other variants go on
             report.record_error(error)
+        self._cache.trim()
         return report
 
     def _examine_file(self, results: Results, variant: Variant, report: VariantReport) -> None:
@@ -322,9 +317,8 @@ class Run:
                 status(change)
 
     def _could_miss_ruin(self, variant: Variant, scores: Scores) -> bool:
-        """Whether no KL is measured, and no gate compares the variant with a number or with the float model. Accuracy
-        alone can't show ruin: with two choices, a model that guesses keeps most of its score. A `min` of 0 doesn't
-        count as a gate."""
+        """Whether no KL is measured, and no gate but a `min` of 0 compares the variant with a number or with the float
+        model. Accuracy alone can't show ruin: with two choices, a model that guesses keeps most of its score."""
         recipe, metrics = self.recipe, by_name(scores)
         return not recipe.eval.builtin_tasks and not any(
             not rule.is_paired or (rule.peer is None and recipe.baseline is None)
@@ -349,18 +343,15 @@ class Run:
             score_failed = any(check.verdict == FAILED and check.metric != FILE_BYTES for check in report.checks)
             if report.audited and score_failed:
                 diagnosis = results.examine(variant, Worker.diagnose)
-                self._record_findings(report, _merge_findings(diagnosis["findings"], report.findings))
+                places = {(finding["layer"], finding["stage"]) for finding in diagnosis["findings"]}
+                others = [finding for finding in report.findings if (finding["layer"], finding["stage"]) not in places]
+                self._record_findings(report, diagnosis["findings"] + others)
                 report.ranking = diagnosis["ranking"]
                 report.diagnosis = report.diagnosis or _no_fault_message(report)
             sides = (partial(results.answers, side) for side in (variant, reference))
             report.answers = changed_answers(scores, judge.baseline, *sides)
         except Exception as error:
             report.diagnosis = f"{report.diagnosis or ''} Some details are missing: {explain(error)}".lstrip()
-
-
-def _merge_findings(newer: list[dict[str, Any]], older: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    places = {(finding["layer"], finding["stage"]) for finding in newer}
-    return newer + [finding for finding in older if (finding["layer"], finding["stage"]) not in places]
 
 
 def _no_fault_message(report: VariantReport) -> str:

@@ -125,8 +125,7 @@ SECTIONS = {
 
 
 def validate(document: YamlFile, model: type[Model]) -> Model:
-    """Returns the document as a `model`, or raises its first error. An unknown key is reported before any other error,
-    since it often explains a missing key."""
+    """Returns the document as a `model`. An unknown key is reported first, since it often explains a missing key."""
     try:
         return model.model_validate(document.value)
     except ValidationError as errors:

@@ -28,7 +28,6 @@ MODELFILE = "Modelfile"
 
 
 def require_shippable(recipe: Recipe, variant: Variant) -> None:
-    """Raises if the recipe alone shows that the variant can't be shipped."""
     assert variant.ship is not None
     if not any(rule.variant == variant.name and rule.metric != FILE_BYTES for rule in recipe.rules):
         raise InputError(f"{variant.name} has `ship`, and no gate holds its accuracy. Add one.")
@@ -77,9 +76,8 @@ def _file_names(model: FloatTarget, parts: int) -> list[str]:
 
 
 def _owned_files(recipe: Recipe, variant: Variant) -> OwnedFiles:
-    """Returns the folder's files, which belong to one recipe and one model. The recipe is identified by its path from
-    the folder, and the model by its name in the recipe, so that a checkout on another machine is the same owner. Both
-    are hashed, since the ownership record is uploaded with the folder."""
+    """Returns the folder's files. Their owner is the recipe's path from the folder and the model's name in the recipe,
+    which are the same in a checkout on another machine. Both are hashed, since the record is uploaded too."""
     assert variant.ship is not None
     place = os.path.relpath(recipe.path.parent.resolve() / recipe.path.name, variant.ship.resolve())
     model = recipe.model_as_written or Path(variant.given.label if variant.given else "").name

@@ -33,11 +33,8 @@ def summarize(recipe: Recipe, run: RunReport) -> Summary:
     elif any(report.held for report in run.variants):
         summary = _summarize_passed(recipe, run.variants)
     elif run.lock_written:
-        why = [
-            *_audit_result(run.variants),
-            "No gate holds the accuracy. The scores are locked as they are, and later runs fail if they drift.",
-        ]
-        summary = Summary(CANNOT_TELL, why, recipe.rerun)
+        locked = "No gate holds the accuracy. The scores are locked as they are, and later runs fail if they drift."
+        summary = Summary(CANNOT_TELL, [*_audit_result(run.variants), locked], recipe.rerun)
     else:
         why = ["No check ran: every variant that has one was skipped."]
         summary = Summary(CANNOT_TELL, why, f"{recipe.rerun} --check")
@@ -103,10 +100,8 @@ def _audit_result(reports: list[VariantReport]) -> list[str]:
     clean = [report.name for report in reports if report.audited and not report.accepted]
     why = [f"The audit found no fault in {some_of(clean)}."] if clean else []
     if loose := [report.name for report in reports if report.unrecorded_layers]:
-        why.append(
-            f"In {some_of(loose)} the audit can see only large faults, since nothing records how the weights were "
-            "solved."
-        )
+        cause = "nothing records how the weights were solved"
+        why.append(f"In {some_of(loose)} the audit can see only large faults, since {cause}.")
     return why
 
 

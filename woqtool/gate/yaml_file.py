@@ -87,15 +87,15 @@ class YamlFile:
                     "Simplify it."
                 )
 
-    def _build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
+    def _build(self, node: yaml.Node, key: Key) -> Any:
         self._lines.setdefault(key, node.start_mark.line + 1)
         self._values += 1
-        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+        if self._values > MAX_VALUES or len(key) > MAX_DEPTH:
             raise self.error(key[:1], f"aliases expand past the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep.")
         if isinstance(node, yaml.SequenceNode) and node.tag.endswith(":seq"):
-            return [self._build(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+            return [self._build(item, (*key, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode) and node.tag.endswith(":map"):
-            return self._build_mapping(node, key, depth + 1)
+            return self._build_mapping(node, key)
         if isinstance(node, yaml.ScalarNode) and node.tag.endswith(":timestamp"):
             return node.value
         if not isinstance(node, yaml.ScalarNode) or not node.tag.endswith((":str", ":int", ":float", ":bool", ":null")):
@@ -105,7 +105,7 @@ class YamlFile:
         except (ValueError, KeyError, IndexError) as error:
             raise self.error(key, "this value doesn't fit its type. Write plain values.") from error
 
-    def _build_mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+    def _build_mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, Any]:
         own: dict[str, Any] = {}
         for name_node, value_node in node.value:
             if not isinstance(name_node, yaml.ScalarNode):
@@ -114,7 +114,7 @@ class YamlFile:
             self._lines[*key, name] = name_node.start_mark.line + 1
             if name in own:
                 raise self.error((*key, name), f"duplicate key; it is on line {earlier} too. Keep one.")
-            own[name] = self._build(value_node, (*key, name), depth)
+            own[name] = self._build(value_node, (*key, name))
         merged = own.pop("<<", [])
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):

@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result", Audit, Diagnosis)
 
-UNREADABLE = "woq can't look into weights that come with quantized activations."
-
 
 class FolderTarget(Quantized):
     engines = Engines(
@@ -105,7 +103,8 @@ class FolderTarget(Quantized):
 
     def audit(self, source: SourceModel, options: RuntimeOptions) -> Audit:
         if not is_importable(self._declared):
-            return Audit(folder_findings(self._assets, source.assets), UNREADABLE)
+            gap = "woq can't look into weights that come with quantized activations."
+            return Audit(folder_findings(self._assets, source.assets), gap)
         return self._with_runtime(self.imported().audit(source, self._on_kernels(options)), source, options)
 
     def diagnose(self, source: SourceModel, options: RuntimeOptions) -> Diagnosis:

@@ -60,11 +60,10 @@ class GgufTarget(FileTarget[GgufFile]):
         except Unsupported as feature:
             raise self._undecodable(feature) from None
 
-    def modelfile(self, names: list[str], model: FloatTarget, options: RuntimeOptions) -> Modelfile:
-        """Returns Ollama's Modelfile for this GGUF, when it is shipped in files of these names."""
+    def modelfile(self, file_names: list[str], model: FloatTarget, options: RuntimeOptions) -> Modelfile:
         assets, added = model.model.assets, added_prefix(self.tokenizer(options))
         tokenizer = Description.of_files(model.label, assets.embedded()).tokenizer
-        return modelfile(names, self.file.architecture, tokenizer, assets.sampling_config(), added)
+        return modelfile(file_names, self.file.architecture, tokenizer, assets.sampling_config(), added)
 
     def generation_config(self, float_model: FloatTarget | None) -> dict[str, Any]:
         """The file's own keys count only when there is no float model, since other programs often leave some out."""

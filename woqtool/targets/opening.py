@@ -59,7 +59,6 @@ def open_quantized(
 
 
 def open_stored(model: str) -> Quantized:
-    """Opens a target for a command that looks at its weights."""
     if is_url(model):
         raise InputError("A server's weights can't be looked at. Give its file, or score it with `woq eval`.")
     return open_quantized(model)

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
+from typing import Self
 
 import xxhash
 
@@ -35,10 +36,7 @@ class ServerTarget(Quantized):
         self.label, self._served_name, self._source, self._key, self._run = url, served_name, source, key, run
 
     @classmethod
-    def at(
-        cls, url: str, served_name: str | None, source: Callable[[], ModelFiles], beside: Iterable[object]
-    ) -> "ServerTarget":
-        """`beside` has the run's other models that a bare API key could be meant for."""
+    def at(cls, url: str, served_name: str | None, source: Callable[[], ModelFiles], beside: Iterable[object]) -> Self:
         url = base_url(url)
         return cls(url, served_name, source, key_for(url, beside), secrets.token_hex(16))
 

@@ -228,5 +228,4 @@ def _make_parcel(argument: Path | Target) -> tuple[Parcel, Mapping[str, Path]]:
     else:
         files, reopen = {argument.name: argument}, operator.methodcaller("joinpath", argument.name)
     digests = [(name, file_digest(path)) for name, path in files.items()]
-    key = xxhash.xxh3_128_hexdigest(pickle.dumps([reopen, digests]))
-    return Parcel(key, reopen), files
+    return Parcel(xxhash.xxh3_128_hexdigest(pickle.dumps([reopen, digests])), reopen), files

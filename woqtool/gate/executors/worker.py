@@ -62,7 +62,6 @@ class Worker:
         return signature
 
     def effort(self, model: FloatTarget, settings: QuantizeSettings) -> Effort:
-        """Returns the most that this machine's free memory allows a calibrated run to do."""
         from woqtool.pipeline.calibrate import affordable_effort
 
         self._loaded = None
@@ -166,8 +165,6 @@ class Worker:
 
 
 class LocalExecutor:
-    """The executor that does a run's work in this process."""
-
     width = 1
 
     def __init__(self, store: Cache) -> None:

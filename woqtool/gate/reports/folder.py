@@ -17,7 +17,6 @@ FORMATS = {
     "report.md": markdown.render,
     "report.html": html.render,
 }
-SET_ASIDE = "earlier-report"
 SAME_MOMENT_SECONDS = 2  # the resolution of modification times on the coarsest file systems
 
 
@@ -27,7 +26,7 @@ def prepare(folder: Path) -> None:
     unrecorded = [] if output.record.exists() else _written_together(folder)
     output.require_free(name for name in FORMATS if name not in unrecorded)
     if unrecorded:
-        (aside := free_name(folder / SET_ASIDE)).mkdir()
+        (aside := free_name(folder / "earlier-report")).mkdir()
         for name in unrecorded:
             (folder / name).rename(aside / name)
         notice(f"woq can't tell whether the earlier report in {folder} was edited, so it is now in {aside}.")

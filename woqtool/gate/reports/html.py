@@ -42,9 +42,8 @@ class Axis:
         rough = max((self.high - self.low) / 6, 1 if self.logarithmic else 0)
         step = next(s for f in (1, 2, 5, 10) if (s := f * 10 ** math.floor(math.log10(rough))) >= rough)
         marks = (i * step for i in range(math.ceil(self.low / step), math.floor(self.high / step) + 1))
-        return [
-            (self.at(value), f"{value:.6g}") for value in (10**mark if self.logarithmic else mark for mark in marks)
-        ]
+        values = (10**mark if self.logarithmic else mark for mark in marks)
+        return [(self.at(value), f"{value:.6g}") for value in values]
 
 
 def _drawable(value: float | None) -> bool:
@@ -91,9 +90,8 @@ def render(report: RunReport) -> str:
         {"name": variant.name, "colour": COLOURS[index % len(COLOURS)], "failed": variant.status == "failed"}
         for index, variant in enumerate(report.variants)
     ]
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_shown
-    )
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.finalize = lambda value: printable(value) if type(value) is str else value
     template = environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
     return template.render(
         report=report,
@@ -103,7 +101,3 @@ def render(report: RunReport) -> str:
         quality=[plot for name in tables.headline_metrics(report) if (plot := _quality_plot(report, styles, name))],
         by_layer=_layer_plot(report, styles),
     )
-
-
-def _shown(value: object) -> object:
-    return printable(value) if type(value) is str else value

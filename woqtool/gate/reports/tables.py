@@ -11,9 +11,7 @@ from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.paired import Comparison
 from woqtool.gate.report import RunReport, VariantReport
 
-COSTLIEST_LAYERS = 5
 MOST_FINDINGS = 12
-OTHER_ENGINES = ("llama.cpp", "transformers", "server")
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,6 @@ def overview(report: RunReport) -> Table:
 
 
 def tested(report: RunReport) -> list[str]:
-    """Returns a sentence for each task about the data that it scored."""
     return [describe_tested(task, facts, report.context) for task, facts in report.tested.items()]
 
 
@@ -116,7 +113,7 @@ def findings(found: list[dict[str, Any]]) -> Table:
     return Table(("Layer", "Stage", "Finding"), rows, 3)
 
 
-def ranking(layers: list[dict[str, Any]], most: int = COSTLIEST_LAYERS) -> Table:
+def ranking(layers: list[dict[str, Any]], most: int = 5) -> Table:
     rows = [
         (layer["layer"], f"{layer['share']:.1%}", f"{layer['kl']:.2g}", f"{layer['weight_error']:.1%}")
         for layer in layers[:most]
@@ -141,16 +138,14 @@ def moved(variant: VariantReport, baseline: str) -> Table:
 
 
 def details(variant: VariantReport, baseline: str, examples: bool = True) -> list[Table | str]:
-    """Returns all the tables and notes about a variant, in the order in which they are shown."""
     notes = [variant.reason, *score_notes(variant), variant.diagnosis, *audit_notes(variant)]
-    if variant.runtime.get("engine") in OTHER_ENGINES:
+    if variant.runtime.get("engine") in ("llama.cpp", "transformers", "server"):
         notes.append(f"Scored on {describe_runtime(variant.runtime)}.")
     if variant.nodes:
         notes.append(f"Ran on {', '.join(variant.nodes)}.")
-    parts: list[Table | str] = [checks(variant), *_distinct(notes)]
-    parts += [findings(variant.findings), ranking(variant.ranking)]
-    parts += [answers(variant, baseline), moved(variant, baseline)] if examples else []
-    return without_empty(parts)
+    diagnosis = [findings(variant.findings), ranking(variant.ranking)]
+    quotes = [answers(variant, baseline), moved(variant, baseline)] if examples else []
+    return without_empty([checks(variant), *_distinct(notes), *diagnosis, *quotes])
 
 
 def without_empty(parts: Iterable[Table | str]) -> list[Table | str]:
