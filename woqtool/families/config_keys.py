@@ -46,11 +46,8 @@ ROPE_KEYS = {
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "original_max_position_embeddings"),
 }
 ROPE = "rope_parameters"
-LONGROPE_KEYS = ("short_factor", "long_factor", "factor", "attention_factor", "original_max_position_embeddings")
 # For text, these multimodal models only call their language model.
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
-LFM2_WIDTH_KEYS = ("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of")
-WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
 CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")  # model types whose linears are stored [k, n]
 
 
@@ -115,16 +112,8 @@ def require_known(config: Config, known: Collection[object], fixed: AllowedValue
             raise Unsupported(f"a {config.get('model_type')} whose {key} is {config.get(key)}")
 
 
-def window_by_layer(config: Config, layer: int) -> int | None:
-    """Returns the layer's sliding window, or None if the layer attends to the whole context."""
-    kind = config["layer_types"][layer]
-    if kind not in (FULL, SLIDING):
-        raise Unsupported(f"the layer type {kind}")
-    return config["sliding_window"] if kind == SLIDING else None
-
-
 def lfm2_mlp_width(config: Config, stated: int) -> int:
-    """Returns the width of LFM2's MLP, which LFM2_WIDTH_KEYS may adjust from the stated one."""
+    """Returns the width of LFM2's MLP, which the config's `block_*` keys may adjust from the stated one."""
     if not config["block_auto_adjust_ff_dim"]:
         return stated
     width = int(2 * stated / 3)

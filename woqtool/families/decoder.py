@@ -48,8 +48,6 @@ def interpret(outer: Config) -> DecoderConfig:
 
 
 class _SpecBuilder:
-    """Builds the specs of one config, as its family's row directs."""
-
     def __init__(self, family: Family, config: Config, root: str) -> None:
         self._family, self._config, self._root = family, config, root
         self._values: dict[str, Any] = {
@@ -257,9 +255,8 @@ class _SpecBuilder:
         )
 
     def _linear(self, bias: str | bool, name: str, n: int, k: int) -> LinearSpec:
-        return LinearSpec(
-            name, n, k, bool(self._config[bias] if isinstance(bias, str) else bias), self._family.transposed
-        )
+        has_bias = self._config[bias] if isinstance(bias, str) else bias
+        return LinearSpec(name, n, k, bool(has_bias), self._family.transposed)
 
     def _norm(self, owner: str, name: str | None, width: int | None = None) -> NormSpec | None:
         return self._named_norm(f"{owner}.{name}", width or self._width) if name else None

@@ -69,15 +69,14 @@ def gemma4_settings(config: Config) -> Settings:
     size = full.get("head_dim", config["head_dim"])
     heads = config["num_key_value_heads"]
     widths = [inner * (2 if config["use_double_wide_mlp"] and i >= first_shared else 1) for i in range(len(kinds))]
+    size_keys = ("attention.key_length", "attention.value_length", "rope.dimension_count")
     return _local_rope_settings(config) | {
         "feed_forward_length": widths,
         "attention.head_count_kv": [full.get("num_key_value_heads", heads) if x == FULL else heads for x in kinds],
         "attention.sliding_window_pattern": [kind == SLIDING for kind in kinds],
         "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input") or 0,
-        **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), size),
-        **dict.fromkeys(
-            ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), config["head_dim"]
-        ),
+        **dict.fromkeys(size_keys, size),
+        **{f"{key}_swa": config["head_dim"] for key in size_keys},
     }
 
 
@@ -129,10 +128,8 @@ def gpt_oss_settings(config: Config) -> Settings:
 
 def lfm2_settings(config: Config) -> Settings:
     heads = [0 if kind == "conv" else config["num_key_value_heads"] for kind in config["layer_types"]]
-    return {
-        "attention.head_count_kv": heads,
-        "feed_forward_length": lfm2_mlp_width(config, config["intermediate_size"]),
-    }
+    width = lfm2_mlp_width(config, config["intermediate_size"])
+    return {"attention.head_count_kv": heads, "feed_forward_length": width}
 
 
 def lfm2_config(settings: Settings, config: Config) -> Config:
@@ -143,7 +140,3 @@ def lfm2_config(settings: Settings, config: Config) -> Config:
 
 def phi3_settings(config: Config) -> Settings:
     return {"attention.sliding_window": config["sliding_window"] or 0}
-
-
-def gpt2_settings(config: Config) -> Settings:
-    return {"feed_forward_length": config["n_inner"] or 4 * config["n_embd"]}

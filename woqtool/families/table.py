@@ -3,16 +3,9 @@
 from dataclasses import replace
 
 from woqtool._native import Activation
+from woqtool.base.errors import Unsupported
 from woqtool.families import gguf_conversions as convert
-from woqtool.families.config_keys import (
-    LFM2_WIDTH_KEYS,
-    LONGROPE_KEYS,
-    WINDOW_KEYS,
-    AllowedValues,
-    Config,
-    lfm2_mlp_width,
-    window_by_layer,
-)
+from woqtool.families.config_keys import FULL, SLIDING, AllowedValues, Config, lfm2_mlp_width
 from woqtool.families.row import SILU, Architecture, Biases, Family, Mixture
 
 
@@ -29,6 +22,16 @@ def _one_window(config: Config, layer: int) -> int | None:
     return config["sliding_window"]
 
 
+def _window_by_layer(config: Config, layer: int) -> int | None:
+    kind = config["layer_types"][layer]
+    if kind not in (FULL, SLIDING):
+        raise Unsupported(f"the layer type {kind}")
+    return config["sliding_window"] if kind == SLIDING else None
+
+
+_WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
+_LFM2_WIDTH_KEYS = ("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of")
+_LONGROPE_KEYS = ("short_factor", "long_factor", "factor", "attention_factor", "original_max_position_embeddings")
 _ATTENTION_BIAS = Biases("attention_bias", "attention_bias")
 _EVERY_BIAS = Biases("attention_bias", "attention_bias", "mlp_bias")
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -49,8 +52,8 @@ _MISTRAL = LLAMA.derive(window=_one_window, also_known=("sliding_window",))
 _QWEN3 = LLAMA.derive(
     biases=_ATTENTION_BIAS,
     head_norms=_HEAD_NORMS,
-    window=window_by_layer,
-    also_known=WINDOW_KEYS,
+    window=_window_by_layer,
+    also_known=_WINDOW_KEYS,
     gguf=Architecture("qwen3", _SILU_NO_BIAS),
 )
 _QWEN3_5 = _QWEN3.derive(
@@ -123,8 +126,8 @@ FAMILIES = {
     "mixtral": _MISTRAL.derive(keys=_EXPERT_KEYS, mixture=Mixture(), gguf=_LLAMA_GGUF),
     "qwen2": LLAMA.derive(
         biases=Biases(qkv=True),
-        window=window_by_layer,
-        also_known=WINDOW_KEYS,
+        window=_window_by_layer,
+        also_known=_WINDOW_KEYS,
         gguf=Architecture("qwen2", any_head_size=False),
     ),
     "qwen3": _QWEN3,
@@ -132,7 +135,7 @@ FAMILIES = {
         keys=_EXPERT_KEYS | {"expert_width": "moe_intermediate_size", "renormalized": "norm_topk_prob"},
         mixture=Mixture(is_sparse=_qwen3_is_sparse),
         window=_one_window,
-        also_known=(*WINDOW_KEYS[1:], "mlp_only_layers", "decoder_sparse_step"),
+        also_known=(*_WINDOW_KEYS[1:], "mlp_only_layers", "decoder_sparse_step"),
         gguf=Architecture(
             "qwen3moe",
             {**_SILU_NO_BIAS, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
@@ -173,7 +176,7 @@ FAMILIES = {
         qkv=("self_attn.qkv_proj",),
         up=("mlp.gate_up_proj",),
         also_known=("partial_rotary_factor",),
-        rope_extras=("longrope", "partial_rotary_factor", *LONGROPE_KEYS),
+        rope_extras=("longrope", "partial_rotary_factor", *_LONGROPE_KEYS),
         gguf=Architecture("phi3", to_settings=convert.phi3_settings, any_head_size=False),
     ),
     "granite": LLAMA.derive(
@@ -189,9 +192,9 @@ FAMILIES = {
     ),
     "smollm3": LLAMA.derive(
         biases=_EVERY_BIAS,
-        window=window_by_layer,
+        window=_window_by_layer,
         has_rope=lambda config, layer: config["no_rope_layers"][layer],
-        also_known=(*WINDOW_KEYS, "no_rope_layers", "no_rope_layer_interval"),
+        also_known=(*_WINDOW_KEYS, "no_rope_layers", "no_rope_layer_interval"),
         gguf=Architecture(
             "smollm3",
             _SILU_NO_BIAS,
@@ -216,7 +219,7 @@ FAMILIES = {
         sinks="self_attn.sinks",
         activation=Activation.CLAMPED_SILU,
         mixture=Mixture(router="mlp.router", has_biases=True, is_interleaved=True),
-        window=window_by_layer,
+        window=_window_by_layer,
         fixed={"swiglu_alpha": (1.702, None), "swiglu_limit": (7.0, None)},
         also_known=("layer_types", "sliding_window"),
         gguf=Architecture(
@@ -240,7 +243,7 @@ FAMILIES = {
         head_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
         activation=Activation.SILU,
         mlp_width=lfm2_mlp_width,
-        also_known=("layer_types", "full_attn_idxs", *LFM2_WIDTH_KEYS),
+        also_known=("layer_types", "full_attn_idxs", *_LFM2_WIDTH_KEYS),
         gguf=Architecture(
             "lfm2",
             {"conv_bias": (False,)},
@@ -285,7 +288,7 @@ FAMILIES = {
                 "scale_attn_by_inverse_layer_idx": (False,),
             },
             keys={"attention.layer_norm_epsilon": "layer_norm_epsilon"},
-            to_settings=convert.gpt2_settings,
+            to_settings=lambda config: {"feed_forward_length": config["n_inner"] or 4 * config["n_embd"]},
             any_head_size=False,
         ),
     ),

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_utils
 
 from woqtool.base.advice import gguf_refusal
@@ -67,7 +66,7 @@ def find_files(model: str | Path, revision: str | None = None) -> ModelFiles:
         raise InputError(f"{model} is a file. Give the folder that holds the model or the adapter, or a Hub id.")
     try:
         hub_utils.validate_repo_id(str(model))
-    except hub_errors.HFValidationError as error:
+    except hub_utils.HFValidationError as error:
         raise InputError(f"There is no folder {str(model)!r}, and that is not a Hub id. Check the path.") from error
     return locate_on_hub(str(model), revision)
 
@@ -121,9 +120,8 @@ def _with_own_base(adapter: ModelFiles) -> ModelFiles:
         raise InputError(f"{adapter.label} is an adapter that doesn't name its base model. {way_out}")
     # The name may be a path relative to the folder in which training was started, which is often above the adapter.
     if isinstance(adapter, Folder) and not Path(name).exists():
-        name = next(
-            (str(folder / name) for folder in adapter.folder.parents if (folder / name / CONFIG).is_file()), name
-        )
+        candidates = (folder / name for folder in adapter.folder.parents)
+        name = next((str(path) for path in candidates if (path / CONFIG).is_file()), name)
     try:
         base = find_files(name, None if Path(name).is_dir() else config.get("revision"))
     except WoqError as error:

@@ -202,10 +202,8 @@ class Folder(ModelFiles):
 
 
 class Adapted(ModelFiles):
-    """A base model and an adapter, as if the adapter had been saved in the base's folder.
-
-    A fine-tune may have changed the tokenizer and the generation settings, so the adapter's files take precedence.
-    """
+    """A base model and an adapter, as if the adapter had been saved in the base's folder. The adapter's files take
+    precedence, since a fine-tune may have changed the tokenizer and the generation settings."""
 
     def __init__(self, base: ModelFiles, adapter: ModelFiles) -> None:
         super().__init__(f"{base.label} with the adapter {adapter.label}")

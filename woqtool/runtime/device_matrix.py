@@ -35,9 +35,8 @@ def upload_packed(device: sycl.Device, weight: QuantizedWeight, bias: Bias = Non
         scales = _in_panels(some.scales.view(f"u{some.scales.itemsize}")).view(np.uint8)
         zeros = None if some.zeros is None else _in_panels(some.zeros)
         arrays = (words, scales, zeros, None if bias is None else bias[rows])
-        return sycl.library().upload(
-            device.handle, *arrays, some.n, k, scheme.bits, scheme.group_size, scheme.scale_dtype
-        )
+        layout = (some.n, k, scheme.bits, scheme.group_size, scheme.scale_dtype)
+        return sycl.library().upload(device.handle, *arrays, *layout)
 
     return [part(rows) for rows in _part_rows(device, weight.n, packed_bytes(LANES, k, scheme))]
 

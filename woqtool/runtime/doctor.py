@@ -8,7 +8,6 @@ from woqtool.base.errors import MachineError
 from woqtool.runtime import hardware, selftest, sycl, topology
 from woqtool.runtime.options import RuntimeOptions
 
-BEST_ISA = "the best that this CPU runs and that passes the self-test"
 LABEL = "feature.node.kubernetes.io/cpu-cpuid."
 UNLABELLED = ("F16C",)  # Kubernetes' node-feature-discovery makes no label for these by default.
 
@@ -37,7 +36,9 @@ def examine() -> dict[str, Any]:
         "available_memory": hardware.available_memory(),
         "auto": runtime.facts(),
         "reasons": {
-            "isa": BEST_ISA if runtime.isa == best else "set by WOQ_ISA",
+            "isa": "the best that this CPU runs and that passes the self-test"
+            if runtime.isa == best
+            else "set by WOQ_ISA",
             "compute": "the fastest on every CPU; the head takes two int8 terms, since outliers would spoil one",
             "threads": _why_threads(runtime.threads, machine),
         },

@@ -23,15 +23,13 @@ def unbuilt_isas() -> list[str]:
 
 
 def features_of(name: str) -> list[str]:
-    """Returns the CPU features that an ISA needs."""
     isa = next(isa for isa in _native.all_isas() if isa.name == name)
     return (features_of(isa.base) if isa.base else []) + isa.features.split()
 
 
 def cpu_name() -> str:
-    fields = dict(
-        re.findall(r"^(model name|cpu family|model)\s*: (.*)$", read_setting(Path("/proc/cpuinfo")), re.MULTILINE)
-    )
+    cpuinfo = read_setting(Path("/proc/cpuinfo"))
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", cpuinfo, re.MULTILINE))
     if len(fields) < 3:
         return platform.processor() or platform.machine()
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"

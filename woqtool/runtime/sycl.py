@@ -90,6 +90,5 @@ def _open(index: int, sub_group: int) -> Device:
     if sub_group and sub_group not in facts["sub_groups"]:
         raise MachineError(f"{facts['name']} has no sub-groups of {sub_group}. Unset WOQ_SYCL_SUB_GROUP.")
     handle = library().open(index, sub_group)
-    return Device(
-        facts["name"], facts["kind"], facts["memory"], facts["largest_allocation"], handle, library().Scratch(handle)
-    )
+    scratch = library().Scratch(handle)
+    return Device(facts["name"], facts["kind"], facts["memory"], facts["largest_allocation"], handle, scratch)

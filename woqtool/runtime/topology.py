@@ -1,7 +1,6 @@
 """The cores that this process may use: their kinds, siblings and NUMA nodes."""
 
 import functools
-import itertools
 import math
 import os
 import re
@@ -67,13 +66,11 @@ def read_topology(root: Path, allowed: set[int]) -> Topology:
         return Topology(tuple(Core((cpu,), KINDS[0], 0) for cpu in sorted(allowed)[:count]), cpu_quota(root))
 
     atoms = _cpu_list(devices / "cpu_atom/cpus") | _cpu_list(devices / "cpu_lowpower/cpus")
-    capacities = {
-        int(p.parent.name[3:]): int(read_setting(p)) for p in devices.glob("system/cpu/cpu[0-9]*/cpu_capacity")
-    }
+    capacity_files = devices.glob("system/cpu/cpu[0-9]*/cpu_capacity")
+    capacities = {int(path.parent.name[3:]): int(read_setting(path)) for path in capacity_files}
     any_l3 = any(devices.glob("system/cpu/cpu[0-9]*/cache/index3"))
-    nodes = {
-        cpu: int(p.parent.name[4:]) for p in devices.glob("system/node/node[0-9]*/cpulist") for cpu in _cpu_list(p)
-    }
+    node_files = devices.glob("system/node/node[0-9]*/cpulist")
+    nodes = {cpu: int(path.parent.name[4:]) for path in node_files for cpu in _cpu_list(path)}
 
     def kind(cpu: int) -> str:
         if cpu in atoms:
@@ -82,20 +79,18 @@ def read_topology(root: Path, allowed: set[int]) -> Topology:
         return "efficiency" if little else "performance"
 
     cores = {Core(tuple(sorted(siblings[cpu] & allowed)), kind(cpu), nodes.get(cpu, 0)) for cpu in allowed}
-    return Topology(
-        tuple(sorted(cores, key=lambda core: (KINDS.index(core.kind), core.node, core.cpus))), cpu_quota(root)
-    )
+    fastest_first = sorted(cores, key=lambda core: (KINDS.index(core.kind), core.node, core.cpus))
+    return Topology(tuple(fastest_first), cpu_quota(root))
 
 
 def read_macos_topology(sysctl: str) -> Topology | None:
     """Parses `sysctl hw`, which lists the fastest cores first. The CPU numbers are made up: macOS pins no thread."""
-    values = dict(re.findall(r"^hw\.(perflevel\d+\.\w+): (.*)$", sysctl, re.MULTILINE))
+    names = dict(re.findall(r"^hw\.perflevel(\d+)\.name: (.*)$", sysctl, re.MULTILINE))
     cores: list[Core] = []
-    for level in itertools.takewhile(lambda level: f"perflevel{level}.physicalcpu" in values, itertools.count()):
-        name = values.get(f"perflevel{level}.name", "efficiency" if level else "").lower()
-        kind = "efficiency" if name == "efficiency" else "performance"
-        first = len(cores)
-        cores += [Core((first + index,), kind, 0) for index in range(int(values[f"perflevel{level}.physicalcpu"]))]
+    for level, count in sorted(re.findall(r"^hw\.perflevel(\d+)\.physicalcpu: (.*)$", sysctl, re.MULTILINE)):
+        name = names.get(level, "performance" if level == "0" else "efficiency")
+        kind = "efficiency" if name.lower() == "efficiency" else "performance"
+        cores += [Core((cpu,), kind, 0) for cpu in range(len(cores), len(cores) + int(count))]
     return Topology(tuple(cores), None) if cores else None
 
 

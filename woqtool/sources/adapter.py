@@ -29,7 +29,7 @@ from woqtool.base.progress import notice, progress
 from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.hardware import require_memory
 from woqtool.sources.assets import Assets
-from woqtool.sources.stored import Fp32Tensor, LazyTensor, WeightFiles
+from woqtool.sources.stored import Fp32Tensor, LazyTensor, Tensors, WeightFiles
 from woqtool.sources.structure import Structure, build_skeleton
 from woqtool.sources.tensors import to_numpy, to_torch
 from woqtool.storage.safetensors import Extent, TensorSpec, as_bytes
@@ -89,14 +89,13 @@ class Adapter:
         """Returns the vocabulary's size if the fine-tune changed it, in which case PEFT saves the whole embedding."""
         embedding = base.model.get_input_embeddings()
         leaf = next(name for name, module in base.model.named_modules() if module is embedding).rpartition(".")[2]
+        suffixes = (f".{leaf}.weight", f".{leaf}.base_layer.weight", f".{leaf}.token_adapter.base_layer.weight")
         for key, tensor in self._files.tensors.items():
-            if key.endswith(
-                (f".{leaf}.weight", f".{leaf}.base_layer.weight", f".{leaf}.token_adapter.base_layer.weight")
-            ):
+            if key.endswith(suffixes):
                 return None if tensor.spec.shape == embedding.weight.shape else tensor.spec.shape[0]
         return None
 
-    def merged_tensors(self, assets: Assets, base: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    def merged_tensors(self, assets: Assets, base: Tensors) -> dict[str, LazyTensor]:
         """Returns the tensors that the adapter changes, in fp32. Like `base`, they have both names of a tied pair."""
         try:
             model = _HollowModel(assets, base)
@@ -166,7 +165,7 @@ class _HollowUseRefused(TorchDispatchMode):
 class _HollowModel:
     """A transformers model on the CPU, whose matrices are placeholders except between `fill` and `empty`."""
 
-    def __init__(self, assets: Assets, base: Mapping[str, LazyTensor]) -> None:
+    def __init__(self, assets: Assets, base: Tensors) -> None:
         self.root = build_skeleton(assets)
         self.names = dict(self.root.named_parameters(remove_duplicate=False))
         self.replaced: set[nn.Parameter] = set()  # the parameters that the adapter holds whole
@@ -253,11 +252,8 @@ class _Merger:
     def __init__(self, adapter: Adapter, model: _HollowModel) -> None:
         self._adapter, self._model = adapter, model
         self._merge = lru_cache(1)(self._merge_module)
-        wrappers = {
-            name
-            for name, module in model.root.named_modules(remove_duplicate=False)
-            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
-        }
+        modules = model.root.named_modules(remove_duplicate=False)
+        wrappers = {name for name, module in modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)}
         self.tensors: dict[str, LazyTensor] = {}  # those that the adapter changes
         for name, parameter in model.names.items():
             parts = name.split(".")

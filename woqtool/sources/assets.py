@@ -1,7 +1,5 @@
 """A model's small files, as transformers' config, tokenizer and generation settings. No code in them is run.
-
-transformers is imported where it is used, because its config classes import torch. See resolver.py.
-"""
+transformers is imported where it is used, because its config classes import torch. See resolver.py."""
 
 import codecs
 import copy
@@ -248,9 +246,8 @@ class Assets:
             name = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model_type, name)
         saved_as = str((config.architectures or [model_type])[0])
         other_head = "For" in saved_as and not saved_as.endswith(("CausalLM", "ConditionalGeneration"))
-        encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
-            getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-        )
+        is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+        encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
         sees_ahead = encoder or model_type in SEES_AHEAD or getattr(config, "is_encoder_decoder", False)
         if name is None or other_head or sees_ahead:
             raise InputError(
@@ -262,9 +259,8 @@ class Assets:
             auto_map = {key: path for key, path in auto_map.items() if not key.endswith(OTHER_HEADS)}
         if auto_map:
             # Models that transformers has adopted often still point to their old copy of the same class.
-            if not isinstance(auto_map, dict) or not any(
-                str(path).lower().endswith(f".{name.lower()}") for path in auto_map.values()
-            ):
+            paths = auto_map.values() if isinstance(auto_map, dict) else ()
+            if not any(str(path).lower().endswith(f".{name.lower()}") for path in paths):
                 raise self._remote_code()
             notice(f"{self.label} offers remote code, which is not run: transformers' own {name} is used.")
         return name

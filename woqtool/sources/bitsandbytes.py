@@ -1,7 +1,6 @@
 """Sources that bitsandbytes has quantized, as QLoRA's base models are: NF4, FP4 and LLM.int8."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,14 +10,14 @@ from numpy.typing import NDArray
 from woqtool.base.errors import InputError, first_line
 from woqtool.base.text import parse_json
 from woqtool.quant.floats import to_float32
-from woqtool.sources.stored import Fp32Tensor, LazyTensor
+from woqtool.quant.grid import Floats
+from woqtool.sources.stored import Fp32Tensor, LazyTensor, Tensors
 
 STATE = ".quant_state.bitsandbytes__"  # The type, such as nf4, ends the name. The tensor holds JSON.
 FOUR_BIT_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
-def decode_bitsandbytes(stored: Mapping[str, LazyTensor], label: str) -> dict[str, LazyTensor]:
-    """Returns the tensors that the float model would have."""
+def decode_bitsandbytes(stored: Tensors, label: str) -> Tensors:
     tensors = dict(stored)
     try:
         for key in stored:
@@ -26,9 +25,8 @@ def decode_bitsandbytes(stored: Mapping[str, LazyTensor], label: str) -> dict[st
             if STATE in key:
                 weight = key.partition(STATE)[0]
                 state = parse_json(tensors.pop(key).read().tobytes(), f"{key} of {label}")
-                parts = {
-                    name: tensors.pop(f"{weight}.{name}") for name in FOUR_BIT_PARTS if f"{weight}.{name}" in stored
-                }
+                names = [name for name in FOUR_BIT_PARTS if f"{weight}.{name}" in stored]
+                parts = {name: tensors.pop(f"{weight}.{name}") for name in names}
                 read = partial(_read_four_bit, stored[weight], parts, state)
                 tensors[weight] = Fp32Tensor(tuple(state["shape"]), read, streams=False)
             elif leaf == "SCB":
@@ -42,9 +40,7 @@ def decode_bitsandbytes(stored: Mapping[str, LazyTensor], label: str) -> dict[st
     return tensors
 
 
-def _read_four_bit(
-    packed: LazyTensor, parts: Mapping[str, LazyTensor], state: Mapping[str, Any], rows: slice | None = None
-) -> NDArray[np.float32]:
+def _read_four_bit(packed: LazyTensor, parts: Tensors, state: dict[str, Any], rows: slice | None = None) -> Floats:
     """Decodes NF4 or FP4. Each code picks one of 16 values, which is scaled by its block's largest magnitude. With
     nested quantization those magnitudes are themselves 8-bit codes of the same kind, plus an offset."""
     magnitudes = parts["absmax"].read()
@@ -58,9 +54,9 @@ def _read_four_bit(
     return values.reshape(state["shape"])[rows or ...]
 
 
-def _read_int8(codes: LazyTensor, row_magnitudes: LazyTensor, rows: slice | None = None) -> NDArray[np.float32]:
+def _read_int8(codes: LazyTensor, row_magnitudes: LazyTensor, rows: slice | None = None) -> Floats:
     return codes.read(rows) * to_float32(row_magnitudes.read(rows))[:, None] / np.float32(127)
 
 
-def _scaled(values: NDArray[Any], magnitudes: NDArray[Any], block: int) -> NDArray[np.float32]:
+def _scaled(values: NDArray[Any], magnitudes: NDArray[Any], block: int) -> Floats:
     return to_float32(values) * np.repeat(to_float32(magnitudes), block)[: len(values)]

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from woqtool.base.advice import quantized_refusal
 from woqtool.base.errors import InputError
 from woqtool.quant.floats import to_float32
-from woqtool.sources.stored import Fp32Tensor, LazyTensor
+from woqtool.quant.grid import Floats
+from woqtool.sources.stored import Fp32Tensor, LazyTensor, Tensors
 from woqtool.storage.safetensors import DTYPES
 
 TORCH_TYPES = {
@@ -42,11 +43,11 @@ USUAL_BLOCK = 128
 Shape = tuple[int, ...]
 
 
-def has_fp8(stored: Mapping[str, LazyTensor]) -> bool:
+def has_fp8(stored: Tensors) -> bool:
     return any(tensor.spec.dtype in TORCH_TYPES for tensor in stored.values())
 
 
-def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], label: str) -> dict[str, LazyTensor]:
+def decode_fp8(stored: Tensors, declared: Mapping[str, Any], label: str) -> Tensors:
     """Returns the tensors that the float model would have. `declared` is the config's quantization_config."""
     if declared.get("transform_config"):
         raise InputError(f"{label} is rotated (transform_config), which woq can't undo. Give the float model.")
@@ -75,9 +76,7 @@ def decode_fp8(stored: Mapping[str, LazyTensor], declared: Mapping[str, Any], la
     return tensors
 
 
-def _read(
-    codes: LazyTensor, scales: LazyTensor | None, grid: Shape, block: Shape, rows: slice | None = None
-) -> NDArray[np.float32]:
+def _read(codes: LazyTensor, scales: LazyTensor | None, grid: Shape, block: Shape, rows: slice | None = None) -> Floats:
     """Decodes rows of a weight whose `grid` of blocks has the shape `block`. An axis's last block may be shorter."""
     import torch
 
@@ -93,7 +92,7 @@ def _read(
     return np.multiply(values, factors, out=values)
 
 
-def _as_factors(scales: NDArray[Any]) -> NDArray[np.float32]:
+def _as_factors(scales: NDArray[Any]) -> Floats:
     """Returns the scales as fp32 multipliers. A scale of one byte is an exponent, biased by 127."""
     if scales.dtype in (np.uint8, DTYPES["F8_E8M0"]):
         return np.ldexp(np.float32(1), scales.view(np.uint8).astype(np.int32) - 127)

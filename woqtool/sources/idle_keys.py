@@ -29,8 +29,8 @@ class _Recorder(TorchDispatchMode):
         self.operations: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        described = tree_map_only(torch.Tensor, _describe, (args, kwargs))
-        self.operations.append(f"{func} {described}")
+        inputs = tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype) if x.is_meta else x.tolist(), (args, kwargs))
+        self.operations.append(f"{func} {inputs}")
         return func(*args, **kwargs or {})
 
 
@@ -55,10 +55,6 @@ def without_idle_keys(config: dict[str, Any], config_class: Any, model_class: An
     while idle + 1 < min(len(unknown), MOST_TRIALS) and changes_nothing(unknown[: idle + 1]):
         idle += 1
     return _without(config, unknown[:idle])
-
-
-def _describe(tensor: torch.Tensor) -> object:
-    return (tensor.shape, tensor.dtype) if tensor.is_meta else tensor.tolist()
 
 
 def _without(config: dict[str, Any], paths: Sequence[KeyPath]) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """Experts that are published in MXFP4, as gpt-oss's are: 4-bit floats, with a power-of-two scale for each 32."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError
-from woqtool.sources.stored import LazyTensor
+from woqtool.sources.stored import LazyTensor, Tensors
 from woqtool.storage.safetensors import TensorSpec
 
 BLOCKS, SCALES = "_blocks", "_scales"
@@ -41,7 +40,7 @@ class Mxfp4Stack:
         return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape, 32), scales
 
 
-def decode_mxfp4(stored: Mapping[str, LazyTensor], label: str) -> dict[str, LazyTensor]:
+def decode_mxfp4(stored: Tensors, label: str) -> Tensors:
     tensors = dict(stored)
     for name in [key.removesuffix(BLOCKS) for key in stored if key.endswith(BLOCKS)]:
         blocks, scales = tensors.pop(name + BLOCKS), tensors.pop(name + SCALES, None)

@@ -2,23 +2,16 @@
 
 import copy
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
-from woqtool.sources.stored import LazyTensor
+from woqtool.sources.stored import LazyTensor, Tensors
 from woqtool.sources.tensors import to_numpy, to_torch
 from woqtool.storage.safetensors import TensorSpec
 
@@ -59,21 +52,19 @@ class ConvertedTensor:
         return replace(self, inputs=inputs, shape=(1, *self.shape[1:])) if inputs else None
 
 
-def rename_as_loaded(
-    model: Any, stored: Mapping[str, LazyTensor]
-) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+def rename_as_loaded(model: Any, stored: Tensors) -> tuple[Tensors, Tensors]:
     """Returns the model's tensors under their loaded names, and the unused ones under their names on disk."""
     transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     state = model.state_dict()
 
     loaded: dict[str, LazyTensor] = {}
     unused: dict[str, LazyTensor] = {}
     conversions: dict[str, tuple[Any, dict[str, tuple[str, LazyTensor]]]] = {}  # first target: (converter, inputs)
-    for key in sorted(stored, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
         if name not in state:
@@ -101,16 +92,16 @@ class DiskNames:
         """Returns a tensor's name on disk. One that would be split or joined keeps its loaded name, which transformers
         also accepts."""
         with suppress(Exception):  # This fails for a tensor that is split or joined.
-            ((key, saved),) = revert_weight_conversion(self._model, {name: self._state[name]}).items()
+            ((key, saved),) = loading.revert_weight_conversion(self._model, {name: self._state[name]}).items()
             return key if saved is self._state[name] else name
         return name
 
     def experts(self, name: str) -> list[tuple[str, int, slice]]:
         """Returns the name, expert and rows of each tensor that a stack is saved as, or [] if it is saved whole."""
         count, n, _ = self._state[name].shape
-        saved = revert_weight_conversion(self._model, {name: torch.arange(count * n).view(count, n, 1).repeat(1, 1, 2)})
+        numbered_rows = torch.arange(count * n).view(count, n, 1).repeat(1, 1, 2)
         parts = []
-        for key, numbers in saved.items():
+        for key, numbers in loading.revert_weight_conversion(self._model, {name: numbered_rows}).items():
             expert, first = divmod(int(numbers.flatten()[0]), n)
             in_order = torch.arange(len(numbers))[:, None].expand(-1, 2) + expert * n + first
             if not re.search(rf"\.{expert}\.", key) or not torch.equal(numbers, in_order):

@@ -28,7 +28,7 @@ from woqtool.sources.fp8 import decode_fp8, has_fp8
 from woqtool.sources.mxfp4 import decode_mxfp4
 from woqtool.sources.resolver import ChildAssets
 from woqtool.sources.site import Site
-from woqtool.sources.stored import LazyTensor, WeightFiles
+from woqtool.sources.stored import LazyTensor, Tensors, WeightFiles
 from woqtool.sources.structure import LlamaStructure, Structure, has_llama_layout
 from woqtool.storage.safetensors import as_bytes, row_runs
 
@@ -137,7 +137,7 @@ class SourceModel:
             raise quantized_refusal(self.label, self._declared)
         return self.location.weight_files
 
-    def _decode(self, stored: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
+    def _decode(self, stored: Tensors) -> Tensors:
         """Returns the tensors that the float model would have on disk, decoding FP8, MXFP4 and bitsandbytes."""
         if has_fp8(stored):
             notice_once(f"{self.label} is stored in FP8. Its decoded weights stand for the float model.")
@@ -169,7 +169,6 @@ class SourceModel:
         self._set_files({**self.assets.files, CONFIG: to_json(config).encode()})
 
     def _set_files(self, files: Mapping[str, bytes]) -> None:
-        """Sets `assets` and `structure` from the model's small files."""
         config = parse_json(files[CONFIG], CONFIG)
         # An adapter and most quantized models need torch anyway. `auto_map` gives a notice, which a child can't print.
         is_special = self.location.has_adapter or self._declared or "auto_map" in config
@@ -181,15 +180,14 @@ class SourceModel:
         self.assets = Assets(files, self.label)
         self.structure = Structure(self.assets)
 
-    def _arrange(self, loaded: Mapping[str, LazyTensor], announce: bool = True) -> None:
+    def _arrange(self, loaded: Tensors, announce: bool = True) -> None:
         """Sets `tensors`, with each tied pair once. As in transformers, a head with values of its own is untied."""
         copies = self._choose(loaded)
         if (differing := self._differing(copies)) and getattr(self.assets.config, "tie_word_embeddings", False):
             if announce:
                 notice(f"The config of {self.label} ties {differing}, which has weights of its own. Those are used.")
-            every = {
-                name: loaded.get(name) or self.tensors.get(kept) for name, kept in self.structure.stored_name.items()
-            }
+            stored_name = self.structure.stored_name
+            every = {name: loaded.get(name) or self.tensors.get(kept) for name, kept in stored_name.items()}
             self._change_config(tie_word_embeddings=False)
             copies = self._choose({name: tensor for name, tensor in every.items() if tensor})
             differing = self._differing(copies)
@@ -197,7 +195,7 @@ class SourceModel:
             raise InputError(f"{self.label} shares {differing} between layers, yet stores it with differing values.")
         self._unchecked_copies = {} if self.weight_files.are_local else copies
 
-    def _choose(self, loaded: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    def _choose(self, loaded: Tensors) -> dict[str, LazyTensor]:
         """Sets and validates `tensors`, in the model's order. Returns the second copies of tied tensors."""
         stored_name = self.structure.stored_name
         chosen: dict[str, LazyTensor] = {}
@@ -212,7 +210,7 @@ class SourceModel:
         self._check_against_config()
         return copies
 
-    def _differing(self, copies: Mapping[str, LazyTensor]) -> str | None:
+    def _differing(self, copies: Tensors) -> str | None:
         """Returns the name of the first copy that differs from the tensor that it is tied to. While the files are
         still on the Hub, only the first and last rows are compared."""
         for name, copy in copies.items():

@@ -1,6 +1,6 @@
 """The tensors in a model's weight files, known from their headers and read when they are asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,6 +20,9 @@ class LazyTensor(Protocol):
         """Whether reading some of its rows costs less than reading all."""
 
     def read(self, rows: slice | None = None) -> NDArray[Any]: ...
+
+
+Tensors = Mapping[str, LazyTensor]
 
 
 @dataclass(frozen=True, eq=False)

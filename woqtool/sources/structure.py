@@ -1,7 +1,5 @@
-"""A model's tensors and modules without their weights, and which of them woq can quantize.
-
-torch is imported where it is used, so that a LlamaStructure needs none until its `model` is asked for.
-"""
+"""A model's tensors and modules without their weights, and which of them woq can quantize. torch is imported where it
+is used, so that a LlamaStructure needs none until its `model` is asked for."""
 
 import re
 from collections import defaultdict
@@ -10,22 +8,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from woqtool.base.errors import InputError, first_line
-from woqtool.families.decoder import interpret
+from woqtool.families.decoder import MAX_EXPERTS, interpret
 from woqtool.families.specs import AttentionSpec, DecoderConfig, LinearSpec
 from woqtool.families.table import FAMILIES
 from woqtool.sources.assets import Assets
 from woqtool.sources.site import Site
-from woqtool.sources.stored import LazyTensor
+from woqtool.sources.stored import Tensors
 from woqtool.storage.checkpoint.format import ROUTERS
 
 if TYPE_CHECKING:
     from torch import nn
     from transformers import PreTrainedModel
 
-MAX_EXPERTS = 4096
 HEAD = "lm_head"
-
-Tensors = dict[str, LazyTensor]
 
 
 class Structure:
@@ -79,7 +74,7 @@ class Structure:
         """Returns the sites that a tensor holds: none, one, or one for each expert of a stack."""
         return self._sites_by_tensor.get(tensor, [])
 
-    def rename(self, stored: Mapping[str, LazyTensor]) -> tuple[Tensors, Tensors]:
+    def rename(self, stored: Tensors) -> tuple[Tensors, Tensors]:
         """Returns the model's tensors under their loaded names, and the unused ones under their names on disk."""
         from woqtool.sources.renaming import rename_as_loaded
 
@@ -151,9 +146,8 @@ class Structure:
 
 
 class LlamaStructure(Structure):
-    """The same structure for a model that `has_llama_layout`, derived from its family's row.
-
-    Raises Unsupported for a config that the row doesn't cover."""
+    """The same structure for a model that `has_llama_layout`, derived from its family's row. Raises Unsupported for a
+    config that the row doesn't cover."""
 
     def __init__(self, assets: Assets) -> None:
         self.assets = assets
@@ -168,11 +162,11 @@ class LlamaStructure(Structure):
         self.parameters = list(dict.fromkeys(self.stored_name.values()))
         self.routers = set()
         roles = {linear.name: "linear" for linear in decoder.parts(LinearSpec)} | {decoder.embedding.name: "embedding"}
-        self.sites = {
-            name: self._site(name, "head" if name == HEAD else roles[name]) for name in modules if name in roles
-        }
+        if decoder.head:
+            roles[HEAD] = "head"
+        self.sites = {name: self._site(name, roles[name]) for name in modules if name in roles}
 
-    def rename(self, stored: Mapping[str, LazyTensor]) -> tuple[Tensors, Tensors]:
+    def rename(self, stored: Tensors) -> tuple[Tensors, Tensors]:
         """Leaves it to transformers unless the stored tensors are exactly those that the config calls for."""
         all_fit = all(self.shapes.get(name) == tensor.spec.shape for name, tensor in stored.items())
         return (dict(stored), {}) if all_fit and stored.keys() >= set(self.parameters) else super().rename(stored)
@@ -182,9 +176,8 @@ class LlamaStructure(Structure):
 
 
 def has_llama_layout(config: Mapping[str, Any]) -> bool:
-    """Whether the model's layers are all attention with separate Q, K and V, RoPE and a dense MLP.
-
-    transformers saves the tensors of these families under their loaded names, and orders their modules alike."""
+    """Whether the model's layers are all attention with separate Q, K and V, RoPE and a dense MLP. transformers saves
+    the tensors of these families under their loaded names, and orders their modules alike."""
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         return False
@@ -214,7 +207,6 @@ def build_skeleton(assets: Assets) -> "PreTrainedModel":
             model.tie_weights()
             model.set_experts_implementation("eager")  # The others multiply by a whole stack at once.
     except Exception as error:
-        raise InputError(
-            f"transformers can't build a model from the config of {assets.label}: {first_line(error)}."
-        ) from error
+        reason = first_line(error)
+        raise InputError(f"transformers can't build a model from the config of {assets.label}: {reason}.") from error
     return model.eval().requires_grad_(False)
