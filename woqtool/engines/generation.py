@@ -99,9 +99,8 @@ class Generator:
         """Continues each prompt, which is a text or a list of chat messages. Takes chat, system, max_new_tokens, stop,
         temperature, top_k, top_p, min_p, repetition_penalty, thinking and seed."""
         request = _checked(options)
-        answers = [
-            self._begin(prompt, request, None) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        answers = [self._begin(prompt, request, None) for prompt in prompts]
         rooms = [self._room(answer, request.max_new_tokens) for answer in answers]
         results = {}
         for room in set(rooms):  # This makes one batch, unless some prompts nearly fill the context.

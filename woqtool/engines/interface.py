@@ -1,7 +1,8 @@
-"""The `Engine` protocol: what scoring and generation need of a model, whichever engine runs it."""
+"""The `Engine` protocol, which is what scoring and generation need of a model, and the parts that engines share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +11,10 @@ from numpy.typing import NDArray
 from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.sampling import Sampling
 from woqtool.quant.grid import Floats
-from woqtool.tokenization.interface import Tokenizer, Tokens
+from woqtool.tokenization.interface import Tokenizer, Tokens, require_known
+
+# Every engine records these beside a result. Another program chooses most of them for itself, so they may be None.
+RUNTIME_KEYS = ("engine", "engine_version", "device", "isa", "compute", "head_compute", "threads")
 
 Indices = NDArray[np.intp]
 
@@ -77,3 +81,26 @@ class HostScoring:
         logits = self.logits(hidden)
         best = logits.argmax(axis=1)
         return to_log_probabilities(logits)[rows, tokens], best[rows]
+
+
+class OutsideEngine:
+    """The base of the engines that are other programs, which give no access to a model's hidden states. `hidden` only
+    notes the positions, and the model runs when their logits are asked for, a few rows at a time."""
+
+    label: str
+    vocabulary: int
+
+    def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> NDArray[Any]:
+        positions = []
+        for sequence, count in zip(sequences, scored, strict=True):
+            tokens = (*sequence,)
+            require_known(max(tokens), self.vocabulary, self.label)
+            positions += [(tokens, position) for position in range(len(tokens) - count, len(tokens))]
+        return np.fromiter(positions, object, len(positions))
+
+
+def spans(hidden: NDArray[Any]) -> Iterator[tuple[tuple[int, ...], range]]:
+    """Yields each sequence that these rows of `OutsideEngine.hidden` refer to, with the positions that they name."""
+    for _, rows in groupby(hidden, key=lambda row: id(row[0])):
+        (tokens, first), *rest = rows
+        yield tokens, range(first, first + 1 + len(rest))

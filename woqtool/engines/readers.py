@@ -30,10 +30,8 @@ class PlainReader:
 
 
 class TemplateReader(PlainReader):
-    """Parses an answer by the model's response template.
-
-    A tool call that can't be parsed, or is cut short, becomes content, as does all that follows it.
-    """
+    """Parses an answer by the model's response template. A tool call that can't be parsed, or is cut short, becomes
+    content, as does all that follows it."""
 
     def __init__(self, template: Mapping[str, Any], prompt: str, tools: list[Any]) -> None:
         from transformers.utils.chat_parsing import ResponseParser

@@ -124,10 +124,8 @@ class GenerationOptions:
 
 
 def _draw(logits: NDArray[np.float32], best: int, temperature: float, share: float) -> int:
-    """Samples from the whole vocabulary, at the quantile `share`.
-
-    It picks a run of tokens first and then a token within the run, so that no cumulative sum is long.
-    """
+    """Samples from the whole vocabulary, at the quantile `share`. A run of tokens is picked first and then a token
+    within the run, so that no cumulative sum is long."""
     run = 256
     logits -= logits[best]
     with np.errstate(over="ignore"):

@@ -218,10 +218,8 @@ class Scheduler:
                 sequence.cache, sequence.scores_prompt = None, False
 
     def _plan(self) -> dict[Sequence, int]:
-        """Returns the position up to which this step reads each sequence.
-
-        Every sequence that is decoding gets its token. Prompts share the rest of the step, or half of it, in order.
-        """
+        """Returns the position up to which this step reads each sequence. Every sequence that is decoding gets its
+        token. Prompts share the rest of the step, or half of it, in order."""
         decoding = [sequence for sequence in self.running if sequence.new_tokens and sequence.pending == 1]
         ends = {sequence: len(sequence.tokens) for sequence in decoding}
         budget = max(self._limits.step_tokens - len(ends), self._limits.step_tokens // 2)

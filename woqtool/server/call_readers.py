@@ -15,9 +15,7 @@ OPENING_CHARACTERS = 400  # No opening of a call, with its function's name, is l
 
 class JsonCallReader(PlainReader):
     """Reads an answer that a schema constrains from its first token: calls, or else a value for `response_format`.
-
-    A call that is cut short is no call, and becomes content.
-    """
+    A call that is cut short is no call, and becomes content."""
 
     def __init__(self, opening: str, names: Collection[str]) -> None:
         self._opening, self._text = opening, ""
@@ -38,9 +36,7 @@ class JsonCallReader(PlainReader):
 @dataclass
 class StrictCallReader(PlainReader):
     """Lets the model write freely until it opens a call, and then sets the `constraint` until that call is complete.
-
-    The call must be JSON even if the model has a syntax of its own, since a schema can be enforced only on JSON.
-    """
+    The call must be JSON even if the model has a syntax of its own, since a schema can be enforced only on JSON."""
 
     new_reader: Callable[[str], TemplateReader]
     prompt: str

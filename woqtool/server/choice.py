@@ -12,7 +12,7 @@ from woqtool.base.errors import InputError
 from woqtool.engines.interface import to_log_probabilities
 from woqtool.engines.kv_cache import Sharing
 from woqtool.engines.readers import Parts, PlainReader
-from woqtool.engines.sampling import not_finite
+from woqtool.engines.sampling import SETTINGS, not_finite
 from woqtool.engines.scheduler import Sequence
 from woqtool.evaluation.batching import logit_chunks
 from woqtool.quant.grid import Floats
@@ -65,8 +65,7 @@ class Choice(Sequence):
     def __init__(self, model: ServedModel, task: Task, index: int, seed: int, send: Callable[[Any], object]) -> None:
         """`send` is given each Delta, or the ApiError that ends the choice."""
         request = task.request
-        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-        sampling = replace(model.sampling, **request.model_dump(include=set(names), exclude_none=True))
+        sampling = replace(model.sampling, **request.model_dump(include=set(SETTINGS), exclude_none=True))
         super().__init__(
             list(task.prompt),
             sampling=replace(sampling, top_k=max(sampling.top_k or 0, 0)),

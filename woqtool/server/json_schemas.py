@@ -56,7 +56,8 @@ def enforceable(root: Schema, home: str, is_strict: bool) -> Schema:
         if any(branch.get("type") == "number" for branch in own.get("anyOf", []) if isinstance(branch, dict)):
             own["anyOf"] = [branch for branch in own["anyOf"] if not _has_lookaround(branch)]  # pydantic's Decimal
         if not is_strict:
-            own = {key: value for key, value in own.items() if key not in UNENFORCED and not _looks_around(key, value)}
+            dropped = (*UNENFORCED, "pattern") if _has_lookaround(own) else UNENFORCED
+            own = {key: value for key, value in own.items() if key not in dropped}
         for key, value in own.items():
             if key in MAPS and isinstance(value, dict):
                 own[key] = {name: rewritten(item, depth + 1) for name, item in value.items()}
@@ -144,8 +145,4 @@ def _union_rules(schema: Schema, is_strict: bool) -> Iterator[Schema]:
 
 
 def _has_lookaround(schema: Any) -> bool:
-    return isinstance(schema, dict) and _looks_around("pattern", schema.get("pattern"))
-
-
-def _looks_around(key: str, value: Any) -> bool:
-    return key == "pattern" and LOOKAROUND.search(str(value)) is not None
+    return isinstance(schema, dict) and LOOKAROUND.search(str(schema.get("pattern"))) is not None

@@ -1,6 +1,8 @@
-"""The model that is served, with its limits."""
+"""The model that is served, with its limits and its Prometheus metrics."""
 
 from dataclasses import replace
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
@@ -14,7 +16,6 @@ from woqtool.engines.scheduler import Backend, Limits
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.errors import ApiError
-from woqtool.server.metrics import Metrics
 from woqtool.server.settings import DEFAULT_CONTEXT, KV_MEMORY_SHARE, ServerSettings
 from woqtool.server.vocabulary import Vocabulary
 from woqtool.storage.checkpoint import format as fmt
@@ -22,6 +23,23 @@ from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.tokenization.chat_format import ChatFormat
 
 STEP_TOKENS = 256  # Prompts are read in chunks this long, so that the sequences that are decoding don't stall.
+SECONDS = (0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("woq_requests", "Completions, by HTTP status.", ["status"], registry=registry)
+        self.prompt_tokens = Counter("woq_prompt_tokens", "Tokens of prompts.", registry=registry)
+        self.cached_tokens = Counter("woq_cached_tokens", "Those of them that a kept prefix had.", registry=registry)
+        self.generated_tokens = Counter("woq_generated_tokens", "Tokens written.", registry=registry)
+        self.running = Gauge("woq_sequences_running", "Sequences in the batch.", registry=registry)
+        self.waiting = Gauge("woq_sequences_waiting", "Sequences in the queue.", registry=registry)
+        self.kv_bytes = Gauge("woq_kv_cache_bytes", "Reserved for sequences, or kept as prefixes.", registry=registry)
+        self.first_token = Histogram(
+            "woq_time_to_first_token_seconds", "With the time in the queue.", buckets=SECONDS, registry=registry
+        )
 
 
 class ServedModel:

@@ -6,8 +6,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from woqtool.server.errors import ApiError, unsupported
 from woqtool.server.settings import MAX_KEYS, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LOGPROBS
+from woqtool.tokenization.history import REASONING_KEYS
 
-Body = TypeVar("Body", bound=BaseModel)
 Item = TypeVar("Item")
 
 # Only the first error is reported. pydantic would otherwise keep one for each bad item, at 500 times the body's size.
@@ -173,9 +173,7 @@ class Message(Echoed):
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
-    )
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*REASONING_KEYS))
 
 
 class Function(Echoed):
@@ -229,7 +227,7 @@ class ChatRequest(Request):
         return self
 
 
-def parse_body(kind: type[Body], body: bytes) -> Body:
+def parse_body(kind: type[Request], body: bytes) -> Request:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:

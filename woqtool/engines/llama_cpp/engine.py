@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError, MachineError, WoqError
 from woqtool.base.files import file_digest
-from woqtool.engines.interface import Decoding, HostScoring
-from woqtool.engines.outside import RUNTIME_KEYS, OutsideEngine, spans
+from woqtool.engines.interface import RUNTIME_KEYS, Decoding, HostScoring, OutsideEngine, spans
 from woqtool.engines.scheduler import Backend, Limits, Segment, Sequence, generate
 from woqtool.runtime.versions import require_llama_cpp
 from woqtool.storage.gguf.reader import GgufFile
@@ -29,6 +28,7 @@ from woqtool.tokenization.interface import Tokens, require_known
 
 CHILD = Path(__file__).with_name("child.py")
 COMPLAINT = re.compile(r"error|failed|GGML_ASSERT|invalid|unknown", re.IGNORECASE)
+ROUTINE = re.compile(r".*: - |print_info|load:")  # These lines of the log only describe the model.
 
 
 def library_signature() -> list[str]:
@@ -95,9 +95,7 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
         self._file.require_unchanged()
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
-        complaints = [
-            line for line in lines if COMPLAINT.search(line) and not re.match(r".*: - |print_info|load:", line)
-        ]
+        complaints = [line for line in lines if COMPLAINT.search(line) and not ROUTINE.match(line)]
         cause = (complaints or [f"it ended with the status {code}"])[0][:300].rstrip(".")
         if self._is_loaded or code == -9 or any(line.startswith("Traceback") for line in lines):
             return MachineError(f"llama.cpp failed on {self.label}: {cause}. Check the memory, and `woq diagnose`.")

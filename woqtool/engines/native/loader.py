@@ -84,10 +84,8 @@ class Loader:
             case specs.MlpSpec():
                 return self._struct("Mlp", spec)
             case specs.ExpertsSpec():
-                router, gate = self._outer(spec.router), self._outer(spec.shared_gate)
-                return self._struct(
-                    "Experts", spec, router=router, shared_gate=gate, mlps=[*map(self._load, spec.mlps)]
-                )
+                routers = {"router": self._outer(spec.router), "shared_gate": self._outer(spec.shared_gate)}
+                return self._struct("Experts", spec, mlps=[*map(self._load, spec.mlps)], **routers)
             case specs.OwnEmbeddingSpec():
                 return self._struct("OwnEmbedding", spec)
             case specs.LayerEmbeddingsSpec():

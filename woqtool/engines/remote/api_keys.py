@@ -1,7 +1,4 @@
-"""Decides which API key, if any, is sent to a server that is being scored.
-
-WOQ_TARGET_API_KEY holds either one bare key, or pairs of the form URL=KEY with white space between them.
-"""
+"""Decides which API key, if any, is sent to a server that is being scored."""
 
 import hashlib
 import os
@@ -48,7 +45,7 @@ def missing_key_advice(url: str) -> str:
 
 
 def _read_keys() -> dict[str, str]:
-    """Returns the keys by their URLs. No error message quotes the variable's value."""
+    """Returns the keys by URL, from one bare key or from URL=KEY pairs. No error message quotes the variable."""
     setting = os.environ.get(KEY_VARIABLE, "").strip()
     if not setting:
         return {}

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError
 from woqtool.base.text import some_of
-from woqtool.engines.interface import Decoding
-from woqtool.engines.outside import RUNTIME_KEYS, OutsideEngine, spans
+from woqtool.engines.interface import RUNTIME_KEYS, Decoding, Indices, OutsideEngine, spans
 from woqtool.engines.remote.client import Client, Refused
 from woqtool.engines.sampling import Sampling, sampling_defaults
 from woqtool.tokenization.chat import render_chat
@@ -109,9 +108,7 @@ class RemoteEngine(OutsideEngine):
                     row[token] = value
         return out
 
-    def score(
-        self, hidden: NDArray[Any], rows: NDArray[np.intp], tokens: NDArray[np.intp]
-    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+    def score(self, hidden: NDArray[Any], rows: Indices, tokens: Indices) -> tuple[NDArray[np.float32], Indices]:
         """Implements `Engine.score`, except that the likeliest token is given as -1 wherever it isn't tokens[i]."""
         asked = [(*hidden[row], token) for row, token in zip(rows.tolist(), tokens.tolist(), strict=True)]
         ends = {sequence: token for sequence, position, token in asked if position == len(sequence) - 1}
@@ -147,10 +144,9 @@ class RemoteEngine(OutsideEngine):
         for fields in _request_fields(sampling, self.max_context or LONGEST_WINDOW):
             try:
                 self._client.ask("/completions", probe | fields, dict)
+                return fields
             except Refused as error:
                 cause = error.cause
-            else:
-                return fields
         raise InputError(
             f"{self.label} refuses to generate from token ids with the float model's sampling settings ({cause}). "
             "Score the server's file itself, or serve it with llama-server or vLLM."
@@ -176,10 +172,9 @@ class RemoteEngine(OutsideEngine):
             self._options = {"logprobs": count} | extra
             try:
                 given = self._client.ask("/completions", self._request(self._sample), self._read_first)
+                return None if given >= len(self._sample) else "gives none"
             except Refused as error:
                 cause = error.cause
-            else:
-                return None if given >= len(self._sample) else "gives none"
         return f"refuses to give them for token ids ({cause})"
 
     def _read_first(self, reply: Mapping[str, Any]) -> int:

@@ -132,11 +132,8 @@ class Chain:
 
 
 class Relay(Chain):
-    """Blocks that also take what the model makes of the token ids, or an earlier block's keys and values.
-
-    The state concatenates the hidden state, the shared keys and values, and the ids. The model recomputes a block's
-    other arguments from the ids at each run.
-    """
+    """Blocks that also take an earlier block's keys and values, or arguments that the model recomputes from the token
+    ids at each run. The state concatenates the hidden state, the shared keys and values, and the ids."""
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._state(super().embed(ids), {}, ids)

@@ -85,7 +85,10 @@ class TorchEngine(HostScoring):
 
     @torch.no_grad()
     def logits(self, hidden: Floats) -> Floats:
-        with self._decoder_skipped():
+        skipping: AbstractContextManager[None] = nullcontext()
+        if len(self._decoder_output) == 1:  # `logits_from` always runs the same token, so the decoder need not run.
+            skipping = overridden(self.model.get_decoder(), "forward", lambda *_, **__: self._decoder_output[0])
+        with skipping:
             return to_numpy(logits_from(self.model, torch.tensor(hidden)[None]))
 
     def generate(self, prompts: Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
@@ -143,9 +146,3 @@ class TorchEngine(HostScoring):
             with decoder.register_forward_hook(lambda _, __, output: outputs.append(output)):
                 forward(self.model, torch.zeros(1, 1, dtype=torch.long))
         return outputs
-
-    def _decoder_skipped(self) -> AbstractContextManager[None]:
-        """Replaces the decoder by its output for the one token that `logits_from` runs, which never changes."""
-        if len(self._decoder_output) != 1:
-            return nullcontext()
-        return overridden(self.model.get_decoder(), "forward", lambda *_, **__: self._decoder_output[0])

@@ -6,21 +6,11 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from woqtool.base.errors import DamagedFileError
 from woqtool.base.progress import progress
-from woqtool.engines.torch.modules import (
-    DiskMatrix,
-    ExpertStack,
-    KernelMatrix,
-    LazyMatrix,
-    QuantLinear,
-    WeightView,
-    refuse_to_save,
-)
+from woqtool.engines.torch.modules import DiskMatrix, KernelMatrix, LazyMatrix, forbid_saving, install
 from woqtool.runtime import sycl
 from woqtool.runtime.device_matrix import packed_bytes
 from woqtool.runtime.hardware import require_memory
@@ -49,18 +39,12 @@ def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) ->
         packed = sum(packed_bytes(layer.n, layer.k, layer.grid) for layer in checkpoint.layers.values())
         sycl.open_device(runtime.device).require_room(packed, str(checkpoint.path), "Quantize to fewer bits.")
     require_memory(needed, f"Loading {checkpoint.path}", "Close other programs, or quantize to fewer bits.")
-    model = _assemble(
-        structure,
-        checkpoint.layers,
-        lambda site: KernelMatrix(site, checkpoint.weight(site.name), runtime),
-        floats,
-        checkpoint.read,
-    )
-    for module in model.modules():
-        if any(isinstance(getattr(part, "weight", None), WeightView) for part in module.modules()):
-            module.register_state_dict_pre_hook(refuse_to_save)
-            if isinstance(module, PreTrainedModel):
-                module.save_pretrained = module.push_to_hub = refuse_to_save
+
+    def make_matrix(site: Site) -> KernelMatrix:
+        return KernelMatrix(site, checkpoint.weight(site.name), runtime)
+
+    model = _assemble(structure, checkpoint.layers, make_matrix, floats, checkpoint.read)
+    forbid_saving(model)
     return model
 
 
@@ -99,10 +83,8 @@ def _assemble(
         for name, stored_name in structure.stored_name.items():
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, state[stored_name])
-        for site in map(structure.sites.__getitem__, site_names):
-            weight = WeightView(make_matrix(site))
-            for name in (site.name, *site.tied):
-                _install(model, name, weight) if site.expert is None else _install_expert(model, site, weight)
+        for name in site_names:
+            install(model, make_matrix(structure.sites[name]))
             advance(1)
 
     for name, module in list(model.named_modules()):
@@ -124,24 +106,6 @@ def _compute_buffers(model: Any, label: str) -> None:
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, torch.zeros_like(buffer, device="cpu"))
     model.initialize_weights()
-
-
-def _install(model: Any, name: str, weight: WeightView) -> None:
-    module = model.get_submodule(name)
-    if type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear":
-        model.set_submodule(name, QuantLinear(weight, module.bias))
-    else:
-        del module.weight
-        module.weight = weight
-
-
-def _install_expert(model: Any, site: Site, weight: WeightView) -> None:
-    owner, _, leaf = site.weight.rpartition(".")
-    module = model.get_submodule(owner)
-    if not isinstance(stack := getattr(module, leaf), ExpertStack):
-        delattr(module, leaf)
-        setattr(module, leaf, ExpertStack(nn.Identity() for _ in range(len(stack))))
-    model.set_submodule(site.name, QuantLinear(weight, None))
 
 
 def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
@@ -78,11 +80,8 @@ class DiskMatrix:
 
 
 class WeightView(torch.Tensor):
-    """A stand-in for a module's `weight` that takes no memory.
-
-    It has a dtype and a shape for model code to read, and it sends `linear` and `embedding` to its matrix, for modules
-    with forward methods of their own. Any other operation gets a temporary dense copy.
-    """
+    """A stand-in for a module's `weight` that has its dtype and shape, and takes no memory. For modules with their own
+    forward, it sends `linear` and `embedding` to its matrix. Any other operation gets a temporary dense copy."""
 
     matrix: LazyMatrix
     announced = False
@@ -168,6 +167,34 @@ class _Expert:
             )
         out, bias = args[1].module(args[0]), args[2] if len(args) > 2 else (kwargs or {}).get("bias")
         return out if bias is None else out + bias
+
+
+def install(model: Any, matrix: LazyMatrix) -> None:
+    """Makes the matrix the weight of its site's module, and of each module that is tied to that one."""
+    site, weight = matrix.site, WeightView(matrix)
+    if site.expert is not None:
+        owner, _, leaf = site.weight.rpartition(".")
+        module = model.get_submodule(owner)
+        if not isinstance(stack := getattr(module, leaf), ExpertStack):
+            delattr(module, leaf)
+            setattr(module, leaf, ExpertStack(nn.Identity() for _ in range(len(stack))))
+        model.set_submodule(site.name, QuantLinear(weight, None))
+        return
+    for name in (site.name, *site.tied):
+        module = model.get_submodule(name)
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear":
+            model.set_submodule(name, QuantLinear(weight, module.bias))
+        else:
+            del module.weight
+            module.weight = weight
+
+
+def forbid_saving(model: Any) -> None:
+    for module in model.modules():
+        if any(isinstance(getattr(part, "weight", None), WeightView) for part in module.modules()):
+            module.register_state_dict_pre_hook(refuse_to_save)
+            if isinstance(module, PreTrainedModel):
+                module.save_pretrained = module.push_to_hub = refuse_to_save
 
 
 def linear(x: torch.Tensor, matrix: LazyMatrix, bias: torch.Tensor | None) -> torch.Tensor:
