@@ -28,11 +28,11 @@ from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.memory_estimate import MemoryEstimate
-from woqtool.pipeline.scale_range import require_no_underflow
+from woqtool.pipeline.scale_range import require_no_underflow, require_sound_source
 from woqtool.pipeline.self_text import sample_text, widest_copy
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.pipeline.sizing import choices_of, expected_bytes, fitted
-from woqtool.pipeline.write import require_room, require_sound_source, write_file
+from woqtool.pipeline.write import require_room, write_file
 from woqtool.quant.floats import to_float32
 from woqtool.quant.grid import Weight
 from woqtool.quant.layer import Layer

@@ -1,11 +1,13 @@
 """Refuses weights that the file's scales can't represent, before any long work is done."""
 
-from collections.abc import Iterator
 from functools import partial
+
+import numpy as np
 
 from woqtool.base.progress import progress
 from woqtool.quant.distance import Distance, energy
-from woqtool.quant.grid import LARGEST_FP16, Floats, Grid
+from woqtool.quant.floats import to_float32
+from woqtool.quant.grid import LARGEST_FP16, Grid, not_finite
 from woqtool.runtime.options import Runtime
 from woqtool.sources.source import SourceModel
 from woqtool.storage.plan import Matrix, Plan
@@ -14,15 +16,20 @@ SCREENED_ROWS = 32
 FINE_SCALE = 32 * 2.0**-24  # fp16 rounds a scale of this size by at most 2%.
 
 
-def require_no_overflow(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
-    """Plain rounding finds such weights as it writes. A method would only clip them, hours later."""
-    matrices = list(plan.matrices())
-    with progress(f"Checking {source.label}", len(matrices)) as advance:
-        for matrix in matrices:
-            for values in _runs(source, matrix):
-                if not max(values.max(), -values.min()) <= LARGEST_FP16:  # Rounding raises the error, if there is one.
-                    matrix.grid.round(matrix.name, values, runtime.isa, runtime.team())
-            advance(1)
+def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
+    """Refuses the large and non-finite weights that plain rounding would. A method would clip them, hours later."""
+    largest = 0.0
+    source.download()
+    with progress(f"Checking {source.label}", source.nbytes) as advance:
+        for name in source.structure.parameters:
+            for rows in source.chunks(name):
+                if not np.isfinite(size := np.abs(to_float32(rows)).max(initial=0)):
+                    raise not_finite(name)
+                largest = max(largest, size)
+                advance(rows.nbytes)
+    if largest > LARGEST_FP16:  # Rounding raises the error, if there is one.
+        for matrix in plan.matrices():
+            _rounded_distance(source, matrix, runtime, matrix.grid)
 
 
 def require_no_underflow(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
@@ -38,10 +45,7 @@ def require_no_underflow(source: SourceModel, plan: Plan, runtime: Runtime) -> N
 
 def _rounded_distance(source: SourceModel, matrix: Matrix, runtime: Runtime, grid: Grid) -> Distance:
     distance, team = Distance(grid), runtime.team()
-    for values in _runs(source, matrix):
+    for module, rows in matrix.pieces:
+        values = source.module_rows(module, rows)
         distance.add(values, grid.round(matrix.name, values, runtime.isa, team).dequantize())
     return distance
-
-
-def _runs(source: SourceModel, matrix: Matrix) -> Iterator[Floats]:
-    return (source.module_rows(name, rows) for name, rows in matrix.pieces)

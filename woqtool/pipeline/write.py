@@ -1,6 +1,5 @@
 """Writes a plan's file from a float model, a few megabytes at a time."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from woqtool.base.files import atomic_write, require_disk
-from woqtool.pipeline.scale_range import require_no_overflow, require_no_underflow
+from woqtool.pipeline.scale_range import require_no_underflow
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.gguf.codecs import Mxfp4Blocks
 from woqtool.quant.gguf.table import MXFP4
@@ -38,15 +37,6 @@ def require_room(source: SourceModel, file_bytes: int, output: Path) -> None:
     require_disk(output, file_bytes, f"Writing {output}", "choose another disk with -o")
     largest = max([CHUNK_ELEMENTS, *(site.n * site.k for site in source.structure.sites.values() if site.read_whole)])
     require_memory(16 * largest, f"Quantizing {source.label}", "Close other programs.")
-
-
-def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
-    """Raises the errors that writing the file would raise for the source's values, without rounding any."""
-    source.download()
-    require_no_overflow(source, plan, runtime)
-    values = SourceValues(source, runtime, {})
-    for name in plan.floats:
-        deque(values.floats(name), maxlen=0)
 
 
 def write_file(
