@@ -10,9 +10,9 @@ import transformers
 
 import woqtool
 from tests import ggufs, oracles, tiny
+from woqtool.cli.inspect import inspect_model
 from woqtool.evaluation.fidelity import default_text
 from woqtool.locations.locate import locate
-from woqtool.pipeline.inspecting import inspect_model
 from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.write import write_file

@@ -1,8 +1,9 @@
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import woqtool
 from woqtool.base.option import select
 from woqtool.base.text import describe_runtime, describe_tested, figure
 from woqtool.cli import options
@@ -11,9 +12,6 @@ from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.kl_scale import describe_kl
 from woqtool.evaluation.settings import LIMITS, EvalSettings, assign_data
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
-
-if TYPE_CHECKING:
-    from woqtool.pipeline.evaluate import Evaluation
 
 
 @options.with_flags(select(EvalSettings), options.RUNTIME)
@@ -49,10 +47,8 @@ def evaluate(
     **given: Any,
 ) -> None:
     """Score a quantized model on the runtime that will serve it, or a float model."""
-    from woqtool import api
-
     tasks = tuple(dict.fromkeys(name.strip() for names in task or () for name in names.split(",") if name.strip()))
-    result = api.evaluate(
+    result = woqtool.evaluate(
         model,
         tasks,
         data=assign_data(data or [], tasks) if tasks else None,
@@ -71,7 +67,7 @@ def evaluate(
         _print_scores(result, given["context"])
 
 
-def _print_scores(result: "Evaluation", context: int | None) -> None:
+def _print_scores(result: "woqtool.Evaluation", context: int | None) -> None:
     sides = [result] if result.baseline is None else [result, result.baseline]
     difference = result.difference
     rows = []

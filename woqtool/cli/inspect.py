@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from woqtool.base.errors import VerificationError
+from woqtool.base.errors import DamagedFileError, VerificationError
 from woqtool.base.progress import notice
 from woqtool.base.text import some_of
 from woqtool.cli import contents, options
@@ -18,8 +18,6 @@ def inspect(
     debug: options.Debug = False,
 ) -> None:
     """Show a quantized model's source, settings, sizes and layers."""
-    from woqtool.pipeline.inspecting import inspect_model
-
     details = inspect_model(path, verify)
     if json:
         print_json(details)
@@ -38,6 +36,17 @@ def inspect(
         what = "the checksum fails for" if details["has_checksums"] else "there are values that are no numbers in"
         notice(f"{path} is damaged: {what} {some_of(damaged)}. Copy it again, or quantize again.")
         raise typer.Exit(VerificationError.exit_code)
+
+
+def inspect_model(path: str, verify: bool) -> dict[str, Any]:
+    """Returns what `woq inspect --json` prints."""
+    from woqtool.targets.opening import open_stored
+
+    try:
+        details = {"path": path} | open_stored(path).inspect(verify)
+    except DamagedFileError as error:
+        raise (VerificationError(str(error)) if verify else error) from None
+    return details | ({"verified": not details["damaged"]} if verify else {})
 
 
 def _facts(details: dict[str, Any]) -> dict[str, Any]:

@@ -18,12 +18,11 @@ from woqtool.base.progress import logger, stderr
 from woqtool.base.text import for_terminal
 from woqtool.cli import bench, options
 from woqtool.cli.chat import chat
+from woqtool.cli.convert import export, import_
 from woqtool.cli.diagnose import diagnose
 from woqtool.cli.doctor import doctor
 from woqtool.cli.eval import evaluate
-from woqtool.cli.export import export
 from woqtool.cli.generate import generate
-from woqtool.cli.import_ import import_
 from woqtool.cli.init import init
 from woqtool.cli.inspect import inspect
 from woqtool.cli.output import print_json, say

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+import woqtool
 from woqtool.base.option import select
 from woqtool.base.text import human_bytes
 from woqtool.cli import contents, options
@@ -24,10 +25,8 @@ def quantize(
     **given: Any,
 ) -> None:
     """Quantize a model's weights into one packed file."""
-    from woqtool import api
-
     given = {name: value for name, value in given.items() if value is not None}
-    result = api.quantize(model, output, revision=revision, adapter=adapter, force=force, dry_run=dry_run, **given)
+    result = woqtool.quantize(model, output, revision=revision, adapter=adapter, force=force, dry_run=dry_run, **given)
     if json:
         print_json(result.details)
         return

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
+import woqtool
 from woqtool.cli import options
 from woqtool.cli.output import print_json, print_table, say, say_command
 
 if TYPE_CHECKING:
-    from woqtool.gate.report import RunReport
     from woqtool.gate.reports.tables import Table
 
 STYLES = {"passed": "green", "failed": "bold red", "error": "bold red", "undecided": "bold yellow", "skipped": "yellow"}
@@ -32,9 +32,7 @@ def run(
     if check:
         _check(Path(recipe).expanduser(), update_lock, allow_code, ray, json)
         return
-    from woqtool import api
-
-    report = api.run_recipe(recipe, out=out, update_lock=update_lock, allow_code=allow_code, ray=ray)
+    report = woqtool.run_recipe(recipe, out=out, update_lock=update_lock, allow_code=allow_code, ray=ray)
     if json:
         print_json(report.to_dict())
     else:
@@ -69,7 +67,7 @@ def show(table: "Table") -> None:
     print_table(table.headings, (list(map(styled, table.headings, row)) for row in table.rows), table.text_columns)
 
 
-def _print_report(report: "RunReport") -> None:
+def _print_report(report: "woqtool.RunReport") -> None:
     from woqtool.gate.reports import step_summary, tables
 
     assert report.summary is not None

@@ -1,10 +1,32 @@
-"""Groups and stored scales, for the methods that hold weights as torch tensors."""
+"""Groups, stored scales and error feedback, for the methods that hold weights as torch tensors."""
+
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from woqtool.quant import grid
+from woqtool.sources.tensors import to_numpy
+
 SCALE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """The fields of `grid.Feedback`, which explains them, as torch tensors."""
+
+    hessian: Tensor
+    order: Tensor
+    shares: Tensor
+    pivots: Tensor
+
+    @cached_property
+    def arrays(self) -> grid.Feedback:
+        """The same four fields as NumPy arrays, for native code."""
+        parts = (self.hessian, self.order.int(), self.shares, self.pivots)
+        return grid.Feedback(*(to_numpy(part.cpu()) for part in parts))
 
 
 def grouped(values: Tensor, size: int) -> Tensor:

@@ -3,21 +3,22 @@
 All rows and all trials are searched in parallel. Codes are held as code - zero.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from woqtool.methods.gptq.cuda_graphs import replay
-from woqtool.methods.gptq.feedback import Feedback
-from woqtool.methods.tensor_grids import storable
+from woqtool.methods.tensor_grids import Feedback, storable
 from woqtool.quant.scheme import TRIALS_AND_SWEEPS, Scheme
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
 SHRINKS = 10
 RUN_ELEMENTS = 1 << 24  # the most elements of a weight, or of a group's candidates, that are held at once
 COLUMNS_PER_MOVE = 32  # A sweep moves at most one code for this many columns, plus one.
+
+Function = Callable[..., tuple[Tensor, ...]]
 
 
 def device_search(weights: Tensor, scheme: Scheme, feedback: Feedback, quick: bool) -> QuantizedWeight:
@@ -43,7 +44,7 @@ def _search_rows(
         shifts = errors[:, : steps.start] @ shares[steps, : steps.start].T
         own = shares[steps, steps]
         values = ordered[:, steps] + torch.linalg.solve_triangular(own.T, shifts, upper=True, left=False)
-        codes[:, steps], scales[:, group], zeros[:, group] = replay(search.round, values, own, feedback.pivots[steps])
+        codes[:, steps], scales[:, group], zeros[:, group] = _replay(search.round, values, own, feedback.pivots[steps])
         errors[:, steps] = ordered[:, steps] - codes[:, steps] * scales[:, group]
     places = order.argsort()
     parts = list(codes[:, places].split(size, dim=1))
@@ -52,7 +53,7 @@ def _search_rows(
         for _, group in product(range(sweeps), range(len(parts))):
             columns = slice(group * size, (group + 1) * size)
             state = (parts[group], scales[:, group], zeros[:, group], slopes[:, columns])
-            parts[group], scales[:, group], changes = replay(search.improve, *state, hessian[columns, columns])
+            parts[group], scales[:, group], changes = _replay(search.improve, *state, hessian[columns, columns])
             slopes.addmm_(changes, hessian[columns], alpha=-1)
     codes = torch.cat([part + zeros[:, group] for group, part in enumerate(parts)], dim=1)
     return codes.byte(), scales[..., 0], zeros[..., 0].byte()
@@ -136,3 +137,26 @@ class GroupSearch:
 
 
 _group_search = cache(GroupSearch)  # A CUDA graph is recorded for one object's method, so objects are reused.
+
+
+def _replay(function: Function, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Returns `function(*tensors)`, run as one CUDA graph: Python takes longer to launch a small kernel than it runs.
+    The function must change no argument, and never read a value on the host."""
+    if not tensors[0].is_cuda:
+        return function(*tensors)
+    graph, inputs, outputs = _record(function, tensors[0].device, tuple(tensor.shape for tensor in tensors))
+    for recorded, tensor in zip(inputs, tensors, strict=True):
+        recorded.copy_(tensor)
+    graph.replay()
+    return tuple(output.clone() for output in outputs)
+
+
+@lru_cache(maxsize=32)
+def _record(
+    function: Function, device: torch.device, shapes: tuple[torch.Size, ...]
+) -> tuple[torch.cuda.CUDAGraph, list[Tensor], tuple[Tensor, ...]]:
+    graph, inputs = torch.cuda.CUDAGraph(), [torch.ones(shape, device=device) for shape in shapes]
+    function(*inputs)  # This is a warm-up, since a library can't initialize while a graph is recorded.
+    with torch.cuda.graph(graph):
+        outputs = function(*inputs)
+    return graph, inputs, outputs

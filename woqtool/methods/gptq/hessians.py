@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job
 from woqtool.calibration.products import Gram
-from woqtool.calibration.sensitivity import Observer
+from woqtool.calibration.sensitivity import Effect, Observer
 from woqtool.sources.site import Site
 from woqtool.sources.tensors import to_numpy
 from woqtool.storage.checkpoint.format import EXPERTS

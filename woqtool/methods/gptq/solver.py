@@ -10,8 +10,7 @@ from torch import Tensor
 
 from woqtool.calibration.products import Products
 from woqtool.methods.gptq.device_search import device_search
-from woqtool.methods.gptq.feedback import Feedback
-from woqtool.methods.tensor_grids import grouped
+from woqtool.methods.tensor_grids import Feedback, grouped
 from woqtool.quant.grid import Grid, Weight, join_rows
 from woqtool.quant.scheme import Scheme
 from woqtool.sources.tensors import to_numpy

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from woqtool.calibration.effect import Effect
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Network
 from woqtool.calibration.products import Prepared
-from woqtool.calibration.sensitivity import Observer
+from woqtool.calibration.sensitivity import Effect, Observer
 from woqtool.methods.gptq.hessians import hessian_observer
 from woqtool.methods.gptq.solver import Solver, is_usable
 from woqtool.methods.mixed_bits.allocation import Choices, Costs
