@@ -1,6 +1,6 @@
-"""The job that a method is given, and the solution that it returns."""
+"""The job that a method is given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,11 +8,7 @@ from torch import Tensor
 from woqtool.calibration.network import Network
 from woqtool.calibration.sensitivity import Observer, sweep
 from woqtool.calibration.workspace import Workspace
-from woqtool.quant.grid import Weight
 from woqtool.quant.layer import Layer
-
-# For each solved layer, a function that loads its weight. The other layers get plain rounding.
-Solution = Mapping[str, Callable[[], Weight]]
 
 HOLD_OUT_EVERY = 16  # One window in this many is held out.
 MOST_HELD_OUT = 32
@@ -65,6 +61,5 @@ class Job:
         count = min(len(training), -(-SWEPT_TOKENS // self.windows.shape[1]))
         chosen = [training[index * len(training) // count] for index in range(count)]
         windows = {window: self.ids(window) for window in chosen}
-        sweep(
-            self.network, windows, observers, description, self.seed, self.workspace, self.layers if rounded else None
-        )
+        layers = self.layers if rounded else None
+        sweep(self.network, windows, observers, description, self.seed, self.workspace, layers)

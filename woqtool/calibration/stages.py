@@ -23,20 +23,13 @@ class Stage:
     gain: float = 0  # If it isn't 0, the block adds this multiple of the stage's output to the residual stream.
     # A module, such as the attention, whose output is this stage's. It is skipped once that output is known.
     owner: nn.Module | None = None
-    owner_extras: int | None = (
-        None  # how many values the owner returns after its output, or None if it returns no tuple
-    )
+    owner_extras: int | None = None  # the count of the owner's other outputs, or None if it returns no tuple
 
 
 @dataclass
 class Anatomy:
     stages: list[Stage] = field(default_factory=list)  # in the order that they run
     irregular: list[str] = field(default_factory=list)  # linears that don't see each token exactly once
-
-    @property
-    def additive(self) -> bool:
-        """Whether the block's output is its input plus the outputs of the stages that have a gain."""
-        return any(stage.gain for stage in self.stages)
 
 
 def dissect(network: Network, index: int, hidden: Tensor) -> Anatomy:

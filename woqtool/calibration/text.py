@@ -99,7 +99,11 @@ def cut_windows(
             used = len(tokenizer.decode(added)) / max(len(text), 1)
             is_most_of_the_file = isinstance(documents, list) and used > 0.5
             if 2 * len(added) > wanted and not is_most_of_the_file:
-                _note_one_document(label, len(added) / len(tokens), used)
+                notice(
+                    f"One document of {label} supplies {min(len(added) / len(tokens), 1):.0%} of the calibration "
+                    f"windows, from its first {min(max(used, 0.01), 1):.0%}, and nothing after that is read. If the "
+                    "rest is unlike it, cut the text into shorter records and shuffle them."
+                )
             break
     if len(tokens) < 2:
         raise InputError(f"{label} holds no text to calibrate on. Give a file with some, or use --calibration self.")
@@ -140,14 +144,6 @@ def _for_tokenizer(tokenizer: Tokenizer, document: Document) -> Document:
 
 def _joined(conversation: Conversation) -> str:
     return "\n\n".join(str(message["content"]) for message in conversation.messages)
-
-
-def _note_one_document(label: str, share_of_text: float, share_of_document: float) -> None:
-    notice(
-        f"One document of {label} supplies {min(share_of_text, 1):.0%} of the calibration windows, from its first "
-        f"{min(max(share_of_document, 0.01), 1):.0%}, and nothing after that is read. If the rest is unlike it, "
-        "cut the text into shorter records and shuffle them."
-    )
 
 
 def _as_text(tokenizer: Tokenizer, document: Document, label: str) -> tuple[str, bool]:

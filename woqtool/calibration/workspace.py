@@ -113,11 +113,10 @@ class Store:
             self._file = tempfile.TemporaryFile(dir=workspace.folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         place = self._spilled.get(key)
-        offset = (
-            self._file.seek(place[0]) if place and place[1:] == (value.dtype, value.shape) else self._file.seek(0, 2)
-        )
+        form = (value.dtype, value.shape)
+        offset = self._file.seek(place[0]) if place and place[1:] == form else self._file.seek(0, 2)
         self._file.write(as_bytes(value.numpy()))
-        self._spilled[key] = (offset, value.dtype, value.shape)
+        self._spilled[key] = (offset, *form)
 
     def get(self, key: object, device: torch.device) -> Tensor:
         """Returns a tensor that the caller must not change in place."""

@@ -1,6 +1,12 @@
 """The table of methods. A new method is a row here, and a module with a `solve(job)` like gptq's."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+from woqtool.quant.grid import Weight
+
+# For each solved layer, a function that loads its weight. The other layers get plain rounding.
+Solution = Mapping[str, Callable[[], Weight]]
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,13 @@ from woqtool.base.files import Watch, remove, require_disk, size_of
 from woqtool.base.progress import notice, notice_once, status
 from woqtool.base.text import human_bytes
 from woqtool.calibration import text
-from woqtool.calibration.job import SWEPT_TOKENS, Job, Solution
+from woqtool.calibration.job import SWEPT_TOKENS, Job
 from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
 from woqtool.calibration.workspace import Workspace
 from woqtool.engines.torch.threads import use_threads
 from woqtool.methods.mixed_bits.costs import measure_costs
-from woqtool.methods.table import METHODS
+from woqtool.methods.table import METHODS, Solution
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.memory_estimate import MemoryEstimate
 from woqtool.pipeline.scale_range import require_no_underflow, require_sound_source
@@ -127,16 +127,10 @@ class _Run:
             self.require_disk(already=size_of(folder))
         if self._method.learns:
             self.facts["tune_by"] = "block" if effort.by_block else "model"
-        return Job(
-            network,
-            _rounded_layers(self._plan),
-            torch.from_numpy(self.windows),
-            Workspace(folder / self.facts["calibration_digest"], self._on_host, self._on_device),
-            settings.seed,
-            effort.by_block,
-            settings.solves_ends,
-            self._method.is_quick,
-        )
+        layers, windows = _rounded_layers(self._plan), torch.from_numpy(self.windows)
+        workspace = Workspace(folder / self.facts["calibration_digest"], self._on_host, self._on_device)
+        is_quick = self._method.is_quick
+        return Job(network, layers, windows, workspace, settings.seed, effort.by_block, settings.solves_ends, is_quick)
 
     def solve(self, job: Job) -> tuple[Plan, Solution]:
         plan, settings, module = self._plan, self._settings, self._method.module
@@ -209,13 +203,10 @@ def _require_memory(estimate: MemoryEstimate, by_block: bool, device: str, label
                 f"{purpose} needs {human_bytes(needed)} on {device}, which has {human_bytes(free)} free. "
                 "Lower --seq-len, or use --solver-device cpu."
             )
-        on_host, left_on_device = estimate.search, free - max(work, needed)
+        on_host, left_on_device = estimate.search, max(0, free - max(work, needed))
     require_memory(min(on_host, estimate.block), purpose, "Close other programs, or use --method rtn.")
-    return _for_activations(available_memory() - on_host), _for_activations(left_on_device)
-
-
-def _for_activations(left: int) -> int:
-    return max(0, int(ACTIVATION_MEMORY_SHARE * left))
+    left_on_host = max(0, available_memory() - on_host)
+    return int(ACTIVATION_MEMORY_SHARE * left_on_host), int(ACTIVATION_MEMORY_SHARE * left_on_device)
 
 
 def _first_attempts_effort(workspace: Workspace, affordable: Effort) -> Effort:

@@ -1,6 +1,6 @@
 """`--calibration self`: text that the model writes itself, so that it fits the model's languages and chat format."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import cycle, islice
 
@@ -55,7 +55,7 @@ def sample_text(
             write_file(source, plan, folder / "copy", runtime)
             options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
             engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
-            return _sample(engine, source.assets, shape, settings.seed, lambda at, f: cache.value([key, at], f))
+            return _sample(engine, source.assets, shape, settings.seed, cache, key)
 
     return np.array(cache.value(key, make), np.int64)
 
@@ -113,24 +113,15 @@ def _user_turn(tokenizer: Tokenizer, length: int) -> list[int] | None:
     return None
 
 
-def _batch_size(assets: Assets, length: int) -> int:
-    """Returns a batch size that depends on the model alone. It changes the text, which free memory must not do."""
-    return max(1, min(MOST_BATCH, KV_CACHE_BYTES // (2 * length * assets.kv_values)))
-
-
-def _sample(
-    engine: Engine,
-    assets: Assets,
-    shape: Shape,
-    seed: int,
-    cached: Callable[[int, Callable[[], list[list[int]]]], list[list[int]]],
-) -> list[list[int]]:
+def _sample(engine: Engine, assets: Assets, shape: Shape, seed: int, cache: Cache, key: object) -> list[list[int]]:
     """Samples from the model's own distribution, whatever its generation config says. A window goes on past EOS, as
     the training text did."""
     samples, length = shape
     windows: list[list[int]] = [[] for _ in range(samples)]
     openings = _openings(assets, length, samples)
-    size, drawn = _batch_size(assets, length), Sampling(1.0).to_transformers()
+    # The batch size changes the text, so it depends on the model alone and never on the free memory.
+    size = max(1, min(MOST_BATCH, KV_CACHE_BYTES // (2 * length * assets.kv_values)))
+    drawn = Sampling(1.0).to_transformers()
     with progress("Writing calibration text", samples * length) as advance:
 
         def count(*_: object) -> bool:
@@ -144,6 +135,6 @@ def _sample(
                 batch_seed = int(np.random.SeedSequence([seed, batch[0]]).generate_state(1)[0])
                 prompts = [openings[place] for place in batch]
                 write = partial(engine.generate, prompts, Decoding(length - opened, count, drawn, batch_seed))
-                for place, tokens in zip(batch, cached(batch[0], write), strict=True):
+                for place, tokens in zip(batch, cache.value([key, batch[0]], write), strict=True):
                     windows[place] = openings[place] + tokens
     return windows

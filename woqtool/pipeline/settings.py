@@ -27,14 +27,7 @@ from woqtool.methods.table import METHODS
 from woqtool.pipeline.presets import PRESETS
 from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.gguf.table import TYPES
-from woqtool.quant.scheme import (
-    BITS,
-    GROUP_UNIT,
-    SCHEMES,
-    SYM_RANGES,
-    Scheme,
-    resolve_group_size,
-)
+from woqtool.quant.scheme import BITS, GROUP_UNIT, SCHEMES, SYM_RANGES, Scheme, resolve_group_size
 from woqtool.storage.gguf.mixes import MIXES
 from woqtool.storage.inventory import CHECKPOINT, GGUF, FileFormat
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from woqtool.base.files import atomic_write, require_disk
+from woqtool.methods.table import Solution
 from woqtool.pipeline.scale_range import require_no_underflow
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.gguf.codecs import Mxfp4Blocks
@@ -24,9 +25,6 @@ from woqtool.sources.source import SourceModel
 from woqtool.storage.plan import Plan
 from woqtool.storage.safetensors import CHUNK_ELEMENTS, as_bytes, matrix_runs
 
-if TYPE_CHECKING:  # torch is slow to import.
-    from woqtool.calibration.job import Solution
-
 
 def source_record(source: SourceModel) -> dict[str, Any]:
     """Returns what a file records of its float model, apart from the fingerprint."""
@@ -40,12 +38,7 @@ def require_room(source: SourceModel, file_bytes: int, output: Path) -> None:
 
 
 def write_file(
-    source: SourceModel,
-    plan: Plan,
-    output: Path,
-    runtime: Runtime,
-    force: bool = True,
-    solved: "Solution | None" = None,
+    source: SourceModel, plan: Plan, output: Path, runtime: Runtime, force: bool = True, solved: Solution | None = None
 ) -> None:
     """Layers that are not among `solved` are rounded plainly."""
     require_room(source, plan.file_bytes, output)
@@ -59,7 +52,7 @@ def write_file(
 class SourceValues:
     """A float model's values for a plan. It hashes what it reads, so that the fingerprint needs no second pass."""
 
-    def __init__(self, source: SourceModel, runtime: Runtime, solved: "Solution") -> None:
+    def __init__(self, source: SourceModel, runtime: Runtime, solved: Solution) -> None:
         self._source, self._isa, self._team, self._solved = source, runtime.isa, runtime.team(), solved
         self._read_solved = lru_cache(1)(lambda name: solved[name]())
         self._checksums: dict[str, xxhash.xxh3_64] = {}

@@ -80,7 +80,7 @@ class BlockSolver:
             self._accept(name, weight)
         stream = self._streams.quantized
         for batch in self._batches:
-            if self._anatomy.additive and replaced is None:
+            if self._written and replaced is None:  # The block's output is its input plus those stages' outputs.
                 stream.set_batch(batch, self._residual(batch))
             else:
                 with self._network.using(self._weights):

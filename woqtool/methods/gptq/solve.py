@@ -7,12 +7,13 @@ import torch
 
 from woqtool.base.progress import notice, progress, status
 from woqtool.base.text import human_seconds, some_of
-from woqtool.calibration.job import Job, Solution
+from woqtool.calibration.job import Job
 from woqtool.calibration.network import Multiplier
 from woqtool.calibration.workspace import Store
 from woqtool.methods.gptq.block_solver import BlockSolver, Streams
 from woqtool.methods.gptq.hessians import hessian_entry, hessian_observer, load_hessian
 from woqtool.methods.gptq.solver import Solver, is_usable
+from woqtool.methods.table import Solution
 from woqtool.quant.grid import Weight, join_rows
 from woqtool.storage.safetensors import matrix_runs
 
@@ -22,8 +23,7 @@ Refinement = Callable[[int, BlockWeights, Streams], BlockWeights]
 
 
 def solve(job: Job) -> Solution:
-    solution, _ = solve_blocks(job)
-    return solution
+    return solve_blocks(job)[0]
 
 
 def stored_ends(job: Job) -> dict[str, Multiplier]:

@@ -13,7 +13,7 @@ from woqtool.calibration.products import Products
 from woqtool.methods.tensor_grids import grouped, storable
 from woqtool.quant.floats import to_float32
 from woqtool.quant.gguf.blocks import BlockWeight
-from woqtool.quant.grid import LARGEST_FP16, Rows, Weight
+from woqtool.quant.grid import LARGEST_FP16, Grid, Rows, Weight
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
 # This is in standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
@@ -22,9 +22,10 @@ MOST_MOVING_CODES = 4  # On a finer grid, gptq leaves almost no code that a roun
 
 
 class Learner(ABC):
-    def __init__(self, steps: Tensor, scales: Tensor, k: int, scale_dtype: str, products: Products) -> None:
+    def __init__(self, grid: Grid, steps: Tensor, scales: Tensor, k: int, scale_dtype: str, products: Products) -> None:
         """The weight is `steps`, [n, groups, group], times its group's scale."""
         self.steps = steps
+        self.code_count = grid.level_count
         self.products = products
         self._start, self._k, self._scale_dtype = scales, k, scale_dtype
         device = products.device
@@ -37,10 +38,6 @@ class Learner(ABC):
         self._row_curvature = torch.zeros(len(steps), 1, 1, device=device)
         self._column_curvature = torch.zeros(self.steps.shape[1:], device=device)
         self.probing = False
-
-    @property
-    @abstractmethod
-    def code_count(self) -> int: ...
 
     @abstractmethod
     def weight(self) -> Weight: ...
@@ -104,11 +101,7 @@ class UniformLearner(Learner):
         self._zeros = zeros.short()[..., None]
         steps = grouped(codes.short(), min(scheme.group_size, weight.k)) - self._zeros
         steps.view(weight.n, -1)[:, weight.k :] = 0
-        super().__init__(steps, scales, weight.k, scheme.scale_dtype, products)
-
-    @property
-    def code_count(self) -> int:
-        return 2**self._scheme.bits
+        super().__init__(scheme, steps, scales, weight.k, scheme.scale_dtype, products)
 
     def weight(self) -> QuantizedWeight:
         codes = (self.steps + self._zeros).flatten(1)[:, : self._k].byte()
@@ -131,11 +124,7 @@ class BlockLearner(Learner):
         self._table = torch.tensor(weight.grid.levels, device=device)
         self._codes = torch.tensor(weight.codes(), device=device)
         scales = torch.tensor(weight.steps, device=device)
-        super().__init__(self._in_steps(weight, scales), scales, self._codes.shape[1], "fp16", products)
-
-    @property
-    def code_count(self) -> int:
-        return len(self._table)
+        super().__init__(weight.grid, self._in_steps(weight, scales), scales, self._codes.shape[1], "fp16", products)
 
     def weight(self) -> BlockWeight:
         first, steps = self._first, self.scales().detach().cpu().numpy()

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from woqtool.base.progress import notice, progress, status
-from woqtool.calibration.job import Job, Solution
+from woqtool.calibration.job import Job
 from woqtool.calibration.network import Multiplier
 from woqtool.methods.gptq.block_solver import Streams
 from woqtool.methods.gptq.solve import BlockWeights, solve_blocks, stored_ends
+from woqtool.methods.table import Solution
 from woqtool.methods.tuned.learner import Learner, learner_of
 from woqtool.methods.tuned.objectives import BlockDistance, ModelDivergence, Objective
 
