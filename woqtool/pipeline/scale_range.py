@@ -21,7 +21,7 @@ def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> N
     largest = 0.0
     source.download()
     with progress(f"Checking {source.label}", source.nbytes) as advance:
-        for name in source.structure.parameters:
+        for name in dict.fromkeys(source.structure.parameters):  # A tied weight is listed twice.
             for rows in source.chunks(name):
                 if not np.isfinite(size := np.abs(to_float32(rows)).max(initial=0)):
                     raise not_finite(name)
@@ -29,7 +29,8 @@ def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> N
                 advance(rows.nbytes)
     if largest > LARGEST_FP16:  # Rounding raises the error, if there is one.
         for matrix in plan.matrices():
-            _rounded_distance(source, matrix, runtime, matrix.grid)
+            for module, rows in matrix.pieces:
+                matrix.grid.round(matrix.name, source.module_rows(module, rows), runtime.isa, runtime.team())
 
 
 def require_no_underflow(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
