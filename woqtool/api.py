@@ -11,8 +11,7 @@ from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.gate.report import RunReport
 from woqtool.pipeline.evaluate import Evaluation, evaluate_model
 from woqtool.pipeline.export import ExportResult, export_checkpoint
-from woqtool.pipeline.importing import import_model
-from woqtool.pipeline.quantize import QuantizeResult, quantize_model
+from woqtool.pipeline.quantize import QuantizeResult, import_model, quantize_model
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH, Checkpoint

@@ -1,4 +1,4 @@
-"""`woq quantize`, from its arguments to its result. The quick checks come before the slow imports."""
+"""`woq quantize` and `woq import`, from their arguments to a file. The quick checks come before the slow imports."""
 
 import time
 from dataclasses import dataclass
@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from woqtool.base.errors import InputError
-from woqtool.base.option import flag_of
+from woqtool.base.files import require_disk
+from woqtool.base.option import flag_of, one_of, require
 from woqtool.base.progress import notice
 from woqtool.calibration.text import calibration_file
+from woqtool.formats.gptq import CONVENTIONS
 from woqtool.formats.table import assess_all
 from woqtool.locations.locate import locate
 from woqtool.locations.model_files import CONFIG
@@ -95,6 +97,29 @@ def make_file(
         return write_calibrated(source, plan, settings, output, runtime, force, effort)
     write_file(source, plan, output, runtime, force)
     return plan
+
+
+def import_model(
+    model: str | Path, output: str | Path, revision: str | None, gptq_format: str | None, force: bool
+) -> QuantizeResult:
+    require("--gptq-format", gptq_format or CONVENTIONS[0], one_of(CONVENTIONS))
+    path = checkpoint_path(output, [Path(model).expanduser()], force)
+    location = locate(model, revision)
+
+    from woqtool.formats.foreign import ForeignModel
+    from woqtool.formats.importing import plan_import, write_import
+
+    started = time.perf_counter()
+    foreign = ForeignModel(location, gptq_format)
+    if path.exists() and any(path.samefile(location.path(name)) for name in foreign.weight_files.sizes):
+        raise InputError(f"{path} is one of the model's own files. Choose another path with -o.")
+    plan = plan_import(foreign)
+    require_disk(path, plan.file_bytes, f"Writing {path}", "choose another disk with -o")
+    write_import(foreign, plan, path, force)
+    seconds, size = time.perf_counter() - started, sum(foreign.weight_files.sizes.values())
+    details = plan.summary()
+    details |= {"path": str(path), "format_version": plan.format_version, "seconds": seconds}
+    return QuantizeResult(path, plan.file_bytes, size, details["bits_per_weight"], seconds, details)
 
 
 def _output_for(output: str | Path, settings: QuantizeSettings) -> str | Path:

@@ -12,12 +12,11 @@ import torch
 
 from woqtool.base.progress import notice, progress, status
 from woqtool.calibration.job import Job
-from woqtool.calibration.network import Multiplier
 from woqtool.methods.gptq.block_solver import Streams
 from woqtool.methods.gptq.solve import BlockWeights, solve_blocks, stored_ends
 from woqtool.methods.table import Solution
 from woqtool.methods.tuned.learner import Learner, learner_of
-from woqtool.methods.tuned.objectives import BlockDistance, ModelDivergence, Objective
+from woqtool.methods.tuned.objectives import Objective, Weights, block_distance, model_divergence
 
 ROUND_WINDOWS = 64
 PROBES = 2
@@ -39,7 +38,7 @@ def solve(job: Job) -> Solution:
 
 
 def _tune_block(job: Job, index: int, weights: BlockWeights, streams: Streams) -> BlockWeights:
-    tuning = Tuning(job, BlockDistance(job, index, streams, stored_ends(job)), weights)
+    tuning = Tuning(job, partial(block_distance, job, index, streams, stored_ends(job)), weights)
     for number in range(len(tuning.rounds) if weights else 0):
         tuning.learn(number, lambda _: None)
     return tuning.best
@@ -62,9 +61,9 @@ def _tune_model(job: Job, start: Solution, streams: Streams) -> Solution:
     if finished:
         status(f"Going on from an earlier run, which finished {finished} of {total} rounds of tuning.")
     plain = {name: job.network.rounded(layer) for name, layer in job.layers.items() if name not in start}
-    fixed = {**plain, **stored_ends(job)}
+    objective = partial(model_divergence, job, streams, {**plain, **stored_ends(job)})
     with progress("Tuning", sum(map(len, _rounds(job)[finished:]))) as advance:
-        tuning = Tuning(job, ModelDivergence(job, streams, fixed), {n: read() for n, read in readers(finished).items()})
+        tuning = Tuning(job, objective, {name: read() for name, read in readers(finished).items()})
         for number in range(finished, total):
             before = tuning.best_loss
             moved = tuning.learn(number, advance)
@@ -105,7 +104,7 @@ class Tuning:
             for group in optimizer.param_groups:
                 group["lr"] = group["rate"] * min(1, (step + 1) / WARM_UP_STEPS) * (1 - (done + step) / total)
             with torch.enable_grad():
-                self._objective.loss(learners, window)
+                self._objective(learners, window, None)
             optimizer.step()
             optimizer.zero_grad()
             advance(1)
@@ -120,15 +119,15 @@ class Tuning:
             learner.probing = True
         for window in windows[:PROBES]:
             with torch.enable_grad():
-                self._objective.probe(learners, window, np.random.default_rng([self._job.seed, window]))
+                self._objective(learners, window, np.random.default_rng([self._job.seed, window]))
         moved = sum(learner.move_codes(len(windows), len(windows[:PROBES])) for learner in moving)
         return moved if moved and self._keep_if_better(learners) else 0
 
     def _learners(self) -> dict[str, Learner]:
         return {name: learner_of(weight, self._job.network.products) for name, weight in self.best.items()}
 
-    def _held_out_loss(self, weights: Mapping[str, Multiplier]) -> float:
-        return float(np.mean([self._objective.loss(weights, window) for window in self._job.held_out]))
+    def _held_out_loss(self, weights: Weights) -> float:
+        return float(np.mean([self._objective(weights, window, None) for window in self._job.held_out]))
 
     def _keep_if_better(self, learners: Mapping[str, Learner]) -> bool:
         loss = self._held_out_loss(learners)
