@@ -22,11 +22,11 @@ def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> N
     source.download()
     with progress(f"Checking {source.label}", source.nbytes) as advance:
         for name in dict.fromkeys(source.structure.parameters):  # A tied weight is listed twice.
-            for rows in source.chunks(name):
-                if not np.isfinite(size := np.abs(to_float32(rows)).max(initial=0)):
+            for chunk in source.chunks(name):
+                if not np.isfinite(size := np.abs(to_float32(chunk)).max(initial=0)):
                     raise not_finite(name)
                 largest = max(largest, size)
-                advance(rows.nbytes)
+                advance(chunk.nbytes)
     if largest > LARGEST_FP16:  # Rounding raises the error, if there is one.
         for matrix in plan.matrices():
             for module, rows in matrix.pieces:
