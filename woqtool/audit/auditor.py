@@ -13,7 +13,7 @@ from woqtool.audit.finding import Audit, Diagnosis
 from woqtool.audit.ranking import Ranking
 from woqtool.base.progress import progress
 from woqtool.engines.interface import Engine
-from woqtool.engines.torch.threads import use_threads
+from woqtool.engines.torch.loading import use_threads
 from woqtool.quant.distance import Distance
 from woqtool.quant.grid import Floats, Rows
 from woqtool.runtime.options import RuntimeOptions

@@ -13,7 +13,7 @@ from woqtool.cli import options
 from woqtool.cli.output import show_written
 from woqtool.engines.sampling import GenerationOptions
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
-from woqtool.tokenization.prompts import TooLong
+from woqtool.tokenization.interface import TooLong
 
 ANSWER_TOKENS = 2048
 HELP = "Ctrl-C stops an answer. End a line with \\ to go on writing. /clear starts again, and /exit or Ctrl-D leaves."

@@ -9,7 +9,7 @@ from woqtool.base.text import describe_runtime, describe_tested, figure
 from woqtool.cli import options
 from woqtool.cli.output import print_json, print_table, say
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.kl_scale import describe_kl
+from woqtool.evaluation.divergence import describe_kl
 from woqtool.evaluation.settings import LIMITS, EvalSettings, assign_data
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 

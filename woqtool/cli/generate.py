@@ -13,7 +13,7 @@ from woqtool.cli import options
 from woqtool.cli.output import print_json, show_written
 from woqtool.engines.sampling import GenerationOptions
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
-from woqtool.tokenization.prompts import MAX_PROMPT_CHARACTERS
+from woqtool.tokenization.interface import MAX_PROMPT_CHARACTERS
 
 
 @options.with_flags(select(GenerationOptions), options.RUNTIME)

@@ -21,8 +21,7 @@ from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH, Checkpoint
 from woqtool.tokenization.chat_format import ChatFormat, Conversation
-from woqtool.tokenization.interface import Tokens
-from woqtool.tokenization.prompts import prompt_tokens
+from woqtool.tokenization.interface import Tokens, prompt_tokens
 from woqtool.tokenization.reply_formats import THINK
 from woqtool.tokenization.text_stream import TextStream
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from woqtool.base.text import figure
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.kl_scale import RUINOUS_KL
+from woqtool.evaluation.divergence import RUINOUS_KL
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores
 from woqtool.gate.checks import RUINOUS_SHARE, Check

@@ -23,7 +23,7 @@ from woqtool.calibration.job import SWEPT_TOKENS, Job
 from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
 from woqtool.calibration.workspace import Workspace
-from woqtool.engines.torch.threads import use_threads
+from woqtool.engines.torch.loading import use_threads
 from woqtool.methods.mixed_bits.costs import measure_costs
 from woqtool.methods.table import METHODS, Solution
 from woqtool.pipeline.effort import Effort
@@ -39,7 +39,7 @@ from woqtool.quant.layer import Layer
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime
 from woqtool.sources.source import SourceModel
-from woqtool.storage.checkpoint.solved import solved_record
+from woqtool.storage.checkpoint.format import solved_record
 from woqtool.storage.plan import Plan
 from woqtool.storage.safetensors import matrix_runs
 from woqtool.tokenization.interface import require_known

@@ -27,7 +27,7 @@ from woqtool.server.replies import ChatReply, CompletionReply, Reply
 from woqtool.server.schema import ChatRequest, CompletionRequest, Request, parse_body
 from woqtool.server.settings import BODY_SECONDS, MAX_BODY_BYTES
 from woqtool.server.tasks import make_tasks
-from woqtool.tokenization.prompts import TooLong
+from woqtool.tokenization.interface import TooLong
 
 COMPLETIONS: dict[str, tuple[type[Request], type[Reply]]] = {
     "/v1/completions": (CompletionRequest, CompletionReply),

@@ -10,7 +10,7 @@ from woqtool.server.errors import ApiError
 from woqtool.server.model import ServedModel
 from woqtool.server.schema import ChatRequest, CompletionRequest, Request
 from woqtool.server.settings import MAX_LOGPROBS
-from woqtool.tokenization.prompts import TooLong, prompt_tokens
+from woqtool.tokenization.interface import TooLong, prompt_tokens
 from woqtool.tokenization.text_stream import decode
 
 COMPLETION_TOKENS = 16  # OpenAI's default

@@ -10,9 +10,8 @@ from woqtool.base.errors import InputError, first_line
 from woqtool.base.text import json_in
 from woqtool.tokenization.chat import Message, chat_templates, render_chat, text_of
 from woqtool.tokenization.history import REASONING_KEYS, history_style
-from woqtool.tokenization.interface import Tokenizer, added_tokens
+from woqtool.tokenization.interface import Tokenizer, added_tokens, prompt_tokens, require_room
 from woqtool.tokenization.marks import Marks, new_tag, without_tags
-from woqtool.tokenization.prompts import prompt_tokens, require_room
 from woqtool.tokenization.reply_formats import THINK, ReplyFormat, reply_format, written_sample
 from woqtool.tokenization.samples import CONVERSATION
 

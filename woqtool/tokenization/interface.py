@@ -1,5 +1,6 @@
-"""What woq needs of a tokenizer, whichever library implements it."""
+"""What woq needs of a tokenizer, whichever library implements it, and the encoding of prompts."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -7,6 +8,8 @@ from woqtool.base.errors import InputError
 
 Tokens = Sequence[int]
 MOST_PADDING = 256  # the most unused rows that another program may drop from the end of an embedding
+MAX_PROMPT_CHARACTERS = 10_000_000
+LONG_PROMPT_CHARACTERS = 100_000  # A longer prompt is first tokenized only as far as the context reaches.
 
 
 class Tokenizer(Protocol):
@@ -71,3 +74,27 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     """Encodes a text with its special tokens, but adds no second BOS where a chat template has written one."""
     prefix, tokens = added_prefix(tokenizer), tokenizer.encode(text, add_special_tokens=False)
     return tokens if prefix and set(prefix) <= set(tokens[: len(prefix) + 1]) else tokenizer.encode(text)
+
+
+class TooLong(InputError):
+    """A prompt that doesn't fit in the context, or that is over a limit on its size."""
+
+
+def prompt_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, context: int | None) -> list[int]:
+    """Encodes a prompt. Raises InputError if it is empty, isn't valid Unicode, or is too long."""
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise TooLong(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError("The prompt is not valid UTF-8. Save it as UTF-8.")
+    if context and len(text) > LONG_PROMPT_CHARACTERS and len(leading_tokens(text, tokenizer, context + 1)) > context:
+        raise TooLong(f"The prompt has more tokens than the context holds, {context}. Shorten it.")
+    tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    if not tokens:
+        raise InputError("The prompt is empty, and this model has no token to start from. Give some text.")
+    require_room(tokens, context)
+    return tokens
+
+
+def require_room(tokens: Tokens, context: int | None) -> None:
+    if context and len(tokens) > context:
+        raise TooLong(f"The prompt has {len(tokens)} tokens, and the context holds {context}. Shorten it.")

@@ -18,8 +18,7 @@ from typing import Any
 import tokenizers
 
 from woqtool.tokenization.chat import Message, text_of
-from woqtool.tokenization.interface import Tokenizer, Tokens, added_tokens, backend_of
-from woqtool.tokenization.prompts import TooLong
+from woqtool.tokenization.interface import Tokenizer, Tokens, TooLong, added_tokens, backend_of
 
 BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # A token like <|name|> is a mark, even if it isn't special.
 MARKUP = re.compile(r"</?[^\s<>]+>|\[/?[A-Z_]+\]")

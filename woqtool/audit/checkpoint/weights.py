@@ -18,9 +18,8 @@ from woqtool.quant.floats import to_float32
 from woqtool.quant.grid import Floats, Rows
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.sources.source import SourceModel
-from woqtool.storage.checkpoint.format import IMPORTED, PackedLayer
+from woqtool.storage.checkpoint.format import IMPORTED, PackedLayer, digested_bytes
 from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.storage.checkpoint.solved import digested_bytes
 from woqtool.storage.safetensors import as_bytes, matrix_runs
 
 Verdict = tuple[str, Pattern | None]  # a message, and the fault's pattern if it has a known one

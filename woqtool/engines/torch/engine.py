@@ -16,8 +16,7 @@ from woqtool.engines.sampling import is_plain, not_finite, sampling_defaults
 from woqtool.engines.scheduler import generate
 from woqtool.engines.torch.backend import TorchBackend
 from woqtool.engines.torch.blocks import forward, head_input, logits_from
-from woqtool.engines.torch.loading import fp32_bytes, load_checkpoint, load_float
-from woqtool.engines.torch.threads import use_threads
+from woqtool.engines.torch.loading import fp32_bytes, load_checkpoint, load_float, use_threads
 from woqtool.quant.grid import Floats
 from woqtool.runtime.hardware import available_memory
 from woqtool.runtime.options import Runtime

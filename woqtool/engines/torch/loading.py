@@ -132,3 +132,10 @@ def require_fit(checkpoint: Checkpoint, structure: Structure) -> None:
         raise DamagedFileError(
             f"{checkpoint.path} is damaged, and doesn't fit its own config: {problems[0]}. Quantize the model again."
         )
+
+
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+    # MKL initializes its vector functions at their first call. If two threads make that call at once, one of them may
+    # get slightly different values, and a model's first RoPE table then differs from its second.
+    torch.ones(1).cos()

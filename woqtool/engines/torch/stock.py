@@ -12,7 +12,7 @@ import torch
 from woqtool.base.errors import InputError, first_line
 from woqtool.base.text import some_of
 from woqtool.engines.torch.engine import TorchEngine
-from woqtool.engines.torch.threads import use_threads
+from woqtool.engines.torch.loading import use_threads
 from woqtool.locations.model_files import CONFIG, ModelFiles
 from woqtool.runtime.versions import require_loaders
 from woqtool.sources.assets import Assets

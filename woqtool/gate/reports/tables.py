@@ -7,7 +7,7 @@ from typing import Any
 
 from woqtool.base.text import describe_runtime, describe_tested, figure, human_bytes, some_of
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.kl_scale import describe_kl
+from woqtool.evaluation.divergence import describe_kl
 from woqtool.evaluation.paired import Comparison
 from woqtool.gate.report import RunReport, VariantReport
 

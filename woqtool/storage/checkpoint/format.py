@@ -1,8 +1,9 @@
 """The names and shapes of the format, which docs/format.md describes."""
 
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,3 +93,19 @@ def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
     if weight.order is not None:
         arrays[INPUT_ORDER] = weight.order
     return arrays
+
+
+def digested_bytes(values: NDArray[np.float32]) -> memoryview:
+    """Returns the bytes of some rows, as the record's xxh3_64 hash of a layer's values takes them."""
+    return np.ascontiguousarray(values + np.float32(0)).data  # -0 becomes 0
+
+
+def solved_record(runs: Iterable[tuple[NDArray[np.float32], NDArray[np.float32]]]) -> dict[str, Any]:
+    """Returns the record of a solved layer, from runs of its rows and the source's. An audit needs the record to see
+    that the layer is unchanged, since calibration moves weights away from the source on purpose."""
+    digest, error, size = xxhash.xxh3_64(), 0.0, 0.0
+    for values, source in runs:
+        digest.update(digested_bytes(values))
+        error += float(np.square(values - source).sum(dtype=np.float64))
+        size += float(np.square(source).sum(dtype=np.float64))
+    return {"error": round(math.sqrt(error / (size or 1)), 4), "values": digest.hexdigest()}
