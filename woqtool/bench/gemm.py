@@ -101,7 +101,7 @@ def _time_weights(
 
 
 def _ours(weight: QuantizedWeight, runtime: Runtime, total_bytes: int) -> Contender:
-    """Returns woq's product. Its time includes rounding the activations, and a device's copies and its wait."""
+    """Returns woq's product. Its time includes rounding the activations, and a device's transfers and waits."""
     copies = max(1, total_bytes // weight.grid.nbytes(weight.n, weight.k))
     matrices = [runtime.matrix(weight, runtime.compute) for _ in range(copies)]
     return Contender(copies, lambda x: [matrix.multiply(x) for matrix in matrices][-1])

@@ -22,12 +22,12 @@ class Contender:
     """A product to be timed. It holds several copies of the weight, so that a run through them all misses the cache."""
 
     copies: int
-    run: Callable[[Any], Any]  # It multiplies by every copy, and returns the last product.
+    run: Callable[[Any], Any]  # multiplies by every copy, and returns the last product
     dtype: torch.dtype | None = None  # the activations' type, unless they are a NumPy array; converting is not timed
 
 
 def contenders(weight: QuantizedWeight, total_bytes: int, threads: int) -> dict[str, Contender]:
-    """Returns the products that can take this weight, each with about `total_bytes` of copies."""
+    """Returns the other libraries' products that support this weight, each with about `total_bytes` of copies."""
     bits, group = weight.grid.bits, weight.grid.group_size
     has_usual_groups = group in (32, 64, 128, 256) and weight.k % group == 0
     found = {}

@@ -1,4 +1,4 @@
-"""Chooses and loads an engine. torch is imported only if it is the one chosen."""
+"""Chooses and loads an engine. torch is imported only for the torch engine."""
 
 from typing import TYPE_CHECKING
 

@@ -43,7 +43,7 @@ def _plainly_fits(checkpoint: Checkpoint) -> bool:
 
 
 def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
-    """Returns the checkpoint's decoder. Raises Unsupported unless every config key and every tensor is understood."""
+    """Raises Unsupported unless the native decoder understands every config key and every tensor."""
     if any(layer.permuted for layer in checkpoint.layers.values()):
         raise Unsupported("act-order groups")
     try:

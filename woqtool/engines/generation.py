@@ -25,7 +25,7 @@ from woqtool.tokenization.interface import Tokens, prompt_tokens
 from woqtool.tokenization.reply_formats import THINK
 from woqtool.tokenization.text_stream import TextStream
 
-KEPT_PREFIXES = 2  # The KV caches of earlier calls let a conversation's next turn start where its last one ended.
+KEPT_PREFIXES = 2  # Kept KV caches spare a conversation's next turn the prefill of its earlier turns.
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -146,7 +146,8 @@ class Generator:
         return _Answer(tokens, stream, writer, on_text)
 
     def _think_writer(self, chat_text: str) -> ThinkWriter | None:
-        """Returns a ThinkWriter if the model's own reasoning markers would be unreadable, or be left out."""
+        """Returns a ThinkWriter if the model's reasoning markers aren't <think>, or are special tokens, which would be
+        left out of the text."""
         thought = self._chat.replies.thought
         if not thought or (thought == THINK and THINK[1] not in self._chat.special.values()):
             return None
@@ -154,7 +155,7 @@ class Generator:
         return ThinkWriter(TemplateReader(template, chat_text, [])) if template else None
 
     def _encode(self, prompt: Prompt, request: GenerationOptions) -> tuple[list[int], str | None]:
-        """Returns the prompt's tokens, and its text if it is a chat that a new answer follows."""
+        """Returns the prompt's tokens, and its text if it is a chat that doesn't end in an answer to continue."""
         is_chat = request.chat or not isinstance(prompt, str)
         request.require_chat_where_needed(is_chat)
         if not is_chat:
@@ -181,7 +182,6 @@ class Generator:
         return Conversation(messages, variables, goes_on=messages[-1]["role"] == "assistant")
 
     def _room(self, answer: _Answer, wanted: int) -> int:
-        """Returns how many of the `wanted` new tokens fit in the context after the answer's prompt."""
         if self.context is None:
             return wanted
         room = self.context - len(answer.prompt) + 1  # The last new token is never fed back.

@@ -13,7 +13,7 @@ from woqtool.engines.sampling import Sampling
 from woqtool.quant.grid import Floats
 from woqtool.tokenization.interface import Tokenizer, Tokens, require_known
 
-# Every engine records these beside a result. Another program chooses most of them for itself, so they may be None.
+# Every engine records these beside a result. For llama.cpp or a server, those that woq doesn't know are None.
 RUNTIME_KEYS = ("engine", "engine_version", "device", "isa", "compute", "head_compute", "threads")
 
 Indices = NDArray[np.intp]
@@ -21,8 +21,6 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Decoding:
-    """The settings of one call of `Engine.generate`."""
-
     max_new_tokens: int
     # `done` is called after each token, with the prompt's index and its new tokens. Nothing else ends a sequence early.
     done: Callable[[int, Tokens], bool]

@@ -14,7 +14,7 @@ MOST_COPIED = 100  # Computing one position costs about as much as copying this 
 
 @dataclass(frozen=True)
 class Sharing:
-    """Says what a sequence may have in common with others in the cache.
+    """The limits on which prefixes a sequence may share with others in the cache.
 
     Work that is skipped shows in a reply's time and usage. If any common prefix were skipped, one client could read
     another's prompt by guessing a token at a time. So two sequences share only up to a point that ends a whole message
@@ -22,9 +22,9 @@ class Sharing:
     """
 
     scope: Hashable = None  # Sequences of different scopes share nothing.
-    ends: tuple[int, ...] | None = None  # The messages' ends in order, then the prompt's. None allows any point.
-    opens_answer: bool = False  # Whether only the template's own text follows the last message.
-    answer_end: int = 0  # The length of the sequence with its stop token, once it has written one.
+    ends: tuple[int, ...] | None = None  # where each message ends, then the prompt's length; None allows any prefix
+    opens_answer: bool = False  # whether only the template's own text follows the last message
+    answer_end: int = 0  # the length of the sequence with its stop token, once it has written one
 
     def allowed(self, shared: int, later: "Sharing") -> int:
         """Returns how many of the `shared` tokens a later sequence may take from this one."""
@@ -60,7 +60,7 @@ class PrefixCache:
         self.prefixes: list[Prefix] = []  # ordered from the least to the most recently used
 
     def nearest(self, reusable: Callable[[Prefix], int], others: Iterable[Prefix]) -> Prefix | None:
-        """Returns the prefix that spares the most positions, among those kept and the `others`, if any is worth it."""
+        """Returns the prefix that spares the most positions, of those kept and `others`, if any is worth copying."""
         spared = {prefix: reusable(prefix) for prefix in (*self.prefixes, *others)}
         worthwhile = [x for x, count in spared.items() if count >= max(LEAST_SHARED, x.cache.length / MOST_COPIED)]
         best = max(worthwhile, key=spared.__getitem__, default=None)

@@ -20,8 +20,6 @@ class Parts:
 
 
 class PlainReader:
-    """Takes all text as content."""
-
     def read(self, text: str, is_last: bool) -> Parts:
         return Parts(text)
 

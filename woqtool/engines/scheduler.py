@@ -16,7 +16,7 @@ from woqtool.engines.sampling import Sampling, sampling_defaults
 from woqtool.quant.grid import Floats
 from woqtool.tokenization.interface import Tokens
 
-# A chat template may write the opening of an answer differently once the answer is history. No opening is longer.
+# The most tokens with which a chat template opens an answer. The next turn's prompt may write these differently.
 OPENING_TOKENS = 16
 
 Segment = tuple[Any, Tokens, int]  # a KV cache, the tokens to add to it, and how many of the last tokens give outputs
@@ -24,7 +24,7 @@ Segment = tuple[Any, Tokens, int]  # a KV cache, the tokens to add to it, and ho
 
 @dataclass(eq=False)
 class Sequence:
-    """A prompt, which gains a token in each step once it has been read."""
+    """A prompt and its new tokens. After its prefill, it gains one token in each step."""
 
     tokens: list[int]
     sampling: Sampling
@@ -56,10 +56,10 @@ class Sequence:
         return not self.sampling.temperature and self.sampling.repetition_penalty == 1
 
     def on_admitted(self) -> None:
-        """Is called when the sequence starts to run."""
+        """The scheduler calls this when the sequence starts to run."""
 
     def on_prompt(self, hidden: Floats) -> None:
-        """Is given the head's input at each position of the prompt but the last, in order."""
+        """Receives the head's input at each position of the prompt but the last, in order."""
 
     def choose(self, logits: Floats) -> int:
         return self.sampling.choose(logits, self.tokens, self.random)
@@ -105,7 +105,7 @@ class Backend:
         raise NotImplementedError
 
     def forward_apart(self, segments: list[Segment]) -> list[Floats]:
-        """Returns the rows of `forward` for each segment."""
+        """Returns the rows of `forward`, split by segment."""
         bounds = np.cumsum([wanted for _, _, wanted in segments])
         return np.split(self.forward(segments), bounds[:-1]) if segments else []
 
@@ -174,7 +174,8 @@ class Scheduler:
         self._evict_prefixes()
 
     def _admit(self) -> None:
-        """Starts sequences in order, once the step has room for a prompt: by then its prefix may be in a KV cache."""
+        """Starts waiting sequences in order, but only while the step has room for more prefill. One that starts later
+        may find its prefix in a KV cache."""
         limits = self._limits
         if not self.waiting or (self.running and not limits.is_continuous):
             return
@@ -212,14 +213,14 @@ class Scheduler:
             sequence.cache.truncate(sequence.reused)
 
     def _restart_outgrown(self) -> None:
-        """Has a sequence read again with LongRoPE's long factors once it passes the short context."""
+        """Drops the KV cache of a sequence that outgrows LongRoPE's short context, to refill it with long factors."""
         for sequence in self.running:
             if sequence.cache and sequence.cache.is_long != self._backend.is_long(len(sequence.tokens)):
                 sequence.cache, sequence.scores_prompt = None, False
 
     def _plan(self) -> dict[Sequence, int]:
         """Returns the position up to which this step reads each sequence. Every sequence that is decoding gets its
-        token. Prompts share the rest of the step, or half of it, in order."""
+        token. Prompts take the rest of `step_tokens` in order, and always have at least half of it."""
         decoding = [sequence for sequence in self.running if sequence.new_tokens and sequence.pending == 1]
         ends = {sequence: len(sequence.tokens) for sequence in decoding}
         budget = max(self._limits.step_tokens - len(ends), self._limits.step_tokens // 2)
@@ -232,7 +233,8 @@ class Scheduler:
         return ends
 
     def _pause(self, sequence: Sequence) -> int:
-        """Returns where a KV cache that can't be truncated is copied for the conversation's next turn, or -1."""
+        """Returns the position at which prefill pauses to copy the KV cache for the conversation's next turn, or -1.
+        Only a cache that can't be truncated needs this."""
         if not self._prefixes or self._backend.can_rewind or sequence.new_tokens or sequence.scores_prompt:
             return -1
         return len(sequence.tokens) - OPENING_TOKENS
@@ -261,7 +263,6 @@ class Scheduler:
                 self._keep(sequence, self._backend.new_cache(sequence.cached, sequence.cached, sequence.cache))
 
     def _segment(self, sequence: Sequence, end: int, wanted: int) -> Segment:
-        """Returns the segment that reads the sequence up to `end`, after growing its KV cache if that is too small."""
         if sequence.cache is None or sequence.cache.capacity < len(sequence.tokens):
             sequence.cache = self._backend.new_cache(len(sequence.tokens), sequence.longest, sequence.cache)
             sequence.cache.is_long = self._backend.is_long(len(sequence.tokens))

@@ -13,14 +13,13 @@ FUSED_EXPERT_TYPES = ("granitemoe", "granitemoeshared", "granitemoehybrid", "gra
 @dataclass
 class Fit:
     bytes: int = 0  # the size of the export's tensors
-    problems: list[str] = field(default_factory=list)  # why it can't be written, each with its way out
+    problems: list[str] = field(default_factory=list)  # why the export can't be written, each with a remedy
     notes: list[str] = field(default_factory=list)  # what changes in form, and not in value
-    rounding: str | None = None  # what changes in value, with its way out
+    rounding: str | None = None  # what changes in value, with a remedy
     runtimes: list[str] = field(default_factory=list)  # the programs that load it
     fp16_scales: Sequence[fmt.PackedLayer] = ()  # the layers whose scales become fp16
 
     def refuse(self, layers: Sequence[fmt.PackedLayer], reason: str, way_out: str) -> None:
-        """Records a problem if there are any such `layers`."""
         if layers:
             self.problems.append(f"{reason}, as in {layers[0].name}. {way_out}")
 
@@ -38,7 +37,7 @@ class Fit:
             self.notes.append("Experts are packed one by one, as vLLM takes them. transformers may leave them random.")
 
     def loads_in(self, runtimes: Sequence[str], vllm_refusal: str | None) -> None:
-        """`vllm_refusal` is why vLLM is not among them, with the way out."""
+        """vLLM joins `runtimes` unless there is a `vllm_refusal`, which says why not and what to do."""
         self.runtimes = [*runtimes] if vllm_refusal else [*runtimes, "vLLM"]
         if vllm_refusal:
             self.notes.append(f"It loads in {' and '.join(runtimes)}, and not in vLLM. {vllm_refusal}")

@@ -121,7 +121,7 @@ class ModelFolder:
         packing = self._packing
         layer = replace(self._checkpoint.layers[site.name], name=module, n=rows.stop - rows.start)
         assert packing is not None
-        self._on_disk += [layer, replace(layer, name=site.name)]  # The config must have both of its names.
+        self._on_disk += [layer, replace(layer, name=site.name)]  # The config needs the disk and loaded names.
 
         def pieces() -> list[tuple[str, NDArray[Any]]]:
             arrays = packing.encode(self._weight(site.name).rows(rows))

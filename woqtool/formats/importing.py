@@ -35,7 +35,7 @@ class _ForeignValues:
         return [self._foreign.weight(self._foreign.structure.sites[layer.name])]
 
     def fingerprint(self) -> None:
-        """The float model is unknown."""
+        """Returns None, since the float model is unknown."""
 
 
 def plan_import(foreign: ForeignModel) -> CheckpointPlan:
@@ -61,7 +61,7 @@ def plan_import(foreign: ForeignModel) -> CheckpointPlan:
         # GPTQ's writers give every layer a bias, whether the model has one or not.
         if floats.pop(name).dtype not in FLOAT_NAMES or to_float32(foreign.read(name)).any():
             raise InputError(f"{foreign.label} has {name}, for which its config has no place. Fix its config.json.")
-    for name in [name for name in foreign.ignored if name.endswith(".scales")]:  # AutoAWQ's, after an activation
+    for name in [name for name in foreign.ignored if name.endswith(".scales")]:  # AutoAWQ's activation scales
         if floats.pop(name).dtype not in FLOAT_NAMES or (to_float32(foreign.read(name)) != 1).any():
             raise InputError(f"{foreign.label} scales activations by {name}, which woq can't do. Use the float model.")
     named = foreign.location.identity

@@ -9,7 +9,7 @@ from woqtool.formats.gguf import fit as gguf_fit
 from woqtool.formats.packing import Packing
 from woqtool.storage.checkpoint.contents import Contents
 
-# Those that are a folder for transformers. GGUF is one file.
+# The formats that are a folder for transformers, with their writers.
 FOLDERS: dict[str, Callable[[Contents], Packing | None]] = {
     "compressed-tensors": compressed_tensors.Writer,
     "gptq": gptq.Writer,

@@ -11,14 +11,14 @@ MARLIN_SCHEMES = ((4, True), (4, False), (8, True))
 
 
 def gptq_refusal(linears: Sequence[PackedLayer]) -> str | None:
-    """Returns why vLLM won't load these layers in the GPTQ format, and the way out."""
+    """Returns why vLLM won't load these layers in the GPTQ format, with a remedy."""
     if any(layer.grid.bits not in (4, 8) or not layer.grid.symmetric for layer in linears):
         return "It takes this format only as symmetric int4 or int8. Use --format compressed-tensors."
     return group_refusal(linears)
 
 
 def group_refusal(linears: Sequence[PackedLayer]) -> str | None:
-    """Returns why vLLM can't be relied on for these layers' groups in any format, and the way out."""
+    """Returns why vLLM can't be relied on for these layers' groups in any format, with a remedy."""
     if (size := common_group(linears)) not in GROUP_SIZES:
         return f"Its Marlin kernels have no groups of {size}. Use --group-size 32, 64, 128 or channel."
     return None

@@ -34,7 +34,7 @@ class Batcher(threading.Thread):
         self._woken.set()
 
     def abandon(self, choices: list[Choice]) -> None:
-        """Has the choices cancelled before the next step, unless they have ended."""
+        """Marks the choices to be cancelled before the next step, unless they have ended."""
         self._abandoned += choices
         self._woken.set()
 

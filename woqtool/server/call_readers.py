@@ -41,7 +41,8 @@ class StrictCallReader(PlainReader):
     new_reader: Callable[[str], TemplateReader]
     prompt: str
     field: Mapping[str, Any]  # the response template's rule for a call
-    # If a call's opening names the function, its arguments' constraint is under that name. Else a call's is under None.
+    # Maps each function's name to its arguments' constraint, if a call's opening names the function. Otherwise the one
+    # key is None, and its constraint covers the whole call.
     constraints: Mapping[str | None, Constraint]
 
     def __post_init__(self) -> None:

@@ -84,7 +84,6 @@ def _json_call_rules(model: ServedModel, request: ChatRequest, functions: list[F
 def _strict_constraints(
     model: ServedModel, request: ChatRequest, functions: list[Function]
 ) -> dict[str | None, Constraint]:
-    """Returns the constraints that a StrictCallReader takes."""
 
     def constraint(schema_of: Callable[[Grammar], Schema]) -> Constraint:
         grammar = Grammar(model.vocabulary, "tools")

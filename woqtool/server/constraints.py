@@ -26,7 +26,7 @@ GAP = r"/[ \n]{1,2}/?"  # the white space between the marker that opens a call a
 class Constraint:
     matcher: llguidance.LLMatcher
     guidance: llguidance.LLTokenizer
-    optional: int | None  # a first token that is to win only where it would have won without the mask
+    optional: int | None  # the token that opens a call, which may come first only if it would have won without the mask
 
     @property
     def is_complete(self) -> bool:
@@ -68,7 +68,7 @@ class Grammar:
         self._characters = 0
 
     def value(self, schema: Schema, is_strict: bool) -> Schema:
-        """Returns a reference to the schema."""
+        """Adds the schema to the grammar's definitions, and returns a $ref to it."""
         name = f"s{len(self._definitions)}"
         self._characters += len(json.dumps(schema))
         if self._characters > MAX_SCHEMA_CHARACTERS:

@@ -27,6 +27,6 @@ def busy(cause: str) -> ApiError:
 
 
 def internal(error: BaseException) -> ApiError:
-    """Returns a 500 for the error. Another library's message may quote a prompt, so only its type is given."""
+    """Another library's message may quote a prompt, so only the type of such an error is given."""
     cause = str(error) if isinstance(error, InputError) else f"The server failed with {type(error).__name__}."
     return ApiError(cause, status=500)

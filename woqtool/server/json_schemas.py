@@ -36,8 +36,8 @@ KEY_FORMATS = {"uuid": UUID.format("[1-8]"), "date": "^[0-9]{4}-(0[1-9]|1[0-2])-
 def enforceable(root: Schema, home: str, is_strict: bool) -> Schema:
     """Returns the schema for use at the JSON pointer `home` of a larger one.
 
-    Whatever fits the result fits the original. A keyword that can't be rewritten so is kept for llguidance to refuse
-    if the schema `is_strict`, and is left out otherwise.
+    Whatever fits the result fits the original. The exception is a keyword that can't be rewritten: if the schema
+    `is_strict` it is kept, for llguidance to refuse, and otherwise it is dropped.
     """
     added = 0
 
@@ -135,7 +135,8 @@ def _unique_rules(schema: Schema, root: Schema) -> Iterator[Schema]:
 
 
 def _union_rules(schema: Schema, is_strict: bool) -> Iterator[Schema]:
-    """Rewrites `oneOf`, which llguidance takes only if no value fits two branches, as a discriminator ensures."""
+    """Rewrites `oneOf` as `anyOf`, since llguidance takes `oneOf` only if no value fits two branches. A strict schema
+    is rewritten only if it has a discriminator, which makes the two the same."""
     if "oneOf" in schema and isinstance(discriminator := schema.get("discriminator"), dict):
         yield {"required": [discriminator.get("propertyName")]}
     elif is_strict:

@@ -36,7 +36,6 @@ class Reply(ABC):
         }
 
     def chunk(self, delta: Delta) -> Json | None:
-        """Returns the delta as a chunk, or None if it holds nothing new."""
         is_first = delta.index not in self._written
         self._written[delta.index] = delta.written
         if not (is_first or delta.finish_reason or delta.scored or delta.parts != Parts()):

@@ -46,7 +46,6 @@ def _require_known(model: ServedModel, tokens: list[int], param: str) -> None:
 
 
 def _room(model: ServedModel, prompt: list[int], wanted: int | None) -> int:
-    """Returns `wanted`, or by default the rest of the context. Raises TooLong if the answer doesn't fit."""
     room = model.context - len(prompt)
     if (1 if wanted is None else wanted) > room:
         raise TooLong(

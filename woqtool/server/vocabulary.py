@@ -13,7 +13,7 @@ class Vocabulary:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         tokenizer = engine.tokenizer
-        self._lead = tokenizer.encode("a", add_special_tokens=False)  # Decoded first, a token may lose its space.
+        self._lead = tokenizer.encode("a", add_special_tokens=False)  # A text's first token may lose its space.
         self._start = len(tokenizer.decode(self._lead))
         self._backend = backend_of(tokenizer)
         self.bytes_of = lru_cache(engine.vocabulary)(self._bytes_of)

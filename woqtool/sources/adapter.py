@@ -151,8 +151,8 @@ class _NeedsWholeModel(BaseException):
 
 
 class _HollowUseRefused(TorchDispatchMode):
-    """Raises _NeedsWholeModel when a placeholder's values are used. Its shape and type may be, and it may be copied
-    for the adapter's tensors to overwrite."""
+    """Raises _NeedsWholeModel when a placeholder's values are used. Reading its shape and type is allowed, and so is
+    copying it for the adapter's tensors to overwrite."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -183,8 +183,8 @@ class _HollowModel:
             parameter.data = self._original(parameter)
 
     def fill(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-        """Reads the base's values into those of the parameters that are placeholders, and returns those. Rows for new
-        tokens stay NaN until the adapter's own replace them."""
+        """Reads the base's values into each parameter that is a placeholder, and returns those parameters. Rows for
+        new tokens stay NaN until the adapter's own replace them."""
         hollow = [parameter for parameter in parameters if parameter in self._origins and _is_hollow(parameter)]
         for parameter in hollow:
             parameter.data = self._original(parameter)
@@ -247,14 +247,14 @@ class _HollowModel:
 
 
 class _Merger:
-    """Merges a copy of each wrapped module, so that the halves of a tied pair stay apart. It caches the latest."""
+    """Merges a copy of each wrapped module, so that the halves of a tied pair stay apart. The last one is cached."""
 
     def __init__(self, adapter: Adapter, model: _HollowModel) -> None:
         self._adapter, self._model = adapter, model
         self._merge = lru_cache(1)(self._merge_module)
         modules = model.root.named_modules(remove_duplicate=False)
         wrappers = {name for name, module in modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)}
-        self.tensors: dict[str, LazyTensor] = {}  # those that the adapter changes
+        self.tensors: dict[str, LazyTensor] = {}  # the tensors that the adapter changes
         for name, parameter in model.names.items():
             parts = name.split(".")
             owners = (".".join(parts[:count]) for count in range(1, len(parts)))

@@ -163,7 +163,7 @@ class Assets:
         return backend.to_str().encode() if backend else None
 
     def note_fp32(self) -> None:
-        """Sets the resolved config's dtype to fp32, which transformers does by itself when it builds the model."""
+        """Does nothing: transformers sets the config's dtype to fp32 when it builds the model. See ChildAssets."""
 
     def embedded(self) -> dict[str, bytes]:
         """Returns the files that a checkpoint stores, by tensor name: the source's own, and the resolved config and

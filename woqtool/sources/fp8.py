@@ -77,7 +77,7 @@ def decode_fp8(stored: Tensors, declared: Mapping[str, Any], label: str) -> Tens
 
 
 def _read(codes: LazyTensor, scales: LazyTensor | None, grid: Shape, block: Shape, rows: slice | None = None) -> Floats:
-    """Decodes rows of a weight whose `grid` of blocks has the shape `block`. An axis's last block may be shorter."""
+    """Decodes rows of a weight. Each axis has `grid` blocks of the size `block`, and its last may be shorter."""
     import torch
 
     raw = codes.read(rows)

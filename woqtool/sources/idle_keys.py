@@ -73,7 +73,8 @@ def _operations(config: dict[str, Any], config_class: Any, model_class: Any) -> 
                 model = model_class._from_config(settings, attn_implementation="eager").eval()
                 model.set_experts_implementation("batched_mm")  # the plain loop needs the router's values
             ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
-            # Meta tensors have no values. Without a mask most models read the positions; recurrent ones read any mask.
+            # Meta tensors have no values to read. Most models read the positions' values unless they are given a mask,
+            # and recurrent ones read the mask's values if they are.
             is_recurrent = {"linear_attention", "conv"} & {*(config.get("layer_types") or ())}
             mask = None if is_recurrent else torch.ones_like(ids)
             model(input_ids=ids, attention_mask=mask, use_cache=True)  # only the KV cache reads some windows

@@ -39,7 +39,7 @@ class ChildAssets(Assets):
         self.class_name, self.resolved_config = _ask({CONFIG: files[CONFIG]}, "class_name", "resolved_config")
 
     def note_fp32(self) -> None:
-        """That key has no effect, but it is part of a checkpoint's digest, which users' locks hold."""
+        """Sets `dtype` as building the model would. It has no effect but on a checkpoint's digest, which locks hold."""
         self.resolved_config["dtype"] = "float32"
 
     @functools.cached_property

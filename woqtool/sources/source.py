@@ -1,7 +1,7 @@
 """A float model, read tensor by tensor and row by row, under the names of the loaded model.
 
 A model that is laid out as Llama is opens without torch: a child process resolves its config and tokenizer, and its
-family's row gives its structure. Any other model opens through transformers' own modules.
+row in families/table.py gives its structure. Any other model opens through transformers' own modules.
 """
 
 import codecs

@@ -26,7 +26,7 @@ HEAD = "lm_head"
 class Structure:
     """The structure of any model, read from the modules that transformers builds for its config."""
 
-    shapes: dict[str, tuple[int, ...]]  # of every tensor in the state dict, in the model's order
+    shapes: dict[str, tuple[int, ...]]  # every tensor in the state dict, in the model's order
     stored_name: dict[str, str]  # maps each tensor to the name that it is stored under, which a tied pair shares
     parameters: list[str]  # the stored names, without those of buffers
     routers: set[str]  # the modules that choose experts
@@ -146,8 +146,8 @@ class Structure:
 
 
 class LlamaStructure(Structure):
-    """The same structure for a model that `has_llama_layout`, derived from its family's row. Raises Unsupported for a
-    config that the row doesn't cover."""
+    """The structure of a model that `has_llama_layout`, derived without torch from its row in families/table.py.
+    Raises Unsupported for a config that the row doesn't cover."""
 
     def __init__(self, assets: Assets) -> None:
         self.assets = assets
@@ -167,7 +167,7 @@ class LlamaStructure(Structure):
         self.sites = {name: self._site(name, roles[name]) for name in modules if name in roles}
 
     def rename(self, stored: Tensors) -> tuple[Tensors, Tensors]:
-        """Leaves it to transformers unless the stored tensors are exactly those that the config calls for."""
+        """Keeps the names if the stored tensors are exactly the expected ones. Otherwise transformers renames them."""
         all_fit = all(self.shapes.get(name) == tensor.spec.shape for name, tensor in stored.items())
         return (dict(stored), {}) if all_fit and stored.keys() >= set(self.parameters) else super().rename(stored)
 

@@ -14,7 +14,7 @@ from woqtool.tokenization.chat import chat_templates
 from woqtool.tokenization.embedded import PUBLISHED, TEKKEN, adopt_pipeline, follow_published
 
 SENTENCEPIECE = "tokenizer.model"
-# What tokenizers differ over: case, digits, runs of spaces, accents composed or not, other scripts, raw bytes.
+# Tokenizers differ on these: case, digits, runs of spaces, accents composed or not, other scripts, raw bytes.
 VARIED_TEXT = (
     " Hello, World! I'M sure they've paid $1,234,567.89 (or 20260101x).\n\n\tdef f(x):\r\n        return x**2  # ok  \n"
     "Café cafe\u0301 ﬁne İstanbul Straße Привет, мир! 你好，世界。こんにちは 안녕 مرحبا नमस्ते 🙂👍🏽 \u200b\x07 "  # noqa: RUF001

@@ -22,7 +22,7 @@ from woqtool.storage.gguf.vocabulary import Vocabulary
 class Behaviour:
     printed: list[bytes]  # the bytes that each token adds to an answer
     stops: frozenset[int]
-    split: Callable[[list[str]], list[list[int]]]  # It returns each text's token ids, without BOS or EOS.
+    split: Callable[[list[str]], list[list[int]]]  # returns each text's token ids, without BOS or EOS
 
 
 def worked_out(vocabulary: Vocabulary) -> Behaviour:

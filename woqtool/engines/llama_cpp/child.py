@@ -62,7 +62,7 @@ class Model:
         return b"".join(self._pieces(tokens, not skip_special_tokens)).decode(errors="replace")
 
     def printed(self) -> list[bytes]:
-        """Returns what each token adds to an answer."""
+        """Returns the bytes that each token adds to an answer."""
         return list(self._pieces(range(self._size), False))
 
     def logits(self, tokens: list[int], count: int) -> NDArray[np.float32]:

@@ -76,7 +76,7 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
         return [sequence.choose(self.call("logits", sequence.tokens, 1)[0]) for sequence in sequences]
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of `Model` in the child process, and returns its result."""
+        """Calls a method of child.py's `Model`."""
         self._send((method, arguments))
         try:
             result = pickle.load(self._process.stdout)

@@ -1,4 +1,4 @@
-"""The engine that runs the whole forward pass in C++."""
+"""The native engine on the CPU, which is also the base of the SYCL one."""
 
 import math
 from collections import abc, defaultdict

@@ -142,12 +142,12 @@ class Loader:
         return _native.Norm(weight, bias, epsilon, centred)
 
     def _outer(self, spec: LinearSpec | None) -> Any:
-        """Loads the head, a table or a router, which use `head_compute`."""
+        """Loads the head, an embedding table or a router."""
         return spec and self._linear([spec], self._runtime.head_compute)
 
     def _parts(self, linears: Sequence[LinearSpec], panel: int = 1) -> Iterator[Part]:
-        """Yields the weights and biases. Neighbours on the same grid are fused, so that their input is rounded once,
-        unless their rows would be padded to a multiple of `panel`."""
+        """Yields the weights and biases. Adjacent linears on the same grid are fused, so that their input is rounded
+        once, unless their rows would be padded to a multiple of `panel`."""
         layers = self._checkpoint.layers
 
         def kind(spec: LinearSpec) -> object:

@@ -42,10 +42,10 @@ class DeviceLoader(Loader):
 
 
 class DeviceEngine(NativeEngine):
-    """The KV caches of a batch share one allocation, the planned context. A batch that needs more runs in parts, and
-    a single sequence that needs more has the context planned again."""
+    """The KV caches of a batch share one allocation of `planned_context` positions. A batch that needs more runs in
+    parts. For a single sequence that needs more, a larger allocation replaces it."""
 
-    keeps_prefixes = False  # They would take up the planned context.
+    keeps_prefixes = False  # Kept prefixes would take up the planned context.
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, context: int | None) -> None:
         self.device = sycl.open_device(runtime.device)

@@ -8,12 +8,13 @@ from contextlib import suppress
 from woqtool.base.errors import InputError
 from woqtool.engines.remote.client import KEY_VARIABLE, base_url, is_url
 
-SERVE_VARIABLE = "WOQ_API_KEY"  # This holds the key of `woq serve`, and its value is never read here.
-UNNAMED = ""  # This stands for the URL of a bare key.
+SERVE_VARIABLE = "WOQ_API_KEY"  # the key of `woq serve`, which is never sent to a server
+UNNAMED = ""  # stands for the URL of a bare key, which is one given without URL=
 
 
 def key_for(url: str, beside: Iterable[object] = ()) -> str:
-    """Returns the server's key, or "". A bare key is withheld if another server is among the models `beside` it."""
+    """Returns the server's key, or "". A bare key is withheld if the run's other models, `beside`, name another
+    server."""
     keys = _read_keys()
     is_alone = all(base_url(str(other)) == url for other in beside if is_url(other))
     return keys.get(url) or (keys.get(UNNAMED, "") if is_alone else "")
@@ -33,7 +34,6 @@ def key_with_digest(digest: str, salt: str, url: str) -> str:
 
 
 def missing_key_advice(url: str) -> str:
-    """Tells the user what to do when a server that was sent no key asks for one."""
     if _read_keys():
         return (
             f"{KEY_VARIABLE} doesn't name this server, and a bare key goes to one server only. "

@@ -25,7 +25,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 AT_ONCE = 4  # concurrent requests
-TOP_COUNTS = (20, 5, 1)  # top tokens to ask for: vLLM's default limit, OpenAI's, and the least that is of use
+TOP_COUNTS = (20, 5, 1)  # how many top tokens to ask for: vLLM's default limit, OpenAI's, and the fewest of any use
 LEAST_TOP = 5  # With fewer top tokens, the bound on KL is too loose to gate on.
 AS_ID = "token_id:"
 SAMPLE = "The quick brown fox doesn't jump over 12 lazy dogs."
@@ -178,7 +178,6 @@ class RemoteEngine(OutsideEngine):
         return f"refuses to give them for token ids ({cause})"
 
     def _read_first(self, reply: Mapping[str, Any]) -> int:
-        """Records the server's fingerprint from a first reply, and returns the reply's count of log-probabilities."""
         self._fingerprint = self._quoted(str(reply.get("system_fingerprint") or "unknown"))
         return len((reply["choices"][0].get("logprobs") or {}).get("token_logprobs") or ())
 

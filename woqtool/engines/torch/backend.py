@@ -71,7 +71,7 @@ class TorchBackend(Backend):
     def __init__(self, engine: "TorchEngine", as_one_batch: bool = False) -> None:
         self._engine, self._as_one_batch = engine, as_one_batch
         rope = getattr(engine.model.config.get_text_config(), "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope" and not as_one_batch:  # Only the model can restart a whole batch.
+        if rope.get("rope_type") == "longrope" and not as_one_batch:  # A padded batch is left to transformers.
             self.short_context = rope[ORIGINAL]
 
     def cache_bytes(self, capacity: int) -> int:

@@ -24,8 +24,8 @@ class _Reached(Exception):
 def find_blocks(model: Any, linears: Collection[str], probes: Tensor) -> "Chain | Whole":
     """Returns a Chain or a Relay if one reproduces the model's logits on the token ids `probes`, or else a Whole.
 
-    Each is the model in steps, at a batch size of 1: logits(run(last, ... run(0, embed(ids)))) gives its output, as
-    [tokens, vocabulary], for any number of the last state's tokens. `prefixes` start the names of each block's modules.
+    All three run the model block by block, at a batch size of 1: logits(run(last, ... run(0, embed(ids)))) is its
+    output, [tokens, vocabulary]. `logits` also takes a slice of the tokens. `prefixes` has each block's name prefix.
     """
     lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     if lists:

@@ -41,7 +41,7 @@ class DecodedTensor:
         start, stop, _ = (rows if rows and self.streams else slice(None)).indices(count)
         values = np.empty((stop - start, *self.spec.shape[1:]), np.float32)
         for place in self.places:
-            each = math.prod(place.shape[1:-1])  # the file's rows in one of ours
+            each = math.prod(place.shape[1:-1])  # the file's rows for each index of this tensor's first axis
             wanted = slice(start * each, stop * each) if self.streams else slice(None)
             with np.errstate(all="ignore"):
                 place.restore(self.file.decode(place.theirs, wanted), values)

@@ -27,7 +27,7 @@ from woqtool.sources.tensors import to_numpy
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.tokenization.interface import Tokenizer, Tokens, require_known, stop_tokens
 
-# A reference that only reads large batches loses little by streaming, so it streams long before it must.
+# Above this size, a float model that only scores large batches is streamed from disk, which costs it little.
 RESIDENT_REFERENCE_BYTES = 1_000_000_000
 
 

@@ -1,4 +1,4 @@
-"""Fills a skeleton with weights, to make a transformers model that runs in fp32 on the CPU."""
+"""Builds a transformers model on the meta device, and fills it with weights to run in fp32 on the CPU."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -49,7 +49,6 @@ def load_checkpoint(checkpoint: Checkpoint, assets: Assets, runtime: Runtime) ->
 
 
 def load_float(source: SourceModel, streamed: bool) -> Any:
-    """Returns the source as a model in fp32. When `streamed`, its matrices stay on disk."""
     return load_with(source, (lambda site: DiskMatrix(site, source)) if streamed else None)
 
 

@@ -1,1 +1,1 @@
-"""Exports a checkpoint as a GGUF with the same values."""
+"""GGUF as an export format for checkpoints."""

@@ -62,7 +62,7 @@ class _CheckpointValues:
             yield _exactly(run, layer.grid) if isinstance(layer.grid, BlockType) else FloatWeight(F32, run.dequantize())
 
     def fingerprint(self) -> None:
-        """The checkpoint's record of its source has the fingerprint already."""
+        """Returns None, since the checkpoint's record of its source has the fingerprint already."""
 
 
 def _exactly(weight: QuantizedWeight, kind: BlockType) -> BlockWeight:

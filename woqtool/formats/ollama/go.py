@@ -1,5 +1,5 @@
-"""The pieces of a Go template that print a value, each with the text that Python expects of it. Ollama gives a template
-no string functions, so trimming and JSON are loops over bytes."""
+"""The pieces of a Go template that print a value, each paired with the text that it should print. Ollama gives a
+template no string functions, so trimming and JSON are loops over bytes."""
 
 import json
 import re
@@ -97,7 +97,6 @@ def quoted(text: str) -> str:
 
 
 def _calling(name: str, body: str, argument: str) -> Slot:
-    """Returns the slot that calls a named template on a Go expression."""
     return Slot(f"template {quoted(name)} {argument}", ((name, body),))
 
 

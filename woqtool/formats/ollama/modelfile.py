@@ -47,7 +47,7 @@ def modelfile(
     generation: Mapping[str, Any],
     added_tokens: Sequence[int],
 ) -> Modelfile:
-    """Returns the Modelfile for a source's `tokenizer` and `generation`. The GGUF starts texts with `added_tokens`."""
+    """`tokenizer` and the `generation` config are the source's. The GGUF starts every text with `added_tokens`."""
     notes = []  # Each section adds the ways in which Ollama will differ.
     if len(file_names) > 1:
         notes.append(

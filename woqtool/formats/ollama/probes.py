@@ -33,7 +33,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Habits:
-    """What a chat template does that changes the steps themselves, and not only their patterns."""
+    """What a chat template does that changes a chat's steps, and not only their patterns. rules.py defines both."""
 
     switches: Sequence[str] = ()  # words in a system prompt that set a mode, as SmolLM3's /no_think does
     inline_tags: tuple[str, str] | None = None  # the tags by which the template finds thinking in an earlier answer

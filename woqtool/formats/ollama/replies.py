@@ -18,8 +18,8 @@ NO_PARSER = "There is no parser for this model's tool calls, so they come back a
 
 
 def reply_parsing(source: SourceTemplate, tools: Sequence[Tool], notes: list[str]) -> tuple[str, str | None]:
-    """Returns Go that never runs, in whose source Ollama finds the tags, and the name of a built-in parser for tool
-    calls that aren't a name and a JSON object. What Ollama will do differently is added to `notes`."""
+    """Returns a dead branch of Go, in whose source Ollama finds the tags of thinking and of calls, and the name of
+    Ollama's parser if a call isn't a name and a JSON object. What Ollama will do differently is added to `notes`."""
     hints = []
     parser = tags = None
     prompt = source.ask() or ""

@@ -15,7 +15,7 @@ from woqtool.formats.ollama.turns import NO_THINKING, Walk, go_template
 from woqtool.tokenization.embedded import EmbeddedTokenizer
 
 ANOTHER_DAY = date(2052, 2, 14)  # Rendering on a second day reveals a date that was learned as fixed text.
-LONG_CHATS, ROUNDS = 260, 3  # With these, learning a template from llama.cpp's source takes a few seconds.
+LONG_CHATS, ROUNDS = 260, 3  # With these, learning a chat template from llama.cpp's repository takes a few seconds.
 SHORTEST_DATE = 4  # in characters. A shorter date may appear in a prompt by chance.
 CALLS = "tool calls"
 
