@@ -60,7 +60,6 @@ def quantized_refusal(label: str, declared: Mapping[str, Any]) -> InputError:
 
 
 def how_to_make_checkpoint(folder: Path) -> str:
-    """Returns the command that makes a checkpoint of the model in a folder."""
     command = "quantize"
     with suppress(OSError, InputError):
         if is_importable(take_declaration(parse_json((folder / "config.json").read_bytes(), ""))):

@@ -141,7 +141,7 @@ class Cache:
         entries = []
         for path in self.folder.iterdir():
             if (partial := PARTIAL_NAME.fullmatch(path.name)) and _is_entry(entry := path.with_name(partial[1])):
-                with suppress(filelock.Timeout), _lock_of(entry).acquire(timeout=0):  # kill -9 left it behind
+                with suppress(filelock.Timeout), _lock_of(entry).acquire(timeout=0):  # left by a killed run
                     remove(path)
             elif path.suffix == UNFINISHED and _is_entry(path):
                 with suppress(filelock.Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):

@@ -1,4 +1,4 @@
-"""The wrapper of every public function, which names a wrong argument and keeps lm-eval quiet."""
+"""The decorator of public functions, which reports a wrong argument by name and silences lm-eval's warnings."""
 
 import functools
 import inspect
@@ -58,7 +58,6 @@ def require_keywords(function: str, given: Mapping[str, Any], known: Mapping[str
 
 
 def _wrong_type(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
-    """Returns a message about an argument that doesn't match its annotation, if any."""
     import pydantic
 
     hints = typing.get_type_hints(function)

@@ -1,4 +1,4 @@
-"""Checksummed files of saved work. They aren't synced, since a file that a crash truncates is detected and redone."""
+"""Checksummed files of saved work. They need no fsync, since a file that a crash truncates is detected and redone."""
 
 from collections.abc import Mapping
 from pathlib import Path

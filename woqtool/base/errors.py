@@ -48,22 +48,20 @@ class Lacking(MachineError):
 
 
 class Unsupported(Exception):
-    """A model has a feature that the native engine or a format lacks. The code that catches this adds the way out."""
+    """A model has a feature that the native engine or a format lacks. The catcher tells the user what to do."""
 
 
 def nearest(name: str, candidates: Iterable[str], count: int = 3) -> str:
-    """Lists the candidates that are most like a mistyped name, for a message."""
+    """Lists the candidates that are most like a mistyped name."""
     return ", ".join(difflib.get_close_matches(name, list(candidates), n=count, cutoff=0))
 
 
 def first_line(error: BaseException) -> str:
-    """Returns the start of another library's error message, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
 
 
 def explain(error: Exception) -> WoqError:
-    """Converts any exception to a WoqError that has a message and an exit code."""
     if isinstance(error, WoqError):
         return error
     if isinstance(error, OSError) and error.errno:

@@ -84,7 +84,7 @@ def partial_path(path: Path) -> Iterator[Path]:
     path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{path.name[:50]}."
-    for stale in path.parent.glob(f"{glob.escape(prefix)}*.partial"):  # what kill -9 left behind
+    for stale in path.parent.glob(f"{glob.escape(prefix)}*.partial"):  # left by killed runs
         owner = PARTIAL_ENDING.fullmatch(stale.name.removeprefix(prefix))
         if owner and not psutil.pid_exists(int(owner[1])):
             remove(stale)

@@ -1,4 +1,4 @@
-"""Options, each declared once as a dataclass field. The command line, the Python API and recipes derive from it."""
+"""Options, each declared once as a dataclass field, from which the command line, Python API and recipes derive."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Values:
-    """The values that an option accepts, with the way to parse, validate and describe them."""
+    """The values that an option accepts."""
 
     description: str  # completes "--option must be ..."
     holds: Callable[[Any], bool]  # whether a value is valid
@@ -118,7 +118,6 @@ def option(default: Any, values: Values, help: str, **details: Any) -> Any:
 
 
 def options_of(*owners: Any) -> dict[str, Option]:
-    """Returns the options that these dataclasses declare, by key."""
     found = {}
     for field in itertools.chain(*map(dataclasses.fields, owners)):
         if one := field.metadata.get("option"):

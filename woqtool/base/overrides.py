@@ -7,7 +7,6 @@ from typing import Any
 
 @contextmanager
 def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute of a module, a class or an object for the duration of a `with` block."""
     before = dict(vars(owner))
     setattr(owner, name, value)
     try:

@@ -130,12 +130,12 @@ class OwnedFiles:
 
 
 def _is_empty_file(path: Path) -> bool:
-    """Whether the path is an empty file, such as `mktemp` makes. Replacing one loses nothing."""
+    """An empty file, such as `mktemp` makes, can be replaced without loss."""
     return path.is_file() and not path.is_symlink() and not path.stat().st_size
 
 
 def _digest(path: Path) -> str:
-    """Returns a file's digest. That of a text file ignores CRLF, since Git may convert line endings."""
+    """The digest of a text file ignores CRLF, since Git may convert line endings."""
     if path.suffix in BINARY_SUFFIXES:
         return _binary_digest(path, file_state(path))
     return xxhash.xxh3_128_hexdigest(path.read_bytes().replace(b"\r\n", b"\n"))

@@ -13,7 +13,7 @@ from woqtool.base.text import for_terminal, human_seconds
 
 LOG_INTERVAL_SECONDS = 15
 
-# Model names and paths are text, never markup.
+# rich's markup is off, since a model's name or a path could be mistaken for it.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 logger = logging.getLogger("woqtool")
 
@@ -33,7 +33,7 @@ def status(message: str) -> None:
 
 @contextmanager
 def progress(description: str, total: float, logged: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with work done. Without a terminal it prints a line now and then, if `logged`."""
+    """Yields a function that advances the bar. Off a terminal, a line is printed now and then instead, if `logged`."""
     description = for_terminal(description)
     columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
     bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal)

@@ -39,7 +39,7 @@ def markdown_text(text: str) -> str:
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
-    """Returns a Markdown table. The columns after the first `text_columns` hold numbers, and are right-aligned."""
+    """The columns after the first `text_columns` hold numbers, and are right-aligned."""
     rule = ["---" if index < text_columns else "--:" for index in range(len(headings))]
     lines = [map(markdown_text, headings), rule, *(map(markdown_text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

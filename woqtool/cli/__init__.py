@@ -1,1 +1,1 @@
-"""The command line. Each command parses, calls and prints, and imports what is slow only when it runs."""
+"""The command line. A command parses arguments, calls the library and prints. It defers slow imports until it runs."""

@@ -96,7 +96,7 @@ def _with_answer(model: "woqtool.Generator", messages: Messages, settings: dict[
 
 
 def _fitted(model: "woqtool.Generator", messages: Messages, answer: int, settings: dict[str, Any]) -> Messages:
-    """Drops the oldest turns once the context is nearly full. It frees half, since each cut costs a new prefill."""
+    """Drops the oldest turns from a nearly full context until half is free, since each cut costs a new prefill."""
     if (context := model.context) is None:
         return messages
 
@@ -109,7 +109,7 @@ def _fitted(model: "woqtool.Generator", messages: Messages, answer: int, setting
     if tokens(0) <= context - min(answer, context // 4):
         return messages
     last = len(messages) - 1
-    model.count_tokens(messages[last:], **settings)  # If the last message alone is too long, this raises first.
+    model.count_tokens(messages[last:], **settings)  # This raises if the last message alone is too long.
     first = next((first for first in range(2, last, 2) if tokens(first) <= context // 2), last)
     if first:
         notice(f"The context of {context:,} tokens is nearly full, so the oldest {first} messages are forgotten.")

@@ -39,7 +39,6 @@ def inspect(
 
 
 def inspect_model(path: str, verify: bool) -> dict[str, Any]:
-    """Returns what `woq inspect --json` prints."""
     from woqtool.targets.opening import open_stored
 
     try:

@@ -1,4 +1,4 @@
-"""Printing results. Names and paths come from files and users, so they are text and never markup."""
+"""Prints results. Names and paths come from files and users, so rich's markup is never applied to them."""
 
 import shlex
 import sys
@@ -57,7 +57,7 @@ def _cell(value: object) -> Text:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
-    """Prints a table. The columns after the first `text_columns` hold numbers, and are right-aligned."""
+    """The columns after the first `text_columns` hold numbers, and are right-aligned."""
     out, cells = console(), [list(map(_cell, row)) for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     widths = _widths(list(zip(map(_cell, headings), *cells, strict=True)), out.width)

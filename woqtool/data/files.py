@@ -1,4 +1,4 @@
-"""Finds and reads the user's data files, as values that remember how they were typed."""
+"""Finds and reads the user's data files. Numbers and table cells keep their original spelling."""
 
 import ast
 import csv
@@ -75,7 +75,7 @@ def find_data(task: str, given: Mapping[str, Path]) -> Path | None:
 
 
 def read_records(path: Path, task: str) -> list[Record]:
-    """Returns a file's records. Plain text has one a line, or for wikitext one an article. Table cells stay text."""
+    """A plain text file has one record for each line, or for each article if the task is wikitext."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         records = _parquet_records(path)

@@ -49,14 +49,15 @@ class Conversation:
 
 
 def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
-    """Returns None for an unknown layout. An empty field counts as absent, since a table's rows have every column."""
+    """Returns "" for a blank record, and None for an unknown layout. An empty field counts as absent, since a table's
+    rows have every column."""
     named = {key.strip().lower(): _unpacked(key.strip().lower(), value) for key, value in record.items()}
     fields = {key: value for key, value in named.items() if value not in (None, "", [])}
     system: list[Message] = [{"role": "system", "content": _text(text)} for text in _values(fields, SYSTEM_FIELDS)[:1]]
     tools = fields["tools"] if isinstance(fields.get("tools"), list) else []
     chats = [_turns(value) for value in _values(fields, CHAT_FIELDS)]
     if messages := next(filter(None, chats), None):
-        if messages[-1]["role"] == "user" and "chosen" in fields:  # Preference data has the answer apart.
+        if messages[-1]["role"] == "user" and "chosen" in fields:  # Preference data stores the answer separately.
             messages += _messages(fields["chosen"], "assistant") or []
         return Conversation(_with_system(system, messages), tools)
     if isinstance(fields.get("text"), str):
@@ -84,12 +85,11 @@ def read_record(record: Mapping[str, Any]) -> str | Conversation | None:
 
 
 def has_question(record: Mapping[str, Any]) -> bool:
-    """Whether a record has a question. This distinguishes a record that lacks its answer from a blank one."""
+    """Distinguishes a record that lacks only its answer from a blank record."""
     return any(name.strip().lower() in QUESTION_FIELDS and value for name, value in record.items())
 
 
 def field_names(record: Mapping[str, Any]) -> str:
-    """Lists a record's fields for a message. An empty one is marked, since it counts as absent."""
     return ", ".join(f"{name} (empty)" if value in (None, "", []) else name for name, value in record.items())
 
 
@@ -106,7 +106,6 @@ def _unpacked(name: str, value: Any) -> Any:
 
 
 def _text(value: Any) -> Any:
-    """Returns a number, a boolean or a date as the file spells it, and any other value unchanged."""
     return as_typed(value) if isinstance(value, int | float | date) else value
 
 

@@ -1,4 +1,4 @@
-"""Validates a config: code that runs a model without transformers must know each key, or know that it is idle."""
+"""Validates a config for code that runs a model without transformers: each key must be known or idle (no effect)."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,12 +10,12 @@ from woqtool.base.errors import Unsupported, first_line
 
 Config = Mapping[str, Any]
 KeyPath = tuple[str, ...]  # the path to a key of a config, or to one within its rope_parameters
-AllowedValues = Mapping[str, tuple[object, ...]]  # by config key. None stands for an absent key too
+AllowedValues = Mapping[str, tuple[object, ...]]  # valid values by config key. None also allows an absent key
 
 SLIDING, FULL = "sliding_attention", "full_attention"  # values of `layer_types`
 
 # Fields of transformers' own config classes that don't change what a model computes at inference. Any other key is
-# judged when the checkpoint is written, and left out of its resolved config if it changes nothing.
+# tested when the checkpoint is written, and left out of its resolved config if it changes nothing.
 INERT = frozenset(
     """architectures model_type transformers_version dtype vocab_size tie_word_embeddings use_cache bos_token_id
     eos_token_id pad_token_id id2label label2id problem_type return_dict output_attentions output_hidden_states
@@ -24,7 +24,7 @@ INERT = frozenset(
     reorder_and_upcast_attn pretraining_tp output_router_logits router_aux_loss_coef router_jitter_noise
     cache_implementation""".split()  # noqa: SIM905
 )
-# Keys that are known to be idle. Older checkpoints hold them, and well-known models need no trial run for them.
+# Other keys that are known to be idle. Older checkpoints hold them, and they spare well-known models that test.
 JUDGED_IDLE = frozenset(
     """torch_dtype sep_token_id unk_token_id decoder_start_token_id output_past task_specific_params prefix
     tokenizer_class auto_map gradient_checkpointing activation_dropout n_ctx is_llama_config transformers.js_config
@@ -52,7 +52,7 @@ CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")  # model types whos
 
 
 def unknown_keys(config: Config, known: Collection[object]) -> list[KeyPath]:
-    """Returns the keys that are neither idle nor `known`, which names RoPE's own as `rope_parameters.KEY`."""
+    """Returns the keys that are neither idle nor in `known`, where a RoPE key is spelled `rope_parameters.KEY`."""
     known = {*known, *INERT, *JUDGED_IDLE, *(key for key in IDLE_WHEN_OFF if not config.get(key))}
     stated = [key for key, value in config.items() if value is not None and not key.startswith("_")]
     paths: list[KeyPath] = [(key,) for key in stated if key not in known]
@@ -93,7 +93,6 @@ def language_model(config: Config) -> Config:
 
 @contextmanager
 def malformed_as_unsupported() -> Iterator[None]:
-    """Turns whatever a config with missing keys or mistyped values raises into Unsupported."""
     try:
         yield
     except (AttributeError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:

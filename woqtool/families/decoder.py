@@ -151,7 +151,6 @@ class _SpecBuilder:
         return queries, *rest
 
     def _own_sizes(self, index: int) -> dict[str, int]:
-        """Returns the sizes that the config overrides for this layer."""
         own = {int(layer): keys for layer, keys in self._values.get("by_layer", {}).items()}.get(index, {})
         names = {self._family.keys.get(name): name for name in ("kv_heads", "head_size")}
         if others := own.keys() - names.keys():

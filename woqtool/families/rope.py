@@ -21,7 +21,7 @@ class Table(NamedTuple):
 
 
 def table(rope: Mapping[str, Any], head_size: int, limit: int) -> Table:
-    """Returns the frequencies and gain that a config's RoPE parameters call for. `limit` is the model's context."""
+    """`rope` is a config's RoPE parameters, and `limit` is the model's context length."""
     size = int(head_size * rope.get("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_size:
         raise Unsupported(f"RoPE over {size} dimensions")

@@ -1,4 +1,4 @@
-"""What one row of the family table can say: how transformers builds the model, and how llama.cpp differs."""
+"""The fields of a row of the family table: how transformers builds the model, and how llama.cpp differs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,7 @@ class Architecture:
     """What is particular to llama.cpp's implementation of a family. The rest of a GGUF follows from the Family."""
 
     name: str
-    # llama.cpp computes only these values of these config keys. A GGUF is read back with the first value of each.
+    # llama.cpp supports only these values of these config keys. A GGUF is read back with the first value of each.
     fixed: AllowedValues = field(default_factory=lambda: SILU)
     lacks: tuple[str, ...] = ()  # config keys that the family knows and llama.cpp doesn't
     # The config key to copy for each GGUF key that is particular to this architecture. These follow the usual ones.

@@ -149,7 +149,7 @@ class DecoderConfig(NamedTuple):
     logit_cap: float
 
     def parts(self, kind: type[T]) -> Iterator[T]:
-        """Yields every spec of the given class, however deeply it is nested."""
+        """Yields every spec of the given class, at any depth."""
         return _within(self, kind)
 
     @property
@@ -157,7 +157,7 @@ class DecoderConfig(NamedTuple):
         return list(dict.fromkeys(self.parts(Table)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Returns the shape that each tensor has as floats, by the tensor's name."""
+        """Returns each tensor's unquantized shape, by name."""
         shapes = {tensor.name: tensor.shape for tensor in self.parts(FloatSpec)}
         for linear in self.parts(LinearSpec):
             shapes[f"{linear.name}.weight"] = (linear.k, linear.n) if linear.transposed else (linear.n, linear.k)

@@ -68,7 +68,7 @@ _QWEN3_5 = _QWEN3.derive(
     gated_attention=True,
     fixed={"hidden_act": ("silu",)},
     also_known=("layer_types", "full_attention_interval", "partial_rotary_factor"),
-    # For text, the sections of multimodal RoPE all have the same position.
+    # For text, all sections of multimodal RoPE get the same position, so it equals plain RoPE.
     rope_extras=("partial_rotary_factor", "mrope_section", "mrope_interleaved"),
     gguf=_QWEN3_5_GGUF,
 )
@@ -112,7 +112,7 @@ _GEMMA4 = _GEMMA.derive(
     ),
 )
 
-# By `model_type`. A GGUF is read as the first family that has its architecture and reproduces its keys.
+# The rows by `model_type`. A GGUF is read as the first family that has its architecture and reproduces its keys.
 FAMILIES = {
     "llama": LLAMA.derive(biases=_EVERY_BIAS, gguf=_LLAMA_GGUF),
     "mistral": _MISTRAL.derive(

@@ -181,7 +181,6 @@ def dataset_info(dataset: str, timeout: float = TIMEOUT_SECONDS / 2) -> Any:
 
 
 def dataset_commit(dataset: str) -> str | None:
-    """Returns a data set's latest commit, or None if the Hub doesn't give it."""
     try:
         return dataset_info(dataset).sha
     except (OSError, ValueError, hub_utils.httpx.HTTPError):

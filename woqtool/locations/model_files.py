@@ -171,8 +171,7 @@ class ModelFiles(ABC):
         return InputError(f"{self.label} has no {name}. {way_out}")
 
     def _adapters_within(self) -> str | None:
-        """Returns advice that names the subfolders with adapters, if there are any. A training run saves its
-        checkpoints in subfolders, and so does PEFT with named adapters."""
+        """A training run saves its checkpoints in subfolders, and so does PEFT with named adapters."""
         folders = [name.rpartition("/")[0] for name in matching(self.names, [f"*/{ADAPTER_CONFIG}"])]
         return f"There are adapters in {some_of(folders)}: give one of those folders." if folders else None
 

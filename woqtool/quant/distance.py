@@ -1,4 +1,4 @@
-"""How far a stored weight is from its source, beside how far its grid explains."""
+"""Measures a stored weight's error against its source, and the error that rounding to its grid would explain."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from woqtool.quant.grid import Floats, Grid
 
-# No method leaves a weight at a smaller cosine to its source, or with the source scaled up or down by more than this.
+# Every method leaves a weight at least this cosine similarity to its source, and a `gain` within this factor of 1.
 LEAST_COSINE = 0.5
 MOST_GAIN = 1.6
 
@@ -22,16 +22,16 @@ def energy(values: NDArray[Any]) -> float:
 
 @dataclass
 class Distance:
-    """Sums over a weight and its source, added a run of rows at a time. The first four are sums of squares."""
+    """Sums over a weight and its source, accumulated by chunks of rows. `source` to `explained` are sums of squares."""
 
     grid: Grid
     source: float = 0
     stored: float = 0
     error: float = 0
     explained: float = 0  # the error that plain rounding is expected to leave
-    strays: int = 0  # the groups whose error is beyond the reach of plain rounding
-    worst: float = 0  # the largest error of a group, in the grid's own measure
-    lost_rows: int = 0  # the sizeable rows that point away from the source's
+    strays: int = 0  # the number of groups whose error exceeds what plain rounding can cause
+    worst: float = 0  # the largest of `Tolerance.errors`
+    lost_rows: int = 0  # the number of large rows whose dot product with the source's row is not positive
 
     def add(self, source: Floats, stored: Floats, error: Floats | None = None) -> None:
         """Adds some rows. A caller that knows part of the difference to be intended passes the rest as `error`."""
@@ -49,23 +49,21 @@ class Distance:
 
     @property
     def relative(self) -> float:
-        """The norm of the error, over that of the source."""
+        """The error's norm divided by the source's norm."""
         return math.sqrt(self.error / (self.source or 1))
 
     @property
     def gain(self) -> float:
-        """The multiple of the source that is closest to the stored values."""
+        """The least-squares factor g in stored = g * source."""
         return (self.source + self.stored - self.error) / 2 / self.source if self.source else 1
 
     @property
     def is_related(self) -> bool:
-        """Whether the stored values point roughly the source's way."""
+        """Whether the cosine similarity of the stored values to the source is at least LEAST_COSINE."""
         return self.gain * self.source >= LEAST_COSINE * math.sqrt(self.source * self.stored)
 
     @property
     def keeps_source(self) -> bool:
-        """Whether the source is still in the stored values, at about its own size.
-
-        That holds for every method, though at 2 bits making up for earlier layers can move a weight by its whole size.
-        """
+        """Whether the stored values are roughly the source, at about its scale, plus an error. Every method meets this,
+        though at 2 bits, compensating for earlier layers can make the error as large as the weight."""
         return self.is_related and 1 / MOST_GAIN < self.gain < MOST_GAIN

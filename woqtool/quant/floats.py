@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# NumPy has no bfloat16, and ml_dtypes takes over a second to import. A one-field record holds the bits and
-# keeps the type distinct.
+# NumPy has no bfloat16, and ml_dtypes takes over a second to import, so a structured dtype holds the bits.
 BF16 = np.dtype([("bf16", "<u2")])
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {"bf16": BF16, "fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16)}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
@@ -28,5 +27,5 @@ def from_float32(array: NDArray[np.float32], name: str) -> NDArray[Any]:
 
 
 def contiguous(array: NDArray[Any]) -> NDArray[Any]:
-    """Returns the array in C order. It is copied as integers, which NumPy does much faster than records."""
+    """Returns the array in C order. It is copied as integers, which NumPy does much faster than structured dtypes."""
     return np.ascontiguousarray(array.view(f"u{array.itemsize}")).view(array.dtype)

@@ -1,4 +1,4 @@
-"""What every part of woq may ask of a grid, and of a weight on one, whichever file format stores them."""
+"""The interfaces of a quantization grid and of a weight on it, which both file formats implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -26,15 +26,15 @@ class Feedback(NamedTuple):
     hessian: Floats  # [k, k]
     order: NDArray[np.int32]  # the order in which the columns are rounded
     shares: Floats  # [k, k], in that order: each column's share of each earlier column's error
-    pivots: Floats  # the cost of each column's squared error, once the later columns have made up for it
+    pivots: Floats  # the cost of each column's squared error, after the later columns have compensated for it
 
 
 class Tolerance(NamedTuple):
     """What plain rounding explains of the error in some rows of a weight."""
 
-    squared_error: float  # the sum that is expected
+    squared_error: float  # the expected sum of squared errors
     errors: Floats  # one measure of the error for each small group of weights
-    bounds: Floats | float  # the most that rounding can make each of those measures
+    bounds: Floats | float  # the largest value that plain rounding can give each of `errors`
 
 
 class Weight(ABC):
@@ -57,16 +57,16 @@ class Grid(ABC):
     """The values that a weight may take: one of woq's own schemes, or one of GGUF's types."""
 
     group_size: int  # the number of consecutive inputs that share a scale
-    least_weight: ClassVar[float] = 0  # the size below which the scales can't follow a weight
+    least_weight: ClassVar[float] = 0  # the smallest weight magnitude that the scales can represent
 
     @property
     def level_count(self) -> int:
-        """The number of codes. It is 0 for a grid that keeps the source's values, and that no method solves."""
+        """The number of codes. It is 0 for a grid that keeps the source's values, to which no method applies."""
         return 0
 
     @property
     def fp16_steps(self) -> int:
-        """How many times its fp16 scale a group's largest weight is, or 0 if the scales have a wider range."""
+        """The ratio of a group's largest weight to its fp16 scale, or 0 if the scales have a wider range than fp16."""
         return 0
 
     @property
@@ -99,7 +99,7 @@ class Grid(ABC):
 
     @abstractmethod
     def tolerance(self, source: Floats, error: Floats) -> Tolerance:
-        """Works out from the source alone what rounding explains, so that an audit trusts no stored scale."""
+        """Estimates rounding's error from the source alone, so that an audit need not trust the stored scales."""
 
     @abstractmethod
     def beyond_rounding(self, distance: "Distance") -> str | None:
@@ -111,7 +111,6 @@ class Grid(ABC):
 
 
 def join_rows(weights: Sequence[Weight], k: int) -> Weight:
-    """Returns one weight with the rows of several, which must have the same grid."""
     parts = [weight.arrays() for weight in weights]
     return weights[0].grid.weight({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, k)
 

@@ -14,7 +14,7 @@ class Layer:
     k: int
     grid: Grid
     method: str
-    role: str  # "linear" in the decoder's blocks; "head" or "embedding" at its ends
+    role: str  # "linear" within the decoder's blocks, or else "head" or "embedding"
 
     @property
     def nbytes(self) -> int:

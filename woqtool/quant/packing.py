@@ -1,6 +1,6 @@
 """The checkpoint's bit stream, in NumPy: code k of a row starts at bit k * bits, least significant bit first.
 
-Plain rounding packs its codes in native code. This module serves zero points, and checks that must not trust that code.
+Plain rounding packs codes in native code. This module is for zero points, and for checks independent of that code.
 """
 
 import numpy as np
@@ -23,7 +23,6 @@ def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.int32]:
 
 
 def unpack(packed: NDArray[np.int32], bits: int, count: int) -> NDArray[np.uint8]:
-    """Undoes `pack`."""
     stream = np.ascontiguousarray(packed).view(np.uint8)
     stream = np.pad(stream, ((0, 0), (0, -stream.shape[1] % bits))).reshape(len(packed), -1, bits)
     codes = np.empty((*stream.shape[:2], 8), np.uint8)

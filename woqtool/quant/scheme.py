@@ -19,10 +19,10 @@ BITS = (2, 3, 4, 8)
 SCHEMES = ("asym", "sym")
 SYM_RANGES = ("full", "restricted")
 GROUP_UNIT = 32
-# A search tries so many scales for each group, and then makes so many sweeps that refit the scales and move single
-# codes. These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
+# How many scales a search tries for each group, and how many sweeps then refit the scales and move single codes.
+# Both were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
 TRIALS_AND_SWEEPS = {"full": (2, 4), "quick": (1, 0)}
-# These are the relative precision and the smallest value of each type of scale.
+# The relative precision and the smallest value of each type of scale.
 SCALE_LIMITS = {"bf16": (2**-8, 2**-126), "fp16": (2**-11, 2**-24), "fp32": (2**-21, 2**-126)}
 MOST_FP16_GROWTH = 1.5  # A layer with fp16 scales may have this many times the error that exact scales would leave.
 
@@ -94,7 +94,7 @@ class Scheme(Grid):
         return QuantizedWeight(self, k, arrays["packed"], scales, None if self.symmetric else arrays["zeros"])
 
     def tolerance(self, source: Floats, error: Floats) -> Tolerance:
-        """Each group's measure is its largest error."""
+        """A group's error is measured by the largest absolute error of its weights."""
         starts = np.arange(0, source.shape[1], self.group_size)
         above = np.maximum(np.maximum.reduceat(source, starts, axis=1), 0)
         below = np.maximum(-np.minimum.reduceat(source, starts, axis=1), 0)

@@ -22,7 +22,7 @@ class QuantizedWeight(Weight):
     packed: NDArray[np.int32]  # [n, words]
     scales: NDArray[Any]  # [n, groups], in the scheme's scale type
     zeros: NDArray[np.uint8] | None  # [n, groups]; None for sym, where all are 2^(bits - 1)
-    # If given, stored column j belongs to input order[j]. Codes, groups and kernels go by the stored columns.
+    # If given, stored column j belongs to input order[j]. Codes, groups and kernels all use the stored order.
     order: NDArray[np.int32] | None = None
 
     @property
@@ -45,7 +45,7 @@ class QuantizedWeight(Weight):
         return self.zeros
 
     def per_input(self, per_group: NDArray[Any]) -> NDArray[np.float32]:
-        """Repeats each of [n, groups] values for the inputs of its group, which gives [n, k]."""
+        """Expands [n, groups] values to [n, k]."""
         repeats = min(self.grid.group_size, self.k)
         return np.repeat(to_float32(per_group), repeats, axis=1)[:, : self.k]
 
@@ -58,7 +58,6 @@ class QuantizedWeight(Weight):
 def from_codes(
     scheme: "Scheme", codes: NDArray[np.uint8], scales: NDArray[np.float32], zeros: NDArray[np.uint8]
 ) -> QuantizedWeight:
-    """Packs the codes, and rounds the scales to the scheme's type. A symmetric scheme ignores `zeros`."""
     stored = from_float32(scales, scheme.scale_dtype)
     points = None if scheme.symmetric else np.ascontiguousarray(zeros)
     return QuantizedWeight(scheme, codes.shape[1], pack(codes, scheme.bits), stored, points)

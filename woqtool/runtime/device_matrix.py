@@ -26,7 +26,7 @@ def dense_bytes(n: int, k: int, itemsize: int) -> int:
 
 
 def upload_packed(device: sycl.Device, weight: QuantizedWeight, bias: Bias = None) -> list[Any]:
-    """Uploads a quantized weight, and returns the parts from which the SYCL module builds a Linear."""
+    """Returns the uploaded parts, from which the SYCL module builds a Linear."""
     scheme, k = weight.grid, weight.k
 
     def part(rows: slice) -> Any:

@@ -13,8 +13,7 @@ TWO_TERMS = "int8x2"  # each activation as the sum of two int8 terms: its rounde
 
 
 class Matrix:
-    """A weight in the kernels' layout, which is about as large as in the file, with the ISA and compute type that
-    multiply it. The engines and the audit reach the kernels through this class."""
+    """A weight repacked for the kernels, at about its size in the file. The engines and the audit multiply by it."""
 
     def __init__(self, weight: QuantizedWeight, isa: str, compute: str, team: _native.ThreadTeam) -> None:
         scheme, scales = weight.grid, weight.scales.view(np.uint8)
@@ -25,7 +24,7 @@ class Matrix:
         self.path = f"{isa} {compute}"
 
     def multiply(self, x: NDArray[np.float32], bias: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
-        """Multiplies [m, k] activations by the weight, and returns [m, n]."""
+        """Maps [m, k] activations to [m, n] outputs."""
         out = np.empty((len(x), self.packed.shape[0]), np.float32)
         self.packed.multiply(x, bias, out, self.isa, self.compute, self.team)
         return out

@@ -68,7 +68,7 @@ class RuntimeOptions:
         elif self.compute == "bf16" and "AVX512BF16" not in hardware.features_of(isa):
             notice_once(f"woq has no bf16 instructions on {isa}, so --compute bf16 will be slower here than auto.")
         # The head takes two int8 terms, because the final norm's outlier channels swamp the rest of their int8 block.
-        # In GPT-2, one term would add a third as much KL as int4 weights do in the whole model.
+        # In GPT-2, a single term would add a third of the KL that int4 weights cause in the whole model.
         automatic = ("int8", TWO_TERMS) if self.device == "cpu" else ("fp32", "fp32")
         compute, head_compute = automatic if self.compute == "auto" else (self.compute, self.compute)
         usual_cache = "fp32" if self.compute == "fp32" else "fp16"

@@ -15,7 +15,7 @@ from woqtool.runtime.device_matrix import DeviceMatrix
 from woqtool.runtime.matrix import COMPUTE_TYPES, TWO_TERMS, Matrix
 from woqtool.runtime.records import record
 
-N, K = 53, 600  # neither fills whole tiles, and K spans more than one slab
+N, K = 53, 600  # Neither fills whole tiles, and K spans more than one of the kernels' cache blocks (slabs).
 ROWS = (1, 7, 39, 99)  # These values of m reach every kernel path, with whole and partial tiles.
 TOLERANCE = 1e-4  # relative to the largest output: far above the noise of summation order, far below a wrong term
 CACHE_TOLERANCE = 5e-3  # looser, since the last bit of an fp32 value can change how the KV cache rounds it to fp16

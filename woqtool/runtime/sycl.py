@@ -73,7 +73,6 @@ class Device:
 
 
 def open_device(name: str) -> Device:
-    """Opens the device named sycl or sycl:N."""
     setting = os.environ.get("WOQ_SYCL_SUB_GROUP", "").strip()
     if setting not in ("", "8", "16", "32"):
         raise InputError(f"WOQ_SYCL_SUB_GROUP must be 8, 16 or 32, not {setting!r}.")

@@ -46,7 +46,7 @@ class Topology:
             groups.setdefault((core.kind, core.node), []).extend(core.cpus)
         if len(groups) < 2:
             return []
-        # The calling thread takes the best core. Siblings come after every core has a thread.
+        # The calling thread takes the first core. SMT siblings are used only after every core has a thread.
         seats = [*self.cores[1:], *(core for core in self.cores for _ in core.cpus[1:])]
         return [sorted(groups[core.kind, core.node]) for core in seats]
 

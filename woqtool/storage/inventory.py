@@ -17,13 +17,13 @@ CHECKPOINT, GGUF = FileFormat("woq", ".safetensors"), FileFormat("gguf", ".gguf"
 
 
 class Inventory:
-    """The part that a plan and a finished file have in common. It needs no weight to be read."""
+    """What a plan and a finished file have in common. All of it is known without reading any weight."""
 
     format: ClassVar[FileFormat]
     layers: Mapping[str, Layer]  # in the model's order
     floats: Mapping[str, TensorSpec]  # the tensors that are not quantized
     ignored: Sequence[str]  # the names among `floats` that are no part of the model
-    source: Mapping[str, Any]  # the record of the float model
+    source: Mapping[str, Any]  # the file's record of which float model it was made from
     settings: Mapping[str, Any]  # the options that woq made the file with
 
     @property

@@ -22,11 +22,11 @@ class ModelFile(Inventory, ABC):
     @property
     @abstractmethod
     def digest(self) -> str:
-        """A hash of all that decides what the model computes. Reports name a file by it."""
+        """A hash of everything that determines the model's outputs. Reports identify a file by this hash."""
 
     @property
     def identity(self) -> str:
-        """A hash for the cache, which also covers whatever else decides how the file is read and judged."""
+        """A hash for cache keys. Beyond `digest`, it covers whatever affects how the file is read and audited."""
         return self.digest
 
     @property
@@ -36,7 +36,7 @@ class ModelFile(Inventory, ABC):
 
     @abstractmethod
     def paths(self) -> dict[str, Path]:
-        """Returns the file's parts on this machine by name, downloaded if need be. The first is the one to open."""
+        """Returns each part's local path by name, downloading it if necessary. The first part is the one to open."""
 
     @abstractmethod
     def details(self) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class ModelFile(Inventory, ABC):
 
     @abstractmethod
     def require_unchanged(self) -> None:
-        """Raises an error if the file has been replaced or changed since it was opened."""
+        """Raises if the file has been replaced or changed since it was opened."""
 
     def verify(self) -> None:
         if changed := self.changed_tensors():
@@ -63,7 +63,7 @@ class ModelFile(Inventory, ABC):
 
 
 def checksum_of(file: IO[bytes], offset: int, nbytes: int, advance: Callable[[float], None]) -> str:
-    """Returns the checksum of a tensor's bytes, which it reads in small pieces. `advance` moves a progress bar."""
+    """`advance` is called with the size of each piece that is read, for a progress bar."""
     checksum = xxhash.xxh3_64()
     file.seek(offset)
     for start in range(0, nbytes, HASH_CHUNK_BYTES):

@@ -29,7 +29,7 @@ class Values(Protocol):
 
 
 class Matrix(NamedTuple):
-    """A matrix that the file stores on one grid, and that is judged as a whole."""
+    """A matrix that the file stores on one grid, and whose rounding error is checked as a whole."""
 
     name: str
     grid: Grid
@@ -47,7 +47,7 @@ class Plan(Inventory, ABC):
 
     @property
     def most_bytes(self) -> int:
-        """The most that the file can take once a calibrated run has added its records to the header."""
+        """An upper bound on the file's size, once calibration has added its records to the header."""
         return self.file_bytes
 
     @abstractmethod
@@ -70,9 +70,7 @@ class Plan(Inventory, ABC):
         return replace(self, layers={**self.layers, **{layer.name: layer for layer in layers}})
 
     def calibrated(self, facts: Mapping[str, Any], solved: Mapping[str, Callable[[], dict[str, Any]]]) -> Self:
-        """Returns the plan as a calibrated run carried it out.
-
-        `facts` join the settings. `solved` can make a record of each solved layer, and the rest were rounded plainly.
-        """
+        """Returns the plan as calibration carried it out, with `facts` added to the settings. `solved` has a function
+        that makes the record of each solved layer. All other layers were rounded to nearest."""
         plain = [replace(layer, method="rtn") for name, layer in self.layers.items() if name not in solved]
         return replace(self.with_layers(plain), settings={**self.settings, **facts})

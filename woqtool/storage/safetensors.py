@@ -81,7 +81,7 @@ class Extent:
 
 
 def _read_bytes(file: IO[bytes], offset: int, count: int) -> NDArray[np.uint8]:
-    """Gives zeros past the end of a file that has shrunk. The caller's check for changes then reports that."""
+    """Returns zeros past the end of a file that has shrunk, which the caller's check for changes then reports."""
     data = np.empty(count, np.uint8)
     file.seek(offset)
     data[file.readinto(data.data) :] = 0  # type: ignore[attr-defined]
@@ -190,7 +190,7 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
 
 
 class TensorWriter:
-    """Takes the tensors in any order, and the rows of each in order."""
+    """Writes tensors in any order. The rows of each tensor must be appended in order."""
 
     def __init__(self, file: BinaryIO, specs: Mapping[str, TensorSpec], data_start: int) -> None:
         self._file = file

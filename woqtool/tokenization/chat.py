@@ -95,7 +95,7 @@ def _render(tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[
 
 
 def _run_template(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """Raises ValueError after too many steps. Jinja's sandbox limits what a template may touch, but not its time."""
+    """Renders with a limit on the steps, since Jinja's sandbox limits what a template may touch, but not its time."""
     compiled = _compile(template)
     steps = itertools.count()
 

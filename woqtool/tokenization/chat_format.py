@@ -1,4 +1,4 @@
-"""Builds a prompt in which only the chat template writes marks, such as `<|im_end|>`. marks.py explains how."""
+"""Builds a prompt in which only the chat template writes marks (tokens such as `<|im_end|>`). marks.py explains how."""
 
 import re
 from bisect import bisect_left
@@ -73,7 +73,7 @@ class ChatFormat:
         text, tags = without_tags(self._render(self._tagged(conversation, tag)), tag)
         if plain and text == plain.text and not tags:
             return plain
-        if not plain:  # The text has not been validated yet.
+        if not plain:  # `prompt_tokens` has not yet validated the text.
             prompt_tokens(self._tokenizer, text, False, context)
         safe = self.marks.encode(text, tags)
         if plain and not safe.has_quoted_marks and self.marks.among(safe.tokens) == self.marks.among(plain.tokens):

@@ -49,7 +49,7 @@ class EmbeddedTokenizer:
     label: str
     files: Mapping[str, bytes]  # as the model published them
     resolved: Mapping[str, bytes]  # as transformers loaded them
-    is_rebuilt: bool = False  # Older checkpoints hold a tokenizer that transformers rebuilt, which may split otherwise.
+    is_rebuilt: bool = False  # Older checkpoints hold transformers' rebuilt tokenizer, which may split differently.
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:

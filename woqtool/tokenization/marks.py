@@ -38,7 +38,7 @@ AROUND_NAMES = string.punctuation + string.whitespace + "\uff5c"  # what may sur
 
 
 def new_tag() -> str:
-    """Returns random digits, which pass a template's filters. Only the first is a 9, so that no match can shift."""
+    """Returns digits, which survive a template's filters. Only the first is a 9, so no two matches can overlap."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
 
@@ -88,7 +88,6 @@ class Marks:
         self._in_answers = [text for text in bare if IN_ANSWERS.search(text) and text not in text_in_answers]
 
     def among(self, tokens: Tokens) -> list[int]:
-        """Returns the tokens that are marks."""
         return [token for token in tokens if token in self.texts]
 
     def tagged(self, value: Any, tag: str) -> Any:
@@ -229,5 +228,4 @@ def _is_structure(added: str, template_text: str) -> bool:
 
 
 def _any_of(texts: Collection[str]) -> str:
-    """Returns a regular expression that matches any of these texts, preferring the longest."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

@@ -87,7 +87,7 @@ class ReplyFormat:
     template: Mapping[str, Any]  # the response template
     shows_tools: bool  # whether the chat template describes a request's tools to the model
     thought: tuple[str, str] | None  # the texts that open and close the model's reasoning
-    sample: str  # what the chat template writes for a tool, a call and its result.
+    sample: str  # what the chat template writes for a tool, a call and its result
 
     @property
     def call_field(self) -> Mapping[str, Any] | None:

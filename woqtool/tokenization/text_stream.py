@@ -27,7 +27,7 @@ class TextStream:
     """Releases text that ends at whole characters, and never any part of a stop string.
 
     A token's leading space can depend on the tokens before it, so the last released tokens are decoded again as
-    context. The context must start at a whole character too: in some tokenizers, one stray byte spoils a run of bytes.
+    context. That context must start at a whole character: in some tokenizers, one stray byte garbles its neighbours.
     """
 
     def __init__(self, tokenizer: Tokenizer, before: Tokens, stops: Sequence[str] = (), special: bool = False) -> None:

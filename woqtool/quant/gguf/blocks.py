@@ -12,7 +12,7 @@ from woqtool.quant.gguf.codecs import Blocks, Bytes
 from woqtool.quant.gguf.types import GgufType, in_range
 from woqtool.quant.grid import Arrays, Feedback, Floats, Rows, Weight
 
-# Each group tries the square of this many pairs of a scale and a floor.
+# The search tries breadth ** 2 pairs of a scale and a floor (ggml's "min") for each group.
 BREADTHS = {"plain": 4, "quick": 5, "full": 8}
 
 
@@ -26,7 +26,7 @@ class BlockType(GgufType):
 
     levels: Sequence[int]  # in rising order
     codec: Callable[[Blocks], list[Bytes]]
-    multiples: tuple[int, int] = (1, 1)  # the least and the most
+    multiples: tuple[int, int] = (1, 1)  # the range of a group's multiple, inclusive
     has_floor: bool = False
 
     @property

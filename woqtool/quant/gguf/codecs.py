@@ -82,7 +82,8 @@ def _fp16(values: NDArray[np.float32]) -> Bytes:
 
 
 def _weave(values: NDArray[Any], bits: int, run: int) -> Bytes:
-    """Packs the low `bits` of each value. `run` bytes hold `run` values in their lowest bits, the next above, etc."""
+    """Packs the low `bits` of each value. The first `run` values fill the lowest bits of `run` consecutive bytes, the
+    next `run` values fill the bits above those, and so on until the bytes are full."""
     layers = (values & 2**bits - 1).reshape(len(values), -1, 8 // bits, run)
     woven = layers[:, :, 0].copy()
     for layer in range(1, 8 // bits):
@@ -91,9 +92,7 @@ def _weave(values: NDArray[Any], bits: int, run: int) -> Bytes:
 
 
 def _six_bit_scales(b: Blocks) -> list[Bytes]:
-    """Returns the two steps, and then eight multiples and eight floors of 6 bits each, in 12 bytes.
-
-    The first four of each kind have a byte, whose two top bits belong to the last four. Their other bits follow.
-    """
+    """Returns the two steps, and then eight multiples and eight floors of 6 bits each, in 12 bytes. Values 0-3 of each
+    kind have a byte each, topped by the high 2 bits of values 4-7. The last 4 bytes hold the low bits of values 4-7."""
     starts = [part[:, :4] | part[:, 4:] >> 4 << 6 for part in (b.multiples, b.floors)]
     return [_fp16(b.steps), _fp16(b.floor_steps), *starts, b.multiples[:, 4:] & 15 | b.floors[:, 4:] << 4]

@@ -1,4 +1,4 @@
-"""The types of GGUF that woq writes. A new one is a row here, and its codec."""
+"""The GGUF types that woq writes. A new type needs a row here and a function in codecs.py."""
 
 from woqtool.quant.gguf import codecs
 from woqtool.quant.gguf.blocks import BlockType

@@ -1,7 +1,7 @@
-"""What every type of GGUF has, also one that woq can't write: its size, and the error that it explains.
+"""The size and the expected rounding error of every GGUF type, including those that woq can't write.
 
-Rounding a normal weight to b bits, scales included, leaves an error of about 2 ** (1 - b) of its size. The bounds are
-multiples of that, with room above the worst of llama-quantize's files of GPT-2 and SmolLM2, in every type.
+Rounding Gaussian weights to b bits, scales included, leaves a relative error of about 2 ** (1 - b). The bounds are
+multiples of that error, with a margin above the worst of llama-quantize's files of GPT-2 and SmolLM2, in every type.
 """
 
 from collections.abc import Callable
@@ -33,8 +33,8 @@ class GgufType(Grid):
     group_size: int = 32
     file_type: str | None = None  # llama.cpp's name for a file that is mostly of this type, if it isn't `name`
     fallback: str | None = None  # the type that llama-quantize takes for a row that is no multiple of the block
-    # fp16 scales can't follow weights below this. A part of a tensor may be so small, such as a dead expert or the rows
-    # of unused tokens. That part then counts towards the whole tensor's error only.
+    # fp16 scales can't represent weights below this. Where part of a tensor is that small, such as a dead expert or the
+    # rows of unused tokens, its error counts only towards that of the whole tensor.
     least_weight = 2**-20
 
     @property
@@ -60,10 +60,8 @@ class GgufType(Grid):
         raise NotImplementedError(f"woq can't round to {self.name}")
 
     def tolerance(self, source: Floats, error: Floats) -> Tolerance:
-        """A stretch's measure is its median error, since an importance matrix may give up any single weight.
-
-        That is taken relative to the largest weight of its block, or of a usual block if that is larger.
-        """
+        """A stretch is measured by its median error, since an importance matrix may sacrifice any single weight. The
+        median is relative to the block's largest weight, or to the mean of that over all blocks if it is larger."""
         sizes = np.abs(source).reshape(-1, self.block_size).max(1, keepdims=True)
         # fp16 rounds the scale of a block whose largest weight is below this by a quarter or more.
         coarse = max(self.least_weight, 2 * LEAST_FP16 * self.fp16_steps)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds or will hold, as an export to another format sees it. It needs no weight, and no torch."""
+"""What an export needs to know about a checkpoint, written or planned. It takes neither the weights nor torch."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ class Contents:
 
     @property
     def skipped(self) -> list[str]:
-        """The blocks' matrices that were left as floats, routers apart."""
+        """The names of the blocks' matrices that were left as floats, other than routers."""
         stacks = {_stack_of(layer.name) for layer in self.block_linears}
         matrices = [name for name, spec in self.floats.items() if len(spec.shape) == 2 and name.endswith(".weight")]
         experts = [name for name, spec in self.floats.items() if len(spec.shape) == 3 and EXPERTS in name]

@@ -1,4 +1,4 @@
-"""The names and shapes of the format, which docs/format.md describes."""
+"""The tensor names and shapes of woq's checkpoint format, which docs/format.md describes."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from woqtool.quant.scheme import Scheme
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.storage.safetensors import DTYPE_NAMES, TensorSpec
 
-FORMAT_VERSION = 2  # only files with a permuted layer have it: all others are version 1
+FORMAT_VERSION = 2  # the latest version. A file without a permuted layer is still written as version 1
 METADATA_KEY = "woq"
 HEADER_CHECKSUM = "header_checksum"
 FILES = "woq.files."
@@ -29,7 +29,7 @@ INPUT_ORDER = ".weight_input_order"
 EXPERTS = ".experts."  # Every expert's name contains this.
 IMPORTED = "imported"  # the method of a layer that another program quantized
 ROUTERS = ("gate", "router", "shared_expert_gate")  # the modules beside a block's experts, which stay as floats
-# Runtimes fuse each of these families within a module, and all the experts of a block.
+# Runtimes fuse the sibling linears whose names match the same pattern here. They also fuse all the experts of a block.
 FUSED = (
     re.compile(r"([qkv](_proj|_lin)?|w[qkv]|query|key|value|q_a_proj|kv_a_proj_with_mqa)"),
     re.compile(r"((gate|up)(_proj)?|w[13]|wi_[01]|fc_[12])"),
@@ -39,7 +39,7 @@ FUSED = (
 @dataclass(frozen=True)
 class PackedLayer(Layer):
     grid: Scheme
-    permuted: bool = False  # whether its columns are stored in another order than its inputs have
+    permuted: bool = False  # whether the columns are stored in a different order from the inputs
 
     def tensors(self) -> dict[str, TensorSpec]:
         bits, groups, words = self.grid.bits, self.grid.groups(self.k), np.dtype(np.int32)
@@ -86,7 +86,7 @@ def header_checksum(tensors: Mapping[str, TensorSpec], metadata: Mapping[str, An
 
 
 def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
-    """Returns a weight's tensors by suffix. The tensors of runs of a multiple of 32 rows can be concatenated."""
+    """Returns a weight's tensors by suffix. Tensors of chunks with a multiple of 32 rows can be concatenated."""
     arrays = {PACKED: weight.packed, SCALE: weight.scales}
     if weight.zeros is not None:
         arrays[ZERO_POINT] = pack(weight.zeros.T, weight.grid.bits).T
@@ -96,7 +96,7 @@ def stored_arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
 
 
 def digested_bytes(values: NDArray[np.float32]) -> memoryview:
-    """Returns the bytes of some rows, as the record's xxh3_64 hash of a layer's values takes them."""
+    """Returns the bytes that `solved_record` hashes for these rows."""
     return np.ascontiguousarray(values + np.float32(0)).data  # -0 becomes 0
 
 

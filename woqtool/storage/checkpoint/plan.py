@@ -1,4 +1,4 @@
-"""A checkpoint that is yet to be written, and its writing. It is never whole in memory."""
+"""Plans a checkpoint, and writes it without ever holding it whole in memory."""
 
 import json
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -21,7 +21,7 @@ from woqtool.storage.plan import UNKNOWN_FINGERPRINT, Matrix, Plan, Values
 from woqtool.storage.safetensors import TensorSpec, TensorWriter, as_bytes, encode_header, matrix_runs
 
 GROUP_SIZES = (128, 64, 32)
-# These are as long as a calibrated run's records in the header can be.
+# Placeholders for the records that calibration adds to the header, at their greatest length.
 LONGEST_SOLVED = {"error": 99999.9999, "values": "0" * 16}
 LONGEST_FACTS = {"calibration_tokens": 2**25, "calibration_digest": "0" * 16, "self_samples": 2**24, "tune_by": "model"}
 

@@ -67,7 +67,7 @@ class Checkpoint(ModelFile):
             self._check_blob(name)
         others = quantized | blobs
         self.floats = {name: extent.spec for name, extent in self.extents.items() if name not in others}
-        self._check_header(metadata)  # last, since the other checks can say what is wrong
+        self._check_header(metadata)  # This comes last, since the other checks give more specific errors.
 
     @property
     def file_bytes(self) -> int:
@@ -79,7 +79,7 @@ class Checkpoint(ModelFile):
 
     @property
     def digest(self) -> str:
-        """The digest rests on the checksums in the header, so it needs no tensor to be read."""
+        """The digest is built from the header's checksums, so no tensor is read."""
         described = [(name, str(extent.spec), self.checksums[name]) for name, extent in sorted(self.extents.items())]
         parts: list[object] = [described, sorted(map(_as_digested, self.layers.values()))]
         if self.ignored:
@@ -93,13 +93,13 @@ class Checkpoint(ModelFile):
 
     @property
     def is_foreign(self) -> bool:
-        """Whether another program quantized it: it was imported, or its settings name no linear's method."""
+        """Whether another program quantized the file: it was imported, or no linear has its settings' method or rtn."""
         methods = {layer.method for layer in self.layers.values() if layer.role == "linear"}
         return "imported" in self.source or (bool(methods) and not methods & {"rtn", self.settings.get("method")})
 
     @cached_property
     def judged_layers(self) -> list[fmt.PackedLayer]:
-        """The layers as the audit judges them, with one name for every other program's method."""
+        """The layers as the audit sees them: in another program's file, every method is renamed to IMPORTED."""
         layers = list(self.layers.values())
         return [replace(layer, method=fmt.IMPORTED) for layer in layers] if self.is_foreign else layers
 
@@ -174,7 +174,7 @@ class Checkpoint(ModelFile):
         self._watch.require_unchanged()
 
     def require_recorded_scale_type(self) -> None:
-        """In a file whose header has no checksum, only the settings show that bf16 and fp16 have been confused."""
+        """Detects scales whose type tag was swapped between bf16 and fp16, even in a header that has no checksum."""
         recorded = self.settings.get("scale_dtype")
         for name, layer in self.layers.items():
             if recorded not in (None, layer.grid.scale_dtype):
@@ -205,7 +205,7 @@ class Checkpoint(ModelFile):
         raise self._damaged("its metadata lacks a key, or has one of the wrong type")
 
     def _check_header(self, metadata: dict[str, Any]) -> None:
-        """Older files have no header checksum. In a newer file, the damage may have hit the name of that very key."""
+        """Older files have no header checksum. The checksum is found by its form, since its key may be damaged too."""
         tensors = {name: extent.spec for name, extent in self.extents.items()}
         stored = [value for value in metadata.values() if isinstance(value, str) and CHECKSUM.fullmatch(value)]
         if (stored or self.has_header_checksum) and stored != [fmt.header_checksum(tensors, metadata)]:

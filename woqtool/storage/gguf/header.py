@@ -18,7 +18,7 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 256_000_000
 MAX_KEYS = 10_000
 MAX_TENSORS = 100_000
-MAX_ITEMS = 4_000_000  # in all arrays together. The largest vocabularies, with their merges, have a third of that
+MAX_ITEMS = 4_000_000  # in all arrays together; the largest vocabularies and their merges have a third of that
 MAX_DIMENSIONS = 4
 MAX_ELEMENTS = 2**48
 READ_BYTES = 1 << 21
@@ -34,7 +34,7 @@ KNOWN_TYPES |= TYPES | {"F32": F32, "BF16": BF16}
 class TensorInfo:
     name: str
     kind: str  # "type N" if it is newer than the gguf package
-    shape: tuple[int, ...]  # as in NumPy
+    shape: tuple[int, ...]  # in NumPy's order, which is the reverse of the file's
     offset: int  # in the file
     nbytes: int
 
@@ -44,7 +44,7 @@ class TensorInfo:
 
     @property
     def grid(self) -> GgufType:
-        """The tensor's type. One that the gguf package doesn't know counts as a single block."""
+        """The tensor's type. If the gguf package doesn't know the type, the whole tensor counts as one block."""
         return KNOWN_TYPES.get(self.kind) or GgufType(self.kind, self.size, self.nbytes)
 
 
@@ -113,7 +113,7 @@ def typed_list(keys: Mapping[str, Any], name: str, kinds: tuple[type, ...], labe
 
 
 def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Any], list[TensorInfo], int]:
-    """Returns the keys, the tensors and the file's size, having checked that the tensors lie apart and inside it."""
+    """Returns the keys, the tensors and the file's size. Raises if tensors overlap or reach past the file's end."""
     cursor = _Cursor(file, label)
     start = cursor.take(min(cursor.file_bytes, len(MAGIC)))
     if start == b"vers":

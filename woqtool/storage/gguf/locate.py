@@ -11,7 +11,7 @@ from woqtool.locations.hub import Repository, locate_on_hub
 from woqtool.locations.model_files import ModelFiles
 from woqtool.storage.gguf.reader import PART, GgufFile
 
-# llama.cpp takes a file with one of these in its name, in this case, for a projector, a draft or an importance matrix.
+# llama.cpp treats a file whose name has one of these (case-sensitive) as a projector, a draft or an importance matrix.
 COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 
 
@@ -33,7 +33,7 @@ class _Beside(ModelFiles):
 
 
 def open_file(path: Path, is_watched: bool = True) -> GgufFile:
-    """A file in a cache is not watched for changes, since it is known by its content and other runs touch it."""
+    """Files in woq's cache are opened unwatched, since their content identifies them and other runs touch them."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path, or make it with `woq quantize MODEL --gguf-type`.")
     return GgufFile(_Beside(path, is_watched), path.name, str(path))
@@ -44,7 +44,7 @@ def open_on_hub(repository: str, tag: str) -> GgufFile:
 
 
 def open_within(location: ModelFiles, tag: str | None = None) -> GgufFile:
-    """Opens the only model there, or the one that `llama-server -hf` takes for `tag`, which may be a whole name."""
+    """Opens the location's only model, or the one that `llama-server -hf` picks for `tag`, which may be a file name."""
     names = location.names if isinstance(location, Repository) else sorted(location.names)
     stems = {name: PurePosixPath(PART.sub("", name)).stem for name in names if _is_model(name)}
     if not stems:

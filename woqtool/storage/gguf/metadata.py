@@ -1,4 +1,4 @@
-"""What a GGUF says of its model: its settings, its sampling defaults and its tokenizer."""
+"""The metadata that woq writes in a GGUF: the model's hyperparameters, sampling defaults and tokenizer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

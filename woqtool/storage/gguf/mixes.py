@@ -1,4 +1,4 @@
-"""llama.cpp's named mixes of types. woq takes only their sizes from here, and fills those by measurement."""
+"""llama.cpp's named mixes of types. woq uses a mix only as a size budget, and picks the types by measured error."""
 
 from woqtool.quant.gguf.table import type_for_rows
 from woqtool.quant.gguf.types import GgufType

@@ -174,7 +174,7 @@ def _laid_out(place: Place, model: GgufModel) -> Place:
         return replace(place, change="plus one")
     if ".linear_attn." not in place.ours or module == "ssm_norm":
         return place
-    # transformers groups the value heads by key head. llama.cpp lists each key head's first, then each one's second.
+    # transformers groups the value heads by key head. llama.cpp takes one value head from each group in turn.
     heads = np.arange(settings["ssm.time_step_rank"]).reshape(settings["ssm.group_count"], -1).T.ravel()
     if module == "ssm_out":
         return replace(place, column_runs=heads)

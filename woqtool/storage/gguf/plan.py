@@ -1,4 +1,4 @@
-"""A GGUF that is yet to be written, and its writing. It is never whole in memory."""
+"""Plans a GGUF, and writes it without ever holding it whole in memory."""
 
 import math
 from collections import Counter
@@ -28,7 +28,7 @@ from woqtool.storage.safetensors import as_bytes
 @dataclass(frozen=True)
 class GgufLayer(Layer):
     grid: GgufType
-    unit: int  # The type's blocks must divide this. It is k, or a run of columns that the file moves as one.
+    unit: int  # `Place.unit`: the number of columns that stay together, which the type's block size must divide
     is_mxfp4_in_source: bool = False
 
     def with_type(self, kind: GgufType) -> "GgufLayer":

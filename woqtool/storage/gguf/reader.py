@@ -1,4 +1,4 @@
-"""Opens a GGUF, whole or split, here or on the Hub. Tensors are read when they are asked for."""
+"""Opens a GGUF, whole or split, local or on the Hub. Tensors are read on demand."""
 
 import re
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 ROLES = {"token_embd.weight": "embedding", "per_layer_token_embd.weight": "embedding", "output.weight": "head"}
-# For each tensor that newer converters merge, these are its two parts, and the key that counts the second's rows.
+# By the name of a tensor that newer converters merge: its two parts, and the key that gives the second part's rows.
 MERGED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
@@ -94,7 +94,7 @@ class GgufFile(ModelFile):
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """The file's key `woq`. llama-quantize copies that key, so it counts only while most types are unchanged."""
+        """The JSON in the key `woq`. llama-quantize copies it, so it is ignored if several matrices changed type."""
         with suppress(InputError):
             match record := parse_json(str(self.keys.get(METADATA_KEY)).encode(), ""):
                 case {"source": dict(source), "settings": dict(), "tensors": dict(written)}:
@@ -208,7 +208,6 @@ class GgufFile(ModelFile):
         return keys
 
     def _split_merged(self) -> None:
-        """Newer converters store some pairs of weights as one."""
         for name, whole in list(self.tensors.items()):
             block, _, module = name.removesuffix(".weight").rpartition(".")
             if module not in MERGED or len(whole.shape) != 2:

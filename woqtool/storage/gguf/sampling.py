@@ -12,7 +12,7 @@ SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 class Setting(NamedTuple):
     source_key: str  # the setting's name in a generation config
     llama_cpp_default: float | None
-    transformers_default: float | None = None  # None if transformers has no such setting. The key has this type.
+    transformers_default: float | None = None  # None if transformers lacks the setting. Also gives the key's type.
 
 
 SETTINGS = {
@@ -42,7 +42,6 @@ WITHOUT_A_KEY = (
 
 
 def settings_in_effect(generation: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Returns those of the named settings that a generation config sets to a value that changes answers."""
     return {name: generation[name] for name in names if generation.get(name) not in (None, [], IDLE_VALUES.get(name))}
 
 
@@ -53,7 +52,7 @@ def sampling_limits(generation: Mapping[str, Any]) -> list[str]:
 
 
 def sampling_keys(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the keys. A model that samples gets transformers' defaults for unset settings, as llama.cpp's differ."""
+    """If the model samples, unset settings get transformers' defaults wherever llama.cpp's defaults differ."""
     keys: dict[str, Any] = {}
     for name, (source_key, llama_cpp_default, default) in SETTINGS.items():
         value = generation.get(source_key)

@@ -89,12 +89,13 @@ class GgufModel:
         return architecture in (self.architecture.name, *self.architecture.other_names)
 
     def differences(self, keys: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-        """Returns the expected and the found value of each key by which llama.cpp would compute another model."""
+        """Returns the expected and the actual value of each key whose difference changes what llama.cpp computes."""
         prefix = f"{keys['general.architecture']}."
         stated = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
         stated = {key: self.settings[key] for key in self.architecture.optional if key in self.settings} | stated
         expected, found = completed(self.settings), completed(stated)
-        # Converters differ over whether YaRN stretches the context. Neither may exceed an ignored window.
+        # Converters disagree on whether YaRN extends the context, so both lengths pass, unless one exceeds a sliding
+        # window that llama.cpp ignores.
         if found.get("context_length") in self.contexts and found["context_length"] <= expected["context_length"]:
             found["context_length"] = expected["context_length"]
         if "feed_forward_length" not in expected:  # a model with only experts has no use for this key
@@ -111,7 +112,7 @@ def copied_keys(family: Family, architecture: Architecture) -> dict[str, str]:
 
 
 def fixed_values(family: Family, architecture: Architecture) -> AllowedValues:
-    """Returns the values to which a GGUF limits config keys: the architecture's, and else the family's."""
+    """Returns the values that config keys may have in a GGUF. The architecture's limits override the family's."""
     inherited = {key: values for key, values in family.fixed.items() if key not in architecture.fixed}
     return {**architecture.fixed, **inherited}
 
@@ -123,7 +124,7 @@ def ignores_window(family: Family, architecture: Architecture) -> bool:
 
 @malformed_as_unsupported()
 def describe(outer: Config) -> GgufModel:
-    """Returns the GGUF keys of a resolved config. Raises Unsupported if llama.cpp would compute another model."""
+    """Returns the GGUF keys of a resolved config. Raises Unsupported if llama.cpp would compute it differently."""
     config = language_model(outer)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None or family.gguf is None:

@@ -130,8 +130,8 @@ class SourceVocabulary:
 
     @cached_property
     def _is_gemma4(self) -> bool:
-        """Whether the tokenizer is written with the model `gemma4`. Ollama loads a Gemma 4 only with that model, with
-        which llama.cpp starts every text with BOS."""
+        """Whether `tokenizer.ggml.model` is written as `gemma4`. Ollama needs that value to load a Gemma 4, and it
+        makes llama.cpp start every text with BOS."""
         is_alike = self.kind == SENTENCEPIECE and not self.adds_space and self._bos_id is not None
         return self.architecture == GEMMA4 and is_alike
 

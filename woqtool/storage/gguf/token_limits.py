@@ -11,8 +11,8 @@ from woqtool.storage.gguf.token_keys import SourceVocabulary
 from woqtool.storage.gguf.tokenizer import SENTENCEPIECE, parts_of
 from woqtool.tokenization.interface import added_prefix
 
-# The flags of an added token that a GGUF has no key for. Each has what a GGUF can't say, an example of a text that gets
-# other ids, and a pattern that finds such texts. `{}` stands for the tokens that have the flag.
+# The flags of an added token that a GGUF has no key for. Each maps to a phrase for the notice, an example of a text
+# that gets different ids, and a pattern that finds such texts. `{}` stands for the tokens that have the flag.
 ADDED_TOKEN_FLAGS = {
     "rstrip": ("which added tokens swallow the white space after them, which is wrong for {}", "{}\na", r"{}\s"),
     "lstrip": ("that the white space before {} is swallowed", "a\n{}", r"\s{}"),
@@ -36,7 +36,6 @@ class Limit:
 
 
 def splitting_limits(source: SourceVocabulary) -> Iterator[Limit]:
-    """Yields each reason why llama.cpp will give some texts other ids."""
     normalizers = [step["type"] for step in parts_of(source.described.get("normalizer"))]
     if "NFC" in normalizers:
         cause = "the source joins a letter and its combining accent first (NFC), and a GGUF can't"

@@ -16,7 +16,7 @@ STOPS = (
     *("[EOS]", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "[e~[", "<|ifm|im_end|>"),
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )
-# By NAME, the fill-in-the-middle tokens of which llama.cpp takes one when the key NAME_token_id is absent.
+# By NAME, the fill-in-the-middle tokens that llama.cpp looks for when the key NAME_token_id is absent.
 INFILL_TOKENS = {
     "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",  # noqa: RUF001
     "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",  # noqa: RUF001
@@ -29,8 +29,7 @@ INFILL_TOKENS = {
 STOP_KEYS = ("eos", "eom", "eot", "fim_pad", "fim_rep", "fim_sep")
 # The marks of gpt-oss's channels, which llama.cpp prints whatever their type.
 ALWAYS_PRINTED = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
-# The marks of Gemma 4's reasoning and tool calls. They are special tokens, yet llama-server must see them to parse an
-# answer.
+# Gemma 4's marks of reasoning and tool calls. They are special, yet llama-server must see them to parse an answer.
 REPLY_MARKS = (
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
     *("<|tool_response>", "<tool_response|>", '<|"|>'),

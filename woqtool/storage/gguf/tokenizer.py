@@ -1,4 +1,4 @@
-"""The ways of splitting text that llama.cpp has code for. A GGUF picks one by its name."""
+"""The pre-tokenizers that llama.cpp implements. A GGUF selects one by name."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Works out, without llama.cpp, what it makes of a GGUF's tokenizer keys, and builds a tokenizer that does the same."""
+"""Predicts how llama.cpp interprets a GGUF's tokenizer keys, and builds a tokenizer that does the same."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -116,7 +116,7 @@ class Vocabulary:
         return frozenset(added).difference(self._ids_of(rules.PHI3_KEEPS_SPACE))
 
     def printed(self) -> list[bytes]:
-        """Returns what each token adds to the text of an answer."""
+        """Returns the bytes that each token adds to an answer."""
 
         def piece(token: str, kind: int) -> bytes:
             if kind == TokenType.NORMAL:
