@@ -1,6 +1,6 @@
-"""The audit of a model file: the walk through its weights, and what is built on that. It needs no threshold or score.
+"""The base of each format's audit: the comparison of its weights with the source, the diagnosis and the error profile.
 
-Each format adds the stages that only it has, and its own rules for a tensor's verdict.
+An audit needs no threshold or score. Each format adds its own stages, and its own rules for a tensor's verdict.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from woqtool.quant.grid import Floats, Rows
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.sources.source import SourceModel
 
-TENSOR_OVERHEAD = 300_000  # What checking any tensor costs, in weights. It is a rough measurement for the progress bar.
+TENSOR_OVERHEAD = 300_000  # the fixed cost of a tensor's check, in weights: a rough measurement for progress bars
 
 
 class Piece(NamedTuple):
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 class TensorCheck(ABC):
     """Compares one of a file's tensors with the source."""
 
-    name: str  # in the file
+    name: str  # the tensor's name in the file
     size: int
     modules: Sequence[str]  # the source's quantizable modules that it holds as codes
     distance: Distance
@@ -89,7 +89,7 @@ class Auditor(ABC):
                 advance(check.size + TENSOR_OVERHEAD)
 
     def _compare(self, check: TensorCheck, observe: Callable[[Piece], None] = lambda _: None) -> None:
-        """Takes a check through all of its tensor. `observe` sees each piece too, so that none is decoded twice."""
+        """Adds every piece of a tensor to its check. `observe` sees each piece too, so that none is decoded twice."""
         for piece in check.pieces():
             error = check.add(piece)
             observe(piece)

@@ -23,7 +23,7 @@ Values = Mapping[str, Any]
 def template_findings(
     name: str, found: Mapping[str, str], tokenizers: Sequence[Tokenizer], source: Assets
 ) -> list[Finding]:
-    """Compares a file's templates, `found`, and what each of its `tokenizers` writes with them, with the source's."""
+    """Compares a file's chat templates (`found`), and the prompts that its `tokenizers` render, with the source's."""
     expected, wanted = chat_templates(source.files), _rendered(source.tokenizer)
     texts = [_rendered(tokenizer) for tokenizer in tokenizers]
     written = next((text for text in texts if text != wanted), wanted)

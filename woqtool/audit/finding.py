@@ -7,10 +7,10 @@ from typing import Any
 @dataclass(frozen=True)
 class Finding:
     layer: str  # the name of a layer, an embedded file or a GGUF's key
-    stage: str  # weights, kernel, config, tokenizer, template, or runtime for another program's
+    stage: str  # weights, kernel, config, tokenizer, template, or runtime (a fault of llama.cpp or transformers)
     message: str
     pattern: str | None = None
-    id: str | None = None  # A recipe's `accept` names this very change to a file or a key by this id.
+    id: str | None = None  # identifies this exact change to a file or a key, for a recipe's `accept`
 
 
 @dataclass(frozen=True)

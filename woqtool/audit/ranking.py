@@ -33,12 +33,12 @@ class _Use(NamedTuple):
 
 
 class Ranking:
-    """Layers are fed the float model's activations, so a fault in one never spills into the next one's verdict."""
+    """Estimates each layer's KL. Layers get the float model's activations, so a fault in one never affects the next."""
 
     def __init__(self, source: SourceModel) -> None:
         self._source, self._windows = source, _spread_windows(source)
         self._uses: dict[str, list[_Use]] = defaultdict(list)
-        self._healthy: list[tuple[str, float, float]] = []  # each has a name, a relative error and a KL
+        self._healthy: list[tuple[str, float, float]] = []  # (name, relative error, KL)
         # The scalar ISA leaves the products to torch, so a faulty kernel can't spoil the activations that test it.
         products = Products(RuntimeOptions(isa="scalar", threads=1).resolve(), torch.device("cpu"))
         network = Network(source, products, len(self._windows[0]), streamed=True)
@@ -62,7 +62,7 @@ class Ranking:
                 effects[here] = (gradient[here] * change[inputs[here] - rows.start]).sum(1)
 
     def keep(self, sites: Sequence[str], name: str, relative_error: float) -> None:
-        """Ranks a healthy tensor under its name in the file. If two hold these sites, the first gets the loss."""
+        """Ranks a healthy tensor under its name in the file. If two tensors share `sites`, the first gets the loss."""
         loss = sum(float(use.effects.square().sum()) / 2 for site in sites for use in self._uses.pop(site, []))
         self._healthy.append((name, relative_error, loss / sum(map(len, self._windows))))
 

@@ -23,15 +23,15 @@ from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.storage.gguf.reader import GgufFile
 
-# llama.cpp rounds a product's inputs to 8 or 16 bits. Torch measures what that does to this very model, and llama.cpp
-# may be off by this many times as much, and by a little more for its 16-bit attention.
+# llama.cpp rounds a product's inputs to 8 or 16 bits. The audit measures the effect of that rounding in torch, and
+# allows llama.cpp NOISE_FACTOR times that error, plus FLOOR for its 16-bit attention.
 NOISE_FACTOR, FLOOR = 2.0, 0.01
 PRODUCT_TOLERANCE, LOGITS_TOLERANCE = 0.02, 0.1  # The loaders of transformers compute in 16 bits.
 SOUND_FILE = "The file itself is sound: upgrade the runtime, or report this to its makers."
 
 
 def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> list[Finding]:
-    """Each of torch's blocks is fed llama.cpp's own input to it, so an error shows where it is made."""
+    """Compares llama.cpp with torch. Each block gets llama.cpp's input to it, so an error shows where it is made."""
     engine = LlamaCppEngine(file, threads)
     tokens = sample_tokens(source, engine.max_context)
     outputs, traced = engine.call("trace", tokens, decoded_count(tokens))
@@ -54,7 +54,7 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> lis
     before = [0, *outputs[:-1], 0]  # a block is judged by what it adds
     steps = zip(names, [*outputs, _centred(traced)], *both(outputs), before, strict=True)
     findings = [finding for step in steps for finding in _compare(*step, has_experts)]
-    if not findings:  # watching a run changes how llama.cpp fuses its operations
+    if not findings:  # Tracing changes how llama.cpp fuses its operations, so an untraced run is compared too.
         exact, rounded = both([])
         findings = _compare("logits", _centred(logits), exact[-1], rounded[-1], 0, has_experts, singles=0)
     return findings
@@ -63,7 +63,7 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> lis
 def _compare(
     name: str, actual: Floats, exact: Floats, rounded: Floats, before: Any, has_experts: bool, singles: int = DECODED
 ) -> list[Finding]:
-    """Any rounding sends the odd token to another expert, so with experts the median token counts."""
+    """Compares one step. A model with experts is judged by its median token, since rounding reroutes a few tokens."""
     average = np.median if has_experts else np.mean
     error, explained = (token_error(values - before, exact - before, singles, average) for values in (actual, rounded))
     if error <= NOISE_FACTOR * explained + FLOOR:
@@ -116,7 +116,8 @@ def _rounded_inputs(model: Any, kinds: Mapping[str, GgufType]) -> Iterator[None]
 def transformers_findings(
     engine: TorchEngine, checkpoint: Checkpoint, source: SourceModel, runtime: Runtime
 ) -> list[Finding]:
-    """`checkpoint` has the values of the folder that `engine` has loaded, and `runtime` computes in fp32."""
+    """Compares transformers' linears and logits with those of the decoded weights. `checkpoint` is the import of the
+    folder that `engine` has loaded, and `runtime` must compute in fp32."""
     tokens = sample_tokens(source, engine.max_context)
     logits = _centred(engine.logits(engine.hidden([tokens], [len(tokens)])))  # some loaders unpack at the first call
     findings = []

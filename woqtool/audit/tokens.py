@@ -9,7 +9,7 @@ from woqtool.evaluation.fidelity import default_text, make_windows
 from woqtool.quant.grid import Floats
 from woqtool.sources.source import SourceModel
 
-TOKENS = 160  # This is more than one of attention's chunks of keys.
+TOKENS = 160  # enough to span more than one of attention's chunks of keys
 DECODED = 8  # The last tokens go one at a time, as in generation.
 
 

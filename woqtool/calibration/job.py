@@ -12,7 +12,7 @@ from woqtool.quant.layer import Layer
 
 HOLD_OUT_EVERY = 16  # One window in this many is held out.
 MOST_HELD_OUT = 32
-BATCH_TOKENS = 4096  # This is for a GPU. A CPU does best with one window, which stays in its caches.
+BATCH_TOKENS = 4096  # A GPU's batch has this many tokens. A CPU does best with one window, which stays in its caches.
 SWEPT_TOKENS = 6144
 
 

@@ -35,7 +35,7 @@ class Multiplier(Protocol):
 
 class Network:
     def __init__(self, source: SourceModel, products: Products, length: int, streamed: bool = False) -> None:
-        """`length` is that of every window. If `streamed`, weights are read at each use and never kept."""
+        """`length` is the number of tokens in a window. If `streamed`, weights are read at each use and never kept."""
         self.source = source
         self.products = products
         self.device = products.device

@@ -30,7 +30,7 @@ class Observer:
     # Receives a layer's name, its [m, k] inputs and the [m, n] gradient at its outputs. For an embedding's lookup it
     # receives m row numbers, which are distinct unless the network is streamed, and the [m, k] gradient at those rows.
     add: Callable[[str, Tensor, Tensor], None]
-    finish_block: Callable[[int], None] = lambda _: None  # called after each block. Block 0 completes the ends too
+    finish_block: Callable[[int], None] = lambda _: None  # runs after each block, from the last to block 0
     ends: Collection[str] = ()  # the layers to observe outside the blocks, such as the head and the embedding
 
 

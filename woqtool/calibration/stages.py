@@ -1,4 +1,4 @@
-"""Finds how a block uses its linears, by watching it run once. No model is known by name."""
+"""Finds how a block uses its linears by watching it run once, so that no code depends on the model's family."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ class Stage:
     """Linears that read one input, such as Q, K and V."""
 
     names: list[str]
-    bias: Tensor | None  # of the first linear
+    bias: Tensor | None  # the first linear's bias
     gain: float = 0  # If it isn't 0, the block adds this multiple of the stage's output to the residual stream.
     # A module, such as the attention, whose output is this stage's. It is skipped once that output is known.
     owner: nn.Module | None = None

@@ -93,7 +93,7 @@ def cut_windows(
         if is_chat and isinstance(document, Conversation):
             added = (chats().escaped_tokens(write, document.messages, document.tools) or added)[:room]
         tokens += added
-        if is_chat and prefix and tokens[: len(prefix)] == prefix:  # the template's own BOS
+        if is_chat and prefix and tokens[: len(prefix)] == prefix:  # The template has written its own BOS.
             del tokens[: len(prefix)]
         if len(tokens) > wanted:
             used = len(tokenizer.decode(added)) / max(len(text), 1)

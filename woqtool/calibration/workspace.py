@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 class Workspace:
     def __init__(self, folder: Path, memory: int, device_memory: int = 0) -> None:
-        """The budgets are the bytes of activations that may stay on the host and on a GPU. They change no result."""
+        """`memory` and `device_memory` cap the bytes of activations on the host and a GPU. They change no result."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self._room = {"host": memory, "device": device_memory}

@@ -1,4 +1,4 @@
-"""Cuts scoring into pieces of bounded size."""
+"""Splits sequences into batches, and logits into chunks, of bounded size."""
 
 from collections.abc import Iterator, Sequence
 

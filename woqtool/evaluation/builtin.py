@@ -1,4 +1,4 @@
-"""woq's own tasks. A new one is a row here, and a module with a `read` and a `passages` like fidelity's."""
+"""woq's own tasks. A new task needs a row here, and a module with `read` and `passages` like fidelity's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

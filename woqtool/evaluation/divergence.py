@@ -20,7 +20,7 @@ from woqtool.tokenization.interface import MOST_PADDING
 METRICS = ("kl", "kl_p99", "top1")
 LEAST_POOL = 1e-6  # A smaller remainder of fp32 probabilities is only rounding error.
 RUINOUS_KL = 1.5  # past this, the gate fails a variant unless the recipe allows it
-# Each step's upper bound on the KL, for plain text, from docs/measurements.md. Larger models often lose less.
+# The upper bound of each band of KL on plain text, from docs/measurements.md. Larger models often lose less.
 SCALE = (
     (0.02, "negligible, as at 8 bits"),
     (0.1, "small, as in a small model calibrated at 4 bits"),

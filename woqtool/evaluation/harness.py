@@ -275,14 +275,13 @@ def _record(sample: dict[str, Any]) -> Record:
 
 
 def _leaves(name: str, output: dict[str, Any]) -> list[str]:
-    """Returns the tasks in a group, or the task itself."""
     if name in output["samples"]:
         return [name]
     return [leaf for child in output["group_subtasks"].get(name, ()) for leaf in _leaves(child, output)]
 
 
 def _as_samples(per_passage: list[Any], reported: float) -> Samples | None:
-    """Returns the form of the values that reproduces the reported one, if any. A task may aggregate in any way."""
+    """Returns Samples that aggregate to the `reported` value, or None, since a task may aggregate in any way."""
     try:
         values = np.array(per_passage, np.float64)
     except (ValueError, TypeError):

@@ -181,7 +181,7 @@ class HarnessModel(Prompter, TemplateLM):
         return self.tokenizer.decode(answer, skip_special_tokens=True).lstrip()
 
     def _count_scored(self, texts: Sequence[str], pairs: Sequence[tuple[list[int], list[int]]], context: int) -> None:
-        """Records a request's token counts. Raises if there are none, since a log-probability of 0 is perfect."""
+        """Records a request's token counts. Raises if it has no token to score, since it would get a perfect score."""
         scored = sum(len(continuation) for _, continuation in pairs)
         if not scored:
             raise InputError(

@@ -35,7 +35,6 @@ class Samples:
         return not self.exponential and bool((self.weights == 1).all() and np.isin(self.totals, (0, 1)).all())
 
     def of_each(self) -> list[float]:
-        """Returns the metric of each passage alone."""
         with np.errstate(all="ignore"):
             ratios = self.totals / self.weights
             return (np.exp(ratios) if self.exponential else ratios).tolist()

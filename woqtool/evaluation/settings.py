@@ -27,7 +27,7 @@ def _read_limits(value: Any) -> Any:
 
 
 def _read_switch(value: Any) -> Any:
-    """Parses on or off, which YAML gives as true or false."""
+    """Parses `on` or `off`, which YAML reads as booleans."""
     if isinstance(value, bool):
         return "on" if value else "off"
     return value.strip().lower() if isinstance(value, str) else value
@@ -89,7 +89,7 @@ class EvalSettings:
         return sorted(places[: self.limit_of(task)])
 
     def template_variables(self, generates: bool = False) -> dict[str, Any]:
-        """Thinking is off by default for a task that generates, since it would use up the task's few tokens."""
+        """Returns the chat template's variables. Thinking defaults to off if a task `generates`: it has few tokens."""
         thinking = self.thinking or ("off" if generates else None)
         return FIXED_DATE | ({"enable_thinking": thinking == "on"} if thinking else {})
 

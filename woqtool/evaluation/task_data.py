@@ -37,7 +37,7 @@ class Use(Enum):
 
 
 def task_fields(records: Sequence[Record], config: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Returns each field's values, for the task that has this config."""
+    """Returns the records as columns, with the types that the task in `config` needs."""
     columns = {name: [record.get(name) for record in records] for name in dict.fromkeys(k for r in records for k in r)}
     uses = _uses(config, list(columns))
     for name in columns:
@@ -92,7 +92,7 @@ def _uses(config: Mapping[str, Any], names: Sequence[str]) -> defaultdict[str, s
         if template in names:
             uses[template].add(whole)
             continue
-        with suppress(jinja2.TemplateSyntaxError):  # lm-eval reports it
+        with suppress(jinja2.TemplateSyntaxError):  # lm-eval reports a bad template.
             for name, use in _template_uses(jinja2.Environment().parse(template), whole):
                 uses[name].add(use)
     return uses
@@ -141,7 +141,7 @@ def _column(values: list[Any], uses: set[Use]) -> list[Any]:
 
 
 def _parsed(cells: list[str], uses: set[Use]) -> list[Any]:
-    """Reads a table's column as what the task needs, if all of its cells that aren't empty can be read so."""
+    """Parses a table's column as the type that the task needs. It stays text unless every non-empty cell parses."""
     filled = [cell for cell in cells if cell.strip()]
     readers = [
         (parse_structure, {Use.STRUCTURE, Use.CHOICES, Use.LABEL}),
@@ -178,8 +178,8 @@ def _plain_number(cell: str) -> int | float | None:
 
 
 def _settled(values: list[Any], as_text: bool, depth: int) -> list[Any]:
-    """Returns a column's values in a form that Arrow won't alter. Arrow gives one type to all values at one place in a
-    field, so they all become text where one would print otherwise, as 2 becomes 2.0 beside 2.5."""
+    """Returns a column's values in a form that Arrow won't alter. Arrow gives all values at one path in a field the
+    same type, so they become text if that type would change how any is printed, as 2 becomes 2.0 beside 2.5."""
     present = [value for value in values if value is not None]
     if not present or not depth:
         return values

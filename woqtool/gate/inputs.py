@@ -54,7 +54,7 @@ class TaskSet:
 
     @functools.cached_property
     def _facts(self) -> dict[str, Any]:
-        """Returns the metrics of each lm-eval task, and its leaf tasks with their data sets on the Hub."""
+        """The metrics of each lm-eval task, and its leaf tasks with their data sets on the Hub."""
 
         def look_up(name: str) -> dict[str, Any]:
             metrics, leaves = self._index.metric_names(name), self._index.leaves(name)

@@ -46,7 +46,6 @@ class Judge:
             self._conclude(report)
 
     def passages(self, task: str) -> int:
-        """Returns how many passages of one of the recipe's tasks were scored."""
         some = next(iter(self.scores.values()))
         return sum(len(scores.records) for name, scores in some.items() if self.owners.get(name, name) == task)
 

@@ -79,7 +79,7 @@ class Lock(Strict):
         return [] if locked.logits == found.logits else ["logits"]
 
     def unlocked(self, variant: str, metrics: Mapping[str, Metric]) -> list[str]:
-        """Returns the names of the scores that the lock should contain, but lacks."""
+        """Returns the names of the scores that the lock lacks. Quantiles are never locked, so they don't count."""
         locked = self.variants.get(variant, {})
         return [name for name, metric in metrics.items() if metric.tail is None and name not in locked]
 

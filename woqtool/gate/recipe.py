@@ -42,7 +42,7 @@ RUNTIME_DEFAULTS = {option: getattr(RuntimeOptions(), option) for option in sche
 
 
 def task_of(metric: str) -> str:
-    """Returns the task in a name of the form TASK.METRIC."""
+    """Returns the TASK of a metric's name, TASK.METRIC."""
     return metric.rpartition(".")[0]
 
 
@@ -62,7 +62,7 @@ class Variant:
 
     @property
     def weights(self) -> QuantizeSettings | Quantized:
-        """Returns the given target, or the settings that make the file. Variants that share a file have equal ones."""
+        """The given target, or the settings that make the file. It is equal for variants that share a file."""
         return self.quantize or cast(Quantized, self.given)
 
 

@@ -78,7 +78,7 @@ class RunReport:
     recipe: str
     model: str | None
     build: str
-    baseline: dict[str, Any]  # its name, and results by task
+    baseline: dict[str, Any]  # the baseline's "name", and its "results" by task
     passages: dict[str, int]
     variants: list[VariantReport]
     lock_written: bool = False
@@ -97,7 +97,7 @@ class RunReport:
 
     @property
     def exit_code(self) -> int:
-        """Returns the exit code. A failed check outranks an error, and a run that checked nothing does not pass."""
+        """The run's exit code. A failed check outranks an error, and a run that checked nothing does not pass."""
         codes = {variant.exit_code for variant in self.variants}
         if 1 in codes:
             return 1

@@ -34,7 +34,7 @@ from woqtool.targets.interface import Target
 from woqtool.targets.opening import open_cached
 from woqtool.targets.quantized import Quantized
 
-SHARD_CHARACTERS = 100_000  # about a minute's work for a small model, which is the most that a lost worker wastes
+SHARD_CHARACTERS = 100_000  # A shard is about a minute's work for a small model, and a lost worker wastes only one.
 
 Given = TypeVar("Given", bound=Target)
 
@@ -48,7 +48,7 @@ Subject = Variant | Baseline  # a model that can be scored
 
 
 def _retry_if_group_lost(method: Function) -> Function:
-    """Calls the method again whenever it loses all its workers, until the executor has no other group to give."""
+    """Retries the method whenever its group of workers is lost, until the executor has no other group."""
 
     @functools.wraps(method)
     def retrying(*arguments: Any) -> Any:
@@ -121,7 +121,7 @@ class Results:
 
     @_retry_if_group_lost
     def _cached_call(self, key: object, subject: Subject, method: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls a method of Worker with the subject's target and options, and then `arguments`, which `key` covers."""
+        """Calls a method of Worker on the subject, and caches the result. `key` must identify the extra `arguments`."""
         group = self._group(subject)
 
         def run() -> Any:

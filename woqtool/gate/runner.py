@@ -237,7 +237,8 @@ class Run:
         return min(self._given, key=lambda given: "imported" in given.origin)
 
     def _float_model(self) -> FloatTarget | None:
-        """The float model may be missing if given files are compared only with thresholds, each other or a lock."""
+        """Returns the float model. A run can do without it if it has no built-in task, and compares its given files
+        only with thresholds, each other, a `baseline` or a lock."""
         recipe = self.recipe
         if recipe.model is not None:
             return FloatTarget(recipe.locate_model())
@@ -295,7 +296,7 @@ class Run:
                 spot_check = results.for_tasks(TaskSet(SPOT_CHECK, self._cache, self._watch))
                 judge.spot_checks[variant.name] = spot_check.score(variant)[0]
             judge.scores[variant.name] = found
-        except Exception as error:  # the other variants go on
+        except Exception as error:  # The other variants still run.
             report.record_error(error)
         self._cache.trim()
         return report
@@ -317,8 +318,8 @@ class Run:
                 status(change)
 
     def _could_miss_ruin(self, variant: Variant, scores: Scores) -> bool:
-        """Whether no KL is measured, and no gate but a `min` of 0 compares the variant with a number or with the float
-        model. Accuracy alone can't show ruin: with two choices, a model that guesses keeps most of its score."""
+        """Whether no KL is measured, and no gate (other than a `min` of 0) compares the variant with a number or the
+        float model. Accuracy alone can't show ruin: with two choices, a model that guesses keeps most of its score."""
         recipe, metrics = self.recipe, by_name(scores)
         return not recipe.eval.builtin_tasks and not any(
             not rule.is_paired or (rule.peer is None and recipe.baseline is None)
@@ -334,7 +335,7 @@ class Run:
         report.diagnosis = f"The audit found {faults}." if faults else None
 
     def _add_details(self, results: Results, variant: Variant, judge: Judge, reference: Baseline | None) -> None:
-        """Adds examples, and a diagnosis if a score failed. That audits on real activations, so it may find more."""
+        """Adds examples, and a diagnosis if a score failed. A diagnosis uses real activations, and may add findings."""
         report, scores = judge.reports[variant.name], judge.scores.get(variant.name)
         if scores is None or reference is None:
             return

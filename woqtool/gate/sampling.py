@@ -18,7 +18,7 @@ FIRST_BUILTIN_SAMPLE = 32  # smaller, since a built-in task scores many tokens i
 
 class SampleSizes:
     def __init__(self, tasks: Collection[str]) -> None:
-        """`tasks` are the tasks that may stop early. A task that is absent from `limits` is not sampled."""
+        """`tasks` may stop early. A task that is absent from `limits` is not sampled."""
         self.limits = {task: FIRST_BUILTIN_SAMPLE if task in BUILTIN_TASKS else FIRST_SAMPLE for task in tasks}
         self._last_interim = {task: limit * 2 ** (INTERIM_ANALYSES - 1) for task, limit in self.limits.items()}
         self._previous_passages: dict[str, int] = {}

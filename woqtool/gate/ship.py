@@ -76,8 +76,8 @@ def _file_names(model: FloatTarget, parts: int) -> list[str]:
 
 
 def _owned_files(recipe: Recipe, variant: Variant) -> OwnedFiles:
-    """Returns the folder's files. Their owner is the recipe's path from the folder and the model's name in the recipe,
-    which are the same in a checkout on another machine. Both are hashed, since the record is uploaded too."""
+    """Returns the `ship` folder's files. Their owner is a hash of the recipe's path from the folder and of the model's
+    name in the recipe. Both are the same in another checkout, and are hashed because the record is uploaded too."""
     assert variant.ship is not None
     place = os.path.relpath(recipe.path.parent.resolve() / recipe.path.name, variant.ship.resolve())
     model = recipe.model_as_written or Path(variant.given.label if variant.given else "").name

@@ -42,7 +42,7 @@ def summarize(recipe: Recipe, run: RunReport) -> Summary:
 
 
 def caveats(run: RunReport) -> list[str]:
-    """Returns the limits of the decision. They quote no error and no evaluation text, so they may be published."""
+    """Returns the caveats of the decision. They quote no error and no evaluation text, so they may be published."""
     found = []
     for report in run.variants:
         if report.accepted:

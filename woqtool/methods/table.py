@@ -12,7 +12,7 @@ Solution = Mapping[str, Callable[[], Weight]]
 @dataclass(frozen=True)
 class Method:
     summary: str
-    module: str | None = None  # It is imported on use. Plain rounding has none, since it needs no text.
+    module: str | None = None  # the module with `solve`, imported on use; None for plain rounding, which needs no text
     learns: bool = False  # whether it uses gradient descent, over the whole model or by block
     is_quick: bool = False  # whether it is a shortened gptq, on the text that ships with woq
 

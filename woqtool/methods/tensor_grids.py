@@ -24,7 +24,7 @@ class Feedback:
 
     @cached_property
     def arrays(self) -> grid.Feedback:
-        """The same four fields as NumPy arrays, for native code."""
+        """The fields as NumPy arrays, for native code."""
         parts = (self.hessian, self.order.int(), self.shares, self.pivots)
         return grid.Feedback(*(to_numpy(part.cpu()) for part in parts))
 
@@ -36,7 +36,7 @@ def grouped(values: Tensor, size: int) -> Tensor:
 
 
 def storable(scales: Tensor, scale_dtype: str) -> Tensor:
-    """Returns the scales rounded as the file will store them. None becomes zero."""
+    """Returns the scales rounded as the file will store them. No scale is rounded to zero."""
     dtype = SCALE_TYPES[scale_dtype]
     smallest = 2.0**-24 if dtype == torch.float16 else 2.0**-126
     return scales.abs().clamp(smallest, torch.finfo(dtype).max).to(dtype).float().copysign(scales)

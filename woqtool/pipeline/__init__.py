@@ -1,1 +1,1 @@
-"""`quantize`, `export` and `import`, from their settings to their files."""
+"""`woq quantize`, `export`, `import` and `eval`, from their settings to their results."""

@@ -57,7 +57,7 @@ def write_calibrated(
     force: bool,
     required: Effort | None = None,
 ) -> Plan:
-    """Returns the plan as it was carried out. Without a `required` effort, the free memory decides it."""
+    """Calibrates and writes a file, and returns its final plan. Unless `required`, free memory decides the effort."""
     text_file = Watch([text.calibration_file(settings.calibration)] if settings.has_text_file else [])
     run = _Run(source, plan, settings, runtime)
     effort = run.check(output, required)
@@ -78,7 +78,7 @@ def write_calibrated(
 
 
 class _Run:
-    """The steps of a calibrated run, in order, and what they hand on to each other."""
+    """The steps of a calibrated run, in order, and the state that they share."""
 
     def __init__(self, source: SourceModel, plan: Plan, settings: QuantizeSettings, runtime: Runtime) -> None:
         self._device, self._method = solver_device(settings.solver_device), METHODS[settings.method]
@@ -95,12 +95,12 @@ class _Run:
         self.facts: dict[str, Any] = {}  # what the file's settings will record of this run
 
     def check(self, output: Path, required: Effort | None) -> Effort:
-        """Finds any lack of room, and any fault of the source, before the long work does."""
+        """Checks the memory, the disk and the source's weights before the long work. Returns the effort to use."""
         source, (count, length) = self._source, self.windows.shape
         require_room(source, self._file_bytes, output)
         effort = required or affordable_effort(source, self._settings)
         self._budget(MemoryEstimate(source, self._file_bytes, count + self._own_windows, length), effort.by_block)
-        self.require_disk(already=self.cache.unfinished_bytes())  # Any of that may be an earlier attempt's.
+        self.require_disk(already=self.cache.unfinished_bytes())  # An earlier attempt's files may be among these.
         require_sound_source(source, self._plan, self._runtime)
         if not self._chooses_grids:
             require_no_underflow(source, self._plan, self._runtime)
@@ -269,7 +269,7 @@ def _copy_bits(source: SourceModel, settings: QuantizeSettings, widest: int) -> 
 
 
 def _fits_whole_steps(source: SourceModel, settings: QuantizeSettings) -> bool:
-    # Neither the file's size nor the number of windows has a part in a step's memory.
+    # A step's memory depends on neither the file's size nor the number of windows.
     needed = MemoryEstimate(source, 0, 1, _window_length(source, settings)).whole_model
     name = settings.solver_device
     if needed <= (room := _free_memory(name)):

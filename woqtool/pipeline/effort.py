@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from woqtool.methods.table import METHODS
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 
-COPY_WIDTHS = (8, 4, 3)  # A plainly rounded int2 copy writes no language at all.
+COPY_WIDTHS = (8, 4, 3)  # Widths for the model's copy that writes its own text. At int2 it writes gibberish.
 
 
 @dataclass(frozen=True)

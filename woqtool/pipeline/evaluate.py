@@ -113,7 +113,7 @@ def evaluate_model(
 
 
 def requests_of(builtin: Iterable[str], tasks: Iterable["HarnessTask"]) -> Iterator[tuple[str, str]]:
-    """Yields each task with each kind of request that it makes."""
+    """Yields (task, kind of request) for each kind of request that a task makes."""
     yield from ((name, "logits") for name in builtin)
     yield from ((task.name, kind) for task in tasks for kind in task.kinds)
 

@@ -26,7 +26,7 @@ from woqtool.storage.checkpoint.reader import Checkpoint
 DEFAULT_REPORT = Path("woq-report/report.json")
 MAX_REPORT_BYTES = 256_000_000
 MOST_ROUNDING = 0.01  # fp16 may move a layer's scales by this much, relative to their size.
-# A runtime would load any of these as part of the model, so one that isn't the export's own is in the way.
+# A runtime would load any such file as part of the model, so an export refuses a folder with one that it didn't write.
 MODEL_FILES = (
     *model_files.SMALL_FILES,
     *model_files.ADAPTER_FILES,

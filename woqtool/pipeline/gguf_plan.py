@@ -29,7 +29,7 @@ HEAD_TYPES: dict[object, str] = {2: "Q2_K", 3: "Q3_K", 4: "Q4_K", 8: "Q8_0", "au
 
 
 def plan_gguf(source: SourceModel, sites: Sequence[Site], settings: QuantizeSettings) -> GgufPlan:
-    """Matrices that are not among `sites` become 16-bit floats, and all other tensors 32-bit floats."""
+    """Plans a GGUF that quantizes `sites`. Other matrices become 16-bit floats, and all other tensors 32-bit floats."""
     record, quantized = source_record(source), {site.weight for site in sites}
     model = Description.of_files(source_name(record), source.assets.embedded())
     shapes = {name: x.shape for name, x in source.specs.items() if name not in quantized and name not in source.ignored}

@@ -29,9 +29,9 @@ class MemoryEstimate:
         self._saved = 2 * file_bytes + 4 * output_hessians
         self._swept = 4 * min(SWEPT_TOKENS + length, windows * length) * hidden * (len(blocks) + 1)
         largest = max((site.n * site.k for site in linears), default=0)
-        # What stays on the host when the rest is on a GPU: one weight, and its Hessians for the search on GGUF's grids.
+        # With a GPU, the host still holds one weight and its Hessians, for the search on GGUF's grids.
         self.search: int = 4 * (3 * largest + 2 * widest**2)
-        # What a GPU needs beyond a CPU: for a batch of windows, or for its own search.
+        # A GPU needs this much more than a CPU, for a batch of windows or for `device_search`.
         self.on_device: int = 4 * max(BATCH_TOKENS * max(widths), 48 * min(largest, RUN_ELEMENTS))
         self.block: int = 4 * (2 * max(weights) + 6 * widest**2 + length * max(widths) + head * hidden)
         if not apart:

@@ -1,4 +1,4 @@
-"""Checks a path to be written, before any work."""
+"""Checks an output path before any work is done."""
 
 import os
 import shlex
@@ -19,7 +19,7 @@ OTHER_MODEL_FILES = ("*.index.json", "*-of-*", "gptq_model*", "quant*_config.jso
 def checkpoint_path(
     output: str | Path, folders: Sequence[Path], may_replace: bool, kind: FileFormat = CHECKPOINT
 ) -> Path:
-    """`folders` are where the model's own files are, if it is on this machine."""
+    """Validates and returns the output path. `folders` hold the model's own files, which must not be overwritten."""
     path = Path(output).expanduser()
     if path.is_dir() or str(output).endswith(("/", os.sep)):
         raise InputError(f"{path} is a folder, and a checkpoint is one file. Use {ready_option(path / DEFAULT_PATH)}")

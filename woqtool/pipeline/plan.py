@@ -16,12 +16,13 @@ from woqtool.storage.checkpoint.format import PackedLayer
 from woqtool.storage.checkpoint.plan import CheckpointPlan
 from woqtool.storage.plan import Plan
 
-# Convolutions and state matrices of hybrid models stay far below this.
+# The largest share of a decoder's weights that may lie outside linears. Hybrid models' convolutions and state matrices
+# stay far below it.
 MAX_UNQUANTIZABLE_SHARE = 0.2
 
 
 def make_plan(source: SourceModel, settings: QuantizeSettings) -> Plan:
-    """This is where the format is chosen. If there is a size to fill, the grids are provisional until it is fitted."""
+    """Plans a checkpoint or a GGUF. With a size to fill, the grids are provisional until `sizing.fitted` has run."""
     if settings.needs_text:
         source.assets.note_fp32()
     if settings.gguf_type:
@@ -80,7 +81,7 @@ def _sites_to_quantize(source: SourceModel, settings: QuantizeSettings) -> list[
 
 
 def _skipped_weights(structure: Structure, patterns: Collection[str]) -> set[str]:
-    """Skipping either half of a tied pair skips both, and skipping an expert skips its whole stack."""
+    """Returns the weights that --skip matches. Half of a tied pair skips both, and an expert skips its whole stack."""
     owners = {name: site.weight for site in structure.sites.values() for name in (site.name, *site.tied)}
     owners |= {site.weight: site.weight for site in structure.sites.values() if site.expert is not None}
     skipped: set[str] = set()

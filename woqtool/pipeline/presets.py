@@ -1,4 +1,4 @@
-"""`--for`: the defaults that another runtime holds exactly and runs fast, and the conflicts with it."""
+"""`--for`: defaults that another runtime stores exactly and runs fast, and checks for settings that conflict."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -53,7 +53,7 @@ def quantize_model(
     _check_text(settings, path)
     location = locate(model, revision, adapter)
     location.all_files()  # This reports a missing file before the slow imports.
-    if location.has_adapter:  # The adapter may have named its base model only now.
+    if location.has_adapter:  # The base model may be known only now, from the adapter's config.
         require_not_input(path, [location.path(CONFIG).parent])
 
     source = SourceModel(location)
@@ -90,7 +90,7 @@ def make_file(
     force: bool,
     effort: Effort | None = None,
 ) -> Plan:
-    """Returns the plan as it was carried out. Without an `effort`, the free memory decides it."""
+    """Writes the file, and returns its final plan. Without an `effort`, the free memory decides the effort."""
     if settings.needs_text:
         from woqtool.pipeline.calibrate import write_calibrated  # torch is slow to import.
 

@@ -17,7 +17,7 @@ FINE_SCALE = 32 * 2.0**-24  # fp16 rounds a scale of this size by at most 2%.
 
 
 def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
-    """Refuses the large and non-finite weights that plain rounding would. A method would clip them, hours later."""
+    """Raises for weights that are non-finite or too large for plain rounding. A method would clip them, hours later."""
     largest = 0.0
     source.download()
     with progress(f"Checking {source.label}", source.nbytes) as advance:
@@ -27,14 +27,14 @@ def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> N
                     raise not_finite(name)
                 largest = max(largest, size)
                 advance(chunk.nbytes)
-    if largest > LARGEST_FP16:  # Rounding raises the error, if there is one.
+    if largest > LARGEST_FP16:  # Plain rounding raises for a weight that its grid can't hold.
         for matrix in plan.matrices():
             for module, rows in matrix.pieces:
                 matrix.grid.round(matrix.name, source.module_rows(module, rows), runtime.isa, runtime.team())
 
 
 def require_no_underflow(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
-    """fp16 has few values near zero, so a small scale is rounded coarsely, and a smaller one is lost.
+    """Raises if a matrix's scales are so small that fp16 rounds them coarsely, or to zero.
 
     A matrix's first rows show whether that may happen. Only then is all of it rounded, to see how much it loses.
     """

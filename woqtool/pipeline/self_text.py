@@ -34,7 +34,7 @@ MOST_BATCH = 64
 KV_CACHE_BYTES = 1_500_000_000  # the most for one batch, at 16 bits a value
 MARKER = "WOQMARKER"
 TOPIC_TOKENS = 16
-TOPICS_IN_A_ROW = 3  # The next document has no topic, and so may be in any of the model's languages
+TOPICS_IN_A_ROW = 3  # After this many comes a document with no topic, which may be in any of the model's languages.
 
 Shape = tuple[int, int]  # the number of windows, and the tokens in each
 
@@ -42,7 +42,7 @@ Shape = tuple[int, int]  # the number of windows, and the tokens in each
 def sample_text(
     source: SourceModel, settings: QuantizeSettings, shape: Shape, runtime: Runtime, cache: Cache, bits: int
 ) -> NDArray[np.int64]:
-    """Returns text that a copy of the model writes, which is plainly rounded to `bits`. Each batch is cached."""
+    """Returns windows of text from a copy of the model that is plainly rounded to `bits`. Each batch is cached."""
     fingerprint = source.fingerprint()
     files = small_file_digests(source.assets.files)
     key = ["self", fingerprint, files, shape, settings.seed, settings.skip, bits, runtime.isa, runtime.threads]

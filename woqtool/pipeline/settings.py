@@ -33,7 +33,7 @@ from woqtool.storage.inventory import CHECKPOINT, GGUF, FileFormat
 
 SELF = "self"
 MAX_CALIBRATION_TOKENS = 2**24
-CALIBRATION = "Calibration"  # Only calibration reads this panel's options, so a plainly rounded file records none.
+CALIBRATION = "Calibration"  # the help panel of calibration's options, which a plainly rounded file doesn't record
 HEAD_GROUP_SIZE = 32
 MAX_GROUP_SIZE = 2**20
 

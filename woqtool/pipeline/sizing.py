@@ -16,7 +16,8 @@ from woqtool.storage.plan import Plan
 
 
 def choices_of(plan: Plan, settings: QuantizeSettings) -> Choices:
-    """`--target-bits` leaves the head and the embedding out. A size includes them, unless --head-bits has set them."""
+    """Returns each layer's grids, smallest first. Only a size chooses the head's and the embedding's grids, and only if
+    --head-bits hasn't set them."""
     return {
         name: sorted(plan.choices(name), key=lambda choice: choice.nbytes)
         if layer.role == "linear" or settings.head_bits == "auto"
@@ -27,7 +28,7 @@ def choices_of(plan: Plan, settings: QuantizeSettings) -> Choices:
 
 
 def reachable(plan: Plan, settings: QuantizeSettings) -> tuple[int, int]:
-    """Returns the least and the most that the file can take."""
+    """Returns the smallest and the largest size that the file can have, in bytes."""
     choices = choices_of(plan, settings).values()
     smallest, largest = (plan.with_layers(layers[end] for layers in choices) for end in (0, -1))
     return smallest.most_bytes, largest.most_bytes

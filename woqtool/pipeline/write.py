@@ -40,7 +40,7 @@ def require_room(source: SourceModel, file_bytes: int, output: Path) -> None:
 def write_file(
     source: SourceModel, plan: Plan, output: Path, runtime: Runtime, force: bool = True, solved: Solution | None = None
 ) -> None:
-    """Layers that are not among `solved` are rounded plainly."""
+    """Writes the plan's file. Layers that are not among `solved` are rounded plainly."""
     require_room(source, plan.file_bytes, output)
     with atomic_write(output, force) as file:  # It is opened before the download, so that a bad path fails at once.
         source.download()
@@ -88,7 +88,7 @@ class SourceValues:
             chunks = self._chunks(site.weight)
             return [np.concatenate(list(chunks)).T] if site.transposed else chunks
         values = self._source.matrix(site)
-        if not self._solved:  # Then a stack's experts all come here, and in order.
+        if not self._solved:  # Without solved layers, all of a stack's experts pass through here, in order.
             checksum = self._checksums.setdefault(site.weight, xxhash.xxh3_64())
             checksum.update(as_bytes(values.T if site.transposed else values))
         return [values]

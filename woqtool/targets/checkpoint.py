@@ -39,7 +39,7 @@ class CheckpointTarget(FileTarget[Checkpoint]):
         return Assets(self.file.files(), self.label).tokenizer
 
     def source(self, model: str | Path | None = None, adapter: str | Path | None = None) -> FloatTarget:
-        """An imported checkpoint has no fingerprint of its source, so the shapes are compared too."""
+        """Returns the float model, and checks its shapes, since an imported checkpoint has no fingerprint of it."""
         source = super().source(model, adapter)
         for name, layer in self.file.layers.items():
             site = source.model.structure.sites.get(name)
@@ -48,7 +48,7 @@ class CheckpointTarget(FileTarget[Checkpoint]):
         return source
 
     def _damaged_tensors(self) -> list[str]:
-        """Also raises VerificationError for whole tensors that don't fit the embedded configs."""
+        """Returns the tensors that fail their checksums. If none does, checks that they fit the embedded configs."""
         if not (damaged := self.file.damaged_tensors()):
             try:
                 verify_fit(self.file)

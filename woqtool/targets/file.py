@@ -37,7 +37,7 @@ class FileTarget(Quantized, Generic[File]):
     @classmethod
     @abstractmethod
     def at(cls, path: Path, is_watched: bool = True) -> Self:
-        """A file in a cache is not watched for changes, since it is known by its content and other runs touch it."""
+        """Opens a local file. A cached file isn't `is_watched`: its content identifies it, and other runs touch it."""
 
     @abstractmethod
     def _auditor(self, source: SourceModel, options: RuntimeOptions) -> "Auditor": ...

@@ -33,7 +33,7 @@ class FloatTarget(Target):
         return model
 
     def fingerprint(self, cache: Cache) -> str:
-        """The fingerprint is cached, so while the files are unchanged this reads no weight and needs no torch."""
+        """Returns the weights' fingerprint. While the files are unchanged it is cached, so no torch is imported."""
         if self._fingerprint is None:
             key = ["fingerprint", self.files.state, small_file_digests(self.files.small_files)]
             self._fingerprint = cache.value(key, lambda: self.model.fingerprint())
@@ -67,7 +67,7 @@ class FloatTarget(Target):
 
 class _Shipped(Folder):
     def require_unchanged(self, *names: str) -> None:
-        """These files are known by their content, and may be dropped and sent again."""
+        """Does nothing, since a node identifies these files by their content, and may drop them and get them again."""
 
 
 def shipment_of(files: ModelFiles, names: Iterable[str], make: Callable[[ModelFiles], Target]) -> Shipment:

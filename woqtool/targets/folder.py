@@ -1,4 +1,4 @@
-"""A compressed-tensors, GPTQ or AWQ model. transformers runs it as it is, and all else uses an import in the cache."""
+"""A compressed-tensors, GPTQ or AWQ model. transformers runs it as is; woq's engines and audit use a cached import."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -72,7 +72,7 @@ class FolderTarget(Quantized):
         return self._imported
 
     def identity(self, cache: Cache) -> object:
-        with suppress(Lacking):  # Loaders that are not installed have no part in a score.
+        with suppress(Lacking):  # A loader that isn't installed can't affect a score.
             return [self._digest, require_loaders(str(self._declared["quant_method"]))]
         return [self._digest]
 
@@ -82,7 +82,7 @@ class FolderTarget(Quantized):
         return replace(self.imported().facts(), digest=self._digest, file_bytes=self.file_bytes)
 
     def inspect(self, verify: bool) -> dict[str, Any]:
-        """This reads every packed weight, since only a weight's values show whether it is symmetric."""
+        """Describes the model. It reads every packed weight, since only the values show whether one is symmetric."""
         from woqtool.formats.foreign import ForeignModel
         from woqtool.formats.importing import plan_import
 
@@ -128,7 +128,7 @@ class FolderTarget(Quantized):
         return StockEngine.of_folder(self.files, self._assets, self._declared, options.resolve().threads)
 
     def _on_kernels(self, options: RuntimeOptions) -> RuntimeOptions:
-        """woq's kernels stand for the decoded weights where transformers runs the model."""
+        """Returns the options for auditing the import: torch in fp32, unless the user chose one of woq's engines."""
         if options.engine in self.engines.on_kernels:
             return options
         return replace(options, engine="torch", compute="fp32")

@@ -66,7 +66,7 @@ class GgufTarget(FileTarget[GgufFile]):
         return modelfile(file_names, self.file.architecture, tokenizer, assets.sampling_config(), added)
 
     def generation_config(self, float_model: FloatTarget | None) -> dict[str, Any]:
-        """The file's own keys count only when there is no float model, since other programs often leave some out."""
+        """Returns the float model's sampling settings, or else the file's, which other programs often leave out."""
         return float_model.model.assets.sampling_config() if float_model else self.file.sampling()
 
     def _auditor(self, source: SourceModel, options: RuntimeOptions) -> "Auditor":

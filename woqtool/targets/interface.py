@@ -31,7 +31,7 @@ class Engines:
     on_kernels: tuple[str, ...] = ()  # the engines that woq's runtime options apply to
 
     def nearest(self, options: RuntimeOptions) -> RuntimeOptions:
-        """Returns the options for a baseline, which are those of the model's that can apply to it."""
+        """Returns the options for a baseline of this kind: those of `options` that can apply to it."""
         engine = options.engine if options.engine in self.names else "auto"
         if (self.default if engine == "auto" else engine) in self.on_kernels:
             return replace(options, engine=engine)
@@ -82,7 +82,7 @@ class Target(ABC):
         """Returns the target's files by name, and a function that opens a folder of them on another machine."""
 
     def require_unchanged(self) -> None:  # noqa: B027
-        """Raises an error if the target's files have changed. A server gives no sign that its model has."""
+        """Raises an error if the target's files have changed. A change of a server's model can't be detected."""
 
     def verify(self) -> None:  # noqa: B027
         """Checks the tensors against their recorded checksums, if the target's identity rests on those."""
@@ -96,4 +96,4 @@ class Target(ABC):
         self.engines.choose(options, self.label)
 
     def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:  # noqa: B027
-        """Raises an error if a remote target can't serve `needs`: each task with each kind of request, made lazily."""
+        """Raises an error if a remote target can't serve `needs`, a lazy iterable of (task, kind of request)."""

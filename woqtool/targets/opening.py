@@ -1,4 +1,4 @@
-"""Works out which kind of target a user has named. This is where a file's format is recognized."""
+"""Works out which kind of target a user has named, and which format a file has."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -82,7 +82,7 @@ def _file_target(path: Path, is_watched: bool = True) -> Quantized:
 
 
 def _is_gguf(path: Path) -> bool:
-    """A file is judged by its content, since Ollama's files have no extension."""
+    """Whether a file is a GGUF. Its content decides, since Ollama's files have no extension."""
     if not path.is_file():
         return path.suffix.lower() == ".gguf" and not path.is_dir()
     with path.open("rb") as file:

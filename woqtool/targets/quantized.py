@@ -21,12 +21,12 @@ class Facts:
     digest: str  # a hash of all that decides what the model computes
     file_bytes: int | None
     bits_per_weight: float | None
-    unrecorded: int  # layers in which the audit sees only large faults
+    unrecorded: int  # the number of layers in which the audit sees only large faults
 
 
 class Quantized(Target):
     has_weights = True  # whether woq can look at its weights
-    setting_noun = "file"  # the word for whatever holds a part of its config, tokenizer or template
+    setting_noun = "file"  # what messages call the place of a setting: an embedded "file", or a GGUF's "key"
     settings: Mapping[str, Any] = {}  # the settings that woq made the target with
 
     @property

@@ -32,7 +32,7 @@ class ServerTarget(Quantized):
     has_weights = False
 
     def __init__(self, url: str, served_name: str | None, source: Callable[[], ModelFiles], key: str, run: str) -> None:
-        """What a server has may change at any time, so its scores are cached for one `run` only."""
+        """`key` is the API key. A server's model may change at any time, so scores are cached for one `run` only."""
         self.label, self._served_name, self._source, self._key, self._run = url, served_name, source, key, run
 
     @classmethod

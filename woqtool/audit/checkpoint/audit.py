@@ -42,7 +42,7 @@ class CheckpointAuditor(Auditor):
         findings += self._header_findings()
         for check in self._with_progress(self._tensors()):
             findings += self._layer_findings(check, runtime, rescaled)
-        # A faulty layer feeds the rest values that no tolerance was made for.
+        # The decoder's tolerances assume healthy layers, so it is checked only if no layer has a fault.
         is_sound = not findings and files.configs_agree and all(finding.id for finding in in_files)
         if is_sound and (config := native_config(checkpoint, self.options)):
             findings += decoder.findings(checkpoint, config, runtime, sample_tokens(self.source, config.context))
@@ -73,7 +73,7 @@ class CheckpointAuditor(Auditor):
         return [Finding(layer.name, stage, text, pattern.name if pattern else None) for stage, text, pattern in found]
 
     def _header_findings(self) -> Iterator[Finding]:
-        """Checks what the header says of one of woq's own layers, where the values can't show that to be wrong."""
+        """Checks the fields of the header whose errors the values can't show. It skips another program's layers."""
         checkpoint, method = self._checkpoint, self._checkpoint.settings.get("method")
         for name, layer in () if checkpoint.is_foreign else checkpoint.layers.items():
             role, record = self.source.structure.sites[name].role, checkpoint.solved.get(name)
@@ -87,7 +87,8 @@ class CheckpointAuditor(Auditor):
                 yield Finding(name, "weights", "The record of how it was solved is missing.")
 
     def _with_cause(self, findings: list[Finding]) -> list[Finding]:
-        """GPTQ's two versions differ by one in every zero point, and files often declare the wrong one."""
+        """Adds the likely cause if half or more of an imported GPTQ file's layers have zero points that are off by one.
+        GPTQ's two versions differ in just that way, and files often declare the wrong one."""
         read_as = self._checkpoint.settings.get("format")
         other = {"gptq": "gptq_v2", "gptq_v2": "gptq"}.get(str(read_as))
         shifted = [f for f in findings if (f.stage, f.pattern) == ("weights", ZEROS_OFF_BY_ONE.name)]

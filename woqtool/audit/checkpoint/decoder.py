@@ -22,8 +22,8 @@ from woqtool.runtime.options import Runtime
 from woqtool.sources.assets import Assets
 from woqtool.storage.checkpoint.reader import Checkpoint
 
-# This is relative to a step's output. A 16-bit KV cache and the odd activation that rounds the other way stay under a
-# third of the larger value.
+# The tolerance is relative to a step's output. A 16-bit KV cache, and the occasional activation that rounds the other
+# way, stay under a third of the larger tolerance.
 TOLERANCE = {True: 1e-3, False: 3e-2}  # by whether the compute is fp32
 CACHE_TOLERANCE = {"fp32": 0, "fp16": 3e-2, "int8": 0.1}  # only attention reads the cache
 ATTENTION = "attention, with its norms and RoPE,"

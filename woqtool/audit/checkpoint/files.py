@@ -78,10 +78,10 @@ class FileAudit:
     def _configs(self) -> Iterator[Finding]:
         harmless = (INERT | JUDGED_IDLE) - {"model_type", "vocab_size"}
         if not self._is_imported:
-            harmless -= TOKEN_KEYS | {"tie_word_embeddings", "architectures"}  # exports carry them
+            harmless -= TOKEN_KEYS | {"tie_word_embeddings", "architectures"}  # Exports copy these keys.
         expected, published = self._source.resolved_config, self._assets.resolved_config
         changes = differences(expected, published, harmless)
-        if self._is_imported and expected["model_type"] not in FAMILIES:  # its idle keys haven't been taken out
+        if self._is_imported and expected["model_type"] not in FAMILIES:  # Such a config still has its unused keys.
             classes = type(self._source.config), type(self._source.text_config)
             declared = {key for key in changes if any(hasattr(owner, key.rpartition(".")[2]) for owner in classes)}
             changes = {key: pair for key, pair in changes.items() if key in declared or None not in pair}
@@ -89,9 +89,9 @@ class FileAudit:
         resolved = json_in(self._resolved, CONFIG) or published
         same_version = self._has_same_transformers
         stated = json_in(self._files, CONFIG)
-        # A key that only the resolved config has is idle, or else sends the model to the torch engine.
+        # A key that only the resolved config has either has no effect, or sends the model to the torch engine.
         keys = [key for key in published if key in resolved or key in stated or same_version]
-        whole = self._assets.config_with_defaults  # older files keep idle keys, also within RoPE's parameters
+        whole = self._assets.config_with_defaults  # Older files keep unused keys, also among RoPE's parameters.
         keys = [key for key in keys if resolved.get(key) != whole[key]]
         apart = differences({key: published[key] for key in keys}, {key: resolved.get(key) for key in keys}, harmless)
         self.configs_agree = not apart
@@ -138,8 +138,8 @@ class FileAudit:
                 yield from report(PUBLISHED, "tokenizer", changes)
 
     def _rebuilt_tokenizer(self) -> Iterator[Finding]:
-        """woq ignores some parts of an older file's resolved tokenizer, and other readers don't. If this version of
-        transformers wrote the file, each such part must be the published one or the one that transformers rebuilds."""
+        """Checks the parts of an older file's resolved tokenizer that only other programs read. If this version of
+        transformers wrote the file, each part must be the published one or the one that transformers rebuilds."""
         if not self._checkpoint.has_rebuilt_tokenizer or self._is_imported or not self._has_same_transformers:
             return
         found = json_in(self._resolved, PUBLISHED)

@@ -20,8 +20,8 @@ from woqtool.runtime.device_matrix import DeviceMatrix
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import Runtime
 
-BATCHES = (1, 6, 41)  # These rows test decoding, a small batch, and the large-M path with a ragged tile.
-# This is relative to |x| * |weights|. fp32 sums of even 10^5 terms stay well below it, and a lost term is far above.
+BATCHES = (1, 6, 41)  # These token counts test decoding, a small batch, and the large-M path with a ragged tile.
+# The tolerance is relative to |x| * |weights|. fp32 sums of even 10^5 terms stay well below; a lost term is far above.
 TOLERANCE = 2e-5
 UNDERFLOW = 1e-30  # a row of zeros may have the smallest scale, where fp32 keeps no precision
 
@@ -37,7 +37,7 @@ def noise(k: int) -> Floats:
 
 
 class KernelCheck:
-    """Takes a layer's values in runs of rows, then gives its verdict."""
+    """Compares a kernel's output for one layer with a float product of the stored values, a run of rows at a time."""
 
     def __init__(self, weight: QuantizedWeight, x: Floats, runtime: Runtime, role: str) -> None:
         self._weight = weight
@@ -89,7 +89,7 @@ class KernelCheck:
         return np.concatenate([matrix.multiply(x) for x in np.split(self._x, np.cumsum(BATCHES)[:-1])])
 
     def _judge(self, actual: Floats, stored: Floats, rows: slice, compute: str) -> tuple[Floats, NDArray[np.bool_]]:
-        """Returns the expected output, and where the actual one misses it. Rounded activations are no fault."""
+        """Returns the expected output, allowing for rounded activations, and a mask of where `actual` misses it."""
         expected = product(kernels.rounded_activations(self._x, compute), stored)
         scheme, scales = self._weight.grid, to_float32(self._weight.scales[rows]).astype(np.float64)
         # Kernels sum raw codes and take the zero point off afterwards, so their rounding scales with both.

@@ -27,7 +27,7 @@ Verdict = tuple[str, Pattern | None]  # a message, and the fault's pattern if it
 SAMPLE_ROWS = 256
 PROFILE_ROWS = 64
 SCREENED_ROWS = 32  # trying every pattern on more would take most of an audit's time
-# A calibrated method may add this much to a few times rounding's error, as a share of the weight's energy.
+# A calibrated layer's squared error may be CALIBRATION_FACTOR times rounding's, plus this share of the weight's energy.
 # Values unrelated to the source are off by 1 or more. gptq moves SmolLM2's by up to 0.09 at int4, and 0.67 at int2.
 CALIBRATION_ALLOWANCE = 0.3
 CALIBRATION_FACTOR = 4
@@ -58,7 +58,7 @@ def channel_gains(source: Floats, stored: Floats) -> Floats:
 
 
 class LayerCheck(TensorCheck):
-    """The check of a layer. It goes by the stored columns, also where their order is not that of the inputs."""
+    """Compares a layer with the source. Columns are in their stored order, which may differ from that of the inputs."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class LayerCheck(TensorCheck):
         return error if order is None else error[:, order.argsort()]
 
     def compare(self, rows: Rows, rounded: QuantizedWeight) -> None:
-        """Compares some rows with the source rounded afresh. That trusts woq's rounding, but misses no change."""
+        """Compares some rows with the source rounded afresh. This check trusts woq's rounding, but misses no change."""
         stored = self.weight.rows(rows)
         if not all(map(np.array_equal, stored.arrays().values(), rounded.arrays().values())):
             self._unlike_rounding += int((stored.dequantize() != rounded.dequantize()).sum())
@@ -172,10 +172,10 @@ class LayerCheck(TensorCheck):
         best, pattern = min(fits, key=lambda fit: math.inf if math.isnan(fit[0]) else fit[0])
         if best < REPAIRED * misfit(stored) and best < 0.8:
             return pattern
-        # Where a method has moved weights by many steps, one more barely shows in the error. It shows in its mean.
+        # If a method moved weights by many steps, one more barely shows in the squared error. It shows in the mean.
         steps = (stored - source * channel_gains(source, stored)) / sample.per_input(sample.scales)
         drift = abs(float(steps.mean()))
-        standard_errors = 10 * math.sqrt(count / SAMPLE_ROWS)  # a screening asks for less
+        standard_errors = 10 * math.sqrt(count / SAMPLE_ROWS)  # A smaller sample has a lower threshold.
         biased = 0.6 < drift < 1.4 and drift > standard_errors * float(steps.std()) / math.sqrt(steps.size)
         return patterns.ZEROS_OFF_BY_ONE if biased else None
 

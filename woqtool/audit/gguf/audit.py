@@ -1,7 +1,5 @@
-"""The stages of a GGUF's audit. It is compared with its source, and then llama.cpp is compared with it.
-
-That tells a bad file from a bad runtime.
-"""
+"""The stages of a GGUF's audit. They compare the file with its source, and then llama.cpp's output with that of the
+decoded weights, which separates a bad file from a bad runtime."""
 
 import re
 from collections.abc import Callable
@@ -37,7 +35,7 @@ class GgufAuditor(Auditor):
         self._unknown: list[str] = []  # what woq could not look into
 
     def error_profile(self) -> dict[str, float]:
-        with suppress(Unsupported):  # The audit reports that.
+        with suppress(Unsupported):  # `audit` reports an unsupported layout.
             return super().error_profile()
         return {}
 
@@ -103,7 +101,7 @@ class GgufAuditor(Auditor):
         return engine.runtime if engine else {"engine": self.options.engine}
 
     def _runtime_findings(self, is_sound: bool, strange: list[str]) -> list[Finding]:
-        """If the file has `strange` keys, which woq doesn't understand, they may be why llama.cpp differs."""
+        """Checks llama.cpp's output. A fault is blamed on the first of any `strange` keys, which woq doesn't know."""
         try:
             findings = llama_cpp_findings(self._file, self.source, self.options.resolve().threads)
         except InputError as error:

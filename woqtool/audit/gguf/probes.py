@@ -47,7 +47,7 @@ def tool_chats(tokenizer: Tokenizer) -> list[str]:
 
 
 def everyday_texts(tokenizer: Tokenizer) -> list[str]:
-    """Returns chats, prose and code. On these, llama.cpp's own quirks never excuse other ids than the source's."""
+    """Returns chats, prose and code. On these texts, an unexplained difference in ids is a finding, not a notice."""
     return [*plain_chats(tokenizer), *tool_chats(tokenizer), *filter(None, default_text().split("\n\n"))]
 
 

@@ -37,7 +37,7 @@ SHOWN_IDS = 4
 def audit_vocabulary(
     file: GgufFile, vocabulary: Vocabulary, source: SourceVocabulary, assets: Assets, on_llama_cpp: bool
 ) -> Audit:
-    """Runs the stage. Without llama.cpp, or if it won't load the vocabulary, woq works out what it would do."""
+    """Checks a GGUF's vocabulary. If llama.cpp isn't used, or won't load it, woq simulates what llama.cpp would do."""
     if not assets.has_tokenizer or not source.described:
         raise Unsupported("a source without a tokenizer that the tokenizers library runs")
     try:
@@ -52,7 +52,7 @@ def audit_vocabulary(
         gap, source = str(feature), replace(source, assumed_kind=kinds.get(vocabulary.model))
     with ExitStack() as processes:
         real = None
-        with suppress(InputError):  # The runtime stage reports that.
+        with suppress(InputError):  # The runtime stage reports a file that llama.cpp can't load.
             real = processes.enter_context(asked(file)) if on_llama_cpp else None
         audit = _Checks(vocabulary, real, source, assets, processes)
         rest = [audit.check_printing] if gap else [audit.check_splitter, audit.check_printing, audit.check_ids]
@@ -73,7 +73,7 @@ class _Checks:
     def __init__(
         self, file: Vocabulary, real: Behaviour | None, source: SourceVocabulary, assets: Assets, processes: ExitStack
     ) -> None:
-        """`real` is what llama.cpp does with the file, if it was asked. `processes` ends any further llama.cpp."""
+        """`real` is llama.cpp's observed behaviour, if it ran. `processes` closes any llama.cpp that a check starts."""
         self._file, self._real, self._source, self._assets, self._processes = file, real, source, assets, processes
         self._behaviour = real or worked_out(file)
         self.findings: dict[str, Finding] = {}
@@ -155,7 +155,7 @@ class _Checks:
             self.findings[NAME] = Finding(NAME, STAGE, message)
 
     def check_printing(self) -> None:
-        """Compares what each token adds to an answer, and whether llama.cpp treats it as an added token."""
+        """Compares the bytes that each token prints, and whether llama.cpp treats the token as an added token."""
         file, source, printed = self._file, self._source, self._behaviour.printed
         wrong: dict[str, dict[int, str]] = defaultdict(dict)
         overruled = []
@@ -262,7 +262,7 @@ class _Checks:
         return [(*row, ids) for row, ids in zip(rows, best, strict=True)]
 
     def _key_at_fault(self, found: list[int], right: list[int]) -> str:
-        """Returns the key that explains why a text got other ids."""
+        """Returns the GGUF key that explains why a text got the ids `found` instead of `right`."""
         file, written = self._file, self._source.written
         if file.has_phi3_name != written.has_phi3_name or file.strips_before != written.strips_before:
             return NAME

@@ -20,8 +20,8 @@ from woqtool.storage.gguf.names import Place, paired_rows
 from woqtool.storage.gguf.reader import GgufFile
 from woqtool.storage.gguf.settings import ROPE_TENSORS, describe
 
-# A method that makes up for errors moves weights further than rounding does. That shows in the median over a file's
-# tensors of their whole error, or of their worst stretch's, in multiples of what their types explain.
+# Calibration moves weights further than rounding does. A file looks calibrated if its median tensor's whole error, or
+# the error of its worst stretch, is more than this multiple of the error that its type explains.
 CALIBRATED_TENSOR, CALIBRATED_STRETCH = 1.5, 0.9
 MOST_CALIBRATED = 2.5  # A larger median is damage.
 MOST_MOVED, MOST_GROWTH = 0.35, 1.15  # the further relative error, and the gain, that an unknown method may cause
@@ -80,7 +80,7 @@ class PlaceCheck(TensorCheck):
         return self._place.with_columns(error, undo=True)
 
     def finding(self, is_calibrated: bool, is_changed: bool) -> Finding | None:
-        """`is_changed` says that the tensor fails woq's checksum."""
+        """Returns None for a healthy tensor. `is_changed` says that the tensor fails woq's checksum."""
         off = f"Its values are {self.distance.relative:.1%} from the source"
         fault = f"Its bytes are not those that woq wrote. {off}" if is_changed else self._fault(is_calibrated)
         pattern = self._pattern() if fault or self.distance.relative > 0.5 else None

@@ -19,8 +19,8 @@ class GroupLost(Exception):
 class WorkerGroup:
     """Workers that give identical results.
 
-    `call(method, *arguments)` calls a method of Worker on a free worker, to which it sends the files of each Target and
-    Path. With the keyword `output`, it brings the file that the method writes back to that path.
+    `call(method, *arguments)` calls a method of Worker on a free worker, after sending the files of each Target or Path
+    argument. With the keyword `output`, the file that the method writes is copied back to that path.
     """
 
     call: Callable[..., Any]

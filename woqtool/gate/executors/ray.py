@@ -127,7 +127,7 @@ class RayExecutor:
             raise MachineError(f"No node of {address} can work. Each needs free CPUs, and this version of woq.")
 
     def group(self, options: RuntimeOptions, job: Hashable, solver_device: str = "cpu") -> WorkerGroup:
-        """Asks the nodes once for each set of options. That is quick, since the runner asks before any is busy."""
+        """Picks a job's nodes. Each is asked once per set of options: the runner does that before any node is busy."""
         key = (options, solver_device)
         if key not in self._signatures:
             self._signatures[key] = {node: node.signature(*key) for node in self._members if node.alive}

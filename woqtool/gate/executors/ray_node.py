@@ -28,7 +28,7 @@ class Parcel:
     """A reference to a target or a file that has been sent to a node."""
 
     key: str
-    reopen: Callable[[Path], Any]  # opens it from the folder that has its files
+    reopen: Callable[[Path], Any]  # opens the target or file, given the folder that received it
 
 
 class Node:
@@ -37,7 +37,7 @@ class Node:
         self._cache = Cache()
         self._worker = Worker(self._cache)
         self._incoming: Path | None = None
-        self._pins = ExitStack()  # These pins keep the current job's files in the cache.
+        self._pins = ExitStack()  # keeps the current job's files in the cache
         self._opened: dict[str, Any] = {}
         self._notices: list[str] = []
         handler = logging.Handler()

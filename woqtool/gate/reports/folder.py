@@ -45,8 +45,8 @@ def _reports(folder: Path) -> OwnedFiles:
 
 
 def _written_together(folder: Path) -> list[str]:
-    """Finds a report of `woq run` without an ownership record, as when a CI artifact leaves out hidden files. Returns
-    the names of report.json and of the other formats that were written at the same time."""
+    """Returns the names of report.json and of the other formats that were written at the same time. This finds a report
+    of `woq run` that has lost its ownership record, as when a CI artifact leaves out hidden files."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
         if {"recipe", "build", "variants", "exit_code"} <= set(json.loads((folder / "report.json").read_bytes())):
             times = {name: (folder / name).lstat().st_mtime for name in FORMATS if (folder / name).is_file()}

@@ -40,7 +40,7 @@ def metric_values(results: dict[str, dict[str, float | None]]) -> dict[str, floa
 
 
 def headline_metrics(report: RunReport) -> list[str]:
-    """Returns up to five metrics for the overview: the checked ones, or any if none is checked."""
+    """Returns the overview's metrics: the first five that are checked, or the first five of all if none is."""
     checked = [check.metric for variant in report.variants for check in variant.checks if "." in check.metric]
     return list(dict.fromkeys(checked or [name for v in report.variants for name in metric_values(v.results)]))[:5]
 

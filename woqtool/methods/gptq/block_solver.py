@@ -23,14 +23,14 @@ from woqtool.methods.gptq.hessians import load_hessian
 from woqtool.methods.gptq.solver import DampedHessian, Solver, is_usable
 from woqtool.quant.grid import Weight
 
-# These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
+# The constants below were tuned on SmolLM2-135M's KL on held-out calibration text, at int3.
 CORRECTION = 0.85  # the fraction of the way to the weights that best make up for earlier error
 CORRECTION_DAMPING = 0.25
-# Every later token attends to a window's first. In the residual stream that token's large norm already gives it weight,
-# but in a normalized input it needs this factor.
+# Every token attends to the first of its window. In the residual stream that token's large norm already gives it
+# weight, but in a normalized input it needs this factor.
 FIRST_TOKEN_GAIN = 5.0
-# This is a fraction of the layer's norm. A weak layer would otherwise become mostly correction, which no audit can
-# distinguish from damage.
+# A correction is limited to this fraction of the layer's norm. A weak layer would otherwise become mostly correction,
+# which no audit can distinguish from damage.
 MOST_CORRECTION = 0.75
 
 
@@ -64,7 +64,7 @@ class BlockSolver:
         self.damped: list[str] = []  # the layers whose Hessian needed extra damping
 
     def solve(self, known: Mapping[str, Weight] | None = None) -> None:
-        """Solves the block, or takes its `known` weights, and moves the exact stream on to the block's output."""
+        """Solves the block, or takes its `known` weights, and advances the exact stream to the block's output."""
         targets = self._run_exact()
         self._network.release()
         for name, weight in (known or {}).items():
@@ -75,7 +75,7 @@ class BlockSolver:
             self._solve_irregular(names)
 
     def advance(self, replaced: Mapping[str, Weight] | None = None) -> float:
-        """Moves the quantized stream on, with any `replaced` weights. Returns its relative error on held-out text."""
+        """Advances the quantized stream, with any `replaced` weights. Returns its relative error on held-out text."""
         for name, weight in (replaced or {}).items():
             self._accept(name, weight)
         stream = self._streams.quantized
@@ -205,7 +205,8 @@ class BlockSolver:
             self._solve([name], grams.pop(name), None, outputs_given=False)
 
     def _solve(self, names: list[str], gram: Gram, cross: Tensor | None, outputs_given: bool) -> None:
-        """`cross` is T^T X for inputs X. T is the wanted outputs if `outputs_given`, or else the exact inputs - X."""
+        """Corrects and quantizes layers that share the inputs X. `cross` is T^T X, where T is the wanted outputs if
+        `outputs_given`, and otherwise the exact inputs minus X."""
         job, network = self._job, self._network
         hessian = gram.hessian()
         if not hessian.isfinite().all() or (cross is not None and not cross.isfinite().all()):

@@ -1,4 +1,4 @@
-"""The search for codes on woq's own grids in torch, for a GPU. kernels/solve/search_panel.h is the CPU's.
+"""The search for codes on woq's own grids, in torch for a GPU. The CPU's version is kernels/solve/search_panel.h.
 
 All rows and all trials are searched in parallel. Codes are held as code - zero.
 """
@@ -16,7 +16,7 @@ from woqtool.quant.weight import QuantizedWeight, from_codes
 
 SHRINKS = 10
 RUN_ELEMENTS = 1 << 24  # the most elements of a weight, or of a group's candidates, that are held at once
-COLUMNS_PER_MOVE = 32  # A sweep moves at most one code for this many columns, plus one.
+COLUMNS_PER_MOVE = 32  # A pass of `improve` moves at most one code for this many columns, plus one.
 
 Function = Callable[..., tuple[Tensor, ...]]
 
@@ -127,7 +127,7 @@ class GroupSearch:
         return scales, zeros
 
     def _round_in_order(self, steps: Tensor, zeros: Tensor, shares: Tensor) -> Tensor:
-        """Rounds the columns in turn with error feedback. On a GPU the number of calls for a column sets the time."""
+        """Rounds the columns in turn with error feedback. On a GPU, the kernel launches per column decide the time."""
         codes, errors = (steps.T.clone(memory_format=torch.contiguous_format) for _ in range(2))
         lowest, highest = self._bottom - zeros, self._top - zeros
         for column, code in enumerate(codes):

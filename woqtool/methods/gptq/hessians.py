@@ -41,7 +41,7 @@ def hessian_observer(job: Job) -> Observer:
         elif name in job.layers and has_output_hessian(sites[name]) and not job.is_quick:
             if name not in grams:
                 grams[name] = Gram(sites[name].n, network.products)
-            grams[name].add(functional.normalize(gradient, eps=1e-30))  # or a few tokens would drown out the rest
+            grams[name].add(functional.normalize(gradient, eps=1e-30))  # Unnormalized, a few tokens would dominate.
 
     def save(name: str, gram: Gram | None) -> None:
         arrays = {"hessian": to_numpy(gram.hessian().cpu()), "tokens": np.array([gram.tokens])} if gram else {}

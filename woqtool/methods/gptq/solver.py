@@ -15,9 +15,9 @@ from woqtool.quant.grid import Grid, Weight, join_rows
 from woqtool.quant.scheme import Scheme
 from woqtool.sources.tensors import to_numpy
 
-# These were chosen by SmolLM2-135M's KL on held-out calibration text, at int3.
+# The constants below were tuned on SmolLM2-135M's KL on held-out calibration text, at int3.
 INPUT_DAMPING = 0.07
-OUTPUT_DAMPING = 0.4  # A layer that widens gets more, since its outputs are seldom active together.
+OUTPUT_DAMPING = 0.4  # A layer with n > k gets more, since its outputs are seldom active together.
 FLOOR = 0.003
 DEAD_SHARE = 0.005  # A channel below this share of the 90th percentile counts as nearly dead.
 ROW_STAGES = 18  # The rows of one stage are solved in parallel, and can't make up for each other.
@@ -86,7 +86,6 @@ def _largest_first(sizes: Tensor, group_size: int) -> Tensor:
 
 
 def is_usable(hessian: Tensor) -> bool:
-    """Whether a Hessian is finite and not zero."""
     return float(hessian.diagonal().mean()) > 1e-30 and bool(hessian.isfinite().all())
 
 
@@ -101,8 +100,8 @@ class Solver:
         self.extra_damping = False
 
     def solve(self, weights: Tensor, grid: Grid, output_hessian: Tensor | None = None) -> Weight:
-        """Returns the weights on `grid`. If nearly every channel is dead, the live ones look like outliers, and the
-        dead ones are hardly damped. Their weights then outgrow the layer, so it is solved again with all damped."""
+        """Returns the weights on `grid`. If nearly all channels are dead, the live ones look like outliers and the dead
+        ones are hardly damped. The error then outgrows the weights, so this solves again with all channels damped."""
         found = self._search(weights, grid, output_hessian, self._feedback(grid.group_size))
         if (torch.from_numpy(found.dequantize()).to(weights.device) - weights).norm() > weights.norm():
             feedback = self._new_feedback(_levelled(self._hessian), grid.group_size)
@@ -140,7 +139,7 @@ class Solver:
 
     def _feedback(self, group_size: int) -> Feedback:
         if self._latest is None or self._latest[0] != group_size:
-            self._latest = None  # so that two are never in memory
+            self._latest = None  # Free the old factor first, so that two are never in memory.
             self._latest = group_size, self._new_feedback(self._hessian, group_size)
         return self._latest[1]
 

@@ -18,7 +18,7 @@ def allocate(choices: Choices, costs: Costs, budget: int, sharing_key: Callable[
     for name in choices:
         groups.setdefault(sharing_key(name), []).append(name)
 
-    # A layer that was never measured is taken for a typical one, and not for one that doesn't matter.
+    # A layer that was never measured gets a typical cost, since a cost of 0 would give it the smallest grid.
     ratios = [np.divide(costs[name], _guess(choices[name])).mean() for name in costs]
     typical = float(np.median(ratios)) if ratios else 1
 
@@ -40,8 +40,8 @@ def _guess(choices: Sequence[Layer]) -> list[float]:
 
 
 def _knapsack(sizes: np.ndarray, losses: np.ndarray, budget: int) -> list[int]:
-    """Returns the best option of each row. A row's sizes must rise from 0. They are rounded up where the table needs
-    it, and the bytes that this leaves over are then spent greedily."""
+    """Returns the best option of each row. A row's sizes must rise from 0. Sizes are rounded up to fit the budget in
+    BUDGET_STEPS columns, and the bytes that this leaves over are then spent greedily."""
     unit = max(int(np.gcd.reduce(sizes, axis=None)), -(-budget // BUDGET_STEPS), 1)
     steps, capacity = -(-sizes // unit), budget // unit
     least, picks = np.zeros(capacity + 1), []

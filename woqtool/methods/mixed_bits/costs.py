@@ -16,7 +16,7 @@ from woqtool.methods.mixed_bits.allocation import Choices, Costs
 from woqtool.quant.layer import Layer
 
 SAMPLED_ROWS = 256
-# At 2 bits errors are too large for a quadratic to describe. This was chosen by SmolLM2-135M's KL on held-out text.
+# At 2 bits errors are too large for a quadratic model. This factor was tuned on SmolLM2-135M's KL on held-out text.
 INT2_PENALTY = 2.0
 
 
@@ -84,7 +84,7 @@ def _layer_costs(network: Network, choices: Sequence[Layer], effect: Effect, cal
     solver = Solver(hessian, effect.inputs.tokens, network.products, quick=True)
     rounded = [choice for choice in choices if choice.grid.level_count]
     costs = dict.fromkeys(choices, 0.0)
-    for choice in sorted(rounded, key=lambda choice: choice.grid.group_size):  # so that each size is factored once
+    for choice in sorted(rounded, key=lambda choice: choice.grid.group_size):  # The Hessian is factored once per size.
         weight = solver.solve(original, choice.grid) if calibrated else network.round(choice, rows)
         error = torch.from_numpy(weight.dequantize()).to(network.device) - original
         row_costs = (network.products.multiply(error, hessian) * error).sum(1)

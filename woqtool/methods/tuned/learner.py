@@ -16,14 +16,14 @@ from woqtool.quant.gguf.blocks import BlockWeight
 from woqtool.quant.grid import LARGEST_FP16, Grid, Rows, Weight
 from woqtool.quant.weight import QuantizedWeight, from_codes
 
-# This is in standard errors. Millions of codes are tested at once, and nearly all of their gradients are noise.
+# The threshold for moving a code, in standard errors. Millions are tested at once, and nearly all gradients are noise.
 SIGNIFICANCE = 4.0
 MOST_MOVING_CODES = 4  # On a finer grid, gptq leaves almost no code that a round's gradients can prove wrong.
 
 
 class Learner(ABC):
     def __init__(self, grid: Grid, steps: Tensor, scales: Tensor, k: int, scale_dtype: str, products: Products) -> None:
-        """The weight is `steps`, [n, groups, group], times its group's scale."""
+        """The weight is `steps`, [n, groups, group size], times `scales`, [n, groups]."""
         self.steps = steps
         self.code_count = grid.level_count
         self.products = products
@@ -76,8 +76,8 @@ class Learner(ABC):
             self._squares.addcmul_(narrow, narrow)
 
     def move_codes(self, steps: int, probes: int) -> int:
-        """Moves a code to its neighbour where the mean gradient is sure to pay for the curvature. Only each row's best
-        moves, since moves in one row interact. Returns how many codes moved."""
+        """Moves codes to a neighbouring level where the mean gradient significantly outweighs the curvature. At most
+        one code of a row moves, since moves in a row interact. Returns how many codes moved."""
         scales = self.scales().detach()[..., None]
         slope = self._sums.float() * scales / steps
         doubt = SIGNIFICANCE * self._squares.float().sqrt() * scales.abs() / steps
@@ -117,7 +117,7 @@ class UniformLearner(Learner):
 
 
 class BlockLearner(Learner):
-    """A learner on one of GGUF's grids. A block's two fp16 steps share one gain, and its integer multiples stay."""
+    """A learner on a GGUF grid. A block's two fp16 steps share one gain, and its integer multiples are fixed."""
 
     def __init__(self, weight: BlockWeight, products: Products) -> None:
         self._first, device = weight, products.device

@@ -18,7 +18,7 @@ Objective = Callable[[Weights, int, Probe], float]
 
 
 def model_divergence(job: Job, streams: Streams, fixed: Weights, tuned: Weights, window: int, probe: Probe) -> float:
-    """`streams` must be past the last block."""
+    """The Objective for the whole model: the mean KL from the float model. `streams` must be past the last block."""
     network, blocks, weights = job.network, job.network.blocks, {**fixed, **tuned}
     with network.using(weights):
         hidden = blocks.embed(job.ids(window))
@@ -46,7 +46,7 @@ def model_divergence(job: Job, streams: Streams, fixed: Weights, tuned: Weights,
 def block_distance(
     job: Job, index: int, streams: Streams, fixed: Weights, tuned: Weights, window: int, probe: Probe
 ) -> float:
-    """The exact stream must be at the block's output, and the quantized one at its input."""
+    """The Objective for one block. The exact stream must be at its output, and the quantized stream at its input."""
     network = job.network
     with network.using({**fixed, **tuned}):
         hidden = network.blocks.run(index, streams.quantized.get(window, network.device))
