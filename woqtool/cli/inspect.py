@@ -31,7 +31,10 @@ def inspect(
         if details.get("verified") and details["has_checksums"]:
             say("\nVerified: every tensor matches its checksum.", "green")
         elif details.get("verified"):
-            say("\nIt has no checksums, but every tensor can be read. `woq diagnose` holds it to its source.", "yellow")
+            say(
+                "\nIt has no checksums, but every tensor can be read. `woq diagnose` compares it with its source.",
+                "yellow",
+            )
     if damaged := details.get("damaged"):
         what = "the checksum fails for" if details["has_checksums"] else "there are values that are no numbers in"
         notice(f"{path} is damaged: {what} {some_of(damaged)}. Copy it again, or quantize again.")

@@ -70,7 +70,11 @@ class Generator:
         self._engine = load_checkpoint_engine(checkpoint, chosen)
         self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
         self._prefixes = PrefixCache(KEPT_PREFIXES)
-        self.context = chosen.context or self._engine.max_context
+        self._context = chosen.context or self._engine.max_context
+
+    @property
+    def context(self) -> int | None:
+        return self._context
 
     @property
     def has_chat_template(self) -> bool:
