@@ -16,8 +16,8 @@ from woqtool.base.option import require, whole
 from woqtool.base.progress import progress
 from woqtool.bench import limits
 from woqtool.engines.choice import load_checkpoint_engine
-from woqtool.engines.fit import read_decoder_config
 from woqtool.engines.interface import Decoding, Engine
+from woqtool.engines.native.config import read_decoder_config
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.families.specs import ExpertsSpec
 from woqtool.quant.layer import bits_per_weight

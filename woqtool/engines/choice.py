@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.progress import notice
-from woqtool.engines.fit import read_decoder_config
 from woqtool.engines.interface import Engine
+from woqtool.engines.native.config import read_decoder_config
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.native.sycl import DeviceEngine
 from woqtool.families.specs import DecoderConfig

@@ -1,10 +1,10 @@
-"""Checks that a checkpoint has the tensors that its config calls for, and that the native decoder knows them all."""
+"""Checks that a checkpoint has the tensors that its config calls for."""
 
 from contextlib import suppress
 
-from woqtool.base.errors import InputError, Unsupported
-from woqtool.families.decoder import interpret
-from woqtool.families.specs import DecoderConfig, LinearSpec
+from woqtool.base.errors import Unsupported
+from woqtool.engines.native.config import read_decoder_config
+from woqtool.families.specs import LinearSpec
 from woqtool.locations.model_files import CONFIG
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
@@ -40,25 +40,3 @@ def _plainly_fits(checkpoint: Checkpoint) -> bool:
         and all(spec.shape == expected[name] for name, spec in checkpoint.used_floats.items())
         and all((layer.n, layer.k) == sides.get(name) for name, layer in checkpoint.layers.items())
     )
-
-
-def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
-    """Raises Unsupported unless the native decoder understands every config key and every tensor."""
-    if any(layer.permuted for layer in checkpoint.layers.values()):
-        raise Unsupported("act-order groups")
-    try:
-        resolved = checkpoint.json_file(fmt.RESOLVED + "config.json")
-    except InputError as error:
-        raise Unsupported("a config that can't be read") from error
-    if not resolved:
-        raise Unsupported("a checkpoint without a resolved config")
-    config = interpret(resolved)
-    required = config.shapes()
-    present = {*checkpoint.used_floats, *(f"{name}.weight" for name in checkpoint.layers)}
-    if "text_config" in resolved:  # a multimodal model's towers aren't used for text
-        present = {name for name in present if name.startswith((f"{config.root}.", "lm_head."))}
-    if unexpected := present - required.keys():
-        raise Unsupported(f"the tensor {min(unexpected)}")
-    if missing := required.keys() - present:
-        raise Unsupported(f"a model without {min(missing)}")
-    return config

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from woqtool.base.progress import progress
 from woqtool.base.text import json_in
+from woqtool.quant.grid import Arrays
 from woqtool.quant.scheme import BITS
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.contents import Contents
@@ -72,28 +72,29 @@ class CheckpointPlan(Plan):
         writer = TensorWriter(file, specs, len(self._header()))
         checksums = {name: xxhash.xxh3_64() for name in specs}
 
-        def append(name: str, rows: NDArray[Any]) -> None:
-            writer.append(name, data := as_bytes(rows))
-            checksums[name].update(data)
+        def append(run: Arrays) -> None:
+            for name, rows in run.items():
+                writer.append(name, data := as_bytes(rows))
+                checksums[name].update(data)
 
         with progress(description, self.file_bytes) as advance, ThreadPoolExecutor(1) as thread:
             appending = thread.submit(lambda: None)
-            for name, rows in self._runs(values):  # Each run is rounded while the one before it is written.
+            for run in self._runs(values):  # Each run is rounded while the one before it is written.
                 appending.result()
-                appending = thread.submit(append, name, rows)
-                advance(rows.nbytes)
+                appending = thread.submit(append, run)
+                advance(sum(rows.nbytes for rows in run.values()))
             appending.result()
         writer.finish(self._header({name: x.hexdigest() for name, x in checksums.items()}, values.fingerprint()))
 
-    def _runs(self, values: Values) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Yields the name of each of the file's tensors with each run of its rows."""
+    def _runs(self, values: Values) -> Iterator[Arrays]:
+        """Yields the next rows of one or more of the file's tensors, by the tensor's name."""
+        yield {name: np.frombuffer(data, np.uint8) for name, data in self.blobs.items()}
+        yield {name + fmt.SHAPE: np.array([layer.n, layer.k], np.int64) for name, layer in self.layers.items()}
         for name in self.floats:
-            yield from ((name, rows) for rows in values.floats(name))
+            yield from ({name: rows} for rows in values.floats(name))
         for name, layer in self.layers.items():
-            yield name + fmt.SHAPE, np.array([layer.n, layer.k], np.int64)
             for weight in values.quantized(layer):
-                yield from ((name + suffix, array) for suffix, array in fmt.stored_arrays(weight).items())
-        yield from ((name, np.frombuffer(data, np.uint8)) for name, data in self.blobs.items())
+                yield {name + suffix: array for suffix, array in fmt.stored_arrays(weight).items()}
 
     def _tensors(self) -> dict[str, TensorSpec]:
         specs = {name: spec for layer in self.layers.values() for name, spec in layer.tensors().items()}
