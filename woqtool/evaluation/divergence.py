@@ -4,18 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woqtool.base.cache import Cache
 from woqtool.base.errors import InputError
 from woqtool.base.progress import progress
 from woqtool.engines.interface import Engine, greedy_tokens, to_log_probabilities
 from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.scores import Metric, Record, Samples, Tail, TaskScores
 from woqtool.tokenization.interface import MOST_PADDING
+
+if TYPE_CHECKING:  # Every command imports this module, and the cache's locks are slow to import.
+    from woqtool.base.cache import Cache
 
 METRICS = ("kl", "kl_p99", "top1")
 LEAST_POOL = 1e-6  # A smaller remainder of fp32 probabilities is only rounding error.
@@ -52,7 +54,7 @@ class Reference:
     """The float model. `cache` shares its final hidden states, which are far smaller than logits, between variants."""
 
     engine: Engine
-    cache: Cache | None = None
+    cache: "Cache | None" = None
     identity: object = None
     _answers: dict[str, list[list[int]]] = field(default_factory=dict)
 
