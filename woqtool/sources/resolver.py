@@ -89,7 +89,7 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
 def _serve() -> None:
     """Answers the parent's requests, each with a list of attributes or with None, until none has come for a while."""
     sys.modules["torch"] = None  # type: ignore[assignment]
-    gc.set_threshold(100_000)  # Imports make many objects and little garbage.
+    gc.set_threshold(1_000_000)  # Imports make many objects and little garbage.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not mix with the answers.
     while True:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -37,7 +37,7 @@ class CheckpointPlan(Plan):
     def format_version(self) -> int:
         return 2 if any(layer.permuted for layer in self.layers.values()) else 1
 
-    @property
+    @cached_property
     def file_bytes(self) -> int:
         return len(self._header()) + sum(spec.nbytes for spec in self._tensors().values())
 
