@@ -50,16 +50,18 @@ def write_file(
 
 
 class SourceValues:
-    """A float model's values for a plan. It hashes what it reads, so that the fingerprint needs no second pass."""
+    """A float model's values for a plan."""
 
     def __init__(self, source: SourceModel, runtime: Runtime, solved: Solution) -> None:
         self._source, self._isa, self._team, self._solved = source, runtime.isa, runtime.team(), solved
         self._read_solved = lru_cache(1)(lambda name: solved[name]())
-        self._checksums: dict[str, xxhash.xxh3_64] = {}
+        self._stacks: dict[
+            str, xxhash.xxh3_64
+        ] = {}  # These checksums spare the fingerprint a second pass over experts.
 
     def floats(self, name: str) -> Iterator[NDArray[Any]]:
         is_weight = name in self._source.structure.parameters
-        for rows in self._chunks(name):
+        for rows in self._source.chunks(name):
             if is_weight and rows.dtype in FLOAT_NAMES and not np.isfinite(to_float32(rows)).all():
                 raise not_finite(name)
             yield rows
@@ -77,24 +79,17 @@ class SourceValues:
         return (layer.grid.round(name, run, self._isa, self._team) for run in values)
 
     def fingerprint(self) -> str:
-        checksums = {name: checksum.hexdigest() for name, checksum in self._checksums.items()}
-        fingerprint = self._source.fingerprint(checksums if checksums.keys() == self._source.specs.keys() else None)
+        fingerprint = self._source.fingerprint({name: checksum.hexdigest() for name, checksum in self._stacks.items()})
         self._source.location.require_unchanged()
         return fingerprint
 
     def _matrix(self, site: Site) -> Iterable[NDArray[Any]]:
         """Returns a module's weight as [n, k], in runs of rows."""
         if site.expert is None:
-            chunks = self._chunks(site.weight)
+            chunks = self._source.chunks(site.weight)
             return [np.concatenate(list(chunks)).T] if site.transposed else chunks
         values = self._source.matrix(site)
         if not self._solved:  # Without solved layers, all of a stack's experts pass through here, in order.
-            checksum = self._checksums.setdefault(site.weight, xxhash.xxh3_64())
+            checksum = self._stacks.setdefault(site.weight, xxhash.xxh3_64())
             checksum.update(as_bytes(values.T if site.transposed else values))
         return [values]
-
-    def _chunks(self, name: str) -> Iterator[NDArray[Any]]:
-        self._checksums[name] = checksum = xxhash.xxh3_64()
-        for chunk in self._source.chunks(name):
-            checksum.update(as_bytes(chunk))
-            yield chunk

@@ -18,6 +18,7 @@ from woqtool.base.progress import notice
 from woqtool.base.text import json_in, parse_json, to_json
 from woqtool.families import rope
 from woqtool.families.config_keys import unknown_keys
+from woqtool.families.decoder import MAX_LAYERS
 from woqtool.families.table import FAMILIES
 from woqtool.locations.limits import FILE_NAME
 from woqtool.locations.model_files import CONFIG, VOCABULARY_FILES, matching
@@ -27,7 +28,6 @@ from woqtool.tokenization.chat import chat_templates
 
 MAX_CONFIG_BYTES = 10_000_000
 MAX_CONFIG_DEPTH = 16
-MAX_LAYERS = 1024
 SEES_AHEAD = ("cpmant", "xlnet")  # transformers lists these as causal, yet a position attends to later ones.
 OTHER_HEADS = ("Classification", "QuestionAnswering")
 LAYER_COUNT_KEYS = (

@@ -82,7 +82,8 @@ class SourceModel:
     def chunks(self, name: str) -> Iterator[NDArray[Any]]:
         """Yields a tensor in runs of rows, each a multiple of 32 but the last, or a stack one expert at a time."""
         self.download()
-        return self._chunks(name, self.tensors[name])
+        tensor = self.tensors[name]
+        return self._chunks(name, tensor) if self._base else self._hashed_chunks(name, tensor)
 
     def matrix(self, site: Site, rows: slice | None = None) -> NDArray[Any]:
         """Returns rows of a site's weight as [n, k], whichever way the weight is stored."""
@@ -100,17 +101,20 @@ class SourceModel:
         read = partial(self.matrix, site) if site else partial(self.read, f"{module}.weight")
         return to_float32(contiguous(read(rows) if isinstance(rows, slice) else read()[rows]))
 
-    def fingerprint(self, checksums: Mapping[str, str] | None = None) -> str:
+    def fingerprint(self, known: Mapping[str, str] | None = None) -> str:
         """Returns a digest of the weights, the config and the tokenizer that doesn't depend on how they are saved.
 
-        Checkpoints store it, so its definition can't change. `checksums`, by tensor, saves reading the weights again.
-        The last bits of a merge may depend on the CPU, so an adapter and its base are digested unmerged."""
+        Checkpoints store it, so its definition can't change. Only tensors whose checksums are neither `known` nor left
+        by `chunks` are read. The last bits of a merge may depend on the CPU, so an adapter and its base are digested
+        unmerged."""
         total = xxhash.xxh3_128()
         tensors = self.tensors
         if self._base is not None:
-            (tensors, adapter), checksums = self._base, None
+            (tensors, adapter), known = self._base, None
             total.update(f"adapter {adapter}\n".encode())
-        for name, checksum in sorted((checksums or self._checksums).items()):
+        self._checksums.update(known or {})
+        self._hash_unread(tensors)
+        for name, checksum in sorted(self._checksums.items()):
             total.update(f"{name} {tensors[name].spec} {checksum}\n".encode())
         files = self.assets.files
         vocabulary = ["tokenizer.json"] if "tokenizer.json" in files else VOCABULARY_FILES
@@ -121,16 +125,24 @@ class SourceModel:
 
     @cached_property
     def _checksums(self) -> dict[str, str]:
+        """The checksum of each tensor that has been read whole, as it is before any adapter is merged."""
+        return {}
+
+    def _hash_unread(self, tensors: Mapping[str, LazyTensor]) -> None:
+        if not (unread := {name: tensor for name, tensor in tensors.items() if name not in self._checksums}):
+            return
         self.download()
-        tensors, checksums = self._base[0] if self._base else self.tensors, {}
-        with progress(f"Reading {self.label}", sum(tensor.spec.nbytes for tensor in tensors.values())) as advance:
-            for name, tensor in tensors.items():
-                checksum = xxhash.xxh3_64()
-                for chunk in self._chunks(name, tensor):
-                    checksum.update(as_bytes(chunk))
+        with progress(f"Reading {self.label}", sum(tensor.spec.nbytes for tensor in unread.values())) as advance:
+            for name, tensor in unread.items():
+                for chunk in self._hashed_chunks(name, tensor):
                     advance(chunk.nbytes)
-                checksums[name] = checksum.hexdigest()
-        return checksums
+
+    def _hashed_chunks(self, name: str, tensor: LazyTensor) -> Iterator[NDArray[Any]]:
+        checksum = xxhash.xxh3_64()
+        for chunk in self._chunks(name, tensor):
+            checksum.update(as_bytes(chunk))
+            yield chunk
+        self._checksums[name] = checksum.hexdigest()
 
     def _weight_file_names(self) -> list[str]:
         if self._declared and not self.location.has_weights:

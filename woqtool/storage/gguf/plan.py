@@ -111,7 +111,8 @@ class GgufPlan(Plan):
                 weights = values.quantized(self.layers[name], place.rows)
                 yield from (place.with_columns(weight.pack()) for weight in weights)
             return
-        kind, runs = FLOAT_TYPES_BY_DTYPE[self.floats[place.ours].dtype], map(to_float32, values.floats(place.ours))
+        kind = FLOAT_TYPES_BY_DTYPE[self.floats[place.ours].dtype]
+        runs = map(to_float32, values.floats(place.ours))
         if place.experts or (place.is_matrix and place.rows is None and not place.flipped):
             for run in runs:
                 yield kind.convert(place.ours, replace(place, shape=(len(run), *place.shape[1:])).arrange(run))
