@@ -11,7 +11,7 @@ import pytest
 import woqtool
 from tests import ggufs, tiny
 from tests.engines.native.test_cpu import MODELS, save
-from tests.storage.gguf.test_writer import TEXT, trained_tokenizer
+from tests.storage.gguf.test_writer import FAMILY_CASES, TEXT, trained_tokenizer
 from woqtool.audit import runtime
 from woqtool.engines.interface import greedy_tokens
 from woqtool.evaluation.divergence import Passage, Reference, measure
@@ -84,18 +84,7 @@ def test_a_tokenizer_is_rebuilt_from_the_keys(kind):
 
 
 @ggufs.needs_bindings
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama, tied, one KV head, biases",
-        "llama 3",
-        "linear RoPE",
-        "mistral, sliding window",
-        "qwen2, YaRN",
-        "qwen3",
-        "gpt2",
-    ],
-)
+@pytest.mark.parametrize("name", FAMILY_CASES)
 def test_a_sound_file_of_each_family_has_no_finding(name, tmp_path):
     source = save(MODELS[name][0], tmp_path / "model", initializer_range=0.15, **MODELS[name][1])
     path = woqtool.quantize(source, gguf_type="Q5_1").path

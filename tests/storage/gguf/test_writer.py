@@ -39,20 +39,19 @@ def test_the_gguf_package_reads_our_values(tmp_path, bits, scheme):
     assert not found and reader.fields["tokenizer.chat_template"].contents() == tiny.CHAT_TEMPLATE
 
 
+FAMILY_CASES = [
+    "llama, tied, one KV head, biases",
+    "llama 3",
+    "linear RoPE",
+    "mistral, sliding window",
+    "qwen2, YaRN",
+    "qwen3",
+    "gpt2",
+]
+
+
 @needs_llama_cpp
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama",
-        "llama, tied, one KV head, biases",
-        "llama 3",
-        "linear RoPE",
-        "mistral, sliding window",
-        "qwen2, YaRN",
-        "qwen3",
-        "gpt2",
-    ],
-)
+@pytest.mark.parametrize("name", ["llama", *FAMILY_CASES])
 def test_llama_cpp_computes_the_same_perplexity(name, tmp_path):
     """Wide weights make the perplexity depend on every detail, such as the order of Q's and K's rows."""
     source = save(MODELS[name][0], tmp_path / "model", initializer_range=0.15, **MODELS[name][1])
