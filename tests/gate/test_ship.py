@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import woqtool
+from tests.ggufs import needs_bindings
 from woqtool.gate import runner
 
 RECIPE = {
@@ -27,6 +28,7 @@ def contents(folder="out"):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@needs_bindings
 def test_a_folder_gets_only_what_passed_and_loses_nothing(woq, wide, monkeypatch):
     shutil.copytree(wide, "wide")
     assert woq("run", write_recipe(gates=[{"metric": "fidelity.kl", "max": 0}])).code == 1
