@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import transformers
 import yaml
 from hypothesis import settings
 
 import woqtool
 from tests import tiny
+from tests.chat_server import chat_model, chat_server
 from woqtool.base.progress import notice_once
 from woqtool.cli.main import run
 
@@ -121,3 +123,27 @@ def recipe(llama, tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    """A tiny float model for a server to chat with. Its GGUF is beside it, as chatty.gguf."""
+    folder = chat_model(tmp_path_factory.mktemp("chatty") / "chatty")
+    woqtool.quantize(folder, folder.with_suffix(".gguf"), gguf_type="Q4_0")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chatty_decoded(chatty):
+    """That GGUF as transformers itself decodes it."""
+    return transformers.AutoModelForCausalLM.from_pretrained(chatty.parent, gguf_file="chatty.gguf", dtype="float32")
+
+
+@pytest.fixture
+def deployed(chatty_decoded, monkeypatch):
+    """A server of that GGUF. Its answers are kept short, and failed requests are retried at once."""
+    monkeypatch.setattr("woqtool.engines.remote.client.WAITS", (0,) * 5)
+    for module in ("audit.deployment.probes", "evaluation.chat_fidelity", "evaluation.long_fidelity"):
+        monkeypatch.setattr(f"woqtool.{module}.ANSWER_TOKENS", 8)
+    with chat_server(chatty_decoded) as server:
+        yield server

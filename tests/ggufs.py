@@ -31,7 +31,7 @@ def saved_log_probabilities(path, windows, length, vocabulary):
 
 
 @contextmanager
-def llama_server(path):
+def llama_server(path, *options):
     """Yields a function that posts to it, and has its `url`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -42,7 +42,7 @@ def llama_server(path):
         return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30))
 
     post.url = f"http://127.0.0.1:{port}"
-    command = ["llama-server", "-m", path, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline"]
+    command = ["llama-server", "-m", path, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "--offline", *options]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             for _ in range(600):

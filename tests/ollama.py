@@ -47,8 +47,9 @@ class Ollama:
 
 
 @contextmanager
-def ollama_server(folder):
+def ollama_server(folder, **environment):
     ollama = Ollama(folder)
+    ollama.environment |= environment
     with (folder / "ollama.log").open("w") as log:
         process = subprocess.Popen(["ollama", "serve"], env=ollama.environment, stdout=log, stderr=log)
     try:

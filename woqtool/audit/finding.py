@@ -7,7 +7,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Finding:
     layer: str  # the name of a layer, an embedded file or a GGUF's key
-    stage: str  # weights, kernel, config, tokenizer, template, or runtime (a fault of llama.cpp or transformers)
+    stage: str  # weights, kernel, config, tokenizer, template, or runtime (a fault of the program that runs it)
     message: str
     pattern: str | None = None
     id: str | None = None  # identifies this exact change to a file or a key, for a recipe's `accept`
@@ -19,6 +19,8 @@ class Audit:
     gap: str | None = None  # why the audit could not look at everything
     # Differences from the source that no file of this format can avoid, each with an example. They fail nothing.
     notices: list[str] = field(default_factory=list, kw_only=True)
+    # For a server that is compared with its file: the figures, and what could not be seen.
+    deployment: dict[str, Any] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,20 @@
 """The `runtime` stage: does another program compute what the file's decoded weights do in torch?"""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from woqtool.audit.checkpoint.kernels import noise, product
 from woqtool.audit.finding import Finding
+from woqtool.audit.rounding import matrix_types, rounded_inputs
 from woqtool.audit.tokens import DECODED, decoded_count, sample_tokens, token_error
 from woqtool.engines.llama_cpp.engine import LlamaCppEngine
 from woqtool.engines.torch.blocks import main_output
 from woqtool.engines.torch.decoded_gguf import DecodedEngine
 from woqtool.engines.torch.engine import TorchEngine
-from woqtool.quant.gguf.types import F16, F32, FloatType, GgufType
 from woqtool.quant.grid import Floats
 from woqtool.runtime.options import Runtime
 from woqtool.sources.source import SourceModel
@@ -40,14 +38,10 @@ def llama_cpp_findings(file: GgufFile, source: SourceModel, threads: int) -> lis
 
     decoded = DecodedEngine.of_file(file, threads, streamed=True)
     model, has_experts = decoded.model, any(place.experts for place in decoded.places)
-    matrices = [place for place in decoded.places if place.is_matrix]
-    kinds = {name: file.tensors[place.theirs].grid for place in matrices for name in place.layers}
-    head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    kinds[head] = file.tensors.get("output.weight", file.tensors["token_embd.weight"]).grid
 
     def both(forced: list[Floats]) -> tuple[list[Floats], list[Floats]]:
         exact = _run(model, tokens, forced)
-        with _rounded_inputs(model, kinds):
+        with rounded_inputs(model, matrix_types(decoded)):
             return exact, _run(model, tokens, forced)
 
     names = [*(f"blk.{index}" for index in range(len(outputs))), "output"]
@@ -92,24 +86,6 @@ def _run(model: Any, tokens: list[int], forced: list[Floats]) -> list[Floats]:
             hooks.enter_context(block.register_forward_hook(partial(force, values)))
         logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
     return [*seen, _centred(logits.numpy())]
-
-
-@contextmanager
-def _rounded_inputs(model: Any, kinds: Mapping[str, GgufType]) -> Iterator[None]:
-    def narrow(kind: GgufType, _: Any, arguments: tuple[Tensor]) -> Tensor:
-        if not (x := arguments[0]).is_floating_point() or kind == F32:
-            return x
-        if isinstance(kind, FloatType):
-            return x.to(torch.float16 if kind == F16 else torch.bfloat16).float()
-        blocks = x.unflatten(-1, (-1, kind.input_block))
-        steps = blocks.abs().amax(-1, keepdim=True) / 127 + 1e-30
-        return ((blocks / steps).round() * steps).flatten(-2)
-
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if kind := kinds.get(name):
-                hooks.enter_context(module.register_forward_pre_hook(partial(narrow, kind)))
-        yield
 
 
 @torch.no_grad()

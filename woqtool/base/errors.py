@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 BAD_PATH = (
     errno.ENOENT,
@@ -17,6 +17,7 @@ BAD_PATH = (
 
 class WoqError(Exception):
     exit_code = 2
+    details: Mapping[str, object] = {}  # further keys for the error's JSON
 
 
 class VerificationError(WoqError):

@@ -100,7 +100,8 @@ def to_json(value: Any, indent: int | None = 2) -> str:
 
 def describe_runtime(runtime: Mapping[str, Any]) -> str:
     if runtime["engine"] == "server":
-        return f"a server of version {runtime['engine_version']}, as {runtime['served_name']}"
+        program = runtime.get("server") or "a server of version"
+        return f"{program} {runtime['engine_version']}, as {runtime['served_name']}"
     if runtime["engine"] in ("llama.cpp", "transformers") or "compute" not in runtime:
         return runtime.get("engine_version") or runtime["engine"]
     compute = runtime["compute"]
@@ -111,13 +112,18 @@ def describe_runtime(runtime: Mapping[str, Any]) -> str:
     return f"{engine}, ISA {runtime['isa']}, {compute} compute{head}, {counted(runtime['threads'], 'thread')}"
 
 
+def falls_short(longest: int, context: int | None) -> bool:
+    """Whether a length is less than a context by more than the few tokens that a chat must leave free."""
+    return context is not None and longest < 0.95 * context
+
+
 def describe_tested(task: str, tested: Mapping[str, Any], context: int | None = None) -> str:
     """Describes a task's entry under the JSON key `tested`. `context` is the length that the user asked for."""
     text = (
         f"{task} was tested on {counted(tested['passages'], 'passage')} of {tested['data']}: "
         f"{counted(tested['tokens'], 'token')} scored, with a longest context of {counted(tested['longest'], 'token')}."
     )
-    unfilled = context is not None and tested["longest"] < context
+    unfilled = falls_short(tested["longest"], context)
     return f"{text} No passage filled the context of {context:,} that was asked for." if unfilled else text
 
 

@@ -8,9 +8,9 @@ from woqtool.base.option import select
 from woqtool.base.text import describe_runtime, describe_tested, figure
 from woqtool.cli import options
 from woqtool.cli.output import print_json, print_table, say
-from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.divergence import describe_kl
+from woqtool.evaluation.builtin import describe_scores
 from woqtool.evaluation.settings import LIMITS, EvalSettings, assign_data
+from woqtool.pipeline.evaluate import Unfinished
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
 
@@ -21,7 +21,10 @@ def evaluate(
     ] = DEFAULT_PATH,
     task: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="fidelity, chat_fidelity, or a task of lm-eval. Repeatable."),
+        typer.Option(
+            metavar="NAME",
+            help="fidelity, chat_fidelity, long_fidelity, chat_health, or a task of lm-eval. Repeatable.",
+        ),
     ] = None,
     data: Annotated[
         list[str] | None,
@@ -38,9 +41,7 @@ def evaluate(
     log_samples: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write each passage and its scores, as JSON Lines.")
     ] = None,
-    served_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The model's name on a server that has several.")
-    ] = None,
+    served_name: options.ServedName = None,
     allow_code: options.AllowCode = False,
     json: options.Json = False,
     debug: options.Debug = False,
@@ -48,23 +49,33 @@ def evaluate(
 ) -> None:
     """Score a quantized model on the runtime that will serve it, or a float model."""
     tasks = tuple(dict.fromkeys(name.strip() for names in task or () for name in names.split(",") if name.strip()))
-    result = woqtool.evaluate(
-        model,
-        tasks,
-        data=assign_data(data or [], tasks) if tasks else None,
-        baseline=baseline,
-        source=source,
-        adapter=adapter,
-        include_path=include_path,
-        allow_code=allow_code,
-        log_samples=log_samples,
-        served_name=served_name,
-        **given | {"limit": LIMITS.read(given["limit"])},
-    )
+    try:
+        result = woqtool.evaluate(
+            model,
+            tasks,
+            data=assign_data(data or [], tasks) if tasks else None,
+            baseline=baseline,
+            source=source,
+            adapter=adapter,
+            include_path=include_path,
+            allow_code=allow_code,
+            log_samples=log_samples,
+            served_name=served_name,
+            **given | {"limit": LIMITS.read(given["limit"])},
+        )
+    except Unfinished as error:
+        if error.finished.results and not json:
+            _print_scores(error.finished, given["context"])
+        error.details = _as_json(error.finished)
+        raise
     if json:
-        print_json(asdict(result) | {"difference": result.difference})
+        print_json(_as_json(result))
     else:
         _print_scores(result, given["context"])
+
+
+def _as_json(result: "woqtool.Evaluation") -> dict[str, Any]:
+    return asdict(result) | {"difference": result.difference}
 
 
 def _print_scores(result: "woqtool.Evaluation", context: int | None) -> None:
@@ -81,8 +92,8 @@ def _print_scores(result: "woqtool.Evaluation", context: int | None) -> None:
     scores = ("Value",) if difference is None else ("Model", "Baseline", "Difference", "95% interval")
     print_table(("Task", "Metric", "Passages", *scores), rows, text_columns=2)
     say()
-    for task in (task for task in result.results if task in BUILTIN_TASKS):
-        say(describe_kl(task, result.results[task], result.runtime))
+    for note in describe_scores(result):
+        say(note)
     for task, tested in result.tested.items():
         say(describe_tested(task, tested, context))
     for side in sides:

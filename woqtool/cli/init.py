@@ -22,7 +22,8 @@ def init(
         str,
         typer.Argument(
             metavar="[NAME]",
-            help="smoke, ship-gguf, compare-ggufs, widths, asym-gap-gpt2, asym-gap-opt, cross-isa or cross-device.",
+            help="smoke, ship-gguf, gate-deployment, compare-ggufs, widths, asym-gap-gpt2, asym-gap-opt, cross-isa "
+            "or cross-device.",
         ),
     ] = "smoke",
     force: options.Force = False,
@@ -42,7 +43,8 @@ def init(
     if json:
         print_json({"path": str(target), "schema": SCHEMA})
     else:
-        say(f"Wrote {target}. Next: woq run {shlex.quote(str(target))}")
+        flag = " --allow-code" if " launch: " in target.read_text(encoding="utf-8") else ""
+        say(f"Wrote {target}. Next: woq run {shlex.quote(str(target))}{flag}")
 
 
 def _write_schema() -> None:

@@ -78,7 +78,7 @@ def run(arguments: Sequence[str]) -> int:
         explained = _explain(error)
         stderr.print(for_terminal(f"Error: {explained}"), style="red")
         if "--json" in arguments:
-            print_json({"error": str(explained), "exit_code": explained.exit_code})
+            print_json({"error": str(explained), "exit_code": explained.exit_code, **explained.details})
         return explained.exit_code
     finally:
         logger.removeHandler(notices)

@@ -26,7 +26,11 @@ Source = Annotated[
 Adapter = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter, such as a LoRA, to merge into the float model.")
 ]
-AllowCode = Annotated[bool, typer.Option("--allow-code", help="Let tasks run code of their own, or the model's.")]
+ServedName = Annotated[str | None, typer.Option(metavar="NAME", help="The model's name on a server that has several.")]
+AllowCode = Annotated[
+    bool,
+    typer.Option("--allow-code", help="Let tasks run code of their own or the model's, and recipes launch servers."),
+]
 
 
 def flag(values: Values, description: str, *names: str, panel: str | None = None) -> typer.models.OptionInfo:

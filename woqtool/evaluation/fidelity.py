@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING
 
 from woqtool.base.errors import InputError
 from woqtool.data.files import read_text
-from woqtool.evaluation.divergence import Passage, Reference
+from woqtool.engines.interface import Engine
+from woqtool.evaluation import divergence
+from woqtool.evaluation.batching import Shard, part_of
+from woqtool.evaluation.divergence import Divergences, Passage, Reference
 from woqtool.evaluation.scores import RECORD_CHARACTERS
 from woqtool.tokenization.interface import Tokenizer, added_prefix, leading_tokens
 
@@ -54,9 +57,14 @@ def make_windows(text: str, tokenizer: Tokenizer, size: int, limit: int | None) 
     return [prefix + tokens[start : start + step] for start in range(0, len(tokens), step)]
 
 
-def passages(
-    text: str, reference: Reference, _: Tokenizer, settings: "EvalSettings", context: int | None
-) -> list[Passage]:
+def measure(
+    text: str, engine: Engine, reference: Reference, settings: "EvalSettings", context: int | None, shard: Shard
+) -> Divergences:
+    passages = part_of(_passages(text, reference, settings, context), shard)
+    return divergence.measure("fidelity", passages, engine, reference, settings.batch_size)
+
+
+def _passages(text: str, reference: Reference, settings: "EvalSettings", context: int | None) -> list[Passage]:
     tokenizer = reference.engine.tokenizer
     size = context or min(WINDOW_TOKENS, reference.engine.max_context or WINDOW_TOKENS)
     windows = make_windows(text, tokenizer, size, None if settings.spread else settings.limit_of("fidelity"))

@@ -18,6 +18,7 @@ from woqtool.engines.interface import Decoding, Engine
 from woqtool.engines.sampling import Sampling, is_plain, sampling_defaults
 from woqtool.evaluation.batching import by_length, logit_chunks
 from woqtool.evaluation.settings import EvalSettings
+from woqtool.evaluation.turns import THINKING_TOKENS
 from woqtool.tokenization.chat import render_chat
 from woqtool.tokenization.interface import Tokens, encode_prompt
 from woqtool.tokenization.reply_formats import THINK
@@ -25,7 +26,6 @@ from woqtool.tokenization.reply_formats import THINK
 ROLLING_CONTEXT = 2048
 DEFAULT_NEW_TOKENS = 256
 GENERATION_BATCH_TOKENS = 8192
-THINKING_TOKENS = 4096  # added to the task's limit on new tokens under --thinking on
 UNLIMITED = 2**31
 
 

@@ -24,7 +24,7 @@ def write_log(path: Path, scores: Mapping[str, TaskScores], baseline: Mapping[st
         others = baseline[task].log() if task in baseline else []
         for index, record in enumerate(task_scores.log()):
             line = {"task": task} | record
-            if others:
+            if len(others) == len(task_scores.records):
                 line["baseline"] = {k: v for k, v in others[index].items() if k not in ("passage", "prompt", "target")}
             lines.append(to_json(line, indent=None) + "\n")
     with _log_file(path).writing() as folder:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -85,6 +86,10 @@ class Metric:
     def of(cls, samples: Samples, higher_is_better: bool) -> "Metric":
         return cls(samples.value, samples.stderr, higher_is_better, samples)
 
+    @classmethod
+    def share(cls, outcomes: Sequence[bool], higher_is_better: bool) -> "Metric":
+        return cls.of(Samples(np.array(outcomes, np.float64), np.ones(len(outcomes))), higher_is_better)
+
 
 @dataclass(frozen=True)
 class TaskScores:
@@ -94,12 +99,16 @@ class TaskScores:
     tokens: int = 0  # the number of tokens that were scored or generated
     longest: int = 0  # the most tokens that the model read in one sequence
     datasets: dict[str, str] = field(default_factory=dict)  # the default data of an lm-eval task, or of its members
+    reference: "TaskScores | None" = None  # for a built-in task, the float model's scores on the same passages
+    unmeasured: dict[str, str] = field(default_factory=dict)  # by metric, why it has no value
+    beside: dict[str, Any] = field(default_factory=dict)  # figures that are reported beside the results, by JSON key
+    runtime: dict[str, Any] = field(default_factory=dict)  # what this task adds to the facts of the runtime
 
     def flat(self) -> dict[str, float | None]:
         values: dict[str, float | None] = {}
         for name, metric in self.metrics.items():
             values |= {name: metric.value, f"{name}_stderr": metric.stderr}
-        return values
+        return values | dict.fromkeys(self.unmeasured)
 
     def log(self) -> list[Record]:
         """Returns each passage's record, with that passage's scores added."""
@@ -127,7 +136,7 @@ class TaskScores:
             name: Metric(**m | {"samples": with_arrays(Samples, m["samples"]), "tail": with_arrays(Tail, m["tail"])})
             for name, m in data["metrics"].items()
         }
-        return cls(data["passages"], metrics, data["records"], data["tokens"], data["longest"], data["datasets"])
+        return cls(**data | {"metrics": metrics, "reference": data["reference"] and cls.from_dict(data["reference"])})
 
 
 def exp(value: float) -> float:
@@ -136,6 +145,16 @@ def exp(value: float) -> float:
 
 
 Scores = dict[str, TaskScores]  # by task
+
+
+def beside_results(scores: Scores) -> dict[str, Any]:
+    """Returns what an evaluation or a report has beside its results, by field."""
+    unmeasured = {f"{task}.{name}": why for task, found in scores.items() for name, why in found.unmeasured.items()}
+    return {key: value for task in scores.values() for key, value in task.beside.items()} | {"unmeasured": unmeasured}
+
+
+def runtime_of(engine_facts: dict[str, Any], scores: Scores) -> dict[str, Any]:
+    return engine_facts | {key: value for task in scores.values() for key, value in task.runtime.items()}
 
 
 def by_name(scores: Scores) -> dict[str, Metric]:

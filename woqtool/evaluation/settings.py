@@ -65,7 +65,7 @@ class EvalSettings:
         check_options(self)
         if isinstance(self.limit, Mapping) and (others := self.limit.keys() - {*self.tasks, EVERY_TASK}):
             raise InputError(f"--limit names {min(others)}, which is not among the tasks: {', '.join(self.tasks)}.")
-        if self.thinking and not self.chat and "chat_fidelity" not in self.tasks:
+        if self.thinking and not self.chat and not {*self.tasks} & {"chat_fidelity", "chat_health"}:
             raise InputError("--thinking is a switch of the chat template. Add --chat, or leave it out.")
         if self.include_path is not None and not self.include_path.is_dir():
             raise InputError(f"--include-path {self.include_path} is not a folder. Give the folder of your task files.")

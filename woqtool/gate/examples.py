@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from woqtool.evaluation import chat_fidelity
+from woqtool.evaluation import chat_fidelity, long_fidelity
 from woqtool.evaluation.scores import Record, Scores, TaskScores
 
 SHOWN = 3  # examples of each kind, for each task
@@ -32,11 +32,15 @@ def changed_answers(scores: Scores, baseline: Scores, ours: Answerer, theirs: An
     changed = []
     for task in (task for task in scores if task in baseline):
         _, places = _largest_losses(scores[task], baseline[task], binary=task != chat_fidelity.TASK)
+        if not places or task == long_fidelity.TASK:
+            continue
         records = [scores[task].records[place] for place in places]
-        if places and "answer" in records[0]:
-            answers = [[side[task].records[place]["answer"] for place in places] for side in (baseline, scores)]
-        else:
-            answers = [ask(task, records) if places else [] for ask in (theirs, ours)]
+        answers = [
+            [side.records[place]["answer"] for place in places]
+            if side.records and "answer" in side.records[0]
+            else ask(task, records)
+            for side, ask in ((baseline[task], theirs), (scores[task], ours))
+        ]
         for place, before, after in zip(places, *answers, strict=True):
             if before != after:
                 shown = {"baseline": _shortened(before), "answer": _shortened(after)}

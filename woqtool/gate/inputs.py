@@ -12,8 +12,7 @@ from woqtool.base.cache import Cache, folder_digest
 from woqtool.base.files import Watch, file_digest
 from woqtool.calibration.text import is_file_name
 from woqtool.data.files import find_data
-from woqtool.evaluation.builtin import read_data
-from woqtool.evaluation.divergence import METRICS
+from woqtool.evaluation.builtin import BUILTIN_TASKS, read_data
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.locations.hub import dataset_commit
 from woqtool.pipeline.settings import SELF
@@ -66,7 +65,7 @@ class TaskSet:
 
     def metric_names(self) -> dict[str, list[str] | None]:
         names = {task: metrics for facts in self._facts.values() for task, metrics in facts["metrics"].items()}
-        return names | {name: list(METRICS) for name in self.settings.builtin_tasks}
+        return names | {name: list(BUILTIN_TASKS[name].metrics) for name in self.settings.builtin_tasks}
 
     def owners(self) -> dict[str, str]:
         """Maps each scored name, which may be a member of an lm-eval group, to the recipe's task that contains it."""

@@ -7,8 +7,9 @@ from functools import cached_property
 
 from woqtool.base.errors import InputError, MachineError
 from woqtool.base.text import some_of
-from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.divergence import reference_scores
+from woqtool.engines.remote.client import is_url
+from woqtool.evaluation import chat_health
+from woqtool.evaluation.builtin import KL_TASKS, are_paired
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores, by_name
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED, Check, decide, unmeasurable
@@ -26,16 +27,13 @@ class Judge:
     sample_sizes: SampleSizes
     owners: Mapping[str, str]  # maps a scored task, which may be a member of a group, to the recipe's task
     writes_lock: bool
-    baseline: Scores
+    measured_baseline: Scores  # The float model has no scores here for the built-in tasks, which compare with it.
     reports: dict[str, VariantReport] = field(default_factory=dict)
     scores: dict[str, Scores] = field(default_factory=dict)  # by variant, for the variants that ran
     spot_checks: dict[str, Scores] = field(default_factory=dict)  # `fidelity`, where the recipe's tasks could miss ruin
 
     def judge(self) -> None:
         """Gives each report its checks, its status and its exit code."""
-        some = next(iter(self.scores.values()), {})
-        for task in (task for task in self.recipe.eval.builtin_tasks if task in some):
-            self.baseline.setdefault(task, reference_scores(some[task]))
         for name, scores in self.scores.items():
             self._check_ruin(self.reports[name])
             self._check_scores(self.reports[name], scores)
@@ -44,6 +42,17 @@ class Judge:
                 report.unheld = self._why_a_gate_is_needed(report, variant.ship is not None)
         for report in self.reports.values():
             self._conclude(report)
+
+    @property
+    def baseline(self) -> Scores:
+        return self.baseline_of(next(iter(self.scores), ""))
+
+    def baseline_of(self, variant: str) -> Scores:
+        """Returns the baseline's scores on a variant's own passages, which for a server may differ from a file's."""
+        scores, measured = self.scores.get(variant, {}), self.measured_baseline
+        of_float = {task: own.reference for task, own in scores.items() if own.reference and task not in measured}
+        paired = {task: x for task, x in measured.items() if task not in scores or are_paired(task, scores[task], x)}
+        return paired | of_float
 
     def passages(self, task: str) -> int:
         some = next(iter(self.scores.values()))
@@ -60,8 +69,10 @@ class Judge:
     def _why_a_gate_is_needed(self, report: VariantReport, ships: bool) -> str | None:
         """Returns why a variant that no gate or lock limits can't pass, or None if it can. It can pass beside gated
         variants, for which it may be the reference, and in the run that writes its first lock."""
-        if not report.has_weights:
-            return "A server's weights can't be audited, and no gate holds its scores. Add one."
+        served = self.reports.get(report.serves or "")
+        if not report.has_weights and not (report.audited and served and served.held):
+            cause = "No gate holds the file that it serves" if report.serves else "A server's weights can't be audited"
+            return f"{cause}, and no gate holds its scores. Add one."
         others = self.reports.values()
         checks_no_accuracy = any(x.checks for x in others) and not any(x.held or x.status == "error" for x in others)
         if ships or (checks_no_accuracy and not self.writes_lock):
@@ -81,7 +92,9 @@ class Judge:
         # A spot check isn't run on the recipe's `baseline`, so if one finds ruin, that baseline may be ruined too.
         is_unknown = any(found.task is None for each in ruin.values() for found in each)
         is_intact = self.recipe.baseline is None or not (is_unknown or find_ruin(self.baseline, {}))
-        return Allowance(ruin, self._accuracy_rules, self.owners, is_intact)
+        # A ruined model can keep within a limit on loops or calls, so such a gate doesn't stand for its loss.
+        rules = [rule for rule in self._accuracy_rules if rule.task != chat_health.TASK]
+        return Allowance(ruin, rules, self.owners, is_intact)
 
     def _check_ruin(self, report: VariantReport) -> None:
         found = self._allowance.ruin[report.name]
@@ -91,7 +104,7 @@ class Judge:
             report.checks += map(Ruin.check, found)
 
     def _check_scores(self, report: VariantReport, scores: Scores) -> None:
-        metrics, others = by_name(scores), by_name(self.baseline)
+        metrics, others = by_name(scores), by_name(self.baseline_of(report.name))
         report.comparisons = {name: compare(metric, others[name]) for name, metric in metrics.items() if name in others}
         rules = [rule for rule in self.recipe.rules if rule.variant == report.name]
         for rule in rules:
@@ -115,15 +128,21 @@ class Judge:
         metrics = self._metrics(rule.variant)
         if rule.metric == FILE_BYTES and rule.metric not in metrics:
             return unmeasurable(rule, "A server has no file. Narrow this gate with `where`.")
+        if why := self.reports[rule.variant].unmeasured.get(rule.metric):
+            return unmeasurable(rule, f"It has no value, since {why}.")
         if rule.metric not in metrics:
             return unmeasurable(rule, f"The task reported no such metric. It has {some_of(list(metrics), 8)}.")
-        others = by_name(self.baseline) if rule.peer is None else self._metrics(rule.peer)
+        others = by_name(self.baseline_of(rule.variant)) if rule.peer is None else self._metrics(rule.peer)
+        sides = [self.scores[name].get(rule.task) for name in (rule.variant, rule.peer) if name]
+        if rule.peer and sides[0] and sides[1] and not are_paired(rule.task, sides[0], sides[1]):
+            return unmeasurable(rule, f"It can't be compared with {rule.peer}: only one wrote its own passages.")
         passages = 0 if rule.metric == FILE_BYTES else self.scores[rule.variant][rule.task].passages
         owner = self.owners.get(rule.task, rule.task)
         confidence = self.sample_sizes.confidence(owner, self.passages(owner))
         against = rule.peer or self.recipe.baseline_name
         is_bound = self._is_lower_bound(rule.variant, rule)
-        other_is_exact = not self._is_lower_bound(rule.peer, rule) if rule.peer else self.recipe.baseline is not None
+        has_exact_baseline = self.recipe.baseline is not None and not is_url(self.recipe.baseline)
+        other_is_exact = not self._is_lower_bound(rule.peer, rule) if rule.peer else has_exact_baseline
         if is_bound and rule.is_paired and other_is_exact:
             return unmeasurable(rule, f"A server's KL is a lower bound, which can't be held to that of {against}.")
         check = decide(rule, metrics[rule.metric], others.get(rule.metric), against, passages, confidence)
@@ -131,7 +150,7 @@ class Judge:
 
     def _is_lower_bound(self, variant: str, rule: Rule) -> bool:
         """Whether the rule's metric is a KL from a server's top log probabilities, which only bound the true KL."""
-        is_divergence = rule.task in BUILTIN_TASKS and ".kl" in rule.metric
+        is_divergence = rule.task in KL_TASKS and ".kl" in rule.metric
         return is_divergence and bool(self.reports[variant].runtime.get("top_logprobs"))
 
     def _metrics(self, variant: str) -> dict[str, Metric]:

@@ -110,11 +110,12 @@ def read_lock(path: Path) -> Lock:
 
 
 def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> dict[str, LockedScore]:
-    """Returns each metric's allowed range. `exact` has the scores in fp32 compute. A quantile is too noisy to lock."""
+    """Returns each metric's allowed range. `exact` has the scores in fp32 compute, except for those of a server's own
+    answers. A quantile is too noisy to lock."""
     entries = {}
     for name, metric in metrics.items():
         if metric.tail is None:
-            low, high = _allowed_range(metric, exact[name])
+            low, high = _allowed_range(metric, exact[name]) if name in exact else _range_of_new_answers(metric)
             if is_share(name):
                 low, high = max(low, 0), min(high, 1)
             elif name.endswith(".kl"):
@@ -122,6 +123,18 @@ def lock_entries(metrics: Mapping[str, Metric], exact: Mapping[str, Metric]) -> 
             value, low, high = (float(f"{number:.6g}") for number in (metric.value, low, high))
             entries[name] = LockedScore(value=value, low=low, high=high)
     return entries
+
+
+def _range_of_new_answers(metric: Metric) -> tuple[float, float]:
+    """Returns the range of a score on a server's own answers. Its batches and its build can break a tie differently,
+    after which an answer goes another way, so a later run is like a new sample."""
+    assert metric.samples is not None
+    totals = metric.samples.totals
+    errors = min(t_quantile(max(len(totals) - 1, 1), 1 - FALSE_ALARM_RATE), MAX_STANDARD_ERRORS)
+    spread = errors * (abs(metric.value) if metric.stderr is None else metric.stderr) + ABSOLUTE_FLOOR
+    if (totals == totals.round()).all():
+        spread += FLIPS_FLOOR / float(metric.samples.weights.sum())
+    return metric.value - spread, metric.value + spread
 
 
 def _allowed_range(metric: Metric, exact: Metric) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
 from woqtool.base.text import some_of
+from woqtool.evaluation import chat_health
 from woqtool.evaluation.scores import Scores, by_name
 from woqtool.gate.judge import Judge
 from woqtool.gate.lock import Digests, Lock, LockedScore, lock_entries, read_lock
@@ -38,24 +39,26 @@ def write_lock(judge: Judge, results: Results, report: RunReport, source: str | 
 
 def _locked_scores(results: Results, variant: Variant, scores: Scores) -> dict[str, LockedScore]:
     entries = lock_entries(by_name(scores), by_name(_fp32_scores(results, variant, scores)))
-    if loose := [name for name, entry in entries.items() if entry.high - entry.low > abs(entry.value)]:
+    if loose := [name for name, entry in entries.items() if entry.high - entry.low > abs(entry.value) > 0]:
         notice(f"The lock holds {some_of(loose)} of {variant.name} only loosely. More passages would tighten it.")
     return entries
 
 
 def _fp32_scores(results: Results, variant: Variant, scores: Scores) -> Scores:
     """Returns a variant's scores in fp32 compute. If no engine can run it so, returns `scores` without their
-    per-passage values, and the lock's range then rests on the standard error."""
+    per-passage values, and the lock's range then rests on the standard error. A server's own answers are left out."""
+    is_server = variant.given is not None and not variant.given.has_weights
     if variant.options.engine == "llama.cpp":
         with suppress(InputError):
             return results.score(replace(variant, options=replace(variant.options, engine="torch")))[0]
-    elif variant.given is None or variant.given.has_weights:
+    elif not is_server:
         if variant.options.engine == "transformers":
             return scores
         return results.score(replace(variant, options=replace(variant.options, compute="fp32", kv_dtype="auto")))[0]
     return {
         name: replace(task, metrics={key: replace(metric, samples=None) for key, metric in task.metrics.items()})
         for name, task in scores.items()
+        if not task.runtime.get("on_policy") and not (name == chat_health.TASK and is_server)
     }
 
 

@@ -17,10 +17,14 @@ from woqtool.base.option import flag_of, take
 from woqtool.base.progress import notice
 from woqtool.calibration.text import calibration_file, is_file_name
 from woqtool.engines.remote.client import is_url
-from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation import chat_health
+from woqtool.evaluation.builtin import KL_TASKS
 from woqtool.evaluation.scores import Metric
 from woqtool.evaluation.settings import EvalSettings, assign_data
 from woqtool.gate import schema
+from woqtool.gate.deployment import LAUNCH_KEYS, Served, require_deployment_keys
+from woqtool.gate.launch import START_SECONDS, Command, LaunchedServer
+from woqtool.gate.report import context_of
 from woqtool.gate.yaml_file import Key, YamlFile
 from woqtool.locations.locate import GGUF_ON_HUB, locate
 from woqtool.locations.model_files import ModelFiles
@@ -28,6 +32,8 @@ from woqtool.pipeline.presets import PRESETS
 from woqtool.pipeline.settings import SELF, QuantizeSettings, displaced_by
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.format import IMPORTED
+from woqtool.storage.inventory import GGUF
+from woqtool.targets.file import FileTarget
 from woqtool.targets.interface import ENGINES
 from woqtool.targets.opening import open_quantized
 from woqtool.targets.quantized import Quantized
@@ -48,7 +54,8 @@ def task_of(metric: str) -> str:
 
 def is_share(metric: str) -> bool:
     """Whether a metric is a proportion, from 0 to 1. lm-eval may append a filter's name after a comma."""
-    return metric.rpartition(".")[2].partition(",")[0] in ("acc", "acc_norm", "exact_match", "top1")
+    shares = ("acc", "acc_norm", "exact_match", "top1", "recall", *chat_health.METRICS)
+    return metric.rpartition(".")[2].partition(",")[0] in shares
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class Variant:
     options: RuntimeOptions
     settings: dict[str, Any]  # the values that a gate's `where` matches, defaults included
     ship: Path | None = None  # the folder for its GGUF, once it has passed
+    serves: Served | None = None  # for a server, the file that it is said to run
 
     @property
     def weights(self) -> QuantizeSettings | Quantized:
@@ -104,7 +112,8 @@ class Recipe:
                 raise self.document.error(("accept", index), "this is no finding's id. Copy that from a run's report.")
         self.allow_skip = bool(parsed.allow_skip)
         self.revision: str | None = parsed.quantize and parsed.quantize.revision
-        self.context: int | None = parsed.eval.context
+        self.context: int | dict[str, int] | None = parsed.eval.context
+        self._allow_code = allow_code
         if parsed.model and parsed.eval.source and parsed.model != parsed.eval.source:
             raise self.document.error(("eval", "source"), "the source is the recipe's `model`. Keep one of them.")
         self.model_as_written: str | None = parsed.model or parsed.eval.source
@@ -113,8 +122,10 @@ class Recipe:
         self.adapter = self._model_name(self.adapter_as_written)
         self.baseline = self._model_name(parsed.eval.baseline)
         self.eval = self._eval_settings(parsed.eval, allow_code)
+        if isinstance(self.context, dict) and (others := {*map(str, self.context)} - {*self.eval.tasks}):
+            raise self.document.error(("eval", "context"), f"{min(others)} is not among the tasks. Fix or drop it.")
         shared = {key: value for key, value in parsed.eval.given().items() if key in schema.RUNTIME_OPTIONS}
-        self.options = RuntimeOptions(**shared, context=self.context)
+        self.options = RuntimeOptions(**shared, context=self.context_of(None))
         given = parsed.quantize.given() if parsed.quantize else {}
         self.quantize_options = RuntimeOptions(isa=given.get("isa"), threads=given.get("threads"))
         shared |= {key: value for key, value in given.items() if key in schema.QUANTIZE_OPTIONS}
@@ -133,6 +144,9 @@ class Recipe:
         if self.baseline is None:
             return "the float model"
         return "the baseline's server" if is_url(self.baseline) else Path(self.baseline).name
+
+    def context_of(self, task: str | None) -> int | None:
+        return context_of(self.context, task)
 
     def locate_model(self) -> ModelFiles:
         if self.model is None:
@@ -225,16 +239,40 @@ class Recipe:
             if own_folder and any(x.is_relative_to(own_folder) or own_folder.is_relative_to(x) for x in others):
                 raise self.document.error((*key, "ship"), "two variants would share this folder. Give each its own.")
         _warn_of_unused([variant.quantize for variant in variants.values() if variant.quantize])
-        return list(variants.values())
+        return [
+            self._with_file(variant, (*key, "serves"), own["serves"], variants) if "serves" in own else variant
+            for variant, (key, own) in zip(variants.values(), entries, strict=True)
+        ]
+
+    def _with_file(self, server: Variant, key: Key, name: str, variants: Mapping[str, Variant]) -> Variant:
+        """Returns the server's variant with the file that it serves, which `name` gives as a variant or a path."""
+        is_file = self._path(name).exists() or name.lower().endswith((".gguf", ".safetensors")) or "/" in name
+        if name not in variants and not is_file:
+            message = f"this is neither a variant nor a file. The nearest variant is {nearest(name, variants, 1)}."
+            raise self.document.error(key, message)
+        with self.document.errors_at(key):
+            weights = variants[name].weights if name in variants else self._checkpoint(self._located(name), None)
+            if not isinstance(weights, QuantizeSettings | FileTarget):
+                raise InputError("a server is compared with a GGUF or a checkpoint, and this is neither.")
+            engines = ENGINES[weights.format] if isinstance(weights, QuantizeSettings) else weights.engines
+            if (
+                isinstance(server.given, LaunchedServer)
+                and server.given.command.uses("modelfile")
+                and engines is not ENGINES[GGUF]
+            ):
+                raise InputError("{modelfile} is for a GGUF, and this is a checkpoint. Add gguf_type.")
+        return replace(server, serves=Served(name if name in variants else Path(name).name, weights, name in variants))
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
         ship = self._path(own.pop("ship")) if "ship" in own else None
-        name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in own.items())
+        require_deployment_keys(self.document, key, own, self._allow_code)
+        shown = {k: v for k, v in own.items() if k not in LAUNCH_KEYS}  # A command may hold a key.
+        name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in shown.items())
         name = name or "default"
         chosen = shared | own
         runtime = {option: chosen[option] for option in schema.RUNTIME_OPTIONS if option in chosen}
         quantize = given = None
-        if "checkpoint" in own:
+        if "checkpoint" in own or "launch" in own:
             given = self._open_given(key, own)
             settings = {option: given.settings.get(option) for option in schema.QUANTIZE_OPTIONS}
             engines = given.engines
@@ -253,9 +291,16 @@ class Recipe:
     def _open_given(self, key: Key, own: dict[str, Any]) -> Quantized:
         if clash := next((option for option in own if option in schema.QUANTIZE_OPTIONS), None):
             raise self.document.error((*key, clash), "a checkpoint is evaluated as it is. Leave this out.")
-        name = own["checkpoint"]
+        if "launch" in own:
+            with self.document.errors_at((*key, "launch")):
+                command = Command.parse(own["launch"], self.path.parent)
+            seconds = own.get("launch_timeout", START_SECONDS)
+            return LaunchedServer(command, seconds, own.get("served_name"), self.locate_model, self.checkpoint_names)
         with self.document.errors_at((*key, "checkpoint")):
-            return self._checkpoint(self._model_name(name) if "/" in name else self._path(name), own.get("served_name"))
+            return self._checkpoint(self._located(own["checkpoint"]), own.get("served_name"))
+
+    def _located(self, name: str) -> str | Path | None:
+        return self._model_name(name) if "/" in name else self._path(name)
 
     def _quantize_settings(
         self, key: Key, own: dict[str, Any], shared: dict[str, Any]
@@ -296,7 +341,7 @@ class Recipe:
             raise self.document.error((*key, "margin"), "this applies to no_worse_than only. Leave it out.")
         if gate.metric == FILE_BYTES and (wrong := {"max_drop", "max_ratio"} & given.keys()):
             raise self.document.error((*key, min(wrong)), f"{FILE_BYTES} takes max, min or no_worse_than.")
-        is_divergence = gate.metric.startswith(tuple(f"{task}.kl" for task in BUILTIN_TASKS))
+        is_divergence = gate.metric.startswith(tuple(f"{task}.kl" for task in KL_TASKS))
         if "max_ratio" in given and is_divergence and self.baseline is None:
             raise self.document.error((*key, "max_ratio"), "the float model's KL is 0, so there is no ratio. Use max.")
         if is_share(gate.metric):

@@ -12,6 +12,10 @@ if TYPE_CHECKING:  # These modules are slow to import, and the public API import
 SHIP, DO_NOT_SHIP, CANNOT_TELL = "Ship", "Don't ship", "Can't tell"
 
 
+def context_of(context: int | dict[str, int] | None, task: str | None) -> int | None:
+    return context.get(task or "") if isinstance(context, dict) else context
+
+
 @dataclass
 class VariantReport:
     name: str
@@ -34,7 +38,7 @@ class VariantReport:
     diagnosis: str | None = None  # the findings in a sentence
     audited: bool = False  # False without the float model, which the audit needs
     audit_gap: str | None = None  # why the audit could not check everything
-    has_weights: bool = True  # False for a server, which can't be audited, so only its scores decide
+    has_weights: bool = True  # False for a server, which is audited only against a file that it `serves`
     shipped: str | None = None  # the file that `ship` wrote
     unrecorded_layers: int = 0  # calibrated or imported layers with no recorded error for the audit to compare with
     accepted: list[dict[str, Any]] = field(default_factory=list)  # findings that the recipe accepts
@@ -46,6 +50,11 @@ class VariantReport:
     held: bool = False  # whether a gate or a lock limits its loss of accuracy
     unheld: str | None = None  # why it can't pass, if it needs a gate or a lock and has neither
     allowed_ruin: dict[str, float] = field(default_factory=dict)  # by metric: ruinous scores that a gate allows
+    serves: str | None = None  # for a server, the variant or the file that it is said to run
+    deployment: dict[str, Any] | None = None  # what the comparison of a server with that file has measured
+    kl_by_depth: list[dict[str, Any]] | None = None  # from long_fidelity
+    float_rates: dict[str, float | None] | None = None  # the float model's own scores on chat_health
+    unmeasured: dict[str, str] = field(default_factory=dict)  # by TASK.METRIC, why a result is None
 
     @property
     def passed(self) -> bool:
@@ -83,7 +92,10 @@ class RunReport:
     variants: list[VariantReport]
     lock_written: bool = False
     summary: Summary | None = None
-    context: int | None = None  # the context length that the recipe asks for, in tokens
+    context: int | dict[str, int] | None = None  # the context length that the recipe asks for, for all tasks or each
+
+    def context_of(self, task: str) -> int | None:
+        return context_of(self.context, task)
 
     @property
     def tested(self) -> dict[str, dict[str, Any]]:

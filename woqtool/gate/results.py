@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,13 +17,14 @@ from woqtool.base.errors import ChangedError, InputError
 from woqtool.base.option import Function
 from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.divergence import summarize
 from woqtool.evaluation.fidelity import WINDOW_TOKENS
-from woqtool.evaluation.scores import Record, Scores, TaskScores
+from woqtool.evaluation.scores import Record, Scores, TaskScores, runtime_of
 from woqtool.evaluation.settings import EvalSettings
+from woqtool.evaluation.turns import CONTEXT
 from woqtool.gate.executors.interface import Executor, GroupLost, WorkerGroup, parallel_map
 from woqtool.gate.executors.worker import Worker
 from woqtool.gate.inputs import TaskSet, calibration_digest
+from woqtool.gate.launch import LaunchedServer
 from woqtool.gate.lock import Digests
 from woqtool.gate.recipe import Recipe, Variant
 from woqtool.gate.sampling import SampleSizes
@@ -67,10 +69,12 @@ class Results:
     model: FloatTarget | None
     _cache: Cache
     _executor: Executor
+    _local: Executor  # for the variants with `serves`, since a launched server listens only on this machine
 
     def __post_init__(self) -> None:
         self._answered: dict[str, Any] = {}  # answers to lm-eval's requests, which each larger sample repeats
         self.facts = functools.cache(self._read_facts)
+        self._serving = threading.Lock()  # On a cluster, variants are measured on several threads.
         self._made: dict[Path, Quantized] = {}
         self._verify = functools.cache(lambda target: target.verify())
         self._quantizer_group = functools.cache(
@@ -86,8 +90,11 @@ class Results:
         return other
 
     @_retry_if_group_lost
-    def score(self, subject: Subject) -> tuple[Scores, dict[str, Any], list[str]]:
-        """Returns the scores by task, the runtime that computed them, and the cluster's nodes that did so."""
+    def score(
+        self, subject: Subject, on_task: Callable[[Scores, dict[str, Any]], None] = lambda *_: None
+    ) -> tuple[Scores, dict[str, Any], list[str]]:
+        """Returns the scores by task, the runtime that computed them, and the cluster's nodes that did so. `on_task`
+        gets the first two after each task, for the report of a run in which a later task fails."""
         group, settings = self._group(subject), self.tasks.settings
         run_key = self._run_key(subject, group)
         source = self.model and self.model.identity(self._cache)  # The source also decides how a GGUF samples.
@@ -97,10 +104,11 @@ class Results:
         # The built-in tasks measure the distance from the source, so the source itself skips them.
         for task in settings.harness_tasks if self._is_source(subject.weights) else settings.tasks:
             size = self.sample_sizes.limits.get(task)
-            key = ["scores", run_key, self.tasks.key(task), size, self.recipe.context, source]
+            key = ["scores", run_key, self.tasks.key(task), size, self._options(subject, task).context, source]
             entry = self._cache.value(key, functools.partial(self._score_task, task, subject, group))
             scores |= {name: TaskScores.from_dict(data) for name, data in entry["scores"].items()}
-            runtime = entry["runtime"]
+            runtime = runtime_of(entry["runtime"], scores)
+            on_task(scores, runtime)
             nodes.update(entry["nodes"])
         return scores, runtime, sorted(nodes)
 
@@ -108,14 +116,48 @@ class Results:
         is_chat = task == chat_fidelity.TASK
         asked = [self.tasks.data(task)[record["passage"]] if is_chat else record["prompt"] for record in records]
         settings = self._portable_settings(task)
-        key = [asked, settings.thinking, subject.options.context]
-        return self._cached_call(key, subject, Worker.write_answers, asked, settings)
+        options = self._options(subject, task)
+        key = [asked, settings.thinking, options.context]
+        if isinstance(subject, Baseline):
+            return self._cached_call(key, Baseline(subject.weights, options), Worker.write_answers, asked, settings)
+        with self.serving(subject) as running:
+            return self._cached_call(key, replace(running, options=options), Worker.write_answers, asked, settings)
+
+    @contextmanager
+    def serving(self, variant: Variant) -> Iterator[Variant]:
+        """Yields the variant, with its server running if it has a `launch`."""
+        if variant.serves is None:
+            yield variant
+        elif not isinstance(variant.given, LaunchedServer):
+            with self._serving:
+                yield variant
+        else:
+            with (
+                self._serving,
+                self.open(variant.serves.weights) as file,
+                variant.given.running(file, self._float_model) as server,
+            ):
+                yield replace(variant, given=server)
+
+    def audit_serving(self, variant: Variant) -> dict[str, Any]:
+        """Compares a running server with its file, as far as the longest context that the recipe asks for."""
+        assert variant.serves is not None
+        contexts = [self.recipe.context_of(task) for task in self.recipe.eval.tasks]
+        longest = max(filter(None, contexts), default=0)
+        context = longest if all(contexts) or longest > CONTEXT else None
+        with self.open(variant.serves.weights) as file:
+            subject = replace(variant, options=replace(variant.options, context=context))
+            return self._cached_call(
+                self.facts(variant.serves.weights), subject, Worker.audit_serving, self._float_model, file
+            )
 
     def digests(self, variant: Variant) -> Digests:
+        if variant.serves:
+            return Digests(checkpoint=self.facts(variant.serves.weights)["digest"], logits=None)
         logits = self._cached_call(None, variant, Worker.logits_digest)
         return Digests(checkpoint=self.facts(variant.weights)["digest"], logits=logits)
 
-    def examine(self, variant: Variant, method: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+    def examine(self, variant: Subject, method: Callable[..., dict[str, Any]]) -> dict[str, Any]:
         """Calls a method of Worker that compares a checkpoint with its float model."""
         return self._cached_call(self._float_model.identity(self._cache), variant, method, self._float_model)
 
@@ -144,7 +186,11 @@ class Results:
         return weights.fingerprint(self._cache) == self.model.fingerprint(self._cache)
 
     def _group(self, subject: Subject) -> WorkerGroup:
-        return self._executor.group(subject.options, subject.weights)
+        executor = self._local if isinstance(subject, Variant) and subject.serves else self._executor
+        return executor.group(subject.options, subject.weights)
+
+    def _options(self, subject: Subject, task: str) -> RuntimeOptions:
+        return replace(subject.options, context=self.recipe.context_of(task))
 
     def _portable_settings(self, task: str) -> EvalSettings:
         """Returns the settings for a worker: without this machine's paths, and limited to the task's current sample."""
@@ -213,9 +259,10 @@ class Results:
 
     def _score_task(self, task: str, subject: Subject, group: WorkerGroup) -> dict[str, Any]:
         score = self._score_builtin if task in BUILTIN_TASKS else self._score_harness
+        options = self._options(subject, task)
         with self.open(subject.weights) as target:
-            runtime = group.call(Worker.describe, target, subject.options)
-            scores = score(task, group, target, subject.options)
+            runtime = group.call(Worker.describe, target, options)
+            scores = score(task, group, target, options)
         return {"runtime": runtime, "nodes": sorted(group.used), "scores": {n: s.to_dict() for n, s in scores.items()}}
 
     def _score_harness(self, task: str, group: WorkerGroup, target: Target, options: RuntimeOptions) -> Scores:
@@ -252,9 +299,11 @@ class Results:
         characters = len(str(data))
         window = 4 * (options.context or WINDOW_TOKENS)  # in characters, at about 4 a token
         count = _shards(group, min(characters, window * (settings.limit_of(task) or characters)))
+        count = count if BUILTIN_TASKS[task].is_divisible else 1
         arguments = (target, options, model, model.identity(self._cache), task, data, settings)
         compare = functools.partial(group.call, Worker.compare, *arguments)
-        return {task: summarize(parallel_map(compare, [(i, count) for i in range(count)], min(count, group.size)))}
+        shards = parallel_map(compare, [(index, count) for index in range(count)], min(count, group.size))
+        return {task: BUILTIN_TASKS[task].summarize(shards)}
 
 
 def _shards(group: WorkerGroup, characters: int) -> int:

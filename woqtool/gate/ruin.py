@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from woqtool.base.text import figure
-from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.builtin import BUILTIN_TASKS, KL_TASKS
 from woqtool.evaluation.divergence import RUINOUS_KL
 from woqtool.evaluation.paired import compare
 from woqtool.evaluation.scores import Metric, Scores
@@ -34,7 +34,8 @@ def find_ruin(scores: Scores, baseline: Scores) -> list[Ruin]:
     found = []
     for task, task_scores in scores.items():
         if task in BUILTIN_TASKS:
-            if RUINOUS_KL < (kl := task_scores.metrics["kl"].value) < math.inf:  # the `finite` check fails inf
+            kl = task_scores.metrics["kl"].value if task in KL_TASKS else 0
+            if RUINOUS_KL < kl < math.inf:  # the `finite` check fails inf
                 found.append(Ruin(task, f"{task}.kl", kl, RUINOUS_KL))
             continue
         others = baseline[task].metrics if task in baseline else {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
@@ -16,7 +16,9 @@ from woqtool.base.errors import InputError, Lacking, MachineError, WoqError, exp
 from woqtool.base.files import Watch
 from woqtool.base.progress import notice, status
 from woqtool.base.text import counted, some_of
-from woqtool.evaluation.scores import Scores, by_name
+from woqtool.evaluation import chat_health
+from woqtool.evaluation.builtin import BUILTIN_TASKS, KL_TASKS
+from woqtool.evaluation.scores import Scores, beside_results, by_name
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.tested import what_was_tested
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED
@@ -41,6 +43,7 @@ from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
 from woqtool.targets.opening import open_target
 from woqtool.targets.quantized import Quantized
+from woqtool.targets.server import ServerTarget
 
 SPOT_CHECK = EvalSettings(("fidelity",), limit=4)  # enough to detect ruin, whose KL is many times the usual
 
@@ -53,9 +56,12 @@ class Run:
         self._update_lock = update_lock
         self._watch = Watch(recipe.calibration_files())
         self._given = [variant.given for variant in recipe.variants if variant.given]
+        served = [variant.serves for variant in recipe.variants if variant.serves and not variant.serves.is_variant]
+        self._given += [cast(Quantized, file.weights) for file in served]
         self._targets: list[Target] = list(self._given)  # The run stops if the files of any of these change.
         self._cache = Cache(self._require_unchanged)
-        self._executor: Executor = LocalExecutor(self._cache)
+        self._local = LocalExecutor(self._cache)
+        self._executor: Executor = self._local
         self._tasks = TaskSet(recipe.eval, self._cache, self._watch)
         with recipe.document.errors_at(("eval", "tasks")):
             available = self._tasks.metric_names()
@@ -109,7 +115,7 @@ class Run:
         self._require_lock_match(fingerprint, data)
         self._check_variants_early()
         sample_sizes = SampleSizes(self._sequential_tasks())
-        results = Results(recipe, self._tasks, sample_sizes, model, self._cache, self._executor)
+        results = Results(recipe, self._tasks, sample_sizes, model, self._cache, self._executor, self._local)
         try:
             judge = self._measure_until_decided(results)
             report = self._report(judge, model)
@@ -139,6 +145,8 @@ class Run:
             elif variant.given and not variant.given.has_weights:
                 with suppress(MachineError):
                     self._require_reachable(variant.given)
+                    if variant.serves:
+                        cast(ServerTarget, variant.given).require_log_probabilities()
 
     def _measure_until_decided(self, results: Results) -> Judge:
         reference = self._baseline_target(results.model)
@@ -178,6 +186,7 @@ class Run:
             return []
         paired = {owners.get(rule.task) for rule in recipe.rules if rule.is_paired}
         bounded = {owners.get(rule.task) for rule in recipe.rules if not rule.is_paired}
+        bounded |= {name for name, task in BUILTIN_TASKS.items() if not task.is_divisible}
         return [task for task in recipe.eval.tasks if task in paired - bounded and recipe.eval.limit_of(task) is None]
 
     def _measure_all(self, results: Results, reference: Baseline | None) -> Judge:
@@ -206,7 +215,9 @@ class Run:
 
     def _data_digests(self) -> dict[str, str]:
         """Returns the digest that a lock records for each task: of its data, its limit and the context length."""
-        digests = {task: f"{self._tasks.digest(task)} {self.recipe.context}" for task in self.recipe.eval.tasks}
+        digests = {
+            task: f"{self._tasks.digest(task)} {self.recipe.context_of(task)}" for task in self.recipe.eval.tasks
+        }
         return {task: xxhash.xxh3_64_hexdigest(digest.encode()) for task, digest in digests.items()}
 
     def _runnable(self) -> list[str]:
@@ -266,7 +277,7 @@ class Run:
 
     def _baseline_target(self, model: FloatTarget | None) -> Baseline | None:
         recipe = self.recipe
-        for_float = RuntimeOptions(threads=recipe.options.threads, context=recipe.context)
+        for_float = RuntimeOptions(threads=recipe.options.threads, context=recipe.options.context)
         if recipe.baseline is None:
             return Baseline(model, for_float) if model else None
         target = open_target(recipe.baseline, None, recipe.locate_model, beside=recipe.checkpoint_names)
@@ -281,17 +292,18 @@ class Run:
         """Audits and scores a variant, and gives its scores to the judge. An error goes into its report."""
         status(f"Variant {self.recipe.variants.index(variant) + 1} of {len(self.recipe.variants)}: {variant.name}")
         command = self.recipe.command(variant.settings) if variant.quantize else None
-        report = VariantReport(variant.name, variant.settings, command)
+        report = VariantReport(variant.name, variant.settings, command, serves=variant.serves and variant.serves.name)
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
             report.status, report.reason = "skipped", str(obstacle)
             return report
         try:
             self._require_runnable(variant)
             self._require_reachable(variant.given)
-            self._examine_file(results, variant, report)
-            found, report.runtime, report.nodes = results.score(variant)
-            report.results = {task: task_scores.flat() for task, task_scores in found.items()}
-            report.tested = what_was_tested(found, self.recipe.eval.data)
+            with results.serving(variant) as running:
+                if running is not variant:
+                    self._require_reachable(running.given)
+                self._examine_file(results, running, report)
+                found, _, report.nodes = results.score(running, partial(self._record_scores, report))
             if results.model is not None and report.has_weights and self._could_miss_ruin(variant, found):
                 spot_check = results.for_tasks(TaskSet(SPOT_CHECK, self._cache, self._watch))
                 judge.spot_checks[variant.name] = spot_check.score(variant)[0]
@@ -301,12 +313,19 @@ class Run:
         self._cache.trim()
         return report
 
+    def _record_scores(self, report: VariantReport, scores: Scores, runtime: dict[str, Any]) -> None:
+        report.results = {task: task_scores.flat() for task, task_scores in scores.items()}
+        report.runtime, report.tested = runtime, what_was_tested(scores, self.recipe.eval.data)
+        vars(report).update(beside_results(scores))
+
     def _examine_file(self, results: Results, variant: Variant, report: VariantReport) -> None:
         report.has_weights = variant.given is None or variant.given.has_weights
-        facts = results.facts(variant.weights)
+        facts = results.facts(variant.serves.weights if variant.serves else variant.weights)
         report.file_bytes, report.bits_per_weight = facts["file_bytes"], facts["bits_per_weight"]
         report.checkpoint, report.unrecorded_layers = facts["digest"], facts["unrecorded"]
-        if results.model is not None:
+        if variant.serves:
+            self._examine_deployment(results, variant, report)
+        elif results.model is not None:
             audit = results.examine(variant, Worker.audit)
             self._record_findings(report, audit["findings"])
             report.audited, report.audit_gap = report.has_weights and not audit["gap"], audit["gap"]
@@ -317,14 +336,31 @@ class Run:
             if change := describe_change(report):
                 status(change)
 
+    def _examine_deployment(self, results: Results, variant: Variant, report: VariantReport) -> None:
+        """Compares a server with its file, and that file with the float model unless it is a variant of its own."""
+        assert variant.serves is not None
+        audits = [results.audit_serving(variant)]
+        report.deployment, report.runtime = audits[0]["deployment"], audits[0]["runtime"]
+        if not variant.serves.is_variant:
+            decoded = RuntimeOptions(engine="torch", threads=variant.options.threads)
+            audits.append(results.examine(Baseline(cast(Quantized, variant.serves.weights), decoded), Worker.audit))
+        self._record_findings(report, [finding for audit in audits for finding in audit["findings"]])
+        if unfinished := (report.deployment or {}).get("unfinished"):
+            raise MachineError(unfinished)
+        report.audit_gap = " ".join(audit["gap"] for audit in audits if audit["gap"]) or None
+        report.audited, report.notices = not report.audit_gap, audits[-1]["notices"]
+
     def _could_miss_ruin(self, variant: Variant, scores: Scores) -> bool:
         """Whether no KL is measured, and no gate (other than a `min` of 0) compares the variant with a number or the
         float model. Accuracy alone can't show ruin: with two choices, a model that guesses keeps most of its score."""
         recipe, metrics = self.recipe, by_name(scores)
-        return not recipe.eval.builtin_tasks and not any(
+        return not {*recipe.eval.tasks} & {*KL_TASKS} and not any(
             not rule.is_paired or (rule.peer is None and recipe.baseline is None)
             for rule in recipe.rules
-            if rule.variant == variant.name and rule.limits_loss(metrics) and (rule.kind != "min" or rule.amount > 0)
+            if rule.variant == variant.name
+            and rule.task != chat_health.TASK
+            and rule.limits_loss(metrics)
+            and (rule.kind != "min" or rule.amount > 0)
         )
 
     def _record_findings(self, report: VariantReport, findings: list[dict[str, Any]]) -> None:
@@ -340,9 +376,10 @@ class Run:
         if scores is None or reference is None:
             return
         try:
-            report.moved = moved_passages(scores, judge.baseline)
+            baseline = judge.baseline_of(variant.name)
+            report.moved = moved_passages(scores, baseline)
             score_failed = any(check.verdict == FAILED and check.metric != FILE_BYTES for check in report.checks)
-            if report.audited and score_failed:
+            if report.audited and report.has_weights and score_failed:
                 diagnosis = results.examine(variant, Worker.diagnose)
                 places = {(finding["layer"], finding["stage"]) for finding in diagnosis["findings"]}
                 others = [finding for finding in report.findings if (finding["layer"], finding["stage"]) not in places]
@@ -350,7 +387,7 @@ class Run:
                 report.ranking = diagnosis["ranking"]
                 report.diagnosis = report.diagnosis or _no_fault_message(report)
             sides = (partial(results.answers, side) for side in (variant, reference))
-            report.answers = changed_answers(scores, judge.baseline, *sides)
+            report.answers = changed_answers(scores, baseline, *sides)
         except Exception as error:
             report.diagnosis = f"{report.diagnosis or ''} Some details are missing: {explain(error)}".lstrip()
 

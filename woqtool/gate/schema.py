@@ -1,6 +1,7 @@
 """The syntax of a recipe, as pydantic models that validate it and produce its JSON Schema."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, create_model
@@ -52,6 +53,15 @@ RUNTIME_OPTIONS = {key: kind for key, kind in _fields(RuntimeOptions).items() if
 AXES = QUANTIZE_OPTIONS | RUNTIME_OPTIONS
 
 
+CONTEXT = options_of(RuntimeOptions)["context"].values
+CONTEXTS = replace(
+    CONTEXT,
+    description=f"{CONTEXT.description}, or one for each task",
+    holds=lambda value: all(map(CONTEXT.holds, value.values() if isinstance(value, dict) else [value])),
+    json_schema={"anyOf": [CONTEXT.json_schema, {"type": "object", "additionalProperties": CONTEXT.json_schema}]},
+)
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -76,12 +86,15 @@ QuantizeSyntax = _section(
 MatrixSyntax = _section("Matrix", {key: _several(kind) for key, kind in AXES.items()})
 VariantSyntax = _section(
     "Variant",
-    AXES | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text, "served_name": Text, "ship": Text},
+    AXES
+    | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text, "served_name": Text, "ship": Text}
+    | {"serves": Text, "launch": Text | list[Text], "launch_timeout": Annotated[Number, Field(gt=0)]},
 )
 EvalSyntax = _section(
     "Eval",
     _fields(RuntimeOptions)
     | _fields(EvalSettings)
+    | {"context": _field(CONTEXTS)}
     | {"data": Text | list[Text] | dict[str, Text], "baseline": Text, "source": Text, "include_path": Text},
     tasks=_several(Text),
 )
@@ -130,7 +143,7 @@ def validate(document: YamlFile, model: type[Model]) -> Model:
         return model.model_validate(document.value)
     except ValidationError as errors:
         fault = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        key = fault["loc"][: 2 if fault["loc"][:2] == ("eval", "data") else None]
+        key = fault["loc"][: 2 if fault["loc"][:2] == ("eval", "data") else 3 if "launch" in fault["loc"] else None]
         match fault["type"]:
             case "extra_forbidden":
                 owner = next((SECTIONS[str(part)] for part in reversed(key[:-1]) if part in SECTIONS), model)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from woqtool.base.text import counted, figure, some_of
+from woqtool.base.text import counted, describe_runtime, falls_short, figure, some_of
 from woqtool.gate.checks import FAILED, UNDECIDED
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Variant
 from woqtool.gate.report import CANNOT_TELL, DO_NOT_SHIP, SHIP, RunReport, Summary, VariantReport
@@ -23,6 +23,16 @@ STAGES = {
     "tokenizer": "tokenizer differs from the source's",
     "template": "chat template differs from the source's",
 }
+SERVER_PLACES = (
+    "chat template",
+    "tokenizer",
+    "vocabulary",
+    "context",
+    "model file",
+    "logits",
+    "sampling",
+    "stop tokens",
+)
 WIDER = {2: 3, 3: 4, 4: 8}
 WIDER_GGUF = {"2": "Q3_K_M", "3": "Q4_K_M", "4": "Q5_K_M", "5": "Q6_K", "6": "Q8_0"}  # by the type's first digit
 
@@ -55,9 +65,11 @@ def caveats(run: RunReport) -> list[str]:
         found.append(f"The audit of {some_of(partial)} is not whole.")
     if noticed := [report.name for report in run.variants if report.notices]:
         found.append(f"The format of {some_of(noticed)} can't match the source in every way. See the notices below.")
-    longest = max((tested["longest"] for tested in run.tested.values()), default=0)
-    if run.context and 0 < longest < run.context:
-        found.append(f"The recipe asks for a context of {run.context:,}, and only {longest:,} tokens were reached.")
+    asked = {task: context for task in run.tested if (context := run.context_of(task))}
+    for context in dict.fromkeys(asked.values()):
+        longest = max(run.tested[task]["longest"] for task in asked if asked[task] == context)
+        if longest and falls_short(longest, context):
+            found.append(f"The recipe asks for a context of {context:,}, and only {longest:,} tokens were reached.")
     return found
 
 
@@ -78,8 +90,9 @@ def _summarize_not_passed(recipe: Recipe, reports: list[VariantReport]) -> Summa
 def _summarize_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     passed = [report for report in reports if report.passed]
     why = _audit_result(passed)
-    if servers := [report.name for report in passed if not report.has_weights]:
+    if servers := [report.name for report in passed if not report.has_weights and not report.serves]:
         why.append(f"A server's weights can't be audited, so only scores hold {some_of(servers)}.")
+    why += [f"{x.name} is faithful to {x.serves}, on {describe_runtime(x.runtime)}." for x in passed if x.serves]
     why.append(f"{counted(sum(len(report.checks) for report in passed), 'check')} of the recipe passed.")
     if unheld := [report.name for report in passed if not report.held]:
         why.append(f"No gate holds the accuracy of {some_of(unheld)}.")
@@ -88,7 +101,7 @@ def _summarize_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     if shipped := [report.shipped for report in passed if report.shipped]:
         why.append(f"Wrote {some_of(shipped)}, with a model card and a Modelfile.")
         return Summary(SHIP, why, shlex.join(["llama-server", "-m", shipped[0]]))
-    best = min((x for x in passed if x.held), key=lambda report: (bool(report.allowed_ruin), report.file_bytes or 0))
+    best = min((x for x in passed if x.held), key=lambda x: (bool(x.allowed_ruin), bool(x.serves), x.file_bytes or 0))
     variant = next(variant for variant in recipe.variants if variant.name == best.name)
     if given := variant.given:
         return Summary(SHIP, why, shlex.join(["woq", "inspect", given.label]) if given.has_weights else None)
@@ -129,6 +142,8 @@ def _why_faulty(recipe: Recipe, variant: Variant, findings: list[dict[str, Any]]
     stage = findings[0]["stage"]
     places = list(dict.fromkeys(finding["layer"] for finding in findings if finding["stage"] == stage))
     reason = f"its {STAGES[stage]}, in {some_of(places, 2)}. {findings[0]['message']}"
+    if variant.serves and findings[0]["layer"] in SERVER_PLACES:
+        reason = f"the server is not faithful to {variant.serves.name}. {findings[0]['message']}"
     if all(finding["id"] for finding in findings):
         ids = ", ".join(dict.fromkeys(finding["id"] for finding in findings))
         reason += f" If that is meant, add `accept: [{ids}]` to the recipe."

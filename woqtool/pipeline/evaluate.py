@@ -6,11 +6,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from woqtool.base.errors import MachineError
 from woqtool.engines.remote.client import is_url
-from woqtool.evaluation.builtin import compare, read_data
-from woqtool.evaluation.divergence import Reference, summarize
+from woqtool.evaluation.batching import WHOLE
+from woqtool.evaluation.builtin import BUILTIN_TASKS, are_paired, read_data
+from woqtool.evaluation.divergence import Reference
 from woqtool.evaluation.sample_log import require_log_path, write_log
-from woqtool.evaluation.scores import TaskScores
+from woqtool.evaluation.scores import TaskScores, beside_results, runtime_of
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.evaluation.tested import Tested, what_was_tested
 from woqtool.locations.locate import locate
@@ -34,6 +36,9 @@ class Evaluation:
     baseline: "Evaluation | None" = None
     intervals: dict[str, dict[str, list[float]]] | None = None  # each difference's paired 95% confidence interval
     tested: Tested = field(default_factory=dict)
+    kl_by_depth: list[dict[str, Any]] | None = None  # from long_fidelity
+    float_rates: dict[str, float | None] | None = None  # the float model's own scores on chat_health
+    unmeasured: dict[str, str] = field(default_factory=dict)  # by TASK.METRIC, why a result is None
 
     @property
     def difference(self) -> dict[str, dict[str, float]] | None:
@@ -50,6 +55,14 @@ class Evaluation:
             }
             for task, metrics in self.results.items()
         }
+
+
+class Unfinished(MachineError):
+    """A server or the machine has failed after the evaluation began. `finished` has the tasks that were scored."""
+
+    def __init__(self, message: str, finished: Evaluation) -> None:
+        super().__init__(message)
+        self.finished = finished
 
 
 def evaluate_model(
@@ -85,27 +98,39 @@ def evaluate_model(
     for side in sides:
         side.require_reachable(requests_of(builtin, tasks))
     float_model = target.source(source, adapter) if builtin or source is not None or adapter is not None else None
-    reference = Reference(float_model.load(options, batches_only=True)) if builtin and float_model else None
+    batches_only = not any(BUILTIN_TASKS[name].generates for name in builtin)
+    reference = Reference(float_model.load(options, batches_only)) if builtin and float_model else None
     float_side = float_model or next((side for side in sides if isinstance(side, FloatTarget)), None)
 
     def score(which: Target, label: str | Path) -> tuple[Evaluation, dict[str, TaskScores]]:
         engine = which.load(sides[which])
         adds_bos = bool(added_prefix(engine.tokenizer))
         scores: dict[str, TaskScores] = {}
-        for task in tasks:
-            scores |= task.score(engine, options.context, which.generation_config(float_side))
-        for name, data in builtin.items():
-            assert reference is not None
-            scores[name] = summarize([compare(name, data, engine, reference, settings, options.context)])
-        results = {name: task.flat() for name, task in scores.items()}
-        passages = {name: task.passages for name, task in scores.items()}
-        tested = what_was_tested(scores, settings.data)
-        return Evaluation(str(label), results, passages, engine.runtime, adds_bos, tested=tested), scores
+
+        def so_far() -> Evaluation:
+            results = {name: task.flat() for name, task in scores.items()}
+            passages = {name: task.passages for name, task in scores.items()}
+            runtime, tested = runtime_of(engine.runtime, scores), what_was_tested(scores, settings.data)
+            return Evaluation(str(label), results, passages, runtime, adds_bos, tested=tested, **beside_results(scores))
+
+        try:
+            for task in tasks:
+                scores |= task.score(engine, options.context, which.generation_config(float_side))
+            for name, data in builtin.items():
+                assert reference is not None
+                whole = BUILTIN_TASKS[name].measure(data, engine, reference, settings, options.context, WHOLE)
+                scores[name] = BUILTIN_TASKS[name].summarize([whole])
+        except MachineError as error:
+            raise Unfinished(str(error), so_far()) from error
+        return so_far(), scores
 
     result, scores = score(target, model)
     baseline_scores: dict[str, TaskScores] = {}
     if other is not None:
-        baseline_result, baseline_scores = score(other, str(baseline))
+        try:
+            baseline_result, baseline_scores = score(other, str(baseline))
+        except Unfinished as error:
+            raise Unfinished(str(error), result) from error
         result = replace(result, baseline=baseline_result, intervals=_intervals(scores, baseline_scores))
     if log:
         write_log(log, scores, baseline_scores)
@@ -125,6 +150,10 @@ def _intervals(scores: dict[str, TaskScores], baseline: dict[str, TaskScores]) -
     for task, task_scores in scores.items():
         for name, metric in task_scores.metrics.items():
             other = baseline[task].metrics.get(name)
-            if other and (interval := paired.compare(metric, other).interval):
+            if (
+                other
+                and are_paired(task, task_scores, baseline[task])
+                and (interval := paired.compare(metric, other).interval)
+            ):
                 intervals[task][name] = list(interval)
     return intervals

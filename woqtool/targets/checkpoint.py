@@ -20,6 +20,7 @@ from woqtool.tokenization.interface import Tokenizer
 
 if TYPE_CHECKING:
     from woqtool.audit.auditor import Auditor
+    from woqtool.audit.deployment.served_file import ServedFile
 
 
 class CheckpointTarget(FileTarget[Checkpoint]):
@@ -55,6 +56,11 @@ class CheckpointTarget(FileTarget[Checkpoint]):
             except InputError as error:
                 raise VerificationError(str(error)) from None
         return damaged
+
+    def as_served(self) -> "ServedFile":
+        from woqtool.audit.deployment.served_file import ServedFile
+
+        return ServedFile.of_checkpoint(self.file)
 
     def _auditor(self, source: SourceModel, options: RuntimeOptions) -> "Auditor":
         from woqtool.audit.checkpoint.audit import CheckpointAuditor

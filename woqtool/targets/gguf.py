@@ -24,6 +24,7 @@ from woqtool.tokenization.interface import Tokenizer, added_prefix
 
 if TYPE_CHECKING:
     from woqtool.audit.auditor import Auditor
+    from woqtool.audit.deployment.served_file import ServedFile
 
 
 class GgufTarget(FileTarget[GgufFile]):
@@ -68,6 +69,11 @@ class GgufTarget(FileTarget[GgufFile]):
     def generation_config(self, float_model: FloatTarget | None) -> dict[str, Any]:
         """Returns the float model's sampling settings, or else the file's, which other programs often leave out."""
         return float_model.model.assets.sampling_config() if float_model else self.file.sampling()
+
+    def as_served(self) -> "ServedFile":
+        from woqtool.audit.deployment.served_file import ServedFile
+
+        return ServedFile.of_gguf(self.file)
 
     def _auditor(self, source: SourceModel, options: RuntimeOptions) -> "Auditor":
         from woqtool.audit.gguf.audit import GgufAuditor

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from woqtool.audit.finding import Audit, Diagnosis
 from woqtool.base.errors import InputError
@@ -14,6 +14,9 @@ from woqtool.sources.source import SourceModel
 from woqtool.storage.inventory import FileFormat
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
+
+if TYPE_CHECKING:  # torch is slow to import.
+    from woqtool.audit.deployment.served_file import ServedFile
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Quantized(Target):
     def diagnose(self, source: SourceModel, options: RuntimeOptions) -> Diagnosis:
         """Returns the audit, with a ranking of the healthy layers where woq can read them."""
         return Diagnosis(**vars(self.audit(source, options)), runtime={"engine": options.engine})
+
+    def as_served(self) -> "ServedFile":
+        """Returns the target as the yardstick for a server. Raises Unsupported if woq can't decode it."""
+        raise InputError(
+            f"A server is compared with a GGUF or a checkpoint. Make one of {self.label} with `woq import`."
+        )
 
     def error_profile(self, source: SourceModel) -> dict[str, float]:
         """Returns each layer's relative error in a sample of rows, which is cheap enough for every report."""

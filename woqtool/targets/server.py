@@ -8,15 +8,20 @@ from typing import Self
 import xxhash
 
 from woqtool.audit.differences import finding_id
-from woqtool.audit.finding import Audit, Finding
+from woqtool.audit.finding import Audit, Diagnosis, Finding
 from woqtool.base.cache import Cache
-from woqtool.base.errors import InputError
+from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.progress import notice_once
 from woqtool.engines.choice import require_context
 from woqtool.engines.remote.api_keys import key_digest, key_for, key_with_digest, missing_key_advice
-from woqtool.engines.remote.client import Client, Refused, base_url
+from woqtool.engines.remote.chat import GREETING, Chat, ChatServer
+from woqtool.engines.remote.client import Client, base_url
+from woqtool.engines.remote.description import describe_server
 from woqtool.engines.remote.engine import RemoteEngine
+from woqtool.evaluation import chat_fidelity, chat_health, long_fidelity
 from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.on_policy import closest_prompt
+from woqtool.evaluation.turns import require_template
 from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.sources.assets import Assets
@@ -25,6 +30,8 @@ from woqtool.targets.float_model import shipment_of
 from woqtool.targets.interface import Engines, Shipment, Target
 from woqtool.targets.quantized import Facts, Quantized
 from woqtool.tokenization.interface import Tokenizer, stop_tokens
+
+ON_POLICY_TASKS = (chat_fidelity.TASK, long_fidelity.TASK)  # These can score a server by its own answers.
 
 
 class ServerTarget(Quantized):
@@ -45,36 +52,51 @@ class ServerTarget(Quantized):
         return self._source()
 
     @cached_property
+    def _server(self) -> ChatServer:
+        client = Client(self.label, self._key, missing_key_advice(self.label))
+        return ChatServer(client, describe_server(client, self._served_name))
+
+    @cached_property
     def _engine(self) -> RemoteEngine:
         assets = Assets(self._files.undeclared()[0], self._files.label)
         stops = stop_tokens((assets.generation_config() or assets.text_config).eos_token_id, assets.tokenizer)
         sizes = assets.text_config.vocab_size, assets.max_context
-        client = Client(self.label, self._key, missing_key_advice(self.label))
-        return RemoteEngine(client, self._served_name, assets.tokenizer, *sizes, stops, assets.sampling_config())
+        return RemoteEngine(self._server, assets.tokenizer, *sizes, stops, assets.sampling_config())
 
     @cached_property
     def _template_difference(self) -> str | None:
-        try:
-            return self._engine.template_difference() if self._engine.tokenizer.chat_template else None
-        except Refused as error:
-            notice_once(f"{self.label} refuses to chat ({error.cause}), so its own chat template is not checked.")
+        """Describes how the server's chat template differs from the source's, by its count of a chat's tokens."""
+        tokenizer, chat = self._engine.tokenizer, Chat(GREETING, 1)
+        if not tokenizer.chat_template:
             return None
+        answer = self._server.answer(chat)
+        if (found := answer.prompt_tokens) is None:
+            cause = f"refuses to chat ({answer.refusal})" if answer.refusal else "doesn't count a chat's tokens"
+            notice_once(f"{self.label} {cause}, so its own chat template is not checked.")
+            return None
+        expected = len(closest_prompt(tokenizer, chat, found)[1])
+        return None if found == expected else f"makes {found} tokens of a chat, and the source's template {expected}"
 
     def identity(self, cache: Cache) -> object:
-        return [self.label, self._served_name, self._run]
+        return [self._served_name, self._run]
 
     def facts(self) -> Facts:
         return Facts(xxhash.xxh3_128_hexdigest(self._engine.runtime["served_name"].encode()), None, None, 0)
 
     def require_reachable(self, needs: Iterable[tuple[str, str]]) -> None:
         for task, kind in needs:
-            if kind != "generate_until":
+            if task == chat_health.TASK:
+                require_template(task, self._engine.tokenizer)
+            elif task in ON_POLICY_TASKS and not self._engine.scores_prompts:
+                require_template(task, self._engine.tokenizer)
+                self.require_log_probabilities()
+            elif kind != "generate_until":
                 self._engine.require_scores(task, by_token=task in BUILTIN_TASKS)
-            if task == "chat_fidelity" and (difference := self._template_difference):
-                raise InputError(
-                    f"{self.label} {difference}. {task} sends tokens, so it would not see that. "
-                    "Correct the server's template, or score its file."
-                )
+                if task == chat_fidelity.TASK and (difference := self._template_difference):
+                    raise InputError(
+                        f"{self.label} {difference}. {task} sends tokens, so it would not see that. "
+                        "Correct the server's template, or score its file."
+                    )
 
     def load(self, options: RuntimeOptions) -> RemoteEngine:
         require_context(options, self._engine.max_context, self.label)
@@ -88,6 +110,21 @@ class ServerTarget(Quantized):
             message = f"The server {difference}."
             return Audit([Finding("chat template", "template", message, id=finding_id("template", difference))])
         return Audit([])
+
+    def require_log_probabilities(self) -> None:
+        """Raises unless the server lists the top tokens of those that it writes."""
+        self._server.top_count  # noqa: B018
+
+    def audit_serving(self, file: Quantized, source: SourceModel | None, options: RuntimeOptions) -> Diagnosis:
+        """Checks that the server answers as `file` does."""
+        from woqtool.audit.deployment.audit import DeploymentAuditor
+
+        file.verify()
+        try:
+            return DeploymentAuditor(self._server, file.as_served(), source, options).audit()
+        except Unsupported as feature:
+            gap = f"woq can't decode the file, and so can't compare the server with it: it doesn't know {feature}."
+            return Diagnosis([], gap, runtime=self._server.description.runtime(self._server.client, None))
 
     def shipment(self) -> Shipment:
         reopen = partial(_reopen, self.label, self._served_name, key_digest(self._key, self._run), self._run)

@@ -65,10 +65,11 @@ class Model:
         """Returns the bytes that each token adds to an answer."""
         return list(self._pieces(range(self._size), False))
 
-    def logits(self, tokens: list[int], count: int) -> NDArray[np.float32]:
-        """Returns the logits at the last `count` positions. The prefix that the KV cache holds is not run again."""
-        if self._context is None or len(tokens) > llama_cpp.llama_n_ctx(self._context):
-            self._open(max(BATCH, 2 ** len(tokens).bit_length()))
+    def logits(self, tokens: list[int], count: int, final_length: int = 0) -> NDArray[np.float32]:
+        """Returns the logits at the last `count` positions. The prefix that the KV cache holds is not run again. The
+        cache is sized for a sequence's `final_length` if that is known, and otherwise doubles as needed."""
+        if self._context is None or max(len(tokens), final_length) > llama_cpp.llama_n_ctx(self._context):
+            self._open(max(BATCH, final_length or 2 ** len(tokens).bit_length()))
         first = len(tokens) - count
         pairs = zip(self._cached, tokens[:first], strict=False)
         kept = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

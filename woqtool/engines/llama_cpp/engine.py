@@ -64,8 +64,9 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
         return GgufTokenizer(self._vocabulary, partial(self.call, "split"), partial(self.call, "join"))
 
     def logits(self, hidden: NDArray[Any]) -> NDArray[np.float32]:
-        parts = [self.call("logits", list(tokens[: rows.stop]), len(rows)) for tokens, rows in spans(hidden)]
-        return np.concatenate(parts)
+        return np.concatenate(
+            [self.call("logits", list(x[: rows.stop]), len(rows), len(x)) for x, rows in spans(hidden)]
+        )
 
     def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
         require_known(max(map(max, prompts)), self.vocabulary, self.label)

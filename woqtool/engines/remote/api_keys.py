@@ -20,6 +20,10 @@ def key_for(url: str, beside: Iterable[object] = ()) -> str:
     return keys.get(url) or (keys.get(UNNAMED, "") if is_alone else "")
 
 
+def all_keys() -> list[str]:
+    return [*_read_keys().values(), os.environ.get(SERVE_VARIABLE, "").strip()]
+
+
 def key_digest(key: str, salt: str) -> str:
     """Returns a digest that identifies a key to a cluster's nodes, so that the key itself is never sent to them."""
     return hashlib.sha256(f"{salt} {key}".encode()).hexdigest()

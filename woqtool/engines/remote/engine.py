@@ -3,33 +3,23 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool.base.errors import InputError
-from woqtool.base.text import some_of
-from woqtool.engines.interface import RUNTIME_KEYS, Decoding, Indices, OutsideEngine, spans
-from woqtool.engines.remote.client import Client, Refused
+from woqtool.engines.interface import Decoding, Indices, OutsideEngine, spans
+from woqtool.engines.remote.chat import GREETING, LEAST_TOP, TOP_COUNTS, ChatServer
+from woqtool.engines.remote.client import AT_ONCE, Refused, concurrently
 from woqtool.engines.sampling import Sampling, sampling_defaults
-from woqtool.tokenization.chat import render_chat
 from woqtool.tokenization.interface import Tokenizer, Tokens
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-AT_ONCE = 4  # concurrent requests
-TOP_COUNTS = (20, 5, 1)  # how many top tokens to ask for: vLLM's default limit, OpenAI's, and the fewest of any use
-LEAST_TOP = 5  # With fewer top tokens, the bound on KL is too loose to gate on.
 AS_ID = "token_id:"
-SAMPLE = "The quick brown fox doesn't jump over 12 lazy dogs."
-CONVERSATION = [{"role": "user", "content": SAMPLE}]
+SAMPLE = GREETING[0]["content"]
 LONGEST_WINDOW = 2**17  # tokens that a repetition penalty looks back over, if the model states no context length
 SPARE_TOKENS = 2  # The context must also hold the token after the last scored position, and one generated token.
 # These are llama-server's names for transformers' steps, in transformers' order. Any sampler that isn't listed is off.
@@ -51,35 +41,38 @@ class RemoteEngine(OutsideEngine):
 
     def __init__(
         self,
-        client: Client,
-        served_name: str | None,
+        server: ChatServer,
         tokenizer: Tokenizer,
         vocabulary: int,
         context: int | None,
         stop_tokens: frozenset[int],
         generation_config: Mapping[str, Any],
     ) -> None:
-        self.label, self.tokenizer, self.vocabulary, self.stop_tokens = client.url, tokenizer, vocabulary, stop_tokens
-        self._client, self._generation_config = client, generation_config
-        self._name, stated = self._served_model(served_name)
+        self.label, self.tokenizer, self.vocabulary, self.stop_tokens = server.label, tokenizer, vocabulary, stop_tokens
+        self.server, self._client, self._generation_config = server, server.client, generation_config
+        self._name, stated = server.description.name, server.description.max_model_len
         limits = [limit for limit in (context, stated) if type(limit) is int and limit > 2 * SPARE_TOKENS]
         self.max_context = min(limits) - SPARE_TOKENS if limits else None
         self._sample = tokenizer.encode(SAMPLE)[: self.max_context]
         self._predictions = lru_cache(2 * AT_ONCE)(self._predict)
         self._options: dict[str, Any] = {}
         self._sampling_fields = lru_cache(self._accepted_fields)
-        self._fingerprint = "unknown"
+        self._fingerprint: str | None = None
         self._why_no_scores = self._negotiate()
-        known = {"engine": "server", "engine_version": self._version(), "served_name": self._quoted(self._name)}
-        self.runtime: dict[str, Any] = dict.fromkeys(RUNTIME_KEYS) | known
+        self.runtime = server.description.runtime(self._client, self._fingerprint)
         self.runtime["top_logprobs"] = None if self._why_no_scores else self._options["logprobs"]
+
+    @property
+    def scores_prompts(self) -> bool:
+        """Whether the server gives the log-probabilities of a prompt, and not only of the tokens that it writes."""
+        return not self._why_no_scores
 
     def require_scores(self, task: str, by_token: bool) -> None:
         """Raises if the server can't score a task. `by_token` is whether the task needs the ids of the top tokens."""
         if self._why_no_scores:
             raise InputError(
-                f"{task} needs the log-probabilities of a prompt, and {self.label} {self._why_no_scores}. "
-                "Score the server's file itself, use a task that generates, or serve it with vLLM."
+                f"{task} needs the log-probabilities of a prompt, and {self.label} {self._why_no_scores}. Use "
+                "chat_fidelity, long_fidelity or a task that generates, or score the server's file itself."
             )
         named = [self._token(prediction.name) for prediction in self._predictions(tuple(self._sample))]
         if by_token and self._options["logprobs"] < LEAST_TOP:
@@ -87,19 +80,10 @@ class RemoteEngine(OutsideEngine):
         if by_token and named != self._sample[1:]:
             raise InputError(f"{self.label} names tokens otherwise than the float model, so {task} can't compare them.")
 
-    def template_difference(self) -> str | None:
-        """Describes how the server's chat template differs from the source's, or returns None. Only token counts are
-        compared, since a server reports no more. Raises Refused if the server doesn't chat."""
-        text = render_chat(self.tokenizer, CONVERSATION, add_generation_prompt=True)
-        expected = len(self.tokenizer.encode(text, add_special_tokens=False))
-        body = {"model": self._name, "messages": CONVERSATION, "max_tokens": 1}
-        found = self._client.ask("/chat/completions", body, lambda reply: int(reply["usage"]["prompt_tokens"]))
-        return None if found == expected else f"makes {found} tokens of a chat, and the source's template {expected}"
-
     def logits(self, hidden: NDArray[Any]) -> NDArray[np.float32]:
         """Returns log-probabilities, which are minus infinity for all but the server's top tokens."""
         wanted = list(spans(hidden))
-        found = _concurrently(self._predictions, [(*tokens, tokens[-1]) for tokens, _ in wanted])
+        found = concurrently(self._predictions, [(*tokens, tokens[-1]) for tokens, _ in wanted])
         predictions = [own[position] for own, (_, rows) in zip(found, wanted, strict=True) for position in rows]
         out = np.full((len(hidden), self.vocabulary), -np.inf, np.float32)
         for row, prediction in zip(out, predictions, strict=True):
@@ -119,7 +103,7 @@ class RemoteEngine(OutsideEngine):
             for sequence, position, token in asked
         ]
         distinct = list(dict.fromkeys(prompts))
-        found = dict(zip(distinct, _concurrently(self._predictions, distinct), strict=True))
+        found = dict(zip(distinct, concurrently(self._predictions, distinct), strict=True))
         chosen = [found[prompt][position] for prompt, (_, position, _) in zip(prompts, asked, strict=True)]
         is_best = [one.log_probability >= max(one.top.values()) for one in chosen]
         return np.array([one.log_probability for one in chosen], np.float32), np.where(is_best, tokens, -1)
@@ -136,7 +120,7 @@ class RemoteEngine(OutsideEngine):
             ends = (count for count in range(1, len(tokens)) if decoding.done(place, tokens[:count]))
             return tokens[: next(ends, None)]
 
-        return _concurrently(write, range(len(prompts)))
+        return list(concurrently(write, range(len(prompts))))
 
     def _accepted_fields(self, sampling: Sampling) -> dict[str, Any]:
         """Returns the fullest set of request fields for these sampling settings that the server accepts."""
@@ -152,20 +136,6 @@ class RemoteEngine(OutsideEngine):
             "Score the server's file itself, or serve it with llama-server or vLLM."
         )
 
-    def _served_model(self, wanted: str | None) -> tuple[str, Any]:
-        """Returns the served model's name, and its context length if the server states one."""
-        try:
-            served = self._client.ask("/models", None, lambda reply: {str(x["id"]): dict(x) for x in reply["data"]})
-        except Refused:
-            if wanted is None:
-                raise
-            return wanted, None
-        name = next(iter(served)) if wanted is None and len(served) == 1 else wanted
-        if name not in served:
-            names = self._quoted(some_of(list(served), 8)) or "no model"
-            raise InputError(f"{self.label} serves {names}. Choose one with --served-name.")
-        return str(name), served[name].get("max_model_len")
-
     def _negotiate(self) -> str | None:
         """Finds the most top tokens that the server gives. Returns the reason if it gives no scores, and else None."""
         for count, extra in itertools.product(TOP_COUNTS, ({"return_tokens_as_token_ids": True}, {})):
@@ -178,7 +148,7 @@ class RemoteEngine(OutsideEngine):
         return f"refuses to give them for token ids ({cause})"
 
     def _read_first(self, reply: Mapping[str, Any]) -> int:
-        self._fingerprint = self._quoted(str(reply.get("system_fingerprint") or "unknown"))
+        self._fingerprint = str(reply.get("system_fingerprint") or "") or None
         return len((reply["choices"][0].get("logprobs") or {}).get("token_logprobs") or ())
 
     def _request(self, prompt: Tokens) -> dict[str, Any]:
@@ -203,16 +173,6 @@ class RemoteEngine(OutsideEngine):
         texts = [self.tokenizer.decode([*lead, token])[start:] for token in range(self.vocabulary)]
         counts = Counter(texts)
         return {text: token for token, text in enumerate(texts) if counts[text] == 1}
-
-    def _version(self) -> str:
-        """Returns the version from vLLM's route /version, which OpenAI's API lacks, or else the fingerprint."""
-        with suppress(Exception):
-            reply = self._client.ask_once(self.label.removesuffix("/v1") + "/version", None)
-            return self._quoted(_text(reply["version"]))
-        return self._fingerprint
-
-    def _quoted(self, text: str) -> str:
-        return self._client.without_key(text)[:200]
 
 
 def _request_fields(sampling: Sampling, window: int) -> Iterator[dict[str, Any]]:
@@ -249,11 +209,3 @@ def _read_predictions(length: int, reply: Mapping[str, Any]) -> list[Prediction]
         if not one.top or not all(number <= 1e-3 for number in numbers) or sum(map(math.exp, numbers[1:])) > 1.05:
             raise ValueError("its log-probabilities are no such numbers")
     return predictions
-
-
-def _concurrently(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    threads = ThreadPoolExecutor(AT_ONCE)
-    try:
-        return list(threads.map(work, items))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)

@@ -187,9 +187,10 @@ class Whole:
         return logits_from(self._model, hidden)
 
 
-def head_input(model: Any, ids: Tensor) -> Tensor:
-    """Runs the model up to its head, and returns the head's input as [sequences, tokens, width]."""
-    hidden, _ = _call_of(model.get_output_embeddings(), model, ids)
+def head_input(model: Any, ids: Tensor, cache: Any = None) -> Tensor:
+    """Runs the model up to its head, and returns the head's input as [sequences, tokens, width]. With a KV `cache`, the
+    tokens follow those that it holds, and are added to it."""
+    hidden, _ = _call_of(model.get_output_embeddings(), model, ids, cache)
     if hidden.shape[:-1] != ids.shape:
         raise _no_head(model)
     return hidden
@@ -201,7 +202,9 @@ def logits_from(model: Any, hidden: Tensor) -> Tensor:
         return forward(model, torch.zeros(1, 1, dtype=torch.long, device=hidden.device))[0]
 
 
-def forward(model: Any, ids: Tensor) -> Tensor:
+def forward(model: Any, ids: Tensor, cache: Any = None) -> Tensor:
+    if cache is not None:
+        return model(input_ids=ids, cache=cache, use_cache=True).logits.float()
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.float()
 
 
@@ -210,7 +213,7 @@ def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str
     return args[0] if args else rest.pop("hidden_states", None), rest
 
 
-def _call_of(module: nn.Module, model: Any, ids: Tensor) -> tuple[Tensor, _Call]:
+def _call_of(module: nn.Module, model: Any, ids: Tensor, cache: Any = None) -> tuple[Tensor, _Call]:
     """Runs the model until it calls `module`. Returns that call's hidden state and its other arguments."""
 
     def stop(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -219,7 +222,7 @@ def _call_of(module: nn.Module, model: Any, ids: Tensor) -> tuple[Tensor, _Call]
 
     with module.register_forward_pre_hook(stop, with_kwargs=True):
         try:
-            forward(model, ids)
+            forward(model, ids, cache)
         except _Reached as reached:
             return reached.args
     raise _no_head(model)

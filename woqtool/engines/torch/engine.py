@@ -17,6 +17,7 @@ from woqtool.engines.scheduler import generate
 from woqtool.engines.torch.backend import TorchBackend
 from woqtool.engines.torch.blocks import forward, head_input, logits_from
 from woqtool.engines.torch.loading import fp32_bytes, load_checkpoint, load_float, use_threads
+from woqtool.engines.torch.long_sequences import are_long, long_hidden
 from woqtool.quant.grid import Floats
 from woqtool.runtime.hardware import available_memory
 from woqtool.runtime.options import Runtime
@@ -75,6 +76,9 @@ class TorchEngine(HostScoring):
 
     @torch.no_grad()
     def hidden(self, sequences: Sequence[Tokens], scored: Sequence[int]) -> Floats:
+        if are_long(sequences):
+            self._require_known(torch.tensor(max(map(max, sequences))))
+            return long_hidden(self.model, sequences, scored)
         ids = torch.zeros(len(sequences), max(map(len, sequences)), dtype=torch.long)
         for row, sequence in zip(ids, sequences, strict=True):
             row[: len(sequence)] = torch.tensor(sequence)  # Causal attention never sees the padding on the right.

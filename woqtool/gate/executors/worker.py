@@ -13,9 +13,10 @@ from woqtool.base.cache import Cache, build_id
 from woqtool.base.errors import MachineError
 from woqtool.base.files import file_digest
 from woqtool.engines.interface import Engine, greedy_tokens
-from woqtool.evaluation import chat_fidelity
-from woqtool.evaluation.builtin import compare
-from woqtool.evaluation.divergence import Divergences, Reference
+from woqtool.evaluation import chat_fidelity, turns
+from woqtool.evaluation.batching import Shard
+from woqtool.evaluation.builtin import BUILTIN_TASKS
+from woqtool.evaluation.divergence import Reference
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.gate.executors.interface import WorkerGroup
 from woqtool.pipeline.effort import Effort
@@ -27,6 +28,7 @@ from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.interface import Target
 from woqtool.targets.quantized import Quantized
+from woqtool.targets.server import ServerTarget
 from woqtool.tokenization.interface import added_prefix, encode_prompt
 
 DIGEST_TOKENS = 160  # enough to span more than one of attention's chunks of keys
@@ -39,7 +41,7 @@ class Worker:
     def __init__(self, store: Cache) -> None:
         self._cache = store
         self._loaded: tuple[Target, RuntimeOptions, Engine] | None = None
-        self._float_engine = lru_cache(1)(lambda model, options: model.load(options, batches_only=True))
+        self._float_engine = lru_cache(1)(lambda model, options, batches_only: model.load(options, batches_only))
 
     def signature(self, options: RuntimeOptions, solver_device: str) -> dict[str, Any]:
         """Returns everything about this machine that decides a result. Raises if it can't run with these options."""
@@ -113,23 +115,23 @@ class Worker:
         task: str,
         data: Any,
         settings: EvalSettings,
-        shard: tuple[int, int],
-    ) -> Divergences:
-        """Scores a shard (index, count) of a built-in task. `identity` is the float model's cache key."""
+        shard: Shard,
+    ) -> Any:
+        """Scores a shard of a built-in task. `identity` is the float model's cache key."""
         engine = self._engine(target, options)
-        float_engine = self._float_engine(model, RuntimeOptions(threads=options.threads, context=options.context))
-        reference = Reference(float_engine, self._cache, identity)
-        return compare(task, data, engine, reference, settings, options.context, shard)
+        builtin, for_float = BUILTIN_TASKS[task], RuntimeOptions(threads=options.threads, context=options.context)
+        reference = Reference(self._float_engine(model, for_float, not builtin.generates), self._cache, identity)
+        return builtin.measure(data, engine, reference, settings, options.context, shard)
 
     def write_answers(
         self, target: Target, options: RuntimeOptions, asked: list[Any], settings: EvalSettings
     ) -> list[str]:
         """Returns greedy answers for the report: the next turn of a chat, or the next word of a text."""
         engine = self._engine(target, options)
-        tokenizer, context = engine.tokenizer, options.context or engine.max_context or chat_fidelity.CONTEXT
+        tokenizer, context = engine.tokenizer, options.context or engine.max_context or turns.CONTEXT
         is_chat = isinstance(asked[0], dict)
         if is_chat:
-            prompts = [chat_fidelity.prompt_tokens(tokenizer, turn, settings.template_variables()) for turn in asked]
+            prompts = [turns.prompt_tokens(tokenizer, turn, settings.template_variables()) for turn in asked]
         else:
             prompts = [encode_prompt(tokenizer, text) or [tokenizer.eos_token_id or 0] for text in asked]
         most = min(chat_fidelity.ANSWER_TOKENS if is_chat else WORD_TOKENS, context // 2)
@@ -149,6 +151,13 @@ class Worker:
     def audit(self, target: Quantized, options: RuntimeOptions, model: FloatTarget) -> dict[str, Any]:
         self._loaded = None
         return asdict(target.audit(model.model, options))
+
+    def audit_serving(
+        self, target: ServerTarget, options: RuntimeOptions, model: FloatTarget, file: Quantized
+    ) -> dict[str, Any]:
+        self._loaded = None
+        self._float_engine.cache_clear()
+        return asdict(target.audit_serving(file, model.model, options))
 
     def profile(self, target: Quantized, options: RuntimeOptions, model: FloatTarget) -> dict[str, float]:
         return target.error_profile(model.model)

@@ -12,13 +12,13 @@ from woqtool.gate.reports.tables import audit_notes, describe
 
 def render(report: RunReport) -> str:
     root = Element("testsuites", name=printable(report.recipe))
-    root.extend(_suite(variant, report.context) for variant in report.variants)
+    root.extend(_suite(variant, report) for variant in report.variants)
     _count(root)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def _suite(variant: VariantReport, context: int | None) -> Element:
+def _suite(variant: VariantReport, run: RunReport) -> Element:
     name = printable(variant.name)
     suite = Element("testsuite", name=name)
     seen: Counter[str] = Counter()
@@ -32,7 +32,7 @@ def _suite(variant: VariantReport, context: int | None) -> Element:
 
     findings = [f"{f['layer']} ({f['stage']}): {f['message']}" for f in variant.findings]
     if_undecided = "failure" if variant.exit_code == 1 else "skipped"
-    tested = {task: describe_tested(task, facts, context) for task, facts in variant.tested.items()}
+    tested = {task: describe_tested(task, facts, run.context_of(task)) for task, facts in variant.tested.items()}
     for check in variant.checks:
         rule = f"{check.rule} {check.against}" if check.rule == "no_worse_than" else check.rule
         message = f"{check.metric} is {figure(check.value)} and must be {check.requirement}"

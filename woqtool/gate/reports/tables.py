@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from woqtool.audit.deployment.description import describe_deployment
 from woqtool.base.text import describe_runtime, describe_tested, figure, human_bytes, some_of
-from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.divergence import describe_kl
+from woqtool.evaluation.builtin import describe_scores
 from woqtool.evaluation.paired import Comparison
 from woqtool.gate.report import RunReport, VariantReport
 
@@ -61,7 +61,7 @@ def overview(report: RunReport) -> Table:
 
 
 def tested(report: RunReport) -> list[str]:
-    return [describe_tested(task, facts, report.context) for task, facts in report.tested.items()]
+    return [describe_tested(task, facts, report.context_of(task)) for task, facts in report.tested.items()]
 
 
 def checks(variant: VariantReport) -> Table:
@@ -87,7 +87,7 @@ def score_notes(variant: VariantReport) -> list[str]:
     """Returns the notes that are safe to publish, since they quote no error and no evaluation text."""
     notes = [check.note and f"{check.metric}: {check.note}" for check in variant.checks]
     notes += [variant.unheld, *(f"Notice: {notice}" for notice in variant.notices), describe_change(variant)]
-    notes += [describe_kl(task, s, variant.runtime) for task, s in variant.results.items() if task in BUILTIN_TASKS]
+    notes += describe_scores(variant)
     return _distinct(notes)
 
 
@@ -139,6 +139,8 @@ def moved(variant: VariantReport, baseline: str) -> Table:
 
 def details(variant: VariantReport, baseline: str, examples: bool = True) -> list[Table | str]:
     notes = [variant.reason, *score_notes(variant), variant.diagnosis, *audit_notes(variant)]
+    if variant.deployment:
+        notes += describe_deployment(variant.deployment)
     if variant.runtime.get("engine") in ("llama.cpp", "transformers", "server"):
         notes.append(f"Scored on {describe_runtime(variant.runtime)}.")
     if variant.nodes:
