@@ -9,7 +9,8 @@ import transformers
 
 import woqtool
 from woqtool.engines.choice import load_checkpoint_engine
-from woqtool.evaluation import builtin, divergence
+from woqtool.evaluation import divergence, fidelity
+from woqtool.evaluation.batching import WHOLE
 from woqtool.evaluation.settings import EvalSettings
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import Checkpoint
@@ -28,7 +29,7 @@ exact = load_checkpoint_engine(checkpoint, RuntimeOptions("fp32"))
 text, settings = arguments.text.read_text("utf-8"), EvalSettings(("fidelity",), limit=8)
 for kv_dtype in ("auto", "int8"):
     engine = load_checkpoint_engine(checkpoint, RuntimeOptions(kv_dtype=kv_dtype))
-    compared = builtin.compare("fidelity", text, engine, divergence.Reference(exact), settings, None)
+    compared = fidelity.measure(text, engine, divergence.Reference(exact), settings, None, WHOLE)
     print(f"KL from fp32 compute, --kv-dtype {kv_dtype}: {divergence.summarize([compared]).metrics['kl'].value:.4f}")
 
 for compute in ("auto", "fp32"):

@@ -115,7 +115,9 @@ def test_a_faithful_server_of_a_faulty_file_fails(woq, recipe, deployed, chatty)
     ],
 )
 def test_mistakes_are_told_with_their_line(woq, recipe, variant, phrase):
-    woq("run", recipe(variants=[FILE, {"name": "live"} | variant]), "--allow-code", "--check").fails(2, phrase, "recipe.yaml:1")
+    woq("run", recipe(variants=[FILE, {"name": "live"} | variant]), "--allow-code", "--check").fails(
+        2, phrase, "recipe.yaml:1"
+    )
 
 
 def test_a_context_for_an_absent_task_and_an_absent_program_are_told(woq, recipe):

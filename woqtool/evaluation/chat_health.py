@@ -65,8 +65,8 @@ def measure(
     turns: list[Turn], engine: Engine, reference: Reference, settings: "EvalSettings", context: int | None, _: Shard
 ) -> TaskScores:
     tokenizer, variables = reference.engine.tokenizer, settings.template_variables(generates=True)
-    for own in (tokenizer, engine.tokenizer):
-        require_template(TASK, own)
+    require_template(TASK, tokenizer)
+    require_template(TASK, engine.tokenizer)
     replies = reply_format(tokenizer, str(tokenizer.chat_template), getattr(tokenizer, "response_template", None))
     why_no_calls = _why_no_calls(replies, turns)
     places = [place for place, turn in enumerate(turns) if not (why_no_calls and turn["tools"])]

@@ -167,11 +167,11 @@ def summarize(shards: Sequence[Divergences]) -> TaskScores:
     owners = np.repeat(np.arange(len(lengths)), lengths)[is_known]
     kl, agree = kl[is_known], (best == reference_best)[is_known]
     records = [record for shard in shards for record in shard.records]
-    sizes = {"tokens": len(kl), "longest": max(shard.longest for shard in shards)}
+    longest = max(shard.longest for shard in shards)
     exact = _metrics(np.zeros(len(kl)), np.ones(len(kl), bool), owners, len(lengths))
-    reference = TaskScores(len(lengths), exact, **sizes)
+    reference = TaskScores(len(lengths), exact, [], len(kl), longest)
     metrics = _metrics(kl, agree, owners, len(lengths))
-    return TaskScores(len(lengths), metrics, records, **sizes, reference=reference, runtime=shards[0].runtime)
+    return TaskScores(len(lengths), metrics, records, len(kl), longest, reference=reference, runtime=shards[0].runtime)
 
 
 def _metrics(kl: NDArray[np.float64], agree: NDArray[Any], owners: NDArray[Any], passages: int) -> dict[str, Metric]:

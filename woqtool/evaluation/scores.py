@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -136,7 +136,7 @@ class TaskScores:
             name: Metric(**m | {"samples": with_arrays(Samples, m["samples"]), "tail": with_arrays(Tail, m["tail"])})
             for name, m in data["metrics"].items()
         }
-        return cls(**data | {"metrics": metrics, "reference": data["reference"] and cls.from_dict(data["reference"])})
+        return replace(cls(**data), metrics=metrics, reference=data["reference"] and cls.from_dict(data["reference"]))
 
 
 def exp(value: float) -> float:

@@ -25,6 +25,7 @@ from woqtool.engines.remote.client import KEY_VARIABLE, SHORTEST_SECRET, Client
 from woqtool.engines.remote.description import chosen_model, listed_models
 from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.storage.model_file import ModelFile
 from woqtool.targets.file import FileTarget
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.quantized import Quantized
@@ -124,7 +125,7 @@ class LaunchedServer(ServerTarget):
         with tempfile.TemporaryDirectory(prefix="woq-", ignore_cleanup_errors=True) as scratch:
             port, log = _free_port(), Path(scratch, "log")
             (folder := Path(scratch, "work")).mkdir()
-            paths = [path.absolute() for path in cast(FileTarget, file).file.paths().values()]
+            paths = [path.absolute() for path in cast(FileTarget[ModelFile], file).file.paths().values()]
             values = {"file": paths[0], "port": port, "folder": folder, "modelfile": Path(scratch, "Modelfile")}
             if self.command.uses("modelfile"):
                 _write_modelfile(Path(scratch, "Modelfile"), cast("GgufTarget", file), paths, model)

@@ -292,7 +292,8 @@ class Run:
         """Audits and scores a variant, and gives its scores to the judge. An error goes into its report."""
         status(f"Variant {self.recipe.variants.index(variant) + 1} of {len(self.recipe.variants)}: {variant.name}")
         command = self.recipe.command(variant.settings) if variant.quantize else None
-        report = VariantReport(variant.name, variant.settings, command, serves=variant.serves and variant.serves.name)
+        report = VariantReport(variant.name, variant.settings, command)
+        report.serves = variant.serves.name if variant.serves else None
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
             report.status, report.reason = "skipped", str(obstacle)
             return report

@@ -23,7 +23,12 @@ def main() -> None:
         sys.exit(f"{sys.argv[1]} can't be started: {error.strerror}.")
     is_over = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: is_over.set())
-    threading.Thread(target=lambda: (os.read(0, 1), is_over.set()), daemon=True).start()
+
+    def await_end_of_input() -> None:
+        os.read(0, 1)
+        is_over.set()
+
+    threading.Thread(target=await_end_of_input, daemon=True).start()
     started: set[psutil.Process] = set()  # A process that leaves the group is found only while its parent lives.
     while not is_over.wait(0.2) and command.poll() is None:
         started = {process for process in started if process.is_running()} | {*psutil.Process().children(True)}

@@ -15,7 +15,8 @@ UNLIKELY_STOP = 1e-4
 def passed_over(answers: Sequence[Written], stops: Collection[int]) -> tuple[list[int], list[int]]:
     """Returns the likeliest tokens that the server didn't take, although it was asked to be greedy: those that a
     repetition penalty could explain, and the others. With tools, a grammar may rule out a token."""
-    repeated, others = [], []
+    repeated: list[int] = []
+    others: list[int] = []
     for answer in (answer for answer in answers if not answer.exchange.probe.chat.tools):
         tokens = answer.transcript.tokens
         for place in answer.positions:

@@ -16,8 +16,8 @@ from woqtool.audit.deployment.readings import Table, Written, centred, logit_err
 from woqtool.audit.finding import Finding
 from woqtool.base.text import some_of
 
-FACTOR = 2.0  # for the mean of a group of answers
-ANSWER_FACTOR = 3.0  # for one answer, whose mean is noisier
+FACTOR = 1.5  # for the mean of a group of answers
+ANSWER_FACTOR = 2.5  # for one answer, whose mean is noisier
 FLOOR = 0.01  # in logits: what 16-bit attention may add
 KL_FACTOR, KL_FLOOR = 10, 1e-3  # A KL grows with the square of an error, and a few tokens can dominate its mean.
 LEAST_TOKENS = 8  # A group of fewer tokens is not judged.
@@ -73,8 +73,8 @@ class LogitCheck:
             "runtime_kl": _mean([pooled_kl(x.server, x.exact) for x in self._answers]),
             "rounding_kl": _mean([pooled_kl(x.rounded, x.exact) for x in self._answers]),
             "file_kl": _mean([pooled_kl(x.exact, x.of_float) for x in with_float if x.of_float is not None]),
-            "error": worst and worst.error,
-            "explained": worst and worst.explained,
+            "error": worst.error if worst else None,
+            "explained": worst.explained if worst else None,
         }
 
     def findings(self) -> list[Finding]:
@@ -82,9 +82,8 @@ class LogitCheck:
         causes = (self._in_batches, self._in_some_prompts, self._with_position, self._everywhere, self._in_prefill)
         for cause in (self._other_file, *causes, self._in_probabilities):
             if found := cause():
-                return [
-                    Finding("model file" if found[0] == "another_file" else "logits", "runtime", found[1], found[0])
-                ]
+                pattern, message = found
+                return [Finding("model file" if pattern == "another_file" else "logits", "runtime", message, pattern)]
         return []
 
     def _excess(self, answers: Sequence[Compared], rows: slice = slice(None)) -> Excess:
@@ -117,7 +116,7 @@ class LogitCheck:
 
     def _in_batches(self) -> tuple[str, str] | None:
         alone, together = self._excess(self._alone), self._excess(self._together)
-        if not self._wrong(self._together) or self._wrong(self._alone) or not alone.tokens:
+        if not together.exceeds() or self._wrong(self._alone) or not alone.tokens:
             return None
         message = f"With several requests at once the server is {together}. With one at a time it is right."
         return "only_in_batch", f"{message} Serve one request at a time, or change its build."
@@ -125,7 +124,7 @@ class LogitCheck:
     def _in_some_prompts(self) -> tuple[str, str] | None:
         wrong = [answer for answer in self._short if self._excess([answer]).exceeds(ANSWER_FACTOR)]
         rest = [answer for answer in self._short if all(answer is not other for other in wrong)]
-        if not wrong or 2 * len(wrong) > len(self._short) or self._excess(rest).exceeds(GROWTH):
+        if not wrong or 2 * len(wrong) > len(self._short) or self._excess(rest).exceeds():
             return None
         lengths = sorted({len(answer.written.prompt) for answer in wrong})
         return "only_some_prompts", (
@@ -146,7 +145,7 @@ class LogitCheck:
         )
 
     def _everywhere(self) -> tuple[None, str] | None:
-        if not self._wrong(self._short) and not self._wrong(self._alone):
+        if not self._wrong(self._alone) and not self._wrong(self._together):
             return None
         return None, (
             f"The server is {self._excess(self._short)}, in short and single requests too. "

@@ -136,7 +136,7 @@ class ChatServer:
             raise InputError(f"{self.label} refuses a chat of {task} ({answer.refusal}). {way_out}")
 
     def _request(self, chat: Chat) -> dict[str, Any]:
-        body = {"model": self.description.name, "messages": list(map(_as_sent, chat.messages))}
+        body: dict[str, Any] = {"model": self.description.name, "messages": list(map(_as_sent, chat.messages))}
         body |= {"max_tokens": chat.most_tokens, "temperature": 0} | ({"tools": chat.tools} if chat.tools else {})
         if not chat.variables:
             return body

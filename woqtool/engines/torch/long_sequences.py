@@ -34,10 +34,10 @@ def _shared(a: Tokens, b: Tokens) -> int:
 def long_hidden(model: Any, sequences: Sequence[Tokens], scored: Sequence[int]) -> Floats:
     """Implements `Engine.hidden`. A prefix that a sequence shares with the one before it is not read again."""
     if not _reads_in_chunks(model):
-        states = (head_input(model, torch.tensor([tokens]))[0] for tokens in sequences)
-        return np.concatenate([to_numpy(x[len(x) - count :].clone()) for x, count in zip(states, scored, strict=True)])
+        passes = (head_input(model, torch.tensor([tokens]))[0] for tokens in sequences)
+        return np.concatenate([to_numpy(x[len(x) - count :].clone()) for x, count in zip(passes, scored, strict=True)])
     cache = DynamicCache()  # Without a config it keeps every position, so it can be cut back to any prefix.
-    rows = [np.empty((0, model.get_output_embeddings().weight.shape[1]), np.float32)]
+    rows = []
     earlier: Tokens = ()
     with progress("Reading long sequences", sum(map(len, sequences))) as advance:
         for tokens, count in zip(sequences, scored, strict=True):
