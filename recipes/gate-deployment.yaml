@@ -12,7 +12,8 @@ variants:
     serves: file
     launch: >-
       OLLAMA_HOST=127.0.0.1:{port} OLLAMA_MODELS={folder} sh -c
-      'ollama serve & until ollama list; do sleep 1; done; ollama create model -f {modelfile} && wait'
+      'ollama serve & until ollama list; do kill -0 $! || exit 1; sleep 1; done;
+      ollama create model -f {modelfile} && wait'
 eval:
   tasks: [chat_fidelity, long_fidelity, chat_health]
   context: {long_fidelity: 2048}

@@ -19,7 +19,7 @@ class LlamaServer:
     holds: str | None = None  # the file that is served, if that is another
 
     def __str__(self):
-        return f"llama-server, {self.file} {self.options}{f', holding {self.holds}' if self.holds else ''}".strip()
+        return f"llama-server, {self.file} {self.options}".strip() + (f", holding {self.holds}" if self.holds else "")
 
     @contextmanager
     def running(self, folder, source):

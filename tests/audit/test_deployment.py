@@ -76,6 +76,20 @@ def test_a_server_that_fails_for_good_exits_3_with_what_was_checked(diagnose, de
     assert result.code == 3 and "Of 5 answers" in text and "No fault so far" in text and KEY not in text + result.err
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        ({"error": "The model produced output that does not match the expected format"}, 500),
+        ({"choices": [{"message": {"content": ""}, "finish_reason": "length"}]},),
+    ],
+)
+def test_long_answers_that_cannot_be_read_are_no_pass(woq, diagnose, deployed, chatty, reply):
+    deployed.scripted = lambda body: reply if len(body["messages"][0]["content"]) > 500 else None
+    result = diagnose("--json")
+    assert result.code == 1 and result.json["gap"] and not result.json["findings"]
+    woq("eval", deployed.url, "--source", chatty, "--task", "long_fidelity", "--context", 1024).fails(3, "be scored")
+
+
 def test_a_checkpoint_can_be_the_file(woq, deployed, chatty):
     packed = woqtool.quantize(chatty).path
     model = oracles.dequantized_model(chatty, packed).to(torch.float32)

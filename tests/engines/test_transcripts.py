@@ -48,17 +48,22 @@ def test_partial_characters_are_put_back(text, listing):
     tokenizer, spellings, transcriber = reader()
     tokens = tokenizer.encode(text)
     assert b"".join(spellings[token] for token in tokens) == text.encode()
-    (found,) = transcriber.transcripts(Answer(Parts(text), False, 1, len(tokens), listing(tokens)), "")
+    (found,) = transcriber.transcripts(
+        Answer(Parts(text), False, 1, len(tokens), listing(tokens), masks_each_byte=True), ""
+    )
     assert found.tokens == tokens and found.is_whole
     assert sum(map(bool, found.tops)) == len(listing(tokens))
     assert all(token in top for token, top in zip(tokens, found.tops, strict=True) if top)
 
 
-@given(TEXTS)
-def test_an_answer_is_read_only_as_far_as_its_bytes_are_known(text):
+@given(TEXTS, st.booleans())
+def test_an_answer_is_read_only_as_far_as_its_bytes_are_known(text, is_ollama):
     tokenizer, _, transcriber = reader()
     tokens = tokenizer.encode(text)
-    (found,) = transcriber.transcripts(Answer(Parts(""), False, 1, len(tokens), as_ollama(tokens)), "")
+    (found,) = transcriber.transcripts(
+        Answer(Parts("" if is_ollama else text), False, 1, len(tokens), as_ollama(tokens), masks_each_byte=is_ollama),
+        "",
+    )
     assert found.tokens == tokens[: len(found.tokens)] and found.is_whole == (found.tokens == tokens)
 
 
@@ -83,6 +88,11 @@ def test_hidden_reasoning_is_among_the_candidates(prompt, pieces, reasoning, con
     (right,) = [candidate for candidate in candidates if candidate.tokens == tokens]
     assert [token for token, top in zip(tokens, right.tops, strict=True) if top] == listed
     assert len(candidates) == 1 or any(pieces[::2])
+
+
+@pytest.mark.parametrize("byte_token", [0, 1])
+def test_an_ordinary_token_wins_over_a_byte_token_of_the_same_spelling(byte_token):
+    assert Spellings([b"\n", b"\n"], frozenset(), frozenset([byte_token])).tokens == {b"\n": 1 - byte_token}
 
 
 def test_a_token_of_another_vocabulary_is_noticed():

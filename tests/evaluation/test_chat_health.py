@@ -99,6 +99,13 @@ def test_a_servers_calls_are_judged_as_its_client_gets_them(woq, deployed, with_
     assert list(result.json["float_rates"].values()) == [0, 0, 0, 1] and len(deployed.requests) == 10
 
 
+def test_an_answer_that_ollama_gives_up_on_is_a_loop(deployed, with_tools, monkeypatch):
+    monkeypatch.setattr("woqtool.engines.remote.description.VERSIONS", [("/version", "version", "Ollama")])
+    deployed.scripted = lambda _: ({"choices": [{"message": {"content": "G" * 31}, "finish_reason": None}]},)
+    rates = woqtool.evaluate(deployed.url, "chat_health", source=with_tools, limit=1).results["chat_health"]
+    assert rates["loop_rate"] == rates["unfinished_rate"] == 1
+
+
 @pytest.mark.parametrize(
     ("schema", "phrase"), [({"type": "nothing"}, "JSON Schema"), ({"$ref": "other.json"}, "Inline")]
 )

@@ -80,7 +80,7 @@ def test_a_server_that_never_answers_is_ended(woq, recipe, chatty):
 
 
 def test_the_server_ends_even_if_woq_is_killed():
-    supervised = [sys.executable, str(SUPERVISOR), "sh", "-c", "sleep 600 & echo $!; wait"]
+    supervised = [sys.executable, str(SUPERVISOR), "sh", "-c", "(setsid sleep 600 & echo $!); sleep 600"]
     program = f"import subprocess; subprocess.Popen({supervised}, stdin=-1, start_new_session=True).wait()"
     with subprocess.Popen([sys.executable, "-S", "-c", program], stdout=subprocess.PIPE) as parent:
         pid = int(parent.stdout.readline())
@@ -124,6 +124,12 @@ def test_a_context_for_an_absent_task_and_an_absent_program_are_told(woq, recipe
     woq("run", recipe(eval={"tasks": "fidelity", "context": {"long_fidelity": 99}})).fails(2, "not among the tasks")
     path = recipe(variants=[FILE, {"serves": "file", "launch": "no-such-server {port}"}])
     assert "no-such-server" in woq("run", path, "--allow-code", "--check", "--json").json["missing"][0]
+
+
+def test_a_key_within_a_script_or_the_environment_is_redacted(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    command = Command.parse("sh -c 'serve --port {port} --api-key sk-0123456789'", Path())
+    assert command.without_secrets("got sk-0123456789, hf_0123456789") == "got [the key], [the key]"
 
 
 def test_a_path_stays_one_word_in_a_shells_script():

@@ -6,6 +6,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from woqtool.base.text import falls_short
 from woqtool.data.files import find_data
 from woqtool.engines.interface import Engine
 from woqtool.evaluation import chat_fidelity, chat_health, fidelity, long_fidelity
@@ -66,8 +67,13 @@ def read_data(task: str, settings: "EvalSettings") -> Any:
 
 
 def are_paired(task: str, a: TaskScores, b: TaskScores) -> bool:
-    """Whether two models' scores rest on the same passages. For long_fidelity, a server may be asked other ones."""
-    return task != long_fidelity.TASK or a.runtime.get("on_policy") == b.runtime.get("on_policy")
+    """Whether two models' scores rest on the same passages. For long_fidelity those follow from the context, and
+    from whether a server writes its own."""
+    if task != long_fidelity.TASK:
+        return True
+    contexts = [scores.beside["kl_by_depth"][-1]["to"] for scores in (a, b)]
+    is_alike = not falls_short(min(contexts), max(contexts))
+    return is_alike and a.runtime.get("on_policy") == b.runtime.get("on_policy")
 
 
 def describe_scores(scored: Scored) -> list[str]:

@@ -165,7 +165,7 @@ class _Writer:
             calls = None if is_unparsed else Tools(turn["tools"] or ()).valid_calls(parts)
             # An answer without tools that the server fails to parse is no better than an unfinished one.
             has_ended = answer.has_ended and not (answer.unparsed and not turn["tools"])
-            is_loop = loops(parts.reasoning) or loops(answer.text)
+            is_loop = answer.is_aborted or loops(parts.reasoning) or loops(answer.text)
             text = answer.text or answer.unparsed or ""
             found.append(Outcome(text, is_loop, has_ended, calls, tokens, (answer.prompt_tokens or 0) + tokens))
         return found

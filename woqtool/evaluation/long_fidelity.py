@@ -6,7 +6,7 @@ text, at several depths, and the float model reads its answers.
 """
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +53,7 @@ def measure(
         raise InputError(f"{TASK} takes a --context from {LEAST_CONTEXT} to {MAX_CONTEXT:,} tokens, not {context:,}.")
     if isinstance(engine, RemoteEngine) and not engine.scores_prompts:
         return _from_answers(text, engine, reference, settings, on_policy.usable_context(engine, context, CONTEXT))
-    context = context or min(filter(None, (CONTEXT, reference.engine.max_context, engine.max_context)))
+    context = min(filter(None, (context or CONTEXT, reference.engine.max_context, engine.max_context)))
     return _from_text(text, engine, reference, context)
 
 
@@ -114,6 +114,10 @@ def _from_answers(
     chats = [Chat(messages, most, None, switch, is_alone=True) for messages in asked]
     records = [{"passage": i, "prompt": x[-1]["content"][-RECORD_CHARACTERS:]} for i, x in enumerate(asked)]
     passages = on_policy.answered_passages(TASK, engine, reference.engine, chats, records)
+    for _, alike in groupby(passages, lambda passage: len(passage.tokens).bit_length()):
+        at_depth = list(alike)
+        if not any(top for passage in at_depth for top in passage.tops or ()):
+            raise on_policy.unscored(engine.server, f"lists no token after a prompt of {len(at_depth[0].tokens):,}")
     quizzed = list(zip(facts[:-1], passages[len(passages) - len(facts[:-1]) :], strict=True))
     codes = [tokenizer.encode(fact.code, add_special_tokens=False) for fact, _ in quizzed]
     forced = [_forced(passage, code) for (_, passage), code in zip(quizzed, codes, strict=True)]

@@ -1,23 +1,24 @@
 """Turns a server's own answers into passages, for a server that gives log-probabilities only for what it writes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
 
-from woqtool.base.errors import InputError
+from woqtool.base.errors import InputError, MachineError
 from woqtool.base.progress import notice_once
 from woqtool.engines.interface import Engine
-from woqtool.engines.remote.chat import Answer, Chat, ChatServer
+from woqtool.engines.remote.chat import SWITCH, Answer, Chat, ChatServer
 from woqtool.engines.remote.engine import RemoteEngine
 from woqtool.engines.remote.transcript import Spellings, Transcriber, Transcript
 from woqtool.evaluation.divergence import Passage
 from woqtool.evaluation.scores import Record
 from woqtool.evaluation.turns import render
-from woqtool.tokenization.interface import Tokenizer
+from woqtool.tokenization.interface import Tokenizer, added_prefix
 
-SWITCH = "enable_thinking"
+DATE = "strftime_now"  # the function by which a template writes the date
+MOST_UNPARSED, MOST_EMPTY = 0.04, 0.2  # the shares of a task's answers that may go unscored
 SPARE_TOKENS = 4  # A server may keep a few positions of its context free.
 
 
@@ -44,20 +45,29 @@ def possible_prompts(tokenizer: Tokenizer, chat: Chat) -> Iterator[str]:
     date, and its own default for thinking."""
     switches = [{}, *({SWITCH: is_on, "thinking": is_on} for is_on in (True, False))]
     for days in (0, -1, 1):
-        today = {"strftime_now": (date.today() + timedelta(days)).strftime}
+        today = {DATE: (date.today() + timedelta(days)).strftime}
         for switch in [chat.variables] if chat.variables else switches:
             options = {"tools": chat.tools, "add_generation_prompt": True, **today, **switch}
             yield render(tokenizer, list(chat.messages), **options)
 
 
-def closest_prompt(tokenizer: Tokenizer, chat: Chat, count: int | None) -> tuple[str, list[int]]:
-    """Returns the text and the tokens of the possible prompt whose length is nearest to the server's `count`."""
-    found = []
-    for text in possible_prompts(tokenizer, chat):
-        found.append((text, tokenizer.encode(text, add_special_tokens=False)))
-        if count in (None, len(found[-1][1])):
-            return found[-1]
-    return found[0]
+def possible_tokens(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    """Returns a prompt's tokens, and also with the BOS that llama.cpp adds if the template writes none."""
+    prefix, tokens = added_prefix(tokenizer), tokenizer.encode(text, add_special_tokens=False)
+    return [tokens] if tokens[: len(prefix)] == prefix else [tokens, prefix + tokens]
+
+
+def _closest_prompt(server: ChatServer, tokenizer: Tokenizer, chat: Chat, count: int | None) -> tuple[str, list[int]]:
+    """Returns the text and the tokens of a possible prompt that has the server's `count`, or else of the likeliest."""
+    texts: Iterable[str] = possible_prompts(tokenizer, chat)
+    if DATE in str(tokenizer.chat_template) and (shown := server.prompt_of(chat)):  # Dates have equal counts.
+        texts = sorted(texts, key=lambda text: not text.endswith(shown))
+    tried = []
+    for pair in ((text, tokens) for text in texts for tokens in possible_tokens(tokenizer, text)):
+        if count in (None, len(pair[1])):
+            return pair
+        tried.append(pair)
+    return tried[0]
 
 
 def likeliest(transcripts: Sequence[Transcript], prompt: list[int], reader: Engine) -> Transcript:
@@ -85,14 +95,30 @@ def answered_passages(
     tokenizer, server = engine.tokenizer, engine.server
     transcriber = Transcriber(tokenizer, Spellings.of(tokenizer, engine.vocabulary))
     passages = []
-    for chat, answer, record in zip(chats, server.answers(task, chats, server.top_count), records, strict=True):
-        text, prompt = closest_prompt(tokenizer, chat, answer.prompt_tokens)
+    answers = server.answers(task, chats, server.top_count)
+    for chat, answer, record in zip(chats, answers, records, strict=True):
+        text, prompt = _closest_prompt(server, tokenizer, chat, answer.prompt_tokens)
         transcript = likeliest(transcriber.transcripts(answer, text), prompt, reader)
         _require_readable(server, answer, transcript, len(prompt))
         if reader.max_context and len(prompt) + len(transcript.tokens) > reader.max_context:
             transcript = transcript.cut(max(reader.max_context - len(prompt), 0))
         passages.append(passage_of(prompt[-(reader.max_context or 0) :], transcript, record | {"answer": answer.text}))
+    unparsed = [
+        answer.unparsed for chat, answer in zip(chats, answers, strict=True) if answer.unparsed and not chat.tools
+    ]
+    if len(unparsed) > MOST_UNPARSED * len(chats):
+        raise unscored(server, f"fails to parse {len(unparsed)} of its {len(chats)} answers ({unparsed[0]})")
+    if (empty := sum(not any(passage.tops or ()) for passage in passages)) > max(MOST_EMPTY * len(chats), 1):
+        raise unscored(server, f"lists no token that woq can read in {empty} of its {len(chats)} answers")
     return passages
+
+
+def unscored(server: ChatServer, what: str) -> MachineError:
+    """Returns the error for a score that would leave out just those answers in which a fault may show."""
+    return MachineError(
+        f"{server.label} {what}, so it can't be scored. Check it with `woq diagnose URL --file FILE`. "
+        "If it lists nothing for reasoning, add --thinking off."
+    )
 
 
 def _require_readable(server: ChatServer, answer: Answer, transcript: Transcript, prompt_length: int) -> None:

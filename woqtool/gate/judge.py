@@ -135,7 +135,7 @@ class Judge:
         others = by_name(self.baseline_of(rule.variant)) if rule.peer is None else self._metrics(rule.peer)
         sides = [self.scores[name].get(rule.task) for name in (rule.variant, rule.peer) if name]
         if rule.peer and sides[0] and sides[1] and not are_paired(rule.task, sides[0], sides[1]):
-            return unmeasurable(rule, f"It can't be compared with {rule.peer}: only one wrote its own passages.")
+            return unmeasurable(rule, f"It can't be compared with {rule.peer}: the two were asked different passages.")
         passages = 0 if rule.metric == FILE_BYTES else self.scores[rule.variant][rule.task].passages
         owner = self.owners.get(rule.task, rule.task)
         confidence = self.sample_sizes.confidence(owner, self.passages(owner))

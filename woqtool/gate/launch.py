@@ -39,7 +39,7 @@ START_SECONDS = 600  # unless the variant has a `launch_timeout`
 PLACEHOLDER = re.compile(r"\{(file|port|folder|modelfile)\}")
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 SHELL_SYNTAX = re.compile(r"&&?|\|\|?|;|\d?[<>].*")
-NAMES_SECRET = re.compile(r"key|token\b|secret|password", re.IGNORECASE)
+NAMES_SECRET = re.compile(r"(key|token|secret|password)s?$", re.IGNORECASE)
 LOG_LINES, LOG_BYTES = 20, 1 << 16
 
 
@@ -91,8 +91,9 @@ class Command:
             )
 
     def without_secrets(self, text: str) -> str:
-        """Redacts woq's keys from a server's log, and any value that the command gives under a name like theirs."""
-        pairs = [*pairwise(self.words), *(word.split("=", 1) for word in self.words if "=" in word)]
+        """Redacts woq's keys from a server's log, and any value that it was given under a name like theirs."""
+        words = [*self.words, *(part.strip("'\";") for word in self.words for part in word.split())]  # also a script's
+        pairs = [*pairwise(words), *(word.split("=", 1) for word in words if "=" in word), *os.environ.items()]
         hidden = [*all_keys(), *(value for name, value in pairs if NAMES_SECRET.search(name))]
         for secret in sorted((x for x in hidden if len(x) >= SHORTEST_SECRET), key=len, reverse=True):
             text = text.replace(secret, "[the key]")

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -338,13 +339,19 @@ class Run:
                 status(change)
 
     def _examine_deployment(self, results: Results, variant: Variant, report: VariantReport) -> None:
-        """Compares a server with its file, and that file with the float model unless it is a variant of its own."""
+        """Compares a server with its file, and that file with the float model unless a variant of its own does."""
         assert variant.serves is not None
         audits = [results.audit_serving(variant)]
         report.deployment, report.runtime = audits[0]["deployment"], audits[0]["runtime"]
-        if not variant.serves.is_variant:
+        owner = next(
+            (x for x in self.recipe.variants if variant.serves.is_variant and x.name == variant.serves.name), None
+        )
+        if owner is None or self._obstacle(owner):
             decoded = RuntimeOptions(engine="torch", threads=variant.options.threads)
-            audits.append(results.examine(Baseline(cast(Quantized, variant.serves.weights), decoded), Worker.audit))
+            file = (
+                replace(owner, options=decoded) if owner else Baseline(cast(Quantized, variant.serves.weights), decoded)
+            )
+            audits.append(results.examine(file, Worker.audit))
         self._record_findings(report, [finding for audit in audits for finding in audit["findings"]])
         if unfinished := (report.deployment or {}).get("unfinished"):
             raise MachineError(unfinished)

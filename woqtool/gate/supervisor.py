@@ -4,6 +4,7 @@ This runs as a program of its own, in a new session. Its input closes however wo
 of its process group it keeps that group's id in use, so a signal to the group can reach no stranger.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -13,10 +14,13 @@ from contextlib import suppress
 
 import psutil
 
+PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 10  # between SIGTERM and SIGKILL
 
 
 def main() -> None:
+    if sys.platform == "linux":  # A process whose parent has ended becomes a child of this one, and not of init.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         command = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
     except OSError as error:
@@ -29,7 +33,7 @@ def main() -> None:
         is_over.set()
 
     threading.Thread(target=await_end_of_input, daemon=True).start()
-    started: set[psutil.Process] = set()  # A process that leaves the group is found only while its parent lives.
+    started: set[psutil.Process] = set()  # Elsewhere, a process can be found only while its parent lives.
     while not is_over.wait(0.2) and command.poll() is None:
         started = {process for process in started if process.is_running()} | {*psutil.Process().children(True)}
     if command.returncode is not None:

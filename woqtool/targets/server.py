@@ -17,10 +17,10 @@ from woqtool.engines.remote.api_keys import key_digest, key_for, key_with_digest
 from woqtool.engines.remote.chat import GREETING, Chat, ChatServer
 from woqtool.engines.remote.client import Client, base_url
 from woqtool.engines.remote.description import describe_server
-from woqtool.engines.remote.engine import RemoteEngine
+from woqtool.engines.remote.engine import SPARE_TOKENS, RemoteEngine
 from woqtool.evaluation import chat_fidelity, chat_health, long_fidelity
 from woqtool.evaluation.builtin import BUILTIN_TASKS
-from woqtool.evaluation.on_policy import closest_prompt
+from woqtool.evaluation.on_policy import possible_prompts
 from woqtool.evaluation.turns import require_template
 from woqtool.locations.model_files import ModelFiles
 from woqtool.runtime.options import RuntimeOptions
@@ -74,8 +74,8 @@ class ServerTarget(Quantized):
             cause = f"refuses to chat ({answer.refusal})" if answer.refusal else "doesn't count a chat's tokens"
             notice_once(f"{self.label} {cause}, so its own chat template is not checked.")
             return None
-        expected = len(closest_prompt(tokenizer, chat, found)[1])
-        return None if found == expected else f"makes {found} tokens of a chat, and the source's template {expected}"
+        counts = [len(tokenizer.encode(text, add_special_tokens=False)) for text in possible_prompts(tokenizer, chat)]
+        return None if found in counts else f"makes {found} tokens of a chat, and the source's template {counts[0]}"
 
     def identity(self, cache: Cache) -> object:
         return [self._served_name, self._run]
@@ -99,7 +99,8 @@ class ServerTarget(Quantized):
                     )
 
     def load(self, options: RuntimeOptions) -> RemoteEngine:
-        require_context(options, self._engine.max_context, self.label)
+        limit = self._engine.max_context
+        require_context(options, limit and limit + SPARE_TOKENS, self.label)
         return self._engine
 
     def tokenizer(self, options: RuntimeOptions) -> Tokenizer:

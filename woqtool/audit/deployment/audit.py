@@ -1,6 +1,7 @@
 """The stages of a deployment's audit. The server answers some chats, and the file's decoded weights read those
 answers, which separates the runtime's error from the file's loss."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,13 +17,13 @@ from woqtool.audit.deployment.served_file import ServedFile
 from woqtool.audit.finding import Diagnosis, Finding
 from woqtool.audit.rounding import RoundedAttention, rounded_inputs
 from woqtool.base.errors import InputError, MachineError
-from woqtool.base.text import counted, human_bytes
+from woqtool.base.text import counted, human_bytes, some_of
 from woqtool.engines.remote.chat import TOO_LONG, ChatServer
 from woqtool.engines.remote.description import tensor_types
 from woqtool.engines.remote.transcript import Transcriber
 from woqtool.engines.torch.engine import TorchEngine
 from woqtool.engines.torch.modules import ExpertStack
-from woqtool.evaluation.on_policy import likeliest
+from woqtool.evaluation.on_policy import DATE, likeliest
 from woqtool.evaluation.turns import CONTEXT
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.sources.source import SourceModel
@@ -39,6 +40,7 @@ class DeploymentAuditor:
     options: RuntimeOptions
     _findings: list[Finding] = field(default_factory=list)
     _unseen: list[str] = field(default_factory=list)  # what this audit could not check
+    _unparsed: list[str] = field(default_factory=list)  # the server's errors for answers that it failed to parse
     _unfinished: str | None = None  # the error that ended the server's answers early
 
     def __post_init__(self) -> None:
@@ -67,9 +69,7 @@ class DeploymentAuditor:
         deployment = figures | {"answers": len(exchanges), "compared": compared}
         deployment |= {"written": sum(exchange.answer.new_tokens or 0 for exchange in exchanges), "longest": longest}
         deployment |= {"unseen": self._unseen, "unfinished": self._unfinished}
-        gap = self._unfinished
-        if not gap and compared < LEAST_COMPARED:
-            gap = f"Only {counted(compared, 'token')} of the server's could be compared with the file's weights."
+        gap = self._unfinished or self._gap(exchanges, written)
         runtime = self.server.description.runtime(self.server.client, self.server.fingerprint)
         runtime |= {"on_policy": True, "top_logprobs": self.server.top_count}
         return Diagnosis(self._findings, gap, runtime=runtime, deployment=deployment)
@@ -93,12 +93,26 @@ class DeploymentAuditor:
                 raise InputError(
                     f"{self.server.label} refuses a chat ({answer.refusal}). Check its context and template."
                 )
+            elif answer.unparsed and probe.kind == TOOLS:
+                self._note("The server failed to parse a tool call that was cut short.")
             elif answer.unparsed:
-                self._note("The server failed to parse some of its own answers, and gave an error for those.")
+                self._unparsed.append(answer.unparsed)
             else:
                 shown = None if self._unfinished else self.server.prompt_of(probe.chat)
                 exchanges.append(exchange_of(probe, answer, shown, self.file.tokenizer, self._templates))
         return exchanges
+
+    def _gap(self, exchanges: Sequence[Exchange], written: Sequence[Written]) -> str | None:
+        """Returns why the audit is incomplete, if it is. A fault may spoil just the answers that can't be read."""
+        if self._unparsed:
+            return f"The server failed to parse {len(self._unparsed)} of its own answers ({self._unparsed[0]})."
+        if (compared := sum(len(answer.positions) for answer in written)) < LEAST_COMPARED:
+            return f"Only {counted(compared, 'token')} of the server's could be compared with the file's weights."
+        asked = Counter(_group(exchange) for exchange in exchanges if exchange.probe.kind != TOOLS)
+        read = Counter(_group(answer.exchange) for answer in written if answer.positions)
+        if unread := [group for group, count in asked.items() if 2 * read[group] < count]:
+            return f"Too few of the server's answers could be read, among the {some_of(unread)}."
+        return None
 
     def _stated_file_findings(self) -> list[Finding]:
         """Compares what the server says that it has loaded. That tells apart files too alike for their logits to."""
@@ -191,6 +205,8 @@ class DeploymentAuditor:
             self._note("The server doesn't count a prompt's tokens, so a wrong prompt shows only in its logits.")
         elif any(exchange.shown is None for exchange in exchanges):
             self._note("The server doesn't show its prompts, so they are checked by their length and their logits.")
+            if DATE in str(self._templates[0].chat_template):
+                self._note("The template writes the date, and the server's is taken to be this machine's.")
         if not any(exchange.probe.kind == TOOLS for exchange in exchanges):
             self._note("No chat had tools.")
         self._note(f"Nothing past token {longest:,} is checked. --context sets how far the prompts go.")
@@ -199,3 +215,13 @@ class DeploymentAuditor:
     def _note(self, limit: str) -> None:
         if limit not in self._unseen:
             self._unseen.append(limit)
+
+
+def _group(exchange: Exchange) -> str:
+    if exchange.probe.kind == DEEP:
+        return f"chats of up to {2 ** exchange.expected_count.bit_length():,} tokens"
+    return (
+        "chats with tools"
+        if exchange.probe.kind == TOOLS
+        else f"short chats sent {'alone' if exchange.probe.chat.is_alone else 'at once'}"
+    )

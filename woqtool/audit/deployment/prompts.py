@@ -9,7 +9,7 @@ from woqtool.audit.differences import finding_id, side_by_side
 from woqtool.audit.finding import Finding
 from woqtool.base.text import counted
 from woqtool.engines.remote.chat import Answer
-from woqtool.evaluation.on_policy import possible_prompts
+from woqtool.evaluation.on_policy import possible_prompts, possible_tokens
 from woqtool.tokenization.interface import Tokenizer, added_prefix
 
 KEPT_SHARE = 0.75  # No template or tokenizer makes a prompt of fewer tokens than this share of its messages' own.
@@ -42,20 +42,16 @@ def exchange_of(
     """`tokenizer` is the file's. A prompt is right if the template of any of `templates` writes it."""
     prefix, count = added_prefix(tokenizer), answer.prompt_tokens
 
-    def encode(text: str) -> list[int]:
-        return tokenizer.encode(text, add_special_tokens=False)
-
     def expected() -> Iterator[tuple[str, list[int]]]:
         for text in (text for owner in templates for text in possible_prompts(owner, probe.chat)):
-            yield text, (tokens := encode(text))
-            if prefix and tokens[: len(prefix)] != prefix:  # llama.cpp adds a BOS that the template doesn't write.
-                yield text, prefix + tokens
+            yield from ((text, tokens) for tokens in possible_tokens(tokenizer, text))
 
     if shown is None:
         match = next((pair for pair in expected() if count in (None, len(pair[1]))), None)
         tokens = match and match[1]
     else:
-        own, bos = encode(shown), [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+        own = tokenizer.encode(shown, add_special_tokens=False)
+        bos = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
         ways = [own, bos + own] if own[: len(prefix)] == prefix else [prefix + own, own]
         tokens = next((way for way in ways if count in (None, len(way))), None)
         match = next((pair for pair in expected() if pair[1] == (tokens or ways[0])), None)

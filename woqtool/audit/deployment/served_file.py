@@ -13,7 +13,7 @@ from woqtool.runtime.options import RuntimeOptions
 from woqtool.sources.assets import Assets
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.storage.gguf.reader import GgufFile
-from woqtool.storage.gguf.vocabulary import ADDED, Vocabulary
+from woqtool.storage.gguf.vocabulary import ADDED, BYTE_TOKENS, Vocabulary
 from woqtool.tokenization.interface import Tokenizer
 
 # Any runtime may round activations to 8 bits, so that much is allowed even where llama.cpp's CPU kernels keep 16.
@@ -37,7 +37,9 @@ class ServedFile:
         vocabulary, model = Vocabulary(file), DecodedModel(file)
         added = frozenset(token for token, kind in enumerate(vocabulary.applied_types) if kind in ADDED)
         printed = enumerate(vocabulary.printed())
-        spellings = Spellings([vocabulary.tokens[x].encode() if x in added else own for x, own in printed], added)
+        single_bytes = frozenset(token for token, piece in enumerate(vocabulary.tokens) if piece in BYTE_TOKENS)
+        spelled = [vocabulary.tokens[token].encode() if token in added else own for token, own in printed]
+        spellings = Spellings(spelled, added, single_bytes)
 
         def load(threads: int) -> tuple[TorchEngine, Mapping[str, GgufType]]:
             engine = DecodedEngine.of_file(file, threads, streamed=any(place.experts for place in model.places))

@@ -19,6 +19,7 @@ from woqtool.tokenization.chat import Message
 TOP_COUNTS = (20, 5, 1)  # how many top tokens to ask for: vLLM's default limit, OpenAI's, and the fewest of any use
 LEAST_TOP = 5  # With fewer top tokens, the bound on KL is too loose to gate on.
 GREETING = [{"role": "user", "content": "The quick brown fox doesn't jump over 12 lazy dogs."}]
+SWITCH = "enable_thinking"
 PROBE_TOKENS = 8  # Servers list no log-probabilities for the marks of reasoning, or for part of a character.
 # llama-server and Ollama answer with the status 500 and such words if they can't parse what the model wrote.
 UNPARSED = re.compile(r"does not match the expected|failed to parse input|pars(e|ing) tool call", re.IGNORECASE)
@@ -53,6 +54,8 @@ class Answer:
     listed: Sequence[Listed] = ()
     unparsed: str | None = None  # the server's error, if it couldn't parse what its model wrote
     refusal: str | None = None  # the server's error, if it refused the request
+    is_aborted: bool = False  # Ollama gives up on an answer that repeats one token 30 times.
+    masks_each_byte: bool = False  # whether each byte of a partial character is listed as one U+FFFD, as by Ollama
 
     @property
     def text(self) -> str:
@@ -72,6 +75,8 @@ class ChatServer:
         cause = "gives none"
         for count in (count for count in TOP_COUNTS if count >= LEAST_TOP):
             answer = self.answer(Chat(GREETING, PROBE_TOKENS), count)
+            if answer.parts.reasoning and not answer.listed:  # Some servers list nothing for reasoning.
+                answer = self.answer(Chat(GREETING, PROBE_TOKENS, variables={SWITCH: False}), count)
             if answer.refusal:
                 cause = f"refuses to give them ({answer.refusal})"
                 continue
@@ -152,9 +157,12 @@ class ChatServer:
         calls = [{"name": text(x["name"]), "arguments": text(_as_json(x.get("arguments")))} for x in functions]
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
         parts = Parts(text(message.get("content") or ""), text(reasoning), calls)
-        counts = [None if usage.get(key) is None else int(usage[key]) for key in ("prompt_tokens", "completion_tokens")]
+        read, written = (int(usage.get(key) or 0) or None for key in ("prompt_tokens", "completion_tokens"))
         listed = list(map(_read_listed, (choice.get("logprobs") or {}).get("content") or ()))
-        return Answer(parts, choice.get("finish_reason") != "length", counts[0], counts[1], listed)
+        is_ollama, reason = self.description.program == OLLAMA, choice.get("finish_reason")
+        is_aborted = is_ollama and not reason
+        has_ended = reason != "length" and not is_aborted
+        return Answer(parts, has_ended, read, written, listed, is_aborted=is_aborted, masks_each_byte=is_ollama)
 
 
 def _as_json(arguments: Any) -> str:

@@ -48,6 +48,7 @@ class Spellings:
 
     of_token: list[bytes]
     added: frozenset[int]  # the special and other added tokens, whose spelling a server may change or leave out
+    single_bytes: frozenset[int]  # SentencePiece's byte tokens, of which some spell the same as an ordinary token
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, count: int) -> "Spellings":
@@ -65,12 +66,14 @@ class Spellings:
                 return BYTE_TOKENS[piece]
             return added[token].content.encode() if token in added else bytes_of_piece(piece, is_byte_level)
 
-        return cls(list(map(spelling, range(count))), frozenset(added))
+        single_bytes = frozenset(ids[piece] for piece in BYTE_TOKENS if piece in ids)
+        return cls(list(map(spelling, range(count))), frozenset(added), single_bytes)
 
     @cached_property
     def tokens(self) -> dict[bytes, int]:
-        """Where SentencePiece has both a byte token and an ordinary one for a letter, the latter has the higher id."""
-        return {spelling: token for token, spelling in enumerate(self.of_token) if spelling}
+        """The token for each spelling. A model writes a byte token only if no ordinary token has that spelling."""
+        ordinary_last = sorted(range(len(self.of_token)), key=lambda token: token not in self.single_bytes)
+        return {self.of_token[token]: token for token in ordinary_last if self.of_token[token]}
 
 
 class Transcriber:
@@ -104,7 +107,10 @@ class Transcriber:
         doubt = None  # the first position at which tokens were inferred that could also have been others
         for entry in answer.listed:
             spelling = _restored(entry.spelling, wide_bytes) if entry.id is None else entry.spelling
-            if spelling is None:
+            is_masked = entry.id is None and LOST_BYTE in entry.spelling
+            if spelling is None or (
+                is_masked and not (answer.masks_each_byte and spelling in self._tokens_by_spelling)
+            ):
                 return Transcript(tokens, tops, is_whole=False)
             token = self._tokens_by_spelling.get(spelling) if entry.id is None else entry.id
             if stranger := self._stranger(entry, spelling, token):
