@@ -98,7 +98,20 @@ def search_blocks(
     team: ThreadTeam,
 ) -> None: ...
 
-class PackedMatrix:
+class _Matrix:
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def form(self) -> list[int]: ...
+    @property
+    def panels(self) -> NDArray[np.uint8]: ...
+
+class DenseMatrix(_Matrix):
+    def __init__(self, values: NDArray[np.uint8], dtype: str, team: ThreadTeam) -> None: ...
+
+class PackedMatrix(_Matrix):
     def __init__(
         self,
         packed: NDArray[np.int32],
@@ -110,10 +123,6 @@ class PackedMatrix:
         scale_dtype: str,
         team: ThreadTeam,
     ) -> None: ...
-    @property
-    def shape(self) -> tuple[int, int]: ...
-    @property
-    def nbytes(self) -> int: ...
     def multiply(
         self,
         x: NDArray[np.float32],
@@ -125,10 +134,13 @@ class PackedMatrix:
     ) -> None: ...
     def read_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32], team: ThreadTeam) -> None: ...
 
-MAX_HEAD_SIZE: int
+CODEBOOK_SIZES: dict[str, int]  # for each quantized GGUF type, the number of values in its codebook, or 0
+LAYOUT_VERSION: int
 
-class DenseMatrix:
-    def __init__(self, values: NDArray[np.uint8], dtype: str, team: ThreadTeam) -> None: ...
+def pack_blocks(type: str, rows: NDArray[np.uint8], codebook: NDArray[np.uint8], team: ThreadTeam) -> PackedMatrix: ...
+def map_panels(form: Sequence[int], panels: NDArray[np.uint8]) -> PackedMatrix | DenseMatrix: ...
+
+MAX_HEAD_SIZE: int
 
 class Linear:
     def __init__(

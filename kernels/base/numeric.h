@@ -50,6 +50,11 @@ static inline float float_of(uint32_t bits) { return read_as<float>(&bits); }
 constexpr uint32_t kSignBit = 0x80000000U;
 constexpr uint32_t kInfinityBits = 0x7f800000U;
 
+// The sums of the first and the last 16 of 32 integers.
+struct HalfSums {
+  int32_t first, second;
+};
+
 // Rounds to the nearest integer, ties to even, for |value| < 2^22. Unlike nearbyint, it vectorizes on every ISA.
 static inline float round_even(float value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
 

@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "cpu/kernel.h"
+#include "pack/panel_store.h"
 
 namespace woq::bindings {
 
@@ -61,10 +62,9 @@ inline Compute compute_type(std::string_view name) {
 }
 
 inline void require_scheme(Index n, Index k, int bits, Index group_size) {
-  constexpr Index kLongestSide = Index{1} << 30;
-  require(n > 0 && k > 0 && n <= kLongestSide && k <= kLongestSide, "a weight's sides must be from 1 to 2^30");
+  require(n > 0 && k > 0 && n <= kLongestSide && k <= kLongestSide, "a weight's sides must be from 1 to 2^28");
   require(bits == 2 || bits == 3 || bits == 4 || bits == 8, "bits must be 2, 3, 4 or 8");
-  require(group_size > 0 && group_size <= kLongestSide && (group_size % kStep == 0 || group_size >= k),
+  require(group_size > 0 && group_size <= 4 * kLongestSide && (group_size % kStep == 0 || group_size >= k),
           "group_size must be a multiple of 32, or span the row");
 }
 

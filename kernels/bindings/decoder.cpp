@@ -86,18 +86,6 @@ class GuardedDecoder {
 
 void bind_weights(nb::module_& module) {
   using namespace nb::literals;
-  nb::class_<DenseMatrix>(module, "DenseMatrix")
-      .def(
-          "__init__",
-          [](DenseMatrix* self, const FloatBytes& values, std::string_view dtype, const ThreadTeam& team) {
-            const FloatType type = float_type(dtype);
-            require(values.size() > 0 && extent(values, 1) % size_of(type) == 0, "values must hold whole floats");
-            const nb::gil_scoped_release unlocked;
-            new (self) DenseMatrix(reinterpret_cast<const std::byte*>(values.data()), extent(values, 0),
-                                   extent(values, 1) / size_of(type), type, team);
-          },
-          "values"_a.noconvert(), "dtype"_a, "team"_a);
-
   // A Linear can't be changed once it is built, since a decoder checks its shape only once.
   using Part = std::tuple<std::shared_ptr<PackedMatrix>, std::shared_ptr<DenseMatrix>, Vector>;
   nb::class_<Linear>(module, "Linear")

@@ -1,12 +1,15 @@
-// Python bindings for rounding, packed matrices and their products.
+// Python bindings for rounding, matrices and their products.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.h"
 #include "cpu/dispatch.h"
 #include "ops/matmul.h"
 #include "pack/bit_stream.h"
+#include "pack/dense_matrix.h"
 
 namespace woq::bindings {
 namespace {
@@ -59,6 +62,48 @@ void construct(PackedMatrix* self, const Array<const int32_t, 2>& packed, const 
   new (self) PackedMatrix(weight, team);
 }
 
+void construct_dense(DenseMatrix* self, const FloatBytes& values, std::string_view dtype, const ThreadTeam& team) {
+  const FloatType type = float_type(dtype);
+  require(values.size() > 0 && extent(values, 1) % size_of(type) == 0, "values must hold whole floats");
+  const nb::gil_scoped_release unlocked;
+  new (self) DenseMatrix(reinterpret_cast<const std::byte*>(values.data()), extent(values, 0),
+                         extent(values, 1) / size_of(type), type, team);
+}
+
+PackedMatrix pack_blocks(std::string_view type, const Array<const uint8_t, 2>& rows,
+                         const Array<const uint8_t, 1>& codebook, const ThreadTeam& team) {
+  const GgufWeight weight = {
+      gguf_type(type), extent(rows, 0), {rows.data(), rows.size()}, {codebook.data(), codebook.size()}};
+  const nb::gil_scoped_release unlocked;
+  return {weight, team};
+}
+
+using FormFields = std::array<Index, sizeof(Form) / sizeof(Index)>;
+
+nb::object map_panels(const std::vector<Index>& fields, const Array<const uint8_t, 1>& panels) {
+  require(fields.size() == FormFields().size(), "a saved matrix's form has the wrong length");
+  const auto form = read_as<Form>(fields.data());
+  const SavedPanels saved = {std::as_bytes(std::span(panels.data(), panels.size())),
+                             std::make_shared<Array<const uint8_t, 1>>(panels)};
+  return form.kind == Form::kDense ? nb::cast(DenseMatrix(form, saved)) : nb::cast(PackedMatrix(form, saved));
+}
+
+// Returns the class of a matrix, with what is needed to save one.
+template <class Matrix>
+nb::class_<Matrix> bind_matrix(nb::module_& module, const char* name) {
+  return nb::class_<Matrix>(module, name)
+      .def_prop_ro("shape", [](const Matrix& self) { return std::pair(self.form().n, self.form().k); })
+      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def_prop_ro("form", [](const Matrix& self) { return std::bit_cast<FormFields>(self.form()); })
+      .def_prop_ro(
+          "panels",
+          [](const Matrix& self) {
+            return nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>(reinterpret_cast<const uint8_t*>(self.panel(0)),
+                                                                      {static_cast<size_t>(self.bytes())});
+          },
+          nb::rv_policy::reference_internal);
+}
+
 void multiply(const PackedMatrix& weight, const Array<const float, 2>& x,
               const std::optional<Array<const float, 1>>& bias, const Array<float, 2>& out, std::string_view isa,
               std::string_view compute, const ThreadTeam& team) {
@@ -97,14 +142,21 @@ void bind_gemm(nb::module_& module) {
              "grid"_a, "scale_dtype"_a, "packed"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert().none(),
              "isa"_a, "team"_a);
 
-  nb::class_<PackedMatrix>(module, "PackedMatrix")
+  bind_matrix<DenseMatrix>(module, "DenseMatrix")
+      .def("__init__", construct_dense, "values"_a.noconvert(), "dtype"_a, "team"_a);
+  bind_matrix<PackedMatrix>(module, "PackedMatrix")
       .def("__init__", construct, "packed"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert().none(), "k"_a,
            "bits"_a, "group_size"_a, "scale_dtype"_a, "team"_a)
-      .def_prop_ro("shape", [](const PackedMatrix& self) { return std::pair(self.layout().n, self.layout().k); })
-      .def_prop_ro("nbytes", &PackedMatrix::bytes)
       .def("multiply", multiply, "x"_a.noconvert(), "bias"_a.noconvert().none(), "out"_a.noconvert(), "isa"_a,
            "compute"_a, "team"_a)
       .def("read_rows", read_rows, "rows"_a.noconvert(), "out"_a.noconvert(), "team"_a);
+
+  nb::dict codebook_sizes;
+  for (const GgufType& type : gguf_types()) codebook_sizes[nb::cast(type.name)] = type.codebook_size;
+  module.attr("CODEBOOK_SIZES") = codebook_sizes;
+  module.attr("LAYOUT_VERSION") = kLayoutVersion;
+  module.def("pack_blocks", pack_blocks, "type"_a, "rows"_a.noconvert(), "codebook"_a.noconvert(), "team"_a);
+  module.def("map_panels", map_panels, "form"_a, "panels"_a.noconvert());
 }
 
 }  // namespace woq::bindings

@@ -228,7 +228,8 @@ constexpr GemmKernel kInt8 = {.block_bytes = sizeof(StepBlocks) / kTileRows,
                               .before = configure<kStep>,
                               .after = release,
                               .least_rows = 3 * kTileRows,
-                              .for_fewer_rows = &kVnniInt8};
+                              .for_fewer_rows = &kVnniInt8,
+                              .for_blocks = &kVnniInt8};
 
 constexpr GemmKernel kBf16 = [] {
   GemmKernel kernel = bf16_kernel(kTileRows, multiply_bf16, peak<false>);

@@ -13,36 +13,47 @@ namespace {
 
 WOQ_INLINE __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
 
-// The dot product for codes of up to 4 bits. A 16-bit lane sums 16 products of at most 15 * 127, which fits.
-template <bool Wide>
+// With codes of up to 4 bits, a 16-bit lane sums 16 products of at most 15 * 127, which fits. With up to 7 bits, only
+// the two products of one maddubs fit, so they are widened at once.
+template <int Bits>
 struct Dot {
   using Sum = Avx2::Ints;
   using Codes = Avx2::Ints;
 
-  static WOQ_INLINE Sum start(int32_t /*activation_sum*/) { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
+  static WOQ_INLINE Sum start(int32_t first, int32_t /*activation_sum*/) {
+    const __m256i lanes = _mm256_set1_epi32(Bits > 4 ? first : 0);
+    return {lanes, lanes};
+  }
   static WOQ_INLINE Codes codes(Avx2::Ints quad) { return quad; }
   static WOQ_INLINE void add(Sum& sum, Codes codes, const int8_t* four) {
     const __m256i activations = Avx2::splat_quad(four);
-    __m256i low = _mm256_add_epi16(sum.low, _mm256_maddubs_epi16(codes.low, activations));
-    __m256i high = _mm256_add_epi16(sum.high, _mm256_maddubs_epi16(codes.high, activations));
-    WOQ_KEEP_IN_REGISTER(low);
-    WOQ_KEEP_IN_REGISTER(high);
-    sum = {low, high};
+    const auto half = [&](__m256i total, __m256i quads) WOQ_LAMBDA_INLINE {
+      const __m256i pairs = _mm256_maddubs_epi16(quads, activations);
+      total = Bits > 4 ? _mm256_add_epi32(total, add_pairs(pairs)) : _mm256_add_epi16(total, pairs);
+      WOQ_KEEP_IN_REGISTER(total);
+      return total;
+    };
+    sum = {half(sum.low, codes.low), half(sum.high, codes.high)};
   }
-  static WOQ_INLINE Avx2::Ints finish(Sum sum) { return {add_pairs(sum.low), add_pairs(sum.high)}; }
+  static WOQ_INLINE Avx2::Ints finish(Sum sum, int32_t first) {
+    if (Bits > 4) return sum;
+    const __m256i lanes = _mm256_set1_epi32(first);
+    return {_mm256_add_epi32(add_pairs(sum.low), lanes), _mm256_add_epi32(add_pairs(sum.high), lanes)};
+  }
 };
 
 // 8-bit codes would saturate maddubs. So multiply |code - 128| by activations that carry its sign, where a
 // pair reaches 2 * 128 * 127 at most, and start from the 128 * sum(a) that this leaves out.
 template <>
-struct Dot<true> {
+struct Dot<8> {
   using Sum = Avx2::Ints;
   struct Codes {
     Avx2::Ints centred, magnitudes;
   };
 
-  static WOQ_INLINE Sum start(int32_t activation_sum) {
-    const __m256i offset = _mm256_slli_epi32(_mm256_set1_epi32(activation_sum), 7);
+  static WOQ_INLINE Sum start(int32_t first, int32_t activation_sum) {
+    const __m256i offset =
+        _mm256_add_epi32(_mm256_slli_epi32(_mm256_set1_epi32(activation_sum), 7), _mm256_set1_epi32(first));
     return {offset, offset};
   }
   static WOQ_INLINE Codes codes(Avx2::Ints quad) {
@@ -60,7 +71,7 @@ struct Dot<true> {
     sum = {half(sum.low, codes.centred.low, codes.magnitudes.low),
            half(sum.high, codes.centred.high, codes.magnitudes.high)};
   }
-  static WOQ_INLINE Avx2::Ints finish(Sum sum) { return sum; }
+  static WOQ_INLINE Avx2::Ints finish(Sum sum, int32_t /*first*/) { return sum; }
 };
 
 struct Pairs {

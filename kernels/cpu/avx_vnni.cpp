@@ -4,19 +4,21 @@
 namespace woq {
 namespace {
 
-template <bool Wide>
+template <int Bits>
 struct Dot {
   using Sum = Avx2::Ints;
   using Codes = Avx2::Ints;
 
-  static WOQ_INLINE Sum start(int32_t /*activation_sum*/) { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
+  static WOQ_INLINE Sum start(int32_t first, int32_t /*activation_sum*/) {
+    return {_mm256_set1_epi32(first), _mm256_set1_epi32(first)};
+  }
   static WOQ_INLINE Codes codes(Avx2::Ints quad) { return quad; }
   static WOQ_INLINE void add(Sum& sum, Codes codes, const int8_t* four) {
     const __m256i activations = Avx2::splat_quad(four);
     sum = {_mm256_dpbusd_avx_epi32(sum.low, codes.low, activations),
            _mm256_dpbusd_avx_epi32(sum.high, codes.high, activations)};
   }
-  static WOQ_INLINE Avx2::Ints finish(Sum sum) { return sum; }
+  static WOQ_INLINE Avx2::Ints finish(Sum sum, int32_t /*first*/) { return sum; }
 };
 
 }  // namespace

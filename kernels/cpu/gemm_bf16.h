@@ -3,12 +3,17 @@
 // code - zero is exact in bf16, and its product with a scale is not. So a span sums activation * (code - zero), and
 // is scaled in fp32 afterwards: only the activations are rounded. There is no direct (small-M) path, since small M
 // gains nothing from bf16 and another instruction would round differently.
+//
+// A GGUF type's groups are too short for that, and may have offsets, so it takes the fp32 kernel with the same rounded
+// activations.
 #pragma once
 
 #include "cpu/panel_reader.h"
 #include "cpu/vec_avx512.h"
 
 namespace woq {
+
+extern const GemmKernel kAvx512EmulatedBf16;
 
 constexpr Index kPairs = kStep / 2;  // lines in a step, each of 16 outputs x 2 consecutive inputs
 constexpr Index kBf16Panels = 2;
@@ -30,7 +35,7 @@ static inline void prepare_bf16(const Layout& layout, const float* x, Index stri
 static inline void expand_bf16(const Slab& slab, std::byte* scratch) {
   with_width(slab.layout->bits, [&](auto width) {
     for (Index panel = 0; panel < kBf16Panels; ++panel) {
-      PanelReader<Avx512, decltype(width)::kBits, 1> reader(slab, smaller(panel, slab.panels - 1));
+      PanelReader<Avx512, decltype(width), 1> reader(slab, smaller(panel, slab.panels - 1));
       std::byte* to = scratch + panel * kLine;
       for (Index left = slab.steps; left > 0; left -= slab.layout->span_steps) {
         reader.begin_span();
@@ -67,7 +72,8 @@ static constexpr GemmKernel bf16_kernel(Index tile_rows, decltype(GemmKernel::mu
           .scratch_bytes = (kPairs + 1) * kBf16Lines * kBf16SlabSteps,
           .expand = expand_bf16,
           .multiply = multiply,
-          .peak = peak};
+          .peak = peak,
+          .for_blocks = &kAvx512EmulatedBf16};
 }
 
 }  // namespace woq

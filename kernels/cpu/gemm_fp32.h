@@ -1,5 +1,5 @@
 // The fp32 GEMM, for every ISA: each output is one chain of fused multiply-adds of an activation with the
-// dequantized weight, (code - zero) * scale.
+// dequantized weight, (code - zero) * scale, or code * scale + offset.
 #pragma once
 
 #include "cpu/panel_reader.h"
@@ -37,22 +37,31 @@ struct Fp32Gemm {
 
   // Calls use(input, panel, weights) for each of a slab's inputs in order; `input` counts from its step's
   // start. Calls end_step() after each step.
-  template <int Panels, class Reader, class Use, class EndStep>
+  template <class Format, int Panels, class Reader, class Use, class EndStep>
   static WOQ_INLINE void dequantize(Reader& reader, const Slab& slab, const Use& use, const EndStep& end_step) {
     const Index span_steps = slab.layout->span_steps;
     for (Index left = slab.steps; left > 0; left -= span_steps) {
       reader.begin_span();
       Floats scales[Panels];
-      Floats zeros[Panels];
-      WOQ_UNROLL for (int p = 0; p < Panels; ++p) scales[p] = reader.scales(p), zeros[p] = reader.zeros(p);
+      Floats shifts[Panels];  // zero points or offsets
+      if constexpr (!Format::kInBlocks) {
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) scales[p] = reader.scales(p), shifts[p] = reader.zeros(p);
+      }
       for (Index step = smaller(left, span_steps); step > 0; --step, reader.next_step(), end_step()) {
         repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
           constexpr int kQuad = decltype(quad)::kValue;
           WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+            if constexpr (Format::kInBlocks && kQuad * Format::kGroups % kQuads == 0) {
+              constexpr int kGroup = kQuad * Format::kGroups / kQuads;
+              scales[p] = reader.group_scales(kGroup, p);
+              shifts[p] = Format::kHasOffsets ? reader.group_offsets(kGroup, p) : V::splat(Format::kZero);
+            }
             const auto codes = reader.template quad<kQuad>(p);
             repeat<4>([&](auto byte) WOQ_LAMBDA_INLINE {
               constexpr int kByte = decltype(byte)::kValue;
-              use(4 * kQuad + kByte, p, (V::to_floats(V::template byte_of<kByte>(codes)) - zeros[p]) * scales[p]);
+              const Floats values = V::to_floats(V::template byte_of<kByte>(codes));
+              use(4 * kQuad + kByte, p,
+                  Format::kHasOffsets ? V::fma(values, scales[p], shifts[p]) : (values - shifts[p]) * scales[p]);
             });
           }
         });
@@ -76,7 +85,7 @@ struct Fp32Gemm {
     }
   };
 
-  template <int Bits, int Rows, int Panels, class Reader>
+  template <class Format, int Rows, int Panels, class Reader>
   static void tile(Reader reader, const Slab& slab, const std::byte* activations, Sums sums) {
     const float* x = reinterpret_cast<const float*>(activations) + slab.first_step * Rows * kStep;
     Accumulators<Rows, Panels> total(sums);
@@ -85,19 +94,20 @@ struct Fp32Gemm {
         total.at[r][p] = V::fma(weights, V::splat(x[r * kStep + input]), total.at[r][p]);
       }
     };
-    dequantize<Panels>(reader, slab, accumulate, [&]() WOQ_LAMBDA_INLINE { x += Rows * kStep; });
+    dequantize<Format, Panels>(reader, slab, accumulate, [&]() WOQ_LAMBDA_INLINE { x += Rows * kStep; });
     total.store(sums);
   }
 
   // Dequantizes a slab into `scratch`, as [inputs][TilePanels][16] floats.
   static void expand(const Slab& slab, std::byte* scratch) {
-    with_width(slab.layout->bits, [&](auto width) {
+    with_format(*slab.layout, [&](auto format) {
+      using Format = decltype(format);
       for (Index panel = 0; panel < TilePanels; ++panel) {
-        PanelReader<V, decltype(width)::kBits, 1> reader(slab, smaller(panel, slab.panels - 1));
+        PanelReader<V, Format, 1> reader(slab, smaller(panel, slab.panels - 1));
         std::byte* to = scratch + panel * kLine;
         const auto store = [&](int input, int, Floats weights)
                                WOQ_LAMBDA_INLINE { V::store(to + kLine * TilePanels * input, weights); };
-        dequantize<1>(reader, slab, store, [&]() WOQ_LAMBDA_INLINE { to += kStep * TilePanels * kLine; });
+        dequantize<Format, 1>(reader, slab, store, [&]() WOQ_LAMBDA_INLINE { to += kStep * TilePanels * kLine; });
       }
     });
   }

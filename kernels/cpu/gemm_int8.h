@@ -3,6 +3,10 @@
 // Activations are symmetric int8 values a, with one scale d for each block of 32. With unsigned codes u, a
 // span adds  scale * (sum over its blocks of d * dot(u, a)  -  zero * t),  where t = sum of d * sum(a).
 // The zero point is data, so sym and asym run the same instructions, and negative scales need no care.
+//
+// With a GGUF type, `shared_steps` blocks have one d, and together they add
+// d * (sum over their groups of  scale * (dot(u, a) - zero * sum(a))  or  scale * dot(u, a) + offset * sum(a)).
+// The zero is a constant of the type, so its term is the integer at which the dot product starts, and costs nothing.
 #pragma once
 
 #include "cpu/panel_reader.h"
@@ -11,9 +15,13 @@ namespace woq {
 
 struct Int8Block {
   int8_t values[kStep];
-  float scale;      // d
-  int32_t sum;      // sum(a), for dot products that need signed codes
-  float zero_term;  // -t, in a span's first block
+  float scale;  // d
+  int32_t sum;  // sum(a), for dot products that need signed codes
+  union {
+    float zero_term;               // -t, in a span's first block
+    int32_t starts[kMaxGroups];    // for a GGUF type with a zero: each group's -zero * sum(a)
+    float group_sums[kMaxGroups];  // for a GGUF type with offsets: each group's sum(a)
+  };
 };
 
 // Pointers to where the fields of one block of activations are stored.
@@ -31,12 +39,13 @@ static WOQ_INLINE void round_to_int8(const Layout& layout, const float* x, const
     for (Index step = first; step < smaller(first + layout.span_steps, layout.steps); ++step) {
       float padded[kStep];
       const float* inputs = step_inputs(x, step, layout.k, padded);
-      const float largest = V::largest_magnitude(inputs);
+      const float largest = V::largest_magnitude(inputs, kStep);
       const float scale = largest / 127;  // NaN and infinity reach the output through this
       const Int8Place to = place(step);
       int32_t sum = 0;
       if (largest >= kTinyBlock && bits_of(largest) < kInfinityBits) {
-        sum = V::store_int8(inputs, 127 / largest, to.values);
+        const HalfSums sums = V::store_int8(inputs, 127 / largest, to.values);
+        sum = sums.first + sums.second;
       } else {
         std::memset(to.values, 0, kStep);
       }
@@ -48,10 +57,45 @@ static WOQ_INLINE void round_to_int8(const Layout& layout, const float* x, const
   }
 }
 
+// Rounds one row of activations for a GGUF type, to blocks that are `stride` apart.
+template <class V>
+static void round_for_blocks(const Layout& layout, const float* x, Int8Block* block, Index stride) {
+  const CodingTraits coding = traits_of(layout.format->coding);
+  const Index shared_steps = layout.shared_steps;
+  for (Index left = layout.steps; left > 0; left -= shared_steps) {
+    const float largest = V::largest_magnitude(x, shared_steps * kStep);
+    const bool in_range = largest >= kTinyBlock && bits_of(largest) < kInfinityBits;
+    const float scale = largest / 127;
+    const float factor = 127 / largest;
+    for (Index step = 0; step < shared_steps; ++step, x += kStep, block += stride) {
+      HalfSums sums = {};
+      if (in_range) {
+        sums = V::store_int8(x, factor, block->values);
+      } else {
+        std::memset(block->values, 0, kStep);
+      }
+      block->scale = scale;
+      block->sum = sums.first + sums.second;
+      const int32_t first = coding.groups == 1 ? block->sum : sums.first;
+      if (coding.zero == 0) {
+        block->group_sums[0] = static_cast<float>(first);
+        block->group_sums[1] = static_cast<float>(sums.second);
+      } else {
+        block->starts[0] = -coding.zero * first;
+        block->starts[1] = -coding.zero * sums.second;
+      }
+    }
+  }
+}
+
 template <class V>
 static void prepare_int8(const Layout& layout, const float* x, Index stride, Index rows, std::byte* out) {
   auto* blocks = reinterpret_cast<Int8Block*>(out);
   for (Index row = 0; row < rows; ++row) {
+    if (layout.format != nullptr) {
+      round_for_blocks<V>(layout, x + row * stride, blocks + row, rows);
+      continue;
+    }
     round_to_int8<V>(layout, x + row * stride, [&](Index step) {
       Int8Block& block = blocks[step * rows + row];
       return Int8Place{block.values, &block.scale, &block.zero_term, &block.sum};
@@ -81,50 +125,95 @@ struct ExpandedReader {
   }
 };
 
-template <class V, class Step, int Panels>
-static void expand_int8(const Slab& slab, std::byte* scratch) {
-  with_width(slab.layout->bits, [&](auto width) {
-    for (Index panel = 0; panel < Panels; ++panel) {
-      // At the matrix's edge the last panel is repeated, and ops/matmul.cpp drops the extra sums.
-      PanelReader<V, decltype(width)::kBits, 1> reader(slab, smaller(panel, slab.panels - 1));
-      std::byte* to = scratch + panel * kLine;
-      for (Index left = slab.steps; left > 0; left -= slab.layout->span_steps) {
-        reader.begin_span();
-        V::store(to, reader.scales(0));
-        V::store(to + Panels * kLine, reader.zeros(0));
-        to += 2 * kLine * Panels;
-        for (Index step = smaller(left, slab.layout->span_steps); step > 0; --step, reader.next_step()) {
-          typename V::Ints quads[kQuads];
-          repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
-            quads[decltype(quad)::kValue] = reader.template quad<decltype(quad)::kValue>(0);
-          });
-          Step::arrange(quads);
-          WOQ_UNROLL for (int quad = 0; quad < kQuads; ++quad, to += Panels * kLine) V::store_ints(to, quads[quad]);
+// The same for a GGUF type. It has no spans: after a step's quads come its groups' scales and offsets.
+template <class V, class Format, int Panels>
+struct ExpandedBlockReader : ExpandedReader<V, Panels> {
+  WOQ_INLINE void begin_span() {}
+  WOQ_INLINE void next_step() { this->at += (kQuads + Format::kGroups * Format::kFactors) * kLine * Panels; }
+  [[nodiscard]] WOQ_INLINE auto group_scales(Index group, Index panel) const {
+    return V::load(this->at + ((kQuads + group * Format::kFactors) * Panels + panel) * kLine);
+  }
+  [[nodiscard]] WOQ_INLINE auto group_offsets(Index group, Index panel) const {
+    return group_scales(group, Panels + panel);
+  }
+};
+
+template <class V, class Step, int Panels, class Format>
+static void expand_int8_as(const Slab& slab, std::byte* scratch) {
+  for (Index panel = 0; panel < Panels; ++panel) {
+    // At the matrix's edge the last panel is repeated, and ops/matmul.cpp drops the extra sums.
+    PanelReader<V, Format, 1> reader(slab, smaller(panel, slab.panels - 1));
+    std::byte* to = scratch + panel * kLine;
+    const auto append = [&](typename V::Floats line) WOQ_LAMBDA_INLINE {
+      V::store(to, line);
+      to += Panels * kLine;
+    };
+    for (Index left = slab.steps; left > 0; left -= slab.layout->span_steps) {
+      reader.begin_span();
+      if constexpr (!Format::kInBlocks) append(reader.scales(0)), append(reader.zeros(0));
+      for (Index step = smaller(left, slab.layout->span_steps); step > 0; --step, reader.next_step()) {
+        typename V::Ints quads[kQuads];
+        repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
+          quads[decltype(quad)::kValue] = reader.template quad<decltype(quad)::kValue>(0);
+        });
+        Step::arrange(quads);
+        WOQ_UNROLL for (int quad = 0; quad < kQuads; ++quad, to += Panels * kLine) V::store_ints(to, quads[quad]);
+        if constexpr (Format::kInBlocks) {
+          WOQ_UNROLL for (int group = 0; group < Format::kGroups; ++group) {
+            append(reader.group_scales(group, 0));
+            if constexpr (Format::kHasOffsets) append(reader.group_offsets(group, 0));
+          }
         }
       }
     }
-  });
+  }
 }
 
-// A step's exact integer dot products, from an ISA's dot product of a quad with four activations. After start(),
-// eight add() calls and finish(), each lane of a `Dot<Wide>` holds the product of its 32 unsigned codes with a
-// block's 32 signed activations. Wide means that codes use all 8 bits.
-template <class V, template <bool> class Dot>
+template <class V, class Step, int Panels>
+static void expand_int8(const Slab& slab, std::byte* scratch) {
+  with_format(*slab.layout, [&](auto format) { expand_int8_as<V, Step, Panels, decltype(format)>(slab, scratch); });
+}
+
+// The quads of a step that make one dot product, whose codes have `Bits` bits: all of them, or a GGUF type's group.
+template <int Bits, int Groups = 1, int Group = 0, bool HasStart = false>
+struct StepPart {
+  static constexpr int kBits = Bits;
+  static constexpr int kCount = kQuads / Groups;
+  static constexpr int kFirst = Group * kCount;
+  static constexpr int kStart = HasStart ? Group : -1;
+  static_assert(Bits < 8 || Groups == 1, "8-bit codes may need sum(a), which is only kept for a whole step");
+};
+
+// Returns the integer at which a part's dot product starts.
+template <class Part>
+static WOQ_INLINE int32_t start_of(const Int8Block& block) {
+  if constexpr (Part::kStart < 0) {
+    return 0;
+  } else {
+    return block.starts[Part::kStart];
+  }
+}
+
+// A step's exact integer dot products, from an ISA's dot product of a quad with four activations. After start(first),
+// up to eight add() calls and finish(first), each lane of a `Dot<Bits>` holds `first` plus the product of its unsigned
+// codes with a block's signed activations.
+template <class V, template <int> class Dot>
 struct DotStep {
   // Reorders a step's quads as they are expanded, for an instruction that wants another layout.
   static WOQ_INLINE void arrange(typename V::Ints* /*quads*/) {}
 
-  // Calls use(row, panel, products) for each part of the tile.
-  template <bool Wide, int Rows, int Panels, class Reader, class Use>
+  // Calls use(row, panel, products) for each row and panel of the tile.
+  template <class Part, int Rows, int Panels, class Reader, class Use>
   static WOQ_INLINE void run(const Reader& weights, const Int8Block* blocks, const Use& use) {
-    using D = Dot<Wide>;
+    using D = Dot<Part::kBits>;
     typename D::Sum dots[Rows][Panels];
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      WOQ_UNROLL for (int p = 0; p < Panels; ++p) dots[r][p] = D::start(blocks[r].sum);
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) dots[r][p] = D::start(start_of<Part>(blocks[r]), blocks[r].sum);
     }
-    repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE { add<D, decltype(quad)::kValue>(dots, weights, blocks); });
+    repeat<Part::kCount>(
+        [&](auto quad) WOQ_LAMBDA_INLINE { add<D, Part::kFirst + decltype(quad)::kValue>(dots, weights, blocks); });
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      WOQ_UNROLL for (int p = 0; p < Panels; ++p) use(r, p, D::finish(dots[r][p]));
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) use(r, p, D::finish(dots[r][p], start_of<Part>(blocks[r])));
     }
   }
 
@@ -139,7 +228,7 @@ struct DotStep {
 
   template <int Rows, int Panels>
   static int64_t peak(Index rounds, std::byte* data) {
-    using D = Dot<false>;
+    using D = Dot<4>;
     typename D::Sum dots[Rows][Panels] = {};
     for (Index round = 0; round < rounds; ++round) {
       const std::byte* at = data + (round & 1) * kLine;
@@ -148,7 +237,8 @@ struct DotStep {
       });
     }
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      WOQ_UNROLL for (int p = 0; p < Panels; ++p) V::store_ints(data + (r * Panels + p) * kLine, D::finish(dots[r][p]));
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p)
+          V::store_ints(data + (r * Panels + p) * kLine, D::finish(dots[r][p], 0));
     }
     return 2 * kPanel * kStep * Rows * Panels * rounds;
   }
@@ -173,7 +263,7 @@ struct Int8Gemm {
       weights.begin_span();
       typename V::Floats scales[Panels];
       typename V::Floats zeros[Panels];
-      Step::template run<Bits == 8, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
+      Step::template run<StepPart<Bits>, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
         if (r == 0) scales[p] = weights.scales(p), zeros[p] = weights.zeros(p);
         const auto offset = zeros[p] * V::splat(blocks[r].zero_term);
         const auto span = V::fma(V::to_floats(dots), V::splat(blocks[r].scale), offset);
@@ -188,15 +278,14 @@ struct Int8Gemm {
     WOQ_UNROLL for (int i = 0; i < kHeld; ++i) V::store(at(i), totals[i]);
   }
 
-  template <int Bits, int Rows, int Panels, class Step = DirectStep, class Reader>
-  static void tile(Reader weights, const Slab& slab, const std::byte* activations, Sums sums) {
+  // The tile body for longer groups.
+  template <int Bits, int Rows, int Panels, class Step, class Reader>
+  static WOQ_INLINE void tile_of_spans(Reader weights, const Slab& slab, const Int8Block* blocks, Sums sums) {
     const Index span_steps = slab.layout->span_steps;
-    const Int8Block* blocks = reinterpret_cast<const Int8Block*>(activations) + slab.first_step * Rows;
     const auto add_span = [&](int r, int p, typename V::Floats span, typename V::Floats scales) WOQ_LAMBDA_INLINE {
       float* at = sums.data + r * sums.stride + p * kPanel;
       V::store(at, V::fma(span, scales, V::load(at)));
     };
-    if (span_steps == 1) return tile_of_steps<Bits, Rows, Panels, Step>(weights, slab.steps, blocks, sums);
     for (Index left = slab.steps; left > 0; left -= span_steps) {
       weights.begin_span();
       typename V::Floats span[Rows][Panels];
@@ -205,9 +294,10 @@ struct Int8Gemm {
         WOQ_UNROLL for (int r = 0; r < Rows; ++r) span[r][p] = zeros * V::splat(blocks[r].zero_term);
       }
       for (Index step = smaller(left, span_steps); step > 0; --step, weights.next_step(), blocks += Rows) {
-        Step::template run<Bits == 8, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
-          span[r][p] = V::fma(V::to_floats(dots), V::splat(blocks[r].scale), span[r][p]);
-        });
+        Step::template run<StepPart<Bits>, Rows, Panels>(
+            weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
+              span[r][p] = V::fma(V::to_floats(dots), V::splat(blocks[r].scale), span[r][p]);
+            });
       }
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
         const auto scales = weights.scales(p);
@@ -216,12 +306,78 @@ struct Int8Gemm {
     }
   }
 
+  // Adds one group's products to `shared`.
+  template <class Format, int Group, class Step, int Rows, int Panels, class Reader>
+  static WOQ_INLINE void add_group(const Reader& weights, const Int8Block* blocks,
+                                   typename V::Floats (&shared)[Rows][Panels]) {
+    using Part = StepPart<Format::kValueBits, Format::kGroups, Group, !Format::kHasOffsets>;
+    typename V::Floats scales[Panels];
+    Step::template run<Part, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
+      if (r == 0) scales[p] = weights.group_scales(Group, p);
+      shared[r][p] = V::fma(V::to_floats(dots), scales[p], shared[r][p]);
+    });
+    if constexpr (Format::kHasOffsets) {
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+        const auto offsets = weights.group_offsets(Group, p);
+        WOQ_UNROLL for (int r = 0; r < Rows; ++r) shared[r][p] =
+            V::fma(offsets, V::splat(blocks[r].group_sums[Group]), shared[r][p]);
+      }
+    }
+  }
+
+  // The tile body for a GGUF type.
+  template <class Format, int Rows, int Panels, class Step, class Reader>
+  static WOQ_INLINE void tile_of_blocks(Reader weights, const Slab& slab, const Int8Block* blocks, Sums sums) {
+    const Index shared_steps = slab.layout->shared_steps;
+    const Index within_span = slab.layout->span_steps - 1;
+    const Index steps = slab.steps;
+    for (Index first = 0; first < steps; first += shared_steps) {
+      if ((first & within_span) == 0) weights.begin_span();
+      typename V::Floats shared[Rows][Panels];
+      WOQ_UNROLL for (int i = 0; i < Rows * Panels; ++i) shared[i / Panels][i % Panels] = V::splat(0);
+      Index left = shared_steps;
+      do {
+        repeat<Format::kGroups>([&](auto group) WOQ_LAMBDA_INLINE {
+          add_group<Format, decltype(group)::kValue, Step>(weights, blocks, shared);
+        });
+        weights.next_step();
+        blocks += Rows;
+      } while (--left > 0);
+      WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+        const auto scale = V::splat(blocks[r - Rows].scale);
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+          float* at = sums.data + r * sums.stride + p * kPanel;
+          V::store(at, V::fma(shared[r][p], scale, V::load(at)));
+        }
+      }
+    }
+  }
+
+  template <class Format, int Rows, int Panels, class Step = DirectStep, class Reader>
+  static void tile(Reader weights, const Slab& slab, const std::byte* activations, Sums sums) {
+    const Int8Block* blocks = reinterpret_cast<const Int8Block*>(activations) + slab.first_step * Rows;
+    if constexpr (Format::kInBlocks) {
+      tile_of_blocks<Format, Rows, Panels, Step>(weights, slab, blocks, sums);
+    } else if (slab.layout->span_steps == 1) {
+      tile_of_steps<Format::kBits, Rows, Panels, Step>(weights, slab.steps, blocks, sums);
+    } else {
+      tile_of_spans<Format::kBits, Rows, Panels, Step>(weights, slab, blocks, sums);
+    }
+  }
+
   static void multiply(const Slab& slab, const std::byte* scratch, Tile activations, Sums sums) {
     with_rows<TileRows>(activations.rows, [&](auto rows) {
       constexpr int kRows = decltype(rows)::kValue;
+      if (slab.layout->format != nullptr) {
+        return with_coding(slab.layout->format->coding, [&](auto format) {
+          using Format = decltype(format);
+          tile<Format, kRows, TilePanels, TileStep>(ExpandedBlockReader<V, Format, TilePanels>{{scratch}}, slab,
+                                                    activations.blocks, sums);
+        });
+      }
       const auto run = [&](auto weights) {
-        slab.layout->bits == 8 ? tile<8, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums)
-                               : tile<4, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums);
+        slab.layout->bits == 8 ? tile<Width<8>, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums)
+                               : tile<Width<4>, kRows, TilePanels, TileStep>(weights, slab, activations.blocks, sums);
       };
       // Symmetric weights all have the same zero point, so its product is computed once for all the panels.
       slab.layout->has_zeros ? run(ExpandedReader<V, TilePanels>{scratch})
@@ -237,7 +393,7 @@ struct Int8Gemm {
                                          .tile_rows = TileRows,
                                          .tile_panels = TilePanels,
                                          .slab_steps = SlabSteps,
-                                         .scratch_bytes = (kQuads + 2) * kLine * TilePanels * SlabSteps,
+                                         .scratch_bytes = (kQuads + 2 * kMaxGroups) * kLine * TilePanels * SlabSteps,
                                          .expand = expand_int8<V, TileStep, TilePanels>,
                                          .multiply = multiply,
                                          .peak = TileStep::template peak<TileRows, TilePanels>,

@@ -65,6 +65,9 @@ struct GemmKernel {
   // With fewer than `least_rows` rows, `for_fewer_rows` is used instead: it gives the same bits, and is faster.
   Index least_rows = 0;
   const GemmKernel* for_fewer_rows = nullptr;
+
+  // If set, this is used instead for a layout that has a BlockFormat.
+  const GemmKernel* for_blocks = nullptr;
 };
 
 // kClampedSilu is gpt-oss's activation, which also clamps the values that it gates and adds 1 to them.

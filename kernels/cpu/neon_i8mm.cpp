@@ -18,10 +18,10 @@ struct MatrixStep {
   }
 
   // sums[pair of rows][line][i] holds {output 0 row 0, output 0 row 1, output 1 row 0, output 1 row 1}.
-  template <int Rows, class Reader>
+  template <int Rows, int First = 0, int Count = kQuads, class Reader>
   static WOQ_INLINE void add(int32x4_t (*sums)[2][4], const Reader& weights, const Int8Block* blocks) {
-    repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
-      constexpr int kQuad = decltype(quad)::kValue;
+    repeat<Count>([&](auto quad) WOQ_LAMBDA_INLINE {
+      constexpr int kQuad = First + decltype(quad)::kValue;
       const Neon::Ints codes = weights.template quad<kQuad>(0);
       WOQ_UNROLL for (int r = 0; r < Rows; r += 2) {
         const int8x16_t pair = vcombine_s8(vld1_s8(blocks[r].values + kQuad / 2 * 8),
@@ -32,17 +32,17 @@ struct MatrixStep {
     });
   }
 
-  template <bool Wide, int Rows, int Panels, class Reader, class Use>
+  template <class Part, int Rows, int Panels, class Reader, class Use>
   static WOQ_INLINE void run(const Reader& weights, const Int8Block* blocks, const Use& use) {
     static_assert(Panels == 1);
     int32x4_t sums[(Rows + 1) / 2][2][4] = {};
-    add<Rows>(sums, weights, blocks);
+    add<Rows, Part::kFirst, Part::kCount>(sums, weights, blocks);
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
       const int32x4_t* first = sums[r / 2][0];
       const int32x4_t* second = sums[r / 2][1];
       use(r, 0, Neon::each<Neon::Ints>([&](int i) {
-            return vreinterpretq_u32_s32(r % 2 == 0 ? vuzp1q_s32(first[i], second[i])
-                                                    : vuzp2q_s32(first[i], second[i]));
+            const int32x4_t dots = r % 2 == 0 ? vuzp1q_s32(first[i], second[i]) : vuzp2q_s32(first[i], second[i]);
+            return vreinterpretq_u32_s32(vaddq_s32(dots, vdupq_n_s32(start_of<Part>(blocks[r]))));
           }));
     }
   }

@@ -20,17 +20,27 @@ static WOQ_INLINE void prefetch_ahead(const std::byte* from, Index bytes) {
 }
 
 // A cursor into `Panels` neighbouring panels. To read a span, call begin_span(), then next_step() after each step.
-template <class V, int Bits, int Panels>
+// A neighbour past the slab's last panel reads that panel again.
+template <class V, class Format, int Panels>
 class PanelReader {
+  static constexpr int kBits = Format::kBits;
+
  public:
   PanelReader(const Slab& slab, Index panel)
       : at_(slab.first_panel + panel * slab.layout->panel_bytes +
             slab.first_step / slab.layout->span_steps * slab.layout->span_bytes),
         end_(slab.first_panel + (panel + 1) * slab.layout->panel_bytes),
-        panel_bytes_(slab.layout->panel_bytes),
+        panel_bytes_(panel + 1 < slab.panels ? slab.layout->panel_bytes : 0),
         header_bytes_(slab.layout->header_bytes),
         scale_type_(slab.layout->scale_type),
-        has_zeros_(slab.layout->has_zeros) {}
+        has_zeros_(slab.layout->has_zeros) {
+    if constexpr (Format::kInBlocks) format_ = *slab.layout->format;
+    if constexpr (Format::kHasTable) {
+      uint8_t values[kTableEntries];
+      for (int i = 0; i < kTableEntries; ++i) values[i] = static_cast<uint8_t>(format_.table[i] + Format::kZero);
+      table_ = V::load_table(values);
+    }
+  }
 
   WOQ_INLINE void begin_span() {
     header_ = at_;
@@ -38,11 +48,16 @@ class PanelReader {
     // Near its end, a panel prefetches the panel that is read next in its place, since its neighbour is already read.
     if (Panels > 1 && end_ - at_ < kPrefetchBytes) ahead_ = kPrefetchBytes + (Panels - 1) * panel_bytes_;
     prefetch(header_);
+    if constexpr (Format::kInBlocks) {
+      for (Index line = kLine; line < header_bytes_; line += kLine) prefetch(header_ + line);
+      first_bit_ = 0;
+    }
   }
 
   WOQ_INLINE void next_step() {
-    WOQ_UNROLL for (Index line = 0; line < Bits; ++line) prefetch(at_ + line * kLine);
-    at_ += Bits * kLine;
+    WOQ_UNROLL for (Index line = 0; line < kBits; ++line) prefetch(at_ + line * kLine);
+    at_ += kBits * kLine;
+    if constexpr (Format::kInBlocks) first_bit_ += Format::kGroups * Format::kFactors * format_.multiple_bits;
   }
 
   [[nodiscard]] WOQ_INLINE typename V::Floats scales(Index panel) const {
@@ -52,17 +67,39 @@ class PanelReader {
   }
 
   [[nodiscard]] WOQ_INLINE typename V::Floats zeros(Index panel) const {
-    if (!has_zeros_) return V::splat(static_cast<float>(1 << (Bits - 1)));
+    if (!has_zeros_) return V::splat(static_cast<float>(1 << (kBits - 1)));
     return V::load_u8(header_ + panel * panel_bytes_ + header_bytes_ - kPanel);
+  }
+
+  // These two are for a GGUF type, and take a group of the current step.
+  [[nodiscard]] WOQ_INLINE typename V::Floats group_scales(int group, Index panel) const {
+    if (Format::kGroups == 1 && format_.multiple_bits == 0) return scales(panel);
+    const auto multiples = V::fma(fields(group, 0, panel), V::splat(format_.gain), V::splat(format_.bias));
+    return multiples * V::load_fp16(header_ + panel * panel_bytes_);
+  }
+
+  [[nodiscard]] WOQ_INLINE typename V::Floats group_offsets(int group, Index panel) const {
+    const auto offsets = V::load_fp16(header_ + panel * panel_bytes_ + kHalfLine);
+    if (Format::kGroups == 1 && format_.multiple_bits == 0) return offsets;
+    return (V::splat(0) - fields(group, 1, panel)) * offsets;
   }
 
   template <int Q>
   [[nodiscard]] WOQ_INLINE typename V::Ints quad(Index panel) const {
-    return unpack_quad<Bits, Q>(
+    const auto codes = unpack_quad<kBits, Q>(
         [&](Index line) WOQ_LAMBDA_INLINE { return V::load_ints(at_ + panel * panel_bytes_ + line * kLine); });
+    if constexpr (Format::kHasTable) return V::look_up(table_, codes);
+    return codes;
   }
 
  private:
+  // A step's fields never straddle two lines.
+  [[nodiscard]] WOQ_INLINE typename V::Floats fields(int group, int factor, Index panel) const {
+    const std::byte* line = header_ + panel * panel_bytes_ + Format::kFactors * kHalfLine + first_bit_ / 32 * kLine;
+    const int shift = static_cast<int>(first_bit_ % 32) + (group * Format::kFactors + factor) * format_.multiple_bits;
+    return V::to_floats(V::shift_right(V::load_ints(line), shift) & ((1U << format_.multiple_bits) - 1));
+  }
+
   WOQ_INLINE void prefetch(const std::byte* from) const {
     WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) prefetch_ahead(from, panel * panel_bytes_ + ahead_);
   }
@@ -75,6 +112,9 @@ class PanelReader {
   Index header_bytes_;
   FloatType scale_type_;
   bool has_zeros_;
+  BlockFormat format_ = {};
+  typename V::Table table_ = {};
+  size_t first_bit_ = 0;  // where the current step's multiples begin among an output's
 };
 
 // Calls body(Constant<rows>), which turns a run-time row count from 1 to Most into a compile-time constant.
@@ -95,27 +135,33 @@ static WOQ_INLINE const float* step_inputs(const float* row, Index step, Index k
   return padded;
 }
 
-// Runs the direct path with any tile body, `Gemm::tile<Bits, Rows, Panels>(reader, slab, blocks, sums)`. It takes
+// Runs the direct path with any tile body, `Gemm::tile<Format, Rows, Panels>(reader, slab, blocks, sums)`. It takes
 // `Gemm::direct_panels(rows)` panels at once, for independent chains of additions and for more reads in flight: on Zen
 // 3, three streams got a fifth more memory bandwidth than one.
+template <class V, class Gemm, class Format>
+static void run_direct_as(const Slab& slab, Tile tile, Sums sums) {
+  with_rows<Gemm::kDirectRows>(tile.rows, [&](auto rows) {
+    constexpr int kRows = decltype(rows)::kValue;
+    constexpr int kPanels = smaller(Gemm::direct_panels(kRows), Format::kInBlocks && kRows > 1 ? 2 : 3);
+    // The sums have room for an even number of panels. So a pair needs no second tile body for an odd panel.
+    constexpr bool kPairs = Format::kInBlocks && kPanels == 2;
+    Index panel = 0;
+    for (; panel + (kPairs ? 1 : kPanels) <= slab.panels; panel += kPanels) {
+      Gemm::template tile<Format, kRows, kPanels>(PanelReader<V, Format, kPanels>(slab, panel), slab, tile.blocks,
+                                                  {sums.data + panel * kPanel, sums.stride});
+    }
+    if constexpr (!kPairs) {
+      for (; panel < slab.panels; ++panel) {
+        Gemm::template tile<Format, kRows, 1>(PanelReader<V, Format, 1>(slab, panel), slab, tile.blocks,
+                                              {sums.data + panel * kPanel, sums.stride});
+      }
+    }
+  });
+}
+
 template <class V, class Gemm>
 static void run_direct(const Slab& slab, Tile tile, Sums sums) {
-  with_width(slab.layout->bits, [&](auto width) {
-    with_rows<Gemm::kDirectRows>(tile.rows, [&](auto rows) {
-      constexpr int kBits = decltype(width)::kBits;
-      constexpr int kRows = decltype(rows)::kValue;
-      constexpr int kPanels = Gemm::direct_panels(kRows);
-      Index panel = 0;
-      for (; panel + kPanels <= slab.panels; panel += kPanels) {
-        Gemm::template tile<kBits, kRows, kPanels>(PanelReader<V, kBits, kPanels>(slab, panel), slab, tile.blocks,
-                                                   {sums.data + panel * kPanel, sums.stride});
-      }
-      for (; panel < slab.panels; ++panel) {
-        Gemm::template tile<kBits, kRows, 1>(PanelReader<V, kBits, 1>(slab, panel), slab, tile.blocks,
-                                             {sums.data + panel * kPanel, sums.stride});
-      }
-    });
-  });
+  with_format(*slab.layout, [&](auto format) { run_direct_as<V, Gemm, decltype(format)>(slab, tile, sums); });
 }
 
 }  // namespace woq

@@ -57,22 +57,16 @@ WOQ_INLINE void add_product(const float* __restrict column, float input, float* 
 
 // One step of one panel, unpacked.
 struct Step {
-  float scales[kPanel];
-  float zeros[kPanel];
-  uint8_t codes[kPanel][kStep];
+  Lane lanes[kPanel];
 };
 
+template <class Format>
 Step read_step(const Slab& slab, Index panel, Index step) {
-  const Layout& layout = *slab.layout;
   Step result;
-  with_width(layout.bits, [&](auto width) {
-    for (Index lane = 0; lane < kPanel; ++lane) {
-      const LaneGrid grid = read_lane<decltype(width)::kBits>(layout, slab.first_panel + panel * layout.panel_bytes,
-                                                              step, lane, result.codes[lane]);
-      result.scales[lane] = grid.scale;
-      result.zeros[lane] = grid.zero;
-    }
-  });
+  for (Index lane = 0; lane < kPanel; ++lane) {
+    result.lanes[lane] =
+        read_lane<Format>(*slab.layout, slab.first_panel + panel * slab.layout->panel_bytes, step, lane);
+  }
   return result;
 }
 
@@ -80,13 +74,13 @@ void multiply_fp32(const Slab& slab, Tile tile, Sums sums) {
   for (Index panel = 0; panel < slab.panels; ++panel) {
     const auto* x = reinterpret_cast<const float*>(tile.blocks);
     for (Index index = 0; index < slab.steps; ++index) {
-      const Step step = read_step(slab, panel, index);
       float weights[kStep][kPanel];
-      for (Index lane = 0; lane < kPanel; ++lane) {
-        for (Index i = 0; i < kStep; ++i) {
-          weights[i][lane] = (static_cast<float>(step.codes[lane][i]) - step.zeros[lane]) * step.scales[lane];
+      with_format(*slab.layout, [&](auto format) {
+        const Step step = read_step<decltype(format)>(slab, panel, index);
+        for (Index lane = 0; lane < kPanel; ++lane) {
+          for (Index i = 0; i < kStep; ++i) weights[i][lane] = weight_at<decltype(format)>(step.lanes[lane], i);
         }
-      }
+      });
       for (Index row = 0; row < tile.rows; ++row, x += kStep) {
         float* out = sums.data + row * sums.stride + panel * kPanel;
         for (Index i = 0; i < kStep; ++i) add_product(weights[i], x[i], out);
@@ -95,35 +89,68 @@ void multiply_fp32(const Slab& slab, Tile tile, Sums sums) {
   }
 }
 
+template <Index Count>
 int32_t dot(const uint8_t* codes, const int8_t* values) {
   int32_t sum = 0;
-  for (Index i = 0; i < kStep; ++i) sum += int16_t{codes[i]} * int16_t{values[i]};
+  for (Index i = 0; i < Count; ++i) sum += int16_t{codes[i]} * int16_t{values[i]};
   return sum;
 }
 
+// Adds one step of one row to the sums of its span, and those to `out` after the span's last step.
+void add_to_span(const Step& step, const Int8Block& block, bool first, bool last, float* span, float* out) {
+  float dots[kPanel];
+  for (Index lane = 0; lane < kPanel; ++lane) {
+    if (first) span[lane] = step.lanes[lane].zero * block.zero_term;
+    dots[lane] = static_cast<float>(dot<kStep>(step.lanes[lane].values, block.values));
+  }
+  add_product(dots, block.scale, span);
+  for (Index lane = 0; last && lane < kPanel; ++lane)
+    out[lane] = fused(span[lane], step.lanes[lane].scales[0], out[lane]);
+}
+
+// The same for a GGUF type, with the sums of the steps that share the activations' scale.
+template <class Format>
+void add_to_shared(const Step& step, const Int8Block& block, bool first, bool last, float* shared, float* out) {
+  constexpr Index kGroup = kStep / Format::kGroups;
+  if (first) std::memset(shared, 0, kPanel * sizeof(float));
+  for (Index group = 0; group < Format::kGroups; ++group) {
+    float dots[kPanel];
+    float scales[kPanel];
+    float offsets[kPanel];
+    for (Index lane = 0; lane < kPanel; ++lane) {
+      const int32_t sum = dot<kGroup>(step.lanes[lane].values + group * kGroup, block.values + group * kGroup);
+      dots[lane] = static_cast<float>(Format::kHasOffsets ? sum : sum + block.starts[group]);
+      scales[lane] = step.lanes[lane].scales[group];
+      offsets[lane] = step.lanes[lane].offsets[group];
+    }
+    for (Index lane = 0; lane < kPanel; ++lane) shared[lane] = fused(dots[lane], scales[lane], shared[lane]);
+    if (Format::kHasOffsets) add_product(offsets, block.group_sums[group], shared);
+  }
+  if (last) add_product(shared, block.scale, out);
+}
+
 void multiply_int8(const Slab& slab, Tile tile, Sums sums) {
-  const Index span_steps = slab.layout->span_steps;
-  float span[kRows][kPanel] = {};
-  for (Index panel = 0; panel < slab.panels; ++panel) {
-    const auto* block = reinterpret_cast<const Int8Block*>(tile.blocks);
-    for (Index index = 0; index < slab.steps; ++index) {
-      const Step step = read_step(slab, panel, index);
-      const bool first = index % span_steps == 0;
-      const bool last = (index + 1) % span_steps == 0 || index + 1 == slab.steps;
-      for (Index row = 0; row < tile.rows; ++row, ++block) {
-        float dots[kPanel];
-        float* out = sums.data + row * sums.stride + panel * kPanel;
-        for (Index lane = 0; lane < kPanel; ++lane) {
-          if (first) span[row][lane] = step.zeros[lane] * block->zero_term;
-          dots[lane] = static_cast<float>(dot(step.codes[lane], block->values));
-        }
-        add_product(dots, block->scale, span[row]);
-        for (Index lane = 0; last && lane < kPanel; ++lane) {
-          out[lane] = fused(span[row][lane], step.scales[lane], out[lane]);
+  with_format(*slab.layout, [&](auto format) {
+    using Format = decltype(format);
+    const Index period = Format::kInBlocks ? slab.layout->shared_steps : slab.layout->span_steps;
+    float partial[kRows][kPanel] = {};
+    for (Index panel = 0; panel < slab.panels; ++panel) {
+      const auto* block = reinterpret_cast<const Int8Block*>(tile.blocks);
+      for (Index index = 0; index < slab.steps; ++index) {
+        const Step step = read_step<Format>(slab, panel, index);
+        const bool first = index % period == 0;
+        const bool last = (index + 1) % period == 0 || index + 1 == slab.steps;
+        for (Index row = 0; row < tile.rows; ++row, ++block) {
+          float* out = sums.data + row * sums.stride + panel * kPanel;
+          if constexpr (Format::kInBlocks) {
+            add_to_shared<Format>(step, *block, first, last, partial[row], out);
+          } else {
+            add_to_span(step, *block, first, last, partial[row], out);
+          }
         }
       }
     }
-  }
+  });
 }
 
 void multiply_dense(const DenseProduct& job) {
@@ -148,15 +175,13 @@ void multiply_dense(const DenseProduct& job) {
 
 // The only two operations of `V` (see vec_avx2.h) that prepare_int8 needs.
 struct Plain {
-  static float largest_magnitude(const float* inputs) { return woq::largest_magnitude(inputs, kStep); }
+  static float largest_magnitude(const float* inputs, Index count) { return woq::largest_magnitude(inputs, count); }
 
-  static int32_t store_int8(const float* inputs, float factor, int8_t* to) {
-    int32_t sum = 0;
-    for (Index i = 0; i < kStep; ++i) {
-      to[i] = static_cast<int8_t>(round_even(inputs[i] * factor));
-      sum += to[i];
-    }
-    return sum;
+  static HalfSums store_int8(const float* inputs, float factor, int8_t* to) {
+    HalfSums sums = {};
+    for (Index i = 0; i < kStep; ++i) to[i] = static_cast<int8_t>(round_even(inputs[i] * factor));
+    for (Index i = 0; i < kStep / 2; ++i) sums.first += to[i], sums.second += to[kStep / 2 + i];
+    return sums;
   }
 };
 

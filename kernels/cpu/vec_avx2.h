@@ -85,6 +85,21 @@ struct Avx2 {
     return {_mm256_cvtepi32_ps(value.low), _mm256_cvtepi32_ps(value.high)};
   }
 
+  // This is `>>` for a distance that is no constant.
+  static WOQ_INLINE Ints shift_right(Ints value, int bits) {
+    const __m256i distance = _mm256_set1_epi32(bits);
+    return {_mm256_srlv_epi32(value.low, distance), _mm256_srlv_epi32(value.high, distance)};
+  }
+
+  // A table has 16 bytes. look_up replaces each byte, which must be below 16, with its entry.
+  using Table = __m256i;
+  static WOQ_INLINE Table load_table(const uint8_t* entries) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(entries)));
+  }
+  static WOQ_INLINE Ints look_up(Table table, Ints bytes) {
+    return {_mm256_shuffle_epi8(table, bytes.low), _mm256_shuffle_epi8(table, bytes.high)};
+  }
+
   template <int Byte>
   static WOQ_INLINE Ints byte_of(Ints value) {
     if constexpr (Byte == 0) return value & 0xffU;
@@ -95,20 +110,24 @@ struct Avx2 {
     return {_mm256_shuffle_epi8(value.low, picks), _mm256_shuffle_epi8(value.high, picks)};
   }
 
-  // Returns the largest of 32 absolute values, or NaN if any is NaN.
-  static WOQ_INLINE float largest_magnitude(const float* inputs) {
+  // Returns the largest absolute value, or NaN if any is NaN. `count` is a multiple of 32.
+  static WOQ_INLINE float largest_magnitude(const float* inputs, Index count) {
     const auto magnitudes = [](Floats value) WOQ_LAMBDA_INLINE {
       const Ints bits = Ints{_mm256_castps_si256(value.low), _mm256_castps_si256(value.high)} & ~kSignBit;
       return _mm256_max_epi32(bits.low, bits.high);
     };
-    const __m256i eight = _mm256_max_epi32(magnitudes(load(inputs)), magnitudes(load(inputs + 16)));
+    __m256i eight = _mm256_setzero_si256();
+    for (Index i = 0; i < count; i += 32) {
+      eight =
+          _mm256_max_epi32(eight, _mm256_max_epi32(magnitudes(load(inputs + i)), magnitudes(load(inputs + i + 16))));
+    }
     __m128i four = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
     four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
     return _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0xb1))));
   }
 
-  // Rounds 32 products inputs * factor, all within [-127, 127], ties to even. Returns their sum.
-  static WOQ_INLINE int32_t store_int8(const float* inputs, float factor, int8_t* to) {
+  // Rounds 32 products inputs * factor, all within [-127, 127], ties to even. Returns their sums.
+  static WOQ_INLINE HalfSums store_int8(const float* inputs, float factor, int8_t* to) {
     const Floats a = load(inputs) * splat(factor);
     const Floats b = load(inputs + 16) * splat(factor);
     const __m256i first = _mm256_packs_epi32(_mm256_cvtps_epi32(a.low), _mm256_cvtps_epi32(a.high));
@@ -116,10 +135,13 @@ struct Avx2 {
     const __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);  // packing works within 128-bit halves
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                         _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), in_order));
-    const __m256i eight = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+    // In each 128-bit half, two lanes sum parts of `first`, and two of `second`.
+    const __m256i eight =
+        _mm256_madd_epi16(_mm256_add_epi16(_mm256_unpacklo_epi64(first, second), _mm256_unpackhi_epi64(first, second)),
+                          _mm256_set1_epi16(1));
     __m128i four = _mm_add_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
-    four = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0x4e));
-    return _mm_cvtsi128_si32(_mm_add_epi32(four, _mm_shuffle_epi32(four, 0xb1)));
+    four = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0xb1));
+    return {_mm_cvtsi128_si32(four), _mm_extract_epi32(four, 2)};
   }
 };
 

@@ -43,6 +43,16 @@ struct Avx512 {
   static WOQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return {_mm512_fmadd_ps(a.all, b.all, c.all)}; }
   static WOQ_INLINE Floats to_floats(Ints value) { return {_mm512_cvtepi32_ps(value.all)}; }
 
+  static WOQ_INLINE Ints shift_right(Ints value, int bits) {
+    return {_mm512_srlv_epi32(value.all, _mm512_set1_epi32(bits))};
+  }
+
+  using Table = __m512i;
+  static WOQ_INLINE Table load_table(const uint8_t* entries) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(entries)));
+  }
+  static WOQ_INLINE Ints look_up(Table table, Ints bytes) { return {_mm512_shuffle_epi8(table, bytes.all)}; }
+
   template <int Byte>
   static WOQ_INLINE Ints byte_of(Ints value) {
     if constexpr (Byte == 0) return value & 0xffU;
@@ -52,8 +62,10 @@ struct Avx512 {
   }
 
   // These two reuse AVX2's code, since reductions end in 256-bit registers anyway.
-  static WOQ_INLINE float largest_magnitude(const float* inputs) { return Avx2::largest_magnitude(inputs); }
-  static WOQ_INLINE int32_t store_int8(const float* inputs, float factor, int8_t* to) {
+  static WOQ_INLINE float largest_magnitude(const float* inputs, Index count) {
+    return Avx2::largest_magnitude(inputs, count);
+  }
+  static WOQ_INLINE HalfSums store_int8(const float* inputs, float factor, int8_t* to) {
     return Avx2::store_int8(inputs, factor, to);
   }
 };

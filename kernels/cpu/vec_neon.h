@@ -78,41 +78,54 @@ struct Neon {
     return each<Floats>([&](int i) { return vcvtq_f32_s32(vreinterpretq_s32_u32(value.at[i])); });
   }
 
+  static WOQ_INLINE Ints shift_right(const Ints& value, int bits) {
+    return each<Ints>([&](int i) { return vshlq_u32(value.at[i], vdupq_n_s32(-bits)); });
+  }
+
+  using Table = uint8x16_t;
+  static WOQ_INLINE Table load_table(const uint8_t* entries) { return vld1q_u8(entries); }
+  static WOQ_INLINE Ints look_up(Table table, const Ints& bytes) {
+    return each<Ints>(
+        [&](int i) { return vreinterpretq_u32_u8(vqtbl1q_u8(table, vreinterpretq_u8_u32(bytes.at[i]))); });
+  }
+
   template <int Byte>
   static WOQ_INLINE Ints byte_of(const Ints& value) {
     return Byte == 3 ? value >> 24 : (value >> (8 * Byte)) & 0xffU;
   }
 
-  static WOQ_INLINE float largest_magnitude(const float* inputs) {
+  static WOQ_INLINE float largest_magnitude(const float* inputs, Index count) {
     uint32x4_t largest = vdupq_n_u32(0);
-    WOQ_UNROLL for (int i = 0; i < 32; i += 4) largest =
-        vmaxq_u32(largest, vreinterpretq_u32_f32(vabsq_f32(vld1q_f32(inputs + i))));
+    for (Index i = 0; i < count; i += 4)
+      largest = vmaxq_u32(largest, vreinterpretq_u32_f32(vabsq_f32(vld1q_f32(inputs + i))));
     return float_of(vmaxvq_u32(largest));
   }
 
-  static WOQ_INLINE int32_t store_int8(const float* inputs, float factor, int8_t* to) {
-    int16x8_t sums = vdupq_n_s16(0);
+  static WOQ_INLINE HalfSums store_int8(const float* inputs, float factor, int8_t* to) {
+    int16x8_t sums[2] = {};
     WOQ_UNROLL for (int i = 0; i < 32; i += 8) {
       const auto four = [&](int at) { return vmovn_s32(vcvtnq_s32_f32(vmulq_n_f32(vld1q_f32(inputs + at), factor))); };
       const int16x8_t eight = vcombine_s16(four(i), four(i + 4));
       vst1_s8(to + i, vmovn_s16(eight));
-      sums = vaddq_s16(sums, eight);
+      sums[i / 16] = vaddq_s16(sums[i / 16], eight);
     }
-    return vaddlvq_s16(sums);
+    return {vaddlvq_s16(sums[0]), vaddlvq_s16(sums[1])};
   }
 };
 
 // sdot takes signed bytes on both sides. So 128 is subtracted from 8-bit codes, and the sum starts at 128 * sum(a).
-template <bool Wide>
+template <int Bits>
 struct NeonDot {
+  static constexpr bool kWide = Bits == 8;
   using Sum = Neon::Ints;
   using Codes = Neon::Ints;
 
-  static WOQ_INLINE Sum start(int32_t activation_sum) {
-    return Neon::each<Sum>([&](int) { return vdupq_n_u32(Wide ? static_cast<uint32_t>(128 * activation_sum) : 0); });
+  static WOQ_INLINE Sum start(int32_t first, int32_t activation_sum) {
+    return Neon::each<Sum>(
+        [&](int) { return vdupq_n_u32(static_cast<uint32_t>(first + (kWide ? 128 * activation_sum : 0))); });
   }
   static WOQ_INLINE Codes codes(const Neon::Ints& quad) {
-    return Neon::each<Codes>([&](int i) { return quad.at[i] ^ (Wide ? 0x80808080U : 0U); });
+    return Neon::each<Codes>([&](int i) { return quad.at[i] ^ (kWide ? 0x80808080U : 0U); });
   }
   static WOQ_INLINE void add(Sum& sum, const Codes& codes, const int8_t* four) {
     const int8x16_t activations = vreinterpretq_s8_s32(vdupq_n_s32(read_as<int32_t>(four)));
@@ -121,7 +134,7 @@ struct NeonDot {
           vdotq_s32(vreinterpretq_s32_u32(sum.at[i]), vreinterpretq_s8_u32(codes.at[i]), activations));
     });
   }
-  static WOQ_INLINE Neon::Ints finish(const Sum& sum) { return sum; }
+  static WOQ_INLINE Neon::Ints finish(const Sum& sum, int32_t /*first*/) { return sum; }
 };
 
 }  // namespace

@@ -12,11 +12,16 @@ constexpr Index kItemsPerThread = 8;
 // A pass takes at most this many rows, which bounds the memory for prepared activations, whatever M is.
 constexpr Index kPassRows = 1024;
 
+const GemmKernel& kernel_for(const GemmKernel& kernel, const Layout& layout, Index m) {
+  if (layout.format != nullptr && kernel.for_blocks != nullptr) return *kernel.for_blocks;
+  return m < kernel.least_rows ? *kernel.for_fewer_rows : kernel;
+}
+
 // One pass of a product, cut into items of block_rows x item_panels.
 class Pass {
  public:
   Pass(const Matmul& matmul, const PackedMatrix& weight, Index m)
-      : kernel_(m < matmul.kernel.least_rows ? *matmul.kernel.for_fewer_rows : matmul.kernel),
+      : kernel_(kernel_for(matmul.kernel, weight.layout(), m)),
         weight_(weight),
         layout_(weight.layout()),
         m_(m),
@@ -111,9 +116,10 @@ void run_pass(const Matmul& matmul, const float* x, Index m, Index stride, const
 }
 
 // Writes the residual of x: the part that prepare_int8 rounds away.
-void write_remainder(const float* x, Index k, float* out) {
-  for (Index first = 0; first < k; first += kStep) {
-    const Index end = std::min(first + kStep, k);
+void write_remainder(const Layout& layout, const float* x, float* out) {
+  const Index block = layout.shared_steps * kStep;
+  for (Index first = 0; first < layout.k; first += block) {
+    const Index end = std::min(first + block, layout.k);
     float largest = kTinyBlock;
     for (Index i = first; i < end; ++i) largest = larger(largest, larger(x[i], -x[i]));
     for (Index i = first; i < end; ++i) out[i] = x[i] - round_even(x[i] * (127 / largest)) * (largest / 127);
@@ -126,7 +132,7 @@ void run_two_terms(const Matmul& matmul, const float* x, Index m, Index stride, 
   const Index k = weight.layout().k;
   auto* terms = buffer.reserve<float>(2 * m * k);
   matmul.team.for_each(m, [&](Index row) {
-    write_remainder(x + row * stride, k, std::copy_n(x + row * stride, k, terms + 2 * row * k));
+    write_remainder(weight.layout(), x + row * stride, std::copy_n(x + row * stride, k, terms + 2 * row * k));
   });
   run_pass(matmul, terms, 2 * m, k, weight, nullptr, [&](const OutputBlock& block) {
     for (float* row = block.data; row < block.data + block.rows * block.stride; row += 2 * block.stride) {

@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "base/numeric.h"
+#include "pack/layout.h"
 
 static_assert(std::endian::native == std::endian::little, "woq reads and writes little-endian words");
 
@@ -32,26 +32,6 @@ static inline uint64_t squeeze_codes(uint64_t codes) {
     codes = ((codes & kBytes) | ((codes & ~kBytes) >> (8 - Bits))) & kPairs;
     codes = ((codes & kWords) | ((codes & ~kWords) >> (16 - 2 * Bits))) & kFours;
     return (codes & 0xffffffffU) | ((codes >> 32) << (4 * Bits));
-  }
-}
-
-template <int Bits>
-struct Width {
-  static constexpr int kBits = Bits;
-};
-
-// Calls body(Width<bits>), which turns a run-time bit width into a compile-time constant.
-template <class Body>
-static inline void with_width(int bits, const Body& body) {
-  switch (bits) {
-    case 2:
-      return body(Width<2>{});
-    case 3:
-      return body(Width<3>{});
-    case 4:
-      return body(Width<4>{});
-    default:
-      return body(Width<8>{});
   }
 }
 

@@ -1,27 +1,80 @@
 #include "pack/packed_matrix.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "pack/bit_stream.h"
 
 namespace woq {
 namespace {
 
-Layout plan_layout(const StoredWeight& weight) {
-  const Index steps = ceil_div(weight.k, kStep);
-  Index span_steps = smaller(steps, kMaxSpanSteps);
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+Form form_of(const StoredWeight& weight) {
+  Index span_steps = smaller(ceil_div(weight.k, kStep), kMaxSpanSteps);
   while (weight.group_size < weight.k && weight.group_size / kStep % span_steps != 0) --span_steps;
-  const Index header_bytes = kPanel * (size_of(weight.scale_type) + (weight.zeros != nullptr ? 1 : 0));
-  const Index step_bytes = weight.bits * kLine;
-  return {.n = weight.n,
-          .k = weight.k,
-          .bits = weight.bits,
-          .scale_type = weight.scale_type,
-          .has_zeros = weight.zeros != nullptr,
-          .panels = ceil_div(weight.n, kPanel),
-          .steps = steps,
-          .span_steps = span_steps,
-          .header_bytes = header_bytes,
-          .span_bytes = header_bytes + span_steps * step_bytes,
-          .panel_bytes = ceil_div(steps, span_steps) * header_bytes + steps * step_bytes};
+  return {Form::kCheckpoint,
+          weight.n,
+          weight.k,
+          static_cast<Index>(weight.scale_type),
+          weight.bits,
+          span_steps,
+          weight.zeros != nullptr ? 1 : 0};
+}
+
+Form form_of(const GgufWeight& weight) {
+  const GgufType& type = weight.type;
+  const Index blocks = std::ssize(weight.blocks) / type.block_bytes;
+  require(weight.n > 0 && std::ssize(weight.blocks) % type.block_bytes == 0 && blocks % weight.n == 0,
+          "each row must be whole blocks of its type");
+  const Index k = blocks / weight.n * type.block_size;
+  const auto scale_type = static_cast<Index>(type.scale_type);
+  if (type.symmetric_bits != 0) return {Form::kCheckpoint, weight.n, k, scale_type, type.symmetric_bits, 1};
+  return {Form::kFirstGgufType + (&type - gguf_types().data()), weight.n, k, scale_type};
+}
+
+// Returns the layout with its header's size and the fields that depend on the kind of matrix.
+Layout plan_spans(const Form& form) {
+  Layout layout = {};
+  if (form.kind == Form::kCheckpoint) {
+    require((form.bits == 2 || form.bits == 3 || form.bits == 4 || form.bits == 8) && form.span_steps > 0 &&
+                form.span_steps <= kMaxSpanSteps,
+            "a saved matrix has an unknown scheme");
+    layout.bits = static_cast<int>(form.bits);
+    layout.scale_type = static_cast<FloatType>(form.float_type);
+    layout.has_zeros = form.has_zeros != 0;
+    layout.span_steps = form.span_steps;
+    layout.header_bytes = kPanel * (size_of(layout.scale_type) + (layout.has_zeros ? 1 : 0));
+    return layout;
+  }
+  require(form.kind >= Form::kFirstGgufType && form.kind - Form::kFirstGgufType < std::ssize(gguf_types()),
+          "a saved matrix has an unknown type");
+  const GgufType& type = gguf_types()[form.kind - Form::kFirstGgufType];
+  require(type.symmetric_bits == 0 && form.k % type.block_size == 0, "a saved matrix doesn't fit its type");
+  const CodingTraits& coding = traits_of(type.format.coding);
+  layout.bits = coding.bits;
+  layout.scale_type = type.scale_type;
+  layout.span_steps = type.block_size / kStep;
+  const Index multiple_bytes = layout.span_steps * coding.groups * type.format.multiple_bits * kPanel / 8;
+  layout.header_bytes = (kHalfLine + multiple_bytes) * (coding.zero == 0 ? 2 : 1);
+  layout.format = &type.format;
+  layout.shared_steps = smaller(layout.span_steps, kSharedSteps);
+  return layout;
+}
+
+Layout plan_layout(const Form& form) {
+  form.check();
+  Layout layout = plan_spans(form);
+  layout.n = form.n;
+  layout.k = form.k;
+  layout.panels = ceil_div(form.n, kPanel);
+  layout.steps = ceil_div(form.k, kStep);
+  layout.span_bytes = layout.header_bytes + layout.span_steps * layout.bits * kLine;
+  layout.panel_bytes =
+      ceil_div(layout.steps, layout.span_steps) * layout.header_bytes + layout.steps * layout.bits * kLine;
+  return layout;
 }
 
 // Exchanges the bits under `mask` with those `distance` above them.
@@ -88,10 +141,54 @@ void fill_panel(const StoredWeight& weight, const Layout& layout, Index first_ro
   }
 }
 
+// Returns the codebook with each magnitude replaced by its code.
+std::vector<uint8_t> encode_codebook(const GgufWeight& weight) {
+  require(std::ssize(weight.codebook) == weight.type.codebook_size, "the codebook has the wrong size");
+  const int8_t* table = weight.type.format.table;
+  uint8_t code_of[256];
+  std::ranges::fill(code_of, kTableEntries);
+  for (uint8_t code = 0; code < kTableEntries; ++code) {
+    if (table[code] > 0) code_of[table[code]] = code;
+  }
+  std::vector<uint8_t> codes(weight.codebook.size());
+  std::ranges::transform(weight.codebook, codes.begin(), [&](uint8_t magnitude) { return code_of[magnitude]; });
+  require(std::ranges::count(codes, kTableEntries) == 0, "the codebook has a value that its type lacks");
+  return codes;
+}
+
+// Writes the span of one block of each of a panel's outputs.
+template <class Format>
+void fill_span(const Block (&blocks)[kPanel], const Layout& layout, std::byte* to) {
+  for (Index lane = 0; lane < kPanel; ++lane) {
+    write_as(to + 2 * lane, blocks[lane].scale);
+    if (Format::kHasOffsets) write_as(to + kHalfLine + 2 * lane, blocks[lane].offset);
+  }
+  std::byte* const steps = to + layout.header_bytes;
+  to += Format::kHasOffsets ? kLine : kHalfLine;
+  for (Index line = 0; to < steps; ++line) {
+    for (Index lane = 0; lane < kPanel; ++lane, to += 4) {
+      const uint8_t* fields = blocks[lane].multiples;
+      write_as(to, layout.format->multiple_bits == 8
+                       ? read_as<uint32_t>(fields + 4 * line)
+                       : static_cast<uint32_t>(squeeze_codes<4>(read_as<uint64_t>(fields + 8 * line))));
+    }
+  }
+  for (Index step = 0; step < layout.span_steps; ++step, to += Format::kBits * kLine) {
+    for (Index lane = 0; lane < kPanel; ++lane) {
+      uint32_t quads[kQuads];
+      std::memcpy(quads, blocks[lane].codes + step * kStep, kStep);
+      WOQ_UNROLL for (Index line = 0; line < Format::kBits; ++line) {
+        write_as(to + line * kLine + 4 * lane, pack_line<Format::kBits>(quads, line));
+      }
+    }
+  }
+}
+
 }  // namespace
 
-PackedMatrix::PackedMatrix(const StoredWeight& weight, const ThreadTeam& team) : layout_(plan_layout(weight)) {
-  std::byte* data = data_.reserve(bytes());
+PackedMatrix::PackedMatrix(const StoredWeight& weight, const ThreadTeam& team)
+    : form_(form_of(weight)), layout_(plan_layout(form_)) {
+  std::byte* data = data_.allocate(bytes());
   team.for_each(layout_.panels, [&](Index index) {
     std::byte* to = data + index * layout_.panel_bytes;
     if ((index + 1) * kPanel > layout_.n) std::memset(to, 0, static_cast<size_t>(layout_.panel_bytes));
@@ -100,13 +197,33 @@ PackedMatrix::PackedMatrix(const StoredWeight& weight, const ThreadTeam& team) :
   });
 }
 
+PackedMatrix::PackedMatrix(const GgufWeight& weight, const ThreadTeam& team)
+    : form_(form_of(weight)), layout_(plan_layout(form_)) {
+  const std::vector<uint8_t> codebook = encode_codebook(weight);
+  const Index spans = layout_.k / weight.type.block_size;
+  std::byte* data = data_.allocate(bytes());
+  team.for_each(layout_.panels, [&](Index index) {
+    Block blocks[kPanel] = {};
+    for (Index span = 0; span < spans; ++span) {
+      for (Index row = index * kPanel; row < smaller((index + 1) * kPanel, layout_.n); ++row) {
+        const uint8_t* from = &weight.blocks[(row * spans + span) * weight.type.block_bytes];
+        weight.type.decode(from, codebook.data(), blocks[row % kPanel]);
+      }
+      std::byte* to = data + index * layout_.panel_bytes + span * layout_.span_bytes;
+      with_format(layout_, [&](auto format) { fill_span<decltype(format)>(blocks, layout_, to); });
+    }
+  });
+}
+
+PackedMatrix::PackedMatrix(const Form& form, SavedPanels saved)
+    : form_(form), layout_(plan_layout(form)), data_(std::move(saved), bytes()) {}
+
 void PackedMatrix::read_row(Index row, float* out) const {
-  with_width(layout_.bits, [&](auto width) {
+  with_format(layout_, [&](auto format) {
     for (Index step = 0; step < layout_.steps; ++step) {
-      uint8_t codes[kStep];
-      const LaneGrid grid = read_lane<decltype(width)::kBits>(layout_, panel(row / kPanel), step, row % kPanel, codes);
+      const Lane lane = read_lane<decltype(format)>(layout_, panel(row / kPanel), step, row % kPanel);
       for (Index i = 0; i < smaller(kStep, layout_.k - step * kStep); ++i) {
-        out[step * kStep + i] = (static_cast<float>(codes[i]) - grid.zero) * grid.scale;
+        out[step * kStep + i] = weight_at<decltype(format)>(lane, i);
       }
     }
   });

@@ -1,8 +1,9 @@
 #pragma once
 
-#include "base/buffer.h"
 #include "base/thread_team.h"
+#include "pack/gguf_types.h"
 #include "pack/layout.h"
+#include "pack/panel_store.h"
 
 namespace woq {
 
@@ -17,11 +18,23 @@ struct StoredWeight {
   const uint8_t* zeros;     // [n, groups]; null for sym
 };
 
+// A quantized weight as a GGUF stores it. Nothing in `blocks` is trusted.
+struct GgufWeight {
+  const GgufType& type;
+  Index n;
+  std::span<const uint8_t> blocks;    // n rows of whole blocks
+  std::span<const uint8_t> codebook;  // the magnitudes of all its entries, for a type that has one
+};
+
 // A weight in the kernels' layout, which is about as large as in the file. It never changes once it is built.
 class PackedMatrix {
  public:
   PackedMatrix(const StoredWeight& weight, const ThreadTeam& team);
+  // These two throw std::invalid_argument if their arguments don't fit each other.
+  PackedMatrix(const GgufWeight& weight, const ThreadTeam& team);
+  PackedMatrix(const Form& form, SavedPanels saved);
 
+  [[nodiscard]] const Form& form() const { return form_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const std::byte* panel(Index index) const { return data_.data() + index * layout_.panel_bytes; }
   [[nodiscard]] Index bytes() const { return layout_.panels * layout_.panel_bytes; }
@@ -30,8 +43,9 @@ class PackedMatrix {
   void read_row(Index row, float* out) const;
 
  private:
+  Form form_;
   Layout layout_;
-  Buffer data_;
+  PanelStore data_;
 };
 
 }  // namespace woq
