@@ -94,6 +94,7 @@ void bind_mixers(nb::module_& module) {
       .def_rw("key_size", &M::DeltaNet::key_size)
       .def_rw("value_heads", &M::DeltaNet::value_heads)
       .def_rw("value_size", &M::DeltaNet::value_size)
+      .def_rw("tiled_heads", &M::DeltaNet::tiled_heads)
       .def_rw("convolution", &M::DeltaNet::convolution)
       .def_rw("query_norm", &M::DeltaNet::query_norm)
       .def_rw("key_norm", &M::DeltaNet::key_norm)

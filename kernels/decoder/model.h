@@ -67,6 +67,8 @@ struct Model {
   // output's gate, then each value head's update strength (beta) and time step.
   struct DeltaNet {
     Index key_heads = 0, key_size = 0, value_heads = 0, value_size = 0;
+    // Whether consecutive value heads take the key heads in turn, as in a GGUF. Otherwise they share one.
+    bool tiled_heads = false;
     Convolution convolution;
     Norm query_norm, key_norm, output_norm;  // applied to each head
     std::vector<float> decay_rates, step_biases;

@@ -80,7 +80,8 @@ void CpuOps::run(const Model<CpuOps>::DeltaNet& net, Index layer, Segments segme
     const Segment<KvCache>& segment = segments[item / net.value_heads];
     const Index head = item % net.value_heads;
     const float* first = mixed + segment.first_row * channels;
-    const float* queries = first + head / (net.value_heads / net.key_heads) * net.key_size;
+    const Index key_head = net.tiled_heads ? head % net.key_heads : head / (net.value_heads / net.key_heads);
+    const float* queries = first + key_head * net.key_size;
     float* state = segment.cache->state(layer) + round_up(net.convolution.history_floats(), kPanel);
     auto* values = buffer.reserve<float>(segment.rows * net.value_size);
     for (Index column = 0; column < net.value_size; column += kDeltaStrip) {

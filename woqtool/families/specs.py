@@ -75,6 +75,7 @@ class DeltaNetSpec(NamedTuple):
     norm: NormSpec
     log_rates: FloatSpec
     step_biases: FloatSpec
+    tiled_heads: bool = False  # whether value head h uses key head h % key_heads, as in a GGUF
 
 
 class ConvolutionSpec(NamedTuple):
