@@ -32,7 +32,7 @@ def test_the_advice_for_another_programs_model_works(woq, packed, format):
 def test_gguf_is_named_wherever_it_is_given(woq, llama, packed):
     woqtool.export(packed, "folder/model.gguf", format="gguf")
     for given in ("folder/model.gguf", "folder"):
-        for command in (["quantize"], ["import"], ["generate", "--prompt", "a"], ["bench", "model"]):
+        for command in (["quantize"], ["import"]):
             woq(*command, given).fails(2, "is GGUF", "--gguf-type")
     woq("quantize", "owner/model-GGUF:Q4_K_M").fails(2, "is GGUF")
     assert "woq export --format gguf -o x.GGUF" in woq("quantize", llama, "-o", "x.GGUF").err

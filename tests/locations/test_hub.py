@@ -12,6 +12,7 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_api
 
+import woqtool
 from tests import ggufs, tiny
 
 COMMIT = "ab" * 20
@@ -189,8 +190,11 @@ def test_a_gguf_is_found_by_its_tag_and_fetched_only_to_run(woq, hub, wide, ours
         "--json",
     )
     online = woq(*command).json["results"]
+    expected = woqtool.Generator(ours).generate("Hi", max_new_tokens=3).token_ids
+    assert woqtool.Generator("org/model:Q4_K_M").generate("Hi", max_new_tokens=3).token_ids == expected
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert woq(*command).json["results"] == online
+    assert woqtool.Generator("org/model:Q4_K_M").generate("Hi", max_new_tokens=3).token_ids == expected
 
 
 @pytest.mark.parametrize(

@@ -226,7 +226,7 @@ def test_what_is_lacking_or_misplaced_is_said(woq, wide, ours, packed, llama, mo
     torch, task = ("--engine", "torch"), ("--task", "fidelity")
     woq("eval", ggufs.rewrite(ours, "theirs.gguf"), *task, *torch).fails(2, "--source")
     woq("eval", ours, *task, *torch, "--source", llama).fails(2, "fingerprint")
-    woq("eval", ours, *task, "--engine", "native").fails(2, "llama.cpp, torch")
+    woq("eval", ours, *task, "--engine", "transformers").fails(2, "llama.cpp, torch, native")
     woq("eval", packed, *task, "--engine", "llama.cpp").fails(2, "native, torch")
     woq("generate", packed, "--prompt", "a", "--engine", "llama.cpp").fails(2, "woq export")
     ggufs.rewrite(ours, "new.gguf", keys={"general.architecture": "novel"})

@@ -12,7 +12,7 @@ from woqtool.base.text import parse_json
 
 def gguf_refusal(label: str) -> InputError:
     return InputError(
-        f"{label} is GGUF, which woq can score, inspect and diagnose, and llama.cpp can run. To make another, give the "
+        f"{label} is GGUF, which woq can run, score, inspect and diagnose. To make another, give the "
         "float model that it was made from (the base model on its Hub page) to `woq quantize MODEL --gguf-type TYPE`."
     )
 

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import filelock
 import platformdirs
 import xxhash
 from numpy.typing import NDArray
@@ -23,6 +22,9 @@ from woqtool.base import checksummed
 from woqtool.base.errors import InputError
 from woqtool.base.files import file_digest, remove, size_of
 from woqtool.base.progress import notice
+
+if TYPE_CHECKING:
+    import filelock
 
 LIBRARIES = (
     "torch",
@@ -36,11 +38,17 @@ LIBRARIES = (
     "sentencepiece",
     "jinja2",
 )
-ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|work|unfinished)")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(json|array|npy|safetensors|gguf|panels|work|unfinished)")
 PARTIAL_NAME = re.compile(rf"\.({ENTRY_NAME.pattern})(\.[0-9a-f-]+)?\.partial")
 # An interrupted calibration is hours of work and may exceed the size cap, so it is exempt and expires by age instead.
 UNFINISHED = ".unfinished"
 UNFINISHED_SECONDS = 30 * 86400
+# A model's panels record the build that made them. So their key leaves it out, and new ones replace stale ones.
+PANELS = ".panels"
+
+
+class UnusableCache(InputError):
+    """The cache's folder can't be made."""
 
 
 def folder_digest(folder: Path) -> str:
@@ -53,11 +61,15 @@ def small_file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: xxhash.xxh3_64_hexdigest(data) for name, data in files.items()}
 
 
+def code_id() -> list[str]:
+    """Returns digests of woq's Python and of its kernels."""
+    return [folder_digest(Path(woqtool.__file__).parent), file_digest(Path(_native.__file__))]
+
+
 @functools.cache
 def build_id() -> str:
     """Returns a digest of woq's Python, its kernels, and the versions of libraries that affect a file or a score."""
-    parts = [folder_digest(Path(woqtool.__file__).parent), file_digest(Path(_native.__file__))]
-    return xxhash.xxh3_64_hexdigest(repr([*parts, *map(metadata.version, LIBRARIES)]).encode())
+    return xxhash.xxh3_64_hexdigest(repr([*code_id(), *map(metadata.version, LIBRARIES)]).encode())
 
 
 class Cache:
@@ -71,22 +83,22 @@ class Cache:
         setting = os.environ.get("WOQ_CACHE_MAX_GB") or "20"
         if not re.fullmatch(r"\d+(\.\d*)?", setting.strip()):
             raise InputError(f"WOQ_CACHE_MAX_GB must be a number, such as 50, not {setting!r}.")
-        self._max_bytes = float(setting) * 1e9
+        self.max_bytes = float(setting) * 1e9
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(
+            raise UnusableCache(
                 f"Can't make the cache {self.folder} ({error.strerror}). Move it with WOQ_CACHE_DIR."
             ) from error
 
     @contextmanager
     def entry(self, key: object, suffix: str) -> Iterator[Path]:
         """Locks an entry and yields its path, which exists only if the work has been done."""
-        path = self._path(key, suffix)
+        path = self.path(key, suffix)
         lock = _lock_of(path)
         try:
             held = lock.acquire(timeout=2)
-        except filelock.Timeout:
+        except TimeoutError:
             notice("Waiting for another run that shares this cache.")
             held = lock.acquire()
         with held:
@@ -114,8 +126,8 @@ class Cache:
     @contextmanager
     def pinned(self, key: object, suffix: str) -> Iterator[Path]:
         """Yields an entry's path, and keeps `trim` from removing it. Unlike `entry`, this blocks no other run."""
-        path = self._path(key, suffix)
-        pin = filelock.FileLock(path.with_name(f"{path.name}.{secrets.token_hex(8)}.pin"), thread_local=False)
+        path = self.path(key, suffix)
+        pin = _lock_at(path.with_name(f"{path.name}.{secrets.token_hex(8)}.pin"), thread_local=False)
         Path(_lock_of(path).lock_file).touch()
         try:
             with pin:
@@ -141,26 +153,29 @@ class Cache:
         entries = []
         for path in self.folder.iterdir():
             if (partial := PARTIAL_NAME.fullmatch(path.name)) and _is_entry(entry := path.with_name(partial[1])):
-                with suppress(filelock.Timeout), _lock_of(entry).acquire(timeout=0):  # left by a killed run
+                with suppress(TimeoutError), _lock_of(entry).acquire(timeout=0):  # left by a killed run
                     remove(path)
             elif path.suffix == UNFINISHED and _is_entry(path):
-                with suppress(filelock.Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):
+                with suppress(TimeoutError, FileNotFoundError), _lock_of(path).acquire(timeout=0):
                     if time.time() - path.stat().st_mtime > UNFINISHED_SECONDS:
                         remove(path)
             elif _is_entry(path):
                 with suppress(FileNotFoundError):
                     entries.append((path.suffix == ".json", path.stat().st_mtime, size_of(path), path))
-        excess = sum(size for _, _, size, _ in entries) - self._max_bytes
+        excess = sum(size for _, _, size, _ in entries) - self.max_bytes
         for _, _, size, path in sorted(entries):
             if excess <= 0:
                 break
-            with suppress(filelock.Timeout), _lock_of(path).acquire(timeout=0):
+            # Windows refuses to remove a file that a run has mapped.
+            with suppress(TimeoutError, PermissionError), _lock_of(path).acquire(timeout=0):
                 if not _is_pinned(path):
                     remove(path)
                     excess -= size
 
-    def _path(self, key: object, suffix: str) -> Path:
-        name = xxhash.xxh3_128_hexdigest(json.dumps([build_id(), key], sort_keys=True, default=repr).encode())
+    def path(self, key: object, suffix: str) -> Path:
+        """Returns an entry's path without locking it, which is enough to read a file that is replaced atomically."""
+        build = None if suffix == PANELS else build_id()
+        name = xxhash.xxh3_128_hexdigest(json.dumps([build, key], sort_keys=True, default=repr).encode())
         return self.folder / f"{name}{suffix}"
 
 
@@ -172,13 +187,19 @@ def _is_entry(path: Path) -> bool:
 def _is_pinned(path: Path) -> bool:
     for pin in path.parent.glob(f"{path.name}.*.pin"):
         try:
-            with filelock.FileLock(pin, timeout=0):  # The lock is free only if the pin's run was killed.
+            with _lock_at(pin, timeout=0):  # The lock is free only if the pin's run was killed.
                 pass
-        except filelock.Timeout:
+        except TimeoutError:
             return True
         pin.unlink(missing_ok=True)
     return False
 
 
-def _lock_of(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(path.with_name(f"{path.name}.lock"))
+def _lock_of(path: Path) -> "filelock.BaseFileLock":
+    return _lock_at(path.with_name(f"{path.name}.lock"))
+
+
+def _lock_at(path: Path, **options: Any) -> "filelock.BaseFileLock":
+    import filelock  # It is slow to import, and mapping a model's panels takes no lock.
+
+    return filelock.FileLock(path, **options)

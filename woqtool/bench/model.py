@@ -15,7 +15,7 @@ from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.option import require, whole
 from woqtool.base.progress import progress
 from woqtool.bench import limits
-from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.engines.choice import load_for_generation
 from woqtool.engines.interface import Decoding, Engine
 from woqtool.engines.native.config import read_decoder_config
 from woqtool.engines.native.cpu import NativeEngine
@@ -24,6 +24,8 @@ from woqtool.quant.layer import bits_per_weight
 from woqtool.runtime import hardware, sycl
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.gguf.reader import GgufFile
+from woqtool.storage.opening import open_model_file
 from woqtool.tokenization.interface import Tokens
 
 
@@ -34,8 +36,8 @@ def run(
         require(option, value, whole(most=2**22))
     require("--sequences", sequences, whole(most=256))
     started = time.perf_counter()
-    checkpoint = Checkpoint(path)
-    engine = load_checkpoint_engine(checkpoint, options)
+    file = open_model_file(path)
+    engine = load_for_generation(file, options)
     load_seconds = time.perf_counter() - started
     context = options.context or engine.max_context
     if context and prompt_tokens + new_tokens > context:
@@ -54,13 +56,14 @@ def run(
     length = prompt_tokens + new_tokens
     cache_bytes = sequences * engine.decoder.cache_bytes(length) if isinstance(engine, NativeEngine) else None
     # A step reads the weights and the KV cache, which on average holds the prompt and half of the new tokens.
-    read = _weight_bytes(checkpoint, sequences) + (cache_bytes or 0) * (length - new_tokens / 2) / length
-    bandwidth = limits.bandwidth(options.resolve()) if options.device == "cpu" else None
+    weights = _weight_bytes(file, sequences) if isinstance(file, Checkpoint) else _gguf_bytes(file, sequences)
+    read = weights + (cache_bytes or 0) * (length - new_tokens / 2) / length
+    bandwidth = limits.bandwidth(options.resolve()) if engine.runtime["device"] == "cpu" else None
     return {
         "cpu": hardware.cpu_name(),
         "runtime": engine.runtime,
-        "file_bytes": checkpoint.file_bytes,
-        "bits_per_weight": bits_per_weight(checkpoint.layers.values()),
+        "file_bytes": file.file_bytes,
+        "bits_per_weight": bits_per_weight(file.layers.values()),
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
         "sequences": sequences,
@@ -103,6 +106,15 @@ def _weight_bytes(checkpoint: Checkpoint, sequences: int) -> float:
     shared = [size for name, size in sizes.items() if re.search(r"(embed_tokens|embed_in|embeddings|wte)(\.|$)", name)]
     tied = not any("lm_head" in name for name in sizes)
     return sum(sizes.values()) - sum(tables) + (max(shared, default=0) if tied else 0)
+
+
+def _gguf_bytes(file: GgufFile, sequences: int) -> float:
+    """Returns the same for a GGUF."""
+    count, chosen = (file.key(f"{file.architecture}.{key}", int) for key in ("expert_count", "expert_used_count"))
+    share = 1 - (1 - chosen / count) ** sequences if count and chosen else 1
+    tables = {"per_layer_token_embd.weight", "position_embd.weight"}
+    tables |= {"token_embd.weight"} if "output.weight" in file.tensors else set()
+    return sum(file.tensors[name].nbytes * (share if "_exps." in name else 1) for name in file.used_tensors() - tables)
 
 
 def _peak_memory() -> int:

@@ -81,7 +81,7 @@ def gemm(
 @app.command()
 @options.with_flags(options.RUNTIME)
 def model(
-    path: options.CheckpointPath = DEFAULT_PATH,
+    path: options.ModelPath = DEFAULT_PATH,
     prompt_tokens: Annotated[int, typer.Option(metavar="N", help="The length of the prefill.")] = 512,
     new_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to decode after it.")] = 64,
     repeats: Annotated[int, typer.Option(metavar="N", help="Rounds, of which the median counts.")] = 3,

@@ -25,12 +25,12 @@ Messages = list[dict[str, str]]
 
 @options.with_flags(FLAGS, options.RUNTIME)
 def chat(
-    path: options.CheckpointPath = DEFAULT_PATH,
+    path: options.ModelPath = DEFAULT_PATH,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     debug: options.Debug = False,
     **given: Any,
 ) -> None:
-    """Talk to a checkpoint in the terminal. It samples as the model's own config says."""
+    """Talk to a checkpoint or a GGUF in the terminal. It samples as the model's own config says."""
     chosen = {name: value for name, value in take(given, GenerationOptions).items() if value is not None}
     GenerationOptions(**chosen)  # This validates the options before the model is loaded.
     model = woqtool.Generator(path, **given)

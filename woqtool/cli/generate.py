@@ -19,12 +19,12 @@ from woqtool.tokenization.interface import MAX_PROMPT_CHARACTERS
 @options.with_flags(select(GenerationOptions), options.RUNTIME)
 def generate(
     prompt: Annotated[str, typer.Option(metavar="TEXT|-", help="The text to go on from, or - for standard input.")],
-    path: options.CheckpointPath = DEFAULT_PATH,
+    path: options.ModelPath = DEFAULT_PATH,
     json: options.Json = False,
     debug: options.Debug = False,
     **given: Any,
 ) -> None:
-    """Write text with a checkpoint."""
+    """Write text with a checkpoint or a GGUF."""
     request = GenerationOptions(**take(given, GenerationOptions))
     request.require_chat_where_needed(request.chat)
     if prompt == "-":

@@ -14,6 +14,9 @@ KERNELS = select(RuntimeOptions, "isa", "threads")
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")]
 CheckpointPath = Annotated[str, typer.Argument(metavar="[CKPT]", help="A checkpoint.")]
+ModelPath = Annotated[
+    str, typer.Argument(metavar="[CKPT]", help="A checkpoint, or a GGUF: its path, or OWNER/REPO:TYPE.")
+]
 QuantizedPath = Annotated[
     str, typer.Argument(metavar="[CKPT]", help="A checkpoint, a GGUF, or a quantized model's folder or Hub id.")
 ]

@@ -6,18 +6,19 @@ from woqtool.base.option import select, take
 from woqtool.cli import options
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.settings import ServerSettings
-from woqtool.storage.checkpoint.reader import DEFAULT_PATH, Checkpoint
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
+from woqtool.storage.opening import open_model_file
 
 EXTRA = ("fastapi", "llguidance", "prometheus_client", "starlette", "uvicorn")
 
 
 @options.with_flags(select(ServerSettings), options.RUNTIME)
-def serve(path: options.CheckpointPath = DEFAULT_PATH, debug: options.Debug = False, **given: Any) -> None:
-    """Serve a checkpoint through OpenAI's API."""
+def serve(path: options.ModelPath = DEFAULT_PATH, debug: options.Debug = False, **given: Any) -> None:
+    """Serve a checkpoint or a GGUF through OpenAI's API."""
     if given["api_key"] is None:
         given["api_key"] = os.environ.get("WOQ_API_KEY", "").strip() or None
     settings, runtime = ServerSettings(**take(given, ServerSettings)), RuntimeOptions(**given)
-    checkpoint = Checkpoint(path)
+    file = open_model_file(path)
     try:
         from woqtool.server.run import run_server
     except ModuleNotFoundError as error:
@@ -26,4 +27,4 @@ def serve(path: options.CheckpointPath = DEFAULT_PATH, debug: options.Debug = Fa
         raise MachineError(
             f"woq serve needs {error.name}. Install woq with its extra: pip install '.[serve]' in a clone."
         ) from error
-    run_server(checkpoint, settings, runtime)
+    run_server(file, settings, runtime)

@@ -1,4 +1,4 @@
-"""`Generator`, which writes text with a checkpoint on the native or the torch engine."""
+"""`Generator`, which writes text with a checkpoint or a GGUF."""
 
 import secrets
 import time
@@ -12,14 +12,14 @@ from woqtool.base.calls import public, require_keywords
 from woqtool.base.errors import InputError
 from woqtool.base.option import as_tuple, options_of, select, with_keywords
 from woqtool.base.progress import notice
-from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.engines.choice import load_for_generation
 from woqtool.engines.interface import Decoding
 from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.readers import TemplateReader, ThinkWriter
 from woqtool.engines.sampling import GenerationOptions, Sampling
 from woqtool.runtime.options import RuntimeOptions
-from woqtool.storage.checkpoint import format as fmt
-from woqtool.storage.checkpoint.reader import DEFAULT_PATH, Checkpoint
+from woqtool.storage.checkpoint.reader import DEFAULT_PATH
+from woqtool.storage.opening import open_model_file
 from woqtool.tokenization.chat_format import ChatFormat, Conversation
 from woqtool.tokenization.interface import Tokens, prompt_tokens
 from woqtool.tokenization.reply_formats import THINK
@@ -60,15 +60,15 @@ class _Answer:
 
 
 class Generator:
-    """A loaded checkpoint. The keywords are `woq generate`'s options."""
+    """A loaded checkpoint or GGUF. The keywords are `woq generate`'s options."""
 
     @public
     @with_keywords(select(RuntimeOptions))
     def __init__(self, path: str | Path = DEFAULT_PATH, **options: Any) -> None:
         chosen = RuntimeOptions(**options)
-        checkpoint = Checkpoint(path)
-        self._engine = load_checkpoint_engine(checkpoint, chosen)
-        self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
+        file = open_model_file(path)
+        self._engine = load_for_generation(file, chosen)
+        self._generation_config, self._chat_files = file.generation_config(), file.chat_files()
         self._prefixes = PrefixCache(KEPT_PREFIXES)
         self._context = chosen.context or self._engine.max_context
 
@@ -141,7 +141,7 @@ class Generator:
 
     @cached_property
     def _chat(self) -> ChatFormat:
-        return ChatFormat(self._engine.tokenizer, self._engine.files, self._engine.stop_tokens)
+        return ChatFormat(self._engine.tokenizer, self._chat_files, self._engine.stop_tokens)
 
     def _begin(self, prompt: Prompt, request: GenerationOptions, on_text: Callable[[str], object] | None) -> _Answer:
         tokens, chat_text = self._encode(prompt, request)

@@ -54,7 +54,10 @@ def gemma3_settings(config: Config) -> Settings:
 
 
 def gemma3_config(settings: Settings, config: Config) -> Config:
-    return _local_rope_config(settings, config) | {"query_pre_attn_scalar": _gemma3_query_scalar(config)}
+    return _local_rope_config(settings, config) | {
+        "layer_types": _periodic_types(6, settings["block_count"], SLIDING),
+        "query_pre_attn_scalar": _gemma3_query_scalar(config),
+    }
 
 
 def gemma4_settings(config: Config) -> Settings:
@@ -103,6 +106,10 @@ def smollm3_settings(config: Config) -> Settings:
     return {"attention.rope_pattern": pattern}
 
 
+def smollm3_config(settings: Settings, config: Config) -> Config:
+    return {"no_rope_layers": [int((layer + 1) % 4 > 0) for layer in range(settings["block_count"])]}
+
+
 def qwen3_5_settings(config: Config) -> Settings:
     period = config["layer_types"].index(FULL) + 1
     size = config["linear_value_head_dim"]
@@ -124,6 +131,10 @@ def qwen3_5_config(settings: Settings, config: Config) -> Config:
 def gpt_oss_settings(config: Config) -> Settings:
     _require_pattern(config, 2, SLIDING)
     return {"expert_feed_forward_length": config["intermediate_size"]}
+
+
+def gpt_oss_config(settings: Settings, config: Config) -> Config:
+    return {"layer_types": _periodic_types(2, settings["block_count"], SLIDING)}
 
 
 def lfm2_settings(config: Config) -> Settings:

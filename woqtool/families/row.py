@@ -36,6 +36,7 @@ class Architecture:
     to_settings: Callable[[Config], Settings] = lambda config: {}  # computes the GGUF keys that are not copies
     to_config: Callable[[Settings, Config], Config] = lambda settings, config: {}  # the inverse of `to_settings`
     optional: tuple[str, ...] = ()  # GGUF keys whose default in llama.cpp is the only value that woq writes
+    only: Settings = field(default_factory=dict)  # GGUF keys that are idle elsewhere, and here may have only this value
     applies_window: bool = False  # otherwise the GGUF's context is cut to the sliding window
     interleaved_rope: bool = False  # RoPE pairs neighbouring dimensions, where transformers pairs a head's halves
     has_llama3_rope: bool = False

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from woqtool import _native
 from woqtool.families.rope import Table
+from woqtool.quant.grid import Rows
 
 T = TypeVar("T")
 
@@ -24,6 +27,14 @@ class LinearSpec(NamedTuple):
     @property
     def outputs(self) -> int:
         return self.n // 2 if self.alternate else self.n
+
+    @property
+    def rows(self) -> Rows:
+        """The rows of the weight that are used."""
+        if self.alternate is None:
+            return slice(None)
+        run, half = self.alternate
+        return np.arange(self.n).reshape(-1, 2, run)[:, half].ravel()
 
     @property
     def bias(self) -> str:
@@ -156,6 +167,12 @@ class DecoderConfig(NamedTuple):
     @property
     def ropes(self) -> list[Table]:
         return list(dict.fromkeys(self.parts(Table)))
+
+    def groups(self) -> list[tuple[LinearSpec, ...]]:
+        """Returns every linear, in groups that share an input and are multiplied as one."""
+        fused = [*(layer.mixer.inputs for layer in self.layers), *(mlp.up for mlp in self.parts(MlpSpec))]
+        taken = {spec for group in fused for spec in group}
+        return [*((spec,) for spec in self.parts(LinearSpec) if spec not in taken), *fused]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns each tensor's unquantized shape, by name."""

@@ -188,7 +188,11 @@ FAMILIES = {
         },
         biases=_EVERY_BIAS,
         score_scale=lambda config, layer, head_size: config["attention_multiplier"],
-        gguf=Architecture("granite", interleaved_rope=True),
+        gguf=Architecture(
+            "granite",
+            only={"rope.scaling.finetuned": True},  # llama.cpp switches Granite's RoPE off with this key
+            interleaved_rope=True,
+        ),
     ),
     "smollm3": LLAMA.derive(
         biases=_EVERY_BIAS,
@@ -200,6 +204,7 @@ FAMILIES = {
             _SILU_NO_BIAS,
             lacks=("mlp_bias",),
             to_settings=convert.smollm3_settings,
+            to_config=convert.smollm3_config,
             optional=("attention.rope_pattern",),
             interleaved_rope=True,
         ),
@@ -227,6 +232,7 @@ FAMILIES = {
             {"attention_bias": (True,)},
             keys={"attention.sliding_window": "sliding_window"},
             to_settings=convert.gpt_oss_settings,
+            to_config=convert.gpt_oss_config,
             optional=("rope.scaling.yarn_truncate",),
             applies_window=True,
             truncates_yarn=False,

@@ -9,8 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from huggingface_hub import constants as hub_constants
-
 from woqtool.base.advice import gguf_refusal, take_declaration
 from woqtool.base.errors import InputError, WoqError
 from woqtool.base.files import Watch, require_disk
@@ -41,7 +39,9 @@ def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
 
 
 def hub_cache() -> Path:
-    return Path(hub_constants.HF_HUB_CACHE)
+    from huggingface_hub import constants  # A local file is opened without the Hub's client.
+
+    return Path(constants.HF_HUB_CACHE)
 
 
 class ModelFiles(ABC):
@@ -82,6 +82,10 @@ class ModelFiles(ABC):
     @property
     def has_weights(self) -> bool:
         return any(name in self.names or f"{name}.index.json" in self.names for name in WEIGHT_FILES)
+
+    @property
+    def has_only_ggufs(self) -> bool:
+        return not self.has_weights and bool(matching(self.names, ["*.gguf"]))
 
     @property
     def has_adapter(self) -> bool:

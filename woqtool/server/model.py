@@ -1,13 +1,16 @@
 """The model that is served, with its limits and its Prometheus metrics."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from woqtool.base.cache import Cache, UnusableCache
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
 from woqtool.base.text import human_bytes
-from woqtool.engines.choice import load_checkpoint_engine
+from woqtool.engines.choice import load_for_generation
+from woqtool.engines.llama_cpp.engine import LlamaCppEngine
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.native.sycl import DeviceEngine
 from woqtool.engines.readers import TemplateReader
@@ -18,8 +21,8 @@ from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.errors import ApiError
 from woqtool.server.settings import DEFAULT_CONTEXT, KV_MEMORY_SHARE, ServerSettings
 from woqtool.server.vocabulary import Vocabulary
-from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.gguf.reader import GgufFile
 from woqtool.tokenization.chat_format import ChatFormat
 
 STEP_TOKENS = 256  # Prompts are read in chunks this long, so that the sequences that are decoding don't stall.
@@ -42,20 +45,29 @@ class Metrics:
         )
 
 
+def _verified_digest(file: Checkpoint | GgufFile) -> str:
+    """Reads the whole file, unless the cache knows it in this state."""
+
+    def read() -> str:
+        file.verify()
+        return file.digest
+
+    with suppress(OSError, UnusableCache):
+        return Cache(file.require_unchanged).value(["digest", file.state()], read)
+    return read()
+
+
 class ServedModel:
-    def __init__(self, checkpoint: Checkpoint, settings: ServerSettings, options: RuntimeOptions) -> None:
-        checkpoint.verify()
-        self.engine = engine = load_checkpoint_engine(checkpoint, options)
+    def __init__(self, file: Checkpoint | GgufFile, settings: ServerSettings, options: RuntimeOptions) -> None:
+        self.engine = engine = load_for_generation(file, options)
         self.vocabulary = Vocabulary(engine)
         self.metrics = Metrics()
-        self.digest = checkpoint.digest
-        usual_names = [checkpoint.source_name, str(checkpoint.path), checkpoint.path.name, checkpoint.path.stem]
-        self.names = [settings.served_name] if settings.served_name else usual_names
+        self.digest = _verified_digest(file)
+        self.names = [settings.served_name] if settings.served_name else file.names
 
-        generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
-        own = Sampling.of_model(generation_config)
+        own = Sampling.of_model(file.generation_config())
         self.sampling = own if own.temperature else replace(own, temperature=1.0)  # OpenAI's default
-        self.chat = ChatFormat(engine.tokenizer, engine.files, engine.stop_tokens)
+        self.chat = ChatFormat(engine.tokenizer, file.chat_files(), engine.stop_tokens)
         if template := self.chat.replies.for_request(has_tools=True):
             TemplateReader(template, "", [])  # This imports the parser and checks the template, before any request.
 
@@ -68,11 +80,20 @@ class ServedModel:
         elif isinstance(engine, NativeEngine):
             self.backend = engine
             self.limits = Limits(settings.max_sequences, self._kv_memory(settings.kv_memory), STEP_TOKENS)
+        elif isinstance(engine, LlamaCppEngine):
+            notice("On llama.cpp, requests take turns, and a prompt's own log-probabilities can't be had.")
+            self.backend, self.limits = engine, Limits(sequences=1, kv_bytes=0)
         else:
             from woqtool.engines.torch.backend import TorchBackend
+            from woqtool.engines.torch.engine import TorchEngine
 
+            assert isinstance(engine, TorchEngine)
             self.backend = TorchBackend(engine)
             self.limits = Limits(settings.max_sequences, self._kv_memory(settings.kv_memory))
+
+    @property
+    def scores_prompts(self) -> bool:
+        return not isinstance(self.engine, LlamaCppEngine)
 
     def require_name(self, name: str) -> None:
         if name not in self.names:

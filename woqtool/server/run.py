@@ -16,17 +16,18 @@ from woqtool.server.batcher import Batcher
 from woqtool.server.model import ServedModel
 from woqtool.server.settings import BODY_SECONDS, ServerSettings
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.gguf.reader import GgufFile
 
 USUAL_GC_THRESHOLD = 700  # Python's default, which the command line raises to start faster
 
 
-def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: RuntimeOptions) -> None:
+def run_server(file: Checkpoint | GgufFile, settings: ServerSettings, options: RuntimeOptions) -> None:
     """Returns after SIGTERM or Ctrl-C, once the open requests are answered."""
     with _bound_socket(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
             notice(f"Anyone who can reach port {port} can use this model. Set WOQ_API_KEY, or leave out --host.")
-        model = ServedModel(checkpoint, settings, options)
+        model = ServedModel(file, settings, options)
         batcher = Batcher(model, settings.max_queue)
         batcher.start()
         app = make_app(model, batcher, settings.api_key)
@@ -37,10 +38,10 @@ def run_server(checkpoint: Checkpoint, settings: ServerSettings, options: Runtim
         gc.set_threshold(USUAL_GC_THRESHOLD)
         listener.listen(2048)
         address = f"[{host}]" if ":" in host else host
+        memory = f", and up to {human_bytes(model.limits.kv_bytes)} of KV cache" if model.limits.kv_bytes else ""
         status(
             f"{describe_runtime(model.engine.runtime)}; a context of {model.context:,}, "
-            f"{counted(model.limits.sequences, 'sequence')} at once, and up to "
-            f"{human_bytes(model.limits.kv_bytes)} of KV cache"
+            f"{counted(model.limits.sequences, 'sequence')} at once{memory}"
         )
         status(f"Serving {model.names[0]} at http://{address}:{port}/v1")
         try:

@@ -72,6 +72,8 @@ def _completion_task(
     elif not (tokens := prompt):
         raise ApiError("A prompt has no tokens.", "prompt")
     _require_known(model, tokens, "prompt")
+    if request.echo and request.logprobs is not None and not model.scores_prompts:
+        raise ApiError("llama.cpp runs this model, and can't score a prompt here. Leave out echo or logprobs.", "echo")
     usual = min(COMPLETION_TOKENS, max(model.context - len(tokens), 1))
     max_tokens = _room(model, tokens, usual if request.max_tokens is None else request.max_tokens)
     echo = None if not request.echo else prompt if isinstance(prompt, str) else decode(tokenizer, tokens)

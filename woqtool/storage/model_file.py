@@ -8,6 +8,7 @@ from typing import IO, Any
 import xxhash
 
 from woqtool.base.errors import DamagedFileError
+from woqtool.base.files import file_state
 from woqtool.base.text import some_of
 from woqtool.storage.inventory import Inventory
 
@@ -37,6 +38,25 @@ class ModelFile(Inventory, ABC):
     @abstractmethod
     def paths(self) -> dict[str, Path]:
         """Returns each part's local path by name, downloading it if necessary. The first part is the one to open."""
+
+    def state(self) -> dict[str, object]:
+        """Returns each part's size, inode and times by its real path. They show a change without reading the file."""
+        found: dict[str, object] = {str(path.resolve()): file_state(path) for path in self.paths().values()}
+        self.require_unchanged()
+        return found
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The names by which a server's client may ask for the model, with the usual one first."""
+
+    @abstractmethod
+    def generation_config(self) -> dict[str, Any]:
+        """Returns the model's own settings for generation, in the form of generation_config.json."""
+
+    @abstractmethod
+    def chat_files(self) -> dict[str, bytes]:
+        """Returns the files of a model's folder that hold its chat templates and its response template."""
 
     @abstractmethod
     def details(self) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""A GGUF, which runs on llama.cpp, or on torch with its decoded weights."""
+"""A GGUF, which runs on llama.cpp, on woq's kernels, or on torch with its decoded weights."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from woqtool.base.errors import InputError, Unsupported
-from woqtool.engines.choice import require_context
+from woqtool.engines.gguf_choice import known_to, load_gguf_engine
 from woqtool.engines.interface import Engine
 from woqtool.engines.llama_cpp.engine import LlamaCppEngine
 from woqtool.formats.ollama.modelfile import Modelfile, modelfile
@@ -47,19 +47,15 @@ class GgufTarget(FileTarget[GgufFile]):
         self.file.require_unchanged()  # This opens the file.
 
     def load(self, options: RuntimeOptions) -> Engine:
-        self.verify()
-        threads = options.resolve().threads
-        engine: Engine = self._decoded(threads) if options.engine == "torch" else LlamaCppEngine(self.file, threads)
-        require_context(options, engine.max_context, self.label)
-        return engine
+        """A file is judged on llama.cpp unless another engine is named, since that is where it ships."""
+        engine = self.engines.default if options.engine == "auto" else options.engine
+        return load_gguf_engine(self.file, replace(options, engine=engine))
 
     def tokenizer(self, options: RuntimeOptions) -> Tokenizer:
-        if options.engine != "torch":
+        if options.engine not in ("torch", "native"):
             return LlamaCppEngine(self.file, 1, vocabulary_only=True).tokenizer
-        try:
+        with known_to(options.engine, self.label):
             return Vocabulary(self.file).rebuilt()
-        except Unsupported as feature:
-            raise self._undecodable(feature) from None
 
     def modelfile(self, file_names: list[str], model: FloatTarget, options: RuntimeOptions) -> Modelfile:
         assets, added = model.model.assets, added_prefix(self.tokenizer(options))
@@ -79,18 +75,3 @@ class GgufTarget(FileTarget[GgufFile]):
         from woqtool.audit.gguf.audit import GgufAuditor
 
         return GgufAuditor(self.file, source, options)
-
-    def _decoded(self, threads: int) -> Engine:
-        from woqtool.engines.torch.decoded_gguf import DecodedEngine
-
-        try:
-            engine = DecodedEngine.of_file(self.file, threads)
-            engine.tokenizer  # noqa: B018 (it may be unknown too)
-        except Unsupported as feature:
-            raise self._undecodable(feature) from None
-        return engine
-
-    def _undecodable(self, feature: Unsupported) -> InputError:
-        return InputError(
-            f"The torch engine can't run {self.label}: it doesn't know {feature}. Use --engine llama.cpp."
-        )

@@ -54,7 +54,7 @@ class Engines:
 
 ENGINES = {
     CHECKPOINT: Engines("a woq checkpoint", "auto", ("auto", "native", "torch"), ("auto", "native", "torch")),
-    GGUF: Engines("a GGUF", "llama.cpp", ("auto", "llama.cpp", "torch")),
+    GGUF: Engines("a GGUF", "llama.cpp", ("auto", "llama.cpp", "torch", "native"), ("native",)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Works out which kind of target a user has named, and which format a file has."""
+"""Works out which kind of target a user has named."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -9,7 +9,8 @@ from woqtool.base.advice import has_integers
 from woqtool.base.errors import DamagedFileError, InputError
 from woqtool.engines.remote.client import is_url
 from woqtool.locations.locate import GGUF_ON_HUB, find_files, with_adapter
-from woqtool.locations.model_files import CONFIG, ModelFiles, matching
+from woqtool.locations.model_files import CONFIG, ModelFiles
+from woqtool.storage.opening import SUFFIXES, is_gguf, looks_like_hub_id
 from woqtool.targets.checkpoint import CheckpointTarget
 from woqtool.targets.float_model import FloatTarget
 from woqtool.targets.folder import FolderTarget
@@ -33,10 +34,10 @@ def open_target(
     path = Path(model).expanduser()
     if not path.exists() and (named := GGUF_ON_HUB.fullmatch(str(model))):
         return _open_gguf(named)
-    if path.is_file() or (path.suffix.lower() in (".safetensors", ".gguf") and not path.is_dir()):
+    if path.is_file() or (path.suffix.lower() in SUFFIXES and not path.is_dir()):
         return _file_target(path)
     files = find_files(model)
-    if not files.has_weights and matching(files.names, ["*.gguf"]):
+    if files.has_only_ggufs:
         return _open_gguf(files)
     if CONFIG in files.names and not files.has_adapter and has_integers(files.undeclared()[1]):
         return FolderTarget(files)
@@ -50,8 +51,7 @@ def open_quantized(
     beside: Iterable[object] = (),
 ) -> Quantized:
     path = Path(model).expanduser()
-    is_hub_id = str(model).count("/") == 1 and not path.parent.exists()
-    is_named = is_url(model) or path.is_dir() or is_hub_id or GGUF_ON_HUB.fullmatch(str(model))
+    is_named = is_url(model) or path.is_dir() or looks_like_hub_id(model) or GGUF_ON_HUB.fullmatch(str(model))
     target = open_target(model, None, source, served_name, beside) if is_named or served_name else _file_target(path)
     if isinstance(target, FloatTarget) and not path.is_dir():
         raise InputError(f"{model} is a float model. Make a checkpoint of it with `woq quantize {model}`.")
@@ -74,20 +74,11 @@ def open_cached(path: Path) -> Quantized:
 
 
 def _file_target(path: Path, is_watched: bool = True) -> Quantized:
-    if not _is_gguf(path):
+    if not is_gguf(path):
         return CheckpointTarget.at(path)
     from woqtool.targets.gguf import GgufTarget  # The gguf package is slow to import.
 
     return GgufTarget.at(path, is_watched)
-
-
-def _is_gguf(path: Path) -> bool:
-    """Whether a file is a GGUF. Its content decides, since Ollama's files have no extension."""
-    if not path.is_file():
-        return path.suffix.lower() == ".gguf" and not path.is_dir()
-    with path.open("rb") as file:
-        start = file.read(9)
-    return start.startswith(b"GGUF") or (path.suffix.lower() == ".gguf" and not start.endswith(b"{"))
 
 
 def _open_gguf(place: re.Match[str] | ModelFiles) -> Quantized:

@@ -46,7 +46,7 @@ def converted(folders):
 
 
 def logits(path, engine, tokens=TOKENS):
-    loaded = open_target(path).load(RuntimeOptions(engine=engine))
+    loaded = open_target(path).load(RuntimeOptions(engine=engine, compute="fp32"))
     return loaded.logits(loaded.hidden([tokens], [len(tokens)]))
 
 
@@ -61,7 +61,7 @@ def test_it_has_the_converters_tensors_and_keys(folders, converted, name):
     assert GgufAuditor(theirs, source, RuntimeOptions()).weight_findings() == []
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("llama.cpp", marks=ggufs.needs_bindings)])
+@pytest.mark.parametrize("engine", ["torch", "native", pytest.param("llama.cpp", marks=ggufs.needs_bindings)])
 def test_its_logits_are_transformers(folders, name, engine):
     path = woqtool.quantize(folders[name], gguf_type="F16", head_bits="none").path
     model = families.auto_class(name).from_pretrained(folders[name]).requires_grad_(False)
@@ -69,7 +69,7 @@ def test_its_logits_are_transformers(folders, name, engine):
         expected = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
         errors = np.linalg.norm(logits(path, engine, tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)
         # llama.cpp rounds to fp16, by which the odd token goes to another expert.
-        assert errors.max() < 2e-4 if engine == "torch" else np.median(errors) < 0.01
+        assert errors.max() < 2e-4 if engine != "llama.cpp" else np.median(errors) < 0.01
     assert open_target(path).tokenizer(RuntimeOptions(engine=engine)).encode(TEXT) == tiny.tokenizer().encode(TEXT)
 
 

@@ -61,7 +61,8 @@ def test_it_reads_what_the_gguf_package_reads(ours):
 )
 def test_a_hostile_file_is_refused_by_every_command(woq, llama, data, phrase):
     Path("bad.gguf").write_bytes(data)
-    for command in (["inspect"], ["diagnose", "--source", llama], ["eval", "--task", "fidelity", "--source", llama]):
+    scoring = (["diagnose", "--source", llama], ["eval", "--task", "fidelity", "--source", llama])
+    for command in (["inspect"], ["chat"], *scoring):
         woq(*command, "bad.gguf").fails(2, phrase)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import abc, defaultdict
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,19 +9,17 @@ import numpy as np
 
 from woqtool import _native
 from woqtool.base.errors import DamagedFileError, first_line
-from woqtool.base.progress import progress
 from woqtool.engines.interface import Decoding, HostScoring
 from woqtool.engines.native.loader import Loader
+from woqtool.engines.native.packing import load_panels
+from woqtool.engines.native.weights import Weights
 from woqtool.engines.scheduler import UNLIMITED, Backend, Limits, Segment, Sequence, generate
-from woqtool.families.config_keys import language_model
-from woqtool.families.specs import AttentionSpec, DecoderConfig
+from woqtool.families.specs import AttentionSpec
 from woqtool.quant.grid import Floats
 from woqtool.runtime.hardware import require_memory
 from woqtool.runtime.options import Runtime
 from woqtool.runtime.versions import versions
-from woqtool.storage.checkpoint import format as fmt
-from woqtool.storage.checkpoint.reader import Checkpoint
-from woqtool.tokenization.interface import Tokens, require_known, stop_tokens
+from woqtool.tokenization.interface import Tokens, require_known
 
 CHECKED_CACHE_BYTES = 100_000_000  # For a smaller KV cache, checking the free memory costs more than allocating it.
 SPARE_POSITIONS = 256  # A new KV cache has this much spare room, or half of what it needs if that is more.
@@ -31,37 +28,34 @@ SPARE_POSITIONS = 256  # A new KV cache has this much spare room, or half of wha
 class NativeEngine(Backend, HostScoring):
     keeps_prefixes = True
 
-    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime) -> None:
-        self.label = str(checkpoint.path)
+    def __init__(self, weights: Weights, runtime: Runtime, caches_panels: bool = False) -> None:
+        config, self.label = weights.config, weights.file.label
         self.max_context: int | None = config.context
         self.runtime: dict[str, Any] = {"engine": "native", "engine_version": versions("woqtool")} | runtime.facts()
         self.runtime["kv_dtype"] = runtime.kv_cache
-        self._checkpoint = checkpoint
+        self._weights, self._caches_panels = weights, caches_panels
         self.can_rewind = all(isinstance(x.mixer, AttentionSpec) and not x.mixer.window for x in config.layers)
         self.short_context = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
-        self.tokenizer = checkpoint.tokenizer()
-        self.files = self.tokenizer.files
-        self._generation_config = checkpoint.json_file(fmt.FILES + "generation_config.json")
-        resolved = checkpoint.json_file(fmt.RESOLVED + "config.json")
-        self._stops = (self._generation_config or {**language_model(resolved), **resolved}).get("eos_token_id")
+        self.tokenizer = weights.tokenizer
+        self._generation_config = weights.file.generation_config()
         try:
-            with progress(f"Loading {self.label}", checkpoint.file_bytes) as advance:
-                self.decoder = self._load(config, runtime, advance)
+            self.decoder = self._load(runtime)
         except (TypeError, ValueError, KeyError) as error:
             raise DamagedFileError(
                 f"{self.label} doesn't fit its own config: {first_line(error)}. Quantize the model again."
             ) from error
         self.vocabulary, self._hidden_width = self.decoder.head_shape
 
-    def _load(self, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]) -> Any:
+    def _load(self, runtime: Runtime) -> Any:
         way_out = "Close other programs, or quantize to fewer bits."
-        require_memory(self._checkpoint.file_bytes, f"Loading {self.label}", way_out)
-        model = Loader(_native, self._checkpoint, config, runtime, advance).model()
+        require_memory(self._weights.file.file_bytes, f"Loading {self.label}", way_out)
+        panels = load_panels(self._weights, runtime, self._caches_panels)
+        model = Loader(_native, self._weights, runtime, panels).model()
         return _native.Decoder(model, runtime.isa, runtime.team(), runtime.kv_cache)
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        return stop_tokens(self._stops, self.tokenizer)
+        return self._weights.stop_tokens()
 
     def hidden(self, sequences: abc.Sequence[Tokens], scored: abc.Sequence[int]) -> Floats:
         """Sequences that are equal up to their first scored position compute that prefix once, in a first pass, and go

@@ -1,8 +1,6 @@
-"""Loads a checkpoint's weights into the native decoder."""
+"""Builds the native decoder's model from a file's weights."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
+from woqtool.engines.native.weights import Weights
 from woqtool.families import specs
 from woqtool.families.specs import FloatSpec, LinearSpec, NormSpec
-from woqtool.quant.floats import FLOAT_NAMES, contiguous, to_float32
-from woqtool.quant.grid import Floats, Rows
-from woqtool.quant.weight import QuantizedWeight, stack
-from woqtool.runtime.matrix import Matrix
+from woqtool.quant.grid import Floats
 from woqtool.runtime.options import Runtime
+from woqtool.runtime.panels import Panels
 from woqtool.runtime.records import record
-from woqtool.storage.checkpoint.reader import Checkpoint
 
-# Reading and hashing are serial, so several layers load at once. Each loader holds a copy of one weight.
-MOST_LOADERS = 4
 UNIT_EPSILON = 1e-6  # the epsilon of the L2 norm that a delta net applies to its queries and keys
-
-Part = tuple[QuantizedWeight | NDArray[Any], Floats | None]  # a weight, packed or as floats, and its bias
 
 
 @dataclass
@@ -32,33 +24,30 @@ class Loader:
     """Builds the model for the CPU. Another back end overrides `_linear` and `_make_norm`."""
 
     _library: Any  # the compiled module whose structs are filled in
-    _checkpoint: Checkpoint
-    _config: specs.DecoderConfig
+    _weights: Weights
     _runtime: Runtime
-    _advance: Callable[[float], None]
+    _panels: Mapping[tuple[LinearSpec, ...], list[Panels]]  # the CPU's matrices, by their group of linears
 
     def __post_init__(self) -> None:
-        self._team = _native.ThreadTeam(-(-self._runtime.threads // MOST_LOADERS))
+        self._config = self._weights.config
         self._ropes = self._config.ropes
+        self._stacked_biases: dict[str, Floats] = {}  # Every expert of a layer needs a row of the same tensor.
 
     def model(self) -> Any:
         config = self._config
-        with ThreadPoolExecutor(min(self._runtime.threads, MOST_LOADERS)) as loaders:
-            table = loaders.submit(self._outer, config.embedding)
-            head = loaders.submit(self._outer, config.head) if config.head else table
-            layers = list(loaders.map(self._layer, config.layers))
+        table = self._outer(config.embedding)
         project_in, project_out = map(self._load, config.projections or (None, None))
         return self._struct(
             "Model",
             config,
             activation=self._library.Activation[config.activation.name],
             ropes=[self._struct("Rope", rope) for rope in self._ropes],
-            embedding=table.result(),
+            embedding=table,
             project_in=project_in,
             project_out=project_out,
             positions=self._outer(config.positions),
-            layers=layers,
-            head=head.result(),
+            layers=list(map(self._layer, config.layers)),
+            head=self._outer(config.head) if config.head else table,
         )
 
     def _struct(self, kind: str, spec: object, **given: Any) -> Any:
@@ -129,14 +118,13 @@ class Loader:
         return record(self._library, "Convolution", taps=taps, weights=weights, bias=self._load(bias) or [0] * channels)
 
     def _linear(self, linears: Sequence[LinearSpec], compute: str) -> Any:
-        isa, team = self._runtime.isa, self._team
-
-        def convert(weight: QuantizedWeight | NDArray[Any]) -> tuple[Any, Any]:
-            if isinstance(weight, QuantizedWeight):
-                return Matrix(weight, isa, compute, team).packed, None
-            return None, _native.DenseMatrix(contiguous(weight).view(np.uint8), FLOAT_NAMES[weight.dtype], team)
-
-        return _native.Linear([(*convert(weight), bias) for weight, bias in self._parts(linears)], isa, compute)
+        matrices = self._panels[tuple(linears)]
+        biases = self._biases(linears, [matrix.shape[0] for matrix in matrices])
+        parts = [
+            (matrix, None, bias) if isinstance(matrix, _native.PackedMatrix) else (None, matrix, bias)
+            for matrix, bias in zip(matrices, biases, strict=True)
+        ]
+        return _native.Linear(parts, self._runtime.isa, compute)
 
     def _make_norm(self, weight: Floats, bias: Floats, epsilon: float, centred: bool) -> Any:
         return _native.Norm(weight, bias, epsilon, centred)
@@ -145,46 +133,29 @@ class Loader:
         """Loads the head, an embedding table or a router."""
         return spec and self._linear([spec], self._runtime.head_compute)
 
-    def _parts(self, linears: Sequence[LinearSpec], panel: int = 1) -> Iterator[Part]:
-        """Yields the weights and biases. Adjacent linears on the same grid are fused, so that their input is rounded
-        once, unless their rows would be padded to a multiple of `panel`."""
-        layers = self._checkpoint.layers
-
-        def kind(spec: LinearSpec) -> object:
-            return layers[spec.name].grid if spec.name in layers and layers[spec.name].n % panel == 0 else object()
-
-        for _, neighbours in itertools.groupby(linears, kind):
-            fused = list(neighbours)
-            bias = np.concatenate([self._bias(spec) for spec in fused]) if fused[0].has_bias else None
-            if fused[0].name in layers:
-                yield stack([self._checkpoint.weight(spec.name).rows(_rows(spec)) for spec in fused]), bias
-                self._advance(sum(layers[spec.name].nbytes * spec.outputs / spec.n for spec in fused))
-            else:
-                values = self._checkpoint.read(f"{fused[0].name}.weight")
-                values = values if values.dtype in FLOAT_NAMES else to_float32(values)
-                yield (values.T if fused[0].transposed else values)[_rows(fused[0])], bias
-                self._advance(values.nbytes)
+    def _biases(self, linears: Sequence[LinearSpec], outputs: Sequence[int]) -> list[Floats | None]:
+        """Returns the linears' biases, split among matrices that have these numbers of outputs."""
+        if not linears[0].has_bias:
+            return [None] * len(outputs)
+        return [*np.split(np.concatenate(list(map(self._bias, linears))), np.cumsum(outputs[:-1], dtype=int))]
 
     def _bias(self, spec: LinearSpec) -> Floats:
-        values = self._read(spec.bias)
-        return (values if spec.expert is None else values[spec.expert])[_rows(spec)]
+        if spec.expert is None:
+            return self._read(spec.bias)[spec.rows]
+        if spec.bias not in self._stacked_biases:
+            self._stacked_biases[spec.bias] = self._read(spec.bias)
+        return self._stacked_biases[spec.bias][spec.expert][spec.rows]
 
     def _norm(self, spec: NormSpec) -> Any:
         weight = self._read(f"{spec.name}.{spec.leaf}") * spec.gain if spec.name else np.zeros(spec.width, np.float32)
         bias = self._read(f"{spec.name}.bias") if spec.name and spec.centred else np.zeros_like(weight)
-        return self._make_norm(weight + spec.offset if spec.offset else weight, bias, spec.epsilon, spec.centred)
+        weight = weight + spec.offset if spec.offset else weight
+        return self._make_norm(weight.astype(np.float32), bias.astype(np.float32), spec.epsilon, spec.centred)
 
-    def _floats(self, spec: FloatSpec) -> Floats:
+    def _floats(self, spec: FloatSpec) -> NDArray[Any]:
         if (values := self._read(spec.name)).shape != spec.shape:
             raise ValueError(f"{spec.name} has the wrong shape")
         return values
 
-    def _read(self, name: str) -> Floats:
-        return to_float32(self._checkpoint.read(name))
-
-
-def _rows(spec: LinearSpec) -> Rows:
-    if spec.alternate is None:
-        return slice(None)
-    run, half = spec.alternate
-    return np.arange(spec.n).reshape(-1, 2, run)[:, half].ravel()
+    def _read(self, name: str) -> NDArray[Any]:
+        return self._weights.read(name)

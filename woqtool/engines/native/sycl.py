@@ -2,38 +2,46 @@
 
 from collections import abc
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from woqtool.base.errors import InputError, MachineError
+from woqtool.base.progress import progress
 from woqtool.base.text import human_bytes
 from woqtool.engines.interface import Indices
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.native.loader import Loader
 from woqtool.engines.native.sycl_memory import HEAD_ROWS, plan_memory
+from woqtool.engines.native.weights import Weights
 from woqtool.engines.sampling import not_finite
 from woqtool.engines.scheduler import Limits, Segment, Sequence
-from woqtool.families.specs import DecoderConfig, LinearSpec
+from woqtool.families.specs import LinearSpec
 from woqtool.quant.grid import Floats
 from woqtool.quant.weight import QuantizedWeight
 from woqtool.runtime import device_matrix, sycl
 from woqtool.runtime.options import Runtime
-from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.tokenization.interface import Tokens, require_known
 
 DEFAULT_CONTEXT = 2048
 
 
+@dataclass
 class DeviceLoader(Loader):
+    advance: Callable[[float], None]  # is told how many weights have been uploaded
+
     def _linear(self, linears: abc.Sequence[LinearSpec], compute: str) -> Any:
         device, uploaded = sycl.open_device(self._runtime.device), []
         # Fusing layers that need padding would allocate other sizes than were planned.
-        for weight, bias in self._parts(linears, device_matrix.LANES):
+        weights: list[Any] = list(self._weights.matrices(linears, device_matrix.LANES))
+        outputs = [weight.n if isinstance(weight, QuantizedWeight) else len(weight) for weight in weights]
+        for weight, bias in zip(weights, self._biases(linears, outputs), strict=True):
             if isinstance(weight, QuantizedWeight):
                 uploaded += device_matrix.upload_packed(device, weight, bias)
             else:
                 uploaded += device_matrix.upload_dense(device, weight, bias)
+        self.advance(sum(spec.outputs * spec.k for spec in linears))
         return sycl.library().Linear(device.handle, uploaded, compute)
 
     def _make_norm(self, weight: Floats, bias: Floats, epsilon: float, centred: bool) -> Any:
@@ -47,21 +55,23 @@ class DeviceEngine(NativeEngine):
 
     keeps_prefixes = False  # Kept prefixes would take up the planned context.
 
-    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, runtime: Runtime, context: int | None) -> None:
+    def __init__(self, weights: Weights, runtime: Runtime, context: int | None) -> None:
         self.device = sycl.open_device(runtime.device)
         self.planned_context = context or 0
         self._narrow_cache = runtime.kv_cache == "fp16"
-        self._depth = len(config.layers)
-        super().__init__(checkpoint, config, runtime)
+        self._depth = len(weights.config.layers)
+        super().__init__(weights, runtime)
 
-    def _load(self, config: DecoderConfig, runtime: Runtime, advance: Callable[[float], None]) -> Any:
-        checkpoint = self._checkpoint
-        self.plan = plan_memory(config, checkpoint.layers, checkpoint.used_floats, runtime)
+    def _load(self, runtime: Runtime) -> Any:
+        weights, config = self._weights, self._weights.config
+        self.plan = plan_memory(config, weights.packed, weights.floats, runtime)
         if not self.planned_context:  # The default has room for a batch, in at most half of the spare memory.
             spare = (self.device.free_bytes - self.plan.total(0)) // (2 * self.plan.position_bytes)
             self.planned_context = max(1, min(config.context, DEFAULT_CONTEXT, spare))
         self._require_room(self.planned_context, 0)
-        model = DeviceLoader(sycl.library(), checkpoint, config, runtime, advance).model()
+        weights.prepare()
+        with progress(f"Loading {self.label}", sum(x.outputs * x.k for x in config.parts(LinearSpec))) as advance:
+            model = DeviceLoader(sycl.library(), weights, runtime, {}, advance).model()
         decoder = sycl.library().Decoder(model, self.device.handle, runtime.kv_cache)
         decoder.plan_context(self.planned_context)
         return decoder

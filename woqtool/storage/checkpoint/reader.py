@@ -114,6 +114,16 @@ class Checkpoint(ModelFile):
     def paths(self) -> dict[str, Path]:
         return {self.path.name: self.path}
 
+    @property
+    def names(self) -> list[str]:
+        return [self.source_name, str(self.path), self.path.name, self.path.stem]
+
+    def generation_config(self) -> dict[str, Any]:
+        return self.json_file(fmt.FILES + "generation_config.json")
+
+    def chat_files(self) -> dict[str, bytes]:
+        return {name: self.read(fmt.FILES + name).tobytes() for name in self.file_names() if name != PUBLISHED}
+
     def details(self) -> dict[str, Any]:
         return {"format_version": self.format_version, "files": self.file_names(), "has_checksums": True}
 

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
-import gguf
-
 from woqtool.base.errors import DamagedFileError, InputError
 from woqtool.quant.gguf.table import TYPES
 from woqtool.quant.gguf.types import BF16, F32, GgufType
+from woqtool.storage.gguf.tables import constants
 
 T = TypeVar("T")
 
@@ -24,9 +23,10 @@ MAX_ELEMENTS = 2**48
 READ_BYTES = 1 << 21
 
 STRING, ARRAY = 8, 9
+LENGTH = struct.Struct("<Q")  # of a string
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-KNOWN_TYPES = {kind.name: GgufType(kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+TYPE_NAMES = {kind.value: kind.name for kind in constants.GGMLQuantizationType}
+KNOWN_TYPES = {kind.name: GgufType(kind.name, *sizes) for kind, sizes in constants.GGML_QUANT_SIZES.items()}
 KNOWN_TYPES |= TYPES | {"F32": F32, "BF16": BF16}
 
 
@@ -75,6 +75,21 @@ class _Cursor:
     def string(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode("utf-8", "replace")
 
+    def strings(self, count: int) -> list[str]:
+        """Reads what `string` would, several times as fast. A vocabulary is most of a header."""
+        found, data, position, length_at = [], self._data, self.position, LENGTH.unpack_from
+        for _ in range(count):
+            start = position + LENGTH.size
+            if start <= len(data) and (end := start + length_at(data, position)[0]) <= len(data):
+                found.append(data[start:end].decode("utf-8", "replace"))
+                position = end
+            else:
+                self.position = position
+                found.append(self.string())
+                position = self.position
+        self.position = position
+        return found
+
     def value(self, key: str) -> Any:
         kind = self.number("I")
         if kind != ARRAY:
@@ -83,7 +98,7 @@ class _Cursor:
         self._items += count
         self.require_at_most(self._items, MAX_ITEMS, "items in its arrays")
         if kind == STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         layout = struct.Struct(f"<{count}{self._code(kind, key)}")
         return list(layout.unpack(self.take(layout.size)))
 
@@ -132,7 +147,7 @@ def read_header(file: IO[bytes], label: str) -> tuple[dict[str, Any], list[Tenso
             raise damaged(label, f"it has the key {key[:80]} twice")
         keys[key] = cursor.value(key)
     entries = sorted(_tensor_entry(cursor, label) for _ in range(tensor_count))
-    alignment = keys.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    alignment = keys.get("general.alignment", constants.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise damaged(label, "its alignment is no power of two")
     first = cursor.position + -cursor.position % alignment

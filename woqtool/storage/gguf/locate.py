@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice_once
 from woqtool.base.text import some_of
-from woqtool.locations.hub import Repository, locate_on_hub
 from woqtool.locations.model_files import ModelFiles
 from woqtool.storage.gguf.reader import PART, GgufFile
 
@@ -40,11 +39,15 @@ def open_file(path: Path, is_watched: bool = True) -> GgufFile:
 
 
 def open_on_hub(repository: str, tag: str) -> GgufFile:
+    from woqtool.locations.hub import locate_on_hub  # The Hub's client is slow to import.
+
     return open_within(locate_on_hub(repository, None), tag)
 
 
 def open_within(location: ModelFiles, tag: str | None = None) -> GgufFile:
     """Opens the location's only model, or the one that `llama-server -hf` picks for `tag`, which may be a file name."""
+    from woqtool.locations.hub import Repository
+
     names = location.names if isinstance(location, Repository) else sorted(location.names)
     stems = {name: PurePosixPath(PART.sub("", name)).stem for name in names if _is_model(name)}
     if not stems:

@@ -1,13 +1,13 @@
 """Where each of a model's tensors goes in a GGUF, and how it is laid out there."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +15,7 @@ from woqtool.base.errors import Unsupported
 from woqtool.quant.layer import Layer
 from woqtool.storage.checkpoint.format import EXPERTS
 from woqtool.storage.gguf.settings import GgufModel
+from woqtool.storage.gguf.tables import constants, tensor_mapping
 from woqtool.storage.safetensors import matrix_runs
 from woqtool.tokenization.interface import MOST_PADDING
 
@@ -41,6 +42,10 @@ class Place:
     rows: Order | None = None  # the model's row for each row of the GGUF, within an expert
     column_runs: Order | None = None  # the same for columns, which move in runs of equal length
     change: Literal["plus one", "minus exp"] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def is_matrix(self) -> bool:
@@ -90,7 +95,7 @@ class Place:
             return values + 1 if self.change == "plus one" else -np.exp(values)
         return np.ascontiguousarray(values)
 
-    def restore(self, values: NDArray[np.float32], into: NDArray[np.float32]) -> None:
+    def restore(self, values: NDArray[Any], into: NDArray[Any]) -> None:
         """Undoes `arrange`, and writes the result to `into`. Both arrays may hold only some experts of a stack."""
         if self.change:
             values = values - 1 if self.change == "plus one" else np.log(-values)
@@ -121,8 +126,8 @@ def places(model: GgufModel, floats: Mapping[str, tuple[int, ...]], layers: Iter
             shapes[f"{layer.name}.weight"] = (layer.n, layer.k)
     if any(name.startswith(LANGUAGE_MODEL) for name in shapes):
         shapes = {name: shape for name, shape in shapes.items() if name.startswith((LANGUAGE_MODEL, "lm_head."))}
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == model.architecture.name)
-    table = gguf.get_tensor_name_map(kind, model.settings["block_count"])
+    kind = next(kind for kind, name in constants.MODEL_ARCH_NAMES.items() if name == model.architecture.name)
+    table = tensor_mapping.get_tensor_name_map(kind, model.settings["block_count"])
     found: list[Place] = []
     for name, shape in shapes.items():
         place = Place(name, "", shape, _is_flipped(name, shape, model))

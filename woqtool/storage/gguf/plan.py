@@ -1,6 +1,5 @@
 """Plans a GGUF, and writes it without ever holding it whole in memory."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +46,7 @@ class GgufPlan(Plan):
 
     @property
     def file_bytes(self) -> int:
-        sizes = (aligned(kind.nbytes(1, math.prod(place.shape))) for place, kind in self._types.items())
+        sizes = (aligned(kind.nbytes(1, place.size)) for place, kind in self._types.items())
         return self.header.nbytes + sum(sizes) + sum(aligned(x.nbytes) for x in self.header.rope_tensors.values())
 
     def choices(self, name: str) -> list[GgufLayer]:
@@ -124,7 +123,7 @@ class GgufPlan(Plan):
         weights = Counter[GgufType]()
         for place, kind in self._types.items():
             if place.theirs.startswith("blk.") and not isinstance(kind, FloatType):
-                weights[kind] += math.prod(place.shape)
+                weights[kind] += place.size
         asked = self.settings.get("gguf_type") or "auto"
         if asked != "auto" and asked not in TYPES:
             return asked

@@ -1,5 +1,6 @@
 """Opens a GGUF, whole or split, local or on the Hub. Tensors are read on demand."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import gguf
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -16,12 +16,21 @@ from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.progress import notice_once, progress
 from woqtool.base.text import parse_json
 from woqtool.locations.model_files import ModelFiles
-from woqtool.quant.floats import FLOAT_TYPES
+from woqtool.quant.floats import FLOAT_TYPES, to_float32
 from woqtool.quant.gguf.types import FloatType
 from woqtool.quant.layer import Layer
 from woqtool.storage.checkpoint.format import IMPORTED, METADATA_KEY
 from woqtool.storage.gguf import sampling
-from woqtool.storage.gguf.header import MAX_HEADER_BYTES, TensorInfo, damaged, read_header, typed_key
+from woqtool.storage.gguf.header import (
+    KNOWN_TYPES,
+    MAX_HEADER_BYTES,
+    TensorInfo,
+    damaged,
+    read_header,
+    typed_key,
+)
+from woqtool.storage.gguf.tables import constants
+from woqtool.storage.gguf.vocabulary import templates_in
 from woqtool.storage.inventory import GGUF
 from woqtool.storage.model_file import ModelFile, checksum_of
 from woqtool.storage.safetensors import TensorSpec, matrix_runs
@@ -79,7 +88,7 @@ class GgufFile(ModelFile):
 
     def details(self) -> dict[str, Any]:
         source = self.record.get("source") or {"imported": str(self.keys.get("general.name", self.label))}
-        labels = {kind.value: re.sub("^(MOSTLY|ALL)_", "", kind.name) for kind in gguf.LlamaFileType}
+        labels = {kind.value: re.sub("^(MOSTLY|ALL)_", "", kind.name) for kind in constants.LlamaFileType}
         keys = {key: value for key, value in self.keys.items() if not isinstance(value, list) and key != METADATA_KEY}
         return {
             "source": {"class": self.architecture} | source,
@@ -113,6 +122,19 @@ class GgufFile(ModelFile):
                 found[source_key] = value
         return found
 
+    def generation_config(self) -> dict[str, Any]:
+        return sampling.generation_config(self.keys, self.label)
+
+    def chat_files(self) -> dict[str, bytes]:
+        named = [{"name": name, "template": text} for name, text in templates_in(self.keys, self.label).items()]
+        return {"tokenizer_config.json": json.dumps({"chat_template": named}).encode()}
+
+    @property
+    def names(self) -> list[str]:
+        first = Path(next(iter(self.sizes)))
+        whole = Path(PART.sub("", first.name))
+        return [whole.stem, self.label, whole.name, first.name, *filter(None, [self.key("general.name", str)])]
+
     def used_tensors(self) -> set[str]:
         """Returns the names of the tensors that llama.cpp computes the next token with.
 
@@ -136,23 +158,34 @@ class GgufFile(ModelFile):
         for name in filter(self._location.is_local, self.sizes):
             self._location.require_unchanged(name)
 
-    def decode(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        """Returns consecutive rows, or a whole vector. Raises Unsupported for a type that the gguf package lacks."""
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.uint8]:
+        """Returns consecutive rows as the file stores them, as [rows, bytes]. A vector is one row."""
         tensor = self.tensors[name]
-        count, width = tensor.size // tensor.shape[-1], tensor.shape[-1]
+        if tensor.kind not in KNOWN_TYPES:  # A tensor of an unknown type may not divide into rows.
+            raise Unsupported(f"{tensor.kind}, the type of {name}")
+        count = tensor.size // tensor.shape[-1]
         start, stop, _ = rows.indices(count)
         row_bytes = tensor.nbytes // count
         with self._location.open(self._homes[name]) as file:
             file.seek(tensor.offset + start * row_bytes)
             data = np.frombuffer(file.read((stop - start) * row_bytes), np.uint8)
         self.require_unchanged()
-        try:
-            kind = gguf.GGMLQuantizationType[tensor.kind]  # A tensor of an unknown type may not divide into rows.
-            with np.errstate(all="ignore"):
-                values = gguf.dequantize(data.reshape(-1, row_bytes), kind)
-        except (KeyError, NotImplementedError):
-            raise Unsupported(f"{tensor.kind}, the type of {name}") from None
-        return np.array(values, np.float32).reshape((-1, width) if len(tensor.shape) > 1 else width)
+        return data.reshape(-1, row_bytes)
+
+    def decode(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        """Returns consecutive rows, or a whole vector. Raises Unsupported for a type that the gguf package lacks."""
+        tensor, data = self.tensors[name], self.read(name, rows)
+        if name in self.floats:
+            values = to_float32(data.view(self.floats[name].dtype))
+        else:
+            import gguf  # It is slow to import, and the native engine decodes only floats.
+
+            try:
+                with np.errstate(all="ignore"):
+                    values = gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.kind])
+            except NotImplementedError:
+                raise Unsupported(f"{tensor.kind}, the type of {name}") from None
+        return np.array(values, np.float32).reshape((-1, tensor.shape[-1]) if len(tensor.shape) > 1 else -1)
 
     @cached_property
     def checksums(self) -> dict[str, str]:

@@ -1,9 +1,11 @@
-"""Turns a source's generation config into the keys by which a GGUF sets llama.cpp's default sampling."""
+"""Converts between a generation config and the keys by which a GGUF sets llama.cpp's default sampling."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from woqtool.base.text import some_of
+from woqtool.storage.gguf.header import damaged
 
 PREFIX = "general.sampling."
 SUPPRESSED = "tokenizer.ggml.suppress_tokens"
@@ -29,6 +31,7 @@ SETTINGS = {
     "mirostat_eta": Setting("mirostat_eta", 0.1),
     "sequence": Setting("sequence", None),
 }
+POSITIVE = ("top_p", "penalty_repeat")
 # The values at which settings of a generation config do nothing. Any other setting is idle only when it is unset.
 IDLE_VALUES = {
     **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty"), 1),
@@ -62,6 +65,24 @@ def sampling_keys(generation: Mapping[str, Any]) -> dict[str, Any]:
             keys[PREFIX + name] = default
     suppressed = suppressed_tokens(generation)
     return keys | ({SUPPRESSED: suppressed} if suppressed else {})
+
+
+def generation_config(keys: Mapping[str, Any], label: str) -> dict[str, Any]:
+    """The inverse of `sampling_keys`. A file that states any limit of its sampling samples, with llama.cpp's defaults
+    for the others. A setting that transformers lacks keeps its name, so that the engine gives notice of it."""
+    config: dict[str, Any] = {"suppress_tokens": keys.get(SUPPRESSED)}
+    for name, (source_key, llama_cpp_default, default) in SETTINGS.items():
+        value = keys.get(PREFIX + name, llama_cpp_default)
+        if default is not None:
+            if type(value) not in (int, float) or not math.isfinite(value) or (name in POSITIVE and value <= 0):
+                raise damaged(label, f"its key {PREFIX}{name} is {value!r:.40}")
+            config[source_key] = type(default)(min(value, 1) if name in ("top_p", "min_p") else value)
+        elif value != llama_cpp_default:
+            config[source_key] = value
+    is_stated = any(PREFIX + name in keys for name in ("temp", "top_k", "top_p", "min_p"))
+    if is_stated and config["temperature"] > 0:
+        return config | {"do_sample": True}
+    return {key: value for key, value in config.items() if key not in ("temperature", "top_k", "top_p", "min_p")}
 
 
 def suppressed_tokens(generation: Mapping[str, Any]) -> list[int]:

@@ -1,25 +1,26 @@
 """Predicts how llama.cpp interprets a GGUF's tokenizer keys, and builds a tokenizer that does the same."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
-from gguf import TokenType
-from gguf.vocab import bytes_to_unicode
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from woqtool.base.errors import Unsupported
 from woqtool.storage.gguf import token_rules as rules
 from woqtool.storage.gguf.header import damaged, typed_key, typed_list
-from woqtool.storage.gguf.tokenizer import ALIASES, GEMMA4, SENTENCEPIECE, SPLITTERS
+from woqtool.storage.gguf.tables import constants
+from woqtool.storage.gguf.tokenizer import ALIASES, GEMMA4, READ_SPLITTERS, SENTENCEPIECE, SPLITTERS
 from woqtool.tokenization.interface import Tokens
 
 if TYPE_CHECKING:
     from woqtool.storage.gguf.reader import GgufFile
     from woqtool.storage.gguf.token_keys import SourceVocabulary
 
+TokenType = constants.TokenType
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
 NAME = "general.name"
@@ -32,7 +33,15 @@ ADDED = (*HIDDEN, TokenType.USER_DEFINED)  # the types that llama.cpp looks for 
 DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 OLD_ID_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
 # Byte-level BPE spells the printable bytes as themselves, and the others as the characters from U+0100 on.
-_BYTE_OF_CHARACTER = {ord(character): byte for byte, character in bytes_to_unicode().items()}
+_BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+# The keys under PREFIX that this file interprets, beside those of tokens' ids.
+READ_KEYS = """model pre tokens token_type scores merges add_bos_token add_eos_token add_space_prefix
+    metaspace.prepend_scheme suppress_tokens""".split()  # noqa: SIM905
+# The keys that llama.cpp ignores, or reads only for other kinds of tokenizer or when it decodes a whole text.
+IDLE_KEYS = """token_type_count add_sep_token add_unknown_token add_padding_token add_mask_token eos_token_ids
+    remove_extra_whitespaces precompiled_charsmap clean_spaces normalizer.nfc normalizer.lowercase
+    normalizer.strip_accents""".split()  # noqa: SIM905
+MOST_CUTS = 64  # SentencePiece's tokens are far shorter than this.
 
 
 def bytes_of_piece(piece: str, is_byte_level: bool) -> bytes:
@@ -40,6 +49,12 @@ def bytes_of_piece(piece: str, is_byte_level: bool) -> bytes:
     if is_byte_level:
         return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
     return piece.replace("▁", " ").encode()
+
+
+def templates_in(keys: Mapping[str, Any], label: str) -> dict[str, str]:
+    """Returns the chat templates by name. The template for an ordinary conversation is named `default`."""
+    names = {key.removeprefix(TEMPLATE)[1:] or "default": key for key in keys if f"{key}.".startswith(f"{TEMPLATE}.")}
+    return {name: text for name, key in names.items() if (text := typed_key(keys, key, str, label))}
 
 
 class Vocabulary:
@@ -77,9 +92,9 @@ class Vocabulary:
         is_modern_bert = rules.MODERN_BERT_NAME.search(model_name) and not self.has_phi3_name
         # The tokens that swallow the white space before them.
         self.strips_before = self._ids_of(["[MASK]"]) if is_modern_bert else []
-        template_keys = [name for name in keys if f"{name}.".startswith(f"{TEMPLATE}.")]
-        names = {name.removeprefix(TEMPLATE)[1:] or "default": name for name in template_keys}
-        self.templates = {name: text for name, full in names.items() if (text := typed_key(keys, full, str, label))}
+        self.templates = templates_in(keys, label)
+        own = [name.removeprefix(PREFIX) for name in keys if name.startswith(PREFIX) and not ID_KEY.fullmatch(name)]
+        self.unknown_keys = [PREFIX + name for name in own if name not in (*READ_KEYS, *IDLE_KEYS)]
 
     def behaves_as(self, other: "Vocabulary") -> bool:
         """Whether the two vocabularies agree in every key by which llama.cpp splits text, prints tokens and stops."""
@@ -88,7 +103,7 @@ class Vocabulary:
 
     @cached_property
     def id_of(self) -> dict[str, int]:
-        return {token: number for number, token in enumerate(self.tokens)}
+        return dict(zip(self.tokens, itertools.count()))
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
@@ -112,20 +127,24 @@ class Vocabulary:
     @cached_property
     def strips_after(self) -> frozenset[int]:
         """The tokens that swallow the white space after them."""
-        added = (number for number, kind in enumerate(self.applied_types) if kind in ADDED and self.has_phi3_name)
-        return frozenset(added).difference(self._ids_of(rules.PHI3_KEEPS_SPACE))
+        return frozenset(self.added if self.has_phi3_name else ()).difference(self._ids_of(rules.PHI3_KEEPS_SPACE))
+
+    @cached_property
+    def added(self) -> list[int]:
+        """The tokens that llama.cpp looks for in a text before it splits the rest."""
+        kinds = set(map(int, ADDED))
+        return [number for number, kind in enumerate(self.applied_types) if kind in kinds]
 
     def printed(self) -> list[bytes]:
         """Returns the bytes that each token adds to an answer."""
+        return list(map(self._piece, self.tokens, self.applied_types))
 
-        def piece(token: str, kind: int) -> bytes:
-            if kind == TokenType.NORMAL:
-                return bytes_of_piece(token, self.splitter not in (SENTENCEPIECE, GEMMA4))
-            if kind == TokenType.BYTE:
-                return BYTE_TOKENS.get(token, b"")
-            return token.encode() if kind == TokenType.USER_DEFINED else b""
-
-        return list(map(piece, self.tokens, self.applied_types))
+    def _piece(self, token: str, kind: int) -> bytes:
+        if kind == TokenType.NORMAL:
+            return bytes_of_piece(token, self.splitter not in (SENTENCEPIECE, GEMMA4))
+        if kind == TokenType.BYTE:
+            return BYTE_TOKENS.get(token, b"")
+        return token.encode() if kind == TokenType.USER_DEFINED else b""
 
     def with_bos_and_eos(self, tokens: list[int]) -> list[int]:
         """Returns a text's tokens with the BOS and EOS that llama.cpp adds, if any."""
@@ -136,8 +155,7 @@ class Vocabulary:
     def rebuilt(self) -> "GgufTokenizer":
         """Returns a tokenizer that splits text as llama.cpp would. Raises Unsupported for an unknown splitter."""
         backend = self._sentencepiece() if self.splitter in (SENTENCEPIECE, GEMMA4) else self._byte_level()
-        added = [number for number, kind in enumerate(self.applied_types) if kind in ADDED]
-        backend.add_tokens(list(map(self._added_token, added)))
+        backend.add_tokens(list(self.added_tokens().values()))
 
         def encode(text: str, add_special_tokens: bool) -> list[int]:
             tokens = backend.encode(text).ids
@@ -145,7 +163,17 @@ class Vocabulary:
                 tokens = backend.encode(f"▁{text}").ids
             return self.with_bos_and_eos(tokens) if add_special_tokens else tokens
 
-        return GgufTokenizer(self, encode, backend.decode)
+        return GgufTokenizer(self, encode, self._join, backend)
+
+    def _join(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        """Decodes as llama.cpp does. An id beyond the vocabulary gives no text."""
+        entries = [(self.tokens[x], self.applied_types[x]) for x in tokens if x < len(self.tokens)]
+        shown = () if skip_special_tokens else HIDDEN
+        text = b"".join(token.encode() if kind in shown else self._piece(token, kind) for token, kind in entries)
+        return text.removeprefix(b" " * self.adds_space).decode(errors="replace")
+
+    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return {number: self._added_token(number) for number in self.added}
 
     @cached_property
     def _infill_ids(self) -> dict[str, int]:
@@ -161,28 +189,27 @@ class Vocabulary:
         return tokenizers.AddedToken(self.tokens[number], special=self.applied_types[number] in HIDDEN, **flags)
 
     def _byte_level(self) -> tokenizers.Tokenizer:
-        found = next((key for key, name in SPLITTERS.items() if name == self.splitter), None)
-        if found is None:
-            raise Unsupported(f"its way of splitting text, {self.splitter}")
-        steps, whole_words = found
+        known = {name: key for key, name in SPLITTERS.items()} | {x: (y, False) for x, y in READ_SPLITTERS.items()}
+        if self.splitter not in known:
+            raise Unsupported(f"its way of splitting text, {self.splitter[:80]}")
+        steps, whole_words = known[self.splitter]
         parts: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if "digits" in steps else []
-        if "gpt-2" not in steps:
-            parts.append(pre_tokenizers.Split(tokenizers.Regex(steps[0]), "isolated"))
+        patterns = [step for step in steps if step not in ("digits", "gpt-2", "bytes")]
+        parts += [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
         parts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex="gpt-2" in steps))
-        pairs = [merge.partition(" ")[::2] for merge in self.merges]
-        backend = self._bpe(pairs, ignore_merges=whole_words)
+        backend = self._bpe((merge.partition(" ")[::2] for merge in self.merges), ignore_merges=whole_words)
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(parts), decoders.ByteLevel()
         return backend
 
     def _sentencepiece(self) -> tokenizers.Tokenizer:
         """Builds a BPE whose merges follow the scores, since llama.cpp joins the pair whose token scores highest. Only
         for Gemma 4 does it read a list of merges."""
-        by_score = sorted(range(len(self.tokens)), key=lambda number: -self.scores[number])
-        pieces = [self.tokens[number] for number in by_score]
         if self.splitter == GEMMA4:
-            pairs = [merge.partition(" ")[::2] for merge in self.merges]
+            pairs = (merge.partition(" ")[::2] for merge in self.merges)
         else:
-            pairs = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), 64))]
+            by_score = sorted(range(len(self.tokens)), key=self.scores.__getitem__, reverse=True)
+            pieces = map(self.tokens.__getitem__, by_score)
+            pairs = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, min(len(piece), MOST_CUTS)))
         backend = self._bpe(pairs, byte_fallback=True)
         prefix = [normalizers.Prepend("▁")] if self.adds_space else []
         backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
@@ -190,9 +217,9 @@ class Vocabulary:
         backend.decoder = decoders.Sequence([*joined, decoders.Strip(" ", len(prefix))])
         return backend
 
-    def _bpe(self, pairs: list[tuple[str, str]], **options: bool) -> tokenizers.Tokenizer:
+    def _bpe(self, pairs: Iterable[tuple[str, str]], **options: bool) -> tokenizers.Tokenizer:
         id_of = self.id_of
-        merges = [(a, b) for a, b in pairs if a in id_of and b in id_of and a + b in id_of]
+        merges = [pair for pair in pairs if pair[0] in id_of and pair[1] in id_of and pair[0] + pair[1] in id_of]
         return tokenizers.Tokenizer(tokenizers.models.BPE(id_of, merges, **options))
 
 
@@ -208,17 +235,33 @@ class GgufTokenizer:
     """A GGUF's tokenizer. llama.cpp or `tokenizers` supplies `split` and `join`."""
 
     def __init__(
-        self, vocabulary: Vocabulary, split: Callable[[str, bool], list[int]], join: Callable[[list[int], bool], str]
+        self,
+        vocabulary: Vocabulary,
+        split: Callable[[str, bool], list[int]],
+        join: Callable[[list[int], bool], str],
+        backend: tokenizers.Tokenizer | None = None,
     ) -> None:
-        self._split, self._join = split, join
+        self._split, self._join, self.backend = split, join, backend
+        self.added_tokens_decoder: dict[int, tokenizers.AddedToken] = {}
         ids = {name: vocabulary.ids[name] for name in ("bos", "eos") if name in vocabulary.ids}
         self.bos_token_id, self.eos_token_id = ids.get("bos"), ids.get("eos")
         self.special_tokens_map = {f"{name}_token": vocabulary.tokens[number] for name, number in ids.items()}
         self.chat_templates = vocabulary.templates
         self.chat_template = vocabulary.templates.get("default")
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._split(text, add_special_tokens)
+    def for_chats(self, vocabulary: Vocabulary) -> "GgufTokenizer":
+        """Lists the added tokens as transformers' tokenizers do, so that `Marks` guards them without a backend."""
+        self.added_tokens_decoder = vocabulary.added_tokens()
+        return self
+
+    def encode(self, text: str, add_special_tokens: bool = True, split_special_tokens: bool = False) -> list[int]:
+        """With `split_special_tokens`, the text is cut within each added token, which `split` then can't find."""
+        pieces = [text]
+        for token in self.added_tokens_decoder.values() if split_special_tokens else ():
+            if len(token.content) > 1 and token.content in text:
+                inside = f"(?<={re.escape(token.content[0])})(?={re.escape(token.content[1:])})"
+                pieces = [part for piece in pieces for part in re.split(inside, piece)]
+        return [token for piece in pieces for token in self._split(piece, add_special_tokens)]
 
     def decode(self, token_ids: Tokens, skip_special_tokens: bool = False) -> str:
         return self._join(list(token_ids), skip_special_tokens)
