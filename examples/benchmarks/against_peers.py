@@ -1,7 +1,8 @@
 """Compares prefill and decode speed with llama.cpp and ik_llama.cpp, in alternating runs with the same thread count.
 
 Build both peers for this CPU: a generic build lacks their fast kernels. Every round runs each program at each of its
-settings, and the fastest setting counts for each phase.
+settings, and the fastest setting counts for each phase. A mix whose name starts with IQ needs llama-imatrix's output
+as imatrix.gguf in the model's folder.
 """
 
 import argparse
@@ -30,7 +31,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", type=Path, help="a float model's folder; if it is absent, the 1.17B model is made there")
 parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
 parser.add_argument("ik_llama_cpp", type=Path, nargs="?", help="the folder of ik_llama.cpp's llama-bench")
-parser.add_argument("--types", nargs="+", choices=PAIRS, default=list(PAIRS))
+parser.add_argument("--types", nargs="+", choices=PAIRS, default=list(PAIRS), help="each against a checkpoint")
+parser.add_argument("--same-file", nargs="+", metavar="MIX", help="instead, run llama-quantize's mixes on every side")
 parser.add_argument("--depth", type=int, help="time only decoding, after so many tokens, with either type of KV cache")
 parser.add_argument("--peer-option", action="append", default=[], help="another setting to try, such as '-fa 0'")
 parser.add_argument("--threads", type=int, default=2)
@@ -84,10 +86,14 @@ for peer in settings.keys() - {"woq"}:
     ]
 settings["woq"] += ["--kv-dtype int8"] if depth else []
 medians: dict[str, dict[str, dict[str, float]]] = {}
-for name in arguments.types:
+for name in arguments.same_file or arguments.types:
     gguf, packed = model / f"{name}.gguf", model / f"{name}.safetensors"
+    how: list[object] = ["--pure"]
+    if arguments.same_file:
+        packed = gguf = model / f"{name}.mix.gguf"
+        how = ["--imatrix", model / "imatrix.gguf"] if name.startswith("IQ") else []
     if not gguf.exists():
-        measure(arguments.llama_cpp / "llama-quantize", "--pure", float_gguf(model), gguf, name, threads)
+        measure(arguments.llama_cpp / "llama-quantize", *how, float_gguf(model), gguf, name, threads)
     if not packed.exists():
         measure(*WOQ, "quantize", model, "-o", packed, *PAIRS[name].split())
     print(f"{name}: {packed.stat().st_size / 1e6:.0f} MB against {gguf.stat().st_size / 1e6:.0f} MB")
