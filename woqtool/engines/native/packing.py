@@ -96,4 +96,3 @@ def _packed(weights: Weights, groups: list[Group], runtime: Runtime) -> Generato
             yield ahead.popleft().result()
             ahead.extend(itertools.islice(started, 1))
             advance(size)
-    weights.file.require_unchanged()
