@@ -8,6 +8,7 @@
 #define WOQ_NO_UNROLL
 #define WOQ_MEMORY_BARRIER(pointer) ((void)(pointer))
 #define WOQ_PREFETCH(address) ((void)(address))
+#define WOQ_PREFETCH_L2(address) ((void)(address))
 #else
 // Debug, sanitizer and ISA-model builds don't force inlining, with which a file would take ten minutes to compile.
 #if !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__) || defined(WOQ_MODEL_ISAS)
@@ -23,6 +24,7 @@
 // GCC's AMX intrinsics don't tell the optimizer which memory they touch.
 #define WOQ_MEMORY_BARRIER(pointer) __asm__ volatile("" : : "r"(pointer) : "memory")
 #define WOQ_PREFETCH(address) __builtin_prefetch(address)
+#define WOQ_PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 #endif
 
 // Pins a vector accumulator to a register. Without it GCC reassociates a chain of integer additions into a

@@ -17,10 +17,11 @@ WOQ_INLINE __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _m
 // the two products of one maddubs fit, so they are widened at once.
 template <int Bits>
 struct Dot {
+  static constexpr bool kAnyWidth = false;
   using Sum = Avx2::Ints;
   using Codes = Avx2::Ints;
 
-  static WOQ_INLINE Sum start(int32_t first, int32_t /*activation_sum*/) {
+  static WOQ_INLINE Sum start(int32_t first, int32_t /*centring*/) {
     const __m256i lanes = _mm256_set1_epi32(Bits > 4 ? first : 0);
     return {lanes, lanes};
   }
@@ -51,9 +52,8 @@ struct Dot<8> {
     Avx2::Ints centred, magnitudes;
   };
 
-  static WOQ_INLINE Sum start(int32_t first, int32_t activation_sum) {
-    const __m256i offset =
-        _mm256_add_epi32(_mm256_slli_epi32(_mm256_set1_epi32(activation_sum), 7), _mm256_set1_epi32(first));
+  static WOQ_INLINE Sum start(int32_t first, int32_t centring) {
+    const __m256i offset = _mm256_sub_epi32(_mm256_set1_epi32(first), _mm256_set1_epi32(centring));
     return {offset, offset};
   }
   static WOQ_INLINE Codes codes(Avx2::Ints quad) {
@@ -86,7 +86,7 @@ struct Pairs {
 };
 
 using Product = Int16Product<Avx2, Pairs, 4>;
-constexpr RowOps kRowOps = row_ops(DenseGemm<Avx2, 6>::run);
+constexpr RowOps kRowOps = row_ops<Avx2>(DenseGemm<Avx2, 6>::run);
 using Fp32 = Fp32Gemm<Avx2, 6, 1, 8>;
 using Int8 = Int8Gemm<Avx2, DotStep<Avx2, Dot>, 4, 1, 32>;
 

@@ -17,12 +17,11 @@ WOQ_INLINE __m512i add_pairs(__m512i words, int16_t factor = 1) {
 // the two products of one maddubs fit, so they are widened at once.
 template <int Bits>
 struct Dot {
+  static constexpr bool kAnyWidth = false;
   using Sum = Avx512::Ints;
   using Codes = Avx512::Ints;
 
-  static WOQ_INLINE Sum start(int32_t first, int32_t /*activation_sum*/) {
-    return {_mm512_set1_epi32(Bits > 4 ? first : 0)};
-  }
+  static WOQ_INLINE Sum start(int32_t first, int32_t /*centring*/) { return {_mm512_set1_epi32(Bits > 4 ? first : 0)}; }
   static WOQ_INLINE Codes codes(Avx512::Ints quad) { return quad; }
   static WOQ_INLINE void add(Sum& sum, Codes codes, const int8_t* four) {
     const __m512i pairs = _mm512_maddubs_epi16(codes.all, Avx512::splat_quad(four));
@@ -44,7 +43,7 @@ struct Dot<8> {
   };
   using Codes = Sum;
 
-  static WOQ_INLINE Sum start(int32_t /*first*/, int32_t /*activation_sum*/) {
+  static WOQ_INLINE Sum start(int32_t /*first*/, int32_t /*centring*/) {
     return {Narrow::start(0, 0), Narrow::start(0, 0)};
   }
   static WOQ_INLINE Codes codes(Avx512::Ints quad) { return {quad & 0x0f0f0f0fU, (quad >> 4) & 0x0f0f0f0fU}; }
@@ -57,7 +56,7 @@ struct Dot<8> {
   }
 };
 
-constexpr RowOps kRowOps = row_ops(DenseGemm<Avx512, 24>::run);
+constexpr RowOps kRowOps = row_ops<Avx2>(DenseGemm<Avx512, 24>::run);
 using Fp32 = Fp32Gemm<Avx512, 12, 2, 8>;
 using Int8 = Int8Gemm<Avx512, DotStep<Avx512, Dot>, 4, 2, 16>;
 

@@ -6,10 +6,11 @@ namespace {
 
 template <int Bits>
 struct Dot {
+  static constexpr bool kAnyWidth = true;
   using Sum = Avx2::Ints;
   using Codes = Avx2::Ints;
 
-  static WOQ_INLINE Sum start(int32_t first, int32_t /*activation_sum*/) {
+  static WOQ_INLINE Sum start(int32_t first, int32_t /*centring*/) {
     return {_mm256_set1_epi32(first), _mm256_set1_epi32(first)};
   }
   static WOQ_INLINE Codes codes(Avx2::Ints quad) { return quad; }

@@ -8,10 +8,11 @@ namespace {
 
 template <int Bits>
 struct VnniDot {
+  static constexpr bool kAnyWidth = true;
   using Sum = Avx512::Ints;
   using Codes = Avx512::Ints;
 
-  static WOQ_INLINE Sum start(int32_t first, int32_t /*activation_sum*/) { return {_mm512_set1_epi32(first)}; }
+  static WOQ_INLINE Sum start(int32_t first, int32_t /*centring*/) { return {_mm512_set1_epi32(first)}; }
   static WOQ_INLINE Codes codes(Avx512::Ints quad) { return quad; }
   static WOQ_INLINE void add(Sum& sum, Codes codes, const int8_t* four) {
     __m512i total = _mm512_dpbusd_epi32(sum.all, codes.all, Avx512::splat_quad(four));

@@ -35,7 +35,7 @@ static inline void prepare_bf16(const Layout& layout, const float* x, Index stri
 static inline void expand_bf16(const Slab& slab, std::byte* scratch) {
   with_width(slab.layout->bits, [&](auto width) {
     for (Index panel = 0; panel < kBf16Panels; ++panel) {
-      PanelReader<Avx512, decltype(width), 1> reader(slab, smaller(panel, slab.panels - 1));
+      PanelReader<Avx512, decltype(width), 1, false> reader(slab, smaller(panel, slab.panels - 1));
       std::byte* to = scratch + panel * kLine;
       for (Index left = slab.steps; left > 0; left -= slab.layout->span_steps) {
         reader.begin_span();

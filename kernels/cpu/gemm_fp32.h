@@ -103,7 +103,7 @@ struct Fp32Gemm {
     with_format(*slab.layout, [&](auto format) {
       using Format = decltype(format);
       for (Index panel = 0; panel < TilePanels; ++panel) {
-        PanelReader<V, Format, 1> reader(slab, smaller(panel, slab.panels - 1));
+        PanelReader<V, Format, 1, false> reader(slab, smaller(panel, slab.panels - 1));
         std::byte* to = scratch + panel * kLine;
         const auto store = [&](int input, int, Floats weights)
                                WOQ_LAMBDA_INLINE { V::store(to + kLine * TilePanels * input, weights); };

@@ -7,7 +7,10 @@
 // With a GGUF type, `shared_steps` blocks have one d, and together they add
 // d * (sum over their groups of  scale * (dot(u, a) - zero * sum(a))  or  scale * dot(u, a) + offset * sum(a)).
 // The zero is a constant of the type, so its term is the integer at which the dot product starts, and costs nothing.
+// Q3_K takes each group's multiple in place of its scale, and multiplies the sum by its block's scale.
 #pragma once
+
+#include <type_traits>
 
 #include "cpu/panel_reader.h"
 
@@ -15,8 +18,8 @@ namespace woq {
 
 struct Int8Block {
   int8_t values[kStep];
-  float scale;  // d
-  int32_t sum;  // sum(a), for dot products that need signed codes
+  float scale;       // d
+  int32_t centring;  // -128 * sum(a): what subtracting 128 from every code adds to a dot product
   union {
     float zero_term;               // -t, in a span's first block
     int32_t starts[kMaxGroups];    // for a GGUF type with a zero: each group's -zero * sum(a)
@@ -28,7 +31,7 @@ struct Int8Block {
 struct Int8Place {
   int8_t* values;
   float *scale, *zero_term;
-  int32_t* sum = nullptr;
+  int32_t* centring = nullptr;
 };
 
 // Rounds one row of activations to int8 blocks. `place(step)` returns the Int8Place for a step's block.
@@ -50,7 +53,7 @@ static WOQ_INLINE void round_to_int8(const Layout& layout, const float* x, const
         std::memset(to.values, 0, kStep);
       }
       *to.scale = scale;
-      if (to.sum != nullptr) *to.sum = sum;
+      if (to.centring != nullptr) *to.centring = -128 * sum;
       total += scale * static_cast<float>(sum);
     }
     *place(first).zero_term = -total;
@@ -75,8 +78,9 @@ static void round_for_blocks(const Layout& layout, const float* x, Int8Block* bl
         std::memset(block->values, 0, kStep);
       }
       block->scale = scale;
-      block->sum = sums.first + sums.second;
-      const int32_t first = coding.groups == 1 ? block->sum : sums.first;
+      const int32_t sum = sums.first + sums.second;
+      block->centring = -128 * sum;
+      const int32_t first = coding.groups == 1 ? sum : sums.first;
       if (coding.zero == 0) {
         block->group_sums[0] = static_cast<float>(first);
         block->group_sums[1] = static_cast<float>(sums.second);
@@ -98,7 +102,7 @@ static void prepare_int8(const Layout& layout, const float* x, Index stride, Ind
     }
     round_to_int8<V>(layout, x + row * stride, [&](Index step) {
       Int8Block& block = blocks[step * rows + row];
-      return Int8Place{block.values, &block.scale, &block.zero_term, &block.sum};
+      return Int8Place{block.values, &block.scale, &block.zero_term, &block.centring};
     });
   }
 }
@@ -125,24 +129,51 @@ struct ExpandedReader {
   }
 };
 
-// The same for a GGUF type. It has no spans: after a step's quads come its groups' scales and offsets.
+// Q3_K after an ISA has expanded it with PanelReader::folded_quad. That leaves no product for each group.
+struct Folded {
+  static constexpr bool kInBlocks = true;
+  static constexpr int kGroups = 1;
+  static constexpr bool kHasOffsets = false;
+  static constexpr bool kScalesLast = true;
+  static constexpr bool kFolded = true;
+  static constexpr int kFactors = 0;
+  static constexpr int kValueBits = 8;
+};
+
+template <class Format, class Step>
+using ExpandedFormat = std::conditional_t<Format::kScalesLast && Step::kFolds, Folded, Format>;
+
+// ExpandedReader for a GGUF type. It has no spans. After a step's quads come its groups' factors, and then the block's
+// scale if that is applied last.
 template <class V, class Format, int Panels>
 struct ExpandedBlockReader : ExpandedReader<V, Panels> {
+  static constexpr Index kLines = kQuads + Format::kGroups * Format::kFactors + (Format::kScalesLast ? 1 : 0);
+
   WOQ_INLINE void begin_span() {}
-  WOQ_INLINE void next_step() { this->at += (kQuads + Format::kGroups * Format::kFactors) * kLine * Panels; }
+  WOQ_INLINE void next_step() { this->at += kLines * kLine * Panels; }
   [[nodiscard]] WOQ_INLINE auto group_scales(Index group, Index panel) const {
     return V::load(this->at + ((kQuads + group * Format::kFactors) * Panels + panel) * kLine);
   }
+  [[nodiscard]] WOQ_INLINE auto group_multiples(Index group, Index panel) const { return group_scales(group, panel); }
   [[nodiscard]] WOQ_INLINE auto group_offsets(Index group, Index panel) const {
     return group_scales(group, Panels + panel);
   }
+  // Returns the block's scale of the step before the current one.
+  [[nodiscard]] WOQ_INLINE auto scales(Index panel) const { return V::load(this->at + (panel - Panels) * kLine); }
 };
+
+// Returns what a group's dot product is multiplied by.
+template <class Format, class Reader>
+static WOQ_INLINE auto group_factors(const Reader& weights, int group, Index panel) {
+  return Format::kScalesLast ? weights.group_multiples(group, panel) : weights.group_scales(group, panel);
+}
 
 template <class V, class Step, int Panels, class Format>
 static void expand_int8_as(const Slab& slab, std::byte* scratch) {
+  constexpr bool kFolded = Format::kScalesLast && Step::kFolds;
   for (Index panel = 0; panel < Panels; ++panel) {
     // At the matrix's edge the last panel is repeated, and ops/matmul.cpp drops the extra sums.
-    PanelReader<V, Format, 1> reader(slab, smaller(panel, slab.panels - 1));
+    PanelReader<V, Format, 1, false> reader(slab, smaller(panel, slab.panels - 1));
     std::byte* to = scratch + panel * kLine;
     const auto append = [&](typename V::Floats line) WOQ_LAMBDA_INLINE {
       V::store(to, line);
@@ -154,16 +185,22 @@ static void expand_int8_as(const Slab& slab, std::byte* scratch) {
       for (Index step = smaller(left, slab.layout->span_steps); step > 0; --step, reader.next_step()) {
         typename V::Ints quads[kQuads];
         repeat<kQuads>([&](auto quad) WOQ_LAMBDA_INLINE {
-          quads[decltype(quad)::kValue] = reader.template quad<decltype(quad)::kValue>(0);
+          constexpr int kQuad = decltype(quad)::kValue;
+          if constexpr (kFolded) {
+            quads[kQuad] = reader.template folded_quad<kQuad>(0);
+          } else {
+            quads[kQuad] = reader.template quad<kQuad>(0);
+          }
         });
         Step::arrange(quads);
         WOQ_UNROLL for (int quad = 0; quad < kQuads; ++quad, to += Panels * kLine) V::store_ints(to, quads[quad]);
-        if constexpr (Format::kInBlocks) {
+        if constexpr (Format::kInBlocks && !kFolded) {
           WOQ_UNROLL for (int group = 0; group < Format::kGroups; ++group) {
-            append(reader.group_scales(group, 0));
+            append(group_factors<Format>(reader, group, 0));
             if constexpr (Format::kHasOffsets) append(reader.group_offsets(group, 0));
           }
         }
+        if constexpr (Format::kScalesLast) append(reader.scales(0));
       }
     }
   }
@@ -180,18 +217,16 @@ struct StepPart {
   static constexpr int kBits = Bits;
   static constexpr int kCount = kQuads / Groups;
   static constexpr int kFirst = Group * kCount;
-  static constexpr int kStart = HasStart ? Group : -1;
+  static constexpr int kGroup = Group;
+  static constexpr bool kHasStart = HasStart;
   static_assert(Bits < 8 || Groups == 1, "8-bit codes may need sum(a), which is only kept for a whole step");
 };
 
 // Returns the integer at which a part's dot product starts.
 template <class Part>
 static WOQ_INLINE int32_t start_of(const Int8Block& block) {
-  if constexpr (Part::kStart < 0) {
-    return 0;
-  } else {
-    return block.starts[Part::kStart];
-  }
+  if constexpr (!Part::kHasStart) return 0;
+  return Part::kBits == 8 ? block.centring : block.starts[Part::kGroup];
 }
 
 // A step's exact integer dot products, from an ISA's dot product of a quad with four activations. After start(first),
@@ -199,6 +234,9 @@ static WOQ_INLINE int32_t start_of(const Int8Block& block) {
 // codes with a block's signed activations.
 template <class V, template <int> class Dot>
 struct DotStep {
+  // Folding Q3_K's multiples into its codes pays only if 8-bit codes are as fast as narrow ones.
+  static constexpr bool kFolds = Dot<4>::kAnyWidth;
+
   // Reorders a step's quads as they are expanded, for an instruction that wants another layout.
   static WOQ_INLINE void arrange(typename V::Ints* /*quads*/) {}
 
@@ -208,7 +246,7 @@ struct DotStep {
     using D = Dot<Part::kBits>;
     typename D::Sum dots[Rows][Panels];
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      WOQ_UNROLL for (int p = 0; p < Panels; ++p) dots[r][p] = D::start(start_of<Part>(blocks[r]), blocks[r].sum);
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) dots[r][p] = D::start(start_of<Part>(blocks[r]), blocks[r].centring);
     }
     repeat<Part::kCount>(
         [&](auto quad) WOQ_LAMBDA_INLINE { add<D, Part::kFirst + decltype(quad)::kValue>(dots, weights, blocks); });
@@ -313,8 +351,12 @@ struct Int8Gemm {
     using Part = StepPart<Format::kValueBits, Format::kGroups, Group, !Format::kHasOffsets>;
     typename V::Floats scales[Panels];
     Step::template run<Part, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
-      if (r == 0) scales[p] = weights.group_scales(Group, p);
-      shared[r][p] = V::fma(V::to_floats(dots), scales[p], shared[r][p]);
+      if constexpr (Format::kFolded) {
+        shared[r][p] = shared[r][p] - V::to_floats(dots);
+      } else {
+        if (r == 0) scales[p] = group_factors<Format>(weights, Group, p);
+        shared[r][p] = V::fma(V::to_floats(dots), scales[p], shared[r][p]);
+      }
     });
     if constexpr (Format::kHasOffsets) {
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
@@ -347,6 +389,7 @@ struct Int8Gemm {
         const auto scale = V::splat(blocks[r - Rows].scale);
         WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
           float* at = sums.data + r * sums.stride + p * kPanel;
+          if constexpr (Format::kScalesLast) shared[r][p] = shared[r][p] * weights.scales(p);
           V::store(at, V::fma(shared[r][p], scale, V::load(at)));
         }
       }
@@ -370,7 +413,7 @@ struct Int8Gemm {
       constexpr int kRows = decltype(rows)::kValue;
       if (slab.layout->format != nullptr) {
         return with_coding(slab.layout->format->coding, [&](auto format) {
-          using Format = decltype(format);
+          using Format = ExpandedFormat<decltype(format), TileStep>;
           tile<Format, kRows, TilePanels, TileStep>(ExpandedBlockReader<V, Format, TilePanels>{{scratch}}, slab,
                                                     activations.blocks, sums);
         });
@@ -385,19 +428,20 @@ struct Int8Gemm {
     });
   }
 
-  static constexpr GemmKernel kKernel = {.block_bytes = sizeof(Int8Block),
-                                         .prepare = prepare_int8<V>,
-                                         .direct_limit = 8,
-                                         .direct_rows = kDirectRows,
-                                         .direct = run_direct<V, Int8Gemm>,
-                                         .tile_rows = TileRows,
-                                         .tile_panels = TilePanels,
-                                         .slab_steps = SlabSteps,
-                                         .scratch_bytes = (kQuads + 2 * kMaxGroups) * kLine * TilePanels * SlabSteps,
-                                         .expand = expand_int8<V, TileStep, TilePanels>,
-                                         .multiply = multiply,
-                                         .peak = TileStep::template peak<TileRows, TilePanels>,
-                                         .block_rows = kHasRoom ? 256 : kBlockRows};
+  static constexpr GemmKernel kKernel = {
+      .block_bytes = sizeof(Int8Block),
+      .prepare = prepare_int8<V>,
+      .direct_limit = 8,
+      .direct_rows = kDirectRows,
+      .direct = run_direct<V, Int8Gemm>,
+      .tile_rows = TileRows,
+      .tile_panels = TilePanels,
+      .slab_steps = SlabSteps,
+      .scratch_bytes = (kQuads + 2 * kMaxGroups) * kLine * TilePanels * round_up(SlabSteps, kMaxSpanSteps),
+      .expand = expand_int8<V, TileStep, TilePanels>,
+      .multiply = multiply,
+      .peak = TileStep::template peak<TileRows, TilePanels>,
+      .block_rows = kHasRoom ? 256 : kBlockRows};
 };
 
 }  // namespace woq

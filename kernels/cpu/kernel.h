@@ -45,7 +45,8 @@ struct GemmKernel {
   void (*direct)(const Slab& weights, Tile tile, Sums sums);
 
   // The tiled path, for large M: a slab of at most tile_panels x slab_steps is expanded into scratch that stays in the
-  // L1 cache, and every tile of activations is multiplied with that scratch.
+  // L1 cache, and every tile of activations is multiplied with that scratch. For a GGUF type, slab_steps is rounded up
+  // to whole blocks.
   Index tile_rows = 0, tile_panels = 0, slab_steps = 0;
   Index scratch_bytes = 0;
   void (*expand)(const Slab& weights, std::byte* scratch) = nullptr;

@@ -6,6 +6,8 @@ namespace woq {
 namespace {
 
 struct MatrixStep {
+  static constexpr bool kFolds = true;
+
   // Two quads become eight registers, each with 8 inputs of two outputs: outputs 4i, 4i + 1 in register i of the
   // first quad's line, and 4i + 2, 4i + 3 in that of the second's.
   static WOQ_INLINE void arrange(Neon::Ints* quads) {

@@ -20,8 +20,9 @@ static WOQ_INLINE void prefetch_ahead(const std::byte* from, Index bytes) {
 }
 
 // A cursor into `Panels` neighbouring panels. To read a span, call begin_span(), then next_step() after each step.
-// A neighbour past the slab's last panel reads that panel again.
-template <class V, class Format, int Panels>
+// A neighbour past the slab's last panel reads that panel again. The tiled path doesn't prefetch here, but in
+// ops/matmul.cpp.
+template <class V, class Format, int Panels, bool Prefetches = true>
 class PanelReader {
   static constexpr int kBits = Format::kBits;
 
@@ -71,17 +72,20 @@ class PanelReader {
     return V::load_u8(header_ + panel * panel_bytes_ + header_bytes_ - kPanel);
   }
 
-  // These two are for a GGUF type, and take a group of the current step.
+  // These three are for a GGUF type, and take a group of the current step.
+  [[nodiscard]] WOQ_INLINE typename V::Floats group_multiples(int group, Index panel) const {
+    return V::fma(V::to_floats(fields(group, 0, panel)), V::splat(format_.gain), V::splat(format_.bias));
+  }
+
   [[nodiscard]] WOQ_INLINE typename V::Floats group_scales(int group, Index panel) const {
     if (Format::kGroups == 1 && format_.multiple_bits == 0) return scales(panel);
-    const auto multiples = V::fma(fields(group, 0, panel), V::splat(format_.gain), V::splat(format_.bias));
-    return multiples * V::load_fp16(header_ + panel * panel_bytes_);
+    return group_multiples(group, panel) * V::load_fp16(header_ + panel * panel_bytes_);
   }
 
   [[nodiscard]] WOQ_INLINE typename V::Floats group_offsets(int group, Index panel) const {
     const auto offsets = V::load_fp16(header_ + panel * panel_bytes_ + kHalfLine);
     if (Format::kGroups == 1 && format_.multiple_bits == 0) return offsets;
-    return (V::splat(0) - fields(group, 1, panel)) * offsets;
+    return (V::splat(0) - V::to_floats(fields(group, 1, panel))) * offsets;
   }
 
   template <int Q>
@@ -92,16 +96,25 @@ class PanelReader {
     return codes;
   }
 
+  // Returns a quad of Q3_K as the bytes 128 - (code - 4) * multiple, which are from 0 to 252. Since each is in range,
+  // the borrows between a lane's bytes cancel. A field holds 31 - multiple.
+  template <int Q>
+  [[nodiscard]] WOQ_INLINE typename V::Ints folded_quad(Index panel) const {
+    return (quad<Q>(panel) + (0 - 0x04040404U)) * (fields(Q / 4, 0, panel) + (0 - 31U)) + 0x80808080U;
+  }
+
  private:
   // A step's fields never straddle two lines.
-  [[nodiscard]] WOQ_INLINE typename V::Floats fields(int group, int factor, Index panel) const {
+  [[nodiscard]] WOQ_INLINE typename V::Ints fields(int group, int factor, Index panel) const {
     const std::byte* line = header_ + panel * panel_bytes_ + Format::kFactors * kHalfLine + first_bit_ / 32 * kLine;
     const int shift = static_cast<int>(first_bit_ % 32) + (group * Format::kFactors + factor) * format_.multiple_bits;
-    return V::to_floats(V::shift_right(V::load_ints(line), shift) & ((1U << format_.multiple_bits) - 1));
+    return V::shift_right(V::load_ints(line), shift) & ((1U << format_.multiple_bits) - 1);
   }
 
   WOQ_INLINE void prefetch(const std::byte* from) const {
-    WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) prefetch_ahead(from, panel * panel_bytes_ + ahead_);
+    if constexpr (Prefetches) {
+      WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) prefetch_ahead(from, panel * panel_bytes_ + ahead_);
+    }
   }
 
   const std::byte* at_;

@@ -6,6 +6,8 @@
 
 #include <math.h>  // NOLINT(modernize-deprecated-headers): std::sqrt is a shared inline function
 
+#include <type_traits>
+
 #include "cpu/kernel.h"
 
 namespace woq {
@@ -105,6 +107,8 @@ static inline float narrow_to_bytes(const float* __restrict x, Index count, uint
   return peak / 127;
 }
 
+// `V` converts with an instruction, unless it is void.
+template <class V>
 static inline float narrow_to_fp16(const float* __restrict x, Index count, uint16_t* __restrict out) {
   constexpr float kLargest = 65504;
   constexpr float kSmallestNormal = 0x1p-14F;
@@ -113,7 +117,11 @@ static inline float narrow_to_fp16(const float* __restrict x, Index count, uint1
   const bool out_of_range = peak > kLargest || (peak < kSmallestNormal && power_of_two > 0);
   const float scale = out_of_range ? power_of_two : 1;
   const float inverse = 1 / scale;
-  for (Index i = 0; i < count; ++i) out[i] = to_fp16(x[i] * inverse);
+  Index i = 0;
+  if constexpr (!std::is_void_v<V>) {
+    for (; i + 8 <= count; i += 8) V::store_fp16(x + i, inverse, out + i);
+  }
+  for (; i < count; ++i) out[i] = to_fp16(x[i] * inverse);
   return scale;
 }
 
@@ -164,8 +172,9 @@ static inline void delta_rule(const DeltaJob& job) {
   }
 }
 
+template <class V = void>
 static constexpr RowOps row_ops(decltype(RowOps::dense) dense) {
-  return {normalize,    activate,   exponentiate, narrow_to_fp16, narrow_to_bytes, dense,
+  return {normalize,    activate,   exponentiate, narrow_to_fp16<V>, narrow_to_bytes, dense,
           add_products, add_scaled, cap,          delta_rule};
 }
 

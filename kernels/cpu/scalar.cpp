@@ -120,12 +120,14 @@ void add_to_shared(const Step& step, const Int8Block& block, bool first, bool la
     for (Index lane = 0; lane < kPanel; ++lane) {
       const int32_t sum = dot<kGroup>(step.lanes[lane].values + group * kGroup, block.values + group * kGroup);
       dots[lane] = static_cast<float>(Format::kHasOffsets ? sum : sum + block.starts[group]);
-      scales[lane] = step.lanes[lane].scales[group];
+      scales[lane] = (Format::kScalesLast ? step.lanes[lane].multiples : step.lanes[lane].scales)[group];
       offsets[lane] = step.lanes[lane].offsets[group];
     }
     for (Index lane = 0; lane < kPanel; ++lane) shared[lane] = fused(dots[lane], scales[lane], shared[lane]);
     if (Format::kHasOffsets) add_product(offsets, block.group_sums[group], shared);
   }
+  for (Index lane = 0; Format::kScalesLast && last && lane < kPanel; ++lane)
+    shared[lane] *= step.lanes[lane].block_scale;
   if (last) add_product(shared, block.scale, out);
 }
 

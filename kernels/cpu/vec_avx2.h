@@ -28,6 +28,13 @@ struct Avx2 {
       return {_mm256_and_si256(low, masks), _mm256_and_si256(high, masks)};
     }
     WOQ_INLINE Ints operator|(Ints b) const { return {_mm256_or_si256(low, b.low), _mm256_or_si256(high, b.high)}; }
+    WOQ_INLINE Ints operator*(Ints b) const {
+      return {_mm256_mullo_epi32(low, b.low), _mm256_mullo_epi32(high, b.high)};
+    }
+    WOQ_INLINE Ints operator+(uint32_t term) const {
+      const __m256i terms = _mm256_set1_epi32(static_cast<int>(term));
+      return {_mm256_add_epi32(low, terms), _mm256_add_epi32(high, terms)};
+    }
   };
 
   static WOQ_INLINE Floats splat(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
@@ -67,6 +74,12 @@ struct Avx2 {
   static WOQ_INLINE Floats load_fp16(const void* from) {
     const auto* halves = static_cast<const __m128i*>(from);
     return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+  }
+
+  // Rounds eight products inputs * factor to fp16, ties to even.
+  static WOQ_INLINE void store_fp16(const float* inputs, float factor, uint16_t* to) {
+    const __m256 products = _mm256_mul_ps(_mm256_loadu_ps(inputs), _mm256_set1_ps(factor));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(products, _MM_FROUND_TO_NEAREST_INT));
   }
 
   static WOQ_INLINE Floats load_u8(const void* from) {

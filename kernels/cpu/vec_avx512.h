@@ -20,6 +20,10 @@ struct Avx512 {
       return {_mm512_and_si512(all, _mm512_set1_epi32(static_cast<int>(mask)))};
     }
     WOQ_INLINE Ints operator|(Ints b) const { return {_mm512_or_si512(all, b.all)}; }
+    WOQ_INLINE Ints operator*(Ints b) const { return {_mm512_mullo_epi32(all, b.all)}; }
+    WOQ_INLINE Ints operator+(uint32_t term) const {
+      return {_mm512_add_epi32(all, _mm512_set1_epi32(static_cast<int>(term)))};
+    }
   };
 
   static WOQ_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }

@@ -36,6 +36,12 @@ struct Neon {
     WOQ_INLINE Ints operator|(const Ints& b) const {
       return each<Ints>([&](int i) { return at[i] | b.at[i]; });
     }
+    WOQ_INLINE Ints operator*(const Ints& b) const {
+      return each<Ints>([&](int i) { return at[i] * b.at[i]; });
+    }
+    WOQ_INLINE Ints operator+(uint32_t term) const {
+      return each<Ints>([&](int i) { return at[i] + term; });
+    }
   };
 
   static WOQ_INLINE Floats splat(float value) {
@@ -116,13 +122,13 @@ struct Neon {
 // sdot takes signed bytes on both sides. So 128 is subtracted from 8-bit codes, and the sum starts at 128 * sum(a).
 template <int Bits>
 struct NeonDot {
+  static constexpr bool kAnyWidth = true;
   static constexpr bool kWide = Bits == 8;
   using Sum = Neon::Ints;
   using Codes = Neon::Ints;
 
-  static WOQ_INLINE Sum start(int32_t first, int32_t activation_sum) {
-    return Neon::each<Sum>(
-        [&](int) { return vdupq_n_u32(static_cast<uint32_t>(first + (kWide ? 128 * activation_sum : 0))); });
+  static WOQ_INLINE Sum start(int32_t first, int32_t centring) {
+    return Neon::each<Sum>([&](int) { return vdupq_n_u32(static_cast<uint32_t>(first - (kWide ? centring : 0))); });
   }
   static WOQ_INLINE Codes codes(const Neon::Ints& quad) {
     return Neon::each<Codes>([&](int i) { return quad.at[i] ^ (kWide ? 0x80808080U : 0U); });

@@ -8,6 +8,8 @@
 namespace woq {
 namespace {
 
+constexpr Index kRowsAhead = 6;
+
 void multiply_dense(const DenseMatrix& weight, const float* x, Index m, const float* bias, const RowOps& ops,
                     const ThreadTeam& team, Epilogue epilogue) {
   constexpr Index kRows = 48;
@@ -68,6 +70,9 @@ void Linear::apply(const float* x, Index rows, float* out, bool accumulate, cons
       for (Index row = 0; row < block.rows; ++row) {
         const float* from = block.data + row * block.stride;
         float* to = out + (block.first_row + row) * outputs_ + part.first_output + block.first_column;
+        // The rows of `out` are too far apart for the hardware to prefetch.
+        for (Index column = 0; row + kRowsAhead < block.rows && column < block.columns; column += kPanel)
+          WOQ_PREFETCH(to + kRowsAhead * outputs_ + column);
         if (accumulate) {
           for (Index column = 0; column < block.columns; ++column) to[column] += from[column];
         } else {

@@ -17,6 +17,29 @@ const GemmKernel& kernel_for(const GemmKernel& kernel, const Layout& layout, Ind
   return m < kernel.least_rows ? *kernel.for_fewer_rows : kernel;
 }
 
+// Brings a slab into the L2 cache in `shares` equal parts. All at once, the prefetches would wait for each other.
+class SlabPrefetch {
+ public:
+  SlabPrefetch(const Slab& slab, Index shares)
+      : first_(slab.first_panel),
+        panels_(slab.panels),
+        panel_bytes_(slab.layout->panel_bytes),
+        at_(slab.first_step / slab.layout->span_steps * slab.layout->span_bytes),
+        end_(std::min(panel_bytes_,
+                      at_ + ceil_div(slab.steps, slab.layout->span_steps) * slab.layout->span_bytes + kLine)),
+        share_(ceil_div(end_ - at_, shares * kLine) * kLine) {}
+
+  void next_share() {
+    for (const Index end = std::min(end_, at_ + share_); at_ < end; at_ += kLine) {
+      for (Index panel = 0; panel < panels_; ++panel) WOQ_PREFETCH_L2(first_ + panel * panel_bytes_ + at_);
+    }
+  }
+
+ private:
+  const std::byte* first_;
+  Index panels_, panel_bytes_, at_, end_, share_;
+};
+
 // One pass of a product, cut into items of block_rows x item_panels.
 class Pass {
  public:
@@ -80,18 +103,30 @@ class Pass {
   void expand_and_multiply(const OutputBlock& block) const {
     thread_local Buffer expanded;
     std::byte* scratch = expanded.reserve(kernel_.scratch_bytes);
-    const Index panels = ceil_div(block.columns, kPanel);
-    const Index slab_steps = kernel_.slab_steps / layout_.span_steps * layout_.span_steps;
+    const Index first = block.first_column / kPanel;
+    const Index end = first + ceil_div(block.columns, kPanel);
+    const Index slab_steps = layout_.format != nullptr ? round_up(kernel_.slab_steps, layout_.span_steps)
+                                                       : kernel_.slab_steps / layout_.span_steps * layout_.span_steps;
+    const auto slab_at = [&](Index panel, Index step, Index end_panel) {
+      return Slab{&layout_, weight_.panel(panel), std::min(kernel_.tile_panels, end_panel - panel), step,
+                  std::min(slab_steps, layout_.steps - step)};
+    };
+    // The last slab is followed by the first of the next item, which this thread most likely takes.
+    const auto slab_after = [&](Index panel, Index step) {
+      if (panel + kernel_.tile_panels < end) return slab_at(panel + kernel_.tile_panels, step, end);
+      return step + slab_steps < layout_.steps ? slab_at(first, step + slab_steps, end)
+                                               : slab_at(end, 0, layout_.panels);
+    };
     if (kernel_.before != nullptr) kernel_.before();
     for (Index step = 0; step < layout_.steps; step += slab_steps) {
-      for (Index panel = 0; panel < panels; panel += kernel_.tile_panels) {
-        const Slab slab = {&layout_, weight_.panel(block.first_column / kPanel + panel),
-                           std::min(kernel_.tile_panels, panels - panel), step,
-                           std::min(slab_steps, layout_.steps - step)};
+      for (Index panel = first; panel < end; panel += kernel_.tile_panels) {
+        const Slab slab = slab_at(panel, step, end);
+        SlabPrefetch prefetch(slab_after(panel, step), ceil_div(block.rows, tile_rows_));
         kernel_.expand(slab, scratch);
         for (Index row = 0; row < block.rows; row += tile_rows_) {
+          prefetch.next_share();
           kernel_.multiply(slab, scratch, tile_at(block.first_row + row),
-                           {block.data + row * block.stride + panel * kPanel, block.stride});
+                           {block.data + row * block.stride + (panel - first) * kPanel, block.stride});
         }
       }
     }

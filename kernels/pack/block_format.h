@@ -39,6 +39,10 @@ struct Coded {
   static constexpr bool kHasTable = kCodings[I].has_table;
   static constexpr bool kHasOffsets = kZero == 0;
   static constexpr int kFactors = kHasOffsets ? 2 : 1;  // a group's scale, and its offset
+  // Q3_K's products of a code and a multiple are so small that their sum over 128 inputs is exact in fp32. Its
+  // block's scale is applied after that sum, so an ISA is free to fold the multiples into the codes.
+  static constexpr bool kScalesLast = static_cast<Coding>(I) == Coding::kQ3;
+  static constexpr bool kFolded = false;
   static constexpr int kValueBits = !kHasTable ? kBits : kZero == 128 ? 8 : 7;
 };
 

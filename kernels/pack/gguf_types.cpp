@@ -62,6 +62,7 @@ void q3_k(const uint8_t* bytes, const uint8_t* /*codebook*/, Block& block) {
   unweave<1, 32, 256, 2>(bytes, block.codes);
   unweave<4, 8, 16>(bytes + 96, block.multiples);
   unweave<2, 4, 16, 4>(bytes + 104, block.multiples);
+  for (Index group = 0; group < 16; ++group) block.multiples[group] ^= 63;  // see PanelReader::folded_quad
   block.scale = read_as<uint16_t>(bytes + 108);
 }
 
@@ -182,7 +183,7 @@ constexpr GgufType kTypes[] = {
     {"IQ4_NL", 32, 18, short_block<false, false>, iq4(0, 0)},
     {"MXFP4", 32, 17, mxfp4, signed_table(0, 1, {0, 1, 2, 3, 4, 6, 8, 12}), 0, 0, FloatType::kBf16},
     {"Q2_K", 256, 84, q2_k, {Coding::kQ2, 4}},
-    {"Q3_K", 256, 110, q3_k, {Coding::kQ3, 8, 1, -32}},
+    {"Q3_K", 256, 110, q3_k, {Coding::kQ3, 8, -1, 31}},
     {"Q4_K", 256, 144, q4_k<false>, {Coding::kQ4, 8}},
     {"Q5_K", 256, 176, q4_k<true>, {Coding::kQ5, 8}},
     {"Q6_K", 256, 210, q6_k, {Coding::kQ6, 8, 1, -128}},

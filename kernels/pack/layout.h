@@ -28,6 +28,8 @@
 // An output's multiples fill its part of those lines from the low bits up, in the order of the groups.
 #pragma once
 
+#include <utility>
+
 #include "base/compiler.h"
 #include "base/numeric.h"
 #include "pack/block_format.h"
@@ -113,13 +115,16 @@ struct Constant {
   static constexpr int kValue = I;
 };
 
-// Calls body(Constant<0>) to body(Constant<Count - 1>).
-template <int Count, int I = 0, class Body>
+template <class Body, int... I>
+static WOQ_INLINE void call_each(const Body& body, std::integer_sequence<int, I...> /*indices*/) {
+  (body(Constant<I>{}), ...);
+}
+
+// Calls body(Constant<0>) to body(Constant<Count - 1>). Recursion would have the compiler optimize each call many
+// times.
+template <int Count, class Body>
 static WOQ_INLINE void repeat(const Body& body) {
-  if constexpr (I < Count) {
-    body(Constant<I>{});
-    repeat<Count, I + 1>(body);
-  }
+  call_each(body, std::make_integer_sequence<int, Count>{});
 }
 
 // A checkpoint's bit width as a type, for templates. `Coded` is the same for a GGUF type.
@@ -130,6 +135,7 @@ struct Width {
   static constexpr int kGroups = 1;
   static constexpr bool kHasTable = false;
   static constexpr bool kHasOffsets = false;
+  static constexpr bool kScalesLast = false;
 };
 
 // Calls body(Width<bits>), which turns a run-time bit width into a compile-time constant.
@@ -167,6 +173,7 @@ struct Lane {
   uint8_t values[kStep];
   float zero;
   float scales[kMaxGroups], offsets[kMaxGroups];
+  float block_scale, multiples[kMaxGroups];  // the factors of the scales, in a type that has multiples
 };
 
 template <class Format>
@@ -179,7 +186,7 @@ static inline Lane read_lane(const Layout& layout, const std::byte* panel, Index
     write_as(result.values + 4 * kQuad,
              unpack_quad<Format::kBits, kQuad>([&](Index i) { return read_as<uint32_t>(lines + i * kLine); }));
   });
-  const float scale = result.scales[0] = read_float(span, lane, layout.scale_type);
+  result.block_scale = result.scales[0] = read_float(span, lane, layout.scale_type);
   if constexpr (Format::kInBlocks) {
     const BlockFormat& format = *layout.format;
     result.zero = Format::kZero;
@@ -195,7 +202,8 @@ static inline Lane read_lane(const Layout& layout, const std::byte* panel, Index
         const auto word = read_as<uint32_t>(span + Format::kFactors * kHalfLine + bit / 32 * kLine + lane * 4);
         return static_cast<float>(word >> bit % 32 & ((1U << format.multiple_bits) - 1));
       };
-      result.scales[group] = (field(0) * format.gain + format.bias) * scale;
+      result.multiples[group] = field(0) * format.gain + format.bias;
+      result.scales[group] = result.multiples[group] * result.block_scale;
       if (Format::kHasOffsets) result.offsets[group] = (0 - field(1)) * offset;
     }
   } else {
