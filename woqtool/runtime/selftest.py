@@ -1,4 +1,4 @@
-"""Checks an ISA's or a device's kernels against the scalar ones. An ISA takes about a tenth of a second."""
+"""Checks an ISA's or a device's kernels against the scalar ones. An ISA takes about a fifth of a second."""
 
 import functools
 import itertools
@@ -20,6 +20,9 @@ ROWS = (1, 7, 39, 99)  # These values of m reach every kernel path, with whole a
 TOLERANCE = 1e-4  # relative to the largest output: far above the noise of summation order, far below a wrong term
 CACHE_TOLERANCE = 5e-3  # looser, since the last bit of an fp32 value can change how the KV cache rounds it to fp16
 CACHES = {"fp32": "fp32", "fp16": "fp16", "bf16": "int8"}  # the KV cache's type to test with each type of weights
+# One GGUF type for each tile body, with the bytes of 256 weights.
+GGUF_BYTES = {"Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q5_0": 176, "Q6_K": 210, "IQ4_XS": 136, "IQ2_S": 82}
+IQ2_MAGNITUDES = (8, 25, 43)
 
 
 @functools.cache
@@ -40,6 +43,8 @@ def disagreement(isa: str) -> str | None:
             for rows in ROWS:
                 if not np.abs(matrix.multiply(x[:rows]) - expected[:rows]).max() <= TOLERANCE * np.abs(expected).max():
                     return f"int{bits} {scheme.name} in {compute} compute, at M = {rows}"
+    if case := _gguf_disagreement(isa):
+        return case
     if _native.has_product(isa):
         out, expected = np.empty((len(x), N), np.float32), x @ source.T
         left, right = (_native.Operand(side, isa, team) for side in (x, np.asfortranarray(source)))
@@ -67,6 +72,24 @@ def device_disagreement(name: str) -> str | None:
                     return f"int{bits} {weight.grid.name}, at M = {rows}"
     except MachineError as error:
         return str(error)
+    return None
+
+
+def _gguf_disagreement(isa: str) -> str | None:
+    """GGUF's types give the same bits on every ISA. A few of these random blocks have scales that aren't finite."""
+    team, random = _native.ThreadTeam(1), np.random.default_rng(0)
+    x = random.standard_normal((13, 512), np.float32)
+    for kind, size in GGUF_BYTES.items():
+        codebook = random.choice(np.array(IQ2_MAGNITUDES, np.uint8), _native.CODEBOOK_SIZES[kind])
+        matrix = _native.pack_blocks(kind, random.integers(0, 256, (N, 2 * size), np.uint8), codebook, team)
+        for compute in COMPUTE_TYPES:
+            expected, actual = np.empty((2, len(x), N), np.float32)
+            matrix.multiply(x, None, expected, "scalar", compute, team)
+            for rows in (1, 7, len(x)):
+                matrix.multiply(x[:rows], None, actual[:rows], isa, compute, team)
+                finite = np.isfinite(expected[:rows])
+                if not np.array_equal(actual[:rows][finite], expected[:rows][finite]):
+                    return f"{kind} in {compute} compute, at M = {rows}"
     return None
 
 
