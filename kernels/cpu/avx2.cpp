@@ -1,9 +1,9 @@
+#include "cpu/dot_words.h"
 #include "cpu/gemm_dense.h"
 #include "cpu/gemm_fp32.h"
-#include "cpu/gemm_int8.h"
 #include "cpu/product_int16.h"
 #include "cpu/row_ops.h"
-#include "cpu/vec_avx2.h"
+#include "cpu/step_winograd.h"
 #include "pack/round_row.h"
 #include "solve/block_search.h"
 #include "solve/search_panel.h"
@@ -13,40 +13,9 @@ namespace {
 
 WOQ_INLINE __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
 
-// With codes of up to 4 bits, a 16-bit lane sums 16 products of at most 15 * 127, which fits. With up to 7 bits, only
-// the two products of one maddubs fit, so they are widened at once.
-template <int Bits>
-struct Dot {
-  static constexpr bool kAnyWidth = false;
-  using Sum = Avx2::Ints;
-  using Codes = Avx2::Ints;
-
-  static WOQ_INLINE Sum start(int32_t first, int32_t /*centring*/) {
-    const __m256i lanes = _mm256_set1_epi32(Bits > 4 ? first : 0);
-    return {lanes, lanes};
-  }
-  static WOQ_INLINE Codes codes(Avx2::Ints quad) { return quad; }
-  static WOQ_INLINE void add(Sum& sum, Codes codes, const int8_t* four) {
-    const __m256i activations = Avx2::splat_quad(four);
-    const auto half = [&](__m256i total, __m256i quads) WOQ_LAMBDA_INLINE {
-      const __m256i pairs = _mm256_maddubs_epi16(quads, activations);
-      total = Bits > 4 ? _mm256_add_epi32(total, add_pairs(pairs)) : _mm256_add_epi16(total, pairs);
-      WOQ_KEEP_IN_REGISTER(total);
-      return total;
-    };
-    sum = {half(sum.low, codes.low), half(sum.high, codes.high)};
-  }
-  static WOQ_INLINE Avx2::Ints finish(Sum sum, int32_t first) {
-    if (Bits > 4) return sum;
-    const __m256i lanes = _mm256_set1_epi32(first);
-    return {_mm256_add_epi32(add_pairs(sum.low), lanes), _mm256_add_epi32(add_pairs(sum.high), lanes)};
-  }
-};
-
 // 8-bit codes would saturate maddubs. So multiply |code - 128| by activations that carry its sign, where a
 // pair reaches 2 * 128 * 127 at most, and start from the 128 * sum(a) that this leaves out.
-template <>
-struct Dot<8> {
+struct ByteDot {
   using Sum = Avx2::Ints;
   struct Codes {
     Avx2::Ints centred, magnitudes;
@@ -88,11 +57,13 @@ struct Pairs {
 using Product = Int16Product<Avx2, Pairs, 4>;
 constexpr RowOps kRowOps = row_ops<Avx2>(DenseGemm<Avx2, 6>::run);
 using Fp32 = Fp32Gemm<Avx2, 6, 1, 8>;
-using Int8 = Int8Gemm<Avx2, DotStep<Avx2, Dot>, 4, 1, 32>;
+using Step = WordDots<Avx2, ByteDot>::Step;
+constexpr GemmKernel kWideInt8 = Int8Gemm<Avx2, Step, 4, 1, 16, WinogradStep>::tiled();
+constexpr GemmKernel kInt8 = Int8Gemm<Avx2, Step, 4, 1, 32, Step, kWordBits>::whole(&kWideInt8);
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel,
-                                     &kRowOps,  search_blocks,  search_panel,   &Product::kKernel};
+extern const Kernels kAvx2Kernels = {round_row, &Fp32::kKernel, &kInt8,       &Fp32::kBf16Kernel,
+                                     &kRowOps,  search_blocks,  search_panel, &Product::kKernel};
 
 }  // namespace woq

@@ -14,7 +14,7 @@ struct Pairs {
 
 }  // namespace
 
-extern const GemmKernel kVnniInt8 = VnniGemm::kKernel;
+extern const GemmKernel kVnniInt8 = kInt8Kernel<VnniGemm>;
 extern const Kernels kAvx512VnniKernels = {.int8 = &kVnniInt8, .product = &Int16Product<Avx512, Pairs, 16>::kKernel};
 
 }  // namespace woq

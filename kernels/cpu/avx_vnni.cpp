@@ -6,7 +6,6 @@ namespace {
 
 template <int Bits>
 struct Dot {
-  static constexpr bool kAnyWidth = true;
   using Sum = Avx2::Ints;
   using Codes = Avx2::Ints;
 
@@ -24,6 +23,6 @@ struct Dot {
 
 }  // namespace
 
-extern const Kernels kAvxVnniKernels = {.int8 = &Int8Gemm<Avx2, DotStep<Avx2, Dot>, 6, 1, 32>::kKernel};
+extern const Kernels kAvxVnniKernels = {.int8 = &kInt8Kernel<Int8Gemm<Avx2, DotStep<Avx2, Dot>, 6, 1, 32>>};
 
 }  // namespace woq

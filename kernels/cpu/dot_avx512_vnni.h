@@ -8,7 +8,6 @@ namespace {
 
 template <int Bits>
 struct VnniDot {
-  static constexpr bool kAnyWidth = true;
   using Sum = Avx512::Ints;
   using Codes = Avx512::Ints;
 

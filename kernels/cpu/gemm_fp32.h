@@ -54,7 +54,7 @@ struct Fp32Gemm {
             if constexpr (Format::kInBlocks && kQuad * Format::kGroups % kQuads == 0) {
               constexpr int kGroup = kQuad * Format::kGroups / kQuads;
               scales[p] = reader.group_scales(kGroup, p);
-              shifts[p] = Format::kHasOffsets ? reader.group_offsets(kGroup, p) : V::splat(Format::kZero);
+              shifts[p] = Format::kHasOffsets ? reader.group_offsets(0, kGroup, p) : V::splat(Format::kZero);
             }
             const auto codes = reader.template quad<kQuad>(p);
             repeat<4>([&](auto byte) WOQ_LAMBDA_INLINE {

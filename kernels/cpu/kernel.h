@@ -31,6 +31,7 @@ struct Slab {
 };
 
 constexpr Index kBlockRows = 144;
+constexpr int kWideBits = 7;
 
 // The GEMM of one compute type. Its two paths do the same arithmetic in the same order, so a row's result
 // does not depend on how many rows came with it.
@@ -69,6 +70,9 @@ struct GemmKernel {
 
   // If set, this is used instead for a layout that has a BlockFormat.
   const GemmKernel* for_blocks = nullptr;
+
+  // If set, this is the tiled path for values of at least kWideBits bits. It gives the same bits.
+  const GemmKernel* for_wide_values = nullptr;
 };
 
 // kClampedSilu is gpt-oss's activation, which also clamps the values that it gates and adds 1 to them.

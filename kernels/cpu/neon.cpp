@@ -14,6 +14,6 @@ using Int8 = Int8Gemm<Neon, DotStep<Neon, NeonDot>, 4, 1, 32>;
 }  // namespace
 
 // round_row is inherited: Arm's baseline includes NEON, so the scalar file's rounding is already vectorized.
-extern const Kernels kNeonKernels = {nullptr, &Fp32::kKernel, &Int8::kKernel, &Fp32::kBf16Kernel, &kRowOps};
+extern const Kernels kNeonKernels = {nullptr, &Fp32::kKernel, &kInt8Kernel<Int8>, &Fp32::kBf16Kernel, &kRowOps};
 
 }  // namespace woq

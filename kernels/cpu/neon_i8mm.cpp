@@ -5,17 +5,19 @@
 namespace woq {
 namespace {
 
-struct MatrixStep {
-  static constexpr bool kFolds = true;
+using SdotStep = DotStep<Neon, NeonDot>;
 
+struct MatrixStep : SdotStep {
   // Two quads become eight registers, each with 8 inputs of two outputs: outputs 4i, 4i + 1 in register i of the
   // first quad's line, and 4i + 2, 4i + 3 in that of the second's.
-  static WOQ_INLINE void arrange(Neon::Ints* quads) {
+  template <class Format, class Reader, class Append>
+  static WOQ_INLINE void expand(const Reader& weights, const Append& append) {
+    Neon::Ints quads[kQuads];
+    int count = 0;
+    SdotStep::expand<Format>(weights, [&](const Neon::Ints& quad) WOQ_LAMBDA_INLINE { quads[count++] = quad; });
     WOQ_UNROLL for (int quad = 0; quad < kQuads; quad += 2) {
-      const Neon::Ints first = quads[quad];
-      const Neon::Ints second = quads[quad + 1];
-      quads[quad] = Neon::each<Neon::Ints>([&](int i) { return vzip1q_u32(first.at[i], second.at[i]); });
-      quads[quad + 1] = Neon::each<Neon::Ints>([&](int i) { return vzip2q_u32(first.at[i], second.at[i]); });
+      append(Neon::each<Neon::Ints>([&](int i) { return vzip1q_u32(quads[quad].at[i], quads[quad + 1].at[i]); }));
+      append(Neon::each<Neon::Ints>([&](int i) { return vzip2q_u32(quads[quad].at[i], quads[quad + 1].at[i]); }));
     }
   }
 
@@ -44,7 +46,7 @@ struct MatrixStep {
       const int32x4_t* second = sums[r / 2][1];
       use(r, 0, Neon::each<Neon::Ints>([&](int i) {
             const int32x4_t dots = r % 2 == 0 ? vuzp1q_s32(first[i], second[i]) : vuzp2q_s32(first[i], second[i]);
-            return vreinterpretq_u32_s32(vaddq_s32(dots, vdupq_n_s32(start_of<Part>(blocks[r]))));
+            return vreinterpretq_u32_s32(vaddq_s32(dots, vdupq_n_s32(Part::start(blocks[r]))));
           }));
     }
   }
@@ -63,7 +65,6 @@ struct MatrixStep {
 
 }  // namespace
 
-extern const Kernels kNeonI8mmKernels = {.int8 =
-                                             &Int8Gemm<Neon, DotStep<Neon, NeonDot>, 4, 1, 32, MatrixStep>::kKernel};
+extern const Kernels kNeonI8mmKernels = {.int8 = &kInt8Kernel<Int8Gemm<Neon, SdotStep, 4, 1, 32, MatrixStep>>};
 
 }  // namespace woq

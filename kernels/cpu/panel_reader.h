@@ -72,20 +72,26 @@ class PanelReader {
     return V::load_u8(header_ + panel * panel_bytes_ + header_bytes_ - kPanel);
   }
 
-  // These three are for a GGUF type, and take a group of the current step.
-  [[nodiscard]] WOQ_INLINE typename V::Floats group_multiples(int group, Index panel) const {
-    return V::fma(V::to_floats(fields(group, 0, panel)), V::splat(format_.gain), V::splat(format_.bias));
+  // These four are for a GGUF type. They take a group of the current step, or of the one `step` steps from it.
+  [[nodiscard]] WOQ_INLINE typename V::Floats block_scales(Index panel) const {
+    return Format::kGain == 1 ? scales(panel) : scales(panel) * V::splat(format_.unit);
   }
 
-  [[nodiscard]] WOQ_INLINE typename V::Floats group_scales(int group, Index panel) const {
-    if (Format::kGroups == 1 && format_.multiple_bits == 0) return scales(panel);
-    return group_multiples(group, panel) * V::load_fp16(header_ + panel * panel_bytes_);
+  [[nodiscard]] WOQ_INLINE typename V::Ints multiples(Index group, Index panel) const {
+    if (Format::kGroups == 1 && format_.multiple_bits == 0) return V::splat_int(1);
+    const auto field = fields(group, 0, panel);
+    static_assert(Format::kGain <= 2);
+    return (Format::kGain == 1 ? field : field + field) + V::splat_int(Format::kBias);
   }
 
-  [[nodiscard]] WOQ_INLINE typename V::Floats group_offsets(int group, Index panel) const {
+  [[nodiscard]] WOQ_INLINE typename V::Floats group_scales(Index group, Index panel) const {
+    return V::to_floats(multiples(group, panel)) * block_scales(panel);
+  }
+
+  [[nodiscard]] WOQ_INLINE typename V::Floats group_offsets(Index step, Index group, Index panel) const {
     const auto offsets = V::load_fp16(header_ + panel * panel_bytes_ + kHalfLine);
     if (Format::kGroups == 1 && format_.multiple_bits == 0) return offsets;
-    return (V::splat(0) - V::to_floats(fields(group, 1, panel))) * offsets;
+    return (V::splat(0) - V::to_floats(fields(step * Format::kGroups + group, 1, panel))) * offsets;
   }
 
   template <int Q>
@@ -96,19 +102,11 @@ class PanelReader {
     return codes;
   }
 
-  // Returns a quad of Q3_K as the bytes 128 - (code - 4) * multiple, which are from 0 to 252. Since each is in range,
-  // the borrows between a lane's bytes cancel. A field holds 31 - multiple.
-  template <int Q>
-  [[nodiscard]] WOQ_INLINE typename V::Ints folded_quad(Index panel) const {
-    return (quad<Q>(panel) + (0 - 0x04040404U)) * (fields(Q / 4, 0, panel) + (0 - 31U)) + 0x80808080U;
-  }
-
  private:
-  // A step's fields never straddle two lines.
-  [[nodiscard]] WOQ_INLINE typename V::Ints fields(int group, int factor, Index panel) const {
-    const std::byte* line = header_ + panel * panel_bytes_ + Format::kFactors * kHalfLine + first_bit_ / 32 * kLine;
-    const int shift = static_cast<int>(first_bit_ % 32) + (group * Format::kFactors + factor) * format_.multiple_bits;
-    return V::shift_right(V::load_ints(line), shift) & ((1U << format_.multiple_bits) - 1);
+  [[nodiscard]] WOQ_INLINE typename V::Ints fields(Index group, int factor, Index panel) const {
+    const size_t bit = first_bit_ + static_cast<size_t>((group * Format::kFactors + factor) * format_.multiple_bits);
+    const std::byte* line = header_ + panel * panel_bytes_ + Format::kFactors * kHalfLine + bit / 32 * kLine;
+    return V::shift_right(V::load_ints(line), static_cast<int>(bit % 32)) & ((1U << format_.multiple_bits) - 1);
   }
 
   WOQ_INLINE void prefetch(const std::byte* from) const {

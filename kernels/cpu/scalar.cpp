@@ -1,7 +1,9 @@
 // Plain loops, for any CPU. They follow the formulas of gemm_fp32.h and gemm_int8.h with none of their
 // tiling, which makes this the reference that other ISAs are checked against, bit for bit.
+#include <type_traits>
+
 #include "cpu/gemm_fp32.h"
-#include "cpu/gemm_int8.h"
+#include "cpu/int8_blocks.h"
 #include "cpu/row_ops.h"
 #include "pack/round_row.h"
 #include "solve/block_search.h"
@@ -108,34 +110,41 @@ void add_to_span(const Step& step, const Int8Block& block, bool first, bool last
     out[lane] = fused(span[lane], step.lanes[lane].scales[0], out[lane]);
 }
 
-// The same for a GGUF type, with the sums of the steps that share the activations' scale.
+// What the steps of a GGUF type that share the activations' scale add up to, for one row.
+struct Shared {
+  int32_t totals[kPanel];
+  float offsets[kSharedSteps * kMaxGroups][kPanel], group_sums[kSharedSteps * kMaxGroups];
+  Index groups;
+};
+
+// The same for a GGUF type.
 template <class Format>
-void add_to_shared(const Step& step, const Int8Block& block, bool first, bool last, float* shared, float* out) {
+void add_to_shared(const Step& step, const Int8Block& block, bool first, bool last, Shared& shared, float* out) {
   constexpr Index kGroup = kStep / Format::kGroups;
-  if (first) std::memset(shared, 0, kPanel * sizeof(float));
-  for (Index group = 0; group < Format::kGroups; ++group) {
-    float dots[kPanel];
-    float scales[kPanel];
-    float offsets[kPanel];
+  if (first) shared = {};
+  for (Index group = 0; group < Format::kGroups; ++group, ++shared.groups) {
     for (Index lane = 0; lane < kPanel; ++lane) {
       const int32_t sum = dot<kGroup>(step.lanes[lane].values + group * kGroup, block.values + group * kGroup);
-      dots[lane] = static_cast<float>(Format::kHasOffsets ? sum : sum + block.starts[group]);
-      scales[lane] = (Format::kScalesLast ? step.lanes[lane].multiples : step.lanes[lane].scales)[group];
-      offsets[lane] = step.lanes[lane].offsets[group];
+      shared.totals[lane] +=
+          step.lanes[lane].multiples[group] * (Format::kHasOffsets ? sum : sum + block.starts[group]);
+      shared.offsets[shared.groups][lane] = step.lanes[lane].offsets[group];
     }
-    for (Index lane = 0; lane < kPanel; ++lane) shared[lane] = fused(dots[lane], scales[lane], shared[lane]);
-    if (Format::kHasOffsets) add_product(offsets, block.group_sums[group], shared);
+    if (Format::kHasOffsets) shared.group_sums[shared.groups] = block.group_sums[group];
   }
-  for (Index lane = 0; Format::kScalesLast && last && lane < kPanel; ++lane)
-    shared[lane] *= step.lanes[lane].block_scale;
-  if (last) add_product(shared, block.scale, out);
+  if (!last) return;
+  float sums[kPanel];
+  for (Index lane = 0; lane < kPanel; ++lane)
+    sums[lane] = static_cast<float>(shared.totals[lane]) * step.lanes[lane].block_scale;
+  for (Index group = 0; Format::kHasOffsets && group < shared.groups; ++group)
+    add_product(shared.offsets[group], shared.group_sums[group], sums);
+  add_product(sums, block.scale, out);
 }
 
 void multiply_int8(const Slab& slab, Tile tile, Sums sums) {
   with_format(*slab.layout, [&](auto format) {
     using Format = decltype(format);
     const Index period = Format::kInBlocks ? slab.layout->shared_steps : slab.layout->span_steps;
-    float partial[kRows][kPanel] = {};
+    std::conditional_t<Format::kInBlocks, Shared, float[kPanel]> partial[kRows] = {};
     for (Index panel = 0; panel < slab.panels; ++panel) {
       const auto* block = reinterpret_cast<const Int8Block*>(tile.blocks);
       for (Index index = 0; index < slab.steps; ++index) {

@@ -31,12 +31,11 @@ struct Avx2 {
     WOQ_INLINE Ints operator*(Ints b) const {
       return {_mm256_mullo_epi32(low, b.low), _mm256_mullo_epi32(high, b.high)};
     }
-    WOQ_INLINE Ints operator+(uint32_t term) const {
-      const __m256i terms = _mm256_set1_epi32(static_cast<int>(term));
-      return {_mm256_add_epi32(low, terms), _mm256_add_epi32(high, terms)};
-    }
+    WOQ_INLINE Ints operator+(Ints b) const { return {_mm256_add_epi32(low, b.low), _mm256_add_epi32(high, b.high)}; }
+    WOQ_INLINE Ints operator-(Ints b) const { return {_mm256_sub_epi32(low, b.low), _mm256_sub_epi32(high, b.high)}; }
   };
 
+  static WOQ_INLINE Ints splat_int(int32_t value) { return {_mm256_set1_epi32(value), _mm256_set1_epi32(value)}; }
   static WOQ_INLINE Floats splat(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
 
   static WOQ_INLINE __m256i splat_quad(const void* four) {
@@ -111,6 +110,29 @@ struct Avx2 {
   }
   static WOQ_INLINE Ints look_up(Table table, Ints bytes) {
     return {_mm256_shuffle_epi8(table, bytes.low), _mm256_shuffle_epi8(table, bytes.high)};
+  }
+
+  // These take a lane as two 16-bit words. Only the ISAs without a dot product of bytes need them.
+  static WOQ_INLINE Ints add_words(Ints a, Ints b) {
+    return {_mm256_add_epi16(a.low, b.low), _mm256_add_epi16(a.high, b.high)};
+  }
+  // Each word becomes the dot product of two unsigned codes with two signed activations. It saturates.
+  static WOQ_INLINE Ints dot_byte_pairs(Ints codes, const int8_t* four) {
+    const __m256i activations = splat_quad(four);
+    return {_mm256_maddubs_epi16(codes.low, activations), _mm256_maddubs_epi16(codes.high, activations)};
+  }
+  // Each lane becomes the dot product of its words in a and b.
+  static WOQ_INLINE Ints dot_words(Ints a, Ints b) {
+    return {_mm256_madd_epi16(a.low, b.low), _mm256_madd_epi16(a.high, b.high)};
+  }
+  static WOQ_INLINE Ints repeat_low_word(Ints value) {
+    const __m256i picks = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c));
+    return {_mm256_shuffle_epi8(value.low, picks), _mm256_shuffle_epi8(value.high, picks)};
+  }
+  static WOQ_INLINE Ints in_registers(Ints value) {
+    WOQ_KEEP_IN_REGISTER(value.low);
+    WOQ_KEEP_IN_REGISTER(value.high);
+    return value;
   }
 
   template <int Byte>

@@ -21,11 +21,11 @@ struct Avx512 {
     }
     WOQ_INLINE Ints operator|(Ints b) const { return {_mm512_or_si512(all, b.all)}; }
     WOQ_INLINE Ints operator*(Ints b) const { return {_mm512_mullo_epi32(all, b.all)}; }
-    WOQ_INLINE Ints operator+(uint32_t term) const {
-      return {_mm512_add_epi32(all, _mm512_set1_epi32(static_cast<int>(term)))};
-    }
+    WOQ_INLINE Ints operator+(Ints b) const { return {_mm512_add_epi32(all, b.all)}; }
+    WOQ_INLINE Ints operator-(Ints b) const { return {_mm512_sub_epi32(all, b.all)}; }
   };
 
+  static WOQ_INLINE Ints splat_int(int32_t value) { return {_mm512_set1_epi32(value)}; }
   static WOQ_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }
   static WOQ_INLINE __m512i splat_quad(const void* four) { return _mm512_set1_epi32(read_as<int32_t>(four)); }
   static WOQ_INLINE Floats load(const void* from) { return {_mm512_loadu_ps(from)}; }
@@ -56,6 +56,20 @@ struct Avx512 {
     return _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(entries)));
   }
   static WOQ_INLINE Ints look_up(Table table, Ints bytes) { return {_mm512_shuffle_epi8(table, bytes.all)}; }
+
+  static WOQ_INLINE Ints add_words(Ints a, Ints b) { return {_mm512_add_epi16(a.all, b.all)}; }
+  static WOQ_INLINE Ints dot_byte_pairs(Ints codes, const int8_t* four) {
+    return {_mm512_maddubs_epi16(codes.all, splat_quad(four))};
+  }
+  static WOQ_INLINE Ints dot_words(Ints a, Ints b) { return {_mm512_madd_epi16(a.all, b.all)}; }
+  static WOQ_INLINE Ints repeat_low_word(Ints value) {
+    const __m512i picks = _mm512_broadcast_i32x4(_mm_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c));
+    return {_mm512_shuffle_epi8(value.all, picks)};
+  }
+  static WOQ_INLINE Ints in_registers(Ints value) {
+    WOQ_KEEP_IN_REGISTER(value.all);
+    return value;
+  }
 
   template <int Byte>
   static WOQ_INLINE Ints byte_of(Ints value) {

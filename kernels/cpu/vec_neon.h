@@ -39,11 +39,17 @@ struct Neon {
     WOQ_INLINE Ints operator*(const Ints& b) const {
       return each<Ints>([&](int i) { return at[i] * b.at[i]; });
     }
-    WOQ_INLINE Ints operator+(uint32_t term) const {
-      return each<Ints>([&](int i) { return at[i] + term; });
+    WOQ_INLINE Ints operator+(const Ints& b) const {
+      return each<Ints>([&](int i) { return at[i] + b.at[i]; });
+    }
+    WOQ_INLINE Ints operator-(const Ints& b) const {
+      return each<Ints>([&](int i) { return at[i] - b.at[i]; });
     }
   };
 
+  static WOQ_INLINE Ints splat_int(int32_t value) {
+    return each<Ints>([&](int) { return vdupq_n_u32(static_cast<uint32_t>(value)); });
+  }
   static WOQ_INLINE Floats splat(float value) {
     return each<Floats>([&](int) { return vdupq_n_f32(value); });
   }
@@ -122,7 +128,6 @@ struct Neon {
 // sdot takes signed bytes on both sides. So 128 is subtracted from 8-bit codes, and the sum starts at 128 * sum(a).
 template <int Bits>
 struct NeonDot {
-  static constexpr bool kAnyWidth = true;
   static constexpr bool kWide = Bits == 8;
   using Sum = Neon::Ints;
   using Codes = Neon::Ints;

@@ -14,6 +14,8 @@ constexpr Index kPassRows = 1024;
 
 const GemmKernel& kernel_for(const GemmKernel& kernel, const Layout& layout, Index m) {
   if (layout.format != nullptr && kernel.for_blocks != nullptr) return *kernel.for_blocks;
+  const int bits = layout.format != nullptr ? traits_of(layout.format->coding).value_bits : layout.bits;
+  if (kernel.for_wide_values != nullptr && bits >= kWideBits && m > kernel.direct_limit) return *kernel.for_wide_values;
   return m < kernel.least_rows ? *kernel.for_fewer_rows : kernel;
 }
 

@@ -11,23 +11,34 @@
 namespace woq {
 
 // The part of a type that a tile body is compiled for. Several types share one.
-enum class Coding : uint8_t { kQ2, kQ3, kTable3, kQ4, kTable4, kQ5, kCentredQ5, kQ6 };
+enum class Coding : uint8_t { kQ2, kQ3, kTable3, kQ4, kTable4, kNarrowTable4, kQ5, kCentredQ5, kQ6 };
 
 struct CodingTraits {
   int bits;
-  int groups;  // groups in each step
-  int zero;    // 0 if groups have offsets
-  bool has_table;
+  int groups;      // groups in each step
+  int value_bits;  // the width of a value, once a table has replaced its code
+  bool has_offsets = false, has_table = false;
+  int gain = 1, bias = 0;  // A scale's multiple is its field * gain + bias. An offset's is minus its field.
 };
 
-// These are in the order of `Coding`. A table's values are below twice its zero.
-constexpr CodingTraits kCodings[] = {{2, 2, 0, false},  {3, 2, 4, false}, {3, 2, 64, true},  {4, 1, 0, false},
-                                     {4, 1, 128, true}, {5, 1, 0, false}, {5, 1, 16, false}, {6, 2, 32, false}};
+// These are in the order of `Coding`.
+constexpr CodingTraits kCodings[] = {{.bits = 2, .groups = 2, .value_bits = 2, .has_offsets = true},
+                                     {.bits = 3, .groups = 2, .value_bits = 3, .bias = -32},
+                                     {.bits = 3, .groups = 2, .value_bits = 7, .has_table = true, .gain = 2, .bias = 1},
+                                     {.bits = 4, .groups = 1, .value_bits = 4, .has_offsets = true},
+                                     {.bits = 4, .groups = 1, .value_bits = 8, .has_table = true, .bias = -32},
+                                     {.bits = 4, .groups = 1, .value_bits = 6, .has_table = true, .gain = 2, .bias = 1},
+                                     {.bits = 5, .groups = 1, .value_bits = 5, .has_offsets = true},
+                                     {.bits = 5, .groups = 1, .value_bits = 5},
+                                     {.bits = 6, .groups = 2, .value_bits = 6, .bias = -128}};
 constexpr int kCodingCount = sizeof kCodings / sizeof *kCodings;
 constexpr int kMaxGroups = 2;
 constexpr int kTableEntries = 16;
 
 static constexpr const CodingTraits& traits_of(Coding coding) { return kCodings[static_cast<int>(coding)]; }
+static constexpr int zero_of(const CodingTraits& coding) {
+  return coding.has_offsets ? 0 : 1 << (coding.value_bits - 1);
+}
 
 // A coding as a type, for templates.
 template <int I>
@@ -35,23 +46,20 @@ struct Coded {
   static constexpr bool kInBlocks = true;
   static constexpr int kBits = kCodings[I].bits;
   static constexpr int kGroups = kCodings[I].groups;
-  static constexpr int kZero = kCodings[I].zero;
+  static constexpr int kValueBits = kCodings[I].value_bits;
+  static constexpr int kZero = zero_of(kCodings[I]);
   static constexpr bool kHasTable = kCodings[I].has_table;
-  static constexpr bool kHasOffsets = kZero == 0;
+  static constexpr bool kHasOffsets = kCodings[I].has_offsets;
   static constexpr int kFactors = kHasOffsets ? 2 : 1;  // a group's scale, and its offset
-  // Q3_K's products of a code and a multiple are so small that their sum over 128 inputs is exact in fp32. Its
-  // block's scale is applied after that sum, so an ISA is free to fold the multiples into the codes.
-  static constexpr bool kScalesLast = static_cast<Coding>(I) == Coding::kQ3;
-  static constexpr bool kFolded = false;
-  static constexpr int kValueBits = !kHasTable ? kBits : kZero == 128 ? 8 : 7;
+  static constexpr int kGain = kCodings[I].gain;
+  static constexpr int kBias = kCodings[I].bias;
 };
 
 struct BlockFormat {
   Coding coding;
   // A multiple is stored as an unsigned field of this many bits: 4 or 8. It is 0 if blocks are of 32 and have none.
   int multiple_bits = 0;
-  // A scale's multiple is field * gain + bias. An offset's is -field.
-  float gain = 1, bias = 0;
+  float unit = 1;                    // a power of two that multiplies each block's scale, so that multiples are whole
   int8_t table[kTableEntries] = {};  // each code's value minus the zero
 };
 

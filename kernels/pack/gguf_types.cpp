@@ -62,7 +62,6 @@ void q3_k(const uint8_t* bytes, const uint8_t* /*codebook*/, Block& block) {
   unweave<1, 32, 256, 2>(bytes, block.codes);
   unweave<4, 8, 16>(bytes + 96, block.multiples);
   unweave<2, 4, 16, 4>(bytes + 104, block.multiples);
-  for (Index group = 0; group < 16; ++group) block.multiples[group] ^= 63;  // see PanelReader::folded_quad
   block.scale = read_as<uint16_t>(bytes + 108);
 }
 
@@ -153,18 +152,15 @@ void iq3_s(const uint8_t* bytes, const uint8_t* codebook, Block& block) {
   unweave<4, 1, 8>(bytes + 106, block.multiples);
 }
 
-constexpr BlockFormat iq4(int multiple_bits, float bias) {
-  return {Coding::kTable4,
-          multiple_bits,
-          1,
-          bias,
-          {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
+constexpr BlockFormat iq4(int multiple_bits) {
+  return {
+      Coding::kTable4, multiple_bits, 1, {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
 }
 
 // Returns the format whose codes are these magnitudes, and then their negatives.
 template <int Count>
-constexpr BlockFormat signed_table(int multiple_bits, float gain, const int (&magnitudes)[Count]) {
-  BlockFormat format = {Count == 8 ? Coding::kTable4 : Coding::kTable3, multiple_bits, gain, gain / 2};
+constexpr BlockFormat signed_table(int multiple_bits, float unit, const int (&magnitudes)[Count]) {
+  BlockFormat format = {Count == 8 ? Coding::kNarrowTable4 : Coding::kTable3, multiple_bits, unit};
   for (int i = 0; i < Count; ++i) {
     format.table[i] = static_cast<int8_t>(magnitudes[i]);
     format.table[(Count == 8 ? 8 : 4) + i] = static_cast<int8_t>(-magnitudes[i]);
@@ -172,7 +168,7 @@ constexpr BlockFormat signed_table(int multiple_bits, float gain, const int (&ma
   return format;
 }
 
-constexpr BlockFormat kIq2 = signed_table(4, 0.25F, {8, 25, 43});
+constexpr BlockFormat kIq2 = signed_table(4, 0.125F, {8, 25, 43});
 
 constexpr GgufType kTypes[] = {
     {"Q4_0", 32, 18, short_block<false, false>, {}, 0, 4},
@@ -180,19 +176,19 @@ constexpr GgufType kTypes[] = {
     {"Q5_0", 32, 22, short_block<false, true>, {Coding::kCentredQ5}},
     {"Q5_1", 32, 24, short_block<true, true>, {Coding::kQ5}},
     {"Q8_0", 32, 34, q8_0, {}, 0, 8},
-    {"IQ4_NL", 32, 18, short_block<false, false>, iq4(0, 0)},
+    {"IQ4_NL", 32, 18, short_block<false, false>, iq4(0)},
     {"MXFP4", 32, 17, mxfp4, signed_table(0, 1, {0, 1, 2, 3, 4, 6, 8, 12}), 0, 0, FloatType::kBf16},
     {"Q2_K", 256, 84, q2_k, {Coding::kQ2, 4}},
-    {"Q3_K", 256, 110, q3_k, {Coding::kQ3, 8, -1, 31}},
+    {"Q3_K", 256, 110, q3_k, {Coding::kQ3, 8}},
     {"Q4_K", 256, 144, q4_k<false>, {Coding::kQ4, 8}},
     {"Q5_K", 256, 176, q4_k<true>, {Coding::kQ5, 8}},
-    {"Q6_K", 256, 210, q6_k, {Coding::kQ6, 8, 1, -128}},
-    {"IQ4_XS", 256, 136, iq4_xs, iq4(8, -32)},
+    {"Q6_K", 256, 210, q6_k, {Coding::kQ6, 8}},
+    {"IQ4_XS", 256, 136, iq4_xs, iq4(8)},
     {"IQ2_XXS", 256, 66, iq2_xxs, kIq2, 2048},
     {"IQ2_XS", 256, 74, iq2_xs, kIq2, 4096},
     {"IQ2_S", 256, 82, iq2_s, kIq2, 8192},
-    {"IQ3_XXS", 256, 98, iq3_xxs, signed_table(4, 0.5F, {4, 12, 20, 28, 36, 44, 52, 62}), 1024},
-    {"IQ3_S", 256, 110, iq3_s, signed_table(4, 2, {1, 3, 5, 7, 9, 11, 13, 15}), 2048},
+    {"IQ3_XXS", 256, 98, iq3_xxs, signed_table(4, 0.5F, {2, 6, 10, 14, 18, 22, 26, 31}), 1024, 0, FloatType::kFp16, 2},
+    {"IQ3_S", 256, 110, iq3_s, signed_table(4, 1, {1, 3, 5, 7, 9, 11, 13, 15}), 2048},
 };
 
 }  // namespace

@@ -26,6 +26,7 @@ struct GgufType {
   Index codebook_size = 0;  // the number of magnitudes in the type's codebook
   int symmetric_bits = 0;   // if not 0, the type is a checkpoint's symmetric scheme of this width, and has no format
   FloatType scale_type = FloatType::kFp16;
+  int common_factor = 1;  // The codebook's magnitudes are the table's times this. Narrower values multiply faster.
 };
 
 std::span<const GgufType> gguf_types();

@@ -42,8 +42,8 @@ constexpr int kQuads = 8;
 constexpr Index kLine = 64;
 constexpr Index kMaxSpanSteps = 8;
 constexpr Index kHalfLine = kLine / 2;  // 16 floats of 16 bits
-// With blocks of 256, int8 activations have one scale for this many steps. That saves a product for each group, and
-// is still twice as fine as llama.cpp's rounding for these types.
+// With blocks of 256, int8 activations have one scale for this many steps. Their groups then add up as integers.
+// That is still twice as fine as llama.cpp's rounding for these types.
 constexpr Index kSharedSteps = 4;
 
 struct Layout {
@@ -132,10 +132,10 @@ template <int Bits>
 struct Width {
   static constexpr bool kInBlocks = false;
   static constexpr int kBits = Bits;
+  static constexpr int kValueBits = Bits;
   static constexpr int kGroups = 1;
   static constexpr bool kHasTable = false;
   static constexpr bool kHasOffsets = false;
-  static constexpr bool kScalesLast = false;
 };
 
 // Calls body(Width<bits>), which turns a run-time bit width into a compile-time constant.
@@ -173,7 +173,8 @@ struct Lane {
   uint8_t values[kStep];
   float zero;
   float scales[kMaxGroups], offsets[kMaxGroups];
-  float block_scale, multiples[kMaxGroups];  // the factors of the scales, in a type that has multiples
+  float block_scale;  // In a GGUF type, a group's scale is this times its multiple.
+  int32_t multiples[kMaxGroups];
 };
 
 template <class Format>
@@ -190,6 +191,8 @@ static inline Lane read_lane(const Layout& layout, const std::byte* panel, Index
   if constexpr (Format::kInBlocks) {
     const BlockFormat& format = *layout.format;
     result.zero = Format::kZero;
+    result.block_scale *= format.unit;
+    result.multiples[0] = 1;
     if constexpr (Format::kHasTable) {
       for (uint8_t& value : result.values) value = static_cast<uint8_t>(format.table[value] + Format::kZero);
     }
@@ -200,11 +203,11 @@ static inline Lane read_lane(const Layout& layout, const std::byte* panel, Index
         const Index index = (step % layout.span_steps * Format::kGroups + group) * Format::kFactors + factor;
         const Index bit = index * format.multiple_bits;
         const auto word = read_as<uint32_t>(span + Format::kFactors * kHalfLine + bit / 32 * kLine + lane * 4);
-        return static_cast<float>(word >> bit % 32 & ((1U << format.multiple_bits) - 1));
+        return static_cast<int32_t>(word >> bit % 32 & ((1U << format.multiple_bits) - 1));
       };
-      result.multiples[group] = field(0) * format.gain + format.bias;
-      result.scales[group] = result.multiples[group] * result.block_scale;
-      if (Format::kHasOffsets) result.offsets[group] = (0 - field(1)) * offset;
+      result.multiples[group] = field(0) * Format::kGain + Format::kBias;
+      result.scales[group] = static_cast<float>(result.multiples[group]) * result.block_scale;
+      if (Format::kHasOffsets) result.offsets[group] = (0 - static_cast<float>(field(1))) * offset;
     }
   } else {
     result.zero = static_cast<float>(layout.has_zeros ? read_as<uint8_t>(span + layout.header_bytes - kPanel + lane)

@@ -58,7 +58,7 @@ Layout plan_spans(const Form& form) {
   layout.scale_type = type.scale_type;
   layout.span_steps = type.block_size / kStep;
   const Index multiple_bytes = layout.span_steps * coding.groups * type.format.multiple_bits * kPanel / 8;
-  layout.header_bytes = (kHalfLine + multiple_bytes) * (coding.zero == 0 ? 2 : 1);
+  layout.header_bytes = (kHalfLine + multiple_bytes) * (coding.has_offsets ? 2 : 1);
   layout.format = &type.format;
   layout.shared_steps = smaller(layout.span_steps, kSharedSteps);
   return layout;
@@ -148,7 +148,7 @@ std::vector<uint8_t> encode_codebook(const GgufWeight& weight) {
   uint8_t code_of[256];
   std::ranges::fill(code_of, kTableEntries);
   for (uint8_t code = 0; code < kTableEntries; ++code) {
-    if (table[code] > 0) code_of[table[code]] = code;
+    if (table[code] > 0) code_of[Index{table[code]} * weight.type.common_factor] = code;
   }
   std::vector<uint8_t> codes(weight.codebook.size());
   std::ranges::transform(weight.codebook, codes.begin(), [&](uint8_t magnitude) { return code_of[magnitude]; });

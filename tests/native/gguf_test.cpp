@@ -24,7 +24,8 @@ std::vector<uint8_t> random_bytes(Index count, std::mt19937& random) {
 // The real codebooks belong to the gguf package. Any entries made of the type's magnitudes serve here.
 std::vector<uint8_t> random_codebook(const GgufType& type, std::mt19937& random) {
   std::vector<uint8_t> codebook = random_bytes(type.codebook_size, random);
-  for (uint8_t& value : codebook) value = type.format.table[value % (type.format.coding == Coding::kTable3 ? 3 : 8)];
+  const int magnitudes = type.format.coding == Coding::kTable3 ? 3 : 8;
+  for (uint8_t& value : codebook) value = type.format.table[value % magnitudes] * type.common_factor;
   return codebook;
 }
 
@@ -42,7 +43,7 @@ std::vector<uint8_t> finite_blocks(const GgufType& type, const std::vector<uint8
   std::vector<uint8_t> blocks;
   while (std::ssize(blocks) < count * type.block_bytes) {
     std::vector<uint8_t> bytes = random_bytes(type.block_bytes, random);
-    const uint8_t same = random() % 2 == 0 ? 0xff : 0x77;
+    const uint8_t same = std::array<uint8_t, 3>{0x00, 0x77, 0xff}[random() % 3];
     for (Index i = 4; extreme && i + 4 < type.block_bytes; ++i) bytes[i] = same;
     Block block = {};
     type.decode(bytes.data(), codebook.data(), block);
@@ -62,7 +63,8 @@ void check_product(const GgufType& type, Index m, Index n, Index blocks, bool ex
   // These integers reach 127 in every step, so int8 and bf16 hold them exactly.
   std::vector<float> x(m * k);
   for (Index i = 0; i < m * k; ++i)
-    x[i] = static_cast<float>(extreme || i % kStep == 5 ? 127 : static_cast<int>(random() % 255) - 127);
+    x[i] = static_cast<float>(extreme || i % kStep == 5 ? (i / k % 2 == 0 ? 127 : -127)
+                                                        : static_cast<int>(random() % 255) - 127);
   std::vector<double> expected(m * n);
   std::vector<double> tolerance(m * n);
   for (Index i = 0; i < m * n; ++i) {
