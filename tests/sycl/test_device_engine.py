@@ -168,3 +168,9 @@ def test_values_beyond_the_fp16_cache_are_an_error_that_names_the_way_out(woq, d
     for command in (["generate", "--prompt", "a"], ["eval", "--task", "fidelity", "--limit", 1]):
         woq(*command, "--device", device).fails(2, "--compute fp32")
         assert woq(*command, "--device", device, "--compute", "fp32").code == 0
+
+
+def test_a_gguf_of_floats_runs_on_the_device(llama, device):
+    path = woqtool.quantize(llama, gguf_type="F16", head_bits="none").path
+    cpu, sycl = (woqtool.Generator(path, compute="fp32", device=x).generate("Hi") for x in ("cpu", device))
+    assert sycl.runtime["device"] == device and sycl.token_ids[:16] == cpu.token_ids[:16]
