@@ -16,7 +16,7 @@ import typer
 
 import woqtool
 from tests import tiny
-from woqtool.cli.main import app, run
+from woqtool.cli.main import program, run
 
 RECIPE = """
 model: model
@@ -130,7 +130,7 @@ def describe():
     """It writes to the current folder."""
     tiny.save("llama", Path("model"))
     Path("recipe.yaml").write_text(RECIPE)
-    return {*flags(typer.main.get_command(app)), *json_keys(), *python_api()}
+    return {*flags(typer.main.get_command(program())), *json_keys(), *python_api()}
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import typer
 import yaml
 
 from woqtool import _native
-from woqtool.cli.main import app
+from woqtool.cli.main import program
 from woqtool.gate.recipe import Recipe
 from woqtool.runtime import doctor, hardware
 
@@ -77,7 +77,7 @@ def test_the_job_gets_the_same_recipe_with_the_chosen_runtime(name, tmp_path):
 
 def server_options(deployment):
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
-    return typer.main.get_command(app).commands["serve"].make_context("serve", container["args"]).params
+    return typer.main.get_command(program()).commands["serve"].make_context("serve", container["args"]).params
 
 
 def test_a_server_is_placed_as_the_job_is_and_reached_by_its_service():

@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from tests import family_table
-from woqtool.cli.main import app
+from woqtool.cli.main import program
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +19,7 @@ def test_every_command_parses_and_says_where_its_data_comes_from(page):
     text = page.read_text(encoding="utf-8")
     blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
     for line in re.findall(r"(?:^|&& )woq (.*?)(?= &&|$)", blocks, re.MULTILINE):
-        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        command, words = typer.main.get_command(program()), shlex.split(line, comments=True)
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         command.make_context("woq", words)

@@ -8,7 +8,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Annotated, NoReturn
 
 import typer
@@ -16,36 +16,47 @@ import typer
 from woqtool.base.errors import InputError, WoqError, explain
 from woqtool.base.progress import logger, stderr
 from woqtool.base.text import for_terminal
-from woqtool.cli import bench, options
-from woqtool.cli.chat import chat
-from woqtool.cli.convert import export, import_
-from woqtool.cli.diagnose import diagnose
-from woqtool.cli.doctor import doctor
-from woqtool.cli.eval import evaluate
-from woqtool.cli.generate import generate
-from woqtool.cli.init import init
-from woqtool.cli.inspect import inspect
+from woqtool.cli import options
 from woqtool.cli.output import print_json, say
-from woqtool.cli.quantize import quantize
-from woqtool.cli.run import run as run_recipe
-from woqtool.cli.serve import serve
 
-COMMANDS = (quantize, evaluate, inspect, generate, chat, serve, init, run_recipe, diagnose, export, import_, doctor)
-RENAMED = {"evaluate": "eval", "import_": "import"}  # Every other command has its function's name.
+# Each command's module under `cli`, and its function or its group of commands there.
+COMMANDS = {
+    "quantize": ("quantize", "quantize"),
+    "eval": ("eval", "evaluate"),
+    "inspect": ("inspect", "inspect"),
+    "generate": ("generate", "generate"),
+    "chat": ("chat", "chat"),
+    "serve": ("serve", "serve"),
+    "init": ("init", "init"),
+    "run": ("run", "run"),
+    "diagnose": ("diagnose", "diagnose"),
+    "export": ("convert", "export"),
+    "import": ("convert", "import_"),
+    "doctor": ("doctor", "doctor"),
+    "bench": ("bench", "app"),
+}
 INTERRUPTED = 130
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode="markdown",
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in COMMANDS:
-    app.command(RENAMED.get(command.__name__))(command)
-app.add_typer(bench.app, name="bench")
+
+def program(wanted: str = "") -> typer.Typer:
+    """Returns the program. If `wanted` is a command, it is the only one, since the others are slow to import."""
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode="markdown",
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(root)
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        module, attribute = COMMANDS[name]
+        command = getattr(import_module(f"woqtool.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
 
 
-@app.callback(invoke_without_command=True)
 def root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -69,7 +80,7 @@ def run(arguments: Sequence[str]) -> int:
     logger.addHandler(notices)
     logger.propagate = False
     try:
-        return app(list(arguments), prog_name="woq", standalone_mode=False) or 0
+        return program(*arguments[:1])(list(arguments), prog_name="woq", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except Exception as error:

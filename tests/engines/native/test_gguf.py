@@ -15,7 +15,6 @@ import torch
 import transformers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from woqtool.runtime.panels import GGUF_TYPES
 
 import woqtool
 from tests import families, ggufs, oracles, tiny, vocabularies
@@ -26,6 +25,7 @@ from woqtool.engines import gguf_choice
 from woqtool.engines.interface import greedy_tokens
 from woqtool.engines.native.gguf_weights import GgufWeights
 from woqtool.runtime.options import RuntimeOptions
+from woqtool.runtime.panels import GGUF_TYPES
 from woqtool.storage.gguf.locate import open_file
 from woqtool.storage.gguf.vocabulary import PREFIX, Vocabulary
 from woqtool.targets.opening import open_target
