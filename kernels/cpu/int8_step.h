@@ -83,9 +83,11 @@ struct DotStep {
   template <class D, Index Quad, int Rows, int Panels, class Reader>
   static WOQ_INLINE void add(typename D::Sum (&dots)[Rows][Panels], const Reader& weights, const Block* blocks) {
     typename D::Codes codes[Panels];
-    WOQ_UNROLL for (int p = 0; p < Panels; ++p) codes[p] = D::codes(weights.template quad<Quad>(p));
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      WOQ_UNROLL for (int p = 0; p < Panels; ++p) D::add(dots[r][p], codes[p], blocks[r].values + 4 * Quad);
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+        if (r == 0) codes[p] = D::codes(weights.template quad<Quad>(p));
+        D::add(dots[r][p], codes[p], blocks[r].values + 4 * Quad);
+      }
     }
   }
 
