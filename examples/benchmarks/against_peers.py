@@ -1,8 +1,9 @@
 """Compares prefill and decode speed with llama.cpp and ik_llama.cpp, in alternating runs with the same thread count.
 
-Build both peers for this CPU: a generic build lacks their fast kernels. Every round runs each program at each of its
-settings, and the fastest setting counts for each phase. A mix whose name starts with IQ needs llama-imatrix's output
-as imatrix.gguf in the model's folder.
+Build both peers for this CPU: a generic build lacks their fast kernels. The first round runs each program at each of
+its settings, and later rounds leave out a peer's setting that was far behind the best peer in every phase. The fastest
+setting counts for each phase. A mix whose name starts with IQ needs llama-imatrix's output as imatrix.gguf in the
+model's folder.
 """
 
 import argparse
@@ -26,6 +27,9 @@ PAIRS = {
 SETTINGS = {"llama.cpp": ["--repack 1", "--repack 0"], "ik_llama.cpp": ["-rtr 1 -mqkv 1", "-rtr 0 -mqkv 1"]}
 HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")  # for the peers; woq requests huge pages itself
 NEW_TOKENS = 64
+FAR_BEHIND = 0.85
+
+Rates = dict[str, float]  # tokens a second, by phase
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", type=Path, help="a float model's folder; if it is absent, the 1.17B model is made there")
@@ -40,38 +44,51 @@ parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--plot", type=Path, help="an SVG file to write")
 arguments = parser.parse_args()
 model, threads, depth = arguments.model, arguments.threads, arguments.depth
+phases = ("decode",) if depth else ("prefill", "decode")
 programs = {"llama.cpp": arguments.llama_cpp, "ik_llama.cpp": arguments.ik_llama_cpp}
 
 
-def theirs(peer: str, gguf: Path, phase: str, setting: str) -> float:
-    test = "-p 512 -n 0" if phase == "prefill" else f"-p 0 -n {NEW_TOKENS}"
+def theirs(peer: str, gguf: Path, setting: str) -> Rates:
+    test = f"-p 512 -n {NEW_TOKENS}"
     if depth:
-        test = f"{test} -d {depth}" if peer == "llama.cpp" else f"-p 0 -n 0 -gp {depth},{NEW_TOKENS}"
+        test = f"-p 0 -n {NEW_TOKENS} -d {depth}" if peer == "llama.cpp" else f"-p 0 -n 0 -gp {depth},{NEW_TOKENS}"
     bench = (programs[peer] / "llama-bench", "-m", gguf, "-t", threads, "-r", 1, "-o", "json")
     output = measure(*HUGE_PAGES, *bench, *test.split(), *setting.split()).output
-    return json.loads(output[output.index("[\n") :])[0]["avg_ts"]
+    return dict(zip(phases, (test["avg_ts"] for test in json.loads(output[output.index("[\n") :])), strict=True))
 
 
-def ours(packed: Path, phase: str, setting: str) -> float:
-    prompt, new = (512, 1) if phase == "prefill" else (depth or 1, NEW_TOKENS)
-    bench = (*WOQ, "bench", "model", packed, f"--threads={threads}", "--repeats=1", "--json", *setting.split())
-    result = json.loads(measure(*bench, f"--prompt-tokens={prompt}", f"--new-tokens={new}").output)
-    shares.append(result["decode_share_of_bandwidth"])
-    return result[f"{phase}_tokens_per_s"]
+def ours(packed: Path, setting: str) -> Rates:
+    rates = {}
+    for phase in phases:
+        prompt, new = (512, 1) if phase == "prefill" else (depth or 1, NEW_TOKENS)
+        bench = (*WOQ, "bench", "model", packed, f"--threads={threads}", "--repeats=1", "--json", *setting.split())
+        result = json.loads(measure(*bench, f"--prompt-tokens={prompt}", f"--new-tokens={new}").output)
+        rates[phase] = result[f"{phase}_tokens_per_s"]
+    decodes.append(result)
+    return rates
 
 
-def compare(phase: str, runners: dict[str, Callable[[str], float]], settings: dict[str, list[str]]) -> dict[str, float]:
+def run_rounds(runners: dict[str, Callable[[str], Rates]]) -> dict[tuple[str, str], list[Rates]]:
+    """Returns the rates of each round, by program and setting."""
+    trials = {(name, setting): [run(setting)] for name, run in runners.items() for setting in settings[name]}
+    best = {x: max(own[0][x] for (name, _), own in trials.items() if name != "woq") for x in phases}
+    for _ in range(arguments.rounds - 1):
+        for (name, setting), own in trials.items():
+            if name == "woq" or any(own[0][phase] >= FAR_BEHIND * best[phase] for phase in phases):
+                own.append(runners[name](setting))
+    return trials
+
+
+def compare(phase: str, trials: dict[tuple[str, str], list[Rates]]) -> dict[str, float]:
     """Prints and returns each program's median rate at its fastest setting."""
-    trials: dict[str, dict[str, list[float]]] = {name: {setting: [] for setting in settings[name]} for name in runners}
-    for _ in range(arguments.rounds):
-        for name, run in runners.items():
-            for setting, own in trials[name].items():
-                own.append(run(setting))
-    best = {name: max(tried.items(), key=lambda trial: statistics.median(trial[1])) for name, tried in trials.items()}
+    series = {key: [rates[phase] for rates in rounds] for key, rounds in trials.items()}
+    rising = sorted(series.items(), key=lambda trial: statistics.median(trial[1]))
+    best = {name: [(setting, own) for (other, setting), own in rising if other == name][-1] for name in settings}
     for name, (setting, own) in best.items():
-        ratio = statistics.median(a / b for a, b in zip(best["woq"][1], own, strict=True))
-        rates = f"{statistics.median(own):.1f} tokens/s, from {min(own):.1f} to {max(own):.1f}"
-        print(f"  {phase}, {name} {setting}: {rates}; woq has {ratio:.2f} times that")
+        ratios = [a / b for a, b in zip(best["woq"][1], own, strict=False)]
+        rates = f"{statistics.median(own):.1f} tokens/s, from {min(own):.1f} to {max(own):.1f}, {len(own)} rounds"
+        lead = f"{statistics.median(ratios):.2f} times that, from {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  {phase}, {name} {setting}: {rates}; woq has {lead}")
     return {name: statistics.median(own) for name, (_, own) in best.items()}
 
 
@@ -97,11 +114,13 @@ for name in arguments.same_file or arguments.types:
     if not packed.exists():
         measure(*WOQ, "quantize", model, "-o", packed, *PAIRS[name].split())
     print(f"{name}: {packed.stat().st_size / 1e6:.0f} MB against {gguf.stat().st_size / 1e6:.0f} MB")
-    for phase in ("decode",) if depth else ("prefill", "decode"):
-        shares: list[float] = []
-        peers = {peer: partial(theirs, peer, gguf, phase) for peer in settings if peer != "woq"}
-        runners: dict[str, Callable[[str], float]] = {"woq": partial(ours, packed, phase), **peers}
-        medians.setdefault(phase, {})[name] = compare(phase, runners, settings)
-    print(f"  woq decodes at {statistics.median(shares):.0%} of the bandwidth", flush=True)
+    decodes: list[dict[str, float]] = []
+    peers = {peer: partial(theirs, peer, gguf) for peer in settings if peer != "woq"}
+    trials = run_rounds({"woq": partial(ours, packed), **peers})
+    for phase in phases:
+        medians.setdefault(phase, {})[name] = compare(phase, trials)
+    share = statistics.median(run["decode_share_of_bandwidth"] for run in decodes)
+    memory = statistics.median(run["peak_memory_bytes"] / run["file_bytes"] for run in decodes)
+    print(f"  woq decodes at {share:.0%} of a sustained read, in {memory:.2f} times the file's size", flush=True)
 if arguments.plot:
     arguments.plot.write_text(speed_plot(medians), "utf-8")

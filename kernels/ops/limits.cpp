@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <tuple>
 
 #include "base/buffer.h"
 
@@ -49,25 +50,29 @@ double arithmetic_limit(const GemmKernel& kernel, const ThreadTeam& team) {
 double bandwidth_limit(Index bytes, const ThreadTeam& team) {
   constexpr Index kItemWords = Index{1} << 17;
   constexpr Index kFarthest = 512;
+  constexpr int kSustainedPasses = 48;  // On a shared machine, the best of some short bursts is far above what lasts.
   const Index items = bytes / 8 / kItemWords;
   Buffer buffer;
   auto* words = buffer.reserve<uint64_t>(items * kItemWords + kFarthest);
   team.for_each(items, [&](Index item) {
     for (Index i = item * kItemWords; i < (item + 1) * kItemWords; ++i) words[i] = (i + 1) * 0x9e3779b97f4a7c15U;
   });
-  double best = 0;
   std::atomic<uint64_t> sink = 0;
+  const auto rate = [&](Index streams, Index ahead, int passes) {
+    return best_rate(1, [&] {
+      for (int pass = 0; pass < passes; ++pass) {
+        team.for_each(items,
+                      [&](Index item) { sink += read_lines(words + item * kItemWords, kItemWords, streams, ahead); });
+      }
+      return static_cast<double>(passes * items * kItemWords * 8);
+    });
+  };
+  std::tuple<double, Index, Index> best = {};
   for (const Index streams : {1, 2, 4}) {
-    for (const Index ahead : {kFarthest / 4, kFarthest}) {
-      best = std::max(best, best_rate(3, [&] {
-                        team.for_each(items, [&](Index item) {
-                          sink += read_lines(words + item * kItemWords, kItemWords, streams, ahead);
-                        });
-                        return static_cast<double>(items * kItemWords * 8);
-                      }));
-    }
+    for (const Index ahead : {kFarthest / 4, kFarthest})
+      best = std::max(best, {rate(streams, ahead, 3), streams, ahead});
   }
-  return best;
+  return rate(std::get<1>(best), std::get<2>(best), kSustainedPasses);
 }
 
 }  // namespace woq

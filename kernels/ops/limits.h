@@ -9,7 +9,7 @@ namespace woq {
 // Returns the operations per second of a kernel's multiply instruction, or 0 for the scalar kernels, which have none.
 double arithmetic_limit(const GemmKernel& kernel, const ThreadTeam& team);
 
-// Returns the bytes per second at which `bytes` of random data are read from memory.
+// Returns the bytes per second that a plain loop sustains in reading `bytes` of random data from memory.
 double bandwidth_limit(Index bytes, const ThreadTeam& team);
 
 }  // namespace woq

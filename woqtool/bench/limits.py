@@ -18,7 +18,7 @@ def uncached_bytes() -> int:
 
 
 def bandwidth(runtime: Runtime) -> float:
-    """Returns the memory bandwidth in bytes a second."""
+    """Returns the rate that the fastest of several plain loops sustains in reading memory, in bytes a second."""
     return _native.bandwidth_limit(uncached_bytes(), runtime.team())
 
 
