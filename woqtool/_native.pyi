@@ -82,12 +82,17 @@ def search(
     isa: str,
     team: ThreadTeam,
 ) -> None: ...
+
+class Codebook:
+    def __init__(self, entries: NDArray[np.uint8], unit: float, has_parity: bool) -> None: ...
+
 def search_blocks(
     weights: NDArray[np.float32],
     feedback: tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]] | None,
     allowed: Sequence[int],
     multiple_range: tuple[int, int],
     has_floor: bool,
+    codebook: Codebook | None,
     breadth: int,
     levels: NDArray[np.int8],
     multiples: NDArray[np.int8],

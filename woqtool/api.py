@@ -30,7 +30,7 @@ def quantize(
     dry_run: bool = False,
     **options: Any,
 ) -> QuantizeResult:
-    """Quantizes a Hub model or a folder, and writes one checkpoint file.
+    """Quantizes a Hub model or a folder, and writes one file, or with a list for `gguf_type` a folder of GGUFs.
 
     Options that are left at None take the command line's defaults, or those of `for_`.
     """
@@ -39,9 +39,9 @@ def quantize(
     runtime = RuntimeOptions(**take(options, RuntimeOptions))
     if head_bits != "auto":
         options["head_bits"] = head_bits
-    settings = QuantizeSettings.of(options)
+    ladder = QuantizeSettings.ladder_of(options)
     return quantize_model(
-        model, output, settings, runtime, revision=revision, adapter=adapter, force=force, dry_run=dry_run
+        model, output, ladder, runtime, revision=revision, adapter=adapter, force=force, dry_run=dry_run
     )
 
 

@@ -5,6 +5,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <set>
 #include <vector>
 
 #include "base/buffer.h"
@@ -93,11 +95,62 @@ void search(const Array<const float, 2>& weights, const Array<const float, 2>& h
 
 using Feedback = std::tuple<Array<const int32_t, 1>, Array<const float, 2>, Array<const float, 1>>;
 
+// A codebook with the tables that it points to.
+class OwnedCodebook {
+ public:
+  // `entries` are vectors of magnitudes, each of which stands for `unit` times itself.
+  OwnedCodebook(const Array<const uint8_t, 2>& entries, float unit, bool has_parity) : unit_(unit) {
+    const Index count = extent(entries, 0);
+    const Index length = extent(entries, 1);
+    require(length == kSignedRun || length == kSignedRun / 2, "a codebook's vectors must have 4 or 8 values");
+    require(count > 0 && count <= 1024 && count % kEntriesAtOnce == 0,
+            "a codebook must have 8, 16, ... or 1,024 entries");
+    const std::set<uint8_t> magnitudes(entries.data(), entries.data() + entries.size());
+    const Index base = std::ssize(magnitudes);
+    require(base <= (length == kSignedRun ? 3 : kMostMagnitudes), "a codebook has too many magnitudes");
+    float squares = 0;
+    halves_.resize(2 * count);
+    for (Index i = count * length - 1; i >= 0; --i) {
+      uint8_t& half = halves_[2 * i / length];
+      half = static_cast<uint8_t>(half * base + std::distance(magnitudes.begin(), magnitudes.find(entries.data()[i])));
+    }
+    for (Index i = 0; i < count * length; ++i) {
+      vectors_.push_back(unit * static_cast<float>(entries.data()[i]));
+      squares += vectors_.back() * vectors_.back();
+    }
+    codebook_ = {
+        length,          base,      {}, sqrtf(squares / static_cast<float>(count * length)), count, halves_.data(),
+        vectors_.data(), has_parity};
+    std::ranges::transform(magnitudes, codebook_.magnitudes,
+                           [&](uint8_t value) { return unit * static_cast<float>(value); });
+  }
+  OwnedCodebook(const OwnedCodebook&) = delete;
+  OwnedCodebook& operator=(const OwnedCodebook&) = delete;
+
+  void give_to(BlockSearchJob& job) const {
+    require(job.grid.group_size % kSignedRun == 0 && job.grid.block_size > job.grid.group_size,
+            "a codebook needs blocks of groups of 8");
+    for (Index i = 0; job.order != nullptr && i < job.k; ++i) {
+      require(
+          job.order[i] % kSignedRun == i % kSignedRun && job.order[i] - job.order[i - i % kSignedRun] == i % kSignedRun,
+          "order must keep a codebook's vectors as they are");
+    }
+    job.grid.codebook = &codebook_, job.grid.unit = unit_;
+  }
+
+ private:
+  std::vector<uint8_t> halves_;
+  std::vector<float> vectors_;
+  Codebook codebook_ = {};
+  float unit_;
+};
+
 void search_blocks(const Array<const float, 2>& weights, const std::optional<Feedback>& feedback,
                    const std::vector<int8_t>& allowed, std::pair<int8_t, int8_t> multiple_range, bool has_floor,
-                   int breadth, const Array<int8_t, 2>& levels, const Array<int8_t, 2>& multiples,
-                   const Array<int8_t, 2>& floor_multiples, const Array<float, 2>& steps,
-                   const Array<float, 2>& floor_steps, std::string_view isa_name, const ThreadTeam& team) {
+                   const OwnedCodebook* codebook, int breadth, const Array<int8_t, 2>& levels,
+                   const Array<int8_t, 2>& multiples, const Array<int8_t, 2>& floor_multiples,
+                   const Array<float, 2>& steps, const Array<float, 2>& floor_steps, std::string_view isa_name,
+                   const ThreadTeam& team) {
   const Index n = extent(weights, 0);
   const Index k = extent(weights, 1);
   const Index groups = extent(multiples, 1);
@@ -107,7 +160,7 @@ void search_blocks(const Array<const float, 2>& weights, const std::optional<Fee
   require(breadth > 1 && breadth <= 64, "breadth must be from 2 to 64");
   require(allowed.size() > 1, "there must be two levels");
   const bool even = allowed.back() - allowed.front() + 1 == std::ssize(allowed);
-  require(even || std::ssize(allowed) == kTableSize, "uneven levels must be 16");
+  require(even || codebook != nullptr || std::ssize(allowed) == kTableSize, "uneven levels must be 16");
   require_shape(levels, {n, k}, "levels");
   require_shape(multiples, {n, groups}, "multiples");
   require_shape(floor_multiples, {n, groups}, "floor_multiples");
@@ -136,6 +189,7 @@ void search_blocks(const Array<const float, 2>& weights, const std::optional<Fee
     require_order(order, job.grid.group_size);
     job.order = order.data(), job.feedback = shares.data(), job.pivots = pivots.data();
   }
+  if (codebook != nullptr) codebook->give_to(job);
   const Isa& isa = usable_isa(isa_name);
   const nb::gil_scoped_release unlocked;
   team.for_each(ceil_div(n, kPanel), [&](Index panel) {
@@ -157,9 +211,12 @@ void bind_solve(nb::module_& module) {
              "feedback"_a.noconvert(), "pivots"_a.noconvert(), "bits"_a, "group_size"_a, "grid"_a, "scale_dtype"_a,
              "trials"_a, "sweeps"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), "isa"_a,
              "team"_a);
+  nb::class_<OwnedCodebook>(module, "Codebook")
+      .def(nb::init<const Array<const uint8_t, 2>&, float, bool>(), "entries"_a.noconvert(), "unit"_a, "has_parity"_a);
   module.def("search_blocks", search_blocks, "weights"_a.noconvert(), "feedback"_a.none(), "allowed"_a,
-             "multiple_range"_a, "has_floor"_a, "breadth"_a, "levels"_a.noconvert(), "multiples"_a.noconvert(),
-             "floor_multiples"_a.noconvert(), "steps"_a.noconvert(), "floor_steps"_a.noconvert(), "isa"_a, "team"_a);
+             "multiple_range"_a, "has_floor"_a, "codebook"_a.none(), "breadth"_a, "levels"_a.noconvert(),
+             "multiples"_a.noconvert(), "floor_multiples"_a.noconvert(), "steps"_a.noconvert(),
+             "floor_steps"_a.noconvert(), "isa"_a, "team"_a);
 }
 
 }  // namespace woq::bindings

@@ -5,7 +5,7 @@
 // better than the one that the weights' range suggests.
 #pragma once
 
-#include "solve/lanes.h"
+#include "solve/codebook_search.h"
 
 namespace woq {
 namespace {
@@ -50,6 +50,8 @@ class BlockSearch {
 
   static constexpr Index kFree = -1;  // as a block's index: the scale need not be a multiple of any block's step
   static constexpr int kStepBreadth = 4;
+  static constexpr float kCodebookReach =
+      0.45F;  // the span of a codebook's candidates, as a share of the typical scale
 
   [[nodiscard]] Index column_at(Index place) const { return job_.order == nullptr ? place : job_.order[place]; }
 
@@ -100,8 +102,10 @@ class BlockSearch {
     // In a block of several groups, a floor can't be negative.
     if (nested_) each_lane([&](Index lane) { low[lane] = smaller(low[lane], 0.0F); });
     Choice best = {};
-    for (int candidate = 0; candidate < breadth * breadth; ++candidate) {
-      Choice choice = grid_.has_floor ? between(low, high, candidate, breadth) : centred(low, high, candidate, breadth);
+    for (int candidate = 0; candidate < (grid_.codebook == nullptr ? breadth * breadth : breadth); ++candidate) {
+      Choice choice = grid_.codebook != nullptr ? near_typical(low, high, candidate, breadth, block)
+                      : grid_.has_floor         ? between(low, high, candidate, breadth)
+                                                : centred(low, high, candidate, breadth);
       make_storable(choice, block);
       Lanes loss = {};
       round_group(choice, feedback, loss);
@@ -148,6 +152,30 @@ class BlockSearch {
     return choice;
   }
 
+  // Returns a candidate scale for a codebook. They lie around the mean of the scale that fits the group's energy and
+  // the one that fits its largest weight, at least a multiple apart.
+  [[nodiscard]] Choice near_typical(const Lanes& low, const Lanes& high, int candidate, int breadth,
+                                    Index block) const {
+    const Codebook& codebook = *grid_.codebook;
+    Lanes squares = {};
+    float total = 0;
+    for (Index i = 0; i < size_; ++i) {
+      each_lane([&](Index lane) { squares[lane] += pivots_[i] * targets_[i][lane] * targets_[i][lane]; });
+      total += pivots_[i];
+    }
+    const float place = static_cast<float>(candidate) - static_cast<float>(breadth - 1) / 2;
+    const float largest = codebook.magnitudes[codebook.magnitude_count - 1];
+    Choice choice = {};
+    each_lane([&](Index lane) {
+      const float typical =
+          (sqrtf(squares[lane] / total) / codebook.typical + larger(-low[lane], high[lane]) / largest) / 2;
+      const float spacing =
+          larger(kCodebookReach * typical / static_cast<float>(breadth), block == kFree ? 0 : 2 * steps_[block][lane]);
+      choice.scale[lane] = typical + place * spacing;
+    });
+    return choice;
+  }
+
   void make_storable(Choice& choice, Index block) const {
     if (block == kFree) {
       each_lane([&](Index lane) { choice.scale[lane] = storable_scale(choice.scale[lane], FloatType::kFp16); });
@@ -158,6 +186,12 @@ class BlockSearch {
     const auto least = static_cast<float>(grid_.least_multiple);
     const auto most = static_cast<float>(grid_.most_multiple);
     const float* steps = steps_[block];
+    if (grid_.codebook != nullptr) {
+      return each_lane([&](Index lane) {
+        const float multiple = smaller(larger(choice.scale[lane] / steps[lane], least), most);
+        choice.scale[lane] = steps[lane] * (2 * round_even((multiple - 1) / 2) + 1);
+      });
+    }
     const float* floor_steps = floor_steps_[block];
     each_lane([&](Index lane) {
       const float multiple = round_even(smaller(larger(choice.scale[lane] / steps[lane], least), most));
@@ -184,6 +218,26 @@ class BlockSearch {
     });
   }
 
+  // Sets the levels of the kSignedRun columns from `first`. They are chosen together, so none can make up for another:
+  // they aim at the values that would leave no loss, and each one's error counts with its effect on the later ones.
+  void round_run(Index first, const Lanes* aims, const Lanes& inverse, bool feedback) {
+    Lanes* ideals = levels_ + first;
+    std::memcpy(ideals, aims + first, kSignedRun * sizeof(Lanes));
+    float costs[kSignedRun];
+    for (Index i = 0; i < kSignedRun; ++i) {
+      costs[i] = pivots_[first + i];
+      Lanes error;
+      each_lane([&](Index lane) { error[lane] = targets_[first + i][lane] - ideals[i][lane]; });
+      for (Index later = i + 1; feedback && later < kSignedRun; ++later) {
+        const float share = shares_[first + i][first + later];
+        costs[i] += pivots_[first + later] * share * share;
+        each_lane([&](Index lane) { ideals[later][lane] += share * error[lane]; });
+      }
+      each_lane([&](Index lane) { ideals[i][lane] *= inverse[lane]; });
+    }
+    CodebookSearch(*grid_.codebook).round(ideals, costs);
+  }
+
   // Rounds a group on one grid, with error feedback as in PanelSearch::round_on, and adds its error to `loss`.
   void round_group(const Choice& choice, bool feedback, Lanes& loss) {
     Lanes aims[kLargestGroup], inverse;
@@ -191,8 +245,13 @@ class BlockSearch {
     each_lane([&](Index lane) { inverse[lane] = 1 / choice.scale[lane]; });
     for (Index i = 0; i < size_; ++i) {
       Lanes levels, error;
-      each_lane([&](Index lane) { levels[lane] = (aims[i][lane] + choice.floor[lane]) * inverse[lane]; });
-      to_levels(levels);
+      if (grid_.codebook == nullptr) {
+        each_lane([&](Index lane) { levels[lane] = (aims[i][lane] + choice.floor[lane]) * inverse[lane]; });
+        to_levels(levels);
+      } else {
+        if (i % kSignedRun == 0) round_run(i, aims, inverse, feedback);
+        std::memcpy(levels, levels_[i], sizeof levels);
+      }
       const float pivot = pivots_[i];
       each_lane([&](Index lane) {
         const float value = choice.scale[lane] * levels[lane] - choice.floor[lane];
@@ -225,7 +284,8 @@ class BlockSearch {
       job_.floor_steps[row * blocks_ + block] = grid_.has_floor ? floor_step : 0;
       job_.multiples[group] = to_int8(choice.scale[lane] / step);
       job_.floor_multiples[group] = to_int8(grid_.has_floor ? choice.floor[lane] / floor_step : 0);
-      for (Index i = 0; i < size_; ++i) job_.levels[row * job_.k + column_at(start + i)] = to_int8(levels_[i][lane]);
+      for (Index i = 0; i < size_; ++i)
+        job_.levels[row * job_.k + column_at(start + i)] = to_int8(levels_[i][lane] / grid_.unit);
     }
   }
 

@@ -51,6 +51,24 @@ static constexpr Index search_scratch(Index k, Index groups) { return (9 * k + 2
 constexpr Index kLargestGroup = 32;
 constexpr Index kTableSize = 16;
 
+constexpr Index kSignedRun = 8;  // In a codebook type, this many consecutive weights share a byte of signs.
+constexpr Index kMostMagnitudes = 8;
+constexpr Index kMostHalves = 81;
+constexpr Index kEntriesAtOnce = 8;
+
+// The vectors of magnitudes that consecutive weights may take. Their signs are stored apart.
+struct Codebook {
+  Index length;  // of a vector: 4 or 8
+  Index magnitude_count;
+  float magnitudes[kMostMagnitudes];
+  float typical;  // the root mean square of all entries
+  Index entries;  // a multiple of kEntriesAtOnce
+  // [entries, 2]: each half of an entry as a number, whose digits are the indices of its magnitudes
+  const uint8_t* halves;
+  const float* vectors;  // [entries, length]
+  bool has_parity;       // whether each kSignedRun weights must have an even number of minuses
+};
+
 // One of GGUF's grids. A value is step * multiple * level - floor_step * floor_multiple, where a block has the two
 // steps as fp16, and each of its groups has the two multiples as integers. In a block of one group those are 1.
 struct BlockGrid {
@@ -59,10 +77,13 @@ struct BlockGrid {
   const int8_t* table;  // the levels in ascending order, or null if they are evenly spaced
   int least_multiple, most_multiple;
   bool has_floor;
+  // With a codebook, multiples are odd, and a level is stored as a whole number of `unit`.
+  const Codebook* codebook = nullptr;
+  float unit = 1;
 };
 
-// A SearchJob on a BlockGrid. `order` keeps each group contiguous. If it is null, so are `feedback` and `pivots`, and
-// each weight takes its nearest level.
+// A SearchJob on a BlockGrid. `order` keeps each group contiguous, and with a codebook also in its own order. If it is
+// null, so are `feedback` and `pivots`, and each weight takes its nearest level.
 struct BlockSearchJob {
   const float* weights;  // [n, k]
   Index n, k;
@@ -70,7 +91,7 @@ struct BlockSearchJob {
   const float* feedback;
   const float* pivots;
   BlockGrid grid;
-  int breadth;                          // each group tries breadth^2 candidate grids
+  int breadth;                          // each group tries breadth^2 candidate grids, or breadth with a codebook
   int8_t* levels;                       // [n, k]
   int8_t *multiples, *floor_multiples;  // [n, groups]
   float *steps, *floor_steps;           // [n, blocks]: values that fp16 holds exactly

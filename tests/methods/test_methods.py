@@ -104,7 +104,9 @@ def test_tuned_adds_the_models_own_text_to_a_files(woq, llama, text, monkeypatch
     command, seen = ("quantize", llama, "--samples", 4, "--seq-len", 32, "--force", "--json"), []
     solve = gptq.solve_blocks
     for module in (gptq, tuned):
-        monkeypatch.setattr(module, "solve_blocks", lambda job, *rest: seen.append(job.windows) or solve(job, *rest))
+        monkeypatch.setattr(
+            module, "solve_blocks", lambda jobs, *rest: seen.append(jobs[0].windows) or solve(jobs, *rest)
+        )
 
     def written(*options):
         settings = woq(*command, "--calibration", text, "--method", *options).json["settings"]

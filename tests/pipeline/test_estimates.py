@@ -27,7 +27,7 @@ def test_another_models_unfinished_work_is_not_free_disk(woq, llama, monkeypatch
 
 def test_a_gpus_need_is_held_against_the_gpu_and_leaves_the_hosts_memory(llama, monkeypatch):
     source, gpu = SourceModel(locate(llama)), "cuda"
-    estimate = MemoryEstimate(source, make_plan(source, QuantizeSettings()).file_bytes, 32, 128)
+    estimate = MemoryEstimate(source, [make_plan(source, QuantizeSettings()).file_bytes], 32, 128)
     monkeypatch.setattr(calibrate, "available_memory", lambda: estimate.whole_model)
     needed = estimate.block + estimate.on_device
     assert needed > estimate.whole_model  # so small a model's batch of windows is the larger need

@@ -1,6 +1,8 @@
 """`--gguf-type` and `--target-size`."""
 
+import math
 import re
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -10,16 +12,18 @@ import transformers
 
 import woqtool
 from tests import ggufs, oracles, tiny
+from woqtool import pipeline
 from woqtool.cli.inspect import inspect_model
 from woqtool.evaluation.fidelity import default_text
 from woqtool.locations.locate import locate
+from woqtool.pipeline import gguf_plan
 from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.pipeline.write import write_file
+from woqtool.pipeline.write import PlannedFile, write_files
 from woqtool.quant.gguf.table import TYPES
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.sources.source import SourceModel
-from woqtool.storage.gguf.mixes import MIXES
+from woqtool.storage.gguf.mixes import MIXES, PURE_TYPES, SMALL_MIXES
 from woqtool.targets.opening import open_target
 
 RUNTIME = RuntimeOptions().resolve()
@@ -45,10 +49,18 @@ def divergence(folder, path):
         return float((p.exp() * (p - model(ids).logits.log_softmax(-1))).sum(-1).mean())
 
 
+@pytest.fixture
+def pure(monkeypatch):
+    """Makes a codebook type's name stand for that type, and not for the mix."""
+    for module in (pipeline.settings, gguf_plan):
+        monkeypatch.setattr(module, "MIXES", [name for name in MIXES if name not in TYPES])
+
+
 @ggufs.needs_llama_cpp
 @pytest.mark.parametrize("name", TYPES)
-def test_every_type_loads_in_llama_server_and_predicts_as_decoded(wide, name):
+def test_every_type_loads_in_llama_server_and_predicts_as_decoded(wide, pure, name):
     result = woqtool.quantize(wide, gguf_type=name.lower(), head_bits="none")
+    assert open_target(result.path).audit(open_target(wide).model, RuntimeOptions(engine="torch")).findings == []
     assert result.path.name == "packed.gguf" and result.path.stat().st_size == result.file_bytes
     assert {kind for tensor, kind in ggufs.kinds(result.path).items() if "ffn_up" in tensor} == {name}
     prompt = tiny.tokenizer().encode("The history of the")
@@ -60,8 +72,8 @@ def test_every_type_loads_in_llama_server_and_predicts_as_decoded(wide, name):
         assert top["logprob"] == pytest.approx(float(expected[top["id"]]), abs=0.08)
 
 
-@pytest.mark.parametrize("name", ["Q2_K", "IQ4_XS", "Q4_1"])
-def test_calibration_loses_less_on_the_same_grid(wide, text, name):
+@pytest.mark.parametrize("name", ["Q2_K", "IQ4_XS", "Q4_1", "IQ2_XS", "IQ3_S"])
+def test_calibration_loses_less_on_the_same_grid(wide, text, pure, name):
     losses = {}
     for method in ("rtn", "gptq", "tuned"):
         options = {"method": method, "head_bits": 3} | ({} if method == "rtn" else text | {"self_samples": 0})
@@ -72,11 +84,12 @@ def test_calibration_loses_less_on_the_same_grid(wide, text, name):
     assert losses["gptq"] < 0.8 * losses["rtn"] and losses["tuned"] < 1.05 * losses["gptq"]
 
 
-@pytest.mark.parametrize("name", [*TYPES, *MIXES])
+@pytest.mark.parametrize("name", [*PURE_TYPES, *MIXES])
 def test_a_file_has_the_label_that_was_asked_for(woq, llama, name):
     """This model's rows hold no K-quant, so most of these files have no tensor of the type that they are named for."""
     source = SourceModel(locate(llama))
-    write_file(source, make_plan(source, QuantizeSettings.of({"gguf_type": name})), Path("a.gguf"), RUNTIME)
+    settings = QuantizeSettings.of({"gguf_type": name})
+    write_files(source, [PlannedFile(settings, make_plan(source, settings), Path("a.gguf"))], RUNTIME)
     label = f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name  # llama-quantize takes those for the same.
     assert gguf.GGUFReader("a.gguf").fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{label}"]
     assert re.search(rf"Type:? +{label}\n", woq("inspect", "a.gguf").out)
@@ -111,7 +124,7 @@ def test_a_size_is_spent_where_it_matters(text, tmp_path):
     source = tiny.save(model, tmp_path / "model")
     uniform = woqtool.quantize(source, "uniform.gguf", gguf_type="Q4_K", head_bits=4, method="gptq", **text)
     mixed = woqtool.quantize(source, gguf_type="auto", target_size=uniform.file_bytes, method="gptq", **text)
-    assert ggufs.kinds(mixed.path)["blk.1.ffn_up.weight"] == "Q2_K"
+    assert ggufs.kinds(mixed.path)["blk.1.ffn_up.weight"].startswith("IQ2")
     assert divergence(source, mixed.path) < 0.6 * divergence(source, uniform.path)
 
 
@@ -151,3 +164,34 @@ def test_an_export_takes_the_smallest_exact_type(wide, bits, scheme, group, kind
     assert inspect_model("out.gguf", verify=False)["file_type"].startswith(kind)
     expected = oracles.dequantized(path)["model.layers.0.mlp.up_proj"]
     assert torch.equal(torch.tensor(ggufs.decoded("out.gguf")["blk.0.ffn_up.weight"]), expected)
+
+
+@ggufs.needs_llama_cpp
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_a_small_mix_has_the_size_of_llama_quantizes(tmp_path, kv_heads):
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8, "num_key_value_heads": kv_heads}
+    source = SourceModel(locate(folder := tiny.save("llama", tmp_path / "deep", **shape)))
+    woqtool.quantize(folder, "float.gguf", gguf_type="F16")
+    Path("text").write_text(default_text()[:2000])
+    ggufs.llama_cpp(
+        "llama-imatrix", "-m", "float.gguf", "-f", "text", "-c", "32", "--chunks", "1", "-t", "1", "-o", "i.gguf"
+    )
+    for mix in SMALL_MIXES:
+        log = subprocess.run(
+            ["llama-quantize", "--dry-run", "--imatrix", "i.gguf", "float.gguf", mix], capture_output=True, text=True
+        )
+        theirs = float(re.search(r"quant size += +\S+ MiB \((\S+) BPW", log.stderr)[1])
+        plan = make_plan(source, QuantizeSettings.of({"gguf_type": mix}))
+        weights = sum(math.prod(place.shape) for place in plan.places)
+        assert 8 * (plan.target_bytes - plan.header.nbytes) / weights == pytest.approx(theirs, abs=0.006), mix
+
+
+def test_labels_fill_the_general_keys(woq, llama):
+    labels = ("--model-name", "My Tune", "--license", "mit", "--base-model", "acme/base-1B")
+    assert woq("quantize", llama, "--gguf-type", "bf16", *labels).code == 0
+    keys = {name: field.contents() for name, field in gguf.GGUFReader("packed.gguf").fields.items()}
+    assert (keys["general.name"], keys["general.license"]) == ("My Tune", "mit")
+    assert keys["general.base_model.0.repo_url"] == "https://huggingface.co/acme/base-1B"
+    assert set(ggufs.kinds("packed.gguf").values()) == {"BF16", "F32"}
+    woq("quantize", llama, "--license", "mit").fails(2, "--gguf-type")
+    woq("quantize", llama, "--gguf-type", "Q8_0", "--model-name", "../up").fails(2, "--model-name")

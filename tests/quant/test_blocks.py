@@ -1,5 +1,7 @@
 """GGUF's grids, against the gguf package."""
 
+import ctypes
+
 import gguf
 import numpy as np
 import pytest
@@ -9,14 +11,17 @@ from hypothesis import strategies as st
 
 import woqtool
 from tests import oracles
+from tests.ggufs import needs_bindings
 from woqtool.quant.gguf import codecs
-from woqtool.quant.gguf.blocks import BlockType
+from woqtool.quant.gguf.blocks import BlockType, CodebookType
+from woqtool.quant.gguf.codebooks import codebook_of
 from woqtool.quant.gguf.table import TYPES
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.opening import open_target
 
-PACKED = [name for name in TYPES if name != "F16"]
+PACKED = [name for name in TYPES if TYPES[name].level_count]
+CODEBOOKS = [name for name in TYPES if isinstance(TYPES[name], CodebookType)]
 
 
 def rounded(weights, name, isa=None, threads=2):
@@ -46,6 +51,37 @@ def test_every_isa_finds_the_same_close_codes(name):
     if name[-2:] in ("_0", "_1"):  # which the package can round too
         kind = gguf.GGMLQuantizationType[name]
         assert error <= 1.001 * np.linalg.norm(gguf.dequantize(gguf.quantize(weights, kind), kind) - weights)
+
+
+@pytest.mark.parametrize("name", CODEBOOKS)
+def test_a_codebooks_entry_is_the_nearest_at_the_chosen_scale(name):
+    kind, weights = TYPES[name], np.random.default_rng(0).standard_normal((5, 256)).astype(np.float32)
+    weight, codebook = rounded(weights, name), codebook_of(name).astype(np.float64)
+    scales = (weight.steps * kind.unit * weight.multiples).repeat(kind.group_size, axis=1)
+    aims = (weights / scales * np.sign(weight.levels)).reshape(-1, 1, codebook.shape[1])
+    found = np.square(aims[:, 0] - np.abs(weight.levels).reshape(len(aims), -1)).sum(1)
+    assert (found <= 1.001 * np.square(aims - codebook).sum(2).min(1)).all()
+    wrong_signs = (np.sign(weight.levels) != np.sign(weights)).reshape(-1, 8).sum(1)
+    assert wrong_signs.max() == kind.has_parity
+
+
+@pytest.mark.peers
+@needs_bindings
+@pytest.mark.parametrize("name", CODEBOOKS)
+def test_a_codebooks_search_beats_llama_cpps(name):
+    import llama_cpp
+
+    weights, kind = (
+        np.random.default_rng(0).standard_normal((16, 512)).astype(np.float32),
+        gguf.GGMLQuantizationType[name],
+    )
+    theirs, importance = np.empty_like(rounded(weights, name).pack()), np.ones(512, np.float32)
+    source, target, imatrix = (ctypes.c_void_p(array.ctypes.data) for array in (weights, theirs, importance))
+    llama_cpp.llama_cpp._lib.ggml_quantize_chunk(
+        kind.value, source, target, *map(ctypes.c_int64, (0, 16, 512)), imatrix
+    )
+    errors = [np.linalg.norm(x - weights) for x in (rounded(weights, name).dequantize(), gguf.dequantize(theirs, kind))]
+    assert errors[0] < errors[1]
 
 
 def test_one_row_and_its_codec_make_a_type(wide, monkeypatch):

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 import typing
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -64,6 +65,13 @@ def real(least: float, most: float = math.inf, metavar: str = "X") -> Values:
 
 def text(metavar: str) -> Values:
     return Values("a text", lambda value: isinstance(value, str), metavar, {"type": "string"})
+
+
+def matching(pattern: str, description: str, metavar: str) -> Values:
+    def holds(value: object) -> bool:
+        return isinstance(value, str) and bool(re.fullmatch(pattern, value))
+
+    return Values(description, holds, metavar, {"type": "string", "pattern": f"^{pattern}$"})
 
 
 def texts(metavar: str) -> Values:

@@ -1,7 +1,7 @@
 """The job that a method is given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -21,7 +21,8 @@ class Job:
     network: Network
     layers: Mapping[str, Layer]  # every layer that the file will quantize
     windows: Tensor  # [count, length] token ids
-    workspace: Workspace
+    workspace: Workspace  # for this file's own work
+    shared: Workspace  # for the work that depends on no grid, which serves every file of the run
     seed: int
     by_block: bool  # whether a method that learns tunes one block at a time
     solves_ends: bool = False  # whether the head and the embedding are solved, rather than rounded plainly
@@ -63,3 +64,9 @@ class Job:
         windows = {window: self.ids(window) for window in chosen}
         layers = self.layers if rounded else None
         sweep(self.network, windows, observers, description, self.seed, self.workspace, layers)
+
+
+def combined(jobs: Sequence[Job]) -> Job:
+    """Returns the job for what several files of one run share. It has every layer that any of them quantizes."""
+    layers = {name: layer for job in jobs for name, layer in job.layers.items()}
+    return replace(jobs[0], layers=layers, workspace=jobs[0].shared)

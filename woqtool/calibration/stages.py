@@ -1,6 +1,7 @@
 """Finds how a block uses its linears by watching it run once, so that no code depends on the model's family."""
 
 from collections import Counter
+from collections.abc import Container
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +31,10 @@ class Stage:
 class Anatomy:
     stages: list[Stage] = field(default_factory=list)  # in the order that they run
     irregular: list[str] = field(default_factory=list)  # linears that don't see each token exactly once
+
+    def stages_for(self, layers: Container[str]) -> list[Stage]:
+        """Returns the stages that have one of these layers, or that add to the residual stream."""
+        return [stage for stage in self.stages if stage.gain or any(name in layers for name in stage.names)]
 
 
 def dissect(network: Network, index: int, hidden: Tensor) -> Anatomy:

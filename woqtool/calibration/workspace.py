@@ -1,5 +1,6 @@
 """A long run's folder: the finished work that a later run resumes from, and activations that memory can't hold."""
 
+import copy
 import json
 import tempfile
 import weakref
@@ -30,6 +31,13 @@ class Workspace:
         self.folder = folder
         self._room = {"host": memory, "device": device_memory}
         self.stores: weakref.WeakSet[Store] = weakref.WeakSet()
+        self._prefix = ""
+
+    def part(self, name: str) -> "Workspace":
+        """Returns a workspace with entries of its own, in the same folder and within the same caps."""
+        part = copy.copy(self)
+        part._prefix = f"{self._prefix}{name}: "
+        return part
 
     def save(self, name: str, **arrays: NDArray[Any]) -> None:
         checksummed.write_arrays(self._path(name), arrays)
@@ -76,7 +84,7 @@ class Workspace:
         return saved
 
     def _path(self, name: str) -> Path:
-        return self.folder / xxhash.xxh3_128_hexdigest(name.encode())
+        return self.folder / xxhash.xxh3_128_hexdigest(f"{self._prefix}{name}".encode())
 
 
 def _place(value: Tensor) -> str:

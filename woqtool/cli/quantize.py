@@ -5,9 +5,9 @@ import typer
 
 import woqtool
 from woqtool.base.option import select
-from woqtool.base.text import human_bytes
+from woqtool.base.text import figure, human_bytes
 from woqtool.cli import contents, options
-from woqtool.cli.output import print_facts, print_json, say, say_next
+from woqtool.cli.output import print_facts, print_json, print_table, say, say_next
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 
@@ -30,10 +30,14 @@ def quantize(
     if json:
         print_json(result.details)
         return
-    if dry_run:
-        contents.print_layers(result.details, every=False)
-        say()
-    _print_summary(result.details)
+    if result.files:
+        _print_ladder([file.details for file in result.files])
+        result = result.files[0]
+    else:
+        if dry_run:
+            contents.print_layers(result.details, every=False)
+            say()
+        _print_summary(result.details)
     say()
     if dry_run:
         if exports := result.details["exports"]:
@@ -52,6 +56,11 @@ def quantize(
 def _is_plainly_rounded(details: dict[str, Any]) -> bool:
     """Whether the model was rounded to nearest, at a bit width where that loses much accuracy."""
     return details["settings"]["method"] == "rtn" and 0 < (details["bits_per_weight"] or 0) < 6
+
+
+def _print_ladder(files: list[dict[str, Any]]) -> None:
+    rows = [(x["path"], human_bytes(x["file_bytes"]), figure(x["bits_per_weight"])) for x in files]
+    print_table(("Would write" if files[0]["dry_run"] else "Wrote", "Size", "Bits per weight"), rows, 1)
 
 
 def _print_summary(details: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The table of methods. A new method is a row here, and a module with a `solve(job)` like gptq's."""
+"""The table of methods. A new method is a row here, and a module with a `solve(jobs)` like gptq's."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

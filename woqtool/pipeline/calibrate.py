@@ -1,7 +1,10 @@
-"""A run that needs text: its checks, its text, its choice of grids and its method. It resumes an earlier attempt."""
+"""A run that needs text: its checks, its text, its choice of grids and its method. It resumes an earlier attempt.
+
+One run can make several files that differ only in size. Each has the same bytes as if it were made alone.
+"""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -24,7 +27,7 @@ from woqtool.calibration.network import Network
 from woqtool.calibration.products import Products, solver_device
 from woqtool.calibration.workspace import Workspace
 from woqtool.engines.torch.loading import use_threads
-from woqtool.methods.mixed_bits.costs import measure_costs
+from woqtool.methods.mixed_bits.costs import in_context, measure_costs
 from woqtool.methods.table import METHODS, Solution
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.memory_estimate import MemoryEstimate
@@ -32,7 +35,7 @@ from woqtool.pipeline.scale_range import require_no_underflow, require_sound_sou
 from woqtool.pipeline.self_text import sample_text, widest_copy
 from woqtool.pipeline.settings import SELF, QuantizeSettings
 from woqtool.pipeline.sizing import choices_of, expected_bytes, fitted
-from woqtool.pipeline.write import require_room, write_file
+from woqtool.pipeline.write import PlannedFile, require_room, write_files
 from woqtool.quant.floats import to_float32
 from woqtool.quant.grid import Weight
 from woqtool.quant.layer import Layer
@@ -49,61 +52,59 @@ QUICK_WINDOW = 256
 
 
 def write_calibrated(
-    source: SourceModel,
-    plan: Plan,
-    settings: QuantizeSettings,
-    output: Path,
-    runtime: Runtime,
-    force: bool,
-    required: Effort | None = None,
-) -> Plan:
-    """Calibrates and writes a file, and returns its final plan. Unless `required`, free memory decides the effort."""
+    source: SourceModel, files: Sequence[PlannedFile], runtime: Runtime, force: bool, required: Effort | None = None
+) -> list[Plan]:
+    """Calibrates the files that need it, writes all, and returns their final plans. Unless `required`, free memory
+    decides the effort."""
+    calibrated = [file for file in files if file.settings.needs_text]
+    settings = calibrated[0].settings
     text_file = Watch([text.calibration_file(settings.calibration)] if settings.has_text_file else [])
-    run = _Run(source, plan, settings, runtime)
-    effort = run.check(output, required)
-    key = ["calibration", source.fingerprint(), plan.settings, _text_facts(run.windows), required]
+    require_room(source, sum(expected_bytes(file.plan, file.settings) for file in files), files[0].output)
+    run = _Run(source, calibrated, runtime)
+    effort = run.check(required)
+    recorded = sorted(repr(file.plan.settings) for file in calibrated)
+    key = ["calibration", source.fingerprint(), recorded, _text_facts(run.windows), required]
     with run.cache.entry([*key, runtime.isa, runtime.threads], UNFINISHED) as folder:
         run.require_disk(already=size_of(folder))
         effort = _first_attempts_effort(Workspace(folder, 0), effort)
         run.add_own_text(effort)
         with torch.no_grad(), _interruptions_explained(settings):
-            job = run.open_job(folder, effort)
-            plan, solution = run.solve(job)
-        records = {name: partial(_solved_record, source, name, read) for name, read in solution.items()}
+            solved = iter(run.solve(run.open_job(folder, effort)))
+        files = [next(solved) if file.settings.needs_text else file for file in files]
         text_file.require_unchanged()
-        write_file(source, plan := plan.calibrated(run.facts, records), output, runtime, force, solution)
+        write_files(source, files, runtime, force)
         remove(folder)
     run.cache.trim()
-    return plan
+    return [file.plan for file in files]
 
 
 class _Run:
     """The steps of a calibrated run, in order, and the state that they share."""
 
-    def __init__(self, source: SourceModel, plan: Plan, settings: QuantizeSettings, runtime: Runtime) -> None:
+    def __init__(self, source: SourceModel, files: Sequence[PlannedFile], runtime: Runtime) -> None:
+        settings = files[0].settings  # The others differ only in the options that choose grids.
         self._device, self._method = solver_device(settings.solver_device), METHODS[settings.method]
         use_threads(runtime.threads)
         length = _window_length(source, settings)
         if settings.is_sized and self._method.module is None:  # Only the sweep reads the text.
             settings = replace(settings, samples=min(settings.samples, SWEPT_TOKENS // length + 2))
-        self._source, self._plan, self._settings, self._runtime = source, plan, settings, runtime
-        self._chooses_grids = settings.is_sized or settings.target_bits is not None
-        self._file_bytes = expected_bytes(plan, settings)
+        self._source, self._files, self._settings, self._runtime = source, files, settings, runtime
+        self._sizes = [expected_bytes(file.plan, file.settings) for file in files]
         self.cache = Cache()
         self.windows = _read_windows(source, settings, length)
         self._own_windows = _windows_to_write(source, settings, len(self.windows))
-        self.facts: dict[str, Any] = {}  # what the file's settings will record of this run
+        self.facts: dict[str, Any] = {}  # what a file's settings will record of this run
 
-    def check(self, output: Path, required: Effort | None) -> Effort:
+    def check(self, required: Effort | None) -> Effort:
         """Checks the memory, the disk and the source's weights before the long work. Returns the effort to use."""
         source, (count, length) = self._source, self.windows.shape
-        require_room(source, self._file_bytes, output)
         effort = required or affordable_effort(source, self._settings)
-        self._budget(MemoryEstimate(source, self._file_bytes, count + self._own_windows, length), effort.by_block)
+        self._budget(MemoryEstimate(source, self._sizes, count + self._own_windows, length), effort.by_block)
         self.require_disk(already=self.cache.unfinished_bytes())  # An earlier attempt's files may be among these.
-        require_sound_source(source, self._plan, self._runtime)
-        if not self._chooses_grids:
-            require_no_underflow(source, self._plan, self._runtime)
+        require_sound_source(source, [file.plan for file in self._files], self._runtime)
+        for file in self._files:
+            if not file.settings.chooses_grids:
+                require_no_underflow(source, file.plan, self._runtime)
         return effort
 
     def require_disk(self, already: int) -> None:
@@ -120,31 +121,49 @@ class _Run:
         self.facts = _text_facts(self.windows) | ({"self_samples": added} if added and given else {})
 
     def open_job(self, folder: Path, effort: Effort) -> Job:
+        """Returns the job for what the files share. Any layer may get a grid that needs solving, so it has them all."""
         settings, (count, length) = self._settings, self.windows.shape
         network = Network(self._source, Products(self._runtime, self._device), length)
         if len(network.blocks.prefixes) == 1:  # The blocks can't be run one at a time.
-            self._budget(MemoryEstimate(self._source, self._file_bytes, count, length, apart=False), by_block=True)
+            self._budget(MemoryEstimate(self._source, self._sizes, count, length, apart=False), by_block=True)
             self.require_disk(already=size_of(folder))
         if self._method.learns:
             self.facts["tune_by"] = "block" if effort.by_block else "model"
-        layers, windows = _rounded_layers(self._plan), torch.from_numpy(self.windows)
-        workspace = Workspace(folder / self.facts["calibration_digest"], self._on_host, self._on_device)
-        is_quick = self._method.is_quick
-        return Job(network, layers, windows, workspace, settings.seed, effort.by_block, settings.solves_ends, is_quick)
+        layers = {name: layer for file in self._files for name, layer in file.plan.layers.items()}
+        shared = Workspace(folder / self.facts["calibration_digest"], self._on_host, self._on_device)
+        options = (settings.seed, effort.by_block, settings.solves_ends, self._method.is_quick)
+        return Job(network, layers, torch.from_numpy(self.windows), shared, shared, *options)
 
-    def solve(self, job: Job) -> tuple[Plan, Solution]:
-        plan, settings, module = self._plan, self._settings, self._method.module
-        if self._chooses_grids:
-            if module:  # Any layer may get a grid that needs solving, so the sweep saves every layer's Hessian.
-                job = replace(job, layers=plan.layers)
-            elif settings.is_sized:  # Plain rounding's costs are measured on a trial of that size.
-                job = replace(job, layers=_rounded_layers(fitted(plan, settings, {})))
-            if not job.workspace.has("costs"):
-                job.workspace.save_value("costs", measure_costs(job, choices_of(plan, settings), module is not None))
-            plan = fitted(plan, settings, job.workspace.load_value("costs"))
-            require_no_underflow(self._source, plan, self._runtime)
-            job = replace(job, layers=_rounded_layers(plan))
-        return plan, importlib.import_module(module).solve(job) if module else {}
+    def solve(self, common: Job) -> list[PlannedFile]:
+        """Returns the files with their final plans and their solved weights."""
+        jobs, plans = [], []
+        for file in self._files:
+            job = replace(common, workspace=common.shared.part(repr(file.plan.settings)))
+            plans.append(self._choose_grids(job, file) if file.settings.chooses_grids else file.plan)
+            jobs.append(replace(job, layers=_rounded_layers(plans[-1])))
+        module, to_solve = self._method.module, [job for job in jobs if job.layers]
+        solutions = iter(importlib.import_module(module).solve(to_solve) if module and to_solve else ())
+        solved = []
+        for file, plan, job in zip(self._files, plans, jobs, strict=True):
+            solution: Solution = next(solutions, {}) if job.layers else {}
+            records = {name: partial(_solved_record, self._source, name, read) for name, read in solution.items()}
+            solved.append(replace(file, plan=plan.calibrated(self.facts, records), solved=solution))
+        return solved
+
+    def _choose_grids(self, job: Job, file: PlannedFile) -> Plan:
+        plan, settings, is_solved = file.plan, file.settings, self._method.module is not None
+        choices, entry = choices_of(plan, settings), f"costs {settings.head_bits}"
+        if not job.shared.has(entry):
+            job.shared.save_value(entry, measure_costs(job, choices, is_solved))
+        costs = job.shared.load_value(entry)
+        if not is_solved:  # Plain rounding's costs are measured again on a trial of that size.
+            if not job.workspace.has(entry):
+                trial = _rounded_layers(fitted(plan, settings, {}) if settings.is_sized else plan)
+                job.workspace.save_value(entry, in_context(replace(job, layers=trial), choices, costs))
+            costs = job.workspace.load_value(entry)
+        plan = fitted(plan, settings, costs)
+        require_no_underflow(self._source, plan, self._runtime)
+        return plan
 
     def _budget(self, estimate: MemoryEstimate, by_block: bool) -> None:
         self._estimate = estimate
@@ -270,7 +289,7 @@ def _copy_bits(source: SourceModel, settings: QuantizeSettings, widest: int) -> 
 
 def _fits_whole_steps(source: SourceModel, settings: QuantizeSettings) -> bool:
     # A step's memory depends on neither the file's size nor the number of windows.
-    needed = MemoryEstimate(source, 0, 1, _window_length(source, settings)).whole_model
+    needed = MemoryEstimate(source, [], 1, _window_length(source, settings)).whole_model
     name = settings.solver_device
     if needed <= (room := _free_memory(name)):
         return True

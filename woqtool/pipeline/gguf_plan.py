@@ -1,9 +1,8 @@
 """`--gguf-type`: gives every tensor of a float model its place and its type in a GGUF."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.progress import notice_once
@@ -11,6 +10,7 @@ from woqtool.base.text import counted
 from woqtool.formats.gguf.fit import require_known, runtime_notes
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.write import source_record
+from woqtool.quant.floats import FLOAT_TYPES
 from woqtool.quant.gguf.table import MXFP4, TYPES, type_for_rows
 from woqtool.quant.gguf.types import F16, GgufType
 from woqtool.sources.mxfp4 import Mxfp4Stack
@@ -19,7 +19,7 @@ from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.format import source_name
 from woqtool.storage.gguf.header_writer import HeaderWriter
 from woqtool.storage.gguf.metadata import Description
-from woqtool.storage.gguf.mixes import MIXES
+from woqtool.storage.gguf.mixes import MIXES, PURE_TYPES
 from woqtool.storage.gguf.names import places
 from woqtool.storage.gguf.plan import GgufLayer, GgufPlan
 from woqtool.storage.plan import UNKNOWN_FINGERPRINT
@@ -31,7 +31,10 @@ HEAD_TYPES: dict[object, str] = {2: "Q2_K", 3: "Q3_K", 4: "Q4_K", 8: "Q8_0", "au
 def plan_gguf(source: SourceModel, sites: Sequence[Site], settings: QuantizeSettings) -> GgufPlan:
     """Plans a GGUF that quantizes `sites`. Other matrices become 16-bit floats, and all other tensors 32-bit floats."""
     record, quantized = source_record(source), {site.weight for site in sites}
-    model = Description.of_files(source_name(record), source.assets.embedded())
+    model = Description.of_files(settings.model_name or source_name(record), source.assets.embedded())
+    model = replace(
+        model, licence=settings.license or record.get("license"), base_model=settings.base_model or _hub_id(record)
+    )
     shapes = {name: x.shape for name, x in source.specs.items() if name not in quantized and name not in source.ignored}
     try:
         described = require_known(model.config, model.tokenizer_file)
@@ -40,15 +43,16 @@ def plan_gguf(source: SourceModel, sites: Sequence[Site], settings: QuantizeSett
         raise InputError(f"woq's GGUF doesn't cover {feature} of {source.label}. Leave out --gguf-type.") from None
     units = {name: place.unit for place in placed for name in place.layers}
     layers = {site.name: _layer(source, site, units[site.name], settings) for site in sites}
-    if settings.gguf_type in TYPES:
+    if settings.gguf_type in PURE_TYPES:
         _note_other_types(layers.values(), TYPES[settings.gguf_type])
     packs_head = settings.head_bits != "auto" and any(site.role != "linear" for site in sites)
     for note in runtime_notes(model.config, described, packs_head):
         notice_once(note)
+    matrix_dtype = "bf16" if settings.gguf_type == "BF16" else "fp16"
     plan = GgufPlan(
         layers=layers,
         floats={
-            place.ours: TensorSpec(np.dtype(np.float16 if place.is_matrix else np.float32), shapes[place.ours])
+            place.ours: TensorSpec(FLOAT_TYPES[matrix_dtype if place.is_matrix else "fp32"], shapes[place.ours])
             for place in placed
             if place.ours in shapes
         },
@@ -61,6 +65,10 @@ def plan_gguf(source: SourceModel, sites: Sequence[Site], settings: QuantizeSett
     if settings.gguf_type in MIXES:
         return replace(plan, target_bytes=plan.bytes_as_mix(settings.gguf_type, settings.head_bits != "auto"))
     return plan
+
+
+def _hub_id(record: Mapping[str, Any]) -> str | None:
+    return record.get("adapter", {}).get("hub_id") or record.get("hub_id")
 
 
 def _layer(source: SourceModel, site: Site, unit: int, settings: QuantizeSettings) -> GgufLayer:

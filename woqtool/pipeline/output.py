@@ -1,6 +1,7 @@
 """Checks an output path before any work is done."""
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from woqtool.base.errors import InputError
 from woqtool.base.files import existing_ancestor, free_name
 from woqtool.base.progress import notice
 from woqtool.locations import model_files
+from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 from woqtool.storage.inventory import CHECKPOINT, GGUF, FileFormat
 
@@ -21,7 +23,7 @@ def checkpoint_path(
 ) -> Path:
     """Validates and returns the output path. `folders` hold the model's own files, which must not be overwritten."""
     path = Path(output).expanduser()
-    if path.is_dir() or str(output).endswith(("/", os.sep)):
+    if _names_folder(output):
         raise InputError(f"{path} is a folder, and a checkpoint is one file. Use {ready_option(path / DEFAULT_PATH)}")
     require_not_input(path, folders)
     if path.exists() and not path.is_file():
@@ -33,6 +35,29 @@ def checkpoint_path(
             f"--gguf-type Q4_K_M, or run: woq export --format gguf {ready_option(path)}"
         )
     return path
+
+
+def ladder_folder(output: str | Path, stem: str, ladder: Sequence[QuantizeSettings]) -> Path | None:
+    """Returns the folder that gets a GGUF of each size, or None if `output` names one file."""
+    path = Path(output).expanduser()
+    if not ladder[1:]:
+        return path if ladder[0].gguf_type and _names_folder(output) else None
+    if output == DEFAULT_PATH:
+        return Path(f"{stem}-GGUF")
+    if path.is_file() or (path.suffix.lower() in (GGUF.suffix, CHECKPOINT.suffix) and not _names_folder(output)):
+        raise InputError(
+            f"A list for --gguf-type fills a folder, and {path} is a file. Use {ready_option(path.with_suffix(''))}"
+        )
+    return path
+
+
+def file_stem(name: str) -> str:
+    """Returns a model's name as the start of a file's name, which is safe in a shell and in a URL."""
+    return re.sub(r"[^A-Za-z0-9.]+", "-", name.rpartition("/")[2]).strip("-.")[:60] or "model"
+
+
+def _names_folder(output: str | Path) -> bool:
+    return Path(output).expanduser().is_dir() or str(output).endswith(("/", os.sep))
 
 
 def require_not_input(path: Path, folders: Sequence[Path]) -> None:

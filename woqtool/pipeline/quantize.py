@@ -1,25 +1,26 @@
 """`woq quantize` and `woq import`, from their arguments to a file. The quick checks come before the slow imports."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from woqtool.base.errors import InputError
 from woqtool.base.files import require_disk
 from woqtool.base.option import flag_of, one_of, require
-from woqtool.base.progress import notice
+from woqtool.base.progress import notice, notice_once
 from woqtool.calibration.text import calibration_file
 from woqtool.formats.gptq import CONVENTIONS
 from woqtool.formats.table import assess_all
 from woqtool.locations.locate import locate
 from woqtool.locations.model_files import CONFIG
 from woqtool.pipeline.effort import Effort
-from woqtool.pipeline.output import checkpoint_path, ready_option, require_not_input
+from woqtool.pipeline.output import checkpoint_path, file_stem, ladder_folder, ready_option, require_not_input
 from woqtool.pipeline.plan import make_plan
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.pipeline.sizing import fitted, reachable
-from woqtool.pipeline.write import write_file
+from woqtool.pipeline.write import PlannedFile, write_files
 from woqtool.runtime.options import Runtime, RuntimeOptions
 from woqtool.sources.source import SourceModel
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
@@ -34,12 +35,15 @@ class QuantizeResult:
     bits_per_weight: float | None  # the mean over the block linears, with their scales and zero points
     seconds: float  # without the time that imports took
     details: dict[str, Any]  # what `woq quantize --json` prints
+    files: tuple[
+        "QuantizeResult", ...
+    ] = ()  # If `path` is a folder of GGUFs, these are its files, and the size is their sum.
 
 
 def quantize_model(
     model: str | Path,
     output: str | Path,
-    settings: QuantizeSettings,
+    ladder: Sequence[QuantizeSettings],
     options: RuntimeOptions,
     *,
     revision: str | None = None,
@@ -47,28 +51,66 @@ def quantize_model(
     force: bool = False,
     dry_run: bool = False,
 ) -> QuantizeResult:
+    """Makes a file for each of the settings in `ladder`, which differ only in `gguf_type`."""
     runtime = options.resolve()
-    folders = [Path(name).expanduser() for name in (model, adapter) if name is not None]
-    path = checkpoint_path(_output_for(output, settings), folders, force or dry_run, settings.format)
-    _check_text(settings, path)
+    inputs = [Path(name).expanduser() for name in (model, adapter) if name is not None]
+    stem = file_stem(ladder[0].model_name or _name_of(adapter or model))
+    folder = ladder_folder(output, stem, ladder)
+    outputs = [folder / f"{stem}-{x.size_label}.gguf" if folder else _output_for(output, x) for x in ladder]
+    paths = [checkpoint_path(path, inputs, force or dry_run, ladder[0].format) for path in outputs]
+    _check_text(ladder, paths)
     location = locate(model, revision, adapter)
     location.all_files()  # This reports a missing file before the slow imports.
-    if location.has_adapter:  # The base model may be known only now, from the adapter's config.
+    for path in (
+        paths if location.has_adapter else ()
+    ):  # The base model may be known only now, from the adapter's config.
         require_not_input(path, [location.path(CONFIG).parent])
 
     source = SourceModel(location)
     started = time.perf_counter()
-    plan = make_plan(source, settings)
-    if not dry_run:
-        plan = make_file(source, plan, settings, path, runtime, force)
-    elif settings.target_bits is not None:
-        notice("--target-bits measures the layers in the real run. This plan has the widest single width that fits.")
-    elif settings.is_sized:
-        notice("The real run measures the layers. This plan takes them all to matter alike.")
-        plan = fitted(plan, settings, {})
+    files = [PlannedFile(x, make_plan(source, x), path) for x, path in zip(ladder, paths, strict=True)]
+    plans = list(map(_provisional_plan, files)) if dry_run else make_files(source, files, runtime, force)
     seconds = time.perf_counter() - started
+    results = [
+        _result(source, replace(file, plan=plan), dry_run, seconds) for file, plan in zip(files, plans, strict=True)
+    ]
+    if folder is None:
+        return results[0]
+    size = sum(result.file_bytes for result in results)
+    details = {"path": str(folder), "dry_run": dry_run, "file_bytes": size, "seconds": seconds}
+    details["files"] = [result.details for result in results]
+    return QuantizeResult(folder, size, source.nbytes, None, seconds, details, tuple(results))
+
+
+def make_files(
+    source: SourceModel, files: Sequence[PlannedFile], runtime: Runtime, force: bool, effort: Effort | None = None
+) -> list[Plan]:
+    """Writes the files, and returns their final plans. Without an `effort`, the free memory decides the effort."""
+    if any(file.settings.needs_text for file in files):
+        from woqtool.pipeline.calibrate import write_calibrated  # torch is slow to import.
+
+        return write_calibrated(source, files, runtime, force, effort)
+    write_files(source, files, runtime, force)
+    return [file.plan for file in files]
+
+
+def _name_of(model: str | Path) -> str:
+    return Path(model).expanduser().resolve().name
+
+
+def _provisional_plan(file: PlannedFile) -> Plan:
+    if file.settings.target_bits is not None:
+        notice("--target-bits measures the layers in the real run. This plan has the widest single width that fits.")
+    elif file.settings.is_sized:
+        notice_once("The real run measures the layers. This plan takes them all to matter alike.")
+        return fitted(file.plan, file.settings, {})
+    return file.plan
+
+
+def _result(source: SourceModel, file: PlannedFile, dry_run: bool, seconds: float) -> QuantizeResult:
+    plan = file.plan
     details: dict[str, Any] = plan.summary() | {
-        "path": str(path),
+        "path": str(file.output),
         "dry_run": dry_run,
         "source_bytes": source.nbytes,
         "dropped": source.stale,
@@ -76,27 +118,9 @@ def quantize_model(
         "exports": assess_all(plan.contents),
         "format": plan.format.name,
     }
-    if settings.is_sized:
-        details |= {"target_bytes": plan.target_bytes, "reachable_bytes": list(reachable(plan, settings))}
-    return QuantizeResult(path, plan.file_bytes, source.nbytes, details["bits_per_weight"], seconds, details)
-
-
-def make_file(
-    source: SourceModel,
-    plan: Plan,
-    settings: QuantizeSettings,
-    output: Path,
-    runtime: Runtime,
-    force: bool,
-    effort: Effort | None = None,
-) -> Plan:
-    """Writes the file, and returns its final plan. Without an `effort`, the free memory decides the effort."""
-    if settings.needs_text:
-        from woqtool.pipeline.calibrate import write_calibrated  # torch is slow to import.
-
-        return write_calibrated(source, plan, settings, output, runtime, force, effort)
-    write_file(source, plan, output, runtime, force)
-    return plan
+    if file.settings.is_sized:
+        details |= {"target_bytes": plan.target_bytes, "reachable_bytes": list(reachable(plan, file.settings))}
+    return QuantizeResult(file.output, plan.file_bytes, source.nbytes, details["bits_per_weight"], seconds, details)
 
 
 def import_model(
@@ -133,12 +157,13 @@ def _output_for(output: str | Path, settings: QuantizeSettings) -> str | Path:
     return output
 
 
-def _check_text(settings: QuantizeSettings, output: Path) -> None:
+def _check_text(ladder: Sequence[QuantizeSettings], outputs: Sequence[Path]) -> None:
+    settings = max(ladder, key=lambda settings: settings.needs_text)
     if unused := settings.unused():
         option = flag_of(unused[0])
         way_out = "tuned" if unused[0] == "tune_by" else "gptq"
         raise InputError(f"--method {settings.method} doesn't use {option}. Add --method {way_out}, or leave it out.")
     if settings.has_text_file:
         text = calibration_file(settings.calibration)
-        if output.exists() and output.samefile(text):
+        if output := next((path for path in outputs if path.exists() and path.samefile(text)), None):
             raise InputError(f"{output} is the calibration text. Use {ready_option(Path(DEFAULT_PATH))}")

@@ -1,5 +1,6 @@
 """Refuses weights that the file's scales can't represent, before any long work is done."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,7 @@ SCREENED_ROWS = 32
 FINE_SCALE = 32 * 2.0**-24  # fp16 rounds a scale of this size by at most 2%.
 
 
-def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> None:
+def require_sound_source(source: SourceModel, plans: Sequence[Plan], runtime: Runtime) -> None:
     """Raises for weights that are non-finite or too large for plain rounding. A method would clip them, hours later."""
     largest = 0.0
     source.download()
@@ -28,7 +29,7 @@ def require_sound_source(source: SourceModel, plan: Plan, runtime: Runtime) -> N
                 largest = max(largest, size)
                 advance(chunk.nbytes)
     if largest > LARGEST_FP16:  # Plain rounding raises for a weight that its grid can't hold.
-        for matrix in plan.matrices():
+        for matrix in (matrix for plan in plans for matrix in plan.matrices()):
             for module, rows in matrix.pieces:
                 matrix.grid.round(matrix.name, source.module_rows(module, rows), runtime.isa, runtime.team())
 

@@ -19,12 +19,11 @@ from woqtool.engines.sampling import Sampling
 from woqtool.pipeline.effort import COPY_WIDTHS
 from woqtool.pipeline.plan import plan_checkpoint
 from woqtool.pipeline.settings import QuantizeSettings
-from woqtool.pipeline.write import write_file
+from woqtool.pipeline.write import PlannedFile, write_files
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import Runtime, RuntimeOptions
 from woqtool.sources.assets import Assets
 from woqtool.sources.source import SourceModel
-from woqtool.storage.checkpoint.plan import CheckpointPlan
 from woqtool.storage.checkpoint.reader import Checkpoint
 from woqtool.tokenization.chat import FIXED_DATE, render_chat
 from woqtool.tokenization.interface import Tokenizer, added_prefix
@@ -48,11 +47,12 @@ def sample_text(
     key = ["self", fingerprint, files, shape, settings.seed, settings.skip, bits, runtime.isa, runtime.threads]
 
     def make() -> list[list[int]]:
-        plan, purpose = _plan_copy(source, settings, bits), "The copy that writes the text"
+        copy = _copy_settings(source, settings, bits)
+        plan, purpose = plan_checkpoint(source, copy), "The copy that writes the text"
         require_memory(plan.file_bytes, purpose, "Close other programs.")
         require_disk(cache.folder, plan.file_bytes, purpose, "move the cache with WOQ_CACHE_DIR")
         with cache.scratch(["copy", fingerprint]) as folder:  # The system's temporary folder is often in memory.
-            write_file(source, plan, folder / "copy", runtime)
+            write_files(source, [PlannedFile(copy, plan, folder / "copy")], runtime)
             options = RuntimeOptions(isa=runtime.isa, threads=runtime.threads)
             engine = load_checkpoint_engine(Checkpoint(folder / "copy"), options)
             return _sample(engine, source.assets, shape, settings.seed, cache, key)
@@ -64,7 +64,7 @@ def widest_copy(source: SourceModel, settings: QuantizeSettings) -> int:
     """Returns the width of the widest copy that fits in memory. Raises MachineError if none does."""
     room = COPY_MEMORY_SHARE * available_memory()
     for bits in COPY_WIDTHS:
-        if (size := _plan_copy(source, settings, bits).file_bytes) <= room:
+        if (size := plan_checkpoint(source, _copy_settings(source, settings, bits)).file_bytes) <= room:
             return bits
     raise MachineError(
         f"To write its own calibration text, {source.label} needs {human_bytes(size)} of memory, and "
@@ -72,9 +72,9 @@ def widest_copy(source: SourceModel, settings: QuantizeSettings) -> int:
     )
 
 
-def _plan_copy(source: SourceModel, settings: QuantizeSettings, bits: int) -> CheckpointPlan:
+def _copy_settings(source: SourceModel, settings: QuantizeSettings, bits: int) -> QuantizeSettings:
     group_size = "auto" if bits == 8 else 32
-    return plan_checkpoint(source, QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip))
+    return QuantizeSettings(bits=bits, group_size=group_size, skip=settings.skip)
 
 
 def _openings(assets: Assets, length: int, count: int) -> list[list[int]]:

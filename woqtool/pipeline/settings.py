@@ -13,6 +13,7 @@ from woqtool.base.option import (
     as_tuple,
     check_options,
     flag_of,
+    matching,
     one_of,
     option,
     options_of,
@@ -22,13 +23,13 @@ from woqtool.base.option import (
     texts,
     whole,
 )
+from woqtool.base.text import human_bytes
 from woqtool.calibration.text import is_file_name
 from woqtool.methods.table import METHODS
 from woqtool.pipeline.presets import PRESETS
 from woqtool.quant.floats import FLOAT_TYPES
-from woqtool.quant.gguf.table import TYPES
 from woqtool.quant.scheme import BITS, GROUP_UNIT, SCHEMES, SYM_RANGES, Scheme, resolve_group_size
-from woqtool.storage.gguf.mixes import MIXES
+from woqtool.storage.gguf.mixes import MIXES, PURE_TYPES
 from woqtool.storage.inventory import CHECKPOINT, GGUF, FileFormat
 
 SELF = "self"
@@ -49,8 +50,15 @@ GROUP_SIZES = Values(
     {"anyOf": [{"enum": ["auto", "channel"]}, {"type": "integer", "minimum": GROUP_UNIT, "multipleOf": GROUP_UNIT}]},
     words=("auto", "channel"),
 )
-GGUF_TYPES = ("auto", *TYPES, *MIXES)
+GGUF_TYPES = ("auto", *PURE_TYPES, *MIXES)
 GGUF_TYPE = replace(one_of(GGUF_TYPES), metavar="auto|TYPE|MIX", parse=_read_gguf_type)
+FLOAT_FILES = ("F16", "BF16")
+NAME = matching(
+    r"[A-Za-z0-9][A-Za-z0-9 ._-]{0,99}", "up to 100 letters, digits, spaces, dots, dashes and underscores", "NAME"
+)
+LICENCE = matching(r"[A-Za-z0-9][A-Za-z0-9.+_-]{0,63}", "a licence's identifier, such as apache-2.0", "ID")
+HUB_ID = matching(r"[A-Za-z0-9._-]{1,96}/[A-Za-z0-9._-]{1,96}", "a model's id on the Hub", "OWNER/MODEL")
+LABELS = ("model_name", "license", "base_model")  # These describe a GGUF, and change none of its weights.
 GRID_OPTIONS = ("bits", "scheme", "group_size", "scale_dtype", "sym_range")  # These apply to woq's own format.
 grid_option = partial(option, has_presets=True)
 text_option = partial(option, panel=CALIBRATION)
@@ -83,12 +91,36 @@ class QuantizeSettings:
     tune_by: str = text_option("auto", one_of(("auto", "model", "block")), "What a step of tuned spans.")
     for_: str | None = option(None, one_of(PRESETS), "Take defaults that are exact and fast there; refuse a conflict.")
     gguf_type: str | None = option(
-        None, GGUF_TYPE, "Write a GGUF: of one type (Q4_K), the size of a mix (Q4_K_M), or auto for --target-size."
+        None,
+        GGUF_TYPE,
+        "Write a GGUF: of one type (Q4_K), the size of a mix (Q4_K_M), or auto for --target-size. "
+        "A list fills a folder.",
+        annotation=str | Sequence[str] | None,
     )
     target_size: int | None = option(None, SIZE, "The most that the whole file may take, such as 4.5GB.")
     self_samples: int | None = text_option(
         None, whole(0), "Windows that the model writes, beside your text. For tuned, half as many; otherwise 0."
     )
+    model_name: str | None = option(None, NAME, "A GGUF's general.name, and the start of the names in a folder.")
+    license: str | None = option(None, LICENCE, "A GGUF's general.license, in place of the source's.")
+    base_model: str | None = option(None, HUB_ID, "A GGUF's general.base_model, in place of the source.")
+
+    @classmethod
+    def ladder_of(cls, given: Mapping[str, Any]) -> list["QuantizeSettings"]:
+        """Makes the settings of each file, where `gguf_type` may be a list, or a text with commas."""
+        asked = given.get("gguf_type")
+        kinds = (
+            asked.split(",")
+            if isinstance(asked, str)
+            else asked
+            if isinstance(asked, list | tuple) and asked
+            else [asked]
+        )
+        if kinds[1:] and "auto" in map(GGUF_TYPE.read, kinds):
+            raise InputError(
+                "A list for --gguf-type names its files by their types, so auto can't be in it. Name a mix."
+            )
+        return list(dict.fromkeys(cls.of({**given, "gguf_type": kind}) for kind in kinds))
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "QuantizeSettings":
@@ -106,7 +138,9 @@ class QuantizeSettings:
         }
         if chosen.get("head_bits", "auto") == "auto":
             is_sized = chosen["target_size"] is not None or chosen["gguf_type"] in MIXES
-            chosen["head_bits"] = "auto" if is_sized else "none" if chosen["gguf_type"] == "F16" else cls.head_bits
+            chosen["head_bits"] = (
+                "auto" if is_sized else "none" if chosen["gguf_type"] in FLOAT_FILES else cls.head_bits
+            )
         return cls(skip=as_tuple(chosen.pop("skip", ())), for_=preset, **chosen)
 
     def __post_init__(self) -> None:
@@ -122,6 +156,8 @@ class QuantizeSettings:
             raise InputError(
                 f"{self.gguf_type} has a size of its own. Use --gguf-type auto, or leave out --target-size."
             )
+        if not self.gguf_type and (label := next(filter(self._is_set, LABELS), None)):
+            raise InputError(f"{flag_of(label)} describes a GGUF. Add --gguf-type, or leave it out.")
         if self.gguf_type == "auto" and self.target_size is None:
             raise InputError(
                 "--gguf-type auto fills a size. Add --target-size, or name a type or a mix, such as Q4_K_M."
@@ -143,13 +179,22 @@ class QuantizeSettings:
         return self.target_size is not None or self.gguf_type in MIXES
 
     @property
+    def size_label(self) -> str:
+        """What ends a GGUF's name among those of other sizes: its type or mix, or else its size."""
+        return human_bytes(self.target_size).replace(" ", "") if self.target_size else str(self.gguf_type)
+
+    @property
+    def chooses_grids(self) -> bool:
+        return self.is_sized or self.target_bits is not None
+
+    @property
     def solves_ends(self) -> bool:
         """Whether the method solves the head and the embedding too."""
         return self.is_sized or self.gguf_type is not None
 
     @property
     def needs_text(self) -> bool:
-        return METHODS[self.method].module is not None or self.target_bits is not None or self.is_sized
+        return METHODS[self.method].module is not None or self.chooses_grids
 
     @property
     def reads_calibration(self) -> bool:
@@ -159,6 +204,12 @@ class QuantizeSettings:
     @property
     def has_text_file(self) -> bool:
         return self.reads_calibration and self.calibration != SELF and is_file_name(self.calibration)
+
+    def shares_run_with(self, other: "QuantizeSettings") -> bool:
+        """Whether both are GGUFs that differ only in size, so that one calibration can make them."""
+        sizes = ("gguf_type", "target_size", "head_bits")
+        is_alike = all(value == other.options()[key] for key, value in self.options().items() if key not in sizes)
+        return is_alike and all(settings.gguf_type and settings.needs_text for settings in (self, other))
 
     def unread(self) -> list[str]:
         if METHODS[self.method].is_quick:
@@ -190,7 +241,7 @@ class QuantizeSettings:
 
     def metadata(self) -> dict[str, Any]:
         """Returns the settings that the file records. They include no local path."""
-        unset = [key for key in ("for", "gguf_type", "target_size", "self_samples") if not self._is_set(key)]
+        unset = [key for key in ("for", "gguf_type", "target_size", "self_samples", *LABELS) if not self._is_set(key)]
         left_out = [*self.unread(), *unset, *(GRID_OPTIONS if self.gguf_type else ())]
         recorded = {key: value for key, value in self.options().items() if key not in left_out}
         if self.target_bits is not None:

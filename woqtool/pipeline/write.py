@@ -1,6 +1,8 @@
-"""Writes a plan's file from a float model, a few megabytes at a time."""
+"""Writes planned files from a float model, a few megabytes at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 from woqtool.base.files import atomic_write, require_disk
 from woqtool.methods.table import Solution
 from woqtool.pipeline.scale_range import require_no_underflow
+from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.quant.floats import FLOAT_NAMES, to_float32
 from woqtool.quant.gguf.codecs import Mxfp4Blocks
 from woqtool.quant.gguf.table import MXFP4
@@ -26,6 +29,14 @@ from woqtool.storage.plan import Plan
 from woqtool.storage.safetensors import CHUNK_ELEMENTS, as_bytes, matrix_runs
 
 
+@dataclass(frozen=True)
+class PlannedFile:
+    settings: QuantizeSettings
+    plan: Plan
+    output: Path
+    solved: Solution = field(default_factory=dict)  # The other layers are rounded plainly.
+
+
 def source_record(source: SourceModel) -> dict[str, Any]:
     """Returns what a file records of its float model, apart from the fingerprint."""
     return source.location.identity | source.location.licence() | {"class": source.assets.class_name}
@@ -37,16 +48,19 @@ def require_room(source: SourceModel, file_bytes: int, output: Path) -> None:
     require_memory(16 * largest, f"Quantizing {source.label}", "Close other programs.")
 
 
-def write_file(
-    source: SourceModel, plan: Plan, output: Path, runtime: Runtime, force: bool = True, solved: Solution | None = None
-) -> None:
-    """Writes the plan's file. Layers that are not among `solved` are rounded plainly."""
-    require_room(source, plan.file_bytes, output)
-    with atomic_write(output, force) as file:  # It is opened before the download, so that a bad path fails at once.
+def write_files(source: SourceModel, files: Sequence[PlannedFile], runtime: Runtime, force: bool = True) -> None:
+    """Writes each plan's file. None appears until all are written, so a run that is killed can be run again."""
+    require_room(source, sum(file.plan.file_bytes for file in files), files[0].output)
+    with ExitStack() as writing:  # They are opened before the download, so that a bad path fails at once.
+        opened = [writing.enter_context(atomic_write(file.output, force)) for file in files]
         source.download()
-        if not solved:  # A method's run has checked this at its start.
-            require_no_underflow(source, plan, runtime)
-        plan.write(file, SourceValues(source, runtime, solved or {}), "Writing" if solved else "Quantizing")
+        for file in files:
+            if not file.solved:  # A method's run has checked this at its start.
+                require_no_underflow(source, file.plan, runtime)
+        for file, stream in zip(files, opened, strict=True):
+            description = "Writing" if file.solved else "Quantizing"
+            description += f" {file.settings.gguf_type}" if files[1:] else ""
+            file.plan.write(stream, SourceValues(source, runtime, file.solved), description)
 
 
 class SourceValues:

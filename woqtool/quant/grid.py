@@ -58,6 +58,7 @@ class Grid(ABC):
 
     group_size: int  # the number of consecutive inputs that share a scale
     least_weight: ClassVar[float] = 0  # the smallest weight magnitude that the scales can represent
+    keeps_column_order: ClassVar[bool] = False  # whether a group's columns must be rounded in their own order
 
     @property
     def level_count(self) -> int:

@@ -3,13 +3,13 @@
 A matrix is saved as its `form` and its `panels`. They hold for any CPU, but only for one LAYOUT_VERSION.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woqtool import _native
+from woqtool.quant.gguf.codebooks import codebook_of
 
 Panels = _native.PackedMatrix | _native.DenseMatrix
 
@@ -23,7 +23,8 @@ def pack_gguf(kind: str, rows: NDArray[np.uint8], team: _native.ThreadTeam) -> P
     rows = np.ascontiguousarray(rows)
     if kind in FLOAT_DTYPES:
         return _native.DenseMatrix(rows, FLOAT_DTYPES[kind], team)
-    return _native.pack_blocks(kind, rows, _codebook(kind), team)
+    codebook = codebook_of(kind).ravel() if _native.CODEBOOK_SIZES.get(kind) else np.empty(0, np.uint8)
+    return _native.pack_blocks(kind, rows, codebook, team)
 
 
 def map_panels(form: Sequence[int], panels: NDArray[np.uint8]) -> Panels:
@@ -33,14 +34,3 @@ def map_panels(form: Sequence[int], panels: NDArray[np.uint8]) -> Panels:
         return _native.map_panels(form, panels)
     except TypeError:
         raise ValueError("a saved matrix must be a list of 64-bit integers and an array of bytes") from None
-
-
-@functools.cache
-def _codebook(kind: str) -> NDArray[np.uint8]:
-    if not _native.CODEBOOK_SIZES.get(kind):
-        return np.empty(0, np.uint8)
-    from gguf import quants
-
-    codec = getattr(quants, kind)
-    codec.init_grid()
-    return codec.grid.astype(np.uint8).ravel()

@@ -1,6 +1,6 @@
 """The work of a run, on this machine or on a cluster's node. It takes files and plain values, and returns values."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
@@ -21,8 +21,9 @@ from woqtool.evaluation.settings import EvalSettings
 from woqtool.gate.executors.interface import WorkerGroup
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.plan import make_plan
-from woqtool.pipeline.quantize import make_file
+from woqtool.pipeline.quantize import make_files
 from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.pipeline.write import PlannedFile
 from woqtool.runtime import sycl
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.float_model import FloatTarget
@@ -79,10 +80,21 @@ class Worker:
         output: Path,
     ) -> None:
         """Quantizes `model` into `output`. `text` is this machine's copy of the calibration file, if there is one."""
+        self.make_together(model, {output: settings}, text, options, effort)
+
+    def make_together(
+        self,
+        model: FloatTarget,
+        ladder: Mapping[Path, QuantizeSettings],
+        text: Path | None,
+        options: RuntimeOptions,
+        effort: Effort,
+    ) -> None:
+        """The same for several files that share a run, by their paths on this machine."""
         self._loaded = None
-        settings = replace(settings, calibration=str(text or settings.calibration))
-        plan = make_plan(model.model, settings)
-        make_file(model.model, plan, settings, output, options.resolve(), force=True, effort=effort)
+        local = {path: replace(x, calibration=str(text or x.calibration)) for path, x in ladder.items()}
+        files = [PlannedFile(settings, make_plan(model.model, settings), path) for path, settings in local.items()]
+        make_files(model.model, files, options.resolve(), force=True, effort=effort)
 
     def describe(self, target: Target, options: RuntimeOptions) -> dict[str, Any]:
         engine = self._engine(target, options)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from woqtool.base.errors import InputError
-from woqtool.base.progress import notice_once
 from woqtool.calibration.job import Job
 from woqtool.calibration.network import Multiplier
 from woqtool.calibration.products import Gram
-from woqtool.calibration.stages import Stage, dissect, takes_batches
+from woqtool.calibration.stages import Stage
 from woqtool.calibration.workspace import Store
 from woqtool.engines.torch.blocks import answering
+from woqtool.methods.gptq.exact_block import ExactBlock
 from woqtool.methods.gptq.hessians import load_hessian
 from woqtool.methods.gptq.solver import DampedHessian, Solver, is_usable
 from woqtool.quant.grid import Weight
@@ -47,16 +47,11 @@ class _StageReached(Exception):
 
 
 class BlockSolver:
-    def __init__(self, job: Job, index: int, streams: Streams, fixed: Mapping[str, Multiplier]) -> None:
+    def __init__(self, job: Job, exact: ExactBlock, streams: Streams, fixed: Mapping[str, Multiplier]) -> None:
         """`fixed` holds the quantized weights from outside the blocks."""
-        self._job, self._network, self._index, self._streams = job, job.network, index, streams
+        self._job, self._network, self._exact, self._streams = job, job.network, exact, streams
         self._device = job.network.device
         self._length = job.windows.shape[1]
-        self._anatomy = dissect(job.network, index, streams.exact.get(0, self._device))
-        self._stages = [stage for stage in self._anatomy.stages if stage.gain or self._wanted(stage.names)]
-        size = self._batch_size()
-        self._training, held_out = (_batches(windows, size) for windows in (job.training, job.held_out))
-        self._batches = self._training + held_out
         self._weights: dict[str, Multiplier] = dict(fixed)
         self._written: list[tuple[Stage, Store]] = []  # the outputs of the stages that add to the residual stream
         self.solved: dict[str, Weight] = {}
@@ -64,14 +59,12 @@ class BlockSolver:
         self.damped: list[str] = []  # the layers whose Hessian needed extra damping
 
     def solve(self, known: Mapping[str, Weight] | None = None) -> None:
-        """Solves the block, or takes its `known` weights, and advances the exact stream to the block's output."""
-        targets = self._run_exact()
-        self._network.release()
+        """Solves the block, or takes its `known` weights."""
         for name, weight in (known or {}).items():
             self._accept(name, weight)
-        for stage in self._stages:
-            self._solve_stage(stage, targets.pop(stage.names[0]), known is None)
-        if known is None and (names := self._wanted(self._anatomy.irregular)):
+        for stage in self._exact.anatomy.stages_for(self._job.layers):
+            self._solve_stage(stage, self._exact.targets[stage.names[0]], known is None)
+        if known is None and (names := self._wanted(self._exact.anatomy.irregular)):
             self._solve_irregular(names)
 
     def advance(self, replaced: Mapping[str, Weight] | None = None) -> float:
@@ -79,7 +72,7 @@ class BlockSolver:
         for name, weight in (replaced or {}).items():
             self._accept(name, weight)
         stream = self._streams.quantized
-        for batch in self._batches:
+        for batch in self._exact.batches:
             if self._written and replaced is None:  # The block's output is its input plus those stages' outputs.
                 stream.set_batch(batch, self._residual(batch))
             else:
@@ -92,16 +85,8 @@ class BlockSolver:
         ]
         return float(torch.stack(errors).mean().sqrt())
 
-    def _batch_size(self) -> int:
-        size = self._job.batch_size
-        first = self._streams.exact.get_batch(self._job.training[:size], self._device)
-        if len(first) == 1 or takes_batches(self._network, self._index, self._anatomy, first):
-            return size
-        notice_once("This model's blocks can't take several windows at once, so they take one at a time.")
-        return 1
-
     def _run_quantized(self, batch: list[int]) -> Tensor:
-        return self._network.blocks.run(self._index, self._streams.quantized.get_batch(batch, self._device))
+        return self._network.blocks.run(self._exact.index, self._streams.quantized.get_batch(batch, self._device))
 
     def _wanted(self, names: list[str]) -> list[str]:
         return [name for name in names if name in self._job.layers]
@@ -109,27 +94,6 @@ class BlockSolver:
     def _accept(self, name: str, weight: Weight) -> None:
         self.solved[name] = weight
         self._weights[name] = self._network.stored(name, weight)
-
-    def _run_exact(self) -> dict[str, Store]:
-        """Returns each stage's targets in the float model: its input, or the residual stream that it has added to."""
-        stages = {stage.names[0]: stage for stage in self._stages}
-        targets = {name: Store(self._job.workspace) for name in stages}
-        residual: Tensor
-
-        def watch(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
-            nonlocal residual
-            out = self._network.apply(name, x, bias)
-            if stage := stages.get(name):
-                if stage.gain:
-                    residual = residual.add(out.view_as(residual), alpha=stage.gain)
-                targets[name][batch[0]] = residual if stage.gain else x.clone()
-            return out
-
-        with self._network.using({}, watch):
-            for batch in self._batches:
-                residual = self._streams.exact.get_batch(batch, self._device)
-                self._streams.exact.set_batch(batch, self._network.blocks.run(self._index, residual))
-        return targets
 
     def _residual(self, batch: list[int]) -> Tensor:
         """Returns the quantized residual stream after the stages that are done."""
@@ -160,8 +124,8 @@ class BlockSolver:
         names = self._wanted(stage.names) if unsolved else []
         inputs = Store(self._job.workspace)
         gram, cross = Gram(network.sites[stage.names[0]].k, products), None
-        for batch in self._batches:
-            fitted = bool(names) and batch in self._training
+        for batch in self._exact.batches:
+            fitted = bool(names) and batch in self._exact.training
             if not fitted and not stage.gain:
                 continue
             x = self._input_of(stage, batch)
@@ -183,7 +147,7 @@ class BlockSolver:
         if stage.gain:
             outputs = Store(self._job.workspace)
             with network.using(self._weights):
-                for batch in self._batches:
+                for batch in self._exact.batches:
                     out = network.apply(stage.names[0], inputs.get(batch[0], self._device), stage.bias)
                     outputs[batch[0]] = out.view(len(batch), self._length, -1)
             self._written.append((stage, outputs))
@@ -199,7 +163,7 @@ class BlockSolver:
             return network.apply(name, x, bias)
 
         with network.using(self._weights, watch):
-            for batch in self._training:
+            for batch in self._exact.training:
                 self._run_quantized(batch)
         for name in names:
             self._solve([name], grams.pop(name), None, outputs_given=False)
@@ -231,11 +195,6 @@ class BlockSolver:
 def _limited(change: Tensor, most: float) -> Tensor:
     size = float(change.norm())
     return change if size <= most else change * (most / size)
-
-
-def _batches(windows: list[int], size: int) -> list[list[int]]:
-    """Splits the windows into batches. A store of whole batches keys each by its first window."""
-    return [windows[start : start + size] for start in range(0, len(windows), size)]
 
 
 def relative_squared_error(hidden: Tensor, exact: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def hessian_observer(job: Job) -> Observer:
 
     def save(name: str, gram: Gram | None) -> None:
         arrays = {"hessian": to_numpy(gram.hessian().cpu()), "tokens": np.array([gram.tokens])} if gram else {}
-        job.workspace.save(hessian_entry(name), **arrays)
+        job.shared.save(hessian_entry(name), **arrays)
 
     def finish_block(index: int) -> None:
         for name in job.blocks[index]:
@@ -60,6 +60,6 @@ def hessian_observer(job: Job) -> Observer:
 
 def load_hessian(job: Job, name: str) -> tuple[Tensor | None, int]:
     """Returns a layer's saved Hessian, if it has one, and the number of tokens that were summed."""
-    if not (saved := job.workspace.load(hessian_entry(name))):
+    if not (saved := job.shared.load(hessian_entry(name))):
         return None, 0
     return torch.tensor(saved["hessian"], device=job.network.device), int(saved["tokens"][0])

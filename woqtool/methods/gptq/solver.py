@@ -5,6 +5,8 @@ output Hessian, the same sum over the gradients at its outputs. It lets later ro
 (Tseng et al., 2025).
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -23,18 +25,32 @@ DEAD_SHARE = 0.005  # A channel below this share of the 90th percentile counts a
 ROW_STAGES = 18  # The rows of one stage are solved in parallel, and can't make up for each other.
 
 
+class Ordering(NamedTuple):
+    """What the order of rounding must respect: each group of columns stays whole, and perhaps in its own order."""
+
+    group_size: int = 1
+    sorts_groups: bool = True
+
+    @classmethod
+    def of(cls, grid: Grid) -> "Ordering":
+        return UNSORTED_GROUPS if grid.keeps_column_order else cls(grid.group_size)
+
+
+ANY_ORDER = Ordering()
+UNSORTED_GROUPS = Ordering(32, sorts_groups=False)  # This order suits every type of GGUF.
+
+
 class DampedHessian:
     """A Hessian that is damped and Cholesky-factored, with its largest diagonal entries first."""
 
-    def __init__(self, hessian: Tensor, damping: float, floor: float, group_size: int = 1) -> None:
-        """Each diagonal entry grows by `damping` times itself, plus `floor` times a typical entry. Each group of
-        `group_size` columns stays whole in the order."""
+    def __init__(self, hessian: Tensor, damping: float, floor: float, ordering: Ordering = ANY_ORDER) -> None:
+        """Each diagonal entry grows by `damping` times itself, plus `floor` times a typical entry."""
         self.unit = _typical(hessian.diagonal().cpu())
         self.extra_damping = False
         while True:
             self.matrix = hessian / self.unit
             self.matrix.diagonal().mul_(1 + damping).add_(floor)
-            self.order = _largest_first(self.matrix.diagonal(), group_size)
+            self.order = _largest_first(self.matrix.diagonal(), ordering)
             backwards = self.order.flip(0)
             lower, failed = torch.linalg.cholesky_ex(self.matrix[backwards][:, backwards])
             if not failed:
@@ -44,12 +60,12 @@ class DampedHessian:
 
     @classmethod
     def of_inputs(
-        cls, hessian: Tensor, tokens: int, damping: float = INPUT_DAMPING, group_size: int = 1
+        cls, hessian: Tensor, tokens: int, damping: float = INPUT_DAMPING, ordering: Ordering = ANY_ORDER
     ) -> "DampedHessian":
         """Damps an input Hessian more if it has few tokens, since more of its correlations are then chance."""
         chance = len(hessian) / tokens
         starved = chance > 1  # With fewer tokens than channels, even the diagonal is unreliable.
-        damped = cls(hessian, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance), group_size)
+        damped = cls(hessian, damping + chance, chance**2 if starved else FLOOR * (1 + 10 * chance), ordering)
         damped.extra_damping |= starved
         return damped
 
@@ -78,10 +94,11 @@ def _levelled(hessian: Tensor) -> Tensor:
     return levelled
 
 
-def _largest_first(sizes: Tensor, group_size: int) -> Tensor:
-    runs, within = grouped(sizes[None], group_size)[0].sort(descending=True, stable=True)
+def _largest_first(sizes: Tensor, ordering: Ordering) -> Tensor:
+    runs, within = grouped(sizes[None], ordering.group_size)[0].sort(descending=True, stable=True)
     order = runs.sum(1).argsort(descending=True, stable=True)
-    columns = (order[:, None] * group_size + within[order]).flatten()
+    within = within if ordering.sorts_groups else within.sort().values
+    columns = (order[:, None] * ordering.group_size + within[order]).flatten()
     return columns[columns < len(sizes)]
 
 
@@ -92,19 +109,23 @@ def is_usable(hessian: Tensor) -> bool:
 class Solver:
     """Solves the weights that share one input, and so one input Hessian."""
 
-    def __init__(self, hessian: Tensor, tokens: int, products: Products, quick: bool = False) -> None:
-        """`tokens` is the number of inputs that `hessian` was summed over."""
+    def __init__(
+        self, hessian: Tensor, tokens: int, products: Products, quick: bool = False, ordering: Ordering | None = None
+    ) -> None:
+        """`tokens` is the number of inputs that `hessian` was summed over. An `ordering` serves every grid, so that the
+        Hessian is factored only once."""
+        self._ordering = ordering
         self._hessian, self._tokens = hessian, tokens
         self._products, self._quick = products, quick
-        self._latest: tuple[int, Feedback] | None = None
+        self._latest: tuple[Ordering, Feedback] | None = None
         self.extra_damping = False
 
     def solve(self, weights: Tensor, grid: Grid, output_hessian: Tensor | None = None) -> Weight:
         """Returns the weights on `grid`. If nearly all channels are dead, the live ones look like outliers and the dead
         ones are hardly damped. The error then outgrows the weights, so this solves again with all channels damped."""
-        found = self._search(weights, grid, output_hessian, self._feedback(grid.group_size))
+        found = self._search(weights, grid, output_hessian, self._feedback(grid))
         if (torch.from_numpy(found.dequantize()).to(weights.device) - weights).norm() > weights.norm():
-            feedback = self._new_feedback(_levelled(self._hessian), grid.group_size)
+            feedback = self._new_feedback(_levelled(self._hessian), self._ordering or Ordering.of(grid))
             found = self._search(weights, grid, None if output_hessian is None else _levelled(output_hessian), feedback)
         return found
 
@@ -135,16 +156,17 @@ class Solver:
 
     def solve_rows(self, weights: Tensor, grid: Grid) -> Weight:
         """Solves some rows of a weight that is too large to hold as floats, without an output Hessian."""
-        return self._search_rows(weights, grid, self._feedback(grid.group_size))
+        return self._search_rows(weights, grid, self._feedback(grid))
 
-    def _feedback(self, group_size: int) -> Feedback:
-        if self._latest is None or self._latest[0] != group_size:
+    def _feedback(self, grid: Grid) -> Feedback:
+        ordering = self._ordering or Ordering.of(grid)
+        if self._latest is None or self._latest[0] != ordering:
             self._latest = None  # Free the old factor first, so that two are never in memory.
-            self._latest = group_size, self._new_feedback(self._hessian, group_size)
+            self._latest = ordering, self._new_feedback(self._hessian, ordering)
         return self._latest[1]
 
-    def _new_feedback(self, hessian: Tensor, group_size: int) -> Feedback:
-        inputs = DampedHessian.of_inputs(hessian, self._tokens, group_size=group_size)
+    def _new_feedback(self, hessian: Tensor, ordering: Ordering) -> Feedback:
+        inputs = DampedHessian.of_inputs(hessian, self._tokens, ordering=ordering)
         self.extra_damping |= inputs.extra_damping
         diagonal = inputs.upper.diagonal()
         shares = (inputs.upper / diagonal).T.contiguous()

@@ -11,7 +11,7 @@ from woqtool.calibration.network import Network
 from woqtool.calibration.products import Prepared
 from woqtool.calibration.sensitivity import Effect, Observer
 from woqtool.methods.gptq.hessians import hessian_observer
-from woqtool.methods.gptq.solver import Solver, is_usable
+from woqtool.methods.gptq.solver import UNSORTED_GROUPS, Solver, is_usable
 from woqtool.methods.mixed_bits.allocation import Choices, Costs
 from woqtool.quant.layer import Layer
 
@@ -43,10 +43,10 @@ def measure_costs(job: Job, choices: Choices, calibrated: bool) -> Costs:
 
     for_solver = [hessian_observer(job)] if calibrated else []
     job.sweep([*for_solver, Observer(add, finish_block, ends)], "Measuring each width's effect")
-    return costs if calibrated else _in_context(job, choices, costs)
+    return costs
 
 
-def _in_context(job: Job, choices: Choices, alone: Costs) -> Costs:
+def in_context(job: Job, choices: Choices, alone: Costs) -> Costs:
     """Scales each layer's costs to its share of the KL that the rounded model really has: half of its error times the
     gradient there. Plain rounding needs this, since its errors are biased and add up across tokens and layers."""
     network = job.network
@@ -81,14 +81,16 @@ def _layer_costs(network: Network, choices: Sequence[Layer], effect: Effect, cal
     quantiles = (np.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * running[-1]
     rows, counts = np.unique(np.searchsorted(running, quantiles), return_counts=True)
     original = network.original(choices[0].name, rows)
-    solver = Solver(hessian, effect.inputs.tokens, network.products, quick=True)
+    ordering = UNSORTED_GROUPS if any(choice.grid.keeps_column_order for choice in choices) else None
+    solver = Solver(hessian, effect.inputs.tokens, network.products, quick=True, ordering=ordering)
+    prepared = network.products.prepare(hessian)
     rounded = [choice for choice in choices if choice.grid.level_count]
     costs = dict.fromkeys(choices, 0.0)
     for choice in sorted(rounded, key=lambda choice: choice.grid.group_size):  # The Hessian is factored once per size.
         weight = solver.solve(original, choice.grid) if calibrated else network.round(choice, rows)
         error = torch.from_numpy(weight.dequantize()).to(network.device) - original
-        row_costs = (network.products.multiply(error, hessian) * error).sum(1)
-        row_costs *= INT2_PENALTY if choice.grid.level_count == 4 else 1
+        row_costs = (network.products.multiply(error, prepared) * error).sum(1)
+        row_costs *= INT2_PENALTY if choice.grid.level_count < 8 else 1
         if choice.grid.input_block:
             row_costs += original.square() @ effect.noise[choice.grid.input_block]
         costs[choice] = float(row_costs.cpu().numpy() @ counts) / SAMPLED_ROWS / 2

@@ -4,7 +4,7 @@ A round learns scales, and at 2 bits then moves the codes that its gradients sho
 is kept only if it is the best so far on held-out text.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -26,15 +26,16 @@ ROW_RATE = 0.0024
 WARM_UP_STEPS = 3
 
 
-def solve(job: Job) -> Solution:
-    if not job.held_out:
+def solve(jobs: Sequence[Job]) -> list[Solution]:
+    can_learn, by_block = bool(jobs[0].held_out), jobs[0].by_block
+    if not can_learn:
         notice("With one window of text none can be held out, so the weights stay as gptq solves them.")
-    by_block = job.by_block and bool(job.held_out)
-    solution, streams = solve_blocks(job, partial(_tune_block, job) if by_block else None)
-    if by_block or not job.held_out:
-        return solution
-    linears = {name: read for name, read in solution.items() if job.layers[name].role == "linear"}
-    return {**solution, **_tune_model(job, linears, streams)}
+    solved = solve_blocks(jobs, _tune_block if can_learn and by_block else None)
+    solutions: list[Solution] = []
+    for job, (solution, streams) in zip(jobs, solved, strict=True):
+        linears = {name: read for name, read in solution.items() if job.layers[name].role == "linear"}
+        solutions.append({**solution, **(_tune_model(job, linears, streams) if can_learn and not by_block else {})})
+    return solutions
 
 
 def _tune_block(job: Job, index: int, weights: BlockWeights, streams: Streams) -> BlockWeights:

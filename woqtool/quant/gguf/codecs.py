@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from woqtool.quant.gguf.codebooks import entries_of
+
 Bytes = NDArray[Any]  # uint8, which NumPy's stubs lose track of in arithmetic
 
 
@@ -66,6 +68,32 @@ def iq4_xs(b: Blocks) -> list[Bytes]:
     return [_fp16(b.steps), *scales, _weave(b.codes, 4, 16)]
 
 
+def iq2_xxs(b: Blocks) -> list[Bytes]:
+    entries = entries_of("IQ2_XXS", b.levels.view(np.int8)).astype(np.uint8)
+    fields = np.stack([entries.view(np.uint32), _signs_and_scale(b)], axis=2)
+    return [_fp16(b.steps), fields.reshape(len(fields), -1).view(np.uint8)]
+
+
+def iq2_xs(b: Blocks) -> list[Bytes]:
+    words = entries_of("IQ2_XS", b.levels.view(np.int8)) | _signs(b).astype(np.uint16) << 9
+    return [_fp16(b.steps), words.view(np.uint8), _weave(b.multiples >> 1, 4, 1)]
+
+
+def iq2_s(b: Blocks) -> list[Bytes]:
+    low, high = _low_and_high(entries_of("IQ2_S", b.levels.view(np.int8)))
+    return [_fp16(b.steps), low, _signs(b), _weave(high, 2, 1), _weave(b.multiples >> 1, 4, 1)]
+
+
+def iq3_xxs(b: Blocks) -> list[Bytes]:
+    entries = entries_of("IQ3_XXS", b.levels.view(np.int8)).astype(np.uint8)
+    return [_fp16(b.steps), entries, _signs_and_scale(b).view(np.uint8)]
+
+
+def iq3_s(b: Blocks) -> list[Bytes]:
+    low, high = _low_and_high(entries_of("IQ3_S", b.levels.view(np.int8)))
+    return [_fp16(b.steps), low, _weave(high, 1, 1), _signs(b), _weave(b.multiples >> 1, 4, 1)]
+
+
 class Mxfp4Blocks(NamedTuple):
     """Rows that a source stores in MXFP4, which pass into a GGUF without being decoded."""
 
@@ -89,6 +117,22 @@ def _weave(values: NDArray[Any], bits: int, run: int) -> Bytes:
     for layer in range(1, 8 // bits):
         woven |= layers[:, :, layer] << bits * layer
     return woven.reshape(len(values), -1)
+
+
+def _low_and_high(entries: NDArray[np.uint16]) -> tuple[Bytes, Bytes]:
+    return entries.astype(np.uint8), (entries >> 8).astype(np.uint8)
+
+
+def _signs(b: Blocks) -> Bytes:
+    """Returns a byte for each eight weights, with a bit set for each negative one."""
+    return _weave(b.levels >> 7, 1, 1)
+
+
+def _signs_and_scale(b: Blocks) -> NDArray[np.uint32]:
+    """Returns 32 bits for each group: seven of each eight signs, since parity gives the last, and the multiple."""
+    sevens = (_signs(b) & 127).astype(np.uint32).reshape(*b.multiples.shape, 4)
+    signs = (sevens << np.arange(0, 28, 7, dtype=np.uint32)).sum(2, dtype=np.uint32)
+    return signs | (b.multiples >> 1).astype(np.uint32) << 28
 
 
 def _six_bit_scales(b: Blocks) -> list[Bytes]:

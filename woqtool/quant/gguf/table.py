@@ -1,16 +1,23 @@
 """The GGUF types that woq writes. A new type needs a row here and a function in codecs.py."""
 
 from woqtool.quant.gguf import codecs
-from woqtool.quant.gguf.blocks import BlockType
-from woqtool.quant.gguf.types import F16, GgufType
+from woqtool.quant.gguf.blocks import BlockType, CodebookType
+from woqtool.quant.gguf.types import BF16, F16, GgufType
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ2_LEVELS = (-43, -25, -8, 8, 25, 43)
+IQ3_XXS_LEVELS = (-62, *range(-52, 53, 8), 62)
 
 # The rows rise in size. Each starts with the name, the weights and bytes in a block, and the weights in a group.
 # fmt: off
 BLOCK_TYPES = {kind.name: kind for kind in (
+    CodebookType("IQ2_XXS", 256, 66, 32, levels=IQ2_LEVELS, unit=1 / 8, has_parity=True, codec=codecs.iq2_xxs),
+    CodebookType("IQ2_XS", 256, 74, 16, levels=IQ2_LEVELS, unit=1 / 8, has_parity=True, codec=codecs.iq2_xs),
+    CodebookType("IQ2_S", 256, 82, 16, levels=IQ2_LEVELS, unit=1 / 8, codec=codecs.iq2_s, file_type="IQ2_M"),
     BlockType("Q2_K", 256, 84, 16, levels=range(4), multiples=(0, 15), has_floor=True, codec=codecs.q2_k,
               fallback="Q4_0"),
+    CodebookType("IQ3_XXS", 256, 98, 32, levels=IQ3_XXS_LEVELS, unit=1 / 4, has_parity=True, codec=codecs.iq3_xxs),
+    CodebookType("IQ3_S", 256, 110, 32, levels=range(-15, 16, 2), codec=codecs.iq3_s),
     BlockType("Q3_K", 256, 110, 16, levels=range(-4, 4), multiples=(-32, 31), codec=codecs.q3_k,
               fallback="Q4_0", file_type="Q3_K_M"),
     BlockType("IQ4_XS", 256, 136, 32, levels=IQ4_LEVELS, multiples=(-32, 31), codec=codecs.iq4_xs,
@@ -29,7 +36,7 @@ BLOCK_TYPES = {kind.name: kind for kind in (
     BlockType("Q8_0", 32, 34, 32, levels=range(-127, 128), codec=codecs.q8_0),
 )}
 # fmt: on
-TYPES: dict[str, GgufType] = {**BLOCK_TYPES, "F16": F16}
+TYPES: dict[str, GgufType] = {**BLOCK_TYPES, "F16": F16, "BF16": BF16}
 # woq never rounds to MXFP4. It only keeps the blocks of a source that is stored so.
 MXFP4 = GgufType("MXFP4", 32, 17, file_type="MXFP4_MOE")
 

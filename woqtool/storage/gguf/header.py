@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 
 from woqtool.base.errors import DamagedFileError, InputError
 from woqtool.quant.gguf.table import TYPES
-from woqtool.quant.gguf.types import BF16, F32, GgufType
+from woqtool.quant.gguf.types import F32, GgufType
 from woqtool.storage.gguf.tables import constants
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ LENGTH = struct.Struct("<Q")  # of a string
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 TYPE_NAMES = {kind.value: kind.name for kind in constants.GGMLQuantizationType}
 KNOWN_TYPES = {kind.name: GgufType(kind.name, *sizes) for kind, sizes in constants.GGML_QUANT_SIZES.items()}
-KNOWN_TYPES |= TYPES | {"F32": F32, "BF16": BF16}
+KNOWN_TYPES |= TYPES | {"F32": F32}
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Description:
     generation: dict[str, Any]
     tokenizer_file: dict[str, Any]
     tokenizer: EmbeddedTokenizer
+    licence: str | None = None
+    base_model: str | None = None  # its id on the Hub
     _token_keys: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the number of the embedding's rows
 
     @classmethod
@@ -67,6 +69,13 @@ class Description:
         writer = gguf.GGUFWriter(None, architecture)
         writer.add_file_type(gguf.LlamaFileType[file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        if self.licence:
+            writer.add_license(self.licence)
+        if self.base_model:
+            writer.add_base_model_count(1)
+            writer.add_base_model_name(0, self.base_model.partition("/")[2])
+            writer.add_base_model_organization(0, self.base_model.partition("/")[0])
+            writer.add_base_model_repo_url(0, f"https://huggingface.co/{self.base_model}")
         add_keys(writer, {f"{architecture}.{key}": value for key, value in self.described.settings.items()})
         for key, value in sampling_keys(self.generation).items():  # These keys' integers are signed.
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from woqtool.base.progress import progress
 from woqtool.quant.floats import to_float32
 from woqtool.quant.gguf.table import MXFP4, TYPES
-from woqtool.quant.gguf.types import F16, F32, FLOAT_TYPES_BY_DTYPE, FloatType, GgufType
+from woqtool.quant.gguf.types import BF16, F16, F32, FLOAT_TYPES_BY_DTYPE, FloatType, GgufType
 from woqtool.quant.layer import Layer
 from woqtool.storage.checkpoint.format import EXPERTS
 from woqtool.storage.gguf.header_writer import HeaderWriter, aligned
-from woqtool.storage.gguf.mixes import type_in_mix
+from woqtool.storage.gguf.mixes import MIXES, type_in_mix
 from woqtool.storage.gguf.names import Place
 from woqtool.storage.inventory import GGUF
 from woqtool.storage.plan import Matrix, Plan, Values
@@ -51,7 +51,7 @@ class GgufPlan(Plan):
 
     def choices(self, name: str) -> list[GgufLayer]:
         layer = self.layers[name]
-        kinds = [kind for kind in TYPES.values() if layer.unit % kind.block_size == 0]
+        kinds = [kind for kind in TYPES.values() if layer.unit % kind.block_size == 0 and kind != BF16]
         return list(dict.fromkeys(map(layer.with_type, kinds)))
 
     def sharing_key(self, name: str) -> Hashable:
@@ -66,11 +66,11 @@ class GgufPlan(Plan):
 
     def bytes_as_mix(self, mix: str, head_is_chosen: bool) -> int:
         """Returns the size that the file would have with the types that llama-quantize gives that mix."""
-        depth = self.header.model.described.settings["block_count"]
+        settings = self.header.model.described.settings
         names = {name: place.theirs for place in self.places for name in place.layers}
         head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
         return self.with_layers(
-            layer.with_type(type_in_mix(mix, names[name], layer.unit, depth, names[name] == head))
+            layer.with_type(type_in_mix(mix, names[name], layer.unit, settings, names[name] == head))
             for name, layer in self.layers.items()
             if layer.role == "linear" or not head_is_chosen
         ).file_bytes
@@ -125,7 +125,7 @@ class GgufPlan(Plan):
             if place.theirs.startswith("blk.") and not isinstance(kind, FloatType):
                 weights[kind] += place.size
         asked = self.settings.get("gguf_type") or "auto"
-        if asked != "auto" and asked not in TYPES:
+        if asked in MIXES:
             return asked
         kind = TYPES.get(asked) or max(weights, key=weights.__getitem__, default=F16)
         return kind.file_type or kind.name
