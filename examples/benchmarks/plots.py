@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from woqtool.gate.reports.html import Axis
+from woqtool.gate.reports.plots import Axis
 
 WIDTH, HEIGHT = 400, 300  # one panel's size, in pixels
 LEFT, RIGHT, TOP, BOTTOM = 56, 16, 30, 44

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from woqtool.audit.finding import Audit
 from woqtool.base.text import without_locations
-from woqtool.formats.card import gguf_card
+from woqtool.formats.gguf.card import Card, ShippedFile
 from woqtool.targets.checkpoint import CheckpointTarget
 
 SECRET = "quokka"
@@ -43,8 +43,9 @@ def test_every_form_says_what_was_tested_and_what_the_audit_left(woq, private, p
     assert cached.out.startswith("Can't tell") and variant["notices"] == audit.notices
     assert audit.gap in report["summary"]["why"][0] and f"only {longest} tokens" in report["summary"]["why"][-1]
     gate = variant | {"recipe": "r.yaml", "baseline": {}, "passages": report["passages"]}
+    card = Card({}, [ShippedFile("Q8_0", {"a.gguf": ""}, "Modelfile", {}, gate)]).text()
     files = [Path("dense/README.md"), *(Path(f"woq-report/report.{form}") for form in ("md", "html", "xml"))]
-    for text in (cached.out, summary(), gguf_card({}, {}, "a.gguf", gate), *(file.read_text() for file in files)):
+    for text in (cached.out, summary(), card, *(file.read_text() for file in files)):
         text = " ".join(html.unescape(text).split())
         assert f"1 passage of notes.txt: {longest} tokens scored, with a longest context of {longest}" in text
         assert audit.gap in text and audit.notices[0] in text

@@ -1,14 +1,19 @@
 """A `ship` folder gets the file that passed, and keeps everything that the user put there."""
 
+import hashlib
+import html
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import yaml
 
 import woqtool
+from tests import ggufs
 from tests.ggufs import needs_bindings
 from woqtool.gate import runner
+from woqtool.pipeline import calibrate
 
 RECIPE = {
     "model": "./wide",
@@ -61,3 +66,40 @@ def test_a_folder_gets_only_what_passed_and_loses_nothing(woq, wide, monkeypatch
         assert contents() == before | {path: before[path] + b"mine"}
         path.write_bytes(before[path])
     woq("run", write_recipe(variants=[{"ship": "other"}])).fails(2, "gguf_type")
+
+
+@needs_bindings
+def test_a_ladder_ships_with_one_card_and_no_reference_blocks_it(woq, wide, ours, monkeypatch):
+    shutil.copytree(wide, "wide")
+    ggufs.rewrite(ours, "theirs.gguf", tensors={"output_norm.weight": lambda values: 0 * values})
+    runs, write = [], calibrate.write_calibrated
+    monkeypatch.setattr(calibrate, "write_calibrated", lambda *given: runs.append(len(given[1])) or write(*given))
+    ladder = {
+        "quantize": {"method": "quick"},
+        "matrix": {"gguf_type": ["Q8_0", "Q5_K"]},
+        "variants": [{"name": "<b>theirs", "checkpoint": "theirs.gguf", "reference": True}],
+        "ship": {"folder": "out", "name": "My Tune", "license": "mit"},
+    }
+    result = woq("run", write_recipe(**ladder), "--json", "--update-lock")
+    assert (result.code, runs) == (0, [2]) and "theirs" not in Path("r.lock").read_text()
+    assert [variant["status"] for variant in result.json["variants"]] == ["passed", "passed", "reference"]
+    assert result.json["variants"][2]["findings"] and "<failure" not in Path("woq-report/report.xml").read_text()
+    card, names = html.unescape(Path("out/README.md").read_text()), ["My-Tune-Q5_K.gguf", "My-Tune-Q8_0.gguf"]
+    sums = [f"{hashlib.sha256(Path('out', name).read_bytes()).hexdigest()}  {name}" for name in names]
+    assert Path("out/SHA256SUMS").read_text().splitlines() == sums and all(line in card for line in sums)
+    assert yaml.safe_load(card.split("---")[1])["license"] == "mit" and "theirs (its audit found faults)" in card
+    assert "<b>" not in Path("out/README.md").read_text() and "KV cache for" in card
+    assert f"FROM ./{names[0]}\n" in Path("out/Modelfile.Q5_K").read_text()
+    labels = {node.text for node in ElementTree.parse("out/size-against-kl.svg").iter()}
+    assert {"Q5_K", "Q8_0", "<b>theirs"} <= labels
+
+    before, strict = contents(), [*RECIPE["gates"], {"metric": "fidelity.kl", "max": 0, "where": {"gguf_type": "Q5_K"}}]
+    assert woq("run", write_recipe(**ladder, gates=strict)).code == 1
+    assert contents() == before
+    monkeypatch.setattr(runner, "Results", lambda *_: pytest.fail("A conflict must be told before the work."))
+    twice = {"gguf_type": ["Q8_0"], "method": ["rtn", "quick"]}
+    woq("run", write_recipe("b.yaml", **ladder | {"matrix": twice, "ship": "other"})).fails(2, "Two variants", "Q8_0")
+    woq("run", write_recipe("b.yaml", variants=ladder["variants"])).fails(2, "every variant is a reference")
+    woq("run", write_recipe("b.yaml", variants=[{"reference": True}])).fails(2, "`checkpoint`")
+    woq("run", write_recipe("b.yaml", variants=[{"bits": 8}], ship="other")).fails(2, "gguf_type")
+    woq("run", write_recipe("b.yaml", ship="out/within")).fails(2, "share this folder")

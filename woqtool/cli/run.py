@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from woqtool.gate.reports.tables import Table
 
 STYLES = {"passed": "green", "failed": "bold red", "error": "bold red", "undecided": "bold yellow", "skipped": "yellow"}
+STYLES["reference"] = "dim"
 
 
 def run(

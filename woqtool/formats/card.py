@@ -1,4 +1,4 @@
-"""The model card of an exported folder, or of a GGUF that is shipped."""
+"""The model card of an exported folder, and the sections that a card of GGUFs shares with it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +7,8 @@ import yaml
 
 from woqtool.base.text import (
     counted,
-    describe_runtime,
     describe_tested,
     figure,
-    human_bytes,
     markdown_table,
     markdown_text,
     without_locations,
@@ -26,13 +24,6 @@ from transformers import pipeline
 generate = pipeline("text-generation", "path/to/this/folder")
 print(generate("The history of the telescope", max_new_tokens=32))
 ```"""
-GGUF_USAGE = """```sh
-llama-server -m {file}
-```
-
-```sh
-ollama create {name} -f Modelfile && ollama run {name}
-```"""
 
 
 def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], gate: Mapping[str, Any] | None) -> str:
@@ -40,29 +31,25 @@ def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], g
     bits = bits_per_weight(checkpoint.layers.values())
     summary = f"Quantized with woq{f' to {bits:.2f} bits per weight' if bits else ''}, and exported as {format_name}."
     needs = [f"It needs `pip install {' '.join(LOADERS[format_name])}`."] if format_name in LOADERS else []
-    blocks = _header(checkpoint.source, "transformers", format_name, summary)
-    blocks += [*map(markdown_text, notes), "## Usage", *needs, USAGE, *_settings(checkpoint.settings), "## Accuracy"]
+    blocks = header(checkpoint.source, "transformers", format_name, summary)
+    blocks += [
+        *map(markdown_text, notes),
+        "## Usage",
+        *needs,
+        USAGE,
+        *settings_section(checkpoint.settings),
+        "## Accuracy",
+    ]
     if gate is None:
         return "\n\n".join([*blocks, "No gate's results came with this export.\n"])
-    return "\n\n".join([*blocks, *_accuracy(gate, "The checkpoint behind this export", "woq's own kernels")]) + "\n"
+    return (
+        "\n\n".join([*blocks, *accuracy_section(gate, "The checkpoint behind this export", "woq's own kernels")]) + "\n"
+    )
 
 
-def gguf_card(
-    source: Mapping[str, Any],
-    settings: Mapping[str, Any],
-    file_name: str,
-    gate: Mapping[str, Any],
-    notes: Sequence[str] = (),
-) -> str:
-    """Returns a shipped GGUF's README. `file_name` must be safe in a shell. `notes` are plain text for Usage."""
-    summary = f"One GGUF of {human_bytes(gate['file_bytes'])}, {'quantized' if settings else 'checked'} with woq."
-    usage = GGUF_USAGE.format(file=file_name, name=file_name.removesuffix(".gguf").lower())
-    blocks = [*_header(source, "gguf", "gguf", summary), "## Usage", usage, *map(markdown_text, notes)]
-    blocks += [*_settings(settings), "## Accuracy"]
-    return "\n\n".join([*blocks, *_accuracy(gate, "This file", _publishable(describe_runtime(gate["runtime"])))]) + "\n"
-
-
-def _header(source: Mapping[str, Any], library: str, format_name: str, summary: str) -> list[str]:
+def header(
+    source: Mapping[str, Any], library: str, format_name: str, summary: str, name: str | None = None
+) -> list[str]:
     fields: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["woq", format_name]}
     if "hub_id" in source:
         origin = source["adapter"] if "hub_id" in source.get("adapter", {}) else source
@@ -72,17 +59,17 @@ def _header(source: Mapping[str, Any], library: str, format_name: str, summary: 
     fields |= {"license": licence} if licence else {}
     return [
         f"---\n{yaml.safe_dump(fields, allow_unicode=True)}---",
-        f"# {_publishable(source_name(source))}, quantized",
+        f"# {publishable(name or source_name(source))}, quantized",
         f"{summary} The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
     ]
 
 
-def _settings(settings: Mapping[str, Any]) -> list[str]:
+def settings_section(settings: Mapping[str, Any]) -> list[str]:
     rows = [(key, str(value)) for key, value in settings.items() if value not in (None, [])]
     return ["## Settings", markdown_table(("Setting", "Value"), rows, 2)] if rows else []
 
 
-def _accuracy(gate: Mapping[str, Any], subject: str, runtime: str) -> list[str]:
+def accuracy_section(gate: Mapping[str, Any], subject: str, runtime: str) -> list[str]:
     def verdict_of(check: Mapping[str, Any]) -> str:
         return check.get("verdict") or ("passed" if check["passed"] else "failed")
 
@@ -109,9 +96,9 @@ def _accuracy(gate: Mapping[str, Any], subject: str, runtime: str) -> list[str]:
     verdict = "passed" if gate["verdict"] == "passed" else "**did not pass**"
     return [
         f"{subject} {verdict} the gate {markdown_text(gate['recipe'])}, on {runtime}.",
-        *map(_publishable, _caveats(gate)),
+        *map(publishable, _caveats(gate)),
         markdown_table(("Metric", "Passages", "Score", "Baseline", "Difference, 95% interval"), scores, 1),
-        *(_publishable(describe_tested(task, facts)) for task, facts in gate.get("tested", {}).items()),
+        *(publishable(describe_tested(task, facts)) for task, facts in gate.get("tested", {}).items()),
         *([markdown_table(("Result", "Metric", "Must be", "Value"), checks, 3)] if checks else []),
         *([markdown_table(("Fault in", "Stage", "Finding"), findings, 3)] if findings else []),
     ]
@@ -130,5 +117,5 @@ def _caveats(gate: Mapping[str, Any]) -> list[str]:
     return found + [f"Notice: {notice}" for notice in gate.get("notices", ())]
 
 
-def _publishable(text: str) -> str:
+def publishable(text: str) -> str:
     return markdown_text(without_locations(text))

@@ -15,7 +15,7 @@ from woqtool.evaluation.scores import Metric, Scores, by_name
 from woqtool.gate.checks import FAILED, PASSED, UNDECIDED, Check, decide, unmeasurable
 from woqtool.gate.lock import Lock
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Rule
-from woqtool.gate.report import VariantReport
+from woqtool.gate.report import REFERENCE, VariantReport
 from woqtool.gate.ruin import Allowance, Ruin, find_ruin
 from woqtool.gate.sampling import SampleSizes
 
@@ -35,11 +35,14 @@ class Judge:
     def judge(self) -> None:
         """Gives each report its checks, its status and its exit code."""
         for name, scores in self.scores.items():
-            self._check_ruin(self.reports[name])
-            self._check_scores(self.reports[name], scores)
-        for variant in self.recipe.variants:
+            self._compare(report := self.reports[name], scores)
+            if not report.reference:
+                self._check_ruin(report)
+                self._check_scores(report, scores)
+        shipped = {variant.name for shipment in self.recipe.shipments for variant in shipment.variants}
+        for variant in self.recipe.judged:
             if variant.name in self.scores and not (report := self.reports[variant.name]).held:
-                report.unheld = self._why_a_gate_is_needed(report, variant.ship is not None)
+                report.unheld = self._why_a_gate_is_needed(report, variant.name in shipped)
         for report in self.reports.values():
             self._conclude(report)
 
@@ -60,7 +63,9 @@ class Judge:
 
     def _conclude(self, report: VariantReport) -> None:
         undecided = [check for check in report.checks if check.verdict == UNDECIDED]
-        if report.findings or any(check.verdict == FAILED for check in report.checks):
+        if report.reference:
+            report.status = REFERENCE if report.status == PASSED else report.status
+        elif report.findings or any(check.verdict == FAILED for check in report.checks):
             report.status, report.exit_code = FAILED, 1
         elif report.status == PASSED and (undecided or report.why_unaudited or report.unheld):
             is_tolerated = self.recipe.warns_if_undecided and all(check.tolerable for check in undecided)
@@ -103,9 +108,12 @@ class Judge:
         else:
             report.checks += map(Ruin.check, found)
 
-    def _check_scores(self, report: VariantReport, scores: Scores) -> None:
+    def _compare(self, report: VariantReport, scores: Scores) -> None:
         metrics, others = by_name(scores), by_name(self.baseline_of(report.name))
         report.comparisons = {name: compare(metric, others[name]) for name, metric in metrics.items() if name in others}
+
+    def _check_scores(self, report: VariantReport, scores: Scores) -> None:
+        metrics = by_name(scores)
         rules = [rule for rule in self.recipe.rules if rule.variant == report.name]
         for rule in rules:
             if rule.peer is None or rule.peer in self.scores:

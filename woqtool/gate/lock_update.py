@@ -19,7 +19,11 @@ def write_lock(judge: Judge, results: Results, report: RunReport, source: str | 
     recipe, scores = judge.recipe, judge.scores
     entries: dict[str, tuple[dict[str, LockedScore], Digests]] = {}
     for variant, result in zip(recipe.variants, report.variants, strict=True):
-        if variant.name in scores and not any(other.exit_code for other in report.variants):
+        if (
+            variant.name in scores
+            and not variant.is_reference
+            and not any(other.exit_code for other in report.variants)
+        ):
             try:
                 entries[variant.name] = _locked_scores(results, variant, scores[variant.name]), results.digests(variant)
             except Exception as error:
@@ -30,7 +34,7 @@ def write_lock(judge: Judge, results: Results, report: RunReport, source: str | 
     lock = _surviving_lock(recipe, source, data)
     # Every ISA gives the same results, so a variant skipped for its ISA takes the entry of one that differs only there.
     twins = {_without_isa(variant): entries[variant.name] for variant in recipe.variants if variant.name in entries}
-    for variant in recipe.variants:
+    for variant in recipe.judged:
         if entry := entries.get(variant.name) or twins.get(_without_isa(variant)):
             lock.variants[variant.name], lock.exact[variant.name] = entry
     lock.write(recipe.lock_path)
@@ -68,7 +72,7 @@ def _surviving_lock(recipe: Recipe, source: str | None, data: dict[str, str]) ->
     with suppress(InputError):
         old = read_lock(recipe.lock_path)
         old.require_match(recipe.lock_path, source, data, [])
-        names = [variant.name for variant in recipe.variants]
+        names = [variant.name for variant in recipe.judged]
         lock.variants = {name: old.variants[name] for name in names if name in old.variants}
         lock.exact = {name: old.exact[name] for name in names if name in old.exact}
     return lock

@@ -29,7 +29,7 @@ from woqtool.gate.yaml_file import Key, YamlFile
 from woqtool.locations.locate import GGUF_ON_HUB, locate
 from woqtool.locations.model_files import ModelFiles
 from woqtool.pipeline.presets import PRESETS
-from woqtool.pipeline.settings import SELF, QuantizeSettings, displaced_by
+from woqtool.pipeline.settings import FLOAT_FILES, LABELS, SELF, QuantizeSettings, displaced_by
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.format import IMPORTED
 from woqtool.storage.inventory import GGUF
@@ -65,13 +65,25 @@ class Variant:
     given: Quantized | None  # an existing file or server, which is evaluated as it is
     options: RuntimeOptions
     settings: dict[str, Any]  # the values that a gate's `where` matches, defaults included
-    ship: Path | None = None  # the folder for its GGUF, once it has passed
+    ship: Path | None = None  # a folder for its GGUF alone, once it has passed
+    is_reference: bool = False  # whether it is only scored for comparison, and decides nothing
     serves: Served | None = None  # for a server, the file that it is said to run
 
     @property
     def weights(self) -> QuantizeSettings | Quantized:
         """The given target, or the settings that make the file. It is equal for variants that share a file."""
         return self.quantize or cast(Quantized, self.given)
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A folder that gets some variants' GGUFs, once the run has passed."""
+
+    folder: Path
+    variants: tuple[Variant, ...]
+    is_ladder: bool = False  # whether each file's name ends with its type
+    name: str | None = None
+    licence: str | None = None
 
 
 @dataclass(frozen=True)
@@ -133,7 +145,14 @@ class Recipe:
         self._checkpoint = functools.cache(
             lambda name, served: open_quantized(name, self.locate_model, served, beside=self.checkpoint_names)
         )
-        self.variants = self._expand(parsed, shared)
+        labels = {"model_name": parsed.ship.name, "license": parsed.ship.license} if parsed.ship else {}
+        self.variants = self._expand(parsed, {key: value for key, value in labels.items() if value} | shared)
+        self.judged = [variant for variant in self.variants if not variant.is_reference]
+        if not self.judged:
+            raise self.document.error(
+                ("variants",), "every variant is a reference, so none can fail. Add one that isn't."
+            )
+        self.shipments = self._shipments(parsed.ship)
         gates = parsed.gates or []
         if len(gates) > MAX_GATES:
             raise self.document.error(("gates",), f"the limit is {MAX_GATES} gates.")
@@ -162,7 +181,7 @@ class Recipe:
             chosen = {key: value for key, value in chosen.items() if key not in QuantizeSettings.of(chosen).unused()}
             if QuantizeSettings.of(chosen).is_sized:
                 defaults["head_bits"] = "auto"
-            elif chosen.get("gguf_type") == "F16":
+            elif chosen.get("gguf_type") in FLOAT_FILES:
                 defaults["head_bits"] = "none"
         words = ["woq", "quantize", str(self.model_as_written or source)]
         for option, value in (chosen | {"revision": self.revision, "adapter": self.adapter_as_written}).items():
@@ -234,15 +253,31 @@ class Recipe:
             variant = self._variant(key, own, shared)
             if variants.setdefault(variant.name, variant) is not variant:
                 raise self.document.error(key, f"two variants are named {variant.name!r}. Drop or rename one.")
-            others = [other.ship.resolve() for other in variants.values() if other.ship and other is not variant]
-            own_folder = variant.ship and variant.ship.resolve()
-            if own_folder and any(x.is_relative_to(own_folder) or own_folder.is_relative_to(x) for x in others):
-                raise self.document.error((*key, "ship"), "two variants would share this folder. Give each its own.")
         _warn_of_unused([variant.quantize for variant in variants.values() if variant.quantize])
         return [
             self._with_file(variant, (*key, "serves"), own["serves"], variants) if "serves" in own else variant
             for variant, (key, own) in zip(variants.values(), entries, strict=True)
         ]
+
+    def _shipments(self, ship: Any) -> list[Shipment]:
+        """Returns a shipment for each variant that has `ship`, and one of all GGUFs if the recipe itself has it."""
+        shipments = [Shipment(variant.ship, (variant,)) for variant in self.variants if variant.ship]
+        if ship:
+            ggufs = {x.weights: x for x in reversed(self.judged) if x.options.engine == "llama.cpp"}
+            if not ggufs:
+                raise self.document.error(
+                    ("ship",), "this is for GGUFs on llama.cpp, and no variant is one. Add gguf_type."
+                )
+            shipments.append(
+                Shipment(self._path(ship.folder), (*reversed(ggufs.values()),), True, ship.name, ship.license)
+            )
+        for one, other in itertools.permutations(shipments, 2):
+            if one.folder.resolve().is_relative_to(other.folder.resolve()):
+                key = ("ship",) if one.is_ladder or other.is_ladder else ("variants",)
+                raise self.document.error(
+                    key, f"two of `ship` would share this folder: {other.folder}. Give each its own."
+                )
+        return shipments
 
     def _with_file(self, server: Variant, key: Key, name: str, variants: Mapping[str, Variant]) -> Variant:
         """Returns the server's variant with the file that it serves, which `name` gives as a variant or a path."""
@@ -250,6 +285,8 @@ class Recipe:
         if name not in variants and not is_file:
             message = f"this is neither a variant nor a file. The nearest variant is {nearest(name, variants, 1)}."
             raise self.document.error(key, message)
+        if name in variants and variants[name].is_reference:
+            raise self.document.error(key, "a reference's faults fail nothing, so it can't be served. Name its file.")
         with self.document.errors_at(key):
             weights = variants[name].weights if name in variants else self._checkpoint(self._located(name), None)
             if not isinstance(weights, QuantizeSettings | FileTarget):
@@ -265,6 +302,8 @@ class Recipe:
 
     def _variant(self, key: Key, own: dict[str, Any], shared: dict[str, Any]) -> Variant:
         ship = self._path(own.pop("ship")) if "ship" in own else None
+        if (is_reference := own.pop("reference", False)) and (ship or "checkpoint" not in own or "serves" in own):
+            raise self.document.error((*key, "reference"), "this is for a `checkpoint` without `ship` or `serves`.")
         require_deployment_keys(self.document, key, own, self._allow_code)
         shown = {k: v for k, v in own.items() if k not in LAUNCH_KEYS}  # A command may hold a key.
         name = own.get("name") or ",".join(f"{k}={'+'.join(v) if isinstance(v, list) else v}" for k, v in shown.items())
@@ -286,7 +325,7 @@ class Recipe:
                 (*key, "ship"), "this is for a GGUF on llama.cpp. Add gguf_type, or drop `engine`."
             )
         settings |= RUNTIME_DEFAULTS | runtime | {"name": name, "engine": options.engine}
-        return Variant(name, quantize, given, options, settings, ship)
+        return Variant(name, quantize, given, options, settings, ship, is_reference)
 
     def _open_given(self, key: Key, own: dict[str, Any]) -> Quantized:
         if clash := next((option for option in own if option in schema.QUANTIZE_OPTIONS), None):
@@ -313,7 +352,8 @@ class Recipe:
         displaced = displaced_by(own.get("gguf_type"), own.get("target_size"))
         displaced += ("bits",) if "target_bits" in own else ()
         kept = {option: value for option, value in shared.items() if option not in displaced} | own
-        wanted = {option: kept[option] for option in schema.QUANTIZE_OPTIONS if option in kept}
+        unfit = () if kept.get("gguf_type") else {*LABELS} - {*own}
+        wanted = {option: kept[option] for option in schema.QUANTIZE_OPTIONS if option in kept and option not in unfit}
         with self.document.errors_at(key if own else ("quantize",)):
             quantize = QuantizeSettings.of(wanted)
             settings = quantize.options() | ({"bits": None} if quantize.target_bits else {})
@@ -355,7 +395,9 @@ class Recipe:
     def _rules(self, gate: Any, key: Key) -> list[Rule]:
         self._validate_gate(gate, key)
         given = gate.given()
-        selected = self._select(gate.where, (*key, "where"))
+        selected = [variant for variant in self._select(gate.where, (*key, "where")) if not variant.is_reference]
+        if not selected:
+            raise self.document.error((*key, "where"), "this selects only references, which no gate holds. Widen it.")
         thresholds = [kind for kind in RULE_KINDS if kind in given and kind != "no_worse_than"]
         rules = [Rule(v.name, gate.metric, kind, given[kind], None, key) for v in selected for kind in thresholds]
         if "no_worse_than" in given:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # These modules are slow to import, and the public API import
     from woqtool.evaluation.paired import Comparison
     from woqtool.gate.checks import Check
 
+REFERENCE = "reference"
 SHIP, DO_NOT_SHIP, CANNOT_TELL = "Ship", "Don't ship", "Can't tell"
 
 
@@ -21,7 +22,7 @@ class VariantReport:
     name: str
     settings: dict[str, Any]
     command: str | None  # the command that makes this variant's checkpoint again
-    status: str = "passed"  # or failed, undecided, skipped, error
+    status: str = "passed"  # or failed, undecided, skipped, error. A reference is skipped or "reference"
     reason: str | None = None  # why it was skipped, or the error
     exit_code: int = 0
     checkpoint: str | None = None  # a digest of its tensors
@@ -54,6 +55,7 @@ class VariantReport:
     deployment: dict[str, Any] | None = None  # what the comparison of a server with that file has measured
     kl_by_depth: list[dict[str, Any]] | None = None  # from long_fidelity
     float_rates: dict[str, float | None] | None = None  # the float model's own scores on chat_health
+    reference: bool = False  # whether it is only scored for comparison
     unmeasured: dict[str, str] = field(default_factory=dict)  # by TASK.METRIC, why a result is None
 
     @property
@@ -72,7 +74,8 @@ class VariantReport:
 
     def record_error(self, error: Exception) -> None:
         explained = explain(error)
-        self.status, self.reason, self.exit_code = "error", str(explained), explained.exit_code
+        self.reason = str(explained)
+        self.status, self.exit_code = ("skipped", 0) if self.reference else ("error", explained.exit_code)
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,7 @@ class RunReport:
     def verdict(self) -> str:
         statuses = [variant.verdict for variant in self.variants]
         words = {status: status for status in ("passed", "failed", "undecided", "skipped")} | {"error": "could not run"}
+        words[REFERENCE] = "for reference"
         counts = ", ".join(f"{statuses.count(status)} {word}" for status, word in words.items() if status in statuses)
         if self.exit_code == 3 and "error" not in statuses:
             counts += "; no check ran"

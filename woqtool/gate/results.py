@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import xxhash
 
 from woqtool.base.cache import Cache
-from woqtool.base.errors import ChangedError, InputError
+from woqtool.base.errors import ChangedError, InputError, MachineError
 from woqtool.base.option import Function
+from woqtool.base.progress import notice
 from woqtool.evaluation import chat_fidelity
 from woqtool.evaluation.builtin import BUILTIN_TASKS
 from woqtool.evaluation.fidelity import WINDOW_TOKENS
@@ -37,6 +38,7 @@ from woqtool.targets.opening import open_cached
 from woqtool.targets.quantized import Quantized
 
 SHARD_CHARACTERS = 100_000  # A shard is about a minute's work for a small model, and a lost worker wastes only one.
+MOST_TOGETHER = 16  # Each file of a shared run keeps its activations and its solved weights on disk until the end.
 
 Given = TypeVar("Given", bound=Target)
 
@@ -82,6 +84,12 @@ class Results:
         )
         self._text_digest = functools.cache(calibration_digest)
         self._effort = functools.cache(self._choose_effort)
+        self._pins = ExitStack()
+        self._makes_together = self._executor is self._local  # A cluster gives each file a worker of its own.
+
+    def release(self) -> None:
+        """Lets the cache remove the files that were kept for later in this run."""
+        self._pins.close()
 
     def for_tasks(self, tasks: TaskSet) -> "Results":
         """Returns Results that share these checkpoints, and score them on other tasks."""
@@ -234,6 +242,8 @@ class Results:
             yield weights
             return
         key, suffix = self._key(weights), weights.format.suffix
+        if any(weights == variant.weights for shipment in self.recipe.shipments for variant in shipment.variants):
+            self._pin(weights)
         with self._cache.pinned(key, suffix) as path:
             with self._cache.entry(key, suffix):
                 if path not in self._made or not path.exists():
@@ -244,18 +254,41 @@ class Results:
                         self._made[path] = open_cached(path)
             yield self._made[path]
 
+    def _pin(self, settings: QuantizeSettings) -> Path:
+        return self._pins.enter_context(self._cache.pinned(self._key(settings), settings.format.suffix))
+
+    def _ladder(self, settings: QuantizeSettings, path: Path) -> dict[Path, QuantizeSettings]:
+        """Returns this file by its path, with those of the recipe that the cache lacks and the same run can make."""
+        ladder = {path: settings}
+        for other in (variant.quantize for variant in self.recipe.variants if self._makes_together):
+            is_wanted = other and other != settings and len(ladder) < MOST_TOGETHER and other.shares_run_with(settings)
+            if other and is_wanted and self._effort(other) == self._effort(settings):
+                ladder |= {} if (own := self._pin(other)).exists() else {own: other}
+        return ladder
+
     def _make(self, settings: QuantizeSettings, path: Path) -> None:
         text = Path(settings.calibration) if settings.has_text_file else None
-        arguments = (self._float_model, settings, text, self.recipe.quantize_options, self._effort(settings))
+        arguments = (text, self.recipe.quantize_options, self._effort(settings))
+        call, ladder = self._quantizer_group(settings).call, self._ladder(settings, path)
         try:
-            self._quantizer_group(settings).call(Worker.make, *arguments, output=path)
+            if len(ladder) > 1:
+                call(Worker.make_together, self._float_model, ladder, *arguments)
+            else:
+                call(Worker.make, self._float_model, settings, *arguments, output=path)
             self._cache.require_unchanged()
         except GroupLost:
             self._quantizer_group.cache_clear()
             raise
         except ChangedError:
-            path.unlink(missing_ok=True)
+            for made in ladder:
+                made.unlink(missing_ok=True)
             raise
+        except (InputError, MachineError) as error:  # The cause may lie with another variant, or with their number.
+            if len(ladder) == 1:
+                raise
+            notice(f"The variants' files are made one at a time, since they can't be made together: {error}")
+            self._makes_together = False
+            self._make(settings, path)
 
     def _score_task(self, task: str, subject: Subject, group: WorkerGroup) -> dict[str, Any]:
         score = self._score_builtin if task in BUILTIN_TASKS else self._score_harness

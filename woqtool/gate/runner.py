@@ -35,7 +35,7 @@ from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports.tables import describe_change
 from woqtool.gate.results import Baseline, Results
 from woqtool.gate.sampling import SampleSizes
-from woqtool.gate.ship import require_free_name, require_shippable, ship
+from woqtool.gate.ship import require_free_names, require_shippable, ship
 from woqtool.gate.summary import summarize
 from woqtool.locations.locate import locate_source
 from woqtool.pipeline.evaluate import requests_of
@@ -56,7 +56,7 @@ class Run:
         self.recipe = recipe = Recipe(path, allow_code)
         self._update_lock = update_lock
         self._watch = Watch(recipe.calibration_files())
-        self._given = [variant.given for variant in recipe.variants if variant.given]
+        self._given = [variant.given for variant in recipe.judged if variant.given]
         served = [variant.serves for variant in recipe.variants if variant.serves and not variant.serves.is_variant]
         self._given += [cast(Quantized, file.weights) for file in served]
         self._targets: list[Target] = list(self._given)  # The run stops if the files of any of these change.
@@ -67,8 +67,8 @@ class Run:
         with recipe.document.errors_at(("eval", "tasks")):
             available = self._tasks.metric_names()
         recipe.require_metrics(available)
-        for variant in (variant for variant in recipe.variants if variant.ship):
-            require_shippable(recipe, variant)
+        for shipment in recipe.shipments:
+            require_shippable(recipe, shipment)
         if update_lock:
             require_replaceable(recipe.lock_path)
         self._lock = read_lock(recipe.lock_path) if os.path.lexists(recipe.lock_path) and not update_lock else None
@@ -110,8 +110,8 @@ class Run:
         data = self._data_digests()
         if model := self._float_model():
             self._targets.append(model)
-        for variant in (variant for variant in recipe.variants if variant.ship):
-            require_free_name(recipe, variant, model)
+        for shipment in recipe.shipments:
+            require_free_names(recipe, shipment, model)
         fingerprint = self._source_fingerprint(model)
         self._require_lock_match(fingerprint, data)
         self._check_variants_early()
@@ -129,6 +129,7 @@ class Run:
                 notice("Warning: this run is undecided, which is no pass. Only the recipe lets it exit 0.")
             return report
         finally:
+            results.release()
             self._cache.trim()
 
     def _require_lock_match(self, fingerprint: str | None, data: dict[str, str]) -> None:
@@ -140,7 +141,7 @@ class Run:
 
     def _check_variants_early(self) -> None:
         """Reports a variant that can't run, and raises for a server that can't do a task, before the slow work."""
-        for variant in self.recipe.variants:
+        for variant in self.recipe.judged:
             if obstacle := self._obstacle(variant):
                 notice(f"{variant.name} can't run: {obstacle}")
             elif variant.given and not variant.given.has_weights:
@@ -174,11 +175,14 @@ class Run:
         )
 
     def _ship(self, results: Results, report: RunReport) -> None:
-        for variant, result in zip(self.recipe.variants, report.variants, strict=True):
-            if variant.ship and report.passed and result.verdict == PASSED:
-                ship(results, variant, report, result)
-            elif variant.ship:
-                notice(f"{variant.ship} was not written, since the run did not pass.")
+        verdicts = {variant.name: variant.verdict for variant in report.variants}
+        for shipment in self.recipe.shipments:
+            needed = self.recipe.judged if shipment.is_ladder else shipment.variants
+            if report.passed and all(verdicts[variant.name] == PASSED for variant in needed):
+                ship(results, shipment, report)
+            else:
+                cause = "a variant was skipped" if report.passed else "the run did not pass"
+                notice(f"{shipment.folder} was not written, since {cause}.")
 
     def _sequential_tasks(self) -> list[str]:
         """Returns the tasks that may stop once their checks are decided. A `max`, `min` or lock needs all the data."""
@@ -222,7 +226,7 @@ class Run:
         return {task: xxhash.xxh3_64_hexdigest(digest.encode()) for task, digest in digests.items()}
 
     def _runnable(self) -> list[str]:
-        return [variant.name for variant in self.recipe.variants if self._obstacle(variant) is None]
+        return [variant.name for variant in self.recipe.judged if self._obstacle(variant) is None]
 
     def _require_runnable(self, variant: Variant) -> None:
         self._executor.group(variant.options, variant.weights)
@@ -293,7 +297,7 @@ class Run:
         """Audits and scores a variant, and gives its scores to the judge. An error goes into its report."""
         status(f"Variant {self.recipe.variants.index(variant) + 1} of {len(self.recipe.variants)}: {variant.name}")
         command = self.recipe.command(variant.settings) if variant.quantize else None
-        report = VariantReport(variant.name, variant.settings, command)
+        report = VariantReport(variant.name, variant.settings, command, reference=variant.is_reference)
         report.serves = variant.serves.name if variant.serves else None
         if (obstacle := self._obstacle(variant)) and self.recipe.allow_skip:
             report.status, report.reason = "skipped", str(obstacle)
@@ -306,7 +310,12 @@ class Run:
                     self._require_reachable(running.given)
                 self._examine_file(results, running, report)
                 found, _, report.nodes = results.score(running, partial(self._record_scores, report))
-            if results.model is not None and report.has_weights and self._could_miss_ruin(variant, found):
+            if (
+                results.model is not None
+                and report.has_weights
+                and not report.reference
+                and self._could_miss_ruin(variant, found)
+            ):
                 spot_check = results.for_tasks(TaskSet(SPOT_CHECK, self._cache, self._watch))
                 judge.spot_checks[variant.name] = spot_check.score(variant)[0]
             judge.scores[variant.name] = found
@@ -333,7 +342,7 @@ class Run:
             report.audited, report.audit_gap = report.has_weights and not audit["gap"], audit["gap"]
             report.notices = audit["notices"]
             report.layer_errors = results.examine(variant, Worker.profile)
-        if self._lock and self._lock.exact:
+        if self._lock and self._lock.exact and not variant.is_reference:
             report.changed = self._lock.changes(variant.name, results.digests(variant))
             if change := describe_change(report):
                 status(change)

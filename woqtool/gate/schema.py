@@ -88,8 +88,16 @@ VariantSyntax = _section(
     "Variant",
     AXES
     | {"name": Annotated[Text, Field(max_length=200)], "checkpoint": Text, "served_name": Text, "ship": Text}
-    | {"serves": Text, "launch": Text | list[Text], "launch_timeout": Annotated[Number, Field(gt=0)]},
+    | {"serves": Text, "launch": Text | list[Text], "launch_timeout": Annotated[Number, Field(gt=0)]}
+    | {"reference": bool},
 )
+ShipSyntax = _section(
+    "Ship", {"name": QUANTIZE_OPTIONS["model_name"], "license": QUANTIZE_OPTIONS["license"]}, folder=Text
+)
+FolderOrShip = Annotated[
+    ShipSyntax,  # type: ignore[valid-type]
+    BeforeValidator(lambda value: {"folder": value} if isinstance(value, str) else value, str | ShipSyntax),
+]
 EvalSyntax = _section(
     "Eval",
     _fields(RuntimeOptions)
@@ -123,6 +131,7 @@ RecipeSyntax = _section(
         "variants": list[VariantSyntax],  # type: ignore[valid-type]
         "gates": list[GateSyntax],  # type: ignore[valid-type]
         "allow_skip": bool,
+        "ship": FolderOrShip,
     },
     eval=EvalSyntax,
 )
@@ -132,6 +141,7 @@ SECTIONS = {
     "variants": VariantSyntax,
     "eval": EvalSyntax,
     "gates": GateSyntax,
+    "ship": ShipSyntax,
     "where": Selector,
     "no_worse_than": Selector,
 }

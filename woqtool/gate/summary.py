@@ -61,6 +61,8 @@ def caveats(run: RunReport) -> list[str]:
         if report.allowed_ruin:
             scores = [f"{metric} is {figure(value)}" for metric, value in report.allowed_ruin.items()]
             found.append(f"The loss of {report.name} is ruinous, and is left to the recipe's gates: {some_of(scores)}.")
+    if faulty := [report.name for report in run.variants if report.reference and report.findings]:
+        found.append(f"The audit found faults in {some_of(faulty)}, which as a reference fails nothing.")
     if partial := [report.name for report in run.variants if report.audit_gap]:
         found.append(f"The audit of {some_of(partial)} is not whole.")
     if noticed := [report.name for report in run.variants if report.notices]:
@@ -99,7 +101,7 @@ def _summarize_passed(recipe: Recipe, reports: list[VariantReport]) -> Summary:
     if skipped := [report.name for report in reports if report.status == "skipped"]:
         why.append(f"Skipped, so not checked: {some_of(skipped)}.")
     if shipped := [report.shipped for report in passed if report.shipped]:
-        why.append(f"Wrote {some_of(shipped)}, with a model card and a Modelfile.")
+        why.append(f"Wrote {some_of(shipped)}, with a model card and {'Modelfiles' if shipped[1:] else 'a Modelfile'}.")
         return Summary(SHIP, why, shlex.join(["llama-server", "-m", shipped[0]]))
     best = min((x for x in passed if x.held), key=lambda x: (bool(x.allowed_ruin), bool(x.serves), x.file_bytes or 0))
     variant = next(variant for variant in recipe.variants if variant.name == best.name)

@@ -41,7 +41,7 @@ def _suite(variant: VariantReport, run: RunReport) -> Element:
         lines += [variant.diagnosis, *findings] if outcome else []
         add_case(f"{check.metric} {rule}", outcome, f"{check.verdict.capitalize()}: {message}", lines)
     if findings:
-        add_case("audit", "failure", variant.diagnosis or "", [*findings])
+        add_case("audit", None if variant.reference else "failure", variant.diagnosis or "", [*findings])
     if variant.status in ("skipped", "error"):
         add_case("runs", variant.status, variant.reason or "", [])
     elif variant.why_unaudited:

@@ -6,7 +6,7 @@ from woqtool.base.text import markdown_table, markdown_text
 from woqtool.gate.report import RunReport, VariantReport
 from woqtool.gate.reports import tables
 
-ICONS = {"passed": "✅", "failed": "❌", "error": "❌", "undecided": "❓", "skipped": "⏭️"}
+ICONS = {"passed": "✅", "failed": "❌", "error": "❌", "undecided": "❓", "skipped": "⏭️", "reference": "📎"}
 
 Details = Callable[[VariantReport], list[tables.Table | str]]
 
