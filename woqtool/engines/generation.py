@@ -69,6 +69,7 @@ class Generator:
         file = open_model_file(path)
         self._engine = load_for_generation(file, chosen)
         self._generation_config, self._chat_files = file.generation_config(), file.chat_files()
+        self._forces_bos = file.forces_bos
         self._prefixes = PrefixCache(KEPT_PREFIXES)
         self._context = chosen.context or self._engine.max_context
 
@@ -141,7 +142,7 @@ class Generator:
 
     @cached_property
     def _chat(self) -> ChatFormat:
-        return ChatFormat(self._engine.tokenizer, self._chat_files, self._engine.stop_tokens)
+        return ChatFormat(self._engine.tokenizer, self._chat_files, self._engine.stop_tokens, self._forces_bos)
 
     def _begin(self, prompt: Prompt, request: GenerationOptions, on_text: Callable[[str], object] | None) -> _Answer:
         tokens, chat_text = self._encode(prompt, request)

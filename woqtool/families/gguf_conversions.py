@@ -49,6 +49,7 @@ def _gemma3_query_scalar(config: Config) -> int:
 
 def gemma3_settings(config: Config) -> Settings:
     _require_pattern(config, 6, SLIDING)
+    _require(config["sliding_window"], "a Gemma 3 without a window")  # llama.cpp then has one RoPE base for all layers.
     _require(config["query_pre_attn_scalar"] == _gemma3_query_scalar(config), "this query_pre_attn_scalar")
     return _local_rope_settings(config)
 
@@ -74,6 +75,7 @@ def gemma4_settings(config: Config) -> Settings:
     widths = [inner * (2 if config["use_double_wide_mlp"] and i >= first_shared else 1) for i in range(len(kinds))]
     size_keys = ("attention.key_length", "attention.value_length", "rope.dimension_count")
     return _local_rope_settings(config) | {
+        "final_logit_softcapping": float(config.get("final_logit_softcapping") or 0),  # Without it, llama.cpp takes 30.
         "feed_forward_length": widths,
         "attention.head_count_kv": [full.get("num_key_value_heads", heads) if x == FULL else heads for x in kinds],
         "attention.sliding_window_pattern": [kind == SLIDING for kind in kinds],
@@ -89,6 +91,7 @@ def gemma4_config(settings: Settings, config: Config) -> Config:
     heads = _by_layer(settings, "attention.head_count_kv")
     full = {"head_dim": settings["attention.key_length"], "num_key_value_heads": heads[kinds.index(FULL)]}
     return _local_rope_config(settings, config) | {
+        "final_logit_softcapping": settings.get("final_logit_softcapping") or None,
         "layer_types": kinds,
         "intermediate_size": widths[0],
         "enable_moe_block": settings["expert_count"] > 0,

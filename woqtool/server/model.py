@@ -65,9 +65,10 @@ class ServedModel:
         self.digest = _verified_digest(file)
         self.names = [settings.served_name] if settings.served_name else file.names
 
-        own = Sampling.of_model(file.generation_config())
-        self.sampling = own if own.temperature else replace(own, temperature=1.0)  # OpenAI's default
-        self.chat = ChatFormat(engine.tokenizer, file.chat_files(), engine.stop_tokens)
+        own = Sampling.of_model(config := file.generation_config())
+        asks_for_greedy = isinstance(file, GgufFile) and config.get("temperature") == 0
+        self.sampling = own if own.temperature or asks_for_greedy else replace(own, temperature=1.0)  # OpenAI's default
+        self.chat = ChatFormat(engine.tokenizer, file.chat_files(), engine.stop_tokens, file.forces_bos)
         if template := self.chat.replies.for_request(has_tools=True):
             TemplateReader(template, "", [])  # This imports the parser and checks the template, before any request.
 

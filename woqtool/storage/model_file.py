@@ -19,6 +19,7 @@ class ModelFile(Inventory, ABC):
     """A file whose header has been validated. Its `source` has the key "imported" unless woq quantized the file."""
 
     label: str  # the name that messages give the file
+    forces_bos = False  # whether the format's own runtime starts a chat with BOS, even if the template writes none
 
     @property
     @abstractmethod

@@ -10,7 +10,7 @@ from woqtool.base.errors import InputError, first_line
 from woqtool.base.text import json_in
 from woqtool.tokenization.chat import Message, chat_templates, render_chat, text_of
 from woqtool.tokenization.history import REASONING_KEYS, history_style
-from woqtool.tokenization.interface import Tokenizer, added_tokens, prompt_tokens, require_room
+from woqtool.tokenization.interface import Tokenizer, added_prefix, added_tokens, prompt_tokens, require_room
 from woqtool.tokenization.marks import Marks, new_tag, without_tags
 from woqtool.tokenization.reply_formats import THINK, ReplyFormat, reply_format, written_sample
 from woqtool.tokenization.samples import CONVERSATION
@@ -38,8 +38,12 @@ class ChatPrompt:
 class ChatFormat:
     """What a model's chat template reveals: its marks, the format of its replies, and the form of earlier turns."""
 
-    def __init__(self, tokenizer: Tokenizer, files: Mapping[str, bytes], stop_tokens: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, files: Mapping[str, bytes], stop_tokens: Collection[int], forces_bos: bool = False
+    ) -> None:
+        """With `forces_bos`, a prompt starts with the tokenizer's BOS, even if the template writes none."""
         self._tokenizer = tokenizer
+        self._start = tokenizer.decode(added_prefix(tokenizer)) if forces_bos else ""
         self.source = "\n".join(chat_templates(files).values())
         settings = json_in(files, "tokenizer_config.json")
         self.replies = reply_format(tokenizer, self.source, settings.get("response_template"))
@@ -126,13 +130,18 @@ class ChatFormat:
         return self.marks.tagged_message({**message, "content": content}, tag)
 
     def _render(self, conversation: Conversation) -> str:
+        if self.source and not re.search(r"\{[{%]", self.source):
+            raise InputError(
+                f"The chat template is no Jinja, but only {self.source[:40]!r}. Give the model its real one."
+            )
         messages = self._history.adapted(conversation.messages)
         options = {"add_generation_prompt": not conversation.goes_on, "continue_final_message": conversation.goes_on}
         options |= conversation.variables
         try:
-            return render_chat(self._tokenizer, messages, null_content=self._history.null_content, **options)
+            text = render_chat(self._tokenizer, messages, null_content=self._history.null_content, **options)
         except Exception as error:
             raise TemplateRefusal(f"The chat template refuses this conversation: {first_line(error)}.") from error
+        return self._start + text.removeprefix(self._start)
 
 
 class RecordedChats:

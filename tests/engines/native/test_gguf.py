@@ -139,6 +139,34 @@ def test_sampling_and_stop_tokens_come_from_the_keys(ours):
     assert model.generate("The river").stop_reason == "stop_token"
 
 
+def test_a_chat_starts_with_one_bos_if_the_file_adds_it(ours):
+    plain = woqtool.Generator(ours)
+    keys, template = {PREFIX + "add_bos_token": True}, open_file(ours).keys["tokenizer.chat_template"]
+    for number, start in enumerate(["", "{{ bos_token }}"]):
+        model = woqtool.Generator(
+            ggufs.rewrite(ours, f"{number}.gguf", keys | {"tokenizer.chat_template": start + template})
+        )
+        for message in ("Hi", "<|endoftext|>"):
+            assert model.count_tokens(message, chat=True) == plain.count_tokens(message, chat=True) + 1
+
+
+def test_what_would_silently_give_other_text_is_refused(woq, ours):
+    named = ggufs.rewrite(ours, "a.gguf", {"tokenizer.chat_template": "chatml"})
+    woq("generate", named, *PROMPT, "--chat").fails(2, "chatml")
+    woq("generate", ggufs.rewrite(ours, "b.gguf", {PREFIX + "merges": None}), *PROMPT, "--engine=native").fails(
+        2, "merges"
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "key"), [("gemma 3", "gemma3.attention.sliding_window"), ("gemma 4", "gemma4.final_logit_softcapping")]
+)
+def test_an_absent_key_for_which_llama_cpp_assumes_something_else_is_named(tmp_path, family, key):
+    path = woqtool.quantize(families.save(family, tmp_path / "model"), gguf_type="F16").path
+    with pytest.raises(Unsupported, match=r"window|softcapping"):
+        GgufWeights(open_file(Path(ggufs.rewrite(path, "m.gguf", {key: None}))))
+
+
 def with_unknown(ours, lack):
     if lack == "TQ2_0":
         blocks = gguf.quantize(ggufs.decoded(ours)["blk.0.ffn_up.weight"], kind := gguf.GGMLQuantizationType.TQ2_0)

@@ -77,13 +77,15 @@ def test_a_damaged_checkpoint_is_not_hidden_by_its_panels(packed):
 
 
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.integers(1, 200), st.sampled_from(["cut", "flip", "empty"]))
+@given(st.integers(1, 200), st.sampled_from(["cut", "flip", "flip in the panels", "empty"]))
 def test_a_damaged_entry_is_made_again(packed, back, damage):
     woqtool.Generator(packed)
     content = bytearray(entries()[0].read_bytes())
-    content[-back] ^= 0x80
-    entries()[0].write_bytes({"cut": content[:-back], "flip": content, "empty": b""}[damage])
+    content[back if "panels" in damage else -back] ^= 0x80
+    intact = entries()[0].read_bytes()
+    entries()[0].write_bytes({"cut": content[:-back], "empty": b""}.get(damage, content))
     assert_has_the_files_bits(packed)
+    assert entries()[0].read_bytes() == intact
 
 
 def test_they_count_towards_the_cap(ours, monkeypatch):

@@ -51,12 +51,12 @@ def _from_cache(weights: Weights, groups: list[Group], runtime: Runtime) -> list
     cache, file = Cache(), weights.file
     state = file.state()
     key, stamp = list(state), repr([code_id(), state])
-    if found := mapped_panels(path := cache.path(key, PANELS), stamp):
+    if found := mapped_panels(path := cache.path(key, PANELS), stamp, runtime.threads):
         with suppress(OSError):
             os.utime(path)
         return found
     with cache.entry(key, PANELS):
-        if found := mapped_panels(path, stamp):  # Another run has made it meanwhile.
+        if found := mapped_panels(path, stamp, runtime.threads):  # Another run has made it meanwhile.
             return found
         path.unlink(missing_ok=True)
         _require_room(cache, file.file_bytes)
@@ -65,7 +65,7 @@ def _from_cache(weights: Weights, groups: list[Group], runtime: Runtime) -> list
         with atomic_write(path) as output, closing(_packed(weights, groups, runtime)) as packed:
             write_panels(output, stamp, packed)
             _require_room(cache, output.tell())
-        if not (found := mapped_panels(path, stamp)):
+        if not (found := mapped_panels(path, stamp, runtime.threads)):
             raise _NoRoom("its files can't be mapped")
         cache.trim()
         return found

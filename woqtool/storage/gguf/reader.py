@@ -52,6 +52,7 @@ class GgufFile(ModelFile):
 
     format = GGUF
     ignored = ()
+    forces_bos = True
 
     def __init__(self, location: ModelFiles, name: str, label: str) -> None:
         self._location, self.label = location, label

@@ -80,8 +80,10 @@ def generation_config(keys: Mapping[str, Any], label: str) -> dict[str, Any]:
         elif value != llama_cpp_default:
             config[source_key] = value
     is_stated = any(PREFIX + name in keys for name in ("temp", "top_k", "top_p", "min_p"))
-    if is_stated and config["temperature"] > 0:
-        return config | {"do_sample": True}
+    if config.get("penalty_last_n") == 0:  # That turns the penalty off.
+        config["repetition_penalty"] = 1.0
+    if is_stated:
+        return config | {"temperature": max(config["temperature"], 0.0), "do_sample": config["temperature"] > 0}
     return {key: value for key, value in config.items() if key not in ("temperature", "top_k", "top_p", "min_p")}
 
 

@@ -154,6 +154,8 @@ class Vocabulary:
 
     def rebuilt(self) -> "GgufTokenizer":
         """Returns a tokenizer that splits text as llama.cpp would. Raises Unsupported for an unknown splitter."""
+        if self.model in ("gpt2", GEMMA4) and not self.merges:
+            raise Unsupported("a tokenizer without merges")
         backend = self._sentencepiece() if self.splitter in (SENTENCEPIECE, GEMMA4) else self._byte_level()
         backend.add_tokens(list(self.added_tokens().values()))
 
