@@ -39,9 +39,8 @@ def quantize(
     runtime = RuntimeOptions(**take(options, RuntimeOptions))
     if head_bits != "auto":
         options["head_bits"] = head_bits
-    ladder = QuantizeSettings.ladder_of(options)
     return quantize_model(
-        model, output, ladder, runtime, revision=revision, adapter=adapter, force=force, dry_run=dry_run
+        model, output, options, runtime, revision=revision, adapter=adapter, force=force, dry_run=dry_run
     )
 
 

@@ -11,6 +11,7 @@ import yaml
 import woqtool
 from tests import faults, oracles, tiny
 from woqtool.base import cache
+from woqtool.base.files import atomic_write
 from woqtool.engines.torch.engine import TorchEngine
 from woqtool.evaluation import builtin
 from woqtool.gate.lock import Lock, read_lock
@@ -197,8 +198,9 @@ def test_an_entry_in_use_outlasts_any_trim(monkeypatch):
     monkeypatch.setenv("WOQ_CACHE_MAX_GB", "0")
     store = cache.Cache()
     with store.pinned("key", ".npy") as path:
-        with store.pinned("key", ".npy"):
-            path.write_bytes(b"data")
+        with store.pinned("key", ".npy"), atomic_write(path) as file:
+            file.write(b"data")
+            cache.Cache().trim()
         cache.Cache().trim()
         assert path.exists()
     store.trim()

@@ -102,4 +102,16 @@ def test_a_ladder_ships_with_one_card_and_no_reference_blocks_it(woq, wide, ours
     woq("run", write_recipe("b.yaml", variants=ladder["variants"])).fails(2, "every variant is a reference")
     woq("run", write_recipe("b.yaml", variants=[{"reference": True}])).fails(2, "`checkpoint`")
     woq("run", write_recipe("b.yaml", variants=[{"bits": 8}], ship="other")).fails(2, "gguf_type")
+    woq("run", write_recipe("b.yaml", **ladder | {"quantize": {"license": "gpl-3.0"}})).fails(2, "gpl-3.0")
     woq("run", write_recipe("b.yaml", ship="out/within")).fails(2, "share this folder")
+
+
+@needs_bindings
+def test_a_broken_reference_is_no_yardstick_and_a_lost_one_blocks_nothing(woq, wide, ours):
+    ggufs.rewrite(ours, "theirs.gguf", tensors={"output_norm.weight": lambda values: 0 * values})
+    references = [{"name": name, "checkpoint": f"{name}.gguf", "reference": True} for name in ("theirs", "absent")]
+    gates = [{"metric": "fidelity.kl", "no_worse_than": {"name": "theirs"}}]
+    recipe = write_recipe(model=str(wide), variants=[{"checkpoint": str(ours)}, *references], gates=gates, ship="out")
+    result = woq("run", recipe, "--json")
+    assert result.code == 1 and "no yardstick" in result.json["variants"][0]["checks"][0]["note"]
+    assert "absent is left out" in result.err and not Path("out").exists()

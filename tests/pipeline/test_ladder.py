@@ -74,3 +74,4 @@ def test_a_list_is_checked_before_any_work(woq, llama):
     )
     woq("quantize", llama, "--gguf-type", "Q8_0,Q4_0", "-o", "out").fails(2, "Q4_0.gguf exists")
     assert len(contents("out")) == 1
+    assert woqtool.quantize(llama, "one", gguf_type=["Q8_0"], dry_run=True).files[0].path.parent == Path("one")

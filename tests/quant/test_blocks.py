@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 import woqtool
 from tests import oracles
 from tests.ggufs import needs_bindings
+from woqtool.quant.distance import Distance
 from woqtool.quant.gguf import codecs
 from woqtool.quant.gguf.blocks import BlockType, CodebookType
 from woqtool.quant.gguf.codebooks import codebook_of
 from woqtool.quant.gguf.table import TYPES
+from woqtool.quant.gguf.types import LEAST_BITS
 from woqtool.runtime.hardware import usable_isas
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.targets.opening import open_target
@@ -63,6 +65,16 @@ def test_a_codebooks_entry_is_the_nearest_at_the_chosen_scale(name):
     assert (found <= 1.001 * np.square(aims - codebook).sum(2).min(1)).all()
     wrong_signs = (np.sign(weight.levels) != np.sign(weights)).reshape(-1, 8).sum(1)
     assert wrong_signs.max() == kind.has_parity
+
+
+@pytest.mark.parametrize("name", [name for name in CODEBOOKS if TYPES[name].bits >= LEAST_BITS])
+def test_the_audit_allows_for_the_outliers_that_a_codebook_clips(name):
+    weights = np.random.default_rng(0).standard_normal((16, 512)).astype(np.float32)
+    weights[:, ::32] *= 50
+    values = rounded(weights, name).dequantize()
+    for factor in (1, 0.1):
+        (distance := Distance(TYPES[name])).add(weights, factor * values)
+        assert (TYPES[name].beyond_rounding(distance) is None) == (factor == 1)
 
 
 @pytest.mark.peers

@@ -154,7 +154,8 @@ class Cache:
         for path in self.folder.iterdir():
             if (partial := PARTIAL_NAME.fullmatch(path.name)) and _is_entry(entry := path.with_name(partial[1])):
                 with suppress(TimeoutError), _lock_of(entry).acquire(timeout=0):  # left by a killed run
-                    remove(path)
+                    if not _is_pinned(entry):
+                        remove(path)
             elif path.suffix == UNFINISHED and _is_entry(path):
                 with suppress(TimeoutError, FileNotFoundError), _lock_of(path).acquire(timeout=0):
                     if time.time() - path.stat().st_mtime > UNFINISHED_SECONDS:

@@ -48,19 +48,26 @@ def model_card(checkpoint: Checkpoint, format_name: str, notes: Sequence[str], g
 
 
 def header(
-    source: Mapping[str, Any], library: str, format_name: str, summary: str, name: str | None = None
+    source: Mapping[str, Any],
+    library: str,
+    format_name: str,
+    summary: str,
+    name: str | None = None,
+    licence: str | None = None,
 ) -> list[str]:
     fields: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["woq", format_name]}
     if "hub_id" in source:
         origin = source["adapter"] if "hub_id" in source.get("adapter", {}) else source
         relation = "finetune" if "adapter" in origin else "quantized"
         fields |= {"base_model": origin["hub_id"], "base_model_relation": relation}
-    licence = source.get("license")
-    fields |= {"license": licence} if licence else {}
+    own = source.get("license")
+    fields |= {"license": licence or own} if licence or own else {}
+    terms = f"The source model's licence applies{f': {markdown_text(str(own))}' if own else ''}."
+    terms += f" This model is published under {markdown_text(licence)}." if licence and licence != own else ""
     return [
         f"---\n{yaml.safe_dump(fields, allow_unicode=True)}---",
         f"# {publishable(name or source_name(source))}, quantized",
-        f"{summary} The source model's licence applies{f': {markdown_text(str(licence))}' if licence else ''}.",
+        f"{summary} {terms}",
     ]
 
 

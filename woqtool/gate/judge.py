@@ -140,6 +140,9 @@ class Judge:
             return unmeasurable(rule, f"It has no value, since {why}.")
         if rule.metric not in metrics:
             return unmeasurable(rule, f"The task reported no such metric. It has {some_of(list(metrics), 8)}.")
+        peer = self.reports.get(rule.peer or "")
+        if peer and peer.reference and (peer.findings or self._allowance.ruin[peer.name]):
+            return unmeasurable(rule, f"The reference {peer.name} is faulty or ruined, so it is no yardstick.")
         others = by_name(self.baseline_of(rule.variant)) if rule.peer is None else self._metrics(rule.peer)
         sides = [self.scores[name].get(rule.task) for name in (rule.variant, rule.peer) if name]
         if rule.peer and sides[0] and sides[1] and not are_paired(rule.task, sides[0], sides[1]):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from woqtool.base.errors import InputError, nearest
+from woqtool.base.errors import InputError, WoqError, nearest
 from woqtool.base.option import flag_of, take
 from woqtool.base.progress import notice
 from woqtool.calibration.text import calibration_file, is_file_name
@@ -248,6 +248,7 @@ class Recipe:
         cells = itertools.product(*axes.values()) if axes or not listed else ()
         entries: list[tuple[Key, dict[str, Any]]] = [(("matrix",), dict(zip(axes, x, strict=True))) for x in cells]
         entries += [(("variants", index), variant.given()) for index, variant in enumerate(listed)]
+        entries = [(key, own) for key, own in entries if not self._is_lost_reference(own)]
         variants: dict[str, Variant] = {}
         for key, own in entries:
             variant = self._variant(key, own, shared)
@@ -258,6 +259,15 @@ class Recipe:
             self._with_file(variant, (*key, "serves"), own["serves"], variants) if "serves" in own else variant
             for variant, (key, own) in zip(variants.values(), entries, strict=True)
         ]
+
+    def _is_lost_reference(self, own: Mapping[str, Any]) -> bool:
+        try:
+            if own.get("reference") and "checkpoint" in own:
+                self._checkpoint(self._located(own["checkpoint"]), own.get("served_name"))
+        except WoqError as error:
+            notice(f"The reference {own.get('name', own['checkpoint'])} is left out. {error}")
+            return True
+        return False
 
     def _shipments(self, ship: Any) -> list[Shipment]:
         """Returns a shipment for each variant that has `ship`, and one of all GGUFs if the recipe itself has it."""
@@ -271,6 +281,10 @@ class Recipe:
             shipments.append(
                 Shipment(self._path(ship.folder), (*reversed(ggufs.values()),), True, ship.name, ship.license)
             )
+            for name, option in (("name", "model_name"), ("license", "license")):
+                stated = {getattr(x.quantize, option) for x in ggufs.values() if x.quantize}
+                if getattr(ship, name) and (others := stated - {getattr(ship, name)}):
+                    raise self.document.error(("ship", name), f"a file's {option} is {min(others)}. Keep one of them.")
         for one, other in itertools.permutations(shipments, 2):
             if one.folder.resolve().is_relative_to(other.folder.resolve()):
                 key = ("ship",) if one.is_ladder or other.is_ladder else ("variants",)

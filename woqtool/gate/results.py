@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -84,12 +85,13 @@ class Results:
         )
         self._text_digest = functools.cache(calibration_digest)
         self._effort = functools.cache(self._choose_effort)
-        self._pins = ExitStack()
+        self._pins: defaultdict[Path, ExitStack] = defaultdict(ExitStack)
         self._makes_together = self._executor is self._local  # A cluster gives each file a worker of its own.
 
     def release(self) -> None:
         """Lets the cache remove the files that were kept for later in this run."""
-        self._pins.close()
+        for pins in self._pins.values():
+            pins.close()
 
     def for_tasks(self, tasks: TaskSet) -> "Results":
         """Returns Results that share these checkpoints, and score them on other tasks."""
@@ -216,8 +218,7 @@ class Results:
         fullest = Effort.fullest(settings)
         if not fullest.needs_spare_memory:
             return fullest
-        with self._cache.entry(self._key(settings, fullest), settings.format.suffix) as path:
-            is_made = path.exists()
+        is_made = self._cache.path(self._key(settings, fullest), settings.format.suffix).exists()
         return fullest if is_made else self._quantizer_group(settings).call(Worker.effort, self._float_model, settings)
 
     def _key(self, settings: QuantizeSettings, effort: Effort | None = None) -> list[object]:
@@ -242,9 +243,10 @@ class Results:
             yield weights
             return
         key, suffix = self._key(weights), weights.format.suffix
-        if any(weights == variant.weights for shipment in self.recipe.shipments for variant in shipment.variants):
-            self._pin(weights)
         with self._cache.pinned(key, suffix) as path:
+            self._pins[path].close()  # It may have been made beside another file, and kept until now.
+            if any(weights == variant.weights for shipment in self.recipe.shipments for variant in shipment.variants):
+                self._pin(weights)
             with self._cache.entry(key, suffix):
                 if path not in self._made or not path.exists():
                     try:
@@ -255,7 +257,8 @@ class Results:
             yield self._made[path]
 
     def _pin(self, settings: QuantizeSettings) -> Path:
-        return self._pins.enter_context(self._cache.pinned(self._key(settings), settings.format.suffix))
+        entry = (self._key(settings), settings.format.suffix)
+        return self._pins[self._cache.path(*entry)].enter_context(self._cache.pinned(*entry))
 
     def _ladder(self, settings: QuantizeSettings, path: Path) -> dict[Path, QuantizeSettings]:
         """Returns this file by its path, with those of the recipe that the cache lacks and the same run can make."""
@@ -263,7 +266,8 @@ class Results:
         for other in (variant.quantize for variant in self.recipe.variants if self._makes_together):
             is_wanted = other and other != settings and len(ladder) < MOST_TOGETHER and other.shares_run_with(settings)
             if other and is_wanted and self._effort(other) == self._effort(settings):
-                ladder |= {} if (own := self._pin(other)).exists() else {own: other}
+                is_made = self._cache.path(self._key(other), other.format.suffix).exists()
+                ladder |= {} if is_made else {self._pin(other): other}
         return ladder
 
     def _make(self, settings: QuantizeSettings, path: Path) -> None:

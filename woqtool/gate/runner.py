@@ -310,12 +310,7 @@ class Run:
                     self._require_reachable(running.given)
                 self._examine_file(results, running, report)
                 found, _, report.nodes = results.score(running, partial(self._record_scores, report))
-            if (
-                results.model is not None
-                and report.has_weights
-                and not report.reference
-                and self._could_miss_ruin(variant, found)
-            ):
+            if results.model is not None and report.has_weights and self._could_miss_ruin(variant, found):
                 spot_check = results.for_tasks(TaskSet(SPOT_CHECK, self._cache, self._watch))
                 judge.spot_checks[variant.name] = spot_check.score(variant)[0]
             judge.scores[variant.name] = found

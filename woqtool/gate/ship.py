@@ -77,10 +77,10 @@ def ship(results: Results, shipment: Shipment, run: RunReport) -> None:
                     prompt, kv_cache = _prompt_format(target, variant), _kv_cache(target)
                 advance(target.file.file_bytes)
         licence = shipment.licence or files[0].settings.get("license")
-        source = model.files.identity | model.files.licence() | ({"license": licence} if licence else {})
+        source = model.files.identity | model.files.licence()
         others = [x for x in run.variants if x.status == REFERENCE and x.file_bytes and shipment.is_ladder]
         references = [_gate(run, report) for report in sorted(others, key=lambda report: report.file_bytes or 0)]
-        _write_card(Card(source, files, references, shipment.name, prompt, kv_cache), folder)
+        _write_card(Card(source, files, references, shipment.name, licence, prompt, kv_cache), folder)
     for variant, file in zip(variants, files, strict=True):
         reports[variant.name].shipped = str(shipment.folder / file.name)
 

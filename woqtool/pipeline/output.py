@@ -11,7 +11,6 @@ from woqtool.base.errors import InputError
 from woqtool.base.files import existing_ancestor, free_name
 from woqtool.base.progress import notice
 from woqtool.locations import model_files
-from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 from woqtool.storage.inventory import CHECKPOINT, GGUF, FileFormat
 
@@ -37,11 +36,11 @@ def checkpoint_path(
     return path
 
 
-def ladder_folder(output: str | Path, stem: str, ladder: Sequence[QuantizeSettings]) -> Path | None:
+def ladder_folder(output: str | Path, stem: str, is_gguf: bool, is_list: bool) -> Path | None:
     """Returns the folder that gets a GGUF of each size, or None if `output` names one file."""
     path = Path(output).expanduser()
-    if not ladder[1:]:
-        return path if ladder[0].gguf_type and _names_folder(output) else None
+    if not is_list:
+        return path if is_gguf and _names_folder(output) else None
     if output == DEFAULT_PATH:
         return Path(f"{stem}-GGUF")
     if path.is_file() or (path.suffix.lower() in (GGUF.suffix, CHECKPOINT.suffix) and not _names_folder(output)):

@@ -1,7 +1,7 @@
 """`woq quantize` and `woq import`, from their arguments to a file. The quick checks come before the slow imports."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from woqtool.locations.model_files import CONFIG
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.output import checkpoint_path, file_stem, ladder_folder, ready_option, require_not_input
 from woqtool.pipeline.plan import make_plan
-from woqtool.pipeline.settings import QuantizeSettings
+from woqtool.pipeline.settings import QuantizeSettings, listed_types
 from woqtool.pipeline.sizing import fitted, reachable
 from woqtool.pipeline.write import PlannedFile, write_files
 from woqtool.runtime.options import Runtime, RuntimeOptions
@@ -43,7 +43,7 @@ class QuantizeResult:
 def quantize_model(
     model: str | Path,
     output: str | Path,
-    ladder: Sequence[QuantizeSettings],
+    given: Mapping[str, Any],
     options: RuntimeOptions,
     *,
     revision: str | None = None,
@@ -51,11 +51,11 @@ def quantize_model(
     force: bool = False,
     dry_run: bool = False,
 ) -> QuantizeResult:
-    """Makes a file for each of the settings in `ladder`, which differ only in `gguf_type`."""
-    runtime = options.resolve()
+    """`given` are the options of QuantizeSettings. A list for `gguf_type` makes a file for each item."""
+    ladder, runtime = QuantizeSettings.ladder_of(given), options.resolve()
     inputs = [Path(name).expanduser() for name in (model, adapter) if name is not None]
     stem = file_stem(ladder[0].model_name or _name_of(adapter or model))
-    folder = ladder_folder(output, stem, ladder)
+    folder = ladder_folder(output, stem, bool(ladder[0].gguf_type), bool(listed_types(given)))
     outputs = [folder / f"{stem}-{x.size_label}.gguf" if folder else _output_for(output, x) for x in ladder]
     paths = [checkpoint_path(path, inputs, force or dry_run, ladder[0].format) for path in outputs]
     _check_text(ladder, paths)

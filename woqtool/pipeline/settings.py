@@ -107,15 +107,8 @@ class QuantizeSettings:
 
     @classmethod
     def ladder_of(cls, given: Mapping[str, Any]) -> list["QuantizeSettings"]:
-        """Makes the settings of each file, where `gguf_type` may be a list, or a text with commas."""
-        asked = given.get("gguf_type")
-        kinds = (
-            asked.split(",")
-            if isinstance(asked, str)
-            else asked
-            if isinstance(asked, list | tuple) and asked
-            else [asked]
-        )
+        """Makes the settings of each file, where `gguf_type` may be a list."""
+        kinds = listed_types(given) or [given.get("gguf_type")]
         if kinds[1:] and "auto" in map(GGUF_TYPE.read, kinds):
             raise InputError(
                 "A list for --gguf-type names its files by their types, so auto can't be in it. Name a mix."
@@ -260,3 +253,10 @@ def displaced_by(gguf_type: str | None, target_size: int | None) -> tuple[str, .
     if gguf_type is None and target_size is None:
         return ()
     return ("for", "target_bits", *(GRID_OPTIONS if gguf_type else ["bits"]))
+
+
+def listed_types(given: Mapping[str, Any]) -> Sequence[Any]:
+    """Returns the items of `gguf_type` if it is a list or a text with commas, and otherwise nothing."""
+    if isinstance(asked := given.get("gguf_type"), str) and "," in asked:
+        return asked.split(",")
+    return asked if isinstance(asked, list | tuple) else ()

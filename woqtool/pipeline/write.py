@@ -1,5 +1,6 @@
 """Writes planned files from a float model, a few megabytes at a time."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -61,6 +62,8 @@ def write_files(source: SourceModel, files: Sequence[PlannedFile], runtime: Runt
             description = "Writing" if file.solved else "Quantizing"
             description += f" {file.settings.gguf_type}" if files[1:] else ""
             file.plan.write(stream, SourceValues(source, runtime, file.solved), description)
+            stream.flush()
+            os.fsync(stream.fileno())  # The renames then follow each other at once.
 
 
 class SourceValues:

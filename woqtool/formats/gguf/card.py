@@ -52,6 +52,7 @@ class Card:
     files: Sequence[ShippedFile]  # from the smallest
     references: Sequence[Gate] = ()
     name: str | None = None
+    licence: str | None = None  # if the publisher states one
     prompt: str | None = None  # the chat template's output, with placeholders
     kv_cache: tuple[int, int] | None = None  # a context, and the bytes of its KV cache
 
@@ -67,7 +68,7 @@ class Card:
         files, verb = self.files, "quantized" if all(file.settings for file in self.files) else "checked"
         sizes = [human_bytes(file.gate["file_bytes"]) for file in files]
         what = f"{len(files)} GGUFs, from {sizes[0]} to {sizes[-1]}" if files[1:] else f"One GGUF of {sizes[0]}"
-        blocks = header(self.source, "gguf", "gguf", f"{what}, {verb} with woq.", self.name)
+        blocks = header(self.source, "gguf", "gguf", f"{what}, {verb} with woq.", self.name, self.licence)
         if commit := self.source.get("commit"):
             blocks.append(
                 publishable(

@@ -70,6 +70,7 @@ class CodebookType(BlockType):
     fallback: str | None = "IQ4_NL"
     has_parity: bool = False  # whether every eight levels have an even number of minuses
     keeps_column_order = True
+    clips_outliers = True
 
     def _codebook(self) -> _native.Codebook:
         return _native.Codebook(codebook_of(self.name), self.unit, self.has_parity)

@@ -6,7 +6,7 @@ multiples of that error, with a margin above the worst of llama-quantize's files
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,7 @@ class GgufType(Grid):
     # fp16 scales can't represent weights below this. Where part of a tensor is that small, such as a dead expert or the
     # rows of unused tokens, its error counts only towards that of the whole tensor.
     least_weight = 2**-20
+    clips_outliers: ClassVar[bool] = False  # If so, the values shrink by up to the square of their relative error.
 
     @property
     def bits(self) -> float:
@@ -81,7 +82,8 @@ class GgufType(Grid):
             )
         if distance.strays:
             return f"A stretch of its values is further from the source than {self.name} explains"
-        if abs(distance.gain - 1) > expected / 4 + 2 * expected**2:
+        clipped = distance.relative**2 if self.clips_outliers and distance.gain < 1 else 0
+        if abs(distance.gain - 1) > expected / 4 + 2 * expected**2 + clipped:
             return f"Its values are {distance.gain:.3g} times the source's"
         return self.beyond_calibration(distance)
 
