@@ -94,8 +94,9 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute,
   if (is_hybrid) {
     const auto whole = [](const auto&) {};
     add_layer(M::GatedConvolution{{3, floats(120, 0), floats(40, 0)}}, whole).after_mlp_norm = norm(40);
-    const M::DeltaNet net = {1,        24,       2,        40,           {4, floats(512, 0), floats(128, 0)},
-                             norm(24), norm(24), norm(40), floats(2, 1), floats(2, 0)};
+    const M::DeltaNet net = {
+        1,        24,       2,        40,           false,       {4, floats(512, 0), floats(128, 0)},
+        norm(24), norm(24), norm(40), floats(2, 1), floats(2, 0)};
     M::Layer& layer = add_layer(net, [](M::DeltaNet& mixer) {
       auto unit = std::make_shared<CpuOps::Norm>(std::vector<float>(24, 0.2F), std::vector<float>(24), 1e-6F, false);
       mixer.key_norm = unit;  // longer keys would make the state grow
