@@ -12,7 +12,8 @@ constexpr Index kItemsPerThread = 8;
 // A pass takes at most this many rows, which bounds the memory for prepared activations, whatever M is.
 constexpr Index kPassRows = 1024;
 
-const GemmKernel& kernel_for(const GemmKernel& kernel, const Layout& layout, Index m) {
+const GemmKernel& kernel_for(const Matmul& matmul, const Layout& layout, Index m) {
+  const GemmKernel& kernel = matmul.kernel;
   if (layout.format != nullptr && kernel.for_blocks != nullptr) return *kernel.for_blocks;
   const int bits = layout.format != nullptr ? traits_of(layout.format->coding).value_bits : layout.bits;
   if (kernel.for_wide_values != nullptr && bits >= kWideBits && m > kernel.direct_limit) return *kernel.for_wide_values;
@@ -46,7 +47,7 @@ class SlabPrefetch {
 class Pass {
  public:
   Pass(const Matmul& matmul, const PackedMatrix& weight, Index m)
-      : kernel_(kernel_for(matmul.kernel, weight.layout(), m)),
+      : kernel_(kernel_for(matmul, weight.layout(), m)),
         weight_(weight),
         layout_(weight.layout()),
         m_(m),

@@ -134,6 +134,7 @@ struct Width {
   static constexpr int kBits = Bits;
   static constexpr int kValueBits = Bits;
   static constexpr int kGroups = 1;
+  static constexpr int kZero = 0;  // A checkpoint's zero points are data.
   static constexpr bool kHasTable = false;
   static constexpr bool kHasOffsets = false;
 };
