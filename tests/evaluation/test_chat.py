@@ -49,7 +49,8 @@ def test_each_of_the_assistants_turns_is_scored(woq, llama, packed):
 
 def test_a_special_token_in_the_data_stays_text_on_both_sides():
     tokenizer, said = tiny.tokenizer(), "a<|endoftext|>b"
-    reference = SimpleNamespace(engine=SimpleNamespace(tokenizer=tokenizer, max_context=128, stop_tokens={0}))
+    engine = SimpleNamespace(tokenizer=tokenizer, max_context=128, stop_tokens={0})
+    reference = SimpleNamespace(engine=engine, answers=lambda *_: [])
     question, reply = ({"role": role, "content": said} for role in ("user", "assistant"))
     turns, settings = [{"messages": [question], "tools": None, "reply": reply}], EvalSettings(("chat_fidelity",))
     (passage,) = chat_fidelity.passages(turns, reference, tiny.tokenizer(), settings, None)

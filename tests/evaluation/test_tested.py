@@ -103,7 +103,8 @@ def test_data_without_text_is_refused(woq, packed, task, cause):
 def target_of(template, reply):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = template
-    reference = SimpleNamespace(engine=SimpleNamespace(tokenizer=tokenizer, max_context=128, stop_tokens={0}))
+    engine = SimpleNamespace(tokenizer=tokenizer, max_context=128, stop_tokens={0})
+    reference = SimpleNamespace(engine=engine, answers=lambda *_: [])
     turn = {"messages": [{"role": "user", "content": "Hi"}], "tools": None, "reply": reply}
     (passage,) = chat_fidelity.passages([turn], reference, tokenizer, EvalSettings(("chat_fidelity",)), None)
     return passage.record["target"]

@@ -141,7 +141,7 @@ def test_every_shipped_recipe_is_bundled_and_valid(woq, tmp_path, path):
     assert woq("init", path.stem).code == 0
     assert (tmp_path / path.name).read_text() == path.read_text()
     jsonschema.validate(yaml.safe_load(path.read_text()), json.loads((tmp_path / "recipe.schema.json").read_text()))
-    assert woq("run", path.name, "--check", "--json").json["valid"]
+    assert woq("run", path.name, "--check", "--json", *["--allow-code"] * ("launch:" in path.read_text())).json["valid"]
     assert path.stem in woq("init", "--help").out
     woq("init", path.stem).fails(2, "--force")
 

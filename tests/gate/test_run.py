@@ -13,7 +13,7 @@ from tests import faults, oracles, tiny
 from woqtool.base import cache
 from woqtool.base.files import atomic_write
 from woqtool.engines.torch.engine import TorchEngine
-from woqtool.evaluation import builtin
+from woqtool.gate.executors.worker import Worker
 from woqtool.gate.lock import Lock, read_lock
 from woqtool.gate.results import Results
 from woqtool.runtime import hardware
@@ -164,14 +164,14 @@ def test_an_unchanged_run_imports_no_torch(woq, recipe, passages):
 
 def test_an_interrupted_run_goes_on_where_it_stopped(woq, recipe, monkeypatch, work, tmp_path):
     assert woq("run", recipe(matrix={"bits": [8]})).code == 0
-    path, score = recipe(matrix={"bits": [2, 3, 4]}), builtin.measure
+    path, score = recipe(matrix={"bits": [2, 3, 4]}), Worker.compare
 
     def interrupted(*arguments):
         if len(work) == 4:
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(builtin, "measure", interrupted)
+    monkeypatch.setattr(Worker, "compare", interrupted)
     assert woq("run", path).code == 130
     assert not (tmp_path / "woq-report/report.json").exists()  # the earlier run's
     work.clear()

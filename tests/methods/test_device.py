@@ -57,6 +57,7 @@ class Pretence(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", [{"bits": 4, "target_bits": 3.7}, {"tune_by": "block"}])
+@pytest.mark.peers
 def test_the_solver_moves_to_the_device(llama, calibrate, divergence, monkeypatch, options):
     options = options | {"method": "tuned", "samples": 6, "self_samples": 0, "seq_len": 32}
     on_cpu = calibrate(llama, **options)

@@ -124,16 +124,16 @@ def test_a_gate_makes_its_file_again_for_a_source_with_another_name(woq, llama, 
 
 @pytest.mark.parametrize(
     ("entry", "blocks_left"),
-    [("streams 3 0", 1), ("solved model.layers.1.mlp.up_proj", 3), ("hessian model.layers.3.mlp.down_proj", 1)],
+    [("stream 3 0", 1), ("solved model.layers.1.mlp.up_proj", 3), ("hessian model.layers.3.mlp.down_proj", 1)],
 )
-def test_damaged_work_is_done_again_from_the_last_good_block(
-    deep, calibrate, monkeypatch, tmp_path, entry, blocks_left
-):
+def test_damaged_work_is_done_again_from_the_last_good_block(deep, calibrate, monkeypatch, entry, blocks_left):
     expected = calibrate(deep, "whole", **SMALL).read_bytes()
+    paths, path_of = {}, Workspace._path
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, BlockSolver, "advance", 4)
+        patch.setattr(Workspace, "_path", lambda self, name: paths.update({name: path_of(self, name)}) or paths[name])
         calibrate(deep, **SMALL)
-    path = Workspace(next((tmp_path / ".cache").rglob("*.unfinished/*/")), 0)._path(entry)
+    path = paths[entry]
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests import oracles
 from woqtool.calibration.products import Gram, Products
-from woqtool.methods.gptq.solver import DampedHessian, Solver
+from woqtool.methods.gptq.solver import ANY_ORDER, DampedHessian, Solver
 from woqtool.quant.floats import to_float32
 from woqtool.quant.scheme import TRIALS_AND_SWEEPS, Scheme
 from woqtool.runtime.hardware import usable_isas
@@ -102,7 +102,7 @@ def test_the_native_search_refuses_an_order_that_splits_a_group():
     x = correlated(500, 80, 0)
     solver = Solver(x.T @ x, len(x), products())
     with pytest.raises(ValueError, match="keep groups whole"):
-        solver._search_rows(x[:4], Scheme(4, 32, False, "bf16"), solver._feedback(1))
+        solver._search_rows(x[:4], Scheme(4, 32, False, "bf16"), solver._new_feedback(x.T @ x, ANY_ORDER))
 
 
 def test_rows_make_up_for_each_other_where_the_output_says_how():

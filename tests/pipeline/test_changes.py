@@ -8,7 +8,7 @@ import pytest
 
 import woqtool
 from tests import tiny
-from woqtool.gate import results
+from woqtool.evaluation import builtin
 from woqtool.methods.gptq.block_solver import BlockSolver
 from woqtool.storage.safetensors import TensorWriter
 
@@ -70,7 +70,7 @@ def test_a_change_during_a_gate_is_an_error_and_no_score_is_cached(woq, model, m
         "model: model\nvariants: [{checkpoint: shipped.safetensors}]\neval: {tasks: fidelity, data: a.txt}\n"
         "gates: [{metric: fidelity.kl, max: 9}]"
     )
-    during(monkeypatch, results, "summarize", lambda: overwrite_end(Path(name)))
+    during(monkeypatch, builtin, "summarize", lambda: overwrite_end(Path(name)))
     woq("run", "r.yaml").fails(2, Path(name).name, "changed while")
     assert not any(b'"scores"' in path.read_bytes() for path in Path(".cache/entries").glob("*.json"))
 

@@ -79,5 +79,5 @@ def test_experts_are_rounded_again_only_where_the_size_needs_it(woq, oss, passag
     sized = {"gguf_type": "auto", "calibration": passages, "samples": 2, "seq_len": 32}
     assert types(target_size=woqtool.quantize(oss, "q.gguf", gguf_type="Q4_0").file_bytes, **sized) == {"MXFP4"}
     least = woqtool.quantize(oss, target_size="1GB", dry_run=True, **sized).details["reachable_bytes"][0]
-    assert types(target_size=least, **sized) == {"Q2_K", "MXFP4"}
+    assert types(target_size=least, **sized) == {"IQ2_XXS", "MXFP4"}
     assert woq("diagnose", "packed.gguf", "--source", oss, "--engine", "torch").code == 0

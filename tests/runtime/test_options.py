@@ -93,6 +93,7 @@ def test_doctor_agrees_with_the_kernels_own_account_of_the_cpu(woq):
 @pytest.mark.parametrize(
     ("cpu", "isas"), [("Nehalem", ["scalar"]), ("Haswell,-xsave", ["scalar"]), ("Haswell", ["scalar", "avx2"])]
 )
+@pytest.mark.peers
 def test_an_old_cpu_meets_no_illegal_instruction(cpu, isas, monkeypatch):
     monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would force the host's kernels on the emulated CPU.
     script = (

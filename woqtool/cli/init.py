@@ -22,8 +22,8 @@ def init(
         str,
         typer.Argument(
             metavar="[NAME]",
-            help="smoke, ship-gguf, gate-deployment, compare-ggufs, widths, asym-gap-gpt2, asym-gap-opt, cross-isa "
-            "or cross-device.",
+            help="smoke, ship-gguf, ship-ladder, gate-deployment, compare-ggufs, widths, asym-gap-gpt2, asym-gap-opt, "
+            "cross-isa or cross-device.",
         ),
     ] = "smoke",
     force: options.Force = False,

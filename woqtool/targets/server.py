@@ -15,7 +15,7 @@ from woqtool.base.progress import notice_once
 from woqtool.engines.choice import require_context
 from woqtool.engines.remote.api_keys import key_digest, key_for, key_with_digest, missing_key_advice
 from woqtool.engines.remote.chat import GREETING, Chat, ChatServer
-from woqtool.engines.remote.client import Client, base_url
+from woqtool.engines.remote.client import Client, Refused, base_url
 from woqtool.engines.remote.description import describe_server
 from woqtool.engines.remote.engine import SPARE_TOKENS, RemoteEngine
 from woqtool.evaluation import chat_fidelity, chat_health, long_fidelity
@@ -69,9 +69,11 @@ class ServerTarget(Quantized):
         tokenizer, chat = self._engine.tokenizer, Chat(GREETING, 1)
         if not tokenizer.chat_template:
             return None
-        answer = self._server.answer(chat)
-        if (found := answer.prompt_tokens) is None:
-            cause = f"refuses to chat ({answer.refusal})" if answer.refusal else "doesn't count a chat's tokens"
+        try:
+            found, cause = self._server.count_prompt(chat), "doesn't count a chat's tokens"
+        except Refused as error:
+            found, cause = None, f"refuses to chat ({error.cause})"
+        if found is None:
             notice_once(f"{self.label} {cause}, so its own chat template is not checked.")
             return None
         counts = [len(tokenizer.encode(text, add_special_tokens=False)) for text in possible_prompts(tokenizer, chat)]

@@ -38,6 +38,7 @@ def nodes(monkeypatch, tmp_path):
         started.shutdown()
 
 
+@pytest.mark.peers
 def test_a_lost_node_changes_no_score_and_no_verdict(woq, recipe, passages, nodes, monkeypatch, tmp_path):
     path = recipe(
         matrix={"bits": [2, 4, 8]},

@@ -99,6 +99,11 @@ class ChatServer:
         except Refused as error:
             return Answer(unparsed=error.cause) if UNPARSED.search(error.cause) else Answer(refusal=error.cause)
 
+    def count_prompt(self, chat: Chat) -> int | None:
+        """Returns the tokens that the server reads for a chat, or None if it doesn't say. It may raise Refused."""
+        usage = self.client.ask("/chat/completions", self._request(chat), lambda reply: dict(reply.get("usage") or {}))
+        return count if type(count := usage.get("prompt_tokens")) is int and count else None
+
     def each_answer(self, title: str, chats: Sequence[Chat], top_count: int = 0) -> Iterator[tuple[int, Answer]]:
         """Yields each chat's index and answer. The chats that are alone come first, in order, and then the others are
         sent several at once."""
