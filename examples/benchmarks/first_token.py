@@ -10,6 +10,7 @@ from pathlib import Path
 from measure import WOQ, Run, measure
 
 PROMPT = "Hello there"
+FASTEST = "--no-repack --no-warmup -c 256 -fit off"  # llama-cli's options for a quick start
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", type=Path, help="a checkpoint or a GGUF")
@@ -23,7 +24,7 @@ commands = {"woq": [*WOQ, "generate", model, "--prompt", PROMPT, "--max-new-toke
 if arguments.llama_cli:
     commands["woq"].append("--chat")
     theirs = [arguments.llama_cli, "-m", model, "-p", PROMPT, "-n", 1, "-t", threads, "--single-turn", "--offline"]
-    commands |= {"llama-cli": theirs, "llama-cli --no-repack": [*theirs, "--no-repack"]}
+    commands |= {"llama-cli": theirs, f"llama-cli {FASTEST}": [*theirs, *FASTEST.split()]}
 runs: dict[str, list[Run]] = {name: [] for name in commands}
 for _ in range(arguments.rounds + 1):
     for name, command in commands.items():
