@@ -54,7 +54,7 @@ struct Pairs {
   }
 };
 
-using Product = Int16Product<Avx2, Pairs, 4>;
+using Product = Int16Product<Avx2, Pairs, 4, 1>;
 constexpr RowOps kRowOps = row_ops<Avx2>(DenseGemm<Avx2, 6>::run);
 using Fp32 = Fp32Gemm<Avx2, 6, 1, 8>;
 using Step = WordDots<Avx2, ByteDot>::Step;

@@ -6,8 +6,9 @@
 
 namespace woq {
 
-// `Pairs::add(sum, lanes, pair)` adds the dot product of each lane's pair with `pair`. `Rows` sums fit in registers.
-template <class V, class Pairs, int Rows>
+// `Pairs::add(sum, lanes, pair)` adds the dot product of each lane's pair with `pair`. The sums of `Rows` rows
+// and `Panels` panels fit in registers.
+template <class V, class Pairs, int Rows, int Panels>
 struct Int16Product {
   static constexpr float kLength = 32700;  // each lane's L2 norm after scaling; rounding adds at most 8
 
@@ -57,20 +58,39 @@ struct Int16Product {
                                         reinterpret_cast<uint32_t*>(piece) + kPanel);
   }
 
-  static void multiply(const std::byte* a, const std::byte* b, Index depth, Sums sums) {
+  // Multiplies by `Count` panels at once. A panel's next piece follows this one in memory, and is fetched meanwhile.
+  template <int Count>
+  static void multiply_by(const std::byte* a, const std::byte* b, Index panel_bytes, Index depth, Sums sums) {
     constexpr Index kLine = kPanel * 4;
     const Index end = piece_bytes(depth);
     for (Index row = 0; row < kPanel; row += Rows) {
-      typename V::Ints totals[Rows] = {};
+      const std::byte* next = b + row / Rows % Count * panel_bytes + end;
+      typename V::Ints totals[Rows][Count] = {};
       for (Index at = kLine; at < end; at += kLine) {
-        const auto lanes = V::load_ints(b + at);
-        WOQ_UNROLL for (int r = 0; r < Rows; ++r) Pairs::add(totals[r], lanes, a + at + 4 * (row + r));
+        __builtin_prefetch(next + at, 0, 2);
+        typename V::Ints lanes[Count];
+        WOQ_UNROLL for (int p = 0; p < Count; ++p) lanes[p] = V::load_ints(b + p * panel_bytes + at);
+        WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+          WOQ_UNROLL for (int p = 0; p < Count; ++p) Pairs::add(totals[r][p], lanes[p], a + at + 4 * (row + r));
+        }
       }
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-        float* out = sums.data + (row + r) * sums.stride;
-        const auto scale = V::load(b) * V::splat(read_as<float>(a + 4 * (row + r)));
-        V::store(out, V::fma(V::to_floats(totals[r]), scale, V::load(out)));
+        WOQ_UNROLL for (int p = 0; p < Count; ++p) {
+          float* out = sums.data + (row + r) * sums.stride + p * kPanel;
+          const auto scale = V::load(b + p * panel_bytes) * V::splat(read_as<float>(a + 4 * (row + r)));
+          V::store(out, V::fma(V::to_floats(totals[r][p]), scale, V::load(out)));
+        }
       }
+    }
+  }
+
+  static void multiply(const std::byte* a, const std::byte* b, Index panel_bytes, Index panels, Index depth,
+                       Sums sums) {
+    for (Index panel = 0; panel < panels;) {
+      const bool is_full = panel + Panels <= panels;
+      const Sums part = {sums.data + panel * kPanel, sums.stride};
+      (is_full ? multiply_by<Panels> : multiply_by<1>)(a, b + panel * panel_bytes, panel_bytes, depth, part);
+      panel += is_full ? Panels : 1;
     }
   }
 

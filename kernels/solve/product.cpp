@@ -27,20 +27,21 @@ Operand::Operand(const Strided& values, const ProductKernel& kernel, const Threa
 
 void Operand::multiply(const Operand& other, float* out, bool accumulate, bool lower, const ThreadTeam& team) const {
   constexpr Index kSide = 4 * kPanel;
+  // Tiles go down a band of this operand before they move across, so `other` is read from memory once for each band.
+  const Index band = std::min<Index>(8, ceil_div(lanes_, kSide));
   const Index across = ceil_div(other.lanes_, kSide);
-  team.for_each(ceil_div(lanes_, kSide) * across, [&](Index item) {
-    const Index top = item / across * kSide;
-    const Index left = item % across * kSide;
-    if (lower && left > top) return;
+  const Index panel_bytes = slices_ * piece_bytes(slice_depth_);
+  team.for_each(round_up(ceil_div(lanes_, kSide), band) * across, [&](Index item) {
+    const Index top = (item / (band * across) * band + item % band) * kSide;
+    const Index left = item / band % across * kSide;
+    if (top >= lanes_ || (lower && left > top)) return;
     const Index rows = std::min(kSide, lanes_ - top);
     const Index columns = std::min(kSide, other.lanes_ - left);
     alignas(64) float sums[kSide * kSide] = {};
     for (Index slice = 0; slice < slices_; ++slice) {
       for (Index row = 0; row < rows; row += kPanel) {
-        for (Index column = 0; column < columns && !(lower && left + column > top + row); column += kPanel) {
-          kernel_->multiply(piece((top + row) / kPanel, slice), other.piece((left + column) / kPanel, slice),
-                            depth_of(slice), {sums + row * kSide + column, kSide});
-        }
+        kernel_->multiply(piece((top + row) / kPanel, slice), other.piece(left / kPanel, slice), panel_bytes,
+                          ceil_div(columns, kPanel), depth_of(slice), {sums + row * kSide, kSide});
       }
     }
     for (Index row = 0; row < rows; ++row) {

@@ -23,8 +23,8 @@ struct Strided {
 
 struct ProductKernel {
   void (*pack)(const Strided& values, std::byte* piece);
-  // sums[16][16] += a * b^T
-  void (*multiply)(const std::byte* a, const std::byte* b, Index depth, Sums sums);
+  // sums[16][16 * panels] += a * b^T, where b has a piece of each of `panels` panels, `panel_bytes` apart.
+  void (*multiply)(const std::byte* a, const std::byte* b, Index panel_bytes, Index panels, Index depth, Sums sums);
 };
 
 // Chooses codes, scales and zero points that make (w - q)^T H (w - q) small, for each row w.

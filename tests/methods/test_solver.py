@@ -78,6 +78,7 @@ def test_the_search_in_torch_is_as_good_as_the_native_one(bits, grid, monkeypatc
     monkeypatch.setattr("woqtool.methods.gptq.device_search.RUN_ELEMENTS", 12_000)
     weights, x = torch.randn(130, 150, generator=torch.Generator().manual_seed(bits)), correlated(2000, 150, 1)
     solvers = [Solver(x.T @ x, len(x), products(as_on_a_gpu=on_gpu)) for on_gpu in (False, True)]
+    x = torch.linalg.cholesky(DampedHessian.of_inputs(x.T @ x, len(x), products()).matrix).T  # as both see it
     for scale_dtype, group_size in [("bf16", 32), ("fp32", 150)]:
         scheme = Scheme(bits, group_size, grid != "asym", scale_dtype, grid)
         native, ported = (solver.solve(weights, scheme) for solver in solvers)
@@ -88,7 +89,7 @@ def test_the_search_in_torch_is_as_good_as_the_native_one(bits, grid, monkeypatc
 @given(st.integers(1, 200), st.sampled_from([32, 64, 256]), st.sampled_from([2, 4]), st.booleans(), st.integers(0, 99))
 def test_a_sweep_never_raises_the_loss_for_any_width_and_group(k, group_size, bits, as_on_a_gpu, seed):
     weights, x = torch.randn(5, k, generator=torch.Generator().manual_seed(seed)), correlated(600, k, seed)
-    hessian = DampedHessian.of_inputs(x.T @ x, len(x)).matrix.double()
+    hessian = DampedHessian.of_inputs(x.T @ x, len(x), products()).matrix.double()
     solver = Solver(x.T @ x, len(x), products(as_on_a_gpu=as_on_a_gpu))
     scheme, losses = Scheme(bits, group_size, False, "fp32"), []
     for sweeps in (0, 1, 3):
@@ -102,7 +103,7 @@ def test_the_native_search_refuses_an_order_that_splits_a_group():
     x = correlated(500, 80, 0)
     solver = Solver(x.T @ x, len(x), products())
     with pytest.raises(ValueError, match="keep groups whole"):
-        solver._search_rows(x[:4], Scheme(4, 32, False, "bf16"), solver._new_feedback(x.T @ x, ANY_ORDER))
+        solver._search_rows(x[:4], Scheme(4, 32, False, "bf16"), solver._damped(x.T @ x, ANY_ORDER).feedback)
 
 
 def test_rows_make_up_for_each_other_where_the_output_says_how():
@@ -129,7 +130,24 @@ def test_degenerate_groups_and_inputs(symmetric, scale_dtype, as_on_a_gpu):
     assert (errors <= [0, 0.01, 0.25, 0.25, 1e-7, 1.5e4]).all()
 
 
-def test_dividing_by_a_hessian_inverts_it():
-    x = correlated(500, 40, 0)
-    hessian, values = DampedHessian.of_inputs(x.T @ x, len(x)), torch.randn(7, 40)
-    assert oracles.relative_error(hessian.divide(values) @ hessian.matrix * hessian.unit, values) < 1e-3
+@pytest.mark.parametrize("k", [40, 256, 700])
+def test_a_hessian_is_factored_and_inverted_however_its_channels_differ(k):
+    random = torch.Generator().manual_seed(k)
+    sizes = 10 ** (6 * torch.rand(k, generator=random) - 3)
+    x, values = correlated(1500, k, 0) * sizes, torch.randn(7, k, generator=random) * sizes
+    hessian = DampedHessian.of_inputs(x.T @ x, len(x), products())
+    matrix, feedback = hessian.matrix.double(), hessian.feedback
+    scales = matrix.diagonal().sqrt()
+    expected = torch.linalg.solve(matrix, values.double(), left=False) / hessian.unit
+    assert oracles.relative_error(hessian.divide(values) * scales, expected * scales) < 1e-3
+    places, shares = feedback.order.argsort(), feedback.shares.double()
+    rebuilt = (shares.T * feedback.pivots @ shares)[places][:, places]
+    assert ((rebuilt - matrix).abs() < 1e-3 * torch.outer(scales, scales)).all()
+    assert torch.equal(shares, shares.tril()) and (shares.diagonal() == 1).all()
+
+
+def test_a_matrix_that_is_not_positive_definite_is_damped_until_it_is():
+    hessian = torch.eye(600)
+    hessian[0, 599] = hessian[599, 0] = 3
+    damped = DampedHessian(hessian, 0.1, 0.01, products())
+    assert damped.extra_damping and (damped.feedback.pivots > 0).all()

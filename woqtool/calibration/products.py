@@ -12,6 +12,8 @@ from woqtool.base.errors import Lacking
 from woqtool.quant.grid import Rows
 from woqtool.runtime.options import Runtime
 
+MIRRORED_ROWS = 128  # This many rows of a Hessian stay in the cache while they are transposed.
+
 Prepared = Tensor | _native.Operand
 
 
@@ -78,7 +80,13 @@ class Gram:
         return columns
 
     def hessian(self) -> Tensor:
-        return self._lower.tril() + self._lower.tril(-1).T
+        """Returns the sum so far, which a later `add` overwrites."""
+        matrix = self._lower
+        for start in range(0, len(matrix), MIRRORED_ROWS):
+            band = slice(start, start + MIRRORED_ROWS)
+            matrix[band, band] = matrix[band, band].tril() + matrix[band, band].tril(-1).T
+            matrix[:start, band] = matrix[band, :start].T
+        return matrix
 
 
 class Dense:

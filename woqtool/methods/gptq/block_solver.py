@@ -20,12 +20,11 @@ from woqtool.calibration.workspace import Store
 from woqtool.engines.torch.blocks import answering
 from woqtool.methods.gptq.exact_block import ExactBlock
 from woqtool.methods.gptq.hessians import load_hessian
-from woqtool.methods.gptq.solver import DampedHessian, Solver, is_usable
+from woqtool.methods.gptq.solver import Solver, is_usable
 from woqtool.quant.grid import Weight
 
 # The constants below were tuned on SmolLM2-135M's KL on held-out calibration text, at int3.
 CORRECTION = 0.85  # the fraction of the way to the weights that best make up for earlier error
-CORRECTION_DAMPING = 0.25
 # Every token attends to the first of its window. In the residual stream that token's large norm already gives it
 # weight, but in a normalized input it needs this factor.
 FIRST_TOKEN_GAIN = 5.0
@@ -136,7 +135,7 @@ class BlockSolver:
             target = targets.get(batch[0], self._device)
             if stage.gain:
                 target = (target - self._residual(batch)).flatten(0, 1).div_(stage.gain)
-                target = target if stage.bias is None else target.sub_(stage.bias)
+                target -= network.apply(stage.names[0], x, stage.bias)
             else:
                 x, target = x.clone(), target - x
                 x[:: self._length] *= FIRST_TOKEN_GAIN
@@ -169,26 +168,26 @@ class BlockSolver:
             self._solve([name], grams.pop(name), None, outputs_given=False)
 
     def _solve(self, names: list[str], gram: Gram, cross: Tensor | None, outputs_given: bool) -> None:
-        """Corrects and quantizes layers that share the inputs X. `cross` is T^T X, where T is the wanted outputs if
-        `outputs_given`, and otherwise the exact inputs minus X."""
+        """Corrects and quantizes layers that share the inputs X. `cross` is T^T X, where T is what the float layer's
+        outputs lack if `outputs_given`, and otherwise the exact inputs minus X."""
         job, network = self._job, self._network
         hessian = gram.hessian()
-        if not hessian.isfinite().all() or (cross is not None and not cross.isfinite().all()):
+        if not hessian.diagonal().isfinite().all() or (cross is not None and not cross.isfinite().all()):
             raise InputError(f"The inputs of {names[0]} overflow on the calibration text. Check the source model.")
         if not is_usable(hessian):
             self.unreached += names
             for name in names:
                 self._accept(name, network.round(job.layers[name]))
             return
-        ridge = None if cross is None else DampedHessian.of_inputs(hessian, gram.tokens, CORRECTION_DAMPING)
         solver = Solver(hessian, gram.tokens, network.products, job.is_quick)
         for name in names:
-            weights = network.original(name)
-            if cross is not None and ridge is not None:
-                pull = cross - weights @ hessian if outputs_given else weights @ cross
-                weights = weights + _limited(CORRECTION * ridge.divide(pull), MOST_CORRECTION * float(weights.norm()))
+            weights, grid = network.original(name), job.layers[name].grid
+            if cross is not None:
+                pull = cross if outputs_given else network.products.multiply(weights, cross.T)
+                change = solver.divide(pull, grid).mul_(CORRECTION)
+                weights = weights + _limited(change, MOST_CORRECTION * float(weights.norm()))
             output_hessian = None if job.is_quick else load_hessian(job, name)[0]
-            self._accept(name, solver.solve(weights, job.layers[name].grid, output_hessian))
+            self._accept(name, solver.solve(weights, grid, output_hessian))
         self.damped += names if solver.extra_damping else []
 
 

@@ -16,6 +16,7 @@ from woqtool.methods.mixed_bits.allocation import Choices, Costs
 from woqtool.quant.layer import Layer
 
 SAMPLED_ROWS = 256
+SAMPLED_WEIGHTS = 1 << 18  # A wide layer has this many in fewer rows, but at least a quarter of those are sampled.
 # At 2 bits errors are too large for a quadratic model. This factor was tuned on SmolLM2-135M's KL on held-out text.
 INT2_PENALTY = 2.0
 
@@ -78,7 +79,8 @@ def _layer_costs(network: Network, choices: Sequence[Layer], effect: Effect, cal
     if not is_usable(hessian := effect.inputs.hessian()):
         return None
     running = effect.rows.cpu().double().cumsum(0).numpy()
-    quantiles = (np.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * running[-1]
+    sampled = int(np.clip(SAMPLED_WEIGHTS // len(hessian), SAMPLED_ROWS // 4, SAMPLED_ROWS))
+    quantiles = (np.arange(sampled) + 0.5) / sampled * running[-1]
     rows, counts = np.unique(np.searchsorted(running, quantiles), return_counts=True)
     original = network.original(choices[0].name, rows)
     ordering = UNSORTED_GROUPS if any(choice.grid.keeps_column_order for choice in choices) else None
@@ -93,5 +95,5 @@ def _layer_costs(network: Network, choices: Sequence[Layer], effect: Effect, cal
         row_costs *= INT2_PENALTY if choice.grid.level_count < 8 else 1
         if choice.grid.input_block:
             row_costs += original.square() @ effect.noise[choice.grid.input_block]
-        costs[choice] = float(row_costs.cpu().numpy() @ counts) / SAMPLED_ROWS / 2
+        costs[choice] = float(row_costs.cpu().numpy() @ counts) / sampled / 2
     return list(costs.values())
