@@ -39,7 +39,7 @@ def test_an_installed_woq_runs_on_its_own(origin, dist, llama, tmp_path):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement)
     assert str(site) in call(python, "-c", "import woqtool._native as native; print(native.__file__)")
-    assert (site / "woqtool/calibration/quick_text.jsonl").is_file()
+    assert all((site / f"woqtool/calibration/{name}_text.jsonl").is_file() for name in ("quick", "broad"))
     call(woq, "quantize", llama)
     scores = json.loads(call(woq, "eval", "--task", "fidelity", "--limit", 1, "--source", llama, "--json"))
     assert 0 < scores["results"]["fidelity"]["kl"] < 0.2

@@ -100,7 +100,7 @@ def test_tuning_improves_on_its_start_and_a_harmful_round_is_dropped(
             assert torch.equal(kept[name], values)
 
 
-def test_tuned_adds_the_models_own_text_to_a_files(woq, llama, text, monkeypatch):
+def test_gptq_adds_bundled_text_to_a_files_and_tuned_the_models_own(woq, llama, text, monkeypatch):
     command, seen = ("quantize", llama, "--samples", 4, "--seq-len", 32, "--force", "--json"), []
     solve = gptq.solve_blocks
     for module in (gptq, tuned):
@@ -110,12 +110,13 @@ def test_tuned_adds_the_models_own_text_to_a_files(woq, llama, text, monkeypatch
 
     def written(*options):
         settings = woq(*command, "--calibration", text, "--method", *options).json["settings"]
-        assert settings["calibration_tokens"] == seen[-1].numel() and torch.equal(seen[-1][:4], seen[0])
-        assert settings.get("self_samples", 0) == len(seen[-1]) - 4
-        return len(seen[-1]) - 4
+        own, bundled = settings.get("self_samples", 0), settings.get("bundled_tokens", 0) // 32
+        assert settings["calibration_tokens"] == 32 * (4 + own) and torch.equal(seen[-1][:4], seen[0])
+        assert len(seen[-1]) == 4 + own + bundled
+        return own, bundled
 
-    assert [written("gptq"), written("tuned", "--self-samples", 0), written("tuned")] == [0, 0, 2]
-    assert written("gptq", "--self-samples", 4) == 4
+    assert written("gptq", "--self-samples", 0) == written("tuned", "--self-samples", 0) == (0, 0)
+    assert [written("gptq"), written("tuned"), written("gptq", "--self-samples", 4)] == [(0, 1), (2, 0), (4, 0)]
     woq(*command, "--method", "gptq")
     assert torch.equal(seen[-1], seen[-2][4:])
 

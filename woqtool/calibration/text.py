@@ -21,8 +21,9 @@ from woqtool.tokenization.interface import Tokenizer, added_prefix, leading_toke
 
 FILE_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".md", ".gz")
 MOST_EMPTY_RECORDS = 100_000  # Reading stops after this many in a row, since a Hub data set may never end.
-BUNDLED = "the text of --method quick"
-MOST_BUNDLED_TOKENS = 5120  # The bundled text is cut here if a tokenizer, such as one of bytes, makes more.
+BUNDLED = "the text that ships with woq"
+MOST_QUICK_TOKENS = 5120  # The text of `quick` is cut here if a tokenizer, such as one of bytes, makes more.
+GIVEN_PER_BROAD = 4  # One window of bundled text is added for this many of the user's, while it lasts.
 
 Document = str | Conversation
 
@@ -117,17 +118,32 @@ def cut_windows(
     return np.array([prefix + tokens[index * step : (index + 1) * step] for index in range(samples)], np.int64)
 
 
-def bundled_documents() -> list[Document]:
-    """Returns the text that ships with woq, which is model-written: prose, conversations and code."""
-    with resources.as_file(resources.files(__package__).joinpath("quick_text.jsonl")) as path:
+def bundled_documents(name: str = "quick_text.jsonl") -> list[Document]:
+    """Returns text that ships with woq, which is model-written: prose, conversations and code."""
+    with resources.as_file(resources.files(__package__).joinpath(name)) as path:
         return list(_documents(read_records(path, ""), BUNDLED))
 
 
-def bundled_windows(tokenizer: Tokenizer, length: int) -> NDArray[np.int64]:
-    documents = [_for_tokenizer(tokenizer, document) for document in bundled_documents()]
-    texts = (_as_text(tokenizer, document, BUNDLED)[0] for document in documents)
-    count = sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
-    return cut_windows(documents, tokenizer, max(min(count, MOST_BUNDLED_TOKENS) // length, 1), length, BUNDLED)
+def quick_windows(tokenizer: Tokenizer, length: int) -> NDArray[np.int64]:
+    documents, tokens = _counted(bundled_documents(), tokenizer)
+    return cut_windows(documents, tokenizer, max(min(tokens, MOST_QUICK_TOKENS) // length, 1), length, BUNDLED)
+
+
+def broad_windows(tokenizer: Tokenizer, length: int, given: int) -> NDArray[np.int64]:
+    """Returns the windows of bundled text to add to `given` windows of the user's.
+
+    One kind of text lacks many common tokens, and a solver moves its errors to wherever it sees no input."""
+    documents, tokens = _counted(bundled_documents("broad_text.jsonl") + bundled_documents(), tokenizer)
+    if tokens < length or given < GIVEN_PER_BROAD:
+        return np.empty((0, length), np.int64)
+    return cut_windows(documents, tokenizer, tokens // length, length, BUNDLED)[: given // GIVEN_PER_BROAD]
+
+
+def _counted(documents: Iterable[Document], tokenizer: Tokenizer) -> tuple[list[Document], int]:
+    """Returns the documents as the tokenizer can render them, and their number of tokens."""
+    usable = [_for_tokenizer(tokenizer, document) for document in documents]
+    texts = (_as_text(tokenizer, document, BUNDLED)[0] for document in usable)
+    return usable, sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
 
 
 def _for_tokenizer(tokenizer: Tokenizer, document: Document) -> Document:

@@ -67,7 +67,7 @@ def write_calibrated(
     with run.cache.entry([*key, runtime.isa, runtime.threads], UNFINISHED) as folder:
         run.require_disk(already=size_of(folder))
         effort = _first_attempts_effort(Workspace(folder, 0), effort)
-        run.add_own_text(effort)
+        run.add_text(effort)
         with torch.no_grad(), _interruptions_explained(settings):
             solved = iter(run.solve(run.open_job(folder, effort)))
         files = [next(solved) if file.settings.needs_text else file for file in files]
@@ -93,13 +93,15 @@ class _Run:
         self.cache = Cache()
         self.windows = _read_windows(source, settings, length)
         self._own_windows = _windows_to_write(source, settings, len(self.windows))
+        self._broad = _broad_windows(source, settings, self.windows)
         self.facts: dict[str, Any] = {}  # what a file's settings will record of this run
 
     def check(self, required: Effort | None) -> Effort:
         """Checks the memory, the disk and the source's weights before the long work. Returns the effort to use."""
         source, (count, length) = self._source, self.windows.shape
+        added = self._own_windows + len(self._broad)
         effort = required or affordable_effort(source, self._settings)
-        self._budget(MemoryEstimate(source, self._sizes, count + self._own_windows, length), effort.by_block)
+        self._budget(MemoryEstimate(source, self._sizes, count + added, length), effort.by_block)
         self.require_disk(already=self.cache.unfinished_bytes())  # An earlier attempt's files may be among these.
         require_sound_source(source, [file.plan for file in self._files], self._runtime)
         for file in self._files:
@@ -111,7 +113,7 @@ class _Run:
         way_out = "move the cache with WOQ_CACHE_DIR, or lower --samples"
         require_disk(self.cache.folder, self._estimate.disk(self._on_host) - already, "Calibration", way_out)
 
-    def add_own_text(self, effort: Effort) -> None:
+    def add_text(self, effort: Effort) -> None:
         source, (given, length) = self._source, self.windows.shape
         if self._own_windows and effort.copy_bits:
             shape = (self._own_windows, length)
@@ -119,6 +121,9 @@ class _Run:
             self.windows = np.concatenate([self.windows, own])
         added = len(self.windows) - given
         self.facts = _text_facts(self.windows) | ({"self_samples": added} if added and given else {})
+        if len(self._broad):
+            self.windows = np.concatenate([self.windows, self._broad])
+            self.facts["bundled_tokens"] = int(self._broad.size)
 
     def open_job(self, folder: Path, effort: Effort) -> Job:
         """Returns the job for what the files share. Any layer may get a grid that needs solving, so it has them all."""
@@ -255,7 +260,7 @@ def _window_length(source: SourceModel, settings: QuantizeSettings) -> int:
 
 def _read_windows(source: SourceModel, settings: QuantizeSettings, length: int) -> NDArray[np.int64]:
     if METHODS[settings.method].is_quick:
-        windows = text.bundled_windows(source.assets.tokenizer, length)
+        windows = text.quick_windows(source.assets.tokenizer, length)
     elif settings.calibration == SELF:
         return np.empty((0, length), np.int64)
     else:
@@ -263,6 +268,14 @@ def _read_windows(source: SourceModel, settings: QuantizeSettings, length: int) 
         windows = text.cut_windows(documents, source.assets.tokenizer, settings.samples, length, settings.calibration)
     require_known(int(windows.max()), source.structure.model.get_input_embeddings().weight.shape[0], source.label)
     return windows
+
+
+def _broad_windows(source: SourceModel, settings: QuantizeSettings, given: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Returns the bundled text that gptq adds to the user's, unless --self-samples says what to add."""
+    if settings.method != "gptq" or settings.self_samples is not None or not len(given):
+        return given[:0]
+    windows = text.broad_windows(source.assets.tokenizer, given.shape[1], len(given))
+    return windows[windows.max(axis=1) < source.structure.model.get_input_embeddings().weight.shape[0]]
 
 
 def _windows_to_write(source: SourceModel, settings: QuantizeSettings, given: int) -> int:

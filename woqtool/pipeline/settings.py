@@ -99,7 +99,10 @@ class QuantizeSettings:
     )
     target_size: int | None = option(None, SIZE, "The most that the whole file may take, such as 4.5GB.")
     self_samples: int | None = text_option(
-        None, whole(0), "Windows that the model writes, beside your text. For tuned, half as many; otherwise 0."
+        None,
+        whole(0),
+        "Windows that the model writes, beside your text. Without it, tuned adds half as many as you give, and gptq "
+        "adds a little text of woq's own.",
     )
     model_name: str | None = option(None, NAME, "A GGUF's general.name, and the start of the names in a folder.")
     license: str | None = option(None, LICENCE, "A GGUF's general.license, in place of the source's.")
