@@ -27,12 +27,15 @@ OPTIONS = RuntimeOptions(engine="llama.cpp")
 
 def agreement(folder, source):
     """On llama-perplexity's own tokens, of which it scores the second half of each window."""
-    length, _, count = np.fromfile(folder / "logits", np.int32, 3, offset=8)
-    windows = np.fromfile(folder / "logits", np.int32, length * count, offset=20).reshape(count, -1)[:, :-1].tolist()
+    logits = folder / "novels.logits"
+    length, _, count = np.fromfile(logits, np.int32, 3, offset=8)
+    windows = np.fromfile(logits, np.int32, length * count, offset=20).reshape(count, -1)[:, :-1].tolist()
     passages = [Passage(window, window, length // 2 - 1) for window in windows]
     reference = Reference(source.load(RuntimeOptions()))
-    for path in (folder / f"{name}.gguf" for name in ("Q4_K_M", "Q2_K", "IQ4_XS-gptq")):
-        theirs = float(re.search(r"Mean +KLD: +([\d.]+)", path.with_suffix(".log").read_text("utf-8", "replace"))[1])
+    for path in (folder / f"{name}.gguf" for name in ("Q4_K_M", "Q2_K", "gptq/woq-IQ4_XS")):
+        theirs = float(
+            re.search(r"Mean +KLD: +([\d.]+)", path.with_suffix(".novels.log").read_text("utf-8", "replace"))[1]
+        )
         ours = measure("Scoring", passages, open_target(path).load(OPTIONS), reference, None).kl.mean()
         print(f"{path}: KL {ours:.5f}, and {theirs:.5f} by llama-perplexity: {ours / theirs - 1:+.1%}", flush=True)
 
