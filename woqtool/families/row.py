@@ -43,6 +43,7 @@ class Architecture:
     truncates_yarn: bool = True  # the value that YaRN's `truncate` must have in the config
     any_head_size: bool = True  # otherwise the heads must add up to the model's width
     fuses_experts: bool = False  # the experts' gate and up projections are one tensor
+    has_mtp: bool = False  # llama.cpp runs the model's block for multi-token prediction
     other_names: tuple[str, ...] = ()  # architectures for which llama.cpp computes the same
 
 

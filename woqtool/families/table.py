@@ -45,6 +45,7 @@ _QWEN3_5_GGUF = Architecture(
     to_settings=convert.qwen3_5_settings,
     to_config=convert.qwen3_5_config,
     optional=("attention.recurrent_layers",),
+    has_mtp=True,
 )
 
 LLAMA = Family()

@@ -20,12 +20,16 @@ from woqtool.storage.checkpoint.format import source_name
 from woqtool.storage.gguf.header_writer import HeaderWriter
 from woqtool.storage.gguf.metadata import Description
 from woqtool.storage.gguf.mixes import MIXES, PURE_TYPES
-from woqtool.storage.gguf.names import places
+from woqtool.storage.gguf.mtp import mtp_places
+from woqtool.storage.gguf.names import Place, places
 from woqtool.storage.gguf.plan import GgufLayer, GgufPlan
+from woqtool.storage.gguf.settings import GgufModel
 from woqtool.storage.plan import UNKNOWN_FINGERPRINT
 from woqtool.storage.safetensors import TensorSpec
 
 HEAD_TYPES: dict[object, str] = {2: "Q2_K", 3: "Q3_K", 4: "Q4_K", 8: "Q8_0", "auto": "Q8_0"}
+# Plain rounding to fewer bits would spoil the guesses of the block for multi-token prediction.
+LEAST_MTP_TYPE = TYPES["Q4_K"]
 
 
 def plan_gguf(source: SourceModel, sites: Sequence[Site], settings: QuantizeSettings) -> GgufPlan:
@@ -48,6 +52,10 @@ def plan_gguf(source: SourceModel, sites: Sequence[Site], settings: QuantizeSett
     packs_head = settings.head_bits != "auto" and any(site.role != "linear" for site in sites)
     for note in runtime_notes(model.config, described, packs_head):
         notice_once(note)
+    mtp = _mtp_places(source, described, placed)
+    model, placed = replace(model, has_mtp=bool(mtp)), placed + mtp
+    mtp_floats = {place.ours: place.shape for place in mtp if not place.is_matrix}
+    shapes |= mtp_floats
     matrix_dtype = "bf16" if settings.gguf_type == "BF16" else "fp16"
     plan = GgufPlan(
         layers=layers,
@@ -55,6 +63,10 @@ def plan_gguf(source: SourceModel, sites: Sequence[Site], settings: QuantizeSett
             place.ours: TensorSpec(FLOAT_TYPES[matrix_dtype if place.is_matrix else "fp32"], shapes[place.ours])
             for place in placed
             if place.ours in shapes
+        },
+        ignored=list(mtp_floats),
+        mtp_layers={
+            name: _mtp_layer(source.site(name), settings) for place in mtp if place.is_matrix for name in place.layers
         },
         source=record,
         settings=settings.metadata(),
@@ -78,6 +90,20 @@ def _layer(source: SourceModel, site: Site, unit: int, settings: QuantizeSetting
         kind = type_for_rows("Q8_0" if settings.is_sized else str(settings.gguf_type), unit)
     is_mxfp4 = isinstance(source.tensors[site.weight], Mxfp4Stack)
     return GgufLayer(site.name, site.n, site.k, F16, settings.method, site.role, unit, is_mxfp4).with_type(kind)
+
+
+def _mtp_places(source: SourceModel, described: GgufModel, placed: Sequence[Place]) -> list[Place]:
+    try:
+        return mtp_places(described, placed, {name: source.specs[name].shape for name in source.ignored})
+    except Unsupported as tensor:
+        notice_once(f"The block for multi-token prediction is left out, since {tensor} is not as llama.cpp needs it.")
+        return []
+
+
+def _mtp_layer(site: Site, settings: QuantizeSettings) -> GgufLayer:
+    asked = TYPES[settings.gguf_type] if settings.gguf_type in PURE_TYPES else LEAST_MTP_TYPE
+    kind = type_for_rows((asked if asked.bits >= 4 else LEAST_MTP_TYPE).name, site.k)
+    return GgufLayer(site.name, site.n, site.k, kind, "rtn", site.role, site.k)
 
 
 def _note_other_types(layers: Collection[GgufLayer], wanted: GgufType) -> None:

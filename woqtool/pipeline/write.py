@@ -84,7 +84,7 @@ class SourceValues:
             yield rows
 
     def quantized(self, layer: Layer, rows: Rows | None = None) -> Iterator[Weight | Mxfp4Blocks]:
-        site = self._source.structure.sites[layer.name]
+        site = self._source.site(layer.name)
         runs = matrix_runs(layer.n, layer.k) if rows is None else [rows]
         if layer.name in self._solved:
             return map(self._read_solved(layer.name).rows, runs)

@@ -95,10 +95,18 @@ class SourceModel:
             return (values.T if site.transposed else values)[rows or ...]
         return self.read(site.weight).T[rows or ...] if site.transposed else self.read(site.weight, rows)
 
+    def site(self, module: str) -> Site:
+        """Returns a module's site, also for a module that is not among the model's sites, such as an unused one."""
+        if site := self.structure.sites.get(module):
+            return site
+        stack, _, number = module.rpartition(".")
+        is_expert = stack in self.specs
+        n, k = self.specs[stack if is_expert else f"{module}.weight"].shape[-2:]
+        return Site(module, n, k, "linear", transposed=False, tied=(), expert=int(number) if is_expert else None)
+
     def module_rows(self, module: str, rows: Rows) -> Floats:
         """Returns rows of a module's weight as [n, k] in fp32, also for a module that woq never quantizes."""
-        site = self.structure.sites.get(module)
-        read = partial(self.matrix, site) if site else partial(self.read, f"{module}.weight")
+        read = partial(self.matrix, self.site(module))
         return to_float32(contiguous(read(rows) if isinstance(rows, slice) else read()[rows]))
 
     def fingerprint(self, known: Mapping[str, str] | None = None) -> str:

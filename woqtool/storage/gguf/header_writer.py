@@ -33,7 +33,7 @@ class HeaderWriter:
         self._shapes = {place.theirs: place.shape for place in places}
         self._shapes |= {name: factors.shape for name, factors in self.rope_tensors.items()}
         longest = dict.fromkeys(self._shapes, (max(TYPES, key=len), "0" * 16))
-        self._room = len(_record(source, settings, longest)) + RECORD_ROOM
+        self.record_bytes = len(_record(source, settings, longest)) + RECORD_ROOM
 
     @cached_property
     def nbytes(self) -> int:
@@ -46,8 +46,8 @@ class HeaderWriter:
         writer = self.model.writer(f"MOSTLY_{label}", self._shapes["token_embd.weight"][0])
         tensors = {name: (types[name].name, checksum) for name, checksum in checksums.items()}
         record = _record(source, settings, tensors)
-        assert len(record) <= self._room
-        writer.add_string(METADATA_KEY, record.ljust(self._room))
+        assert len(record) <= self.record_bytes
+        writer.add_string(METADATA_KEY, record.ljust(self.record_bytes))
         for name, (*rows, k) in self._shapes.items():
             shape, kind = (*rows, types[name].nbytes(1, k)), gguf.GGMLQuantizationType[types[name].name]
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)

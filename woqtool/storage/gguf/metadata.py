@@ -12,6 +12,7 @@ from woqtool.base.text import json_in
 from woqtool.families.config_keys import language_model
 from woqtool.storage.checkpoint import format as fmt
 from woqtool.storage.checkpoint.reader import Checkpoint
+from woqtool.storage.gguf.mtp import with_mtp
 from woqtool.storage.gguf.sampling import sampling_keys, sampling_limits
 from woqtool.storage.gguf.settings import GgufModel, describe
 from woqtool.storage.gguf.token_keys import SourceVocabulary
@@ -28,6 +29,7 @@ class Description:
     tokenizer: EmbeddedTokenizer
     licence: str | None = None
     base_model: str | None = None  # its id on the Hub
+    has_mtp: bool = False  # whether the file has a block for multi-token prediction
     _token_keys: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the number of the embedding's rows
 
     @classmethod
@@ -76,7 +78,8 @@ class Description:
             writer.add_base_model_name(0, self.base_model.partition("/")[2])
             writer.add_base_model_organization(0, self.base_model.partition("/")[0])
             writer.add_base_model_repo_url(0, f"https://huggingface.co/{self.base_model}")
-        add_keys(writer, {f"{architecture}.{key}": value for key, value in self.described.settings.items()})
+        settings = with_mtp(self.described.settings) if self.has_mtp else self.described.settings
+        add_keys(writer, {f"{architecture}.{key}": value for key, value in settings.items()})
         for key, value in sampling_keys(self.generation).items():  # These keys' integers are signed.
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         if vocabulary not in self._token_keys:

@@ -42,6 +42,7 @@ class Place:
     rows: Order | None = None  # the model's row for each row of the GGUF, within an expert
     column_runs: Order | None = None  # the same for columns, which move in runs of equal length
     change: Literal["plus one", "minus exp"] | None = None
+    parts: tuple[str, ...] = ()  # each expert's module, if the model stores a stack's experts apart
 
     @property
     def size(self) -> int:
@@ -56,7 +57,7 @@ class Place:
     def layers(self) -> list[str]:
         """The names of the quantized layers that make up the tensor: one, or one for each expert."""
         stem = self.ours.removesuffix(".weight")
-        return [f"{stem}.{expert}" for expert in range(self.experts)] or [stem]
+        return list(self.parts) or [f"{stem}.{expert}" for expert in range(self.experts)] or [stem]
 
     @property
     def unit(self) -> int:
