@@ -31,7 +31,8 @@ if __name__ == "__main__":
         converter = conversion.get_model_class(
             get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT)
         )
-        converter.no_mtp = "mtp_num_hidden_layers" not in (folder / "config.json").read_text()
+        converter.mtp_only = "mtp_num_hidden_layers" in (folder / "config.json").read_text()
+        converter.no_mtp = not converter.mtp_only
         model = converter(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".theirs"))
         if (folder / "pre").exists():
             name_unknown_splitter(getattr(model, "impl", model), (folder / "pre").read_text())

@@ -110,7 +110,7 @@ def test_gptq_adds_bundled_text_to_a_files_and_tuned_the_models_own(woq, llama, 
 
     def written(*options):
         settings = woq(*command, "--calibration", text, "--method", *options).json["settings"]
-        own, bundled = settings.get("self_samples", 0), settings.get("bundled_tokens", 0) // 32
+        own, bundled = settings.get("self_samples", 0), settings.get("calibration_bundled_tokens", 0) // 32
         assert settings["calibration_tokens"] == 32 * (4 + own) and torch.equal(seen[-1][:4], seen[0])
         assert len(seen[-1]) == 4 + own + bundled
         return own, bundled

@@ -183,7 +183,8 @@ def test_a_small_mix_has_the_size_of_llama_quantizes(tmp_path, kv_heads):
         theirs = float(re.search(r"quant size += +\S+ MiB \((\S+) BPW", log.stderr)[1])
         plan = make_plan(source, QuantizeSettings.of({"gguf_type": mix}))
         weights = sum(math.prod(place.shape) for place in plan.places)
-        assert 8 * (plan.target_bytes - plan.header.nbytes) / weights == pytest.approx(theirs, abs=0.006), mix
+        tensor_bytes = plan.target_bytes - (plan.header.nbytes - plan.header.record_bytes)  # Theirs has no key `woq`.
+        assert 8 * tensor_bytes / weights == pytest.approx(theirs, abs=0.006), mix
 
 
 def test_labels_fill_the_general_keys(woq, llama):

@@ -27,6 +27,7 @@ class Job:
     by_block: bool  # whether a method that learns tunes one block at a time
     solves_ends: bool = False  # whether the head and the embedding are solved, rather than rounded plainly
     is_quick: bool = False  # whether to use no output Hessians, a short search and no held-out text
+    bundled: int = 0  # how many of the last windows are woq's own text, which is never held out
 
     @property
     def blocks(self) -> list[list[str]]:
@@ -41,7 +42,7 @@ class Job:
     @property
     def held_out(self) -> list[int]:
         """The windows that nothing is fitted to, spread evenly. A lone window is never held out."""
-        total = len(self.windows)
+        total = len(self.windows) - self.bundled
         count = min(max(total // HOLD_OUT_EVERY, 1), MOST_HELD_OUT, 0 if self.is_quick else total - 1)
         return [(index + 1) * total // count - 1 for index in range(count)]
 

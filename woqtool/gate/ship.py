@@ -18,13 +18,15 @@ from woqtool.base.progress import progress
 from woqtool.base.text import without_locations
 from woqtool.families.decoder import interpret
 from woqtool.families.specs import AttentionSpec
+from woqtool.families.table import FAMILIES
 from woqtool.formats.gguf.card import PLOT, SUMS, Card, ShippedFile, score_of
 from woqtool.gate.recipe import FILE_BYTES, Recipe, Shipment, Variant
 from woqtool.gate.report import REFERENCE, RunReport, VariantReport
 from woqtool.gate.reports.plots import size_against_kl
 from woqtool.gate.results import Results
 from woqtool.locations.model_files import CARD, hub_cache
-from woqtool.pipeline.output import file_stem
+from woqtool.pipeline.output import file_stem, mtp_name
+from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.format import source_name
 from woqtool.storage.gguf.config import config_of
 from woqtool.targets.float_model import FloatTarget
@@ -56,6 +58,7 @@ def require_free_names(recipe: Recipe, shipment: Shipment, model: FloatTarget | 
         with suppress(MachineError):  # A failed download is reported later, as that variant's error.
             labels[_label(variant)] += 1
             names += [*_file_names(shipment, variant, model), _modelfile_name(shipment, variant)]
+            names.append(mtp_name(f"{_stem(shipment, variant, model)}.gguf"))
     if twice := next((label for label, count in labels.items() if count > 1), None):
         raise InputError(f"Two variants would ship as {twice}. Drop one, or give each its own `ship` folder.")
     _owned_files(recipe, shipment).require_free(names)
@@ -75,12 +78,14 @@ def ship(results: Results, shipment: Shipment, run: RunReport) -> None:
                     target = cast("GgufTarget", opened)  # A recipe ships only what runs on llama.cpp.
                     files.append(_copy(shipment, variant, target, model, folder, _gate(run, reports[variant.name])))
                     prompt, kv_cache = _prompt_format(target, variant), _kv_cache(target)
+                    lacks_mtp = _lacks_mtp(target)
                 advance(target.file.file_bytes)
+        mtp = _write_mtp(shipment, variants[0], model, folder) if lacks_mtp else {}
         licence = shipment.licence or files[0].settings.get("license")
         source = model.files.identity | model.files.licence()
         others = [x for x in run.variants if x.status == REFERENCE and x.file_bytes and shipment.is_ladder]
         references = [_gate(run, report) for report in sorted(others, key=lambda report: report.file_bytes or 0)]
-        _write_card(Card(source, files, references, shipment.name, licence, prompt, kv_cache), folder)
+        _write_card(Card(source, files, references, shipment.name, licence, prompt, kv_cache, mtp), folder)
     for variant, file in zip(variants, files, strict=True):
         reports[variant.name].shipped = str(shipment.folder / file.name)
 
@@ -95,12 +100,35 @@ def _copy(
 ) -> ShippedFile:
     names, sums = _file_names(shipment, variant, model), {}
     for part, name in zip(target.file.paths().values(), names, strict=True):
-        with shutil.copyfile(part, folder / name).open("rb") as copy:
-            sums[name] = hashlib.file_digest(copy, "sha256").hexdigest()
+        sums[name] = _sha256(shutil.copyfile(part, folder / name))
     target.require_unchanged()
     for_ollama, modelfile = target.modelfile(names, model, variant.options), _modelfile_name(shipment, variant)
     (folder / modelfile).write_bytes(for_ollama.text.encode())
     return ShippedFile(_label(variant), sums, modelfile, target.settings, gate, for_ollama.differences)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _lacks_mtp(target: "GgufTarget") -> bool:
+    """Whether llama.cpp could run a block for multi-token prediction that the file doesn't have."""
+    file = target.file
+    has_mtp = any(x.gguf and x.gguf.has_mtp and x.gguf.name == file.architecture for x in FAMILIES.values())
+    return has_mtp and not file.key(f"{file.architecture}.nextn_predict_layers", int)
+
+
+def _write_mtp(shipment: Shipment, variant: Variant, model: FloatTarget, folder: Path) -> dict[str, str]:
+    """Writes the source's block for multi-token prediction, if it has one. Returns the file's SHA-256, by its name."""
+    from woqtool.pipeline.gguf_plan import plan_mtp  # torch is slow to import.
+    from woqtool.pipeline.write import write_files
+
+    labels = {"model_name": shipment.name, "license": shipment.licence}
+    if (file := plan_mtp(model.model, labels, folder / f"{_stem(shipment, variant, model)}.gguf")) is None:
+        return {}
+    write_files(model.model, [file], RuntimeOptions().resolve())
+    return {file.output.name: _sha256(file.output)}
 
 
 def _write_card(card: Card, folder: Path) -> None:
@@ -139,11 +167,14 @@ def _label(variant: Variant) -> str:
     return cast("GgufTarget", variant.given).file.details()["file_type"] or file_stem(variant.name)
 
 
-def _file_names(shipment: Shipment, variant: Variant, model: FloatTarget) -> list[str]:
-    stem = file_stem(
+def _stem(shipment: Shipment, variant: Variant, model: FloatTarget) -> str:
+    return file_stem(
         shipment.name or (variant.quantize and variant.quantize.model_name) or source_name(model.files.identity)
     )
-    stem += f"-{_label(variant)}" if shipment.is_ladder else ""
+
+
+def _file_names(shipment: Shipment, variant: Variant, model: FloatTarget) -> list[str]:
+    stem = _stem(shipment, variant, model) + (f"-{_label(variant)}" if shipment.is_ladder else "")
     parts = len(cast("GgufTarget", variant.given).file.sizes) if variant.given else 1
     endings = [f"-{number:05}-of-{parts:05}" for number in range(1, parts + 1)] if parts > 1 else [""]
     return [f"{stem}{ending}.gguf" for ending in endings]

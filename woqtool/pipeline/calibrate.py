@@ -123,7 +123,7 @@ class _Run:
         self.facts = _text_facts(self.windows) | ({"self_samples": added} if added and given else {})
         if len(self._broad):
             self.windows = np.concatenate([self.windows, self._broad])
-            self.facts["bundled_tokens"] = int(self._broad.size)
+            self.facts["calibration_bundled_tokens"] = int(self._broad.size)
 
     def open_job(self, folder: Path, effort: Effort) -> Job:
         """Returns the job for what the files share. Any layer may get a grid that needs solving, so it has them all."""
@@ -136,7 +136,7 @@ class _Run:
             self.facts["tune_by"] = "block" if effort.by_block else "model"
         layers = {name: layer for file in self._files for name, layer in file.plan.layers.items()}
         shared = Workspace(folder / self.facts["calibration_digest"], self._on_host, self._on_device)
-        options = (settings.seed, effort.by_block, settings.solves_ends, self._method.is_quick)
+        options = (settings.seed, effort.by_block, settings.solves_ends, self._method.is_quick, len(self._broad))
         return Job(network, layers, torch.from_numpy(self.windows), shared, shared, *options)
 
     def solve(self, common: Job) -> list[PlannedFile]:

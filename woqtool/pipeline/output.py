@@ -36,6 +36,11 @@ def checkpoint_path(
     return path
 
 
+def mtp_name(name: str) -> str:
+    """Returns the name by which llama.cpp finds the block for multi-token prediction beside a GGUF."""
+    return f"mtp-{name}"
+
+
 def ladder_folder(output: str | Path, stem: str, is_gguf: bool, is_list: bool) -> Path | None:
     """Returns the folder that gets a GGUF of each size, or None if `output` names one file."""
     path = Path(output).expanduser()

@@ -18,7 +18,7 @@ from woqtool.locations.model_files import CONFIG
 from woqtool.pipeline.effort import Effort
 from woqtool.pipeline.output import checkpoint_path, file_stem, ladder_folder, ready_option, require_not_input
 from woqtool.pipeline.plan import make_plan
-from woqtool.pipeline.settings import QuantizeSettings, listed_types
+from woqtool.pipeline.settings import LABELS, QuantizeSettings, listed_types
 from woqtool.pipeline.sizing import fitted, reachable
 from woqtool.pipeline.write import PlannedFile, write_files
 from woqtool.runtime.options import Runtime, RuntimeOptions
@@ -69,10 +69,14 @@ def quantize_model(
     source = SourceModel(location)
     started = time.perf_counter()
     files = [PlannedFile(x, make_plan(source, x), path) for x, path in zip(ladder, paths, strict=True)]
-    plans = list(map(_provisional_plan, files)) if dry_run else make_files(source, files, runtime, force)
+    companions = _companions(source, ladder[0], folder / f"{stem}.gguf" if folder else paths[0])
+    for companion in companions:
+        checkpoint_path(companion.output, inputs, force or dry_run, companion.plan.format)
+        notice(f"The block for multi-token prediction gets a file of its own, {companion.output}.")
+    plans = list(map(_provisional_plan, files)) if dry_run else make_files(source, files + companions, runtime, force)
     seconds = time.perf_counter() - started
     results = [
-        _result(source, replace(file, plan=plan), dry_run, seconds) for file, plan in zip(files, plans, strict=True)
+        _result(source, replace(file, plan=plan), dry_run, seconds) for file, plan in zip(files, plans, strict=False)
     ]
     if folder is None:
         return results[0]
@@ -92,6 +96,15 @@ def make_files(
         return write_calibrated(source, files, runtime, force, effort)
     write_files(source, files, runtime, force)
     return [file.plan for file in files]
+
+
+def _companions(source: SourceModel, settings: QuantizeSettings, beside: Path) -> list[PlannedFile]:
+    if not settings.gguf_type:
+        return []
+    from woqtool.pipeline.gguf_plan import plan_mtp  # The gguf package is slow to import.
+
+    file = plan_mtp(source, {key: getattr(settings, key) for key in LABELS}, beside)
+    return [file] if file else []
 
 
 def _name_of(model: str | Path) -> str:

@@ -1,19 +1,20 @@
-"""The block for multi-token prediction. The oracles are llama.cpp's converter and llama.cpp itself."""
+"""The block for multi-token prediction. The oracle is llama.cpp's converter."""
 
+import hashlib
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import woqtool
-from tests import families, ggufs
+from tests import families, ggufs, oracles
+from tests.gate.test_ship import write_recipe
 from tests.sources.test_sources import edit_weights
-from tests.storage.gguf.test_families import SOURCE, logits
+from tests.storage.gguf.test_families import SOURCE
 from woqtool.storage.gguf.locate import open_file
 
 CASES = [("qwen3.5", False), ("qwen3.5, wrapped", False), ("qwen3.5-moe", False), ("qwen3.5-moe", True)]
@@ -43,42 +44,46 @@ def with_mtp(name, folder, fused=False):
 
 @pytest.mark.peers
 @pytest.mark.skipif(not SOURCE, reason="needs llama.cpp's source: set LLAMA_CPP_SOURCE")
-def test_it_has_the_converters_tensors_and_keys(tmp_path):
+def test_it_has_the_converters_tensors_and_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr("woqtool.pipeline.gguf_plan.MTP_SETTINGS", {"gguf_type": "Q8_0"})
     folders = [with_mtp(name, tmp_path / f"model{i}", fused) for i, (name, fused) in enumerate(CASES)]
     subprocess.run([sys.executable, Path(families.__file__).with_name("convert.py"), SOURCE, *folders], check=True)
     for folder in folders:
-        ours = open_file(woqtool.quantize(folder, f"{folder}.gguf", gguf_type="F16").path)
-        theirs = open_file(folder.with_suffix(".theirs"))
+        woqtool.quantize(folder, "m.gguf", gguf_type="Q8_0", force=True)
+        ours, theirs = open_file(tmp_path / "mtp-m.gguf"), open_file(folder.with_suffix(".theirs"))
         assert ours.tensors.keys() == theirs.tensors.keys() > theirs.used_tensors()
         for tensor in theirs.tensors:
-            np.testing.assert_allclose(ours.decode(tensor), theirs.decode(tensor), rtol=1e-3, atol=1e-7, err_msg=tensor)
+            allowed = 0.01 if tensor in ours.layers else 1e-6
+            assert oracles.relative_error(ours.decode(tensor), theirs.decode(tensor)) < allowed, tensor
         for key in ("block_count", "nextn_predict_layers", "attention.recurrent_layers"):
             assert ours.keys[f"{ours.architecture}.{key}"] == theirs.keys[f"{ours.architecture}.{key}"]
 
 
 @pytest.mark.parametrize(("name", "fused"), CASES[1:])
-@pytest.mark.parametrize("engine", ["native", pytest.param("llama.cpp", marks=ggufs.needs_bindings)])
-def test_the_block_changes_no_logit(tmp_path, name, fused, engine):
-    plain = woqtool.quantize(families.save(name, tmp_path / "plain"), "plain.gguf", gguf_type="Q8_0").path
-    result = woqtool.quantize(with_mtp(name, tmp_path / "mtp", fused), gguf_type="Q8_0")
-    file = open_file(result.path)
-    assert result.file_bytes == result.path.stat().st_size
-    assert {x.grid.name for name, x in file.tensors.items() if "eh_proj" in name} == {"Q8_0"}
-    assert np.array_equal(logits(result.path, engine), logits(plain, engine))
+def test_the_block_gets_a_file_of_its_own(woq, tmp_path, name, fused):
+    plain = open_file(woqtool.quantize(families.save(name, tmp_path / "plain"), "plain.gguf", gguf_type="Q8_0").path)
+    command = ("quantize", with_mtp(name, tmp_path / "m", fused), "--gguf-type", "Q8_0,Q5_0", "-o", "out")
+    assert "mtp-m.gguf" in woq(*command).err
+    model, block = (open_file(tmp_path / "out" / name) for name in ("m-Q8_0.gguf", "mtp-m.gguf"))
+    assert model.checksums == plain.checksums and "blk.4.nextn.eh_proj.weight" in block.tensors
+    block.verify()
+    for path in Path("out").glob("m-*"):
+        path.unlink()
+    woq(*command).fails(2, "mtp-m.gguf")
 
 
 @ggufs.needs_bindings
-def test_a_size_counts_the_block_and_the_file_is_sound(woq, tmp_path):
-    folder = with_mtp("qwen3.5-moe", tmp_path / "model")
-    size = woqtool.quantize(folder, gguf_type="Q5_1", dry_run=True).file_bytes
-    path = woqtool.quantize(folder, gguf_type="auto", target_size=size, method="quick").path
-    assert 0.98 * size < path.stat().st_size <= size and any("nextn" in name for name in open_file(path).tensors)
-    assert woq("diagnose", path, "--source", folder, "--json").json["findings"] == []
+def test_it_ships(woq, tmp_path):
+    with_mtp("qwen3.5", tmp_path / "m")
+    recipe = write_recipe(model="./m", variants=[{"gguf_type": "Q8_0"}, {"gguf_type": "F16"}], ship="out")
+    assert woq("run", recipe).code == 0
+    digest = hashlib.sha256(Path("out/mtp-m.gguf").read_bytes()).hexdigest()
+    assert f"{digest}  mtp-m.gguf" in Path("out/SHA256SUMS").read_text()
+    assert "-md mtp-m.gguf --spec-type draft-mtp" in Path("out/README.md").read_text()
 
 
 def test_an_incomplete_block_is_left_out_by_name(woq, tmp_path):
     folder = with_mtp("qwen3.5", tmp_path / "model")
     edit_weights(folder, lambda tensors: tensors.pop("mtp.norm.weight"))
     assert "mtp.norm.weight" in woq("quantize", folder, "--gguf-type", "Q8_0").err
-    file = open_file(tmp_path / "packed.gguf")
-    assert file.used_tensors() == set(file.tensors) and "qwen35.nextn_predict_layers" not in file.keys
+    assert [path.name for path in tmp_path.glob("*.gguf")] == ["packed.gguf"]

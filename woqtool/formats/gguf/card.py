@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from woqtool.base.text import (
@@ -25,6 +25,12 @@ llama-server -m {file}
 
 ```sh
 ollama create {name} -f {modelfile} && ollama run {name}
+```"""
+MTP_USAGE = """`{mtp}` is the model's block for multi-token prediction, with which llama.cpp guesses tokens ahead.
+It was not scored.
+
+```sh
+llama-server -m {file} -md {mtp} --spec-type draft-mtp
 ```"""
 
 Gate = Mapping[str, Any]  # a variant in report.json, with the run's `recipe`, `baseline` and `passages`
@@ -55,6 +61,7 @@ class Card:
     licence: str | None = None  # if the publisher states one
     prompt: str | None = None  # the chat template's output, with placeholders
     kv_cache: tuple[int, int] | None = None  # a context, and the bytes of its KV cache
+    mtp: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of the file for multi-token prediction, by name
 
     @property
     def kl_metrics(self) -> list[str]:
@@ -88,7 +95,8 @@ class Card:
         return "\n\n".join(blocks) + "\n"
 
     def sums(self) -> str:
-        return "".join(f"{digest}  {name}\n" for file in self.files for name, digest in file.sums.items())
+        every = [*(file.sums for file in self.files), self.mtp]
+        return "".join(f"{digest}  {name}\n" for sums in every for name, digest in sums.items())
 
     def _choice(self) -> list[str]:
         metrics, cache_bytes = self.kl_metrics, self.kv_cache[1] if self.kv_cache else 0
@@ -119,7 +127,8 @@ class Card:
         usage = USAGE.format(file=file.name, name=file.name.removesuffix(".gguf").lower(), modelfile=file.modelfile)
         from_hub = f"From the Hub, `llama-server -hf OWNER/REPO:{file.label}` does the same as the first line."
         notes = dict.fromkeys(note for file in self.files for note in file.notes)
-        return ["## Usage", usage, *([from_hub] if self.files[1:] else []), *map(markdown_text, notes)]
+        guessing = [MTP_USAGE.format(file=file.name, mtp=name) for name in self.mtp]
+        return ["## Usage", usage, *([from_hub] if self.files[1:] else []), *guessing, *map(markdown_text, notes)]
 
     def _prompt_format(self) -> list[str]:
         return (

@@ -1,6 +1,7 @@
 """The block for multi-token prediction (MTP), with which llama.cpp guesses tokens ahead.
 
-transformers doesn't load it. It is laid out like the model's own attention blocks, and follows them in a GGUF.
+transformers doesn't load it. It is laid out like the model's own attention blocks, and is numbered after them.
+It gets a GGUF of its own, with the embedding and the head, since Ollama 0.24 refuses a model's file that has it.
 """
 
 import re
@@ -18,12 +19,9 @@ NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm"
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def mtp_places(model: GgufModel, placed: Sequence[Place], unused: Shapes) -> list[Place]:
-    """Returns the block's places, if it is among the source's `unused` tensors and llama.cpp can run it. `placed` has
-    the places of the model itself. Raises Unsupported, naming a tensor, if the block is not as llama.cpp needs it."""
-    stored = {name: shape for name, shape in unused.items() if name.startswith(PREFIX)}
-    if not stored or not model.architecture.has_mtp:
-        return []
+def file_places(model: GgufModel, placed: Sequence[Place], stored: Shapes) -> list[Place]:
+    """Returns the places of that file. `placed` has those of the model, and `stored` are the block's tensors.
+    Raises Unsupported, naming a tensor, if the block is not as llama.cpp needs it."""
     block, width = f"blk.{model.settings['block_count']}.", model.settings["embedding_length"]
     like = next(place.theirs for place in placed if ".attn_q." in place.theirs).partition("attn_q")[0]
     found = [
@@ -40,9 +38,9 @@ def mtp_places(model: GgufModel, placed: Sequence[Place], unused: Shapes) -> lis
     for ours, theirs in NORMS.items():
         found.append(Place(f"{PREFIX}{ours}.weight", f"{block}nextn.{theirs}.weight", (width,), change="plus one"))
     needed = {name: shape for place in found for name, shape in _source_shapes(place).items()}
-    if misfits := sorted(name for name in needed | stored if needed.get(name) != stored.get(name)):
+    if misfits := sorted(name for name in {*needed, *stored} if needed.get(name) != stored.get(name)):
         raise Unsupported(misfits[0])
-    return found
+    return [place for place in placed if not place.theirs.startswith("blk.")] + found
 
 
 def with_mtp(settings: Settings) -> Settings:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, BinaryIO
 
@@ -43,8 +43,6 @@ class GgufPlan(Plan):
     layers: Mapping[str, GgufLayer]
     places: Sequence[Place]
     header: HeaderWriter
-    # The matrices for multi-token prediction. No text reaches them, so they are rounded plainly, to a fixed type.
-    mtp_layers: Mapping[str, GgufLayer] = field(default_factory=dict)
 
     @property
     def file_bytes(self) -> int:
@@ -71,12 +69,12 @@ class GgufPlan(Plan):
         settings = self.header.model.described.settings
         names = {name: place.theirs for place in self.places for name in place.layers}
         head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
-        free = {name: x for name, x in self._every_layer.items() if x.role == "linear" or not head_is_chosen}
+        free = {name: x for name, x in self.layers.items() if x.role == "linear" or not head_is_chosen}
         theirs = self.with_layers(
             layer.with_type(type_in_mix(mix, names[name], layer.unit, settings, names[name] == head))
             for name, layer in free.items()
         )
-        smallest = (min(self.choices(name), key=lambda layer: layer.nbytes) for name in free if name in self.layers)
+        smallest = (min(self.choices(name), key=lambda layer: layer.nbytes) for name in free)
         return max(theirs.file_bytes - self.header.record_bytes, self.with_layers(smallest).file_bytes)
 
     def write(self, file: BinaryIO, values: Values, description: str) -> None:
@@ -99,15 +97,11 @@ class GgufPlan(Plan):
         file.write(self.header.encode(self._file_type(), types, checksums, source, self.settings))
 
     @cached_property
-    def _every_layer(self) -> dict[str, GgufLayer]:
-        return {**self.mtp_layers, **self.layers}
-
-    @cached_property
     def _types(self) -> dict[Place, GgufType]:
         return {
             place: FLOAT_TYPES_BY_DTYPE[self.floats[place.ours].dtype]
             if place.ours in self.floats
-            else self._every_layer[place.layers[0]].grid
+            else self.layers[place.layers[0]].grid
             for place in self.places
         }
 
@@ -115,7 +109,7 @@ class GgufPlan(Plan):
         """Yields a tensor's rows as the file stores them."""
         if place.ours not in self.floats:
             for name in place.layers:
-                weights = values.quantized(self._every_layer[name], place.rows)
+                weights = values.quantized(self.layers[name], place.rows)
                 yield from (place.with_columns(weight.pack()) for weight in weights)
             return
         kind = FLOAT_TYPES_BY_DTYPE[self.floats[place.ours].dtype]
