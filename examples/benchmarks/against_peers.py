@@ -62,7 +62,9 @@ def ours(packed: Path, setting: str) -> Rates:
     for phase in phases:
         prompt, new = (512, 1) if phase == "prefill" else (depth or 1, NEW_TOKENS)
         bench = (*WOQ, "bench", "model", packed, f"--threads={threads}", "--repeats=1", "--json", *setting.split())
-        result = json.loads(measure(*bench, f"--prompt-tokens={prompt}", f"--new-tokens={new}").output)
+        result = json.loads(
+            measure(*bench, "--speculate=off", f"--prompt-tokens={prompt}", f"--new-tokens={new}").output
+        )
         rates[phase] = result[f"{phase}_tokens_per_s"]
     decodes.append(result)
     return rates

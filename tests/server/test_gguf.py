@@ -8,6 +8,7 @@ import pytest
 import woqtool
 from tests import ggufs
 from tests.server.running import serving
+from woqtool.engines.speculation.options import SpeculationOptions
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.model import ServedModel
 from woqtool.server.settings import ServerSettings
@@ -51,6 +52,9 @@ def test_it_serves_as_the_checkpoint_does(file, marked, engine):
 @pytest.mark.parametrize(("keys", "temperature"), [({}, 1), ({"general.sampling.temp": 0.0}, 0)])
 def test_it_is_greedy_only_if_the_file_says_so(ours, keys, temperature):
     served = ServedModel(
-        open_model_file(ggufs.rewrite(ours, "m.gguf", keys)), ServerSettings(), RuntimeOptions(threads=1)
+        open_model_file(ggufs.rewrite(ours, "m.gguf", keys)),
+        ServerSettings(),
+        RuntimeOptions(threads=1),
+        SpeculationOptions(),
     )
     assert served.sampling.temperature == temperature

@@ -15,10 +15,12 @@ from woqtool.base.errors import InputError, Unsupported
 from woqtool.base.option import require, whole
 from woqtool.base.progress import progress
 from woqtool.bench import limits
-from woqtool.engines.choice import load_for_generation
+from woqtool.bench.speculation import time_speculation
 from woqtool.engines.interface import Decoding, Engine
 from woqtool.engines.native.config import read_decoder_config
 from woqtool.engines.native.cpu import NativeEngine
+from woqtool.engines.speculation.loading import load_with_speculator
+from woqtool.engines.speculation.options import SpeculationOptions
 from woqtool.families.specs import ExpertsSpec
 from woqtool.quant.layer import bits_per_weight
 from woqtool.runtime import hardware, sycl
@@ -30,14 +32,20 @@ from woqtool.tokenization.interface import Tokens
 
 
 def run(
-    path: str | Path, options: RuntimeOptions, prompt_tokens: int, new_tokens: int, repeats: int, sequences: int = 1
+    path: str | Path,
+    options: RuntimeOptions,
+    speculation: SpeculationOptions,
+    prompt_tokens: int,
+    new_tokens: int,
+    repeats: int,
+    sequences: int = 1,
 ) -> dict[str, Any]:
     for option, value in (("--prompt-tokens", prompt_tokens), ("--new-tokens", new_tokens), ("--repeats", repeats)):
         require(option, value, whole(most=2**22))
     require("--sequences", sequences, whole(most=256))
     started = time.perf_counter()
     file = open_model_file(path)
-    engine = load_for_generation(file, options)
+    engine, speculator = load_with_speculator(file, options, speculation)
     load_seconds = time.perf_counter() - started
     context = options.context or engine.max_context
     if context and prompt_tokens + new_tokens > context:
@@ -77,6 +85,7 @@ def run(
         "decode_bytes_per_s": read * new_tokens / decode,
         "decode_share_of_bandwidth": bandwidth and read * new_tokens / decode / bandwidth,
         "device_bytes": None if bandwidth else sycl.open_device(options.device).handle.counts().allocated_bytes,
+        "speculation": time_speculation(engine, speculator, new_tokens, context),
     }
 
 
@@ -88,7 +97,7 @@ def _time(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[fl
         times[len(tokens)] = time.perf_counter()
         return False
 
-    engine.generate(prompts, Decoding(new_tokens + 1, never_done))
+    engine.generate(prompts, Decoding(new_tokens + 1, never_done, speculator=None))
     return times[1] - times[0], times[new_tokens + 1] - times[1]
 
 

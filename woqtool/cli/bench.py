@@ -5,10 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from woqtool.base.errors import InputError
-from woqtool.base.option import require, whole
+from woqtool.base.option import require, take, whole
 from woqtool.base.text import describe_runtime, human_bytes
 from woqtool.cli import options
 from woqtool.cli.output import print_facts, print_json, print_table, say
+from woqtool.engines.speculation.options import SpeculationOptions
 from woqtool.pipeline.settings import QuantizeSettings
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
@@ -79,7 +80,7 @@ def gemm(
 
 
 @app.command()
-@options.with_flags(options.RUNTIME)
+@options.with_flags(options.RUNTIME, options.SPECULATION)
 def model(
     path: options.ModelPath = DEFAULT_PATH,
     prompt_tokens: Annotated[int, typer.Option(metavar="N", help="The length of the prefill.")] = 512,
@@ -93,7 +94,8 @@ def model(
     """Time prefill and decode, and measure the peak memory."""
     from woqtool.bench.model import run
 
-    found = run(path, RuntimeOptions(**given), prompt_tokens, new_tokens, repeats, sequences)
+    speculation = SpeculationOptions(**take(given, SpeculationOptions))
+    found = run(path, RuntimeOptions(**given), speculation, prompt_tokens, new_tokens, repeats, sequences)
     if json:
         print_json(found)
         return
@@ -108,10 +110,17 @@ def model(
             "Machine": f"{found['cpu']}; {describe_runtime(found['runtime'])}",
             "Prefill": f"{found['prefill_tokens_per_s']:,.1f} tokens/s, over {prompt_tokens}",
             "Decode": f"{found['decode_tokens_per_s']:,.1f} tokens/s, over {new_tokens}: {share}",
+            "Speculation": _speculation(found["speculation"]),
             "First token": f"{found['seconds_to_first_token']:.2f} s, plus {found['load_seconds']:.2f} s to load",
             "Peak memory": f"{peak}, for a file of {human_bytes(found['file_bytes'])}",
         }
     )
+
+
+def _speculation(found: dict[str, Any]) -> str:
+    rates = (f"{task} {x['tokens_per_s']:,.1f} tokens/s ({x['speed_up']:.2f}x)" for task, x in found["tasks"].items())
+    accepted = f"; {found['accepted']:,} of {found['drafted']:,} guesses were right"
+    return ", ".join(rates) + accepted if found["tasks"] else "not timed"
 
 
 def _share(value: float | None) -> str:

@@ -23,7 +23,7 @@ FLAGS = [replace(one, default=None) for key, one in options_of(GenerationOptions
 Messages = list[dict[str, str]]
 
 
-@options.with_flags(FLAGS, options.RUNTIME)
+@options.with_flags(FLAGS, options.RUNTIME, options.SPECULATION)
 def chat(
     path: options.ModelPath = DEFAULT_PATH,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,

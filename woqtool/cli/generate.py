@@ -16,7 +16,7 @@ from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 from woqtool.tokenization.interface import MAX_PROMPT_CHARACTERS
 
 
-@options.with_flags(select(GenerationOptions), options.RUNTIME)
+@options.with_flags(select(GenerationOptions), options.RUNTIME, options.SPECULATION)
 def generate(
     prompt: Annotated[str, typer.Option(metavar="TEXT|-", help="The text to go on from, or - for standard input.")],
     path: options.ModelPath = DEFAULT_PATH,

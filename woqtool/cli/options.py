@@ -6,9 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from woqtool.base.option import Option, Values, select, with_keywords
+from woqtool.engines.speculation.options import SpeculationOptions
 from woqtool.runtime.options import RuntimeOptions
 
 RUNTIME = select(RuntimeOptions)
+SPECULATION = select(SpeculationOptions)
 KERNELS = select(RuntimeOptions, "isa", "threads")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -10,13 +10,15 @@ from typing import Any
 
 from woqtool.base.calls import public, require_keywords
 from woqtool.base.errors import InputError
-from woqtool.base.option import as_tuple, options_of, select, with_keywords
+from woqtool.base.option import as_tuple, options_of, select, take, with_keywords
 from woqtool.base.progress import notice
-from woqtool.engines.choice import load_for_generation
 from woqtool.engines.interface import Decoding
 from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.readers import TemplateReader, ThinkWriter
 from woqtool.engines.sampling import GenerationOptions, Sampling
+from woqtool.engines.speculation.loading import load_with_speculator
+from woqtool.engines.speculation.options import SpeculationOptions
+from woqtool.engines.speculation.speculator import take_counts
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.storage.checkpoint.reader import DEFAULT_PATH
 from woqtool.storage.opening import open_model_file
@@ -40,6 +42,7 @@ class Generation:
     seconds_to_first_token: float
     tokens_per_s: float | None  # the rate of the whole batch, after its first tokens
     runtime: dict[str, Any]
+    speculation: dict[str, int]  # the whole batch's guesses: how many were `drafted`, and how many `accepted`
 
 
 @dataclass
@@ -63,11 +66,12 @@ class Generator:
     """A loaded checkpoint or GGUF. The keywords are `woq generate`'s options."""
 
     @public
-    @with_keywords(select(RuntimeOptions))
+    @with_keywords(select(RuntimeOptions), select(SpeculationOptions))
     def __init__(self, path: str | Path = DEFAULT_PATH, **options: Any) -> None:
+        speculation = SpeculationOptions(**take(options, SpeculationOptions))
         chosen = RuntimeOptions(**options)
         file = open_model_file(path)
-        self._engine = load_for_generation(file, chosen)
+        self._engine, self._speculator = load_with_speculator(file, chosen, speculation)
         self._generation_config, self._chat_files = file.generation_config(), file.chat_files()
         self._forces_bos = file.forces_bos
         self._prefixes = PrefixCache(KEPT_PREFIXES)
@@ -130,12 +134,14 @@ class Generator:
             ending = "stop_token" if tokens[-1] in engine.stop_tokens else limit
             reason = "stop_string" if answer.stream.stopped else ending
             used_seed = seed if request.temperature else None
-            return Generation(answer.text, tokens, len(answer.prompt), reason, used_seed, wait, rate, engine.runtime)
+            facts = (wait, rate, engine.runtime, guesses)
+            return Generation(answer.text, tokens, len(answer.prompt), reason, used_seed, *facts)
 
         started = time.perf_counter()
         prefixes = self._prefixes if len(answers) == 1 else None
-        decoding = Decoding(most, done, request.sampling.to_transformers(), seed, prefixes)
+        decoding = Decoding(most, done, request.sampling.to_transformers(), seed, prefixes, self._speculator)
         outputs = engine.generate([answer.prompt for answer in answers], decoding)
+        guesses = take_counts(self._speculator)
         prefilled, *later = times[len(answers) - 1 :]
         wait, rate = prefilled - started, len(later) / (later[-1] - prefilled) if later else None
         return list(map(finish, answers, outputs))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.sampling import Sampling
+from woqtool.engines.speculation.speculator import Speculator
 from woqtool.quant.grid import Floats
 from woqtool.tokenization.interface import Tokenizer, Tokens, require_known
 
@@ -27,6 +28,7 @@ class Decoding:
     sampling: Mapping[str, Any] = field(default_factory=lambda: Sampling().to_transformers())  # transformers' keywords
     seed: int = 0
     prefixes: PrefixCache | None = None  # KV caches of earlier calls, which an engine may reuse and add to
+    speculator: Speculator | None = field(default_factory=Speculator)  # It changes the speed, and never the tokens.
 
     def random(self, place: int) -> np.random.Generator:
         """Returns a prompt's own random generator, so that its tokens don't depend on the rest of the batch."""

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections import abc, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import numpy as np
 from woqtool.engines.interface import Decoding
 from woqtool.engines.kv_cache import Prefix, PrefixCache, Sharing
 from woqtool.engines.sampling import Sampling, sampling_defaults
+from woqtool.engines.speculation.speculator import Guesser, Speculator
 from woqtool.quant.grid import Floats
 from woqtool.tokenization.interface import Tokens
 
@@ -24,7 +26,7 @@ Segment = tuple[Any, Tokens, int]  # a KV cache, the tokens to add to it, and ho
 
 @dataclass(eq=False)
 class Sequence:
-    """A prompt and its new tokens. After its prefill, it gains one token in each step."""
+    """A prompt and its new tokens. After its prefill, it gains at least one token in each step."""
 
     tokens: list[int]
     sampling: Sampling
@@ -36,6 +38,7 @@ class Sequence:
     new_tokens: list[int] = field(default_factory=list)
     cache: Any = None  # the back end's KV cache for a prefix of `tokens`, once it has one
     reused: int = 0  # the number of positions that were copied from another sequence's KV cache
+    guesser: Guesser = field(default_factory=Guesser)
 
     @property
     def cached(self) -> int:
@@ -44,6 +47,10 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.cached
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self.new_tokens) and self.pending == 1
 
     @property
     def longest(self) -> int:
@@ -85,8 +92,11 @@ class ExternalCache:
 class Backend:
     """A model as the scheduler runs it. The defaults suit a model whose KV caches are inside another library."""
 
+    vocabulary: int
     keeps_prefixes = False  # whether KV caches may be kept for later sequences to copy
     can_rewind = False  # whether a KV cache can always be truncated
+    # Whether guesses can be checked: a row's logits are the same bits in any batch, and a step's rows can be undone.
+    speculates = False
     short_context: float = math.inf  # the longest sequence that uses LongRoPE's short factors
 
     def is_long(self, length: int) -> bool:
@@ -109,6 +119,9 @@ class Backend:
         bounds = np.cumsum([wanted for _, _, wanted in segments])
         return np.split(self.forward(segments), bounds[:-1]) if segments else []
 
+    def logits(self, hidden: Floats) -> Floats:
+        raise NotImplementedError
+
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
         """Feeds the segments, and returns the next token of each of `sequences`, whose segments give one output."""
         raise NotImplementedError
@@ -128,10 +141,17 @@ UNLIMITED = Limits()
 class Scheduler:
     """Only one thread may use a scheduler, except that any thread may add to `waiting`."""
 
-    def __init__(self, backend: Backend, limits: Limits = UNLIMITED, prefixes: PrefixCache | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        limits: Limits = UNLIMITED,
+        prefixes: PrefixCache | None = None,
+        speculator: Speculator | None = None,
+    ) -> None:
         """Sequences start from `prefixes` and leave their KV caches there, if the back end keeps prefixes."""
         self._backend, self._limits = backend, limits
         self._prefixes = prefixes if backend.keeps_prefixes else None
+        self._speculator = speculator if backend.speculates else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -159,7 +179,7 @@ class Scheduler:
         """Drops every KV cache, which a failed step may have damaged. Returns the sequences that were running."""
         aborted, self.running = self.running, []
         for sequence in aborted:
-            sequence.cache = None
+            sequence.cache, sequence.guesser = None, Guesser()
         if self._prefixes:
             self._prefixes.prefixes.clear()
         return aborted
@@ -170,7 +190,10 @@ class Scheduler:
         self._restart_outgrown()
         ends = self._plan()
         self._score_prompts(ends)
-        self._decode(ends)
+        if self._speculator and ends and all(sequence.is_decoding for sequence in ends):
+            self._speculate(self._speculator, list(ends))
+        else:
+            self._decode(ends)
         self._evict_prefixes()
 
     def _admit(self) -> None:
@@ -193,7 +216,8 @@ class Scheduler:
 
     def _reserved(self, sequence: Sequence) -> int:
         """Returns the most bytes that the KV cache can come to take. A copy of a longer cache exceeds `longest`."""
-        return self._backend.cache_bytes(max(sequence.longest, sequence.cache.capacity if sequence.cache else 0))
+        own = self._backend.cache_bytes(max(sequence.longest, sequence.cache.capacity if sequence.cache else 0))
+        return own + (self._speculator.cache_bytes(sequence.longest) if self._speculator else 0)
 
     def _reuse_prefix(self, sequence: Sequence, room: int) -> None:
         """Starts the sequence from a copy of the KV cache that spares the most work, if that fits in `room` bytes."""
@@ -221,7 +245,7 @@ class Scheduler:
     def _plan(self) -> dict[Sequence, int]:
         """Returns the position up to which this step reads each sequence. Every sequence that is decoding gets its
         token. Prompts take the rest of `step_tokens` in order, and always have at least half of it."""
-        decoding = [sequence for sequence in self.running if sequence.new_tokens and sequence.pending == 1]
+        decoding = [sequence for sequence in self.running if sequence.is_decoding]
         ends = {sequence: len(sequence.tokens) for sequence in decoding}
         budget = max(self._limits.step_tokens - len(ends), self._limits.step_tokens // 2)
         for sequence in self.running:
@@ -262,16 +286,42 @@ class Scheduler:
             elif sequence.cache and sequence.cached == self._pause(sequence):
                 self._keep(sequence, self._backend.new_cache(sequence.cached, sequence.cached, sequence.cache))
 
-    def _segment(self, sequence: Sequence, end: int, wanted: int) -> Segment:
-        if sequence.cache is None or sequence.cache.capacity < len(sequence.tokens):
-            sequence.cache = self._backend.new_cache(len(sequence.tokens), sequence.longest, sequence.cache)
+    def _speculate(self, speculator: Speculator, sequences: list[Sequence]) -> None:
+        """Feeds each sequence its last token and some guesses. A row is used only if the guesses before it are the
+        tokens that were chosen, so each token is chosen from the very logits that it would have without guesses."""
+        backend = self._backend
+        room = {}
+        for sequence in sequences:  # No guess goes past the last token, or across LongRoPE's change of factors.
+            last = sequence.longest if sequence.cache.is_long else min(sequence.longest, backend.short_context)
+            room[sequence] = int(last) - len(sequence.tokens)
+        guesses = speculator.guess(room, backend.vocabulary)
+        segments = [self._segment(x, len(x.tokens), 1, guesses[x]) for x in sequences]
+        started = time.perf_counter()
+        logits = backend.logits(backend.forward(segments))
+        speculator.timed(len(logits), time.perf_counter() - started)
+        first = 0
+        for sequence, (_, _, wanted) in zip(sequences, segments, strict=True):
+            before, has_ended = len(sequence.tokens), False
+            for row, guess in zip(logits[first : first + wanted], [*guesses[sequence], None], strict=True):
+                if (has_ended := sequence.append(token := sequence.choose(row))) or token != guess:
+                    break
+            first += wanted
+            sequence.cache.truncate(len(sequence.tokens) - 1)
+            speculator.learn(sequence, len(sequence.tokens) - before)
+            if has_ended:
+                self._finish(sequence)
+
+    def _segment(self, sequence: Sequence, end: int, wanted: int, guesses: Tokens = ()) -> Segment:
+        needed = len(sequence.tokens) + len(guesses)
+        if sequence.cache is None or sequence.cache.capacity < needed:
+            sequence.cache = self._backend.new_cache(needed, sequence.longest, sequence.cache)
             sequence.cache.is_long = self._backend.is_long(len(sequence.tokens))
-        return sequence.cache, sequence.tokens[sequence.cache.length : end], wanted
+        return sequence.cache, [*sequence.tokens[sequence.cache.length : end], *guesses], wanted + len(guesses)
 
     def _finish(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._keep(sequence, sequence.cache)
-        sequence.cache = None
+        sequence.cache, sequence.guesser = None, Guesser()
 
     def _keep(self, sequence: Sequence, cache: Any) -> None:
         if self._prefixes and cache:
@@ -291,7 +341,7 @@ def generate(
 ) -> list[list[int]]:
     """Implements `Engine.generate` for every local engine. `generation_config` fills in what `decoding` leaves out."""
     sampling = Sampling.from_transformers(decoding.sampling, sampling_defaults(generation_config))
-    scheduler, outputs = Scheduler(backend, limits, decoding.prefixes), []
+    scheduler, outputs = Scheduler(backend, limits, decoding.prefixes, decoding.speculator), []
     for place, prompt in enumerate(prompts):
         done = partial(decoding.done, place)
         sequence = Sequence(list(prompt), sampling, decoding.random(place), decoding.max_new_tokens, done)

@@ -19,7 +19,7 @@ class Batcher(threading.Thread):
         self._metrics = model.metrics
         self.capacity = model.limits.sequences + max_queue
         prefixes = PrefixCache(PREFIXES_PER_SEQUENCE * model.limits.sequences)
-        self._scheduler = Scheduler(model.backend, model.limits, prefixes)
+        self._scheduler = Scheduler(model.backend, model.limits, prefixes, model.speculator)
         self._abandoned: list[Choice] = []
         self._woken = threading.Event()
         self._is_closed = False

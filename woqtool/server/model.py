@@ -9,13 +9,14 @@ from woqtool.base.cache import Cache, UnusableCache
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice
 from woqtool.base.text import human_bytes
-from woqtool.engines.choice import load_for_generation
 from woqtool.engines.llama_cpp.engine import LlamaCppEngine
 from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.native.sycl import DeviceEngine
 from woqtool.engines.readers import TemplateReader
 from woqtool.engines.sampling import Sampling
 from woqtool.engines.scheduler import Backend, Limits
+from woqtool.engines.speculation.loading import load_with_speculator
+from woqtool.engines.speculation.options import SpeculationOptions
 from woqtool.runtime.hardware import available_memory, require_memory
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.errors import ApiError
@@ -58,8 +59,15 @@ def _verified_digest(file: Checkpoint | GgufFile) -> str:
 
 
 class ServedModel:
-    def __init__(self, file: Checkpoint | GgufFile, settings: ServerSettings, options: RuntimeOptions) -> None:
-        self.engine = engine = load_for_generation(file, options)
+    def __init__(
+        self,
+        file: Checkpoint | GgufFile,
+        settings: ServerSettings,
+        options: RuntimeOptions,
+        speculation: SpeculationOptions,
+    ) -> None:
+        engine, self.speculator = load_with_speculator(file, options, speculation)
+        self.engine = engine
         self.vocabulary = Vocabulary(engine)
         self.metrics = Metrics()
         self.digest = _verified_digest(file)
@@ -102,7 +110,7 @@ class ServedModel:
 
     def _kv_memory(self, asked: int | None) -> int:
         """Returns the bytes allowed for KV caches. Raises InputError if one sequence's full context would not fit."""
-        one = self.backend.cache_bytes(self.context)
+        one = sum(holder.cache_bytes(self.context) for holder in (self.backend, self.speculator) if holder)
         if asked:
             require_memory(asked, "--kv-memory", "Lower it.")
         limit = asked or int(KV_MEMORY_SHARE * available_memory())

@@ -10,6 +10,7 @@ import uvicorn
 from woqtool.base.errors import InputError
 from woqtool.base.progress import notice, status
 from woqtool.base.text import counted, describe_runtime, human_bytes
+from woqtool.engines.speculation.options import SpeculationOptions
 from woqtool.runtime.options import RuntimeOptions
 from woqtool.server.app import make_app
 from woqtool.server.batcher import Batcher
@@ -21,13 +22,15 @@ from woqtool.storage.gguf.reader import GgufFile
 USUAL_GC_THRESHOLD = 700  # Python's default, which the command line raises to start faster
 
 
-def run_server(file: Checkpoint | GgufFile, settings: ServerSettings, options: RuntimeOptions) -> None:
+def run_server(
+    file: Checkpoint | GgufFile, settings: ServerSettings, options: RuntimeOptions, speculation: SpeculationOptions
+) -> None:
     """Returns after SIGTERM or Ctrl-C, once the open requests are answered."""
     with _bound_socket(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
             notice(f"Anyone who can reach port {port} can use this model. Set WOQ_API_KEY, or leave out --host.")
-        model = ServedModel(file, settings, options)
+        model = ServedModel(file, settings, options, speculation)
         batcher = Batcher(model, settings.max_queue)
         batcher.start()
         app = make_app(model, batcher, settings.api_key)

@@ -35,6 +35,7 @@ class NativeEngine(Backend, HostScoring):
         self.runtime["kv_dtype"] = runtime.kv_cache
         self._weights, self._caches_panels = weights, caches_panels
         self.can_rewind = all(isinstance(x.mixer, AttentionSpec) and not x.mixer.window for x in config.layers)
+        self.speculates = runtime.device == "cpu" and all(isinstance(x.mixer, AttentionSpec) for x in config.layers)
         self.short_context = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
         self.tokenizer = weights.tokenizer
         self._generation_config = weights.file.generation_config()
