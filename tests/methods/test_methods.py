@@ -90,7 +90,7 @@ def test_tuning_improves_on_its_start_and_a_harmful_round_is_dropped(
     monkeypatch.setattr(
         "woqtool.methods.gptq.block_solver.CORRECTION", -0.5
     )  # leaves a random model something to learn
-    start = calibrate(llama, "start", bits=2, samples=64)
+    start = calibrate(llama, "start", bits=2, samples=64, self_samples=0)
     options = {"bits": 2, "samples": 64, "self_samples": 0, "method": "tuned", "tune_by": tune_by}
     assert divergence(llama, calibrate(llama, **options)) < divergence(llama, start)
     monkeypatch.setattr(tuned, "GROUP_RATE", 10.0)
