@@ -1,6 +1,7 @@
 // The 16-bit product of solve/solver_kernels.h, for any ISA with a multiply-add of int16 pairs.
 #pragma once
 
+#include "cpu/panel_reader.h"
 #include "cpu/row_ops.h"
 #include "solve/solver_kernels.h"
 
@@ -64,10 +65,10 @@ struct Int16Product {
     constexpr Index kLine = kPanel * 4;
     const Index end = piece_bytes(depth);
     for (Index row = 0; row < kPanel; row += Rows) {
-      const std::byte* next = b + row / Rows % Count * panel_bytes + end;
+      const std::byte* fetched = b + row / Rows % Count * panel_bytes;
       typename V::Ints totals[Rows][Count] = {};
       for (Index at = kLine; at < end; at += kLine) {
-        __builtin_prefetch(next + at, 0, 2);
+        prefetch_ahead(fetched + at, end);
         typename V::Ints lanes[Count];
         WOQ_UNROLL for (int p = 0; p < Count; ++p) lanes[p] = V::load_ints(b + p * panel_bytes + at);
         WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
