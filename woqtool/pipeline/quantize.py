@@ -74,9 +74,9 @@ def quantize_model(
         checkpoint_path(companion.output, inputs, force or dry_run, companion.plan.format)
         notice(f"The block for multi-token prediction gets a file of its own, {companion.output}.")
     plans = list(map(_provisional_plan, files)) if dry_run else make_files(source, files + companions, runtime, force)
-    seconds = time.perf_counter() - started
+    seconds, plans = time.perf_counter() - started, plans[: len(files)]  # A companion has no result of its own.
     results = [
-        _result(source, replace(file, plan=plan), dry_run, seconds) for file, plan in zip(files, plans, strict=False)
+        _result(source, replace(file, plan=plan), dry_run, seconds) for file, plan in zip(files, plans, strict=True)
     ]
     if folder is None:
         return results[0]
