@@ -1,6 +1,6 @@
 """The Cholesky factor of a Hessian, made a band of rows at a time so that nearly all the work is in `Products`.
 
-torch's own routines take five times as long on AMD's CPUs. The products keep about 12 bits of each value, relative to
+torch's own routines are far slower on AMD's CPUs. The products keep about 12 bits of each value, relative to
 the largest near it. So the matrix is first scaled to a diagonal of ones, since its channels differ by far more.
 """
 
