@@ -128,8 +128,7 @@ class OwnedCodebook {
   OwnedCodebook& operator=(const OwnedCodebook&) = delete;
 
   void give_to(BlockSearchJob& job) const {
-    require(job.grid.group_size % kSignedRun == 0 && job.grid.block_size > job.grid.group_size,
-            "a codebook needs blocks of groups of 8");
+    require(job.grid.block_size > job.grid.group_size, "a codebook needs blocks of several groups");
     for (Index i = 0; job.order != nullptr && i < job.k; ++i) {
       require(
           job.order[i] % kSignedRun == i % kSignedRun && job.order[i] - job.order[i - i % kSignedRun] == i % kSignedRun,
@@ -156,7 +155,7 @@ void search_blocks(const Array<const float, 2>& weights, const std::optional<Fee
   const Index groups = extent(multiples, 1);
   const Index blocks = extent(steps, 1);
   require(blocks > 0 && groups > 0 && groups % blocks == 0 && k % groups == 0, "groups and blocks must divide a row");
-  require(k > 0 && k / groups <= kLargestGroup, "a group must have from 1 to 32 weights");
+  require(k / groups == kLargestGroup || k / groups == kLargestGroup / 2, "a group must have 16 or 32 weights");
   require(breadth > 1 && breadth <= 64, "breadth must be from 2 to 64");
   require(allowed.size() > 1, "there must be two levels");
   const bool even = allowed.back() - allowed.front() + 1 == std::ssize(allowed);

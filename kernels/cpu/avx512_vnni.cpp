@@ -15,6 +15,6 @@ struct Pairs {
 }  // namespace
 
 extern const GemmKernel kVnniInt8 = kInt8Kernel<VnniGemm>;
-extern const Kernels kAvx512VnniKernels = {.int8 = &kVnniInt8, .product = &Int16Product<Avx512, Pairs, 4, 4>::kKernel};
+extern const Kernels kAvx512VnniKernels = {.int8 = &kVnniInt8, .product = &Int16Product<Avx512, Pairs, 8, 2>::kKernel};
 
 }  // namespace woq

@@ -19,6 +19,11 @@ static WOQ_INLINE void prefetch_ahead(const std::byte* from, Index bytes) {
   WOQ_PREFETCH(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
 }
 
+static WOQ_INLINE void prefetch_to_l2(const std::byte* from, Index bytes) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + bytes;
+  WOQ_PREFETCH_L2(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
+}
+
 // A cursor into `Panels` neighbouring panels. To read a span, call begin_span(), then next_step() after each step.
 // A neighbour past the slab's last panel reads that panel again. The tiled path doesn't prefetch here, but in
 // ops/matmul.cpp.

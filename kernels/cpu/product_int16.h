@@ -59,39 +59,42 @@ struct Int16Product {
                                         reinterpret_cast<uint32_t*>(piece) + kPanel);
   }
 
-  // Multiplies by `Count` panels at once. A panel's next piece follows this one in memory, and is fetched meanwhile.
+  // Multiplies `Rows` lanes of a piece, from `a_lanes`, by the pieces of `Count` panels. Meanwhile it fetches the
+  // piece that follows `fetched` in memory.
   template <int Count>
-  static void multiply_by(const std::byte* a, const std::byte* b, Index panel_bytes, Index depth, Sums sums) {
-    constexpr Index kLine = kPanel * 4;
-    const Index end = piece_bytes(depth);
-    for (Index row = 0; row < kPanel; row += Rows) {
-      const std::byte* fetched = b + row / Rows % Count * panel_bytes;
-      typename V::Ints totals[Rows][Count] = {};
-      for (Index at = kLine; at < end; at += kLine) {
-        prefetch_ahead(fetched + at, end);
-        typename V::Ints lanes[Count];
-        WOQ_UNROLL for (int p = 0; p < Count; ++p) lanes[p] = V::load_ints(b + p * panel_bytes + at);
-        WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-          WOQ_UNROLL for (int p = 0; p < Count; ++p) Pairs::add(totals[r][p], lanes[p], a + at + 4 * (row + r));
-        }
-      }
+  static void multiply_by(const std::byte* a_lanes, const Pieces& b, const std::byte* fetched, Sums sums) {
+    const Index end = piece_bytes(b.depth);
+    typename V::Ints totals[Rows][Count] = {};
+    for (Index at = kLine; at < end; at += kLine) {
+      prefetch_to_l2(fetched + at, end);
+      typename V::Ints lanes[Count];
+      WOQ_UNROLL for (int p = 0; p < Count; ++p) lanes[p] = V::load_ints(b.first + p * b.stride + at);
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-        WOQ_UNROLL for (int p = 0; p < Count; ++p) {
-          float* out = sums.data + (row + r) * sums.stride + p * kPanel;
-          const auto scale = V::load(b + p * panel_bytes) * V::splat(read_as<float>(a + 4 * (row + r)));
-          V::store(out, V::fma(V::to_floats(totals[r][p]), scale, V::load(out)));
-        }
+        WOQ_UNROLL for (int p = 0; p < Count; ++p) Pairs::add(totals[r][p], lanes[p], a_lanes + at + 4 * r);
+      }
+    }
+    WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
+      WOQ_UNROLL for (int p = 0; p < Count; ++p) {
+        float* out = sums.data + r * sums.stride + p * kPanel;
+        const auto scale = V::load(b.first + p * b.stride) * V::splat(read_as<float>(a_lanes + 4 * r));
+        V::store(out, V::fma(V::to_floats(totals[r][p]), scale, V::load(out)));
       }
     }
   }
 
-  static void multiply(const std::byte* a, const std::byte* b, Index panel_bytes, Index panels, Index depth,
-                       Sums sums) {
-    for (Index panel = 0; panel < panels;) {
-      const bool is_full = panel + Panels <= panels;
-      const Sums part = {sums.data + panel * kPanel, sums.stride};
-      (is_full ? multiply_by<Panels> : multiply_by<1>)(a, b + panel * panel_bytes, panel_bytes, depth, part);
-      panel += is_full ? Panels : 1;
+  // A few of b's pieces stay in the L1 cache, while all of a's pass by them.
+  static void multiply(const Pieces& a, const Pieces& b, Sums sums) {
+    for (Index panel = 0; panel < b.count;) {
+      const Index count = panel + Panels <= b.count ? Panels : 1;
+      const Pieces held = {b.first + panel * b.stride, b.stride, count, b.depth};
+      for (Index row = 0; row < a.count * kPanel; row += Rows) {
+        const std::byte* piece = a.first + row / kPanel * a.stride;
+        const std::byte* fetched = row % kPanel == 0 ? piece : held.first + row / kPanel % count * b.stride;
+        (count == Panels ? multiply_by<Panels>
+                         : multiply_by<1>)(piece + row % kPanel * 4, held, fetched,
+                                           {sums.data + row * sums.stride + panel * kPanel, sums.stride});
+      }
+      panel += count;
     }
   }
 

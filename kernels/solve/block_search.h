@@ -5,6 +5,8 @@
 // better than the one that the weights' range suggests.
 #pragma once
 
+#include <span>
+
 #include "solve/codebook_search.h"
 
 namespace woq {
@@ -24,7 +26,12 @@ class BlockSearch {
         weights_(reinterpret_cast<Lanes*>(scratch)),
         errors_(weights_ + job.k),
         steps_(errors_ + job.k),
-        floor_steps_(steps_ + blocks_) {}
+        floor_steps_(steps_ + blocks_) {
+    for (Index i = 0; grid_.table != nullptr && i < kTableSize; ++i) {
+      table_[i] = grid_.table[i];
+      midpoints_[i] = (table_[larger(i - 1, Index{0})] + table_[i]) / 2;
+    }
+  }
 
   void solve() {
     for (Index place = 0; place < job_.k; ++place) {
@@ -35,10 +42,7 @@ class BlockSearch {
     for (Index start = 0; start < job_.k; start += size_) {
       const bool feedback = job_.order != nullptr;
       aim(start, feedback);
-      const Choice best = search(job_.breadth, nested_ ? column_at(start) / grid_.block_size : kFree, feedback);
-      Lanes loss = {};
-      round_group(best, feedback, loss);
-      keep(start, best);
+      keep(start, search(job_.breadth, nested_ ? column_at(start) / grid_.block_size : kFree, feedback));
     }
   }
 
@@ -48,10 +52,20 @@ class BlockSearch {
     Lanes scale, floor;
   };
 
+  // A group as it is rounded on one candidate grid.
+  struct alignas(64) Trial {
+    Choice choice;
+    Lanes inverse, loss;
+    Lanes aims[kLargestGroup], levels[kLargestGroup];
+    Lanes errors[kSignedRun];  // those of the current run of columns
+  };
+
+  // Each column waits for the one before it, so several candidates are rounded together to keep the processor busy.
+  static constexpr int kTrials = 4;
   static constexpr Index kFree = -1;  // as a block's index: the scale need not be a multiple of any block's step
   static constexpr int kStepBreadth = 4;
-  static constexpr float kCodebookReach =
-      0.45F;  // the span of a codebook's candidates, as a share of the typical scale
+  // The span of a codebook's candidates, as a share of the typical scale.
+  static constexpr float kCodebookReach = 0.45F;
 
   [[nodiscard]] Index column_at(Index place) const { return job_.order == nullptr ? place : job_.order[place]; }
 
@@ -90,6 +104,7 @@ class BlockSearch {
     }
   }
 
+  // Returns the best candidate grid for the current group, and leaves its levels in `levels_`.
   Choice search(int breadth, Index block, bool feedback) {
     Lanes low, high, least = {};
     each_lane([&](Index lane) { low[lane] = high[lane] = targets_[0][lane]; });
@@ -102,21 +117,38 @@ class BlockSearch {
     // In a block of several groups, a floor can't be negative.
     if (nested_) each_lane([&](Index lane) { low[lane] = smaller(low[lane], 0.0F); });
     Choice best = {};
-    for (int candidate = 0; candidate < (grid_.codebook == nullptr ? breadth * breadth : breadth); ++candidate) {
-      Choice choice = grid_.codebook != nullptr ? near_typical(low, high, candidate, breadth, block)
-                      : grid_.has_floor         ? between(low, high, candidate, breadth)
-                                                : centred(low, high, candidate, breadth);
-      make_storable(choice, block);
-      Lanes loss = {};
-      round_group(choice, feedback, loss);
-      each_lane([&](Index lane) {
-        const bool better = candidate == 0 || loss[lane] < least[lane];
-        least[lane] = better ? loss[lane] : least[lane];
-        best.scale[lane] = better ? choice.scale[lane] : best.scale[lane];
-        best.floor[lane] = better ? choice.floor[lane] : best.floor[lane];
-      });
+    const int candidates = grid_.codebook == nullptr ? breadth * breadth : breadth;
+    for (int first = 0; first < candidates; first += kTrials) {
+      Trial trials[kTrials];
+      const int count = smaller(kTrials, candidates - first);
+      for (int i = 0; i < count; ++i) {
+        trials[i].choice = grid_.codebook != nullptr ? near_typical(low, high, first + i, breadth, block)
+                           : grid_.has_floor         ? between(low, high, first + i, breadth)
+                                                     : centred(low, high, first + i, breadth);
+        make_storable(trials[i].choice, block);
+      }
+      round_group({trials, trials + count}, feedback);
+      for (int i = 0; i < count; ++i) keep_if_better(trials[i], first + i == 0, least, best);
     }
     return best;
+  }
+
+  WOQ_INLINE void keep_if_better(const Trial& trial, bool is_first, Lanes& least, Choice& best) {
+    int32_t better[kPanel];
+    each_lane([&](Index lane) { better[lane] = static_cast<int32_t>(is_first || trial.loss[lane] < least[lane]); });
+    const auto take = [&](const Lanes& from, Lanes& to) WOQ_LAMBDA_INLINE {
+      Lanes taken;
+      each_lane([&](Index lane) {
+        const float theirs = from[lane];
+        const float own = to[lane];
+        taken[lane] = better[lane] != 0 ? theirs : own;
+      });
+      std::memcpy(to, taken, sizeof taken);
+    };
+    take(trial.loss, least);
+    take(trial.choice.scale, best.scale);
+    take(trial.choice.floor, best.floor);
+    for (Index i = 0; i < size_; ++i) take(trial.levels[i], levels_[i]);
   }
 
   // Returns a candidate grid with a floor. Each end of the range moves a little outwards, or about a level inwards.
@@ -208,21 +240,21 @@ class BlockSearch {
       each_lane([&](Index lane) { places[lane] = round_even(smaller(larger(places[lane], lowest), highest)); });
       return;
     }
-    float table[kTableSize];
-    WOQ_UNROLL for (Index i = 0; i < kTableSize; ++i) table[i] = grid_.table[i];
     each_lane([&](Index lane) {
       float level = lowest;
-      WOQ_UNROLL for (Index i = 1; i < kTableSize; ++i) level =
-          2 * places[lane] > table[i - 1] + table[i] ? table[i] : level;
+      WOQ_UNROLL for (Index i = 1; i < kTableSize; ++i) {
+        const float entry = table_[i];
+        level = places[lane] > midpoints_[i] ? entry : level;
+      }
       places[lane] = level;
     });
   }
 
   // Sets the levels of the kSignedRun columns from `first`. They are chosen together, so none can make up for another:
   // they aim at the values that would leave no loss, and each one's error counts with its effect on the later ones.
-  void round_run(Index first, const Lanes* aims, const Lanes& inverse, bool feedback) {
-    Lanes* ideals = levels_ + first;
-    std::memcpy(ideals, aims + first, kSignedRun * sizeof(Lanes));
+  void round_on_codebook(Trial& trial, Index first, bool feedback) const {
+    alignas(64) Lanes ideals[kSignedRun];
+    std::memcpy(ideals, trial.aims + first, sizeof ideals);
     float costs[kSignedRun];
     for (Index i = 0; i < kSignedRun; ++i) {
       costs[i] = pivots_[first + i];
@@ -233,35 +265,63 @@ class BlockSearch {
         costs[i] += pivots_[first + later] * share * share;
         each_lane([&](Index lane) { ideals[later][lane] += share * error[lane]; });
       }
-      each_lane([&](Index lane) { ideals[i][lane] *= inverse[lane]; });
+      each_lane([&](Index lane) { ideals[i][lane] *= trial.inverse[lane]; });
     }
     CodebookSearch(*grid_.codebook).round(ideals, costs);
+    std::memcpy(trial.levels + first, ideals, sizeof ideals);
   }
 
-  // Rounds a group on one grid, with error feedback as in PanelSearch::round_on, and adds its error to `loss`.
-  void round_group(const Choice& choice, bool feedback, Lanes& loss) {
-    Lanes aims[kLargestGroup], inverse;
-    std::memcpy(aims, targets_, size_ * sizeof(Lanes));
-    each_lane([&](Index lane) { inverse[lane] = 1 / choice.scale[lane]; });
-    for (Index i = 0; i < size_; ++i) {
-      Lanes levels, error;
-      if (grid_.codebook == nullptr) {
-        each_lane([&](Index lane) { levels[lane] = (aims[i][lane] + choice.floor[lane]) * inverse[lane]; });
-        to_levels(levels);
-      } else {
-        if (i % kSignedRun == 0) round_run(i, aims, inverse, feedback);
-        std::memcpy(levels, levels_[i], sizeof levels);
+  // Returns in `aim` what a column aims at, once it makes up for the first `Count` columns of the run from `first`.
+  template <int Count>
+  WOQ_INLINE void make_up(const Trial& trial, Index first, Index column, Lanes& aim) const {
+    each_lane([&](Index lane) {
+      float sum = trial.aims[column][lane];
+      WOQ_UNROLL for (Index i = 0; i < Count; ++i) sum += shares_[first + i][column] * trial.errors[i][lane];
+      aim[lane] = sum;
+    });
+  }
+
+  // Rounds the column at `Place` in the run from `first`, unless a codebook has, and adds its error to the loss.
+  template <int Place>
+  WOQ_INLINE void round_column(Trial& trial, Index first, bool feedback) const {
+    const Index column = first + Place;
+    const Choice& choice = trial.choice;
+    Lanes aim, levels, error, loss;
+    feedback ? make_up<Place>(trial, first, column, aim) : make_up<0>(trial, first, column, aim);
+    if (grid_.codebook == nullptr) {
+      each_lane([&](Index lane) { levels[lane] = (aim[lane] + choice.floor[lane]) * trial.inverse[lane]; });
+      to_levels(levels);
+      std::memcpy(trial.levels[column], levels, sizeof levels);
+    }
+    const float pivot = pivots_[column];
+    each_lane([&](Index lane) {
+      const float value = choice.scale[lane] * trial.levels[column][lane] - choice.floor[lane];
+      loss[lane] = trial.loss[lane] + pivot * (aim[lane] - value) * (aim[lane] - value);
+      error[lane] = targets_[column][lane] - value;
+    });
+    std::memcpy(trial.loss, loss, sizeof loss);
+    std::memcpy(trial.errors[Place], error, sizeof error);
+  }
+
+  // Rounds a group on each trial's grid, with error feedback as in PanelSearch::round_on.
+  void round_group(std::span<Trial> trials, bool feedback) const {
+    for (Trial& trial : trials) {
+      std::memcpy(trial.aims, targets_, size_ * sizeof(Lanes));
+      each_lane([&](Index lane) { trial.inverse[lane] = 1 / trial.choice.scale[lane], trial.loss[lane] = 0; });
+    }
+    for (Index first = 0; first < size_; first += kSignedRun) {
+      for (Trial& trial : trials) {
+        if (grid_.codebook != nullptr) round_on_codebook(trial, first, feedback);
       }
-      const float pivot = pivots_[i];
-      each_lane([&](Index lane) {
-        const float value = choice.scale[lane] * levels[lane] - choice.floor[lane];
-        loss[lane] += pivot * (aims[i][lane] - value) * (aims[i][lane] - value);
-        error[lane] = targets_[i][lane] - value;
+      repeat<kSignedRun>([&](auto place) WOQ_LAMBDA_INLINE {
+        for (Trial& trial : trials) round_column<decltype(place)::kValue>(trial, first, feedback);
       });
-      std::memcpy(levels_[i], levels, sizeof levels);
-      for (Index later = i + 1; feedback && later < size_; ++later) {
-        const float share = shares_[i][later];
-        each_lane([&](Index lane) { aims[later][lane] += share * error[lane]; });
+      for (Index later = first + kSignedRun; feedback && later < size_; ++later) {
+        for (Trial& trial : trials) {
+          Lanes aim;
+          make_up<kSignedRun>(trial, first, later, aim);
+          std::memcpy(trial.aims[later], aim, sizeof aim);
+        }
       }
     }
   }
@@ -296,6 +356,7 @@ class BlockSearch {
   const bool nested_;                     // whether a block has several groups
   Lanes *const weights_, *const errors_;  // in the order of rounding
   Lanes *const steps_, *const floor_steps_;
+  float table_[kTableSize] = {}, midpoints_[kTableSize] = {};  // Each midpoint is between a level and the one before.
   // These four describe the current group.
   alignas(64) Lanes targets_[kLargestGroup] = {};
   alignas(64) Lanes levels_[kLargestGroup] = {};

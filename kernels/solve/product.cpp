@@ -30,7 +30,6 @@ void Operand::multiply(const Operand& other, float* out, bool accumulate, bool l
   // Tiles go down a band of this operand before they move across, so `other` is read from memory once for each band.
   const Index band = std::min<Index>(8, ceil_div(lanes_, kSide));
   const Index across = ceil_div(other.lanes_, kSide);
-  const Index panel_bytes = slices_ * piece_bytes(slice_depth_);
   team.for_each(round_up(ceil_div(lanes_, kSide), band) * across, [&](Index item) {
     const Index top = (item / (band * across) * band + item % band) * kSide;
     const Index left = item / band % across * kSide;
@@ -39,10 +38,7 @@ void Operand::multiply(const Operand& other, float* out, bool accumulate, bool l
     const Index columns = std::min(kSide, other.lanes_ - left);
     alignas(64) float sums[kSide * kSide] = {};
     for (Index slice = 0; slice < slices_; ++slice) {
-      for (Index row = 0; row < rows; row += kPanel) {
-        kernel_->multiply(piece((top + row) / kPanel, slice), other.piece(left / kPanel, slice), panel_bytes,
-                          ceil_div(columns, kPanel), depth_of(slice), {sums + row * kSide, kSide});
-      }
+      kernel_->multiply(pieces(top, rows, slice), other.pieces(left, columns, slice), {sums, kSide});
     }
     for (Index row = 0; row < rows; ++row) {
       const float* from = sums + row * kSide;

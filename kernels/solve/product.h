@@ -26,6 +26,10 @@ class Operand {
   [[nodiscard]] std::byte* piece(Index panel, Index slice) const {
     return data_.get() + (panel * slices_ + slice) * piece_bytes(slice_depth_);
   }
+  [[nodiscard]] Pieces pieces(Index first_lane, Index lanes, Index slice) const {
+    return {piece(first_lane / kPanel, slice), slices_ * piece_bytes(slice_depth_), ceil_div(lanes, kPanel),
+            depth_of(slice)};
+  }
 
   struct Free {
     void operator()(std::byte* data) const { ::operator delete(data, std::align_val_t{64}); }

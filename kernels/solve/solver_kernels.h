@@ -21,10 +21,15 @@ struct Strided {
   Index lane_stride, depth_stride;
 };
 
+// The pieces of several panels, for the same `depth` values. They are `stride` bytes apart.
+struct Pieces {
+  const std::byte* first;
+  Index stride, count, depth;
+};
+
 struct ProductKernel {
   void (*pack)(const Strided& values, std::byte* piece);
-  // sums[16][16 * panels] += a * b^T, where b has a piece of each of `panels` panels, `panel_bytes` apart.
-  void (*multiply)(const std::byte* a, const std::byte* b, Index panel_bytes, Index panels, Index depth, Sums sums);
+  void (*multiply)(const Pieces& a, const Pieces& b, Sums sums);  // sums[16 * a.count][16 * b.count] += a * b^T
 };
 
 // Chooses codes, scales and zero points that make (w - q)^T H (w - q) small, for each row w.
