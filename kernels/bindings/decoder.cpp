@@ -39,6 +39,12 @@ class GuardedDecoder {
     return bytes;
   }
 
+  [[nodiscard]] Index guess_bytes() const {
+    Index floats = 0;
+    for (const LayerFormat& layer : format_) floats += layer.guess_floats;
+    return floats * size_of(FloatType::kFp32);
+  }
+
   std::shared_ptr<KvCache> new_cache(Index capacity, const KvCache* start) const {
     require(cache_bytes(capacity) > 0, "there is no layer");
     require_positions(decoder_.model(), capacity);
@@ -127,6 +133,7 @@ void bind_decoder(nb::module_& module) {
       .def(nb::init<const CpuModel&, std::string_view, const ThreadTeam&, std::string_view>(), "model"_a, "isa"_a,
            "team"_a, "cache_dtype"_a)
       .def_prop_ro("head_shape", &GuardedDecoder::head_shape)
+      .def_prop_ro("guess_bytes", &GuardedDecoder::guess_bytes)
       .def("cache_bytes", &GuardedDecoder::cache_bytes, "capacity"_a)
       .def("new_cache", &GuardedDecoder::new_cache, "capacity"_a, "start"_a.none() = nb::none())
       .def(

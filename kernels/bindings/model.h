@@ -172,8 +172,17 @@ template <class Ops>
 void bind_model(nb::module_& module) {
   using namespace nb::literals;
   using Cache = typename Ops::Cache;
-  nb::class_<Cache>(module, "KvCache")
-      .def_prop_ro("length", &Cache::length)
+  nb::class_<Cache> cache_class(module, "KvCache");
+  if constexpr (requires(Cache cache) { cache.first_guess; }) {
+    cache_class.def(
+        "guess_from",
+        [](Cache& cache, Index position) {
+          require(position >= 0, "a position can't be negative");
+          cache.first_guess = position;
+        },
+        "position"_a);
+  }
+  cache_class.def_prop_ro("length", &Cache::length)
       .def_prop_ro("capacity", &Cache::capacity)
       .def_rw("is_long", &Cache::is_long)
       .def("can_truncate", &Cache::can_truncate, "length"_a)

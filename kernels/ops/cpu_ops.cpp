@@ -94,7 +94,11 @@ void CpuOps::set_rotations(std::span<const Rope> ropes, std::span<const int32_t>
 }
 
 void CpuOps::mix(const Model<CpuOps>::Layer& layer, Index index, Segments segments, float* in, float* out) {
-  std::visit([&](const auto& mixer) { run(mixer, index, segments, in, out); }, layer.mixer);
+  const auto run_mixer = [&](Segments some, float* inputs, float* outputs) {
+    std::visit([&](const auto& mixer) { run(mixer, index, some, inputs, outputs); }, layer.mixer);
+  };
+  if (std::holds_alternative<Attention>(layer.mixer)) return run_mixer(segments, in, out);
+  run_from_settled(index, segments, in, out, layer.mixer_out->inputs(), run_mixer);
 }
 
 void CpuOps::prepare_head(float* head, const Attention& attention, const Norm* norm, Index row, float scale) const {
@@ -169,8 +173,10 @@ CacheFormat cache_format(const Model<CpuOps>& model, FloatType type) {
     LayerFormat& own = format.emplace_back();
     if (const auto* net = std::get_if<M::DeltaNet>(&layer.mixer)) {
       own.state_floats = round_up(net->convolution.history_floats(), kPanel) + net->value_heads * net->head_floats();
+      own.guess_floats = net->inputs();
     } else if (const auto* mixer = std::get_if<M::GatedConvolution>(&layer.mixer)) {
       own.state_floats = mixer->convolution.history_floats();
+      own.guess_floats = mixer->inputs();
     } else if (const auto& attention = std::get<M::Attention>(layer.mixer); attention.shared_layer < 0) {
       // The ring is larger than the window, since a whole chunk of rows is written before any of them attends, and the
       // rest of a key's panel is cleared when the panel is begun.

@@ -68,7 +68,10 @@ class CpuOps {
   void run(const Attention& attention, Index layer, Segments segments, float* in, float* out) const;
   void prepare_head(float* head, const Attention& attention, const Norm* norm, Index row, float scale) const;
 
-  // These three are defined in recurrent.cpp.
+  // These four are defined in recurrent.cpp. The first runs a recurrent mixer, whose rows have `outputs` values, on
+  // segments that it extends back to where their states are. See KvCache::Unsettled.
+  void run_from_settled(Index layer, Segments segments, float* in, float* out, Index outputs,
+                        FunctionRef<void(Segments, float* in, float* out)> mixer);
   void run(const Model<CpuOps>::DeltaNet& net, Index layer, Segments segments, float* in, float* out);
   void run(const Model<CpuOps>::GatedConvolution& mixer, Index layer, Segments segments, float* in, float* out);
   // Calls `finish` with each row's result while that is in the CPU's cache. Past inputs are kept at the start of the
@@ -85,7 +88,8 @@ class CpuOps {
   std::vector<Buffer> workspaces_;
   std::vector<std::vector<float>> rotations_;  // for each Rope: [rows][cosines, then sines]
   std::vector<Index> rotated_;                 // for each Rope: how many dimensions it rotates
-  Buffer scratch_;
+  Buffer scratch_, extended_in_, extended_out_;
+  std::vector<Segment<KvCache>> extended_;
   std::vector<Choice> choices_;  // sorted by expert
   std::vector<float> shares_;    // the router's weights, [rows][chosen]
   std::vector<std::span<const Choice>> groups_;

@@ -17,7 +17,8 @@ void store(const T* key, const T* value, Index size, Index lane, std::byte* key_
 
 }  // namespace
 
-KvCache::KvCache(CacheFormat format, Index capacity) : format_(std::move(format)), capacity_(capacity) {
+KvCache::KvCache(CacheFormat format, Index capacity)
+    : format_(std::move(format)), capacity_(capacity), unsettled_(format_.size()) {
   Index bytes = 0;
   for (const LayerFormat& layer : format_) {
     starts_.push_back(std::exchange(bytes, bytes + layer.bytes(capacity)));
@@ -29,11 +30,14 @@ KvCache::KvCache(CacheFormat format, Index capacity) : format_(std::move(format)
 }
 
 bool KvCache::can_truncate(Index length) const {
-  const auto allows = [&](const LayerFormat& layer) {
+  if (length == 0 || length == length_) return true;
+  for (Index index = 0; index < std::ssize(format_); ++index) {
+    const LayerFormat& layer = format_[index];
     const Index first_kept = layer.ring == 0 ? 0 : round_up(written_, kPanel) - layer.ring;
-    return layer.state_floats == 0 && first_kept <= larger(length + 1 - layer.window, Index{0});
-  };
-  return length == 0 || length == length_ || (length > 0 && length < length_ && std::ranges::all_of(format_, allows));
+    if (first_kept > larger(length + 1 - layer.window, Index{0})) return false;
+    if (layer.state_floats > 0 && length < unsettled_[index].position) return false;
+  }
+  return length > 0 && length < length_;
 }
 
 void KvCache::copy_from(const KvCache& other) {
@@ -41,6 +45,7 @@ void KvCache::copy_from(const KvCache& other) {
   written_ = other.written_;
   is_long = other.is_long;
   scales_ = other.scales_;
+  unsettled_ = other.unsettled_;
   for (Index layer = 0; length_ > 0 && layer < std::ssize(format_); ++layer) {
     const LayerFormat& format = format_[layer];
     std::copy_n(other.state(layer), format.state_floats, state(layer));

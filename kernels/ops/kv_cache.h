@@ -18,6 +18,7 @@ struct LayerFormat {
   Index window = 0;
   Index ring = 0;          // with a window, the ring buffer's size in positions: a multiple of kKeyChunk
   Index state_floats = 0;  // the size of a recurrent layer's state
+  Index guess_floats = 0;  // what such a layer keeps for each guess
 
   bool operator==(const LayerFormat&) const = default;
   [[nodiscard]] Index value_bytes() const { return round_up(head_size, kPanel) * size_of(type); }
@@ -48,6 +49,13 @@ class KvCache {
     float key = 1, value = 1;
   };
 
+  // A recurrent state can't be rewound, so it never takes in a guess. It stays at `position`, and the mixer's inputs
+  // from there on are kept. The next step feeds the mixer those that the cache still holds once more.
+  struct Unsettled {
+    Index position = 0;
+    std::vector<float> inputs;
+  };
+
   KvCache(CacheFormat format, Index capacity);
 
   [[nodiscard]] const CacheFormat& format() const { return format_; }
@@ -57,7 +65,7 @@ class KvCache {
     length_ = length;
     written_ = length == 0 ? 0 : larger(written_, length);
   }
-  // Whether the cache can be cut to `length`. A recurrent state can't be rewound, and a ring has lost old positions.
+  // Whether the cache can be cut to `length`. A recurrent state loses only guesses, and a ring has lost old positions.
   [[nodiscard]] bool can_truncate(Index length) const;
 
   // Copies a cache of the same format, whose contents must fit, so that a shared prefix is computed once.
@@ -68,6 +76,7 @@ class KvCache {
 
   // Returns a layer's recurrent state, which is undefined while the cache is empty.
   [[nodiscard]] float* state(Index layer) const { return reinterpret_cast<float*>(data_.data() + starts_[layer]); }
+  [[nodiscard]] Unsettled& unsettled(Index layer) { return unsettled_[layer]; }
   [[nodiscard]] std::byte* keys(Index layer, Index head) const {
     return data_.data() + starts_[layer] + format_[layer].state_bytes() + head * format_[layer].head_bytes(capacity_);
   }
@@ -77,7 +86,8 @@ class KvCache {
   // Returns each slot's scales, up to the last that isn't 1. In fp16 the result is empty for nearly all models.
   [[nodiscard]] std::span<const Scales> scales(Index layer, Index head) const { return scales_[layer][head]; }
 
-  bool is_long = false;  // whether this sequence uses Rope::long_frequencies
+  bool is_long = false;             // whether this sequence uses Rope::long_frequencies
+  Index first_guess = PTRDIFF_MAX;  // the first position that a later truncation may remove
 
  private:
   CacheFormat format_;
@@ -86,6 +96,7 @@ class KvCache {
   std::vector<Index> starts_;
   Buffer data_;
   std::vector<std::vector<std::vector<Scales>>> scales_;
+  std::vector<Unsettled> unsettled_;
 };
 
 }  // namespace woq

@@ -10,7 +10,43 @@ namespace {
 // This works in double, so that rounding to float hides the last-bit differences between math libraries.
 float softplus(double x) { return static_cast<float>(x > 20 ? x : std::log1p(std::exp(x))); }
 
+// Returns how many of a segment's rows are no guesses. Only those may change its state.
+Index certain_rows(const Segment<KvCache>& segment) {
+  return std::clamp(segment.cache->first_guess - segment.first_position, Index{0}, segment.rows);
+}
+
 }  // namespace
+
+void CpuOps::run_from_settled(Index layer, Segments segments, float* in, float* out, Index outputs,
+                              FunctionRef<void(Segments, float*, float*)> mixer) {
+  const Index inputs = segments.front().cache->format()[layer].guess_floats;
+  Index rows = 0;
+  extended_.clear();
+  for (const Segment<KvCache>& segment : segments) {
+    const Index start = std::min(segment.cache->unsettled(layer).position, segment.first_position);
+    extended_.push_back({segment.cache, rows, segment.first_position + segment.rows - start, start});
+    rows += extended_.back().rows;
+  }
+  const bool is_extended = rows > segments.back().first_row + segments.back().rows;
+  float* all_in = is_extended ? extended_in_.reserve<float>(rows * inputs) : in;
+  float* all_out = is_extended ? extended_out_.reserve<float>(rows * outputs) : out;
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const Segment<KvCache>& whole = extended_[i];
+    KvCache::Unsettled& unsettled = whole.cache->unsettled(layer);
+    float* first = all_in + whole.first_row * inputs;
+    if (is_extended) {
+      float* after = std::copy_n(unsettled.inputs.data(), (whole.rows - segments[i].rows) * inputs, first);
+      std::copy_n(in + segments[i].first_row * inputs, segments[i].rows * inputs, after);
+    }
+    unsettled.position = whole.first_position + certain_rows(whole);
+    unsettled.inputs.assign(first + certain_rows(whole) * inputs, first + whole.rows * inputs);
+  }
+  mixer(extended_, all_in, all_out);
+  for (size_t i = 0; is_extended && i < segments.size(); ++i) {
+    const Index first_new = extended_[i].first_row + extended_[i].rows - segments[i].rows;
+    std::copy_n(all_out + first_new * outputs, segments[i].rows * outputs, out + segments[i].first_row * outputs);
+  }
+}
 
 void CpuOps::convolve(const Convolution& convolution, Index layer, Segments segments, Rows x,
                       FunctionRef<void(Index, float*)> finish) const {
@@ -36,8 +72,8 @@ void CpuOps::convolve(const Convolution& convolution, Index layer, Segments segm
     finish(row, sums);
   });
   for (const Segment<KvCache>& segment : segments) {
-    for (Index place = 0; place < past; ++place) {
-      std::copy_n(input(segment, segment.rows + place), channels, segment.cache->state(layer) + place * channels);
+    for (Index place = 0, certain = certain_rows(segment); certain > 0 && place < past; ++place) {
+      std::copy_n(input(segment, certain + place), channels, segment.cache->state(layer) + place * channels);
     }
   }
 }
@@ -83,21 +119,31 @@ void CpuOps::run(const Model<CpuOps>::DeltaNet& net, Index layer, Segments segme
     const Index key_head = net.tiled_heads ? head % net.key_heads : head / (net.value_heads / net.key_heads);
     const float* queries = first + key_head * net.key_size;
     float* state = segment.cache->state(layer) + round_up(net.convolution.history_floats(), kPanel);
-    auto* values = buffer.reserve<float>(segment.rows * net.value_size);
+    const Index strip_floats = net.key_size * kDeltaStrip;
+    auto* spare_strip = buffer.reserve<float>(strip_floats + segment.rows * net.value_size);
+    float* values = spare_strip + strip_floats;
+    const Index certain = certain_rows(segment);
     for (Index column = 0; column < net.value_size; column += kDeltaStrip) {
-      ops_->delta_rule({.queries = queries,
-                        .keys = queries + key_width,
-                        .values = first + 2 * key_width + head * net.value_size + column,
-                        .stride = channels,
-                        .strengths = strengths + segment.first_row * stride + head,
-                        .decays = decays + segment.first_row * stride + head,
-                        .gate_stride = stride,
-                        .tokens = segment.rows,
-                        .key_size = net.key_size,
-                        .columns = std::min(kDeltaStrip, net.value_size - column),
-                        .state = state + head * net.head_floats() + column * net.key_size,
-                        .out = values + column,
-                        .out_stride = net.value_size});
+      const auto advance = [&](float* strip, Index start, Index end) {
+        ops_->delta_rule({.queries = queries + start * channels,
+                          .keys = queries + start * channels + key_width,
+                          .values = first + start * channels + 2 * key_width + head * net.value_size + column,
+                          .stride = channels,
+                          .strengths = strengths + (segment.first_row + start) * stride + head,
+                          .decays = decays + (segment.first_row + start) * stride + head,
+                          .gate_stride = stride,
+                          .tokens = end - start,
+                          .key_size = net.key_size,
+                          .columns = std::min(kDeltaStrip, net.value_size - column),
+                          .state = strip,
+                          .out = values + start * net.value_size + column,
+                          .out_stride = net.value_size});
+      };
+      float* strip = state + head * net.head_floats() + column * net.key_size;
+      if (certain > 0) advance(strip, 0, certain);
+      if (certain == segment.rows) continue;
+      std::copy_n(strip, strip_floats, spare_strip);
+      advance(spare_strip, certain, segment.rows);
     }
     for (Index row = segment.first_row; row < segment.first_row + segment.rows; ++row, values += net.value_size) {
       ops_->normalize(net.output_norm->view(), values, net.value_size, values);

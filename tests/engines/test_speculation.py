@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import woqtool
 from tests import families, tiny
 from tests.engines.native.test_cpu import TOKENS, native
+from woqtool.engines.interface import Decoding
 from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.sampling import Sampling
 from woqtool.engines.scheduler import Limits, Scheduler, Sequence
@@ -23,6 +24,14 @@ class Timed(Speculator):
         super().__init__(draft)
         self._share = share
         self._draft_steps.add = lambda *_: None
+        self.guessed = {}
+
+    def guess(self, room, vocabulary):
+        self._reading_seconds = 0
+        guesses = super().guess(room, vocabulary)
+        for sequence, own in guesses.items():
+            self.guessed.setdefault(sequence, []).append(own)
+        return guesses
 
     def timed(self, rows, seconds):
         super().timed(rows, 1 + self._share * rows)
@@ -32,6 +41,15 @@ class Recorded(Sequence):
     def choose(self, logits):
         vars(self).setdefault("seen", []).append(logits.tobytes())
         return super().choose(logits)
+
+
+def never(*_):
+    return False
+
+
+def run(scheduler):
+    while len(scheduler):
+        scheduler.step()
 
 
 def written(engine, speculator, seed, count=4):
@@ -44,8 +62,7 @@ def written(engine, speculator, seed, count=4):
         stop = int(random.integers(40, 200))
         own = (np.random.default_rng([seed, place]), int(random.integers(2, 160)), lambda x, stop=stop: len(x) == stop)
         sequences.append(scheduler.add(Recorded(prompt, sampling, *own)))
-    while len(scheduler):
-        scheduler.step()
+    run(scheduler)
     return [(sequence.new_tokens, sequence.seen) for sequence in sequences]
 
 
@@ -57,7 +74,62 @@ def test_no_guess_changes_a_token_or_a_logit(tmp_path, name):
     for speculator in (Timed(), Timed(draft)):
         assert written(engine, speculator, seed) == expected
     counts = take_counts(speculator)
-    assert 0 < counts["accepted"] < counts["drafted"] if engine.speculates else not counts["drafted"]
+    assert 0 < counts["accepted"] < counts["drafted"]
+
+
+@pytest.mark.parametrize("name", ["gemma 3", "qwen3.5, odd heads", "lfm2"])
+def test_wrong_guesses_leave_no_trace_in_a_full_ring_or_across_a_chunks_end(tmp_path, name):
+    folder = families.save(name, tmp_path / "model", max_position_embeddings=1024)
+    engine, random = native(woqtool.quantize(folder).path), np.random.default_rng(0)
+    tokens = random.integers(100, size=800).tolist()
+    plain, cache = (engine.new_cache(1024, 1024, None) for _ in range(2))
+    expected = engine.forward([(plain, tokens, len(tokens))])
+    while (start := cache.length) < len(tokens):
+        right = tokens[start : start + random.integers(1, 12)]
+        fed = right + random.integers(100, size=random.integers(5)).tolist()
+        # Another sequence's prompt takes nearly all of the first chunk.
+        before = [(engine.new_cache(256, 256, None), tokens[: random.integers(240, 256)], 0)] * (start % 5 == 0)
+        cache.guess_from(start + 1)
+        rows = engine.forward([*before, (cache, fed, len(fed))])
+        assert rows[: len(right)].tobytes() == expected[start : start + len(right)].tobytes()
+        cache.truncate(start + len(right))
+        cache = engine.new_cache(1024, 1024, cache) if start % 3 == 0 else cache
+
+
+def test_no_guess_comes_from_another_sequence(packed):
+    engine = native(packed)
+    secret = TOKENS[:20] + engine.generate([TOKENS[:20]], Decoding(40, never))[0]
+
+    def first_guesses(others):
+        speculator = Timed()
+        speculator.timed(1, 0)
+        scheduler = Scheduler(engine, Limits(), PrefixCache(2), speculator)
+        for prompt in others:
+            scheduler.add(Sequence(list(prompt), Sampling(0), None, 30))
+        own = scheduler.add(Sequence(TOKENS[:20], Sampling(0), None, 40))
+        run(scheduler)
+        assert set(speculator.guessed[own][0]) <= set(own.tokens[:21])
+        return speculator.guessed[own][0]
+
+    assert first_guesses([secret]) == first_guesses([])
+
+
+def test_a_draft_reads_a_long_prompt_in_pieces_and_only_if_the_answer_can_repay_that(tmp_path):
+    path = woqtool.quantize(tiny.save("llama", tmp_path / "long", max_position_embeddings=1024)).path
+    engine, draft = native(path), native(path)
+    forward, read = draft.forward, []
+    draft.forward = lambda segments: read.append(len(segments[0][1])) or forward(segments)
+
+    def pieces(seconds_to_read):
+        speculator = Speculator(draft)
+        speculator._reading_seconds, read[:] = seconds_to_read, []
+        speculator.timed = lambda rows, _: speculator._steps.add(rows, 100)
+        prompt = np.random.default_rng(0).integers(100, size=600).tolist()
+        engine.generate([prompt], Decoding(20, never, Sampling(10).to_transformers(), speculator=speculator))
+        return read
+
+    assert max(pieces(0)) == 256 and sum(read) > 600
+    assert not pieces(100)
 
 
 @pytest.mark.parametrize("options", [{"compute": "fp32"}, {"compute": "bf16"}, {"kv_dtype": "int8"}, {"threads": 3}])
@@ -74,8 +146,7 @@ def test_little_is_guessed_where_guesses_fail_or_rows_are_dear(packed):
         speculator = Timed(share=share)
         scheduler = Scheduler(engine, speculator=speculator)
         scheduler.add(Sequence(TOKENS[:20], Sampling(temperature), np.random.default_rng(0), 100))
-        while len(scheduler):
-            scheduler.step()
+        run(scheduler)
         return take_counts(speculator)["drafted"]
 
     assert drafted(0.2, temperature=10) <= 5 and drafted(100, temperature=0) < drafted(0, temperature=0)
@@ -106,6 +177,8 @@ def test_the_options(woq, packed, tmp_path):
     assert guessed["speculation"]["drafted"] >= guessed["speculation"]["accepted"] > 0
     woq(*command[:-1], "--draft", packed, "--speculate", "off").fails(2, "--draft", "--speculate off")
     woq(*command[:-1], "--draft", packed, "--engine", "torch").fails(2, "native engine", "Leave out --draft")
+    wider = woqtool.quantize(tiny.save("llama", tmp_path / "same"), "wider.safetensors", bits=8).path
+    assert "wider.safetensors is larger than" in " ".join(woq(*command[:-1], "--draft", wider).err.split())
     woq(*command[:-1], "--draft", "absent.safetensors").fails(2, "absent.safetensors")
 
     other = tiny.save("llama", tmp_path / "other")

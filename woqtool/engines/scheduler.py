@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import abc, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -97,6 +97,7 @@ class Backend:
     can_rewind = False  # whether a KV cache can always be truncated
     # Whether guesses can be checked: a row's logits are the same bits in any batch, and a step's rows can be undone.
     speculates = False
+    guess_bytes = 0  # what a KV cache holds for each guess until the next step, beside `cache_bytes`
     short_context: float = math.inf  # the longest sequence that uses LongRoPE's short factors
 
     def is_long(self, length: int) -> bool:
@@ -122,8 +123,9 @@ class Backend:
     def logits(self, hidden: Floats) -> Floats:
         raise NotImplementedError
 
-    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
-        """Feeds the segments, and returns the next token of each of `sequences`, whose segments give one output."""
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> abc.Sequence[Iterable[int]]:
+        """Feeds the segments, and returns the token that follows each output, for each of `sequences`: those whose
+        segments give outputs. Where there are several, a token is only chosen once the one before has been appended."""
         raise NotImplementedError
 
 
@@ -136,6 +138,11 @@ class Limits:
 
 
 UNLIMITED = Limits()
+
+
+def reserved_bytes(backend: Backend, speculator: Speculator | None, capacity: int) -> int:
+    """Returns the memory for one sequence: its KV cache, and what speculation adds to that."""
+    return backend.cache_bytes(capacity) + (speculator.cache_bytes(backend, capacity) if speculator else 0)
 
 
 class Scheduler:
@@ -190,10 +197,7 @@ class Scheduler:
         self._restart_outgrown()
         ends = self._plan()
         self._score_prompts(ends)
-        if self._speculator and ends and all(sequence.is_decoding for sequence in ends):
-            self._speculate(self._speculator, list(ends))
-        else:
-            self._decode(ends)
+        self._decode(ends)
         self._evict_prefixes()
 
     def _admit(self) -> None:
@@ -216,8 +220,8 @@ class Scheduler:
 
     def _reserved(self, sequence: Sequence) -> int:
         """Returns the most bytes that the KV cache can come to take. A copy of a longer cache exceeds `longest`."""
-        own = self._backend.cache_bytes(max(sequence.longest, sequence.cache.capacity if sequence.cache else 0))
-        return own + (self._speculator.cache_bytes(sequence.longest) if self._speculator else 0)
+        capacity = max(sequence.longest, sequence.cache.capacity if sequence.cache else 0)
+        return reserved_bytes(self._backend, self._speculator, capacity)
 
     def _reuse_prefix(self, sequence: Sequence, room: int) -> None:
         """Starts the sequence from a copy of the KV cache that spares the most work, if that fits in `room` bytes."""
@@ -230,7 +234,7 @@ class Scheduler:
 
         busy = (Prefix(other.tokens, other.cache, other.sharing) for other in self.running if other.cache)
         prefix = self._prefixes.nearest(reusable, busy)
-        if prefix and self._backend.cache_bytes(prefix.cache.length) <= room:
+        if prefix and reserved_bytes(self._backend, self._speculator, prefix.cache.length) <= room:
             needed = max(len(sequence.tokens), prefix.cache.length)
             sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), prefix.cache)
             sequence.reused = reusable(prefix)
@@ -272,50 +276,56 @@ class Scheduler:
             sequence.on_prompt(rows)
 
     def _decode(self, ends: dict[Sequence, int]) -> None:
-        """Feeds each sequence up to its planned end. A sequence that has then been read whole gains a token."""
+        """Feeds each sequence up to its planned end, with any guesses. One that is then read whole gains tokens."""
         whole = [sequence for sequence, end in ends.items() if end == len(sequence.tokens)]
+        guesses = self._guess(ends)
         segments = [
-            self._segment(sequence, end, wanted=int(end == len(sequence.tokens)))
+            self._segment(sequence, end, int(end == len(sequence.tokens)), guesses.get(sequence, ()))
             for sequence, end in ends.items()
             if end > sequence.cached
         ]
+        started = time.perf_counter()
         tokens = dict(zip(whole, self._backend.next_tokens(segments, whole) if segments else [], strict=True))
+        if self._speculator and len(guesses) == len(segments) > 0:
+            self._speculator.timed(sum(wanted for _, _, wanted in segments), time.perf_counter() - started)
         for sequence in ends:
-            if sequence in tokens and sequence.append(tokens[sequence]):
+            if sequence in tokens and self._append(sequence, tokens[sequence], guesses.get(sequence)):
                 self._finish(sequence)
             elif sequence.cache and sequence.cached == self._pause(sequence):
                 self._keep(sequence, self._backend.new_cache(sequence.cached, sequence.cached, sequence.cache))
 
-    def _speculate(self, speculator: Speculator, sequences: list[Sequence]) -> None:
-        """Feeds each sequence its last token and some guesses. A row is used only if the guesses before it are the
-        tokens that were chosen, so each token is chosen from the very logits that it would have without guesses."""
-        backend = self._backend
+    def _guess(self, ends: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Returns the guesses of the sequences that are decoding. They share what the plan leaves of `step_tokens`, and
+        none goes past its sequence's last token, or across LongRoPE's change of factors."""
+        decoding = [sequence for sequence in ends if sequence.is_decoding]
+        if not self._speculator or not decoding:
+            return {}
+        spare = self._limits.step_tokens - sum(end - sequence.cached for sequence, end in ends.items())
         room = {}
-        for sequence in sequences:  # No guess goes past the last token, or across LongRoPE's change of factors.
-            last = sequence.longest if sequence.cache.is_long else min(sequence.longest, backend.short_context)
-            room[sequence] = int(last) - len(sequence.tokens)
-        guesses = speculator.guess(room, backend.vocabulary)
-        segments = [self._segment(x, len(x.tokens), 1, guesses[x]) for x in sequences]
-        started = time.perf_counter()
-        logits = backend.logits(backend.forward(segments))
-        speculator.timed(len(logits), time.perf_counter() - started)
-        first = 0
-        for sequence, (_, _, wanted) in zip(sequences, segments, strict=True):
-            before, has_ended = len(sequence.tokens), False
-            for row, guess in zip(logits[first : first + wanted], [*guesses[sequence], None], strict=True):
-                if (has_ended := sequence.append(token := sequence.choose(row))) or token != guess:
-                    break
-            first += wanted
+        for sequence in decoding:
+            last = sequence.longest if sequence.cache.is_long else min(sequence.longest, self._backend.short_context)
+            room[sequence] = min(int(last) - len(sequence.tokens), spare // len(decoding))
+        return self._speculator.guess(room, self._backend.vocabulary)
+
+    def _append(self, sequence: Sequence, tokens: Iterable[int], guesses: Tokens | None) -> bool:
+        """Adds tokens until one is not what was guessed, and returns whether the sequence has ended. So each token is
+        chosen from the very logits that it would have without guesses."""
+        before, has_ended = len(sequence.tokens), False
+        for token, guess in zip(tokens, [*(guesses or ()), None], strict=True):
+            if (has_ended := sequence.append(token)) or token != guess:
+                break
+        if self._speculator and guesses is not None:
             sequence.cache.truncate(len(sequence.tokens) - 1)
-            speculator.learn(sequence, len(sequence.tokens) - before)
-            if has_ended:
-                self._finish(sequence)
+            self._speculator.learn(sequence, len(sequence.tokens) - before)
+        return has_ended
 
     def _segment(self, sequence: Sequence, end: int, wanted: int, guesses: Tokens = ()) -> Segment:
         needed = len(sequence.tokens) + len(guesses)
         if sequence.cache is None or sequence.cache.capacity < needed:
             sequence.cache = self._backend.new_cache(needed, sequence.longest, sequence.cache)
             sequence.cache.is_long = self._backend.is_long(len(sequence.tokens))
+        if self._speculator:
+            sequence.cache.guess_from(len(sequence.tokens))
         return sequence.cache, [*sequence.tokens[sequence.cache.length : end], *guesses], wanted + len(guesses)
 
     def _finish(self, sequence: Sequence) -> None:

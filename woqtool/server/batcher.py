@@ -6,6 +6,7 @@ from typing import cast
 from woqtool.base.progress import notice
 from woqtool.engines.kv_cache import PrefixCache
 from woqtool.engines.scheduler import Scheduler
+from woqtool.engines.speculation.speculator import take_counts
 from woqtool.server.choice import Choice
 from woqtool.server.errors import busy, internal
 from woqtool.server.model import ServedModel
@@ -16,7 +17,7 @@ PREFIXES_PER_SEQUENCE = 2
 class Batcher(threading.Thread):
     def __init__(self, model: ServedModel, max_queue: int) -> None:
         super().__init__(name="batcher", daemon=True)
-        self._metrics = model.metrics
+        self._metrics, self._speculator = model.metrics, model.speculator
         self.capacity = model.limits.sequences + max_queue
         prefixes = PrefixCache(PREFIXES_PER_SEQUENCE * model.limits.sequences)
         self._scheduler = Scheduler(model.backend, model.limits, prefixes, model.speculator)
@@ -57,3 +58,5 @@ class Batcher(threading.Thread):
                 for choice in self._scheduler.abort():
                     cast(Choice, choice).send(internal(error))
             self._metrics.kv_bytes.set(self._scheduler.kv_bytes)
+            for outcome, count in take_counts(self._speculator).items():
+                self._metrics.guesses[outcome].inc(count)

@@ -14,7 +14,7 @@ from woqtool.engines.native.cpu import NativeEngine
 from woqtool.engines.native.sycl import DeviceEngine
 from woqtool.engines.readers import TemplateReader
 from woqtool.engines.sampling import Sampling
-from woqtool.engines.scheduler import Backend, Limits
+from woqtool.engines.scheduler import Backend, Limits, reserved_bytes
 from woqtool.engines.speculation.loading import load_with_speculator
 from woqtool.engines.speculation.options import SpeculationOptions
 from woqtool.runtime.hardware import available_memory, require_memory
@@ -38,6 +38,10 @@ class Metrics:
         self.prompt_tokens = Counter("woq_prompt_tokens", "Tokens of prompts.", registry=registry)
         self.cached_tokens = Counter("woq_cached_tokens", "Those of them that a kept prefix had.", registry=registry)
         self.generated_tokens = Counter("woq_generated_tokens", "Tokens written.", registry=registry)
+        self.guesses = {
+            outcome: Counter(f"woq_guesses_{outcome}", f"Guessed tokens that were {outcome}.", registry=registry)
+            for outcome in ("drafted", "accepted")
+        }
         self.running = Gauge("woq_sequences_running", "Sequences in the batch.", registry=registry)
         self.waiting = Gauge("woq_sequences_waiting", "Sequences in the queue.", registry=registry)
         self.kv_bytes = Gauge("woq_kv_cache_bytes", "Reserved for sequences, or kept as prefixes.", registry=registry)
@@ -110,7 +114,7 @@ class ServedModel:
 
     def _kv_memory(self, asked: int | None) -> int:
         """Returns the bytes allowed for KV caches. Raises InputError if one sequence's full context would not fit."""
-        one = sum(holder.cache_bytes(self.context) for holder in (self.backend, self.speculator) if holder)
+        one = reserved_bytes(self.backend, self.speculator, self.context)
         if asked:
             require_memory(asked, "--kv-memory", "Lower it.")
         limit = asked or int(KV_MEMORY_SHARE * available_memory())

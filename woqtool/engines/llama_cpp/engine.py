@@ -72,9 +72,9 @@ class LlamaCppEngine(OutsideEngine, Backend, HostScoring):
         require_known(max(map(max, prompts)), self.vocabulary, self.label)
         return generate(self, prompts, decoding, {}, Limits(sequences=1))  # The child process has one KV cache.
 
-    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[list[int]]:
         """Sends each sequence whole, since the child process finds for itself how much of it is in the KV cache."""
-        return [sequence.choose(self.call("logits", sequence.tokens, 1)[0]) for sequence in sequences]
+        return [[sequence.choose(self.call("logits", sequence.tokens, 1)[0])] for sequence in sequences]
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of child.py's `Model`."""

@@ -2,7 +2,9 @@
 
 import math
 from collections import abc, defaultdict
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from woqtool.engines.interface import Decoding, HostScoring
 from woqtool.engines.native.loader import Loader
 from woqtool.engines.native.packing import load_panels
 from woqtool.engines.native.weights import Weights
-from woqtool.engines.scheduler import UNLIMITED, Backend, Limits, Segment, Sequence, generate
+from woqtool.engines.scheduler import UNLIMITED, Backend, Limits, Segment, Sequence, generate, reserved_bytes
+from woqtool.engines.speculation.speculator import Speculator
 from woqtool.families.specs import AttentionSpec
 from woqtool.quant.grid import Floats
 from woqtool.runtime.hardware import require_memory
@@ -35,7 +38,7 @@ class NativeEngine(Backend, HostScoring):
         self.runtime["kv_dtype"] = runtime.kv_cache
         self._weights, self._caches_panels = weights, caches_panels
         self.can_rewind = all(isinstance(x.mixer, AttentionSpec) and not x.mixer.window for x in config.layers)
-        self.speculates = runtime.device == "cpu" and all(isinstance(x.mixer, AttentionSpec) for x in config.layers)
+        self.speculates = runtime.device == "cpu"
         self.short_context = min((table.original for table in config.ropes if table.long_frequencies), default=math.inf)
         self.tokenizer = weights.tokenizer
         self._generation_config = weights.file.generation_config()
@@ -46,6 +49,7 @@ class NativeEngine(Backend, HostScoring):
                 f"{self.label} doesn't fit its own config: {first_line(error)}. Quantize the model again."
             ) from error
         self.vocabulary, self._hidden_width = self.decoder.head_shape
+        self.guess_bytes = self.decoder.guess_bytes if self.speculates else 0
 
     def _load(self, runtime: Runtime) -> Any:
         way_out = "Close other programs, or quantize to fewer bits."
@@ -91,7 +95,8 @@ class NativeEngine(Backend, HostScoring):
 
     def generate(self, prompts: abc.Sequence[Tokens], decoding: Decoding) -> list[list[int]]:
         require_known(max(map(max, prompts)), self.vocabulary, self.label)
-        limits = self._make_room([len(prompt) + decoding.max_new_tokens - 1 for prompt in prompts])
+        capacities = [len(prompt) + decoding.max_new_tokens - 1 for prompt in prompts]
+        limits = self._make_room(capacities, decoding.speculator)
         return generate(self, prompts, decoding, self._generation_config, limits)
 
     def new_cache(self, needed: int, longest: int, start: Any) -> Any:
@@ -106,14 +111,15 @@ class NativeEngine(Backend, HostScoring):
         self.decoder.forward(segments, hidden)
         return hidden
 
-    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[Iterable[int]]:
         hidden = self.forward(segments)
-        logits = self.logits(hidden) if sequences else ()
-        return [sequence.choose(row) for sequence, row in zip(sequences, logits, strict=True)]
+        ends = list(accumulate(wanted for _, _, wanted in segments if wanted))
+        logits = np.split(self.logits(hidden), ends[:-1]) if sequences else []
+        return [map(sequence.choose, rows) for sequence, rows in zip(sequences, logits, strict=True)]
 
-    def _make_room(self, capacities: abc.Sequence[int]) -> Limits:
+    def _make_room(self, capacities: abc.Sequence[int], speculator: Speculator | None = None) -> Limits:
         """Returns the limits under which KV caches of these capacities fit. Raises MachineError if they can't."""
-        needed = sum(map(self.cache_bytes, capacities))
+        needed = sum(reserved_bytes(self, speculator, capacity) for capacity in capacities)
         if needed > CHECKED_CACHE_BYTES:
             require_memory(needed, f"The KV cache for {sum(capacities):,} tokens", "Ask for fewer, or lower --context.")
         return UNLIMITED

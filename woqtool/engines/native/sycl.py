@@ -1,7 +1,7 @@
 """The native engine with every layer on a SYCL device."""
 
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from woqtool.engines.native.sycl_memory import HEAD_ROWS, plan_memory
 from woqtool.engines.native.weights import Weights
 from woqtool.engines.sampling import not_finite
 from woqtool.engines.scheduler import Limits, Segment, Sequence
+from woqtool.engines.speculation.speculator import Speculator
 from woqtool.families.specs import LinearSpec
 from woqtool.quant.grid import Floats
 from woqtool.quant.weight import QuantizedWeight
@@ -102,14 +103,14 @@ class DeviceEngine(NativeEngine):
         """Returns a KV cache of the full size, since growing it would leave gaps in the planned context."""
         return self.decoder.new_cache(longest, start)
 
-    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[Iterable[int]]:
         if len(sequences) < len(segments) or not all(sequence.takes_likeliest for sequence in sequences):
             return super().next_tokens(segments, sequences)
         best = np.empty(len(segments), np.int32)
         self.decoder.choose(segments, best)
         if best.min() < 0:
             raise self._not_a_number() if self._narrow_cache else not_finite()
-        return best.tolist()
+        return [[token] for token in best.tolist()]
 
     def _not_a_number(self) -> InputError:
         return InputError(
@@ -117,7 +118,7 @@ class DeviceEngine(NativeEngine):
             "use --compute fp32. If it stays so, find the layer with `woq diagnose`."
         )
 
-    def _make_room(self, capacities: abc.Sequence[int]) -> Limits:
+    def _make_room(self, capacities: abc.Sequence[int], speculator: Speculator | None = None) -> Limits:
         if (longest := max(capacities)) > self.planned_context:
             self._require_room(longest, self.plan.total(self.planned_context))
             self.planned_context = 0  # The old allocation is freed even if the new one fails.

@@ -35,6 +35,9 @@ class StepTimes:
     """The time of a step of decoding, as a straight line in its rows, fitted to the latest steps."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._steps = self._rows = self._squares = self._seconds = self._products = 0.0
 
     def __bool__(self) -> bool:

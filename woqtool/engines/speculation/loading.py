@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from woqtool.base.errors import InputError
+from woqtool.base.progress import notice
 from woqtool.engines.choice import load_for_generation
 from woqtool.engines.interface import Engine
 from woqtool.engines.native.cpu import NativeEngine
@@ -24,7 +25,13 @@ def load_with_speculator(
     """The draft is loaded first, since it is the smaller one, so that its faults show early."""
     if speculation.draft is None:
         return load_for_generation(file, options), None if speculation.speculate == "off" else Speculator()
-    draft = _speculating(load_for_generation(open_model_file(speculation.draft), replace(options, context=None)))
+    if options.engine not in ("auto", "native") or options.device != "cpu":
+        given = f"--engine {options.engine}" if options.device == "cpu" else f"--device {options.device}"
+        raise InputError(f"Speculation needs the native engine on the CPU, not {given}. Leave out --draft.")
+    small = open_model_file(speculation.draft)
+    if small.file_bytes > file.file_bytes:
+        notice(f"The draft {small.label} is larger than {file.label}, so it will hardly be used. Take a smaller one.")
+    draft = _speculating(load_for_generation(small, replace(options, context=None)))
     engine = _speculating(load_for_generation(file, options))
     if difference := _difference(engine, draft):
         raise InputError(
@@ -37,8 +44,7 @@ def load_with_speculator(
 def _speculating(engine: Engine) -> NativeEngine:
     if not isinstance(engine, NativeEngine) or not engine.speculates:
         raise InputError(
-            f"Speculation needs the native engine on the CPU, and a model without recurrent layers, which isn't how "
-            f"{engine.label} runs. Leave out --draft."
+            f"Speculation needs the native engine on the CPU, which isn't how {engine.label} runs. Leave out --draft."
         )
     return engine
 

@@ -18,7 +18,7 @@ from woqtool.tokenization.interface import Tokens
 
 if TYPE_CHECKING:
     from woqtool.engines.native.cpu import NativeEngine
-    from woqtool.engines.scheduler import Segment, Sequence
+    from woqtool.engines.scheduler import Backend, Segment, Sequence
 
 MOST_GUESSES = 15
 MARGIN = 1.25  # A guess must be worth this multiple of its cost, since both are estimates.
@@ -29,6 +29,10 @@ CONFIDENCE_PRIORS = (0.3, 0.45, 0.6, 0.75, 0.92)
 FIRST_DRAFTED = len(MATCH_PRIORS)
 ANY_DRAFTED, DRAFTED_PRIOR = FIRST_DRAFTED + len(CONFIDENCE_PRIORS), 0.65  # a guess that is yet to be drafted
 PACE_MEMORY = 0.9
+RETRY_STEPS = 64  # After so many steps without the draft, its time is measured afresh.
+MOST_READ = 256  # The draft reads at most this many of a sequence's tokens in one step, so that others don't stall.
+LIKELY_TOKENS = 256  # An answer is taken to go on for this many tokens, or for as many as it already has.
+LIKELY_SAVING = 0.3  # the share of those tokens' time that a draft is taken to save
 
 
 @dataclass
@@ -68,11 +72,14 @@ class Speculator:
     def __init__(self, draft: "NativeEngine | None" = None) -> None:
         self._draft = draft
         self._steps, self._draft_steps = StepTimes(), StepTimes()
+        self._undrafted_steps = 0
+        self._reading_seconds = 0.0  # what the draft last took for each token of a prompt
         self.counts = Counter[str]()  # See `take_counts`.
 
-    def cache_bytes(self, capacity: int) -> int:
-        """Returns the memory that a sequence needs beside its own KV cache."""
-        return self._draft.cache_bytes(capacity) if self._draft else 0
+    def cache_bytes(self, backend: "Backend", capacity: int) -> int:
+        """Returns the memory that speculation adds to a sequence's KV cache."""
+        for_draft = self._draft.cache_bytes(capacity) + MOST_GUESSES * self._draft.guess_bytes if self._draft else 0
+        return MOST_GUESSES * backend.guess_bytes + for_draft
 
     def guess(self, room: Mapping["Sequence", int], vocabulary: int) -> dict["Sequence", list[int]]:
         """Returns the guesses for the sequences that are decoding, each of which has `room` for so many."""
@@ -85,15 +92,17 @@ class Speculator:
         # A token is worth the time that one takes at the present pace, and never more than without speculation.
         worth = min(self._steps.of(round(pace)) / pace, self._steps.of(len(room)) / len(room)) / MARGIN
         room = {sequence: min(most, MOST_GUESSES) for sequence, most in room.items() if most > 0}
-        to_draft = {}
+        to_draft, to_read = {}, MOST_READ
         for sequence, most in room.items():
             guesser = sequence.guesser
             tokens, length = guesser.lookup.guess(sequence.tokens, most)
             kinds = [KIND_OF_MATCH[min(length + place, LONGEST_MATCH)] for place in range(len(tokens))]
             is_sure = bool(tokens) and guesser.odds.of(kinds[0]) > guesser.odds.of(ANY_DRAFTED)
             if not is_sure and self._is_worth_drafting(sequence, len(room), worth):
-                to_draft[sequence] = most
-                continue
+                to_read -= self._catch_up(sequence, to_read, worth)
+                if _unread(sequence) <= MOST_GUESSES:
+                    to_draft[sequence] = most
+                    continue
             for token, kind in zip(tokens, kinds, strict=True):
                 if not guesser.offer(token, kind, self._steps.per_row / worth):
                     break
@@ -117,6 +126,9 @@ class Speculator:
     def timed(self, rows: int, seconds: float) -> None:
         """Takes note of a step that only decoded."""
         self._steps.add(rows, seconds)
+        self._undrafted_steps += 1
+        if self._undrafted_steps % RETRY_STEPS == 0:
+            self._draft_steps.clear()
 
     def _is_worth_drafting(self, sequence: "Sequence", together: int, worth: float) -> bool:
         guesser, draft = sequence.guesser, self._draft
@@ -125,18 +137,38 @@ class Speculator:
         cost = self._draft_steps.of(together) / together if self._draft_steps else 0
         return guesser.chance * guesser.odds.of(ANY_DRAFTED) * worth > self._steps.per_row + cost / MARGIN
 
+    def _catch_up(self, sequence: "Sequence", most: int, worth: float) -> int:
+        """Has the draft read up to `most` of the tokens that it lacks, if the rest of the answer should repay reading
+        them all. Returns how many it read."""
+        assert self._draft
+        unread, written = _unread(sequence), len(sequence.new_tokens)
+        left = min(sequence.max_new_tokens - written, max(LIKELY_TOKENS, written))
+        if unread <= MOST_GUESSES or not most or unread * self._reading_seconds > LIKELY_SAVING * left * worth:
+            return 0
+        cache, tokens, _ = self._draft_segment(sequence)
+        count, started = min(unread - 1, most), time.perf_counter()
+        self._draft.forward([(cache, tokens[:count], 0)])
+        if count > MOST_GUESSES:
+            self._reading_seconds = (time.perf_counter() - started) / count
+        return count
+
+    def _draft_segment(self, sequence: "Sequence") -> "Segment":
+        """Returns the draft's KV cache for a sequence, with the tokens and the guesses that it lacks."""
+        draft, guesser = self._draft, sequence.guesser
+        assert draft
+        tokens, cache = sequence.tokens + guesser.guesses, guesser.draft_cache
+        if cache is None or cache.capacity < len(tokens):
+            longest = min(sequence.longest, draft.max_context or sequence.longest)
+            cache = guesser.draft_cache = draft.new_cache(len(tokens), longest, cache)
+        cache.guess_from(len(sequence.tokens))
+        known = [min(token, draft.vocabulary - 1) for token in tokens[cache.length :]]  # Its padding may be less.
+        return cache, known, 1
+
     def _draft_once(self, sequences: list["Sequence"], vocabulary: int, least_chance: float) -> list["Sequence"]:
         """Drafts one more token for each sequence. Returns those whose guess is likely enough to be checked."""
         draft = self._draft
         assert draft
-        segments: list[Segment] = []
-        for sequence in sequences:
-            guesser, longest = sequence.guesser, min(sequence.longest, draft.max_context or sequence.longest)
-            tokens, cache = sequence.tokens + guesser.guesses, guesser.draft_cache
-            if cache is None or cache.capacity < len(tokens):
-                cache = guesser.draft_cache = draft.new_cache(len(tokens), longest, cache)
-            known = [min(token, draft.vocabulary - 1) for token in tokens[cache.length :]]  # Its padding may be less.
-            segments.append((cache, known, 1))
+        segments, self._undrafted_steps = list(map(self._draft_segment, sequences)), 0
         started = time.perf_counter()
         logits = draft.logits(draft.forward(segments))[:, :vocabulary]
         best = logits.argmax(axis=1)
@@ -150,6 +182,12 @@ class Speculator:
             for sequence, token, kind in zip(sequences, best.tolist(), kinds.astype(int).tolist(), strict=True)
             if sequence.guesser.offer(token, kind, least_chance)
         ]
+
+
+def _unread(sequence: "Sequence") -> int:
+    """Returns how many of a sequence's tokens the draft has yet to read."""
+    cache = sequence.guesser.draft_cache
+    return len(sequence.tokens) - (cache.length if cache else 0)
 
 
 def take_counts(speculator: Speculator | None) -> dict[str, int]:

@@ -89,13 +89,13 @@ class TorchBackend(Backend):
                 self._run([segment], at_every_position=True)
         return to_numpy(torch.cat([rows[-wanted:] for rows, (_, _, wanted) in zip(reached, segments, strict=True)]))
 
-    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[int]:
+    def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[list[int]]:
         batches = [segments] if self._as_one_batch else [[segment] for segment in segments]
         logits = (row for batch in batches for row in self._run(batch))
         tokens = [sequence.choose(row) for sequence, row in zip(sequences, logits, strict=True)]
         for (cache, _, _), token in zip(segments, tokens, strict=True):
             cache.batch.unread[cache.row] = token  # As in transformers, even a sequence's last token is fed back.
-        return tokens
+        return [[token] for token in tokens]
 
     def _run(self, segments: list[Segment], at_every_position: bool = False) -> list[NDArray[np.float32]]:
         """Feeds segments that belong to one batch, or that start one, and returns the last logits of each."""
