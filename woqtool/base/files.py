@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import psutil
 import xxhash
@@ -30,9 +30,9 @@ def file_state(path: Path) -> tuple[int, ...] | None:
     return found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: Path, new_hash: Callable[[], Any] = xxhash.xxh3_128) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return hashlib.file_digest(file, new_hash).hexdigest()
 
 
 class Watch:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import xxhash
 
 from woqtool.base.errors import InputError, MachineError, Unsupported, WoqError
-from woqtool.base.files import require_disk
+from woqtool.base.files import file_digest, require_disk
 from woqtool.base.owned import OwnedFiles, Owner
 from woqtool.base.progress import progress
 from woqtool.base.text import without_locations
@@ -100,16 +100,11 @@ def _copy(
 ) -> ShippedFile:
     names, sums = _file_names(shipment, variant, model), {}
     for part, name in zip(target.file.paths().values(), names, strict=True):
-        sums[name] = _sha256(shutil.copyfile(part, folder / name))
+        sums[name] = file_digest(shutil.copyfile(part, folder / name), hashlib.sha256)
     target.require_unchanged()
     for_ollama, modelfile = target.modelfile(names, model, variant.options), _modelfile_name(shipment, variant)
     (folder / modelfile).write_bytes(for_ollama.text.encode())
     return ShippedFile(_label(variant), sums, modelfile, target.settings, gate, for_ollama.differences)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _lacks_mtp(target: "GgufTarget") -> bool:
@@ -128,7 +123,7 @@ def _write_mtp(shipment: Shipment, variant: Variant, model: FloatTarget, folder:
     if (file := plan_mtp(model.model, labels, folder / f"{_stem(shipment, variant, model)}.gguf")) is None:
         return {}
     write_files(model.model, [file], RuntimeOptions().resolve())
-    return {file.output.name: _sha256(file.output)}
+    return {file.output.name: file_digest(file.output, hashlib.sha256)}
 
 
 def _write_card(card: Card, folder: Path) -> None:

@@ -61,7 +61,7 @@ def write_calibrated(
     text_file = Watch([text.calibration_file(settings.calibration)] if settings.has_text_file else [])
     require_room(source, sum(expected_bytes(file.plan, file.settings) for file in files), files[0].output)
     run = _Run(source, calibrated, runtime)
-    effort = run.check(required)
+    effort = run.check(required, [file.plan for file in files])
     recorded = sorted(repr(file.plan.settings) for file in calibrated)
     key = ["calibration", source.fingerprint(), recorded, _text_facts(run.windows), required]
     with run.cache.entry([*key, runtime.isa, runtime.threads], UNFINISHED) as folder:
@@ -96,14 +96,14 @@ class _Run:
         self._broad = _broad_windows(source, settings, self.windows)
         self.facts: dict[str, Any] = {}  # what a file's settings will record of this run
 
-    def check(self, required: Effort | None) -> Effort:
+    def check(self, required: Effort | None, plans: Sequence[Plan]) -> Effort:
         """Checks the memory, the disk and the source's weights before the long work. Returns the effort to use."""
         source, (count, length) = self._source, self.windows.shape
         added = self._own_windows + len(self._broad)
         effort = required or affordable_effort(source, self._settings)
         self._budget(MemoryEstimate(source, self._sizes, count + added, length), effort.by_block)
         self.require_disk(already=self.cache.unfinished_bytes())  # An earlier attempt's files may be among these.
-        require_sound_source(source, [file.plan for file in self._files], self._runtime)
+        require_sound_source(source, plans, self._runtime)
         for file in self._files:
             if not file.settings.chooses_grids:
                 require_no_underflow(source, file.plan, self._runtime)

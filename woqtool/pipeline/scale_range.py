@@ -20,9 +20,11 @@ FINE_SCALE = 32 * 2.0**-24  # fp16 rounds a scale of this size by at most 2%.
 def require_sound_source(source: SourceModel, plans: Sequence[Plan], runtime: Runtime) -> None:
     """Raises for weights that are non-finite or too large for plain rounding. A method would clip them, hours later."""
     largest = 0.0
+    planned = {name.removesuffix(".weight") for plan in plans for name in (*plan.layers, *plan.floats)}
+    extra = [name for name in source.ignored if name.removesuffix(".weight") in planned]  # such as the MTP block's
     source.download()
     with progress(f"Checking {source.label}", source.nbytes) as advance:
-        for name in dict.fromkeys(source.structure.parameters):  # A tied weight is listed twice.
+        for name in dict.fromkeys([*source.structure.parameters, *extra]):  # A tied weight is listed twice.
             for chunk in source.chunks(name):
                 if not np.isfinite(size := np.abs(to_float32(chunk)).max(initial=0)):
                     raise not_finite(name)

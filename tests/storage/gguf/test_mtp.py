@@ -87,3 +87,11 @@ def test_an_incomplete_block_is_left_out_by_name(woq, tmp_path):
     edit_weights(folder, lambda tensors: tensors.pop("mtp.norm.weight"))
     assert "mtp.norm.weight" in woq("quantize", folder, "--gguf-type", "Q8_0").err
     assert [path.name for path in tmp_path.glob("*.gguf")] == ["packed.gguf"]
+
+
+def test_a_nan_in_the_block_is_found_before_calibration(woq, tmp_path):
+    folder = with_mtp("qwen3.5", tmp_path / "model")
+    edit_weights(folder, lambda tensors: tensors["mtp.fc.weight"].fill_(float("nan")))
+    result = woq("quantize", folder, "--gguf-type", "Q8_0", "--method", "quick")
+    result.fails(2, "mtp.fc")
+    assert "Block 1" not in result.err
