@@ -87,13 +87,25 @@ std::vector<std::string_view> detect() {
   return names;
 }
 
+[[maybe_unused]] bool names_amd() { return cpuid(0).ecx == 0x444d4163; }  // the end of "AuthenticAMD"
+
 #else
 
 std::vector<std::string_view> detect() { return os::arm_features(); }
+[[maybe_unused]] bool names_amd() { return false; }
 
 #endif
 
 }  // namespace
+
+bool cpu_is_amd() {
+#ifdef WOQ_MODEL_ISAS
+  return true;
+#else
+  static const bool is_amd = names_amd();
+  return is_amd;
+#endif
+}
 
 bool cpu_has(std::string_view features) {
   static const std::vector<std::string_view> present = detect();

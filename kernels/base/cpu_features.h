@@ -8,4 +8,7 @@ namespace woq {
 // those that Kubernetes' node-feature-discovery uses.
 bool cpu_has(std::string_view features);
 
+// The software model of the instruction sets counts as AMD's, so that the kernels for those CPUs are tested everywhere.
+bool cpu_is_amd();
+
 }  // namespace woq

@@ -1,5 +1,6 @@
 #include "cpu/dot_avx512_vnni.h"
 #include "cpu/product_int16.h"
+#include "cpu/step_winograd_bytes.h"
 
 namespace woq {
 namespace {
@@ -12,9 +13,12 @@ struct Pairs {
   }
 };
 
+constexpr GemmKernel kNarrowInt8 = Int8Gemm<Avx512, VnniStep, 6, 2, 16, WinogradByteStep>::tiled();
+constexpr GemmKernel kInt8 = VnniGemm::whole(&kNarrowInt8);
+
 }  // namespace
 
 extern const GemmKernel kVnniInt8 = kInt8Kernel<VnniGemm>;
-extern const Kernels kAvx512VnniKernels = {.int8 = &kVnniInt8, .product = &Int16Product<Avx512, Pairs, 8, 2>::kKernel};
+extern const Kernels kAvx512VnniKernels = {.int8 = &kInt8, .product = &Int16Product<Avx512, Pairs, 8, 2>::kKernel};
 
 }  // namespace woq

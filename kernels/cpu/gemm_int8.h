@@ -2,7 +2,7 @@
 //
 // Activations are symmetric int8 values a, with one scale d for each block of 32. With unsigned codes u, a
 // span adds  scale * (sum over its blocks of d * dot(u, a)  -  zero * t),  where t = sum of d * sum(a).
-// The zero point is data, so sym and asym run the same instructions, and negative scales need no care.
+// The zero point is data, so sym and asym do the same arithmetic, and negative scales need no care.
 //
 // With a GGUF type, `shared_steps` blocks have one d, and together they add
 // d * (block's scale * I  +  sum over their groups of  offset * sum(a)),  where
@@ -24,6 +24,16 @@ struct Int8Gemm {
   static constexpr int kDirectRows = kHasRoom ? 8 : 4;
   static constexpr int direct_panels(int rows) { return rows == 1 ? 3 : !kHasRoom ? 1 : rows <= 4 ? 3 : 2; }
 
+  // A step may have its own way to convert its products.
+  template <class Dots>
+  static WOQ_INLINE typename V::Floats floats(const Dots& dots) {
+    if constexpr (requires { dots.floats(); }) {
+      return dots.floats();
+    } else {
+      return V::to_floats(dots);
+    }
+  }
+
   // The tile body for groups of 32. A span is then one step and needs no accumulators of its own, so the totals stay in
   // registers if there are enough.
   template <int Bits, int Rows, int Panels, class Step, class Reader, class Block>
@@ -35,11 +45,11 @@ struct Int8Gemm {
     for (; steps > 0; --steps, weights.next_step(), blocks += Rows) {
       weights.begin_span();
       typename V::Floats scales[Panels];
-      typename V::Floats zeros[Panels];
+      decltype(weights.zero_factors(0)) zeros[Panels];
       Step::template run<StepPart<Bits>, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
-        if (r == 0) scales[p] = weights.scales(p), zeros[p] = weights.zeros(p);
+        if (r == 0) scales[p] = weights.scales(p), zeros[p] = weights.zero_factors(p);
         const auto offset = zeros[p] * V::splat(blocks[r].zero_term);
-        const auto span = V::fma(V::to_floats(dots), V::splat(blocks[r].scale), offset);
+        const auto span = V::fma(floats(dots), V::splat(blocks[r].scale), offset);
         const int i = r * Panels + p;
         if constexpr (kHeld > 0) {
           totals[i] = V::fma(span, scales[p], totals[i]);
@@ -63,13 +73,13 @@ struct Int8Gemm {
       weights.begin_span();
       typename V::Floats span[Rows][Panels];
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
-        const auto zeros = weights.zeros(p);
+        const auto zeros = weights.zero_factors(p);
         WOQ_UNROLL for (int r = 0; r < Rows; ++r) span[r][p] = zeros * V::splat(blocks[r].zero_term);
       }
       for (Index step = smaller(left, span_steps); step > 0; --step, weights.next_step(), blocks += Rows) {
         Step::template run<StepPart<Bits>, Rows, Panels>(
             weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
-              span[r][p] = V::fma(V::to_floats(dots), V::splat(blocks[r].scale), span[r][p]);
+              span[r][p] = V::fma(floats(dots), V::splat(blocks[r].scale), span[r][p]);
             });
       }
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
@@ -171,7 +181,7 @@ struct Int8Gemm {
       const auto run = [&](auto weights) {
         tile<Width<larger(Format::kBits, 4)>, Rows, TilePanels, TileStep>(weights, slab, activations, sums);
       };
-      // Symmetric weights all have the same zero point, so its product is computed once for all the panels.
+      // Only a tile of several panels gains enough to repay compiling a second body for symmetric weights.
       slab.layout->has_zeros ? run(ExpandedReader<V, TilePanels, kLines>{scratch})
                              : run(ExpandedReader<V, TilePanels, kLines, (TilePanels > 1)>{scratch});
     }
@@ -180,12 +190,18 @@ struct Int8Gemm {
   static void multiply(const Slab& slab, const std::byte* scratch, Tile activations, Sums sums) {
     with_format(*slab.layout, [&](auto format) {
       using Format = decltype(format);
-      if constexpr (Format::kValueBits >= TileStep::kLeastBits && Format::kValueBits <= MostBits) {
+      if constexpr (TileStep::template kTakes<Format> && Format::kValueBits <= MostBits) {
         with_rows<TileRows>(activations.rows, [&](auto rows) {
           multiply_as<Format, decltype(rows)::kValue>(slab, scratch, activations.blocks, sums);
         });
       }
     });
+  }
+
+  static bool suits(const Layout& layout) {
+    bool takes = false;
+    with_format(layout, [&](auto format) { takes = TileStep::template kTakes<decltype(format)>; });
+    return takes && TileStep::suits_this_cpu();
   }
 
   // Returns a kernel that has only the tiled path.
@@ -202,16 +218,17 @@ struct Int8Gemm {
                 (TileStep::kLines + 2 * kMaxGroups + 1) * kLine * TilePanels * round_up(SlabSteps, kMaxSpanSteps),
             .expand = expand_int8<V, TileStep, TilePanels>,
             .multiply = multiply,
-            .block_rows = kHasRoom ? 256 : kBlockRows};
+            .block_rows = kHasRoom ? 256 : kBlockRows,
+            .suits = suits};
   }
 
-  static constexpr GemmKernel whole(const GemmKernel* for_wide_values = nullptr) {
+  static constexpr GemmKernel whole(const GemmKernel* faster_tiles = nullptr) {
     GemmKernel kernel = tiled();
     kernel.direct_limit = 8;
     kernel.direct_rows = kDirectRows;
     kernel.direct = run_direct<V, Int8Gemm>;
     kernel.peak = TileStep::template peak<TileRows, TilePanels>;
-    kernel.for_wide_values = for_wide_values;
+    kernel.faster_tiles = faster_tiles;
     return kernel;
   }
 };

@@ -12,7 +12,7 @@ struct Int8BlockOf {
   float scale;       // d
   int32_t centring;  // -128 * sum(a): what subtracting 128 from every code adds to a dot product
   union {
-    float zero_term;               // -t, in a span's first block
+    float zero_term;               // -t, in a span's first block. For sym it is -zero * t
     int32_t starts[kMaxGroups];    // for a GGUF type with a zero: each group's -zero * sum(a)
     float group_sums[kMaxGroups];  // for a GGUF type with offsets: each group's sum(a)
   };
@@ -29,17 +29,19 @@ struct Int8Place {
 // Rounds one row of activations to int8 blocks. `place(step)` returns the Int8Place for a step's block.
 template <class V, class Place>
 static WOQ_INLINE void round_to_int8(const Layout& layout, const float* x, const Place& place) {
+  const auto known_zero = static_cast<float>(layout.has_zeros ? 1 : 1 << (layout.bits - 1));
+  const auto limit = static_cast<float>(layout.int8_limit);
   for (Index first = 0; first < layout.steps; first += layout.span_steps) {
     float total = 0;
     for (Index step = first; step < smaller(first + layout.span_steps, layout.steps); ++step) {
       float padded[kStep];
       const float* inputs = step_inputs(x, step, layout.k, padded);
       const float largest = V::largest_magnitude(inputs, kStep);
-      const float scale = largest / 127;  // NaN and infinity reach the output through this
+      const float scale = largest / limit;  // NaN and infinity reach the output through this
       const Int8Place to = place(step);
       int32_t sum = 0;
       if (largest >= kTinyBlock && bits_of(largest) < kInfinityBits) {
-        const HalfSums sums = V::store_int8(inputs, 127 / largest, to.values);
+        const HalfSums sums = V::store_int8(inputs, limit / largest, to.values);
         sum = sums.first + sums.second;
       } else {
         std::memset(to.values, 0, kStep);
@@ -48,7 +50,7 @@ static WOQ_INLINE void round_to_int8(const Layout& layout, const float* x, const
       if (to.centring != nullptr) *to.centring = -128 * sum;
       total += scale * static_cast<float>(sum);
     }
-    *place(first).zero_term = -total;
+    *place(first).zero_term = -total * known_zero;
   }
 }
 
@@ -66,11 +68,12 @@ static void round_for_blocks(const Layout& layout, const float* x, Block* block,
   const CodingTraits coding = traits_of(layout.format->coding);
   const int zero = zero_of(coding);
   const Index shared_steps = layout.shared_steps;
+  const auto limit = static_cast<float>(layout.int8_limit);
   for (Index left = layout.steps; left > 0; left -= shared_steps) {
     const float largest = V::largest_magnitude(x, shared_steps * kStep);
     const bool in_range = largest >= kTinyBlock && bits_of(largest) < kInfinityBits;
-    const float scale = largest / 127;
-    const float factor = 127 / largest;
+    const float scale = largest / limit;
+    const float factor = limit / largest;
     for (Index step = 0; step < shared_steps; ++step, x += kStep, block += stride) {
       HalfSums sums = {};
       if (in_range) {

@@ -9,7 +9,15 @@
 
 namespace woq {
 
-template <class V, int Panels, Index Lines = kQuads, bool SameZeros = false>
+// A factor of 1, which takes no multiplication.
+struct One {
+  template <class Floats>
+  WOQ_INLINE Floats operator*(Floats other) const {
+    return other;
+  }
+};
+
+template <class V, int Panels, Index Lines = kQuads, bool IsSymmetric = false>
 struct ExpandedReader {
   const std::byte* at;
   const std::byte* header = nullptr;
@@ -20,8 +28,12 @@ struct ExpandedReader {
   }
   WOQ_INLINE void next_step() { at += Lines * kLine * Panels; }
   [[nodiscard]] WOQ_INLINE auto scales(Index panel) const { return V::load(header + panel * kLine); }
-  [[nodiscard]] WOQ_INLINE auto zeros(Index panel) const {
-    return V::load(header + (Panels + (SameZeros ? 0 : panel)) * kLine);
+  [[nodiscard]] WOQ_INLINE auto zero_factors(Index panel) const {
+    if constexpr (IsSymmetric) {
+      return One{};
+    } else {
+      return V::load(header + (Panels + panel) * kLine);
+    }
   }
   template <int Q>
   [[nodiscard]] WOQ_INLINE auto quad(Index panel) const {
@@ -71,7 +83,7 @@ static void expand_int8_as(const Slab& slab, std::byte* scratch) {
     };
     for (Index left = slab.steps; left > 0; left -= slab.layout->span_steps) {
       reader.begin_span();
-      if constexpr (!Format::kInBlocks) append(reader.scales(0)), append(reader.zeros(0));
+      if constexpr (!Format::kInBlocks) append(reader.scales(0)), append(reader.zero_factors(0));
       for (Index step = smaller(left, slab.layout->span_steps); step > 0; --step, reader.next_step()) {
         Step::template expand<Format>(reader, append_ints);
         if constexpr (Format::kInBlocks) {
@@ -96,7 +108,7 @@ template <class V, class Step, int Panels>
 static void expand_int8(const Slab& slab, std::byte* scratch) {
   with_format(*slab.layout, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (Format::kValueBits >= Step::kLeastBits) expand_int8_as<V, Step, Panels, Format>(slab, scratch);
+    if constexpr (Step::template kTakes<Format>) expand_int8_as<V, Step, Panels, Format>(slab, scratch);
   });
 }
 

@@ -29,9 +29,12 @@ struct StepPart {
 template <class V, template <int> class Dot, int WordBits = 0>
 struct DotStep {
   using Block = Int8Block;
-  static constexpr int kLeastBits = 0;  // the narrowest values that the step takes
   static constexpr Index kLines = kQuads;
   static constexpr auto kPrepare = prepare_int8<V, WordBits>;
+
+  static bool suits_this_cpu() { return true; }
+  template <class Format>
+  static constexpr bool kTakes = true;  // whether the step can multiply a `Width` or a `Coded`
 
   // Only in Q3_K does a value times its multiple fit a byte. Folding pays if 8-bit codes are as fast as narrow ones.
   template <class Format>

@@ -71,8 +71,9 @@ struct GemmKernel {
   // If set, this is used instead for a layout that has a BlockFormat.
   const GemmKernel* for_blocks = nullptr;
 
-  // If set, this is the tiled path for values of at least kWideBits bits. It gives the same bits.
-  const GemmKernel* for_wide_values = nullptr;
+  // If set, this is the tiled path for the layouts that it `suits` on this CPU. It gives the same bits.
+  const GemmKernel* faster_tiles = nullptr;
+  bool (*suits)(const Layout& layout) = nullptr;
 };
 
 // kClampedSilu is gpt-oss's activation, which also clamps the values that it gates and adds 1 to them.

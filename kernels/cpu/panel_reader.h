@@ -77,6 +77,11 @@ class PanelReader {
     return V::load_u8(header_ + panel * panel_bytes_ + header_bytes_ - kPanel);
   }
 
+  // Returns what multiplies the `zero_term` of int8 activations.
+  [[nodiscard]] WOQ_INLINE typename V::Floats zero_factors(Index panel) const {
+    return has_zeros_ ? zeros(panel) : V::splat(1);
+  }
+
   // These four are for a GGUF type. They take a group of the current step, or of the one `step` steps from it.
   [[nodiscard]] WOQ_INLINE typename V::Floats block_scales(Index panel) const {
     return Format::kGain == 1 ? scales(panel) : scales(panel) * V::splat(format_.unit);

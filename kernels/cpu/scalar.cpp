@@ -99,10 +99,11 @@ int32_t dot(const uint8_t* codes, const int8_t* values) {
 }
 
 // Adds one step of one row to the sums of its span, and those to `out` after the span's last step.
-void add_to_span(const Step& step, const Int8Block& block, bool first, bool last, float* span, float* out) {
+void add_to_span(const Step& step, const Int8Block& block, bool has_zeros, bool first, bool last, float* span,
+                 float* out) {
   float dots[kPanel];
   for (Index lane = 0; lane < kPanel; ++lane) {
-    if (first) span[lane] = step.lanes[lane].zero * block.zero_term;
+    if (first) span[lane] = (has_zeros ? step.lanes[lane].zero : 1) * block.zero_term;
     dots[lane] = static_cast<float>(dot<kStep>(step.lanes[lane].values, block.values));
   }
   add_product(dots, block.scale, span);
@@ -156,7 +157,7 @@ void multiply_int8(const Slab& slab, Tile tile, Sums sums) {
           if constexpr (Format::kInBlocks) {
             add_to_shared<Format>(step, *block, first, last, partial[row], out);
           } else {
-            add_to_span(step, *block, first, last, partial[row], out);
+            add_to_span(step, *block, slab.layout->has_zeros, first, last, partial[row], out);
           }
         }
       }

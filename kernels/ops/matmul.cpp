@@ -15,8 +15,9 @@ constexpr Index kPassRows = 1024;
 const GemmKernel& kernel_for(const Matmul& matmul, const Layout& layout, Index m) {
   const GemmKernel& kernel = matmul.kernel;
   if (layout.format != nullptr && kernel.for_blocks != nullptr) return *kernel.for_blocks;
-  const int bits = layout.format != nullptr ? traits_of(layout.format->coding).value_bits : layout.bits;
-  if (kernel.for_wide_values != nullptr && bits >= kWideBits && m > kernel.direct_limit) return *kernel.for_wide_values;
+  if (kernel.faster_tiles != nullptr && m > kernel.direct_limit && kernel.faster_tiles->suits(layout)) {
+    return *kernel.faster_tiles;
+  }
   return m < kernel.least_rows ? *kernel.for_fewer_rows : kernel;
 }
 
@@ -156,11 +157,12 @@ void run_pass(const Matmul& matmul, const float* x, Index m, Index stride, const
 // Writes the residual of x: the part that prepare_int8 rounds away.
 void write_remainder(const Layout& layout, const float* x, float* out) {
   const Index block = layout.shared_steps * kStep;
+  const auto limit = static_cast<float>(layout.int8_limit);
   for (Index first = 0; first < layout.k; first += block) {
     const Index end = std::min(first + block, layout.k);
     float largest = kTinyBlock;
     for (Index i = first; i < end; ++i) largest = larger(largest, larger(x[i], -x[i]));
-    for (Index i = first; i < end; ++i) out[i] = x[i] - round_even(x[i] * (127 / largest)) * (largest / 127);
+    for (Index i = first; i < end; ++i) out[i] = x[i] - round_even(x[i] * (limit / largest)) * (largest / limit);
   }
 }
 

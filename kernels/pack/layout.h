@@ -46,6 +46,10 @@ constexpr Index kHalfLine = kLine / 2;  // 16 floats of 16 bits
 // That is still twice as fine as llama.cpp's rounding for these types.
 constexpr Index kSharedSteps = 4;
 
+// Returns the largest magnitude of an int8 activation that meets values of so many bits. With up to four, the sum of a
+// value and an activation fits a byte, as cpu/step_winograd_bytes.h needs.
+static constexpr int int8_limit(int bits) { return bits > 4 ? 127 : 128 - (1 << (bits - 1)); }
+
 struct Layout {
   Index n, k;
   int bits;
@@ -59,6 +63,7 @@ struct Layout {
   Index panel_bytes;
   const BlockFormat* format = nullptr;  // null for a checkpoint's schemes
   Index shared_steps = 1;               // steps that share one scale of int8 activations
+  int int8_limit = 127;                 // their largest magnitude
 };
 
 // Returns quad Q of a step. `line(i)` loads line i as 32-bit lanes: a whole vector, or one output's uint32_t.
@@ -138,6 +143,12 @@ struct Width {
   static constexpr bool kHasTable = false;
   static constexpr bool kHasOffsets = false;
 };
+
+// Whether a `Width` or a `Coded` has the lower `int8_limit`. Groups of 16 would gain too little from it.
+template <class Format>
+static constexpr bool leaves_room() {
+  return Format::kValueBits <= 4 && Format::kGroups == 1;
+}
 
 // Calls body(Width<bits>), which turns a run-time bit width into a compile-time constant.
 template <class Body>

@@ -67,6 +67,9 @@ Layout plan_spans(const Form& form) {
 Layout plan_layout(const Form& form) {
   form.check();
   Layout layout = plan_spans(form);
+  with_format(layout, [&](auto format) {
+    if (leaves_room<decltype(format)>()) layout.int8_limit = int8_limit(layout.bits);
+  });
   layout.n = form.n;
   layout.k = form.k;
   layout.panels = ceil_div(form.n, kPanel);

@@ -72,18 +72,18 @@ template <int Bits, FloatType Type>
   }
 }
 
-void fill(FloatBlock& block, const float* inputs, int count, Compute compute) {
+void fill(FloatBlock& block, const float* inputs, int count, Compute compute, float /*limit*/) {
   for (int i = 0; i < 32; ++i) {
     block.values[i] = i >= count ? 0 : compute == Compute::kBf16 ? from_bf16(to_bf16(inputs[i])) : inputs[i];
   }
 }
 
-void fill(ByteBlock& block, const float* inputs, int count, Compute /*compute*/) {
+void fill(ByteBlock& block, const float* inputs, int count, Compute /*compute*/, float limit) {
   uint32_t largest = bits_of(kTinyBlock);  // compared as bits, so that NaN reaches the scale
   for (int i = 0; i < count; ++i) largest = larger(largest, bits_of(inputs[i]) & ~kSignBit);
-  block = {{}, float_of(largest) / 127, 0};
+  block = {{}, float_of(largest) / limit, 0};
   for (int i = 0; i < count && largest < kInfinityBits; ++i) {
-    block.sum += block.quads[i / 4][i % 4] = static_cast<int8_t>(sycl::rint(inputs[i] * (127 / float_of(largest))));
+    block.sum += block.quads[i / 4][i % 4] = static_cast<int8_t>(sycl::rint(inputs[i] * (limit / float_of(largest))));
   }
 }
 
@@ -91,10 +91,11 @@ void fill(ByteBlock& block, const float* inputs, int count, Compute /*compute*/)
 template <class Block>
 const Block* prepare(Device& device, const Product& job, Compute compute, float* scratch) {
   auto* blocks = reinterpret_cast<Block*>(scratch);
+  const auto limit = static_cast<float>(int8_limit(job.weight.bits));
   device.queue().parallel_for(sycl::range<2>(job.weight.steps(), job.rows), [=](sycl::item<2> item) {
     const int first = static_cast<int>(item[0]) * 32;
     const float* inputs = job.x + static_cast<Index>(item[1]) * job.weight.k + first;
-    fill(blocks[item.get_linear_id()], inputs, smaller(job.weight.k - first, 32), compute);
+    fill(blocks[item.get_linear_id()], inputs, smaller(job.weight.k - first, 32), compute, limit);
   });
   return blocks;
 }

@@ -37,15 +37,16 @@ class StepReader {
 };
 
 // Rounds activations as the CPU kernels do, but keeps them as floats, since the product of a few rows runs in fp32.
-void round_activations(Device& device, const float* x, Index rows, Index k, Compute compute, float* out) {
+void round_activations(Device& device, const float* x, Index rows, Index k, Compute compute, int bits, float* out) {
+  const auto limit = static_cast<float>(int8_limit(bits));
   device.queue().parallel_for(sycl::range<2>(rows, ceil_div(k, 32)), [=](sycl::id<2> id) {
     const Index first = static_cast<Index>(id[0]) * k + static_cast<Index>(id[1]) * 32;
     const Index last = smaller(first + 32, static_cast<Index>(id[0] + 1) * k);
     float largest = kTinyBlock;
     for (Index i = first; i < last; ++i) largest = larger(largest, sycl::fabs(x[i]));
     for (Index i = first; i < last; ++i) {
-      out[i] =
-          compute == Compute::kBf16 ? from_bf16(to_bf16(x[i])) : sycl::rint(x[i] * (127 / largest)) * (largest / 127);
+      out[i] = compute == Compute::kBf16 ? from_bf16(to_bf16(x[i]))
+                                         : sycl::rint(x[i] * (limit / largest)) * (largest / limit);
     }
   });
 }
@@ -64,11 +65,15 @@ Linear::Linear(std::shared_ptr<Device> device, std::vector<Part> parts, Compute 
 void Linear::apply(const float* x, Index rows, float* out, bool accumulate, float* scratch) const {
   if (rows == 0) return;
   const bool is_few = rows <= kMostGemvRows;
-  if (is_few && compute_ != Compute::kFp32) round_activations(*device_, x, rows, inputs(), compute_, scratch);
+  int rounded_for = 0;  // the width of the weights for which the scratch holds rounded activations
   for (const Part& part : parts_) {
     const Compute compute = part.matrix.bits <= 8 ? compute_ : Compute::kFp32;
-    const float* inputs = is_few && compute != Compute::kFp32 ? scratch : x;
-    const Product job = {part.matrix, inputs, static_cast<int>(rows), out, outputs_, accumulate};
+    const bool reads_scratch = is_few && compute != Compute::kFp32;
+    if (reads_scratch && rounded_for != part.matrix.bits) {
+      rounded_for = part.matrix.bits;
+      round_activations(*device_, x, rows, inputs(), compute, rounded_for, scratch);
+    }
+    const Product job = {part.matrix, reads_scratch ? scratch : x, static_cast<int>(rows), out, outputs_, accumulate};
     is_few ? gemv(*device_, job) : gemm(*device_, job, compute, scratch);
     out += part.matrix.n;
   }

@@ -31,7 +31,7 @@ constexpr Index kVocabulary = 50;
 constexpr Index kTokens = 300;  // more than a chunk of rows, and than two chunks of keys
 
 // Of all the logits below. Every compiler, system and CPU must give this: a change to it moves users' exact locks.
-constexpr uint64_t kDigest = 0xb7d42b0d68fc626dU;
+constexpr uint64_t kDigest = 0x2ab7f30c356dc1daU;
 
 Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute, bool is_hybrid) {
   std::mt19937 random(3);

@@ -63,15 +63,17 @@ Operands make_operands(const Case& c, std::mt19937& random) {
       o.reach.push_back((code + o.zeros[group]) * std::abs(scale));
     }
   }
-  // Every block of 32 holds integers that reach 127, times a power of two. int8 and bf16 both hold those exactly,
+  // Every block of 32 holds integers that reach the limit, times a power of two. int8 and bf16 both hold those exactly,
   // so all compute types must meet the tolerance of fp32 sums.
+  const int limit = int8_limit(c.bits);
   for (Index row = 0; row < m; ++row) {
     for (Index first = 0; first < k; first += kStep) {
       const float unit = std::ldexp(row % 2 == 0 ? 1.0F : -1.0F, static_cast<int>(random() % 4) - 8);
       const Index count = std::min(kStep, k - first);
       const Index peak = static_cast<Index>(random()) % count;
       for (Index i = 0; i < count; ++i) {
-        o.x.push_back(unit * static_cast<float>(c.extreme || i == peak ? 127 : static_cast<int>(random() % 255) - 127));
+        const int value = c.extreme || i == peak ? limit : static_cast<int>(random() % (2 * limit + 1)) - limit;
+        o.x.push_back(unit * static_cast<float>(value));
       }
     }
   }

@@ -60,11 +60,12 @@ void check_product(const GgufType& type, Index m, Index n, Index blocks, bool ex
   const std::vector<uint8_t> bytes = finite_blocks(type, codebook, n * blocks, extreme, random);
   const PackedMatrix weight({type, n, bytes, codebook}, ThreadTeam(2));
   const std::vector<float> values = values_of(weight);
-  // These integers reach 127 in every step, so int8 and bf16 hold them exactly.
+  // These integers reach the limit in every step, so int8 and bf16 hold them exactly.
+  const int limit = weight.layout().int8_limit;
   std::vector<float> x(m * k);
   for (Index i = 0; i < m * k; ++i)
-    x[i] = static_cast<float>(extreme || i % kStep == 5 ? (i / k % 2 == 0 ? 127 : -127)
-                                                        : static_cast<int>(random() % 255) - 127);
+    x[i] = static_cast<float>(extreme || i % kStep == 5 ? (i / k % 2 == 0 ? limit : -limit)
+                                                        : static_cast<int>(random() % (2 * limit + 1)) - limit);
   std::vector<double> expected(m * n);
   std::vector<double> tolerance(m * n);
   for (Index i = 0; i < m * n; ++i) {

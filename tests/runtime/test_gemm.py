@@ -38,6 +38,9 @@ SHAPES = [
 ]
 
 
+INT8_LIMITS = {2: 126, 3: 124, 4: 120, 8: 127}
+
+
 class Product:
     def __init__(self, m, n, k, group_size, bits=4, symmetric=False, scale_dtype="bf16", seed=0):
         random = np.random.default_rng(seed)
@@ -62,18 +65,18 @@ class Product:
     def check(self, isa, compute):
         """The oracle rounds activations as the compute type is documented to, so all that is left is the error of
         fp32 sums: at most one rounding of the largest possible partial sum for each term."""
-        x = rounded_activations(self.x, compute)
+        x = rounded_activations(self.x, compute, self.weight.grid.bits)
         tolerance = (x.shape[1] + 8) * 2.0**-24 * (np.abs(x) @ self.reach.T + np.abs(self.bias))
         assert (np.abs(self.run(isa, compute) - (x @ self.values.T + self.bias)) <= tolerance).all()
 
 
-def rounded_activations(x, compute):
+def rounded_activations(x, compute, bits):
     if compute != "int8":
         return x.astype(oracles.TYPES[compute]).astype(np.float64)
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     largest = np.abs(blocks).max(axis=2, keepdims=True)
-    codes = np.rint(blocks * (np.float32(127) / largest))
-    return (codes * largest.astype(np.float64) / 127).reshape(len(x), -1)[:, : x.shape[1]]
+    codes = np.rint(blocks * (np.float32(INT8_LIMITS[bits]) / largest))
+    return (codes * largest.astype(np.float64) / INT8_LIMITS[bits]).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +126,7 @@ def test_extreme_codes_give_exact_integers(isa, compute, bits, m):
     weight = QuantizedWeight(
         Scheme(bits, 256, False, "fp32"), 256, oracles.pack(codes, bits), np.ones((2, 1), "f"), zeros
     )
-    x = np.tile(np.array([[127], [-127]], np.float32), (m // 2, 256))
+    x = np.tile(np.array([[INT8_LIMITS[bits]], [-INT8_LIMITS[bits]]], np.float32), (m // 2, 256))
     out = Matrix(weight, isa, compute, ONE).multiply(x)
     np.testing.assert_array_equal(out, x[:, :1] * 256 * np.array([top, -top]))
 

@@ -52,12 +52,13 @@ def read_rows(matrix):
     return out
 
 
-def rounded_activations(x, compute, block_size):
+def rounded_activations(x, compute, kind):
     if compute != "int8":
         return x.astype(oracles.TYPES[compute]).astype(np.float64)
-    blocks = x.reshape(len(x), -1, min(block_size, 128))
+    blocks = x.reshape(len(x), -1, min(sizes(kind)[0], 128))
+    limit = 120 if kind in ("Q4_0", "Q4_1", "Q4_K") else 127
     largest = np.abs(blocks).max(axis=2, keepdims=True)
-    return (np.rint(blocks * (np.float32(127) / largest)) * largest.astype(np.float64) / 127).reshape(x.shape)
+    return (np.rint(blocks * (np.float32(limit) / largest)) * largest.astype(np.float64) / limit).reshape(x.shape)
 
 
 def check_product(kind, m, n, blocks, seed):
@@ -67,7 +68,7 @@ def check_product(kind, m, n, blocks, seed):
     x = (random.normal(size=(m, values.shape[1])) * 10 ** random.uniform(-2, 2, (m, 1))).astype(np.float32)
     reach = np.abs(values).reshape(n, blocks, -1).max(axis=2).repeat(sizes(kind)[0], axis=1)
     for compute in COMPUTE_TYPES:
-        rounded = rounded_activations(x, compute, sizes(kind)[0])
+        rounded = rounded_activations(x, compute, kind)
         expected = multiply(matrix, x, "scalar", compute)
         assert (np.abs(expected - rounded @ values.T) <= 2.0**-19 * (np.abs(rounded) @ reach.T)).all()
         for isa in usable_isas()[1:]:

@@ -65,7 +65,7 @@ def test_activations_are_rounded_as_on_the_cpu(device, compute):
     weight, values = random_weight(random, 40, 100, Scheme(4, 32, False, "bf16"))
     x = random.standard_normal((9, 100), np.float32)
     actual = DeviceMatrix(weight, sycl.open_device(device), compute).multiply(x)
-    assert_product(actual, rounded_activations(x, compute), values)
+    assert_product(actual, rounded_activations(x, compute, 4), values)
 
 
 def test_a_weight_is_split_to_respect_the_largest_allocation(device):

@@ -35,15 +35,16 @@ class Matrix:
         return out
 
 
-def rounded_activations(x: NDArray[np.float32], compute: str) -> NDArray[np.float32]:
-    """Returns [m, k] activations as the kernels round them for a compute type, before they multiply."""
+def rounded_activations(x: NDArray[np.float32], compute: str, bits: int) -> NDArray[np.float32]:
+    """Returns [m, k] activations as the kernels round them, before they multiply them by weights of so many bits."""
     if compute == "fp32":
         return x
     if compute == TWO_TERMS:
-        first = rounded_activations(x, "int8")
-        return first + rounded_activations(x - first, "int8")
+        first = rounded_activations(x, "int8", bits)
+        return first + rounded_activations(x - first, "int8", bits)
     if compute == "bf16":
         return to_float32(from_float32(x, "bf16"))
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP_UNIT))).reshape(len(x), -1, GROUP_UNIT)
     largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(2**-120))
-    return (np.rint(blocks * (127 / largest)) * (largest / 127)).reshape(len(x), -1)[:, : x.shape[1]]
+    limit = 127 if bits > 4 else 128 - 2 ** (bits - 1)  # See `int8_limit` in the kernels.
+    return (np.rint(blocks * (limit / largest)) * (largest / limit)).reshape(len(x), -1)[:, : x.shape[1]]

@@ -70,7 +70,7 @@ class KernelCheck:
         sample = self._weight.rows(rows)
         stored, actual = sample.dequantize(), self._actual[:, rows]
         tokens = self._judge(actual, stored, rows, compute)[1].any(axis=1)  # one path of the kernel may be right
-        x = kernels.rounded_activations(self._x, compute)[tokens]
+        x = kernels.rounded_activations(self._x, compute, sample.grid.bits)[tokens]
         misfits = [(energy(actual[tokens] - product(x, values)), found) for found, values in patterns.readings(sample)]
         best, found = min(misfits, key=lambda fit: fit[0])
         pattern = found if best < 0.01 * energy(actual[tokens] - product(x, stored)) else None
@@ -90,7 +90,7 @@ class KernelCheck:
 
     def _judge(self, actual: Floats, stored: Floats, rows: slice, compute: str) -> tuple[Floats, NDArray[np.bool_]]:
         """Returns the expected output, allowing for rounded activations, and a mask of where `actual` misses it."""
-        expected = product(kernels.rounded_activations(self._x, compute), stored)
+        expected = product(kernels.rounded_activations(self._x, compute, self._weight.grid.bits), stored)
         scheme, scales = self._weight.grid, to_float32(self._weight.scales[rows]).astype(np.float64)
         # Kernels sum raw codes and take the zero point off afterwards, so their rounding scales with both.
         reach = np.linalg.norm(scales, axis=1) * math.sqrt(min(scheme.group_size, self._weight.k)) * 2**scheme.bits
