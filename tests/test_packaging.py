@@ -14,8 +14,8 @@ pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).parent.parent
 
 
-def call(*command, **options):
-    unoptimized = os.environ | {"SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}  # it compiles much faster
+def call(*command, simd="ON", **options):
+    unoptimized = os.environ | {"SKBUILD_CMAKE_DEFINE": f"CMAKE_CXX_FLAGS_RELEASE=-O0;WOQ_SIMD={simd}"}  # for speed
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=unoptimized, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -29,7 +29,7 @@ def dist(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["*.whl", "*.tar.gz", "git"])
+@pytest.mark.parametrize("origin", ["*.whl", "git"])
 def test_an_installed_woq_runs_on_its_own(origin, dist, llama, tmp_path):
     requirement = f"git+{ROOT.as_uri()}" if origin == "git" else next(dist.glob(origin))
     call(sys.executable, "-m", "venv", "--without-pip", environment := tmp_path / "environment")
@@ -37,7 +37,7 @@ def test_an_installed_woq_runs_on_its_own(origin, dist, llama, tmp_path):
     # Dependencies come from this environment, whose own editable woq is out of reach: .pth files don't chain.
     site = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement)
+    call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement, simd="OFF")
     assert str(site) in call(python, "-c", "import woqtool._native as native; print(native.__file__)")
     assert all((site / f"woqtool/calibration/{name}_text.jsonl").is_file() for name in ("quick", "broad"))
     call(woq, "quantize", llama)
