@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from measure import WOQ, float_gguf, measure
+from measure import HUGE_PAGES, WOQ, float_gguf, measure
 from plots import speed_plot
 
 PAIRS = {
@@ -25,7 +25,6 @@ PAIRS = {
     "Q2_K": "--bits 2 --scheme asym --group-size 32 --head-bits 2",
 }
 SETTINGS = {"llama.cpp": ["--repack 1", "--repack 0"], "ik_llama.cpp": ["-rtr 1 -mqkv 1", "-rtr 0 -mqkv 1"]}
-HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")  # for the peers; woq requests huge pages itself
 NEW_TOKENS = 64
 FAR_BEHIND = 0.85
 

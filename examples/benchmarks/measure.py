@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WOQ = (sys.executable, "-m", "woqtool")
+HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")  # for the peers; woq requests huge pages itself
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,16 @@ import argparse
 import itertools
 import random
 import statistics
-import subprocess
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import openai
 from measure import WOQ
+from servers import running
 
-CLIENTS, REQUESTS, NEW_TOKENS, PORT = 8, 16, 64, 8791
+CLIENTS, REQUESTS, NEW_TOKENS = 8, 16, 64
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", type=Path, help="the folder that holds Q4_0.gguf and Q4_0.safetensors")
@@ -24,16 +23,15 @@ parser.add_argument("--peer-options", default="", help="for llama-server, such a
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
-common = ["--port", PORT, "--threads", arguments.threads]
+common = ["--threads", arguments.threads]
 peer = ["-m", arguments.model / "Q4_0.gguf", "-np", CLIENTS, "-c", 1280 * CLIENTS, *arguments.peer_options.split()]
 COMMANDS = {
     "woq": [*WOQ, "serve", arguments.model / "Q4_0.safetensors", "--served-name=model", *common],
     "llama-server": [arguments.llama_cpp / "llama-server", *peer, *common],
 }
-client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0)
 
 
-def complete(prompt: list[int], count: int = NEW_TOKENS) -> tuple[float, int]:
+def complete(client: openai.OpenAI, prompt: list[int], count: int = NEW_TOKENS) -> tuple[float, int]:
     """Returns the seconds to the first token, and the number of tokens generated."""
     options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True, "cache_salt": "benchmark"}}
     started = time.perf_counter()
@@ -48,30 +46,15 @@ def prompt(seed: int, length: int) -> list[int]:
     return random.Random(seed).choices(range(1000, 30000), k=length)
 
 
-@contextmanager
-def running(command: list[object]) -> Iterator[None]:
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                try:
-                    complete(prompt(-1, 8), 2)
-                    break
-                except openai.APIError:
-                    time.sleep(0.2)
-            yield
-        finally:
-            process.terminate()
-
-
 prompts = [prompt(seed + 2, arguments.prompt_tokens) for seed in range(REQUESTS)]
 results: dict[str, list[tuple[float, ...]]] = {name: [] for name in COMMANDS}
 for _, (name, command) in itertools.product(range(arguments.rounds), COMMANDS.items()):
-    with running(command), ThreadPoolExecutor(CLIENTS) as pool:
+    with running(command) as client, ThreadPoolExecutor(CLIENTS) as pool:
         started = time.perf_counter()
-        waits, counts = zip(*pool.map(complete, prompts), strict=True)
+        waits, counts = zip(*pool.map(partial(complete, client), prompts), strict=True)
         rate = sum(counts) / (time.perf_counter() - started)
-        first, _ = complete(prompt(0, 1000), 16)
-        second, _ = complete(prompt(0, 1040), 16)  # This prompt extends the previous one, so its prefix is cached.
+        first, _ = complete(client, prompt(0, 1000), 16)
+        second, _ = complete(client, prompt(0, 1040), 16)  # This extends the previous prompt, which is cached.
     results[name].append((rate, statistics.median(waits), first, second))
 for name, rounds in results.items():
     rate, wait, first, second = map(statistics.median, zip(*rounds, strict=True))
