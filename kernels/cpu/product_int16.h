@@ -70,13 +70,13 @@ struct Int16Product {
       typename V::Ints lanes[Count];
       WOQ_UNROLL for (int p = 0; p < Count; ++p) lanes[p] = V::load_ints(b.first + p * b.stride + at);
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-        WOQ_UNROLL for (int p = 0; p < Count; ++p) Pairs::add(totals[r][p], lanes[p], a_lanes + at + 4 * r);
+        WOQ_UNROLL for (int p = 0; p < Count; ++p) Pairs::add(totals[r][p], lanes[p], a_lanes + at + Index{4} * r);
       }
     }
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
       WOQ_UNROLL for (int p = 0; p < Count; ++p) {
         float* out = sums.data + r * sums.stride + p * kPanel;
-        const auto scale = V::load(b.first + p * b.stride) * V::splat(read_as<float>(a_lanes + 4 * r));
+        const auto scale = V::load(b.first + p * b.stride) * V::splat(read_as<float>(a_lanes + Index{4} * r));
         V::store(out, V::fma(V::to_floats(totals[r][p]), scale, V::load(out)));
       }
     }
