@@ -224,7 +224,7 @@ struct Int8Gemm {
 
   static constexpr GemmKernel whole(const GemmKernel* faster_tiles = nullptr) {
     GemmKernel kernel = tiled();
-    kernel.direct_limit = 8;
+    kernel.direct_limit = Index{2} * kDirectRows;  // The second pass finds the weights in the L2 cache.
     kernel.direct_rows = kDirectRows;
     kernel.direct = run_direct<V, Int8Gemm>;
     kernel.peak = TileStep::template peak<TileRows, TilePanels>;

@@ -166,8 +166,9 @@ def test_a_lookup_continues_the_longest_earlier_match(tokens, most):
 def test_the_cost_of_a_row_is_learned_despite_an_interruption():
     times = StepTimes()
     for step in range(60):
-        times.add(rows := 1 + step % 5, 10 + 3 * rows + 1000 * (step == 30))
-    assert times.per_row == pytest.approx(3, rel=0.1) and times.of(1) == pytest.approx(13, rel=0.1)
+        times.add(rows := 1 + step % 12, np.hypot(20, 3 * rows) + 1000 * (step == 30))
+    assert [times.of(1), times.of(12)] == pytest.approx([20, 41], rel=0.1)
+    assert times.of_one_more(1) < 1 < 2 < times.of_one_more(11) < 3.5
 
 
 def test_the_options(woq, packed, tmp_path):

@@ -161,8 +161,8 @@ int main() {
   for (const GgufType& type : gguf_types()) {
     const Index deep = type.block_size == kLongBlock ? 5 : 35;  // deeper than any slab
     check_product(type, 1, 49, 2, false, random);
-    check_product(type, 9, 3, deep, false, random);
-    for (const Index m : {2, 7, 11}) check_product(type, m, 17, 1, m != 7, random);
+    check_product(type, 17, 3, deep, false, random);
+    for (const Index m : {2, 7, 19}) check_product(type, m, 17, 1, m != 7, random);
     for (int round = 0; round < 10; ++round) fuzz(type, random);
   }
   check_product(gguf_type("Q4_K"), 97, 2, 1, false, random);  // enough rows for AMX

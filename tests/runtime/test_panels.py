@@ -89,7 +89,12 @@ def test_any_bytes_decode_to_the_gguf_packages_values(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_path_matches_float64_with_the_same_bits(kind):
     deep = 1280 // sizes(kind)[0] + 1
-    for m, n, blocks in [*((m, 33 + 7 * m, 2) for m in range(1, 12)), (2, 1, deep), (21, 50, deep), (100, 17, 1)]:
+    for m, n, blocks in [
+        *((m, 33 + 7 * m, 2) for m in (*range(1, 12), *range(17, 23))),
+        (2, 1, deep),
+        (21, 50, deep),
+        (100, 17, 1),
+    ]:
         check_product(kind, m, n, blocks, seed=m)
 
 

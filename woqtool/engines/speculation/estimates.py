@@ -1,5 +1,6 @@
 """Running estimates of what a guess is worth, and of what checking it costs on this machine."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ PRIOR_TRIALS = 3
 TRIAL_MEMORY = 0.97  # What is known of a sequence's guesses fades by this in each step, back towards the prior.
 STEP_MEMORY = 0.97
 PRIOR_FREE_ROWS = 6  # Until steps are timed, reading the weights is taken to cost as much as this many rows.
-PRIOR_SPREAD = 2  # That belief counts as much as timed steps whose rows have this sum of squared deviations.
+PRIOR_SPREAD = 200  # That belief counts as much as timed steps whose loads have this sum of squared deviations.
 MOST_SURPRISE = 1.5  # A step that takes longer than this multiple of its estimate was probably interrupted.
 
 
@@ -32,31 +33,36 @@ class Odds:
 
 
 class StepTimes:
-    """The time of a step of decoding, as a straight line in its rows, fitted to the latest steps."""
+    """The time of a step of decoding, by its rows, fitted to the latest steps.
+
+    Reading the weights and multiplying them overlap, so the first few rows are almost free. So the time's square is
+    taken as a straight line in the load, which is the square of the rows.
+    """
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self._steps = self._rows = self._squares = self._seconds = self._products = 0.0
+        self._steps = self._loads = self._load_squares = self._times = self._products = 0.0
 
     def __bool__(self) -> bool:
         return self._steps > 0
 
     def add(self, rows: int, seconds: float) -> None:
-        seconds = min(seconds, MOST_SURPRISE * self.of(rows)) if self else seconds
+        load, time = rows**2, (min(seconds, MOST_SURPRISE * self.of(rows)) if self else seconds) ** 2
         self._steps = STEP_MEMORY * self._steps + 1
-        self._rows = STEP_MEMORY * self._rows + rows
-        self._squares = STEP_MEMORY * self._squares + rows * rows
-        self._seconds = STEP_MEMORY * self._seconds + seconds
-        self._products = STEP_MEMORY * self._products + rows * seconds
-
-    @property
-    def per_row(self) -> float:
-        rows, seconds = self._rows / self._steps, self._seconds / self._steps
-        prior = seconds / (rows + PRIOR_FREE_ROWS)
-        spread, covariance = self._squares - rows * self._rows, self._products - rows * self._seconds
-        return min(max((covariance + PRIOR_SPREAD * prior) / (spread + PRIOR_SPREAD), prior / 4), seconds / rows)
+        self._loads = STEP_MEMORY * self._loads + load
+        self._load_squares = STEP_MEMORY * self._load_squares + load * load
+        self._times = STEP_MEMORY * self._times + time
+        self._products = STEP_MEMORY * self._products + load * time
 
     def of(self, rows: int) -> float:
-        return self._seconds / self._steps + self.per_row * (rows - self._rows / self._steps)
+        load, time = self._loads / self._steps, self._times / self._steps
+        prior = time / (load + PRIOR_FREE_ROWS**2)
+        spread, covariance = self._load_squares - load * self._loads, self._products - load * self._times
+        slope = min(max((covariance + PRIOR_SPREAD * prior) / (spread + PRIOR_SPREAD), prior / 4), time / load)
+        return math.sqrt(time + slope * (rows**2 - load))
+
+    def of_one_more(self, rows: int) -> float:
+        """Returns the time that another row adds to a step of so many."""
+        return self.of(rows + 1) - self.of(rows)

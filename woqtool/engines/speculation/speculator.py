@@ -72,6 +72,7 @@ class Speculator:
     def __init__(self, draft: "NativeEngine | None" = None) -> None:
         self._draft = draft
         self._steps, self._draft_steps = StepTimes(), StepTimes()
+        self._rows = 0  # those of the step that is being planned
         self._undrafted_steps = 0
         self._reading_seconds = 0.0  # what the draft last took for each token of a prompt
         self.counts = Counter[str]()  # See `take_counts`.
@@ -88,6 +89,7 @@ class Speculator:
         return {sequence: sequence.guesser.guesses[: sequence.guesser.sent] for sequence in room}
 
     def _offer(self, room: Mapping["Sequence", int], vocabulary: int) -> None:
+        self._rows = len(room)
         pace = sum(sequence.guesser.pace for sequence in room)
         # A token is worth the time that one takes at the present pace, and never more than without speculation.
         worth = min(self._steps.of(round(pace)) / pace, self._steps.of(len(room)) / len(room)) / MARGIN
@@ -104,15 +106,21 @@ class Speculator:
                     to_draft[sequence] = most
                     continue
             for token, kind in zip(tokens, kinds, strict=True):
-                if not guesser.offer(token, kind, self._steps.per_row / worth):
+                if not self._send(guesser, token, kind, worth):
                     break
         while to_draft:
-            likely = self._draft_once(list(to_draft), vocabulary, self._steps.per_row / worth)
+            likely = self._draft_once(list(to_draft), vocabulary, worth)
             to_draft = {
                 sequence: to_draft[sequence]
                 for sequence in likely
                 if sequence.guesser.sent < to_draft[sequence] and self._is_worth_drafting(sequence, len(likely), worth)
             }
+
+    def _send(self, guesser: Guesser, token: int, kind: int, worth: float) -> bool:
+        """Offers a guess at the price of the step's next row, and returns whether it is to be checked."""
+        is_sent = guesser.offer(token, kind, self._steps.of_one_more(self._rows) / worth)
+        self._rows += is_sent
+        return is_sent
 
     def learn(self, sequence: "Sequence", count: int) -> None:
         """Takes note that a step has added `count` tokens to the sequence."""
@@ -135,7 +143,9 @@ class Speculator:
         if not draft or len(sequence.tokens) + guesser.sent > (draft.max_context or sequence.longest):
             return False
         cost = self._draft_steps.of(together) / together if self._draft_steps else 0
-        return guesser.chance * guesser.odds.of(ANY_DRAFTED) * worth > self._steps.per_row + cost / MARGIN
+        return (
+            guesser.chance * guesser.odds.of(ANY_DRAFTED) * worth > self._steps.of_one_more(self._rows) + cost / MARGIN
+        )
 
     def _catch_up(self, sequence: "Sequence", most: int, worth: float) -> int:
         """Has the draft read up to `most` of the tokens that it lacks, if the rest of the answer should repay reading
@@ -164,7 +174,7 @@ class Speculator:
         known = [min(token, draft.vocabulary - 1) for token in tokens[cache.length :]]  # Its padding may be less.
         return cache, known, 1
 
-    def _draft_once(self, sequences: list["Sequence"], vocabulary: int, least_chance: float) -> list["Sequence"]:
+    def _draft_once(self, sequences: list["Sequence"], vocabulary: int, worth: float) -> list["Sequence"]:
         """Drafts one more token for each sequence. Returns those whose guess is likely enough to be checked."""
         draft = self._draft
         assert draft
@@ -180,7 +190,7 @@ class Speculator:
         return [
             sequence
             for sequence, token, kind in zip(sequences, best.tolist(), kinds.astype(int).tolist(), strict=True)
-            if sequence.guesser.offer(token, kind, least_chance)
+            if self._send(sequence.guesser, token, kind, worth)
         ]
 
 
