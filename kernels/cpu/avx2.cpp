@@ -58,7 +58,7 @@ using Product = Int16Product<Avx2, Pairs, 4, 1>;
 constexpr RowOps kRowOps = row_ops<Avx2>(DenseGemm<Avx2, 6>::run);
 using Fp32 = Fp32Gemm<Avx2, 6, 1, 8>;
 using Step = WordDots<Avx2, ByteDot>::Step;
-constexpr GemmKernel kWideInt8 = Int8Gemm<Avx2, Step, 4, 1, 16, WinogradStep>::tiled();
+constexpr GemmKernel kWideInt8 = Int8Gemm<Avx2, Step, 4, 1, 16, WinogradStep<Step>>::tiled();
 constexpr GemmKernel kInt8 = Int8Gemm<Avx2, Step, 4, 1, 32, Step, kWordBits>::whole(&kWideInt8);
 
 }  // namespace

@@ -28,7 +28,7 @@ struct DenseGemm {
       typename V::Floats column[Panels];
       WOQ_UNROLL for (int p = 0; p < Panels; ++p) column[p] = load<Type>(from + p * job.panel_bytes);
       if (row == 0) {
-        WOQ_UNROLL for (int p = 0; p < Panels; ++p) prefetch_ahead(from + p * job.panel_bytes, job.next_bytes);
+        WOQ_UNROLL for (int p = 0; p < Panels; ++p) WOQ_PREFETCH(ahead_of(from + p * job.panel_bytes, job.next_bytes));
       }
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
         const auto input = V::splat(x[r * job.x_stride + i]);

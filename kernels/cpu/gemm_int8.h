@@ -104,6 +104,7 @@ struct Int8Gemm {
         Step::template run<Part, Rows, Panels>(weights, blocks, [&](int r, int p, auto dots) WOQ_LAMBDA_INLINE {
           if (r == 0) multiples[p] = weights.multiples(kNumber * Format::kGroups / kParts, p);
           totals[r][p] = totals[r][p] + dots * multiples[p];
+          if constexpr (kHasRoom) totals[r][p] = V::in_registers(totals[r][p]);
         });
       });
     }
@@ -118,7 +119,10 @@ struct Int8Gemm {
     for (Index first = 0; first < steps; first += shared_steps) {
       if ((first & within_span) == 0) weights.begin_span();
       typename V::Ints totals[Rows][Panels];
-      WOQ_UNROLL for (int i = 0; i < Rows * Panels; ++i) totals[i / Panels][i % Panels] = V::splat_int(0);
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+        const auto first_total = Step::first_total(weights, shared_steps, p);
+        WOQ_UNROLL for (int r = 0; r < Rows; ++r) totals[r][p] = first_total;
+      }
       Index left = shared_steps;
       do {
         add_step<Format, Step>(weights, blocks, totals);

@@ -75,6 +75,12 @@ struct DotStep {
     }
   }
 
+  // Returns the integer at which a panel's total starts, for the next `steps` steps of a GGUF type.
+  template <class Reader>
+  static WOQ_INLINE typename V::Ints first_total(const Reader& /*weights*/, Index /*steps*/, Index /*panel*/) {
+    return V::splat_int(0);
+  }
+
   // Adds a step of folded values to `totals`. `Self` is this step, or one that replaces its `run`.
   template <class Self, int Rows, int Panels, class Reader>
   static WOQ_INLINE void add_folded(const Reader& weights, const Block* blocks,

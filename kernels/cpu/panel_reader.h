@@ -14,14 +14,8 @@ namespace woq {
 constexpr Index kPrefetchBytes = 3072;
 
 // The address may be past the end of the data, where pointer arithmetic is undefined, so this uses integers.
-static WOQ_INLINE void prefetch_ahead(const std::byte* from, Index bytes) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + bytes;
-  WOQ_PREFETCH(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
-}
-
-static WOQ_INLINE void prefetch_to_l2(const std::byte* from, Index bytes) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + bytes;
-  WOQ_PREFETCH_L2(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
+static WOQ_INLINE const void* ahead_of(const void* from, Index bytes) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes);  // NOLINT(*-no-int-to-ptr)
 }
 
 // A cursor into `Panels` neighbouring panels. To read a span, call begin_span(), then next_step() after each step.
@@ -51,8 +45,6 @@ class PanelReader {
   WOQ_INLINE void begin_span() {
     header_ = at_;
     at_ += header_bytes_;
-    // Near its end, a panel prefetches the panel that is read next in its place, since its neighbour is already read.
-    if (Panels > 1 && end_ - at_ < kPrefetchBytes) ahead_ = kPrefetchBytes + (Panels - 1) * panel_bytes_;
     prefetch(header_);
     if constexpr (Format::kInBlocks) {
       for (Index line = kLine; line < header_bytes_; line += kLine) prefetch(header_ + line);
@@ -121,14 +113,16 @@ class PanelReader {
 
   WOQ_INLINE void prefetch(const std::byte* from) const {
     if constexpr (Prefetches) {
-      WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) prefetch_ahead(from, panel * panel_bytes_ + ahead_);
+      // Near its end, a panel prefetches the panel that is read next in its place, since its neighbour is already read.
+      const Index ahead = kPrefetchBytes + (end_ - at_ <= kPrefetchBytes ? (Panels - 1) * panel_bytes_ : 0);
+      WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel)
+          WOQ_PREFETCH(ahead_of(from, panel * panel_bytes_ + ahead));
     }
   }
 
   const std::byte* at_;
   const std::byte* end_;
   const std::byte* header_ = nullptr;
-  Index ahead_ = kPrefetchBytes;
   Index panel_bytes_;
   Index header_bytes_;
   FloatType scale_type_;

@@ -66,7 +66,7 @@ struct Int16Product {
     const Index end = piece_bytes(b.depth);
     typename V::Ints totals[Rows][Count] = {};
     for (Index at = kLine; at < end; at += kLine) {
-      prefetch_to_l2(fetched + at, end);
+      WOQ_PREFETCH_L2(ahead_of(fetched + at, end));
       typename V::Ints lanes[Count];
       WOQ_UNROLL for (int p = 0; p < Count; ++p) lanes[p] = V::load_ints(b.first + p * b.stride + at);
       WOQ_UNROLL for (int r = 0; r < Rows; ++r) {

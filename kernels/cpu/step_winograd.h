@@ -13,14 +13,14 @@
 namespace woq {
 namespace {
 
-struct WinogradStep {
+template <class DirectStep>
+struct WinogradStep : DirectStep {
   using V = Avx2;
   // A quad's values are the words a1, a3, a0, a2. `centring` is minus the sum of their products in pairs.
   using Block = Int8BlockOf<2 * kStep>;
   // A quad's lines are the words w0, w2 and w1, w3. The last line is minus the sum of their products in pairs.
   static constexpr Index kLines = 2 * kQuads + 1;
 
-  static bool suits_this_cpu() { return true; }
   template <class Format>
   static constexpr bool kTakes = Format::kValueBits >= kWideBits;
   template <class Format>

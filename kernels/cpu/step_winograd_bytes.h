@@ -13,7 +13,8 @@ namespace {
 
 struct WinogradByteStep : VnniStep {
   using V = Avx512;
-  // The last line is where a dot product starts: kMagic, minus what the products are if all activations are 0.
+  // The last line is minus the weights' own term: what the products are if all activations are 0. For a checkpoint,
+  // kMagic is added to it, and it is where a dot product starts. For a GGUF type it is multiplied by the multiple.
   static constexpr Index kLines = kQuads + 1;
   // These are the bits of 1.5 * 2^23. A small integer that is added to them is added to that float too.
   static constexpr int32_t kMagic = 0x4b400000;
@@ -24,14 +25,11 @@ struct WinogradByteStep : VnniStep {
   template <class Format>
   using Expanded = Format;
 
-  // A block's `centring` is kMagic plus the activations' own products. One subtraction removes it, as integers or as
-  // floats, and so takes the place of a conversion.
+  // For a checkpoint, a block's `centring` is kMagic plus the activations' own term. Subtracting it as a float also
+  // takes the place of a conversion. For a GGUF type it is minus that term, and is where a dot product starts.
   struct Dots {
     V::Ints biased;
     const Block& block;
-    WOQ_INLINE V::Ints operator*(V::Ints multiples) const {
-      return (biased - V::splat_int(block.centring)) * multiples;
-    }
     [[nodiscard]] WOQ_INLINE V::Floats floats() const {
       return V::Floats{_mm512_castsi512_ps(biased.all)} - V::splat(read_as<float>(&block.centring));
     }
@@ -50,8 +48,9 @@ struct WinogradByteStep : VnniStep {
       // Every second lane is zero.
       const __m256i eight = _mm256_dpbusd_epi32(_mm256_setzero_si256(), _mm256_srli_epi64(biased, 32), biased);
       const __m128i four = _mm_add_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
-      const int32_t own = _mm_cvtsi128_si32(four) + _mm_extract_epi32(four, 2);
-      block.centring = kMagic + own - int32_t{kStep} / 2 * limit * (limit - 128);
+      const int32_t own =
+          _mm_cvtsi128_si32(four) + _mm_extract_epi32(four, 2) - int32_t{kStep} / 2 * limit * (limit - 128);
+      block.centring = layout.format == nullptr ? kMagic + own : -own;
     }
   }
   static constexpr auto kPrepare = prepare;
@@ -72,11 +71,23 @@ struct WinogradByteStep : VnniStep {
       append(w1);
       own = add_pair(own, w0, w1, _mm512_set1_epi8(kLimit - 128), _mm512_set1_epi8(kLimit));
     });
-    append(V::splat_int(kMagic) - own);
+    if constexpr (Format::kInBlocks) {
+      append((V::splat_int(0) - own) * weights.multiples(0, 0));
+    } else {
+      append(V::splat_int(kMagic) - own);
+    }
+  }
+
+  template <class Reader>
+  static WOQ_INLINE V::Ints first_total(Reader weights, Index steps, Index panel) {
+    V::Ints total = V::splat_int(0);
+    for (; steps > 0; --steps, weights.next_step()) total = total + weights.template quad<kQuads>(panel);
+    return total;
   }
 
   template <class Part, int Rows, int Panels, class Reader, class Use>
   static WOQ_INLINE void run(const Reader& weights, const Block* blocks, const Use& use) {
+    constexpr bool kInBlocks = requires { weights.multiples(0, 0); };
     V::Ints dots[Rows][Panels];
     repeat<kQuads / 2>([&](auto pair) WOQ_LAMBDA_INLINE {
       constexpr Index kQuad = 2 * decltype(pair)::kValue;
@@ -89,12 +100,19 @@ struct WinogradByteStep : VnniStep {
         const __m512i a0 = V::splat_quad(blocks[r].values + 4 * kQuad);
         const __m512i a1 = V::splat_quad(blocks[r].values + 4 * kQuad + 4);
         WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
-          dots[r][p] = add_pair(kQuad == 0 ? weights.template quad<kQuads>(p) : dots[r][p], w0[p], w1[p], a0, a1);
+          if (kQuad == 0) dots[r][p] = kInBlocks ? V::splat_int(blocks[r].centring) : weights.template quad<kQuads>(p);
+          dots[r][p] = add_pair(dots[r][p], w0[p], w1[p], a0, a1);
         }
       }
     });
     WOQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      WOQ_UNROLL for (int p = 0; p < Panels; ++p) use(r, p, Dots{dots[r][p], blocks[r]});
+      WOQ_UNROLL for (int p = 0; p < Panels; ++p) {
+        if constexpr (kInBlocks) {
+          use(r, p, dots[r][p]);
+        } else {
+          use(r, p, Dots{dots[r][p], blocks[r]});
+        }
+      }
     }
   }
 };

@@ -157,14 +157,20 @@ class Decoder {
     return std::ssize(wanted_);
   }
 
+  // Writes the input of the MLP's last linear to `branch_`.
+  void activate_mlp(const typename Model<Ops>::Mlp& mlp, const float* x, Index rows) {
+    if constexpr (Ops::kHasGatedLinear) {
+      if (mlp.gated() && mlp.up->can_gate()) return ops_.gated_linear(*mlp.up, model_.activation, x, rows, branch_);
+    }
+    ops_.linear(*mlp.up, x, rows, wide_);
+    const Index inner = mlp.down->inputs();
+    ops_.activate(model_.activation, {wide_, mlp.up->outputs()},
+                  {mlp.gated() ? wide_ + inner : nullptr, mlp.up->outputs()}, rows, inner, branch_);
+  }
+
   void feed_forward(const Layer& layer, Index rows) {
     const float* x = branch_input(layer.mlp_norm, rows);
-    if (const auto& mlp = layer.mlp; mlp.up) {
-      ops_.linear(*mlp.up, x, rows, wide_);
-      const Index inner = mlp.down->inputs();
-      ops_.activate(model_.activation, {wide_, mlp.up->outputs()},
-                    {mlp.gated() ? wide_ + inner : nullptr, mlp.up->outputs()}, rows, inner, branch_);
-    }
+    if (layer.mlp.up) activate_mlp(layer.mlp, x, rows);
     if (!layer.experts.router) return add_branch(*layer.mlp.down, layer.after_mlp_norm, rows);
     if constexpr (Ops::kHasExperts) {
       if (layer.mlp.up) ops_.linear(*layer.mlp.down, branch_, rows, output_);

@@ -53,6 +53,10 @@ void CpuOps::linear(const Linear& linear, const float* x, Index rows, float* out
   linear.apply(x, rows, out, accumulate, *ops_, team_);
 }
 
+void CpuOps::gated_linear(const Linear& linear, Activation kind, const float* x, Index rows, float* out) const {
+  linear.apply_gated(x, rows, kind, out, *ops_, team_);
+}
+
 void CpuOps::activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const {
   constexpr Index kRun = 1024;  // small, so that even a single token's row is split among threads
   const Index runs = ceil_div(width, kRun);

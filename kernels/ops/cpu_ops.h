@@ -12,6 +12,7 @@ class CpuOps {
   using Linear = woq::Linear;
   using Cache = KvCache;
   static constexpr bool kHasExperts = true;
+  static constexpr bool kHasGatedLinear = true;
 
   struct Norm {
     std::vector<float> weight, bias;  // both have the same length
@@ -36,6 +37,7 @@ class CpuOps {
   void cap(float cap, Index count, float* x) const;
   void norm(const Norm& norm, const float* x, Index rows, float* out) const;  // `out` may be `x`
   void linear(const Linear& linear, const float* x, Index rows, float* out, bool accumulate = false) const;
+  void gated_linear(const Linear& linear, Activation kind, const float* x, Index rows, float* out) const;
   // out = f(x), times `gated` unless that is null.
   void activate(Activation kind, Rows x, Rows gated, Index rows, Index width, float* out) const;
 

@@ -3,12 +3,22 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "ops/matmul.h"
-
 namespace woq {
 namespace {
 
-constexpr Index kRowsAhead = 6;
+// Calls deliver(the row's offset in the block, its place in `out`) for each row of a block.
+template <class Deliver>
+void deliver_rows(const OutputBlock& block, float* out, Index stride, const Deliver& deliver) {
+  constexpr Index kRowsAhead = 6;
+  for (Index row = 0; row < block.rows; ++row) {
+    float* to = out + (block.first_row + row) * stride + block.first_column;
+    // The rows of `out` are too far apart for the hardware to prefetch.
+    for (Index column = 0; row + kRowsAhead < block.rows && column < block.columns; column += kPanel) {
+      WOQ_PREFETCH(to + kRowsAhead * stride + column);
+    }
+    deliver(row * block.stride, to);
+  }
+}
 
 void multiply_dense(const DenseMatrix& weight, const float* x, Index m, const float* bias, const RowOps& ops,
                     const ThreadTeam& team, Epilogue epilogue) {
@@ -63,30 +73,46 @@ void Linear::append(Part part, Index n, Index k) {
   outputs_ += n;
 }
 
-void Linear::apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops,
-                   const ThreadTeam& team) const {
+void Linear::multiply(const float* x, Index rows, bool in_halves, const RowOps& ops, const ThreadTeam& team,
+                      Epilogue epilogue) const {
   for (const Part& part : parts_) {
-    const auto deliver = [&](const OutputBlock& block) {
-      for (Index row = 0; row < block.rows; ++row) {
-        const float* from = block.data + row * block.stride;
-        float* to = out + (block.first_row + row) * outputs_ + part.first_output + block.first_column;
-        // The rows of `out` are too far apart for the hardware to prefetch.
-        for (Index column = 0; row + kRowsAhead < block.rows && column < block.columns; column += kPanel)
-          WOQ_PREFETCH(to + kRowsAhead * outputs_ + column);
-        if (accumulate) {
-          for (Index column = 0; column < block.columns; ++column) to[column] += from[column];
-        } else {
-          std::copy_n(from, block.columns, to);
-        }
-      }
+    const auto deliver = [&](OutputBlock block) {
+      block.first_column += part.first_output;
+      epilogue(block);
     };
     const float* bias = part.bias.empty() ? nullptr : part.bias.data();
     if (part.packed) {
-      Matmul{*part.kernel, team, part.two_terms}(x, rows, inputs_, *part.packed, bias, deliver);
+      Matmul{*part.kernel, team, part.two_terms, in_halves}(x, rows, inputs_, *part.packed, bias, deliver);
     } else {
       multiply_dense(*part.dense, x, rows, bias, ops, team, deliver);
     }
   }
+}
+
+void Linear::apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops,
+                   const ThreadTeam& team) const {
+  multiply(x, rows, false, ops, team, [&](const OutputBlock& block) {
+    deliver_rows(block, out, outputs_, [&](Index at, float* to) {
+      if (accumulate) {
+        ops.add_scaled(block.data + at, 1, block.columns, to);
+      } else {
+        std::copy_n(block.data + at, block.columns, to);
+      }
+    });
+  });
+}
+
+bool Linear::can_gate() const {
+  return parts_.size() == 1 && parts_[0].packed && !parts_[0].two_terms && outputs_ % (2 * kPanel) == 0;
+}
+
+void Linear::apply_gated(const float* x, Index rows, Activation activation, float* out, const RowOps& ops,
+                         const ThreadTeam& team) const {
+  multiply(x, rows, true, ops, team, [&](const OutputBlock& block) {
+    deliver_rows(block, out, outputs_ / 2, [&](Index at, float* to) {
+      ops.activate(activation, block.data + at, block.second_half + at, block.columns, to);
+    });
+  });
 }
 
 void Linear::read_row(Index row, float* out) const {

@@ -3,9 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/kernel.h"
+#include "ops/matmul.h"
 #include "pack/dense_matrix.h"
-#include "pack/packed_matrix.h"
 
 namespace woq {
 
@@ -24,6 +23,12 @@ class Linear {
   // Writes the product to out[rows, outputs], or adds it there if `accumulate` is set.
   void apply(const float* x, Index rows, float* out, bool accumulate, const RowOps& ops, const ThreadTeam& team) const;
 
+  // Writes activation(the first half of the outputs) * (the second half) to out[rows, outputs / 2], while both are in
+  // the CPU's cache. It may be called only if can_gate().
+  void apply_gated(const float* x, Index rows, Activation activation, float* out, const RowOps& ops,
+                   const ThreadTeam& team) const;
+  [[nodiscard]] bool can_gate() const;
+
   void read_row(Index row, float* out) const;
 
  private:
@@ -37,6 +42,8 @@ class Linear {
   };
 
   void append(Part part, Index n, Index k);
+  void multiply(const float* x, Index rows, bool in_halves, const RowOps& ops, const ThreadTeam& team,
+                Epilogue epilogue) const;
 
   std::vector<Part> parts_;
   Index inputs_ = 0, outputs_ = 0;

@@ -52,16 +52,18 @@ class Pass {
         weight_(weight),
         layout_(weight.layout()),
         m_(m),
+        columns_(matmul.in_halves ? layout_.n / 2 : layout_.n),
         direct_(m <= kernel_.direct_limit),
         tile_rows_(direct_ ? kernel_.direct_rows : kernel_.tile_rows),
         block_rows_(
             round_up(ceil_div(m, ceil_div(m, kernel_.block_rows)), std::lcm(tile_rows_, matmul.two_terms ? 2 : 1))),
         row_bytes_(layout_.steps * kernel_.block_bytes) {
-    const bool wide = layout_.panels >= 2 * kItemPanels * matmul.team.threads();
+    const Index panels = ceil_div(columns_, kPanel);
+    const bool wide = panels >= 2 * kItemPanels * matmul.team.threads();
     const Index unit = direct_ ? (wide ? kItemPanels : 2) : std::lcm(Index{2}, kernel_.tile_panels);
-    const Index wanted = layout_.panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.team.threads());
+    const Index wanted = panels * ceil_div(m, block_rows_) / (kItemsPerThread * matmul.team.threads());
     item_panels_ = std::max(unit, std::min(wanted, kItemPanels) / unit * unit);
-    column_items_ = ceil_div(layout_.panels, item_panels_);
+    column_items_ = ceil_div(panels, item_panels_);
     thread_local Buffer activations;
     blocks_ = activations.reserve(round_up(m, tile_rows_) * row_bytes_);
   }
@@ -79,21 +81,31 @@ class Pass {
     const Index first_row = item / column_items_ * block_rows_;
     const Index first_column = item % column_items_ * item_panels_ * kPanel;
     const Index stride = item_panels_ * kPanel;
-    const OutputBlock block = {.first_row = first_row,
-                               .rows = std::min(block_rows_, m_ - first_row),
-                               .first_column = first_column,
-                               .columns = std::min(stride, layout_.n - first_column),
-                               .data = sums.reserve<float>(block_rows_ * stride),
-                               .stride = stride};
-    std::fill_n(block.data, block_rows_ * stride, 0.0F);
-    for (Index row = 0; bias != nullptr && row < block.rows; ++row) {
-      std::copy_n(bias + first_column, block.columns, block.data + row * stride);
+    OutputBlock block = {.first_row = first_row,
+                         .rows = std::min(block_rows_, m_ - first_row),
+                         .first_column = first_column,
+                         .columns = std::min(stride, columns_ - first_column),
+                         .data = sums.reserve<float>(2 * block_rows_ * stride),
+                         .stride = stride};
+    fill(block, bias);
+    if (columns_ < layout_.n) {
+      OutputBlock twin = block;
+      twin.first_column += columns_;
+      block.second_half = twin.data += block_rows_ * stride;
+      fill(twin, bias);
     }
-    direct_ ? stream(block) : expand_and_multiply(block);
     return block;
   }
 
  private:
+  void fill(const OutputBlock& block, const float* bias) const {
+    std::fill_n(block.data, block_rows_ * block.stride, 0.0F);
+    for (Index row = 0; bias != nullptr && row < block.rows; ++row) {
+      std::copy_n(bias + block.first_column, block.columns, block.data + row * block.stride);
+    }
+    direct_ ? stream(block) : expand_and_multiply(block);
+  }
+
   [[nodiscard]] Tile tile_at(Index row) const { return {blocks_ + row * row_bytes_, std::min(tile_rows_, m_ - row)}; }
 
   void stream(const OutputBlock& block) const {
@@ -140,7 +152,7 @@ class Pass {
   const GemmKernel& kernel_;
   const PackedMatrix& weight_;
   const Layout& layout_;
-  Index m_;
+  Index m_, columns_;
   bool direct_;
   Index tile_rows_, block_rows_, row_bytes_;
   Index item_panels_ = 0, column_items_ = 0;

@@ -12,6 +12,7 @@ class DeviceOps {
   using Linear = device::Linear;
   using Cache = KvCache;
   static constexpr bool kHasExperts = false;
+  static constexpr bool kHasGatedLinear = false;
 
   struct Norm {
     Memory<float> values;  // the weight, then the bias
