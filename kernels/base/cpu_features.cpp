@@ -107,6 +107,15 @@ bool cpu_is_amd() {
 #endif
 }
 
+bool cpu_prefers_one_stream() {
+#ifdef WOQ_MODEL_ISAS
+  return false;
+#else
+  static const bool is_zen5 = cpu_is_amd() && cpu_has("AVXVNNI");  // Zen 4 has only the AVX-512 form.
+  return is_zen5;
+#endif
+}
+
 bool cpu_has(std::string_view features) {
   static const std::vector<std::string_view> present = detect();
   while (!features.empty()) {

@@ -33,6 +33,7 @@ template <class V, int TileRows, int TilePanels, int SlabSteps>
 struct Fp32Gemm {
   using Floats = typename V::Floats;
   static constexpr int kDirectRows = 2;
+  static constexpr bool kIsBoundByMemory = false;
   static constexpr int direct_panels(int rows) { return rows == 1 ? 2 : 1; }
 
   // Calls use(input, panel, weights) for each of a slab's inputs in order; `input` counts from its step's

@@ -22,6 +22,7 @@ template <class V, class DirectStep, int TileRows, int TilePanels, int SlabSteps
 struct Int8Gemm {
   static constexpr bool kHasRoom = TileRows * TilePanels >= 12;  // whether the ISA has registers for larger tiles
   static constexpr int kDirectRows = kHasRoom ? 8 : 4;
+  static constexpr bool kIsBoundByMemory = true;
   static constexpr int direct_panels(int rows) { return rows == 1 ? 3 : !kHasRoom ? 1 : rows <= 4 ? 3 : 2; }
 
   // A step may have its own way to convert its products.

@@ -4,14 +4,16 @@
 // namespace, so everything instantiated with it stays private to one ISA's file.
 #pragma once
 
+#include "base/cpu_features.h"
 #include "cpu/kernel.h"
 #include "pack/bit_stream.h"
 
 namespace woq {
 
-// Decoding is bound by memory, and the hardware prefetcher stops at every page. On Zen 5, eight rows run a fifth faster
-// with this distance than with 1,024 bytes. On Zen 3 it makes little difference.
+// Decoding is bound by memory, and the hardware prefetcher stops at every page. These are how far ahead a reader
+// prefetches, in each of several streams or in a single one. They are the best on Zen 5, and matter little on Zen 3.
 constexpr Index kPrefetchBytes = 3072;
+constexpr Index kLonePrefetchBytes = 8192;
 
 // The address may be past the end of the data, where pointer arithmetic is undefined, so this uses integers.
 static WOQ_INLINE const void* ahead_of(const void* from, Index bytes) {
@@ -19,8 +21,7 @@ static WOQ_INLINE const void* ahead_of(const void* from, Index bytes) {
 }
 
 // A cursor into `Panels` neighbouring panels. To read a span, call begin_span(), then next_step() after each step.
-// A neighbour past the slab's last panel reads that panel again. The tiled path doesn't prefetch here, but in
-// ops/matmul.cpp.
+// The tiled path doesn't prefetch here, but in ops/matmul.cpp.
 template <class V, class Format, int Panels, bool Prefetches = true>
 class PanelReader {
   static constexpr int kBits = Format::kBits;
@@ -30,7 +31,7 @@ class PanelReader {
       : at_(slab.first_panel + panel * slab.layout->panel_bytes +
             slab.first_step / slab.layout->span_steps * slab.layout->span_bytes),
         end_(slab.first_panel + (panel + 1) * slab.layout->panel_bytes),
-        panel_bytes_(panel + 1 < slab.panels ? slab.layout->panel_bytes : 0),
+        panel_bytes_(slab.layout->panel_bytes),
         header_bytes_(slab.layout->header_bytes),
         scale_type_(slab.layout->scale_type),
         has_zeros_(slab.layout->has_zeros) {
@@ -112,7 +113,9 @@ class PanelReader {
   }
 
   WOQ_INLINE void prefetch(const std::byte* from) const {
-    if constexpr (Prefetches) {
+    if constexpr (Prefetches && Panels == 1) {
+      WOQ_PREFETCH(ahead_of(from, kLonePrefetchBytes));
+    } else if constexpr (Prefetches) {
       // Near its end, a panel prefetches the panel that is read next in its place, since its neighbour is already read.
       const Index ahead = kPrefetchBytes + (end_ - at_ <= kPrefetchBytes ? (Panels - 1) * panel_bytes_ : 0);
       WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel)
@@ -151,26 +154,23 @@ static WOQ_INLINE const float* step_inputs(const float* row, Index step, Index k
 }
 
 // Runs the direct path with any tile body, `Gemm::tile<Format, Rows, Panels>(reader, slab, blocks, sums)`. It takes
-// `Gemm::direct_panels(rows)` panels at once, for independent chains of additions and for more reads in flight: on Zen
-// 3, three streams got a fifth more memory bandwidth than one.
+// `Gemm::direct_panels(rows)` panels at once, for independent chains of additions and for more reads in flight. A body
+// that is bound by memory takes one at a time on a CPU that reads faster so.
 template <class V, class Gemm, class Format>
 static void run_direct_as(const Slab& slab, Tile tile, Sums sums) {
   with_rows<Gemm::kDirectRows>(tile.rows, [&](auto rows) {
     constexpr int kRows = decltype(rows)::kValue;
     constexpr int kPanels = smaller(Gemm::direct_panels(kRows), Format::kInBlocks && kRows > 1 ? 2 : 3);
-    // The sums have room for an even number of panels. So a pair needs no second tile body for an odd panel.
-    constexpr bool kPairs = Format::kInBlocks && kPanels == 2;
-    Index panel = 0;
-    for (; panel + (kPairs ? 1 : kPanels) <= slab.panels; panel += kPanels) {
-      Gemm::template tile<Format, kRows, kPanels>(PanelReader<V, Format, kPanels>(slab, panel), slab, tile.blocks,
-                                                  {sums.data + panel * kPanel, sums.stride});
-    }
-    if constexpr (!kPairs) {
-      for (; panel < slab.panels; ++panel) {
-        Gemm::template tile<Format, kRows, 1>(PanelReader<V, Format, 1>(slab, panel), slab, tile.blocks,
-                                              {sums.data + panel * kPanel, sums.stride});
+    const Index together = Gemm::kIsBoundByMemory && cpu_prefers_one_stream() ? 0 : slab.panels / kPanels * kPanels;
+    const auto run = [&](auto panels, Index first, Index end) WOQ_LAMBDA_INLINE {
+      constexpr int kCount = decltype(panels)::kValue;
+      for (Index panel = first; panel < end; panel += kCount) {
+        Gemm::template tile<Format, kRows, kCount>(PanelReader<V, Format, kCount>(slab, panel), slab, tile.blocks,
+                                                   {sums.data + panel * kPanel, sums.stride});
       }
-    }
+    };
+    if constexpr (kPanels > 1) run(Constant<kPanels>{}, 0, together);
+    run(Constant<1>{}, kPanels > 1 ? together : 0, slab.panels);
   });
 }
 
