@@ -132,6 +132,61 @@ def test_a_draft_reads_a_long_prompt_in_pieces_and_only_if_the_answer_can_repay_
     assert not pieces(100)
 
 
+def test_one_slow_reading_does_not_silence_the_draft_for_ever(packed):
+    engine = native(packed)
+    speculator = Speculator(native(packed))
+    speculator._reading_seconds, timed = 1e4, speculator.timed
+    speculator.timed = lambda rows, _: timed(rows, 1)
+    for _ in range(5000):
+        speculator.timed(1, 0)
+    forward, read = speculator._draft.forward, []
+    speculator._draft.forward = lambda segments: read.append(segments) or forward(segments)
+    engine.generate([TOKENS[:30]], Decoding(20, never, Sampling(10).to_transformers(), speculator=speculator))
+    assert read
+
+
+@pytest.mark.parametrize("shared", [40, 25])
+def test_the_draft_reads_a_reused_prefix_once_and_guesses_as_if_it_had_read_it_again(packed, shared):
+    engine, draft, read = native(packed), native(packed), []
+    forward = draft.forward
+    draft.forward = lambda segments: read.extend(segments[0][1]) or forward(segments)
+    first = np.random.default_rng(0).permutation(100).tolist()
+    second = first[:shared] + first[60:70]
+
+    def second_turn(prefixes):
+        scheduler = Scheduler(engine, Limits(), prefixes, speculator := Timed(draft))
+        for prompt in (first[:40], second):
+            read.clear()
+            sequence = scheduler.add(Sequence(list(prompt), Sampling(0), None, 12))
+            run(scheduler)
+        return speculator.guessed[sequence], len(read), scheduler
+
+    guesses, count, _ = second_turn(None)
+    resumed, fewer, scheduler = second_turn(prefixes := PrefixCache(1))
+    assert any(guesses) and resumed == guesses and fewer == count - shared
+    (kept,) = prefixes.prefixes
+    assert scheduler.kv_bytes == engine.cache_bytes(kept.cache.capacity) + draft.cache_bytes(kept.draft_cache.capacity)
+
+
+@pytest.mark.parametrize("name", ["gemma 3", "lfm2"])
+def test_a_sequence_that_is_cancelled_between_guesses_leaves_a_true_prefix(tmp_path, name):
+    folder = families.save(name, tmp_path / "model")
+    engine, draft = (native(woqtool.quantize(folder, f"{bits}.safetensors", bits=bits).path) for bits in (8, 3))
+    for steps in range(3, 9):
+        scheduler = Scheduler(engine, Limits(), PrefixCache(2), speculator := Timed(draft))
+        first = scheduler.add(Sequence(TOKENS[:30], Sampling(0), None, 150))
+        for _ in range(steps):
+            scheduler.step()
+        scheduler.cancel(first)
+        later, alone = (Recorded([*first.tokens, 5], Sampling(0), None, 10) for _ in range(2))
+        scheduler.add(later)
+        run(scheduler)
+        (plain := Scheduler(engine)).add(alone)
+        run(plain)
+        assert take_counts(speculator)["drafted"] and later.reused == len(first.tokens) - 1
+        assert later.seen == alone.seen
+
+
 @pytest.mark.parametrize("options", [{"compute": "fp32"}, {"compute": "bf16"}, {"kv_dtype": "int8"}, {"threads": 3}])
 def test_that_holds_in_any_arithmetic(packed, options):
     engine = native(packed, **options)

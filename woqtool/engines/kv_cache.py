@@ -44,6 +44,7 @@ class Prefix:
     tokens: Tokens  # The cache holds a prefix of these.
     cache: KvCache
     sharing: Sharing = Sharing()
+    draft_cache: KvCache | None = None  # a draft model's, which also holds a prefix of the tokens
 
     def reusable(self, tokens: Tokens, most: int, is_long: bool, sharing: Sharing) -> int:
         """Returns how many positions, up to `most`, a copy of the cache could keep for a sequence of these tokens."""

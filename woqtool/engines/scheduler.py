@@ -24,6 +24,11 @@ OPENING_TOKENS = 16
 Segment = tuple[Any, Tokens, int]  # a KV cache, the tokens to add to it, and how many of the last tokens give outputs
 
 
+def by_segment(rows: Floats, segments: Iterable[Segment]) -> list[Floats]:
+    """Splits a step's outputs into those of each segment."""
+    return np.split(rows, np.cumsum([wanted for _, _, wanted in segments])[:-1])
+
+
 @dataclass(eq=False)
 class Sequence:
     """A prompt and its new tokens. After its prefill, it gains at least one token in each step."""
@@ -117,8 +122,7 @@ class Backend:
 
     def forward_apart(self, segments: list[Segment]) -> list[Floats]:
         """Returns the rows of `forward`, split by segment."""
-        bounds = np.cumsum([wanted for _, _, wanted in segments])
-        return np.split(self.forward(segments), bounds[:-1]) if segments else []
+        return by_segment(self.forward(segments), segments) if segments else []
 
     def logits(self, hidden: Floats) -> Floats:
         raise NotImplementedError
@@ -168,8 +172,8 @@ class Scheduler:
     @property
     def kv_bytes(self) -> int:
         """Returns the memory that is reserved for running sequences or held by kept prefixes."""
-        kept = [prefix.cache.capacity for prefix in self._prefixes.prefixes] if self._prefixes else []
-        return sum(map(self._backend.cache_bytes, kept)) + sum(map(self._reserved, self.running))
+        kept = self._prefixes.prefixes if self._prefixes else []
+        return sum(map(self._held, kept)) + sum(map(self._reserved, self.running))
 
     def add(self, sequence: Sequence) -> Sequence:
         self.waiting.append(sequence)
@@ -223,6 +227,11 @@ class Scheduler:
         capacity = max(sequence.longest, sequence.cache.capacity if sequence.cache else 0)
         return reserved_bytes(self._backend, self._speculator, capacity)
 
+    def _held(self, prefix: Prefix) -> int:
+        draft_cache, speculator = prefix.draft_cache, self._speculator
+        for_draft = speculator.draft_bytes(draft_cache.capacity) if draft_cache and speculator else 0
+        return self._backend.cache_bytes(prefix.cache.capacity) + for_draft
+
     def _reuse_prefix(self, sequence: Sequence, room: int) -> None:
         """Starts the sequence from a copy of the KV cache that spares the most work, if that fits in `room` bytes."""
         if not self._prefixes or sequence.scores_prompt:
@@ -232,13 +241,15 @@ class Scheduler:
         def reusable(prefix: Prefix) -> int:
             return prefix.reusable(sequence.tokens, len(sequence.tokens) - 1, is_long, sequence.sharing)
 
-        busy = (Prefix(other.tokens, other.cache, other.sharing) for other in self.running if other.cache)
+        busy = (Prefix(x.tokens, x.cache, x.sharing, x.guesser.draft_cache) for x in self.running if x.cache)
         prefix = self._prefixes.nearest(reusable, busy)
         if prefix and reserved_bytes(self._backend, self._speculator, prefix.cache.length) <= room:
             needed = max(len(sequence.tokens), prefix.cache.length)
             sequence.cache = self._backend.new_cache(needed, max(needed, sequence.longest), prefix.cache)
             sequence.reused = reusable(prefix)
             sequence.cache.truncate(sequence.reused)
+            if self._speculator and prefix.draft_cache:
+                self._speculator.resume(sequence, prefix.draft_cache)
 
     def _restart_outgrown(self) -> None:
         """Drops the KV cache of a sequence that outgrows LongRoPE's short context, to refill it with long factors."""
@@ -330,12 +341,12 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._keep(sequence, sequence.cache)
+        self._keep(sequence, sequence.cache, sequence.guesser.draft_cache)
         sequence.cache, sequence.guesser = None, Guesser()
 
-    def _keep(self, sequence: Sequence, cache: Any) -> None:
+    def _keep(self, sequence: Sequence, cache: Any, draft_cache: Any = None) -> None:
         if self._prefixes and cache:
-            self._prefixes.keep(Prefix(list(sequence.tokens), cache, sequence.sharing))
+            self._prefixes.keep(Prefix(list(sequence.tokens), cache, sequence.sharing, draft_cache))
 
     def _evict_prefixes(self) -> None:
         while self._prefixes and self._prefixes.prefixes and self.kv_bytes > self._limits.kv_bytes:

@@ -4,7 +4,6 @@ import math
 from collections import abc, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,16 @@ from woqtool.engines.interface import Decoding, HostScoring
 from woqtool.engines.native.loader import Loader
 from woqtool.engines.native.packing import load_panels
 from woqtool.engines.native.weights import Weights
-from woqtool.engines.scheduler import UNLIMITED, Backend, Limits, Segment, Sequence, generate, reserved_bytes
+from woqtool.engines.scheduler import (
+    UNLIMITED,
+    Backend,
+    Limits,
+    Segment,
+    Sequence,
+    by_segment,
+    generate,
+    reserved_bytes,
+)
 from woqtool.engines.speculation.speculator import Speculator
 from woqtool.families.specs import AttentionSpec
 from woqtool.quant.grid import Floats
@@ -113,8 +121,7 @@ class NativeEngine(Backend, HostScoring):
 
     def next_tokens(self, segments: list[Segment], sequences: list[Sequence]) -> list[Iterable[int]]:
         hidden = self.forward(segments)
-        ends = list(accumulate(wanted for _, _, wanted in segments if wanted))
-        logits = np.split(self.logits(hidden), ends[:-1]) if sequences else []
+        logits = filter(len, by_segment(self.logits(hidden), segments)) if sequences else []
         return [map(sequence.choose, rows) for sequence, rows in zip(sequences, logits, strict=True)]
 
     def _make_room(self, capacities: abc.Sequence[int], speculator: Speculator | None = None) -> Limits:

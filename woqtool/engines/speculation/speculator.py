@@ -30,6 +30,7 @@ FIRST_DRAFTED = len(MATCH_PRIORS)
 ANY_DRAFTED, DRAFTED_PRIOR = FIRST_DRAFTED + len(CONFIDENCE_PRIORS), 0.65  # a guess that is yet to be drafted
 PACE_MEMORY = 0.9
 RETRY_STEPS = 64  # After so many steps without the draft, its time is measured afresh.
+READING_FADE = 0.8  # Its time for a prompt then falls by this factor, so that one slow reading doesn't count for ever.
 MOST_READ = 256  # The draft reads at most this many of a sequence's tokens in one step, so that others don't stall.
 LIKELY_TOKENS = 256  # An answer is taken to go on for this many tokens, or for as many as it already has.
 LIKELY_SAVING = 0.3  # the share of those tokens' time that a draft is taken to save
@@ -79,8 +80,17 @@ class Speculator:
 
     def cache_bytes(self, backend: "Backend", capacity: int) -> int:
         """Returns the memory that speculation adds to a sequence's KV cache."""
-        for_draft = self._draft.cache_bytes(capacity) + MOST_GUESSES * self._draft.guess_bytes if self._draft else 0
-        return MOST_GUESSES * backend.guess_bytes + for_draft
+        return MOST_GUESSES * backend.guess_bytes + self.draft_bytes(capacity)
+
+    def draft_bytes(self, capacity: int) -> int:
+        return self._draft.cache_bytes(capacity) + MOST_GUESSES * self._draft.guess_bytes if self._draft else 0
+
+    def resume(self, sequence: "Sequence", draft_cache: Any) -> None:
+        """Takes the draft's KV cache of the prefix that a sequence reuses, so that a chat's history is read once."""
+        kept = min(sequence.reused, draft_cache.length)
+        if self._draft and kept and draft_cache.can_truncate(kept):
+            sequence.guesser.draft_cache = self._draft.new_cache(draft_cache.length, draft_cache.length, draft_cache)
+            sequence.guesser.draft_cache.truncate(kept)
 
     def guess(self, room: Mapping["Sequence", int], vocabulary: int) -> dict["Sequence", list[int]]:
         """Returns the guesses for the sequences that are decoding, each of which has `room` for so many."""
@@ -137,6 +147,7 @@ class Speculator:
         self._undrafted_steps += 1
         if self._undrafted_steps % RETRY_STEPS == 0:
             self._draft_steps.clear()
+            self._reading_seconds *= READING_FADE
 
     def _is_worth_drafting(self, sequence: "Sequence", together: int, worth: float) -> bool:
         guesser, draft = sequence.guesser, self._draft
