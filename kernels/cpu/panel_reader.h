@@ -11,9 +11,9 @@
 namespace woq {
 
 // Decoding is bound by memory, and the hardware prefetcher stops at every page. These are how far ahead a reader
-// prefetches, in each of several streams or in a single one. They are the best on Zen 5, and matter little on Zen 3.
+// prefetches: as a rule, and on a CPU that prefers one stream. Both are the best on Zen 5. On Zen 3 it matters little.
 constexpr Index kPrefetchBytes = 3072;
-constexpr Index kLonePrefetchBytes = 8192;
+constexpr Index kOneStreamPrefetchBytes = 8192;
 
 // The address may be past the end of the data, where pointer arithmetic is undefined, so this uses integers.
 static WOQ_INLINE const void* ahead_of(const void* from, Index bytes) {
@@ -27,10 +27,11 @@ class PanelReader {
   static constexpr int kBits = Format::kBits;
 
  public:
-  PanelReader(const Slab& slab, Index panel)
+  PanelReader(const Slab& slab, Index panel, Index ahead = kPrefetchBytes)
       : at_(slab.first_panel + panel * slab.layout->panel_bytes +
             slab.first_step / slab.layout->span_steps * slab.layout->span_bytes),
         end_(slab.first_panel + (panel + 1) * slab.layout->panel_bytes),
+        ahead_(ahead),
         panel_bytes_(slab.layout->panel_bytes),
         header_bytes_(slab.layout->header_bytes),
         scale_type_(slab.layout->scale_type),
@@ -113,19 +114,19 @@ class PanelReader {
   }
 
   WOQ_INLINE void prefetch(const std::byte* from) const {
-    if constexpr (Prefetches && Panels == 1) {
-      WOQ_PREFETCH(ahead_of(from, kLonePrefetchBytes));
-    } else if constexpr (Prefetches) {
+    if constexpr (Prefetches) {
       // Near its end, a panel prefetches the panel that is read next in its place, since its neighbour is already read.
-      const Index ahead = kPrefetchBytes + (end_ - at_ <= kPrefetchBytes ? (Panels - 1) * panel_bytes_ : 0);
-      WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel)
-          WOQ_PREFETCH(ahead_of(from, panel * panel_bytes_ + ahead));
+      const Index ahead = ahead_ + (end_ - at_ <= ahead_ ? (Panels - 1) * panel_bytes_ : 0);
+      WOQ_UNROLL for (Index panel = 0; panel < Panels; ++panel) {
+        WOQ_PREFETCH(ahead_of(from, panel * panel_bytes_ + ahead));
+      }
     }
   }
 
   const std::byte* at_;
   const std::byte* end_;
   const std::byte* header_ = nullptr;
+  Index ahead_;
   Index panel_bytes_;
   Index header_bytes_;
   FloatType scale_type_;
@@ -161,16 +162,17 @@ static void run_direct_as(const Slab& slab, Tile tile, Sums sums) {
   with_rows<Gemm::kDirectRows>(tile.rows, [&](auto rows) {
     constexpr int kRows = decltype(rows)::kValue;
     constexpr int kPanels = smaller(Gemm::direct_panels(kRows), Format::kInBlocks && kRows > 1 ? 2 : 3);
-    const Index together = Gemm::kIsBoundByMemory && cpu_prefers_one_stream() ? 0 : slab.panels / kPanels * kPanels;
-    const auto run = [&](auto panels, Index first, Index end) WOQ_LAMBDA_INLINE {
+    const bool in_one_stream = Gemm::kIsBoundByMemory && cpu_prefers_one_stream();
+    Index panel = 0;
+    const auto run = [&](auto panels, Index ahead) WOQ_LAMBDA_INLINE {
       constexpr int kCount = decltype(panels)::kValue;
-      for (Index panel = first; panel < end; panel += kCount) {
-        Gemm::template tile<Format, kRows, kCount>(PanelReader<V, Format, kCount>(slab, panel), slab, tile.blocks,
-                                                   {sums.data + panel * kPanel, sums.stride});
+      for (; panel + kCount <= slab.panels; panel += kCount) {
+        Gemm::template tile<Format, kRows, kCount>(PanelReader<V, Format, kCount>(slab, panel, ahead), slab,
+                                                   tile.blocks, {sums.data + panel * kPanel, sums.stride});
       }
     };
-    if constexpr (kPanels > 1) run(Constant<kPanels>{}, 0, together);
-    run(Constant<1>{}, kPanels > 1 ? together : 0, slab.panels);
+    if (kPanels > 1 && !in_one_stream) run(Constant<kPanels>{}, kPrefetchBytes);
+    run(Constant<1>{}, in_one_stream ? kOneStreamPrefetchBytes : kPrefetchBytes);
   });
 }
 

@@ -81,29 +81,36 @@ class Pass {
     const Index first_row = item / column_items_ * block_rows_;
     const Index first_column = item % column_items_ * item_panels_ * kPanel;
     const Index stride = item_panels_ * kPanel;
+    const Index halves = layout_.n / columns_;
     OutputBlock block = {.first_row = first_row,
                          .rows = std::min(block_rows_, m_ - first_row),
                          .first_column = first_column,
                          .columns = std::min(stride, columns_ - first_column),
-                         .data = sums.reserve<float>(2 * block_rows_ * stride),
+                         .data = sums.reserve<float>(halves * block_rows_ * stride),
                          .stride = stride};
-    fill(block, bias);
-    if (columns_ < layout_.n) {
-      OutputBlock twin = block;
-      twin.first_column += columns_;
-      block.second_half = twin.data += block_rows_ * stride;
-      fill(twin, bias);
+    // This thread most likely takes the next item.
+    const Index next_item = ceil_div(first_column + block.columns, kPanel);
+    if (halves == 1) {
+      fill(block, bias, next_item);
+      return block;
     }
+    OutputBlock twin = block;
+    twin.first_column += columns_;
+    twin.data += block_rows_ * stride;
+    fill(block, bias, twin.first_column / kPanel);
+    fill(twin, bias, next_item);
+    block.second_half = twin.data;
     return block;
   }
 
  private:
-  void fill(const OutputBlock& block, const float* bias) const {
+  // Computes a block, and at its end prefetches the weights from `next_panel` on.
+  void fill(const OutputBlock& block, const float* bias, Index next_panel) const {
     std::fill_n(block.data, block_rows_ * block.stride, 0.0F);
     for (Index row = 0; bias != nullptr && row < block.rows; ++row) {
       std::copy_n(bias + block.first_column, block.columns, block.data + row * block.stride);
     }
-    direct_ ? stream(block) : expand_and_multiply(block);
+    direct_ ? stream(block) : expand_and_multiply(block, next_panel);
   }
 
   [[nodiscard]] Tile tile_at(Index row) const { return {blocks_ + row * row_bytes_, std::min(tile_rows_, m_ - row)}; }
@@ -116,7 +123,7 @@ class Pass {
     }
   }
 
-  void expand_and_multiply(const OutputBlock& block) const {
+  void expand_and_multiply(const OutputBlock& block, Index next_panel) const {
     thread_local Buffer expanded;
     std::byte* scratch = expanded.reserve(kernel_.scratch_bytes);
     const Index first = block.first_column / kPanel;
@@ -127,11 +134,10 @@ class Pass {
       return Slab{&layout_, weight_.panel(panel), std::min(kernel_.tile_panels, end_panel - panel), step,
                   std::min(slab_steps, layout_.steps - step)};
     };
-    // The last slab is followed by the first of the next item, which this thread most likely takes.
     const auto slab_after = [&](Index panel, Index step) {
       if (panel + kernel_.tile_panels < end) return slab_at(panel + kernel_.tile_panels, step, end);
       return step + slab_steps < layout_.steps ? slab_at(first, step + slab_steps, end)
-                                               : slab_at(end, 0, layout_.panels);
+                                               : slab_at(next_panel, 0, layout_.panels);
     };
     if (kernel_.before != nullptr) kernel_.before();
     for (Index step = 0; step < layout_.steps; step += slab_steps) {

@@ -46,15 +46,20 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute,
     std::vector<float> weight = floats(width, 1);  // drawn first, whatever the compiler's order of arguments
     return std::make_shared<CpuOps::Norm>(std::move(weight), floats(width, 0), 1e-5F, width == 40);
   };
-  // Half of it packed, and half left as floats.
-  const auto linear = [&](Index n, Index k, FloatType type) {
-    std::vector<std::byte> codes(n * k * 4);
+  // Returns a linear with `n` packed outputs, whose codes are the start of `codes`.
+  const auto packed = [&](Index n, Index k, std::vector<std::byte>& codes) {
     for (std::byte& code : codes) code = static_cast<std::byte>(random());
     const std::vector<float> scales(n, 0.04F);
     auto result = std::make_shared<Linear>();
     const StoredWeight stored = {
-        n / 2, k, 4, k, FloatType::kFp32, codes.data(), reinterpret_cast<const std::byte*>(scales.data()), nullptr};
-    result->append(std::make_shared<PackedMatrix>(stored, ThreadTeam(1)), isa.gemm(compute), floats(n / 2, 0));
+        n, k, 4, k, FloatType::kFp32, codes.data(), reinterpret_cast<const std::byte*>(scales.data()), nullptr};
+    result->append(std::make_shared<PackedMatrix>(stored, ThreadTeam(1)), isa.gemm(compute), floats(n, 0));
+    return result;
+  };
+  // Half of it packed, and half left as floats.
+  const auto linear = [&](Index n, Index k, FloatType type) {
+    std::vector<std::byte> codes(n * k * 4);
+    auto result = packed(n / 2, k, codes);
     for (Index i = 0; i < n * k / 2; ++i) write_float(codes.data(), i, type, noise());
     result->append(std::make_shared<DenseMatrix>(codes.data(), n / 2, k, type, ThreadTeam(1)), {});
     return result;
@@ -105,6 +110,9 @@ Model<CpuOps> make_model(const Isa& isa, Activation activation, Compute compute,
     layer.experts = {
         linear(14, 40, FloatType::kFp32), {}, 3, false, floats(14, 1), nullptr, nullptr, nullptr, nullptr, nullptr};
     while (layer.experts.mlps.size() < 14) layer.experts.mlps.push_back(mlp());
+    std::vector<std::byte> codes(Index{160} * 40);
+    model.layers[0].mlp = {packed(160, 40, codes), linear(40, 80, FloatType::kFp32)};
+    CHECK(model.layers[0].mlp.up->can_gate(), "no MLP of %zu is gated in its product", model.layers.size());
     model.logit_cap = 3;
   }
   check_model(model);

@@ -20,7 +20,7 @@ struct Shape {
 constexpr Shape kShapes[] = {{1, 1, 1, 32},     {1, 49, 257, 64},   {2, 15, 31, 32},   {3, 17, 33, 32},
                              {7, 33, 160, 128}, {19, 48, 1100, 96}, {20, 97, 65, 64},  {11, 16, 300, 300},
                              {13, 31, 96, 32},  {17, 5, 704, 352},  {151, 20, 64, 32}, {35, 65, 129, 128},
-                             {97, 17, 620, 96}};
+                             {97, 17, 620, 96}, {2, 224, 40, 32},   {98, 96, 33, 32},  {18, 224, 64, 64}};
 
 struct Case {
   Shape shape;
@@ -80,6 +80,21 @@ Operands make_operands(const Case& c, std::mt19937& random) {
   return o;
 }
 
+// Returns the product as it is delivered in halves.
+std::vector<float> in_halves(const GemmKernel& kernel, const Operands& o, Index m, const PackedMatrix& weight) {
+  const Index n = weight.layout().n;
+  std::vector<float> out(m * n);
+  Matmul{.kernel = kernel, .team = ThreadTeam(2), .in_halves = true}(
+      o.x.data(), m, weight.layout().k, weight, o.bias.data(), [&](const OutputBlock& block) {
+        for (Index row = 0; row < block.rows; ++row) {
+          float* to = &out[(block.first_row + row) * n + block.first_column];
+          std::copy_n(block.data + row * block.stride, block.columns, to);
+          std::copy_n(block.second_half + row * block.stride, block.columns, to + n / 2);
+        }
+      });
+  return out;
+}
+
 void check_case(const Case& c, std::mt19937& random) {
   const auto [m, n, k, group_size] = c.shape;
   const Operands o = make_operands(c, random);
@@ -109,6 +124,8 @@ void check_case(const Case& c, std::mt19937& random) {
       if (isa.name == "scalar") of_scalar[compute] = out;  // it comes first
       CHECK(static_cast<Compute>(compute) == Compute::kBf16 || out == of_scalar[compute],
             "%s, compute %d: not scalar's bits", std::string(isa.name).c_str(), compute);
+      CHECK(n % (2 * kPanel) != 0 || in_halves(kernel, o, m, weight) == out, "%s, compute %d: the halves differ",
+            std::string(isa.name).c_str(), compute);
       std::vector<float> alone(n);
       Matmul{kernel, ThreadTeam(1)}(&o.x[(m - 1) * k], 1, weight, o.bias.data(), alone.data());
       CHECK(std::equal(alone.begin(), alone.end(), out.end() - n), "%s, compute %d: a row depends on its batch",
