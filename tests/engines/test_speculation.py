@@ -9,7 +9,7 @@ import woqtool
 from tests import families, tiny
 from tests.engines.native.test_cpu import TOKENS, native
 from woqtool.engines.interface import Decoding
-from woqtool.engines.kv_cache import PrefixCache
+from woqtool.engines.kv_cache import PrefixCache, Sharing
 from woqtool.engines.sampling import Sampling
 from woqtool.engines.scheduler import Limits, Scheduler, Sequence
 from woqtool.engines.speculation.estimates import StepTimes
@@ -166,6 +166,18 @@ def test_the_draft_reads_a_reused_prefix_once_and_guesses_as_if_it_had_read_it_a
     assert any(guesses) and resumed == guesses and fewer == count - shared
     (kept,) = prefixes.prefixes
     assert scheduler.kv_bytes == engine.cache_bytes(kept.cache.capacity) + draft.cache_bytes(kept.draft_cache.capacity)
+
+
+def test_a_draft_takes_no_more_of_a_running_sequence_than_may_be_shared(packed):
+    scheduler = Scheduler(native(packed), Limits(), PrefixCache(1), Timed(native(packed)))
+    prompt = np.random.default_rng(0).permutation(100)[:50].tolist()
+    first = scheduler.add(Sequence(list(prompt), Sampling(0), None, 100, sharing=Sharing(ends=(20, 50))))
+    for _ in range(3):
+        scheduler.step()
+    assert first.guesser.draft_cache.length >= 50
+    second = scheduler.add(Sequence(prompt[:45], Sampling(0), None, 100, sharing=Sharing(ends=(20, 45))))
+    scheduler.step()
+    assert second.guesser.draft_cache.length == second.reused == 20
 
 
 @pytest.mark.parametrize("name", ["gemma 3", "lfm2"])

@@ -86,11 +86,21 @@ class Speculator:
         return self._draft.cache_bytes(capacity) + MOST_GUESSES * self._draft.guess_bytes if self._draft else 0
 
     def resume(self, sequence: "Sequence", draft_cache: Any) -> None:
-        """Takes the draft's KV cache of the prefix that a sequence reuses, so that a chat's history is read once."""
+        """Takes the draft's KV cache of the prefix that a sequence reuses, so that the draft needn't read it again."""
         kept = min(sequence.reused, draft_cache.length)
-        if self._draft and kept and draft_cache.can_truncate(kept):
-            sequence.guesser.draft_cache = self._draft.new_cache(draft_cache.length, draft_cache.length, draft_cache)
-            sequence.guesser.draft_cache.truncate(kept)
+        if self._fits_draft(sequence) and draft_cache.can_truncate(kept):
+            self._copy_draft_cache(sequence, max(len(sequence.tokens), draft_cache.length), draft_cache).truncate(kept)
+
+    def _fits_draft(self, sequence: "Sequence") -> bool:
+        length = len(sequence.tokens) + sequence.guesser.sent
+        return self._draft is not None and length <= (self._draft.max_context or sequence.longest)
+
+    def _copy_draft_cache(self, sequence: "Sequence", needed: int, start: Any) -> Any:
+        """Gives the sequence a draft's KV cache with room for `needed` positions, and returns it."""
+        assert self._draft
+        longest = min(sequence.longest, self._draft.max_context or sequence.longest)
+        sequence.guesser.draft_cache = self._draft.new_cache(needed, max(needed, longest), start)
+        return sequence.guesser.draft_cache
 
     def guess(self, room: Mapping["Sequence", int], vocabulary: int) -> dict["Sequence", list[int]]:
         """Returns the guesses for the sequences that are decoding, each of which has `room` for so many."""
@@ -150,8 +160,8 @@ class Speculator:
             self._reading_seconds *= READING_FADE
 
     def _is_worth_drafting(self, sequence: "Sequence", together: int, worth: float) -> bool:
-        guesser, draft = sequence.guesser, self._draft
-        if not draft or len(sequence.tokens) + guesser.sent > (draft.max_context or sequence.longest):
+        guesser = sequence.guesser
+        if not self._fits_draft(sequence):
             return False
         cost = self._draft_steps.of(together) / together if self._draft_steps else 0
         return (
@@ -179,8 +189,7 @@ class Speculator:
         assert draft
         tokens, cache = sequence.tokens + guesser.guesses, guesser.draft_cache
         if cache is None or cache.capacity < len(tokens):
-            longest = min(sequence.longest, draft.max_context or sequence.longest)
-            cache = guesser.draft_cache = draft.new_cache(len(tokens), longest, cache)
+            cache = self._copy_draft_cache(sequence, len(tokens), cache)
         cache.guess_from(len(sequence.tokens))
         known = [min(token, draft.vocabulary - 1) for token in tokens[cache.length :]]  # Its padding may be less.
         return cache, known, 1
