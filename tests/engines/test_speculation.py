@@ -231,11 +231,21 @@ def test_a_lookup_continues_the_longest_earlier_match(tokens, most):
 
 
 def test_the_cost_of_a_row_is_learned_despite_an_interruption():
+    measured = [17.5, 17.7, 18.2, 19.6, 22.5, 25.5, 28.5, 32, 38.5, 42, 45, 48]  # about a Zen 5's, from 1 to 12 rows
     times = StepTimes()
     for step in range(60):
-        times.add(rows := 1 + step % 12, np.hypot(20, 3 * rows) + 1000 * (step == 30))
-    assert [times.of(1), times.of(12)] == pytest.approx([20, 41], rel=0.1)
-    assert times.of_one_more(1) < 1 < 2 < times.of_one_more(11) < 3.5
+        times.add(1 + step % 12, measured[step % 12] + 1000 * (step == 30))
+    assert [times.of(rows) for rows in range(1, 13)] == pytest.approx(measured, rel=0.1)
+    assert times.of_one_more(1) < 1 < 3 < times.of_one_more(11) < 4.5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_first_rows_stay_cheap_beside_the_noise_of_long_steps(seed):
+    random, times = np.random.default_rng(seed), StepTimes()
+    for rows in random.choice([1, 2, 3, 8, 16], 200).tolist():
+        times.add(rows, max(18, 3.8 * rows) * random.uniform(0.8, 1.2))
+    assert [times.of(1), times.of(16)] == pytest.approx([18, 61], rel=0.15)
+    assert times.of_one_more(1) < 0.5 and 3 < times.of_one_more(12) < 4.5
 
 
 def test_the_options(woq, packed, tmp_path):

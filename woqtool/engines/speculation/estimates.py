@@ -1,6 +1,5 @@
 """Running estimates of what a guess is worth, and of what checking it costs on this machine."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 PRIOR_TRIALS = 3
 TRIAL_MEMORY = 0.97  # What is known of a sequence's guesses fades by this in each step, back towards the prior.
 STEP_MEMORY = 0.97
+OVERLAP = 4  # The higher this power, the nearer a step's time is to the longer of its reading and its arithmetic.
 PRIOR_FREE_ROWS = 6  # Until steps are timed, reading the weights is taken to cost as much as this many rows.
 PRIOR_SPREAD = 200  # That belief counts as much as timed steps whose loads have this sum of squared deviations.
 MOST_SURPRISE = 1.5  # A step that takes longer than this multiple of its estimate was probably interrupted.
@@ -35,8 +35,8 @@ class Odds:
 class StepTimes:
     """The time of a step of decoding, by its rows, fitted to the latest steps.
 
-    Reading the weights and multiplying them overlap, so the first few rows are almost free. So the time's square is
-    taken as a straight line in the load, which is the square of the rows.
+    Reading the weights and multiplying them overlap, so the first few rows are almost free. So the time's power
+    of OVERLAP is taken as a straight line in the load, which is that power of the rows.
     """
 
     def __init__(self) -> None:
@@ -46,22 +46,26 @@ class StepTimes:
         self._steps = self._loads = self._load_squares = self._times = self._products = 0.0
 
     def __bool__(self) -> bool:
-        return self._steps > 0
+        return bool(self._steps)
 
     def add(self, rows: int, seconds: float) -> None:
-        load, time = rows**2, (min(seconds, MOST_SURPRISE * self.of(rows)) if self else seconds) ** 2
-        self._steps = STEP_MEMORY * self._steps + 1
-        self._loads = STEP_MEMORY * self._loads + load
-        self._load_squares = STEP_MEMORY * self._load_squares + load * load
-        self._times = STEP_MEMORY * self._times + time
-        self._products = STEP_MEMORY * self._products + load * time
+        weight = 1.0
+        if self and (expected := self.of(rows)):
+            seconds = min(seconds, MOST_SURPRISE * expected)
+            weight = (self.of(1) / expected) ** OVERLAP  # Otherwise the noise of long steps would hide the short ones.
+        load, time = rows**OVERLAP, seconds**OVERLAP
+        self._steps = STEP_MEMORY * self._steps + weight
+        self._loads = STEP_MEMORY * self._loads + weight * load
+        self._load_squares = STEP_MEMORY * self._load_squares + weight * load * load
+        self._times = STEP_MEMORY * self._times + weight * time
+        self._products = STEP_MEMORY * self._products + weight * load * time
 
     def of(self, rows: int) -> float:
         load, time = self._loads / self._steps, self._times / self._steps
-        prior = time / (load + PRIOR_FREE_ROWS**2)
+        prior = time / (load + PRIOR_FREE_ROWS**OVERLAP)
         spread, covariance = self._load_squares - load * self._loads, self._products - load * self._times
         slope = min(max((covariance + PRIOR_SPREAD * prior) / (spread + PRIOR_SPREAD), prior / 4), time / load)
-        return math.sqrt(time + slope * (rows**2 - load))
+        return (max(time - slope * load, 0) + slope * rows**OVERLAP) ** (1 / OVERLAP)
 
     def of_one_more(self, rows: int) -> float:
         """Returns the time that another row adds to a step of so many."""

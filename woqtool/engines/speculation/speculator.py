@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from woqtool.engines.scheduler import Backend, Segment, Sequence
 
 MOST_GUESSES = 15
-MARGIN = 1.25  # A guess must be worth this multiple of its cost, since both are estimates.
+MARGIN = 1.1  # A guess must be worth this multiple of its cost, since both are estimates.
 # A looked-up guess's kind follows from the length of its match. A drafted one's follows from the draft's confidence.
 KIND_OF_MATCH = (0, 0, 1, 2, *[3] * (LONGEST_MATCH - 4), 4)
 MATCH_PRIORS = (0.1, 0.25, 0.4, 0.6, 0.85)
