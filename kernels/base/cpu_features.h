@@ -11,8 +11,8 @@ bool cpu_has(std::string_view features);
 // The software model of the instruction sets counts as AMD's, so that the kernels for those CPUs are tested everywhere.
 bool cpu_is_amd();
 
-// Whether a core reads memory fastest as one sequential stream. Zen 5 reads a third more so than in three streams, and
-// Zen 3 a sixth less. The software model doesn't, so that several streams are tested on every machine.
+// Whether a core reads memory fastest as one sequential stream. Against three streams, that gives a third more on
+// Zen 5, and a sixth less on Zen 3. The software model says no, so that several streams are tested on every machine.
 bool cpu_prefers_one_stream();
 
 }  // namespace woq
